@@ -1,0 +1,1 @@
+"""Tenant-owned queues and an exact, replayable usage ledger for Volcano clusters."""
