@@ -1,0 +1,28 @@
+"""The `queueledger` command. Commands are imported on use, so that starting stays quick."""
+
+import sys
+from importlib.metadata import version
+
+from cyclopts import App
+
+from queueledger.domain.errors import QueueledgerError
+
+app = App(
+    name="queueledger",
+    help="Tenant-owned queues and an exact usage ledger for Volcano clusters.",
+    version=lambda: version("queueledger"),
+)
+
+# Name, "module:attribute" under queueledger.cli, and the line shown by --help.
+_COMMANDS = [
+    ("run", "run:run", "Run the service."),
+]
+for _name, _target, _help in _COMMANDS:
+    app.command(f"queueledger.cli.{_target}", name=_name, help=_help)
+
+
+def main() -> None:
+    try:
+        app()
+    except QueueledgerError as error:
+        sys.exit(f"queueledger: {error}")

@@ -1,0 +1,197 @@
+"""Requests to the API server, on plain dicts.
+
+kubernetes-asyncio gives us credentials and a connection pool. Deadlines, status checks and
+`Retry-After` are ours, because it has none.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+import tenacity
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.client.rest import RESTClientObject
+
+from queueledger.cluster.credentials import load_credentials
+from queueledger.cluster.resources import Resource
+from queueledger.domain.errors import QueueledgerError
+
+Object = dict[str, Any]
+
+PAGE_SIZE = 500
+REQUEST_SECONDS = 30
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+
+
+class ApiError(QueueledgerError):
+    """The API server answered with an error."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 1) -> None:
+        super().__init__(f"the API server answered {status}: {message}")
+        self.status = status
+        self.message = message
+        self.retry_after = retry_after
+
+
+CLUSTER_ERRORS = (ApiError, aiohttp.ClientError, OSError)
+"""All that a request can raise. `TimeoutError` is an `OSError`."""
+
+
+def _throttled(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.status == HTTPStatus.TOO_MANY_REQUESTS
+
+
+def _retry_after(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return error.retry_after if isinstance(error, ApiError) else 1
+
+
+async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
+    body = await response.read()
+    try:
+        message = msgspec.json.decode(body)["message"]
+    except (msgspec.DecodeError, KeyError, TypeError):
+        message = body[:500].decode(errors="replace").strip()
+    wait = response.headers.get("Retry-After", "")
+    return ApiError(response.status, message, min(int(wait), 30) if wait.isdecimal() else 1)
+
+
+class Cluster:
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration
+        self._session = RESTClientObject(configuration).pool_manager
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, kubeconfig: Path | str | None = None) -> AsyncIterator[Self]:
+        cluster = cls(await load_credentials(kubeconfig))
+        async with cluster._session:
+            yield cluster
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_throttled),
+        wait=_retry_after,
+        stop=tenacity.stop_after_attempt(8),
+        reraise=True,
+    )
+    async def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        seconds: float = REQUEST_SECONDS,
+    ) -> aiohttp.ClientResponse:
+        """A successful response with its body unread. Use it as a context manager."""
+        sent = {"Content-Type": "application/json", "User-Agent": "queueledger", **(headers or {})}
+        if token := await self.configuration.get_api_key_with_prefix("BearerToken"):
+            sent["Authorization"] = token
+        response = await self._session.request(
+            method,
+            f"{self.configuration.host}{path}",
+            params=params,
+            headers=sent,
+            data=None if body is None else msgspec.json.encode(body),
+            timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
+            proxy=self.configuration.proxy,
+            server_hostname=self.configuration.tls_server_name,
+        )
+        if response.ok:
+            return response
+        async with response:
+            raise await _error_of(response)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Object:
+        async with await self.open(method, path, body, params=params, headers=headers) as response:
+            return msgspec.json.decode(await response.read(), type=Object)
+
+    async def get(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
+        try:
+            return await self.request("GET", resource.path(namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def list(self, resource: Resource, namespace: str = "", **selectors: str) -> list[Object]:
+        """A fresh, consistent list. `selectors` are `labelSelector` and `fieldSelector`."""
+        items: list[Object] = []
+        params = {**selectors, "limit": str(PAGE_SIZE)}
+        while True:
+            page = await self.request("GET", resource.path(namespace), params=params)
+            items += page["items"] or []
+            if not (token := page["metadata"].get("continue")):
+                return items
+            params["continue"] = token
+
+    async def create(self, resource: Resource, body: Object) -> Object:
+        path = resource.path(body.get("metadata", {}).get("namespace", ""))
+        return await self.request("POST", path, _typed(resource, body))
+
+    async def replace(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+        """A compare-and-swap on `metadata.resourceVersion`; losing it is a 409."""
+        path = _path_of(resource, body, subresource)
+        return await self.request("PUT", path, _typed(resource, body))
+
+    async def apply(
+        self, resource: Resource, body: Object, *, manager: str, subresource: str = ""
+    ) -> Object:
+        """A forced server-side apply.
+
+        A status apply ignores `metadata.uid`. Give `metadata.resourceVersion` to be sure of
+        writing to the object that you read.
+        """
+        return await self.request(
+            "PATCH",
+            _path_of(resource, body, subresource),
+            _typed(resource, body),
+            params={"fieldManager": manager, "force": "true"},
+            headers={"Content-Type": "application/apply-patch+yaml"},
+        )
+
+    async def patch(
+        self,
+        resource: Resource,
+        name: str,
+        patch: object,
+        *,
+        namespace: str = "",
+        subresource: str = "",
+        content_type: str = MERGE_PATCH,
+    ) -> Object:
+        path = resource.path(namespace, name, subresource)
+        return await self.request("PATCH", path, patch, headers={"Content-Type": content_type})
+
+    async def delete(
+        self, resource: Resource, name: str, namespace: str = "", **options: object
+    ) -> None:
+        """Delete an object if it is there. `options` are DeleteOptions fields."""
+        try:
+            await self.request("DELETE", resource.path(namespace, name), options or None)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+
+
+def _typed(resource: Resource, body: Object) -> Object:
+    return {"apiVersion": resource.api_version, "kind": resource.kind, **body}
+
+
+def _path_of(resource: Resource, body: Object, subresource: str) -> str:
+    metadata = body["metadata"]
+    return resource.path(metadata.get("namespace", ""), metadata["name"], subresource)

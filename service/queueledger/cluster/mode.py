@@ -1,0 +1,33 @@
+"""Whose NamespaceQueue CRD the cluster has."""
+
+from enum import StrEnum
+
+from queueledger.cluster.client import Cluster, Object
+from queueledger.cluster.informer import Informer
+from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES
+
+
+class Mode(StrEnum):
+    ABSENT = "absent"
+    MIRROR = "mirror"
+    NATIVE = "native"
+
+
+def mode_of(crd: Object | None) -> Mode:
+    """Told from the schema: a label of ours would survive Volcano's upgrade of the CRD."""
+    if crd is None:
+        return Mode.ABSENT
+    for version in crd["spec"]["versions"]:
+        status = version["schema"]["openAPIV3Schema"].get("properties", {}).get("status", {})
+        if "mirror" in status.get("properties", {}):
+            return Mode.MIRROR
+    return Mode.NATIVE
+
+
+class ModeInformer(Informer):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster, CRDS, field_selector=f"metadata.name={NAMESPACE_QUEUES.crd_name}")
+
+    @property
+    def mode(self) -> Mode:
+        return mode_of(self.get(NAMESPACE_QUEUES.crd_name))

@@ -1,0 +1,48 @@
+"""The kinds we read and write, and where the API server keeps them."""
+
+from dataclasses import dataclass
+from urllib.parse import quote
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    api_version: str
+    kind: str
+    plural: str
+
+    @property
+    def group(self) -> str:
+        return self.api_version.rpartition("/")[0]
+
+    @property
+    def crd_name(self) -> str:
+        return f"{self.plural}.{self.group}"
+
+    def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
+        root = "apis" if self.group else "api"
+        scope = ["namespaces", namespace] if namespace else []
+        parts = (quote(part, safe="") for part in [*scope, self.plural, name, subresource] if part)
+        return f"/{root}/{self.api_version}/{'/'.join(parts)}"
+
+
+PODS = Resource("v1", "Pod", "pods")
+NODES = Resource("v1", "Node", "nodes")
+NAMESPACES = Resource("v1", "Namespace", "namespaces")
+CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
+EVENTS = Resource("v1", "Event", "events")
+LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
+CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions")
+TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
+
+QUEUES = Resource("scheduling.volcano.sh/v1beta1", "Queue", "queues")
+POD_GROUPS = Resource("scheduling.volcano.sh/v1beta1", "PodGroup", "podgroups")
+NAMESPACE_QUEUES = Resource("scheduling.volcano.sh/v1beta1", "NamespaceQueue", "namespacequeues")
+JOBS = Resource("batch.volcano.sh/v1alpha1", "Job", "jobs")
+CRON_JOBS = Resource("batch.volcano.sh/v1alpha1", "CronJob", "cronjobs")
+COMMANDS = Resource("bus.volcano.sh/v1alpha1", "Command", "commands")
+
+NAMESPACE_USAGES = Resource("queueledger.io/v1alpha1", "NamespaceUsage", "namespaceusages")
+RATE_CARDS = Resource("queueledger.io/v1alpha1", "RateCard", "ratecards")
+BUDGETS = Resource("queueledger.io/v1alpha1", "Budget", "budgets")
+ADJUSTMENTS = Resource("queueledger.io/v1alpha1", "Adjustment", "adjustments")

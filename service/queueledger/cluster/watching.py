@@ -1,0 +1,243 @@
+"""One kind, followed for ever: list, watch, resume, and list again when history is lost.
+
+`follow` yields what it learns in order and never raises for a fault that may pass. Its reader
+can tell a complete list from a broken one, and a quiet watch from a dead one.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from queueledger.cluster.client import CLUSTER_ERRORS, PAGE_SIZE, ApiError, Cluster, Object
+from queueledger.cluster.resources import CRDS, Resource
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_LINE_BYTES = 16 * 2**20
+_MAX_BACKOFF_SECONDS = 5
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+
+
+@dataclass(frozen=True, slots=True)
+class Source(Generic[T]):
+    """What to follow, and how to turn one object's JSON into what the reader wants."""
+
+    resource: Resource
+    decode: Callable[[msgspec.Raw], T]
+    namespace: str = ""
+    field_selector: str = ""
+    label_selector: str = ""
+    metadata_only: bool = False
+
+    def params(self, **more: str) -> dict[str, str]:
+        given = {"fieldSelector": self.field_selector, "labelSelector": self.label_selector, **more}
+        return {name: value for name, value in given.items() if value}
+
+    def headers(self, shape: str = "") -> dict[str, str]:
+        return {"Accept": _METADATA_ONLY.format(shape)} if self.metadata_only else {}
+
+
+@dataclass(frozen=True, slots=True)
+class ListBegan:
+    """A list follows. One that began earlier and did not end is void."""
+
+
+@dataclass(frozen=True, slots=True)
+class Page(Generic[T]):
+    items: list[T]
+
+
+@dataclass(frozen=True, slots=True)
+class ListEnded:
+    """What the pages did not hold does not exist. With no version, the kind has no CRD."""
+
+    version: str | None
+    began_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Changes(Generic[T]):
+    """Objects in the order they changed, each with whether it was deleted."""
+
+    items: list[tuple[T, bool]]
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class CaughtUp:
+    """Every change that the server knew of at this time has been yielded."""
+
+    at: float
+
+
+News = ListBegan | Page[T] | ListEnded | Changes[T] | CaughtUp
+
+
+class _Metadata(msgspec.Struct):
+    version: str = msgspec.field(name="resourceVersion", default="")
+    token: str = msgspec.field(name="continue", default="")
+
+
+class _Versioned(msgspec.Struct):
+    metadata: _Metadata
+
+
+class _List(_Versioned):
+    items: list[msgspec.Raw] | None = None
+
+
+class _Line(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw
+
+
+_decode_lines = msgspec.json.Decoder(_Line).decode_lines
+_decode_versioned = msgspec.json.Decoder(_Versioned).decode
+decode_object: Callable[[msgspec.Raw], Object] = msgspec.json.Decoder(Object).decode
+
+
+async def follow(
+    cluster: Cluster, source: Source[T], *, seconds: int, version: str | None = None
+) -> AsyncGenerator[News[T], None]:
+    """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
+    failures = 0
+    absent = False
+    while True:
+        started = time.time()
+        try:
+            if version is None and await _has_no_crd(cluster, source.resource):
+                if not absent:
+                    yield ListBegan()
+                    yield ListEnded(None, started)
+                absent = True
+                yield CaughtUp(started)
+                await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
+                continue
+            absent = False
+            step = (
+                _watch(cluster, source, version, seconds) if version else _listing(cluster, source)
+            )
+            async with aclosing(step):
+                async for news in step:
+                    if isinstance(news, ListEnded | Changes):
+                        version = news.version
+                    yield news
+            failures = 0
+        except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
+            if _history_is_lost(error):
+                version = None
+            else:
+                logger.warning("following %s failed: %r", source.resource.plural, error)
+            await asyncio.sleep(min(0.1 * 2**failures, _MAX_BACKOFF_SECONDS))
+            failures = min(failures + 1, 10)
+
+
+def _history_is_lost(error: Exception) -> bool:
+    return isinstance(error, ApiError) and (
+        error.status in (HTTPStatus.GONE, HTTPStatus.NOT_FOUND)
+        or "Too large resource version" in error.message
+    )
+
+
+async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:
+    """A 404 on the kind proves nothing while a server starts, so ask for the CRD itself."""
+    if not resource.group.endswith(("volcano.sh", "queueledger.io")):
+        return False
+    try:
+        await cluster.request("GET", resource.path(), params={"limit": "1"})
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return await cluster.get(CRDS, resource.crd_name) is None
+    return False
+
+
+async def list_pages(cluster: Cluster, source: Source[T]) -> AsyncIterator[tuple[list[T], str]]:
+    """The pages of one consistent list, each with the list's version."""
+    token = ""
+    while True:
+        async with await cluster.open(
+            "GET",
+            source.resource.path(source.namespace),
+            params=source.params(**{"limit": str(PAGE_SIZE), "continue": token}),
+            headers=source.headers("List"),
+            seconds=90,
+        ) as response:
+            page = msgspec.json.decode(await response.read(), type=_List)
+        yield [source.decode(item) for item in page.items or ()], page.metadata.version
+        if not (token := page.metadata.token):
+            return
+
+
+async def _listing(cluster: Cluster, source: Source[T]) -> AsyncGenerator[News[T], None]:
+    began_at = time.time()
+    version = None
+    async for items, listed in list_pages(cluster, source):
+        if version is None:
+            yield ListBegan()
+        version = listed
+        yield Page(items)
+    yield ListEnded(version, began_at)
+
+
+async def _watch(
+    cluster: Cluster, source: Source[T], version: str, seconds: int
+) -> AsyncGenerator[News[T], None]:
+    due_at = time.time() + seconds
+    params = source.params(
+        watch="true",
+        allowWatchBookmarks="true",
+        resourceVersion=version,
+        timeoutSeconds=str(seconds),
+    )
+    path = source.resource.path(source.namespace)
+    drained_at = None
+    tail = b""
+    # The client's deadline ends a half-open connection, which the server's cannot.
+    async with await cluster.open(
+        "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
+    ) as response:
+        while True:
+            if not (chunk := response.content.read_nowait()) and not response.content.at_eof():
+                chunk = await response.content.readany()
+                drained_at = time.time()
+            if not chunk:
+                break
+            whole, _, tail = (tail + chunk).rpartition(b"\n")
+            if len(tail) > MAX_LINE_BYTES:
+                raise ApiError(HTTPStatus.GONE, "a watch line is over 16 MiB")
+            for news in read_lines(source, whole):
+                if isinstance(news, ApiError):
+                    raise news
+                yield news
+            await asyncio.sleep(0)
+    # A server that shuts down or drops a slow reader also ends the stream cleanly, but early.
+    if not tail and drained_at is not None and time.time() >= due_at:
+        yield CaughtUp(min(drained_at, due_at))
+    else:
+        await asyncio.sleep(0.05)
+
+
+def read_lines(source: Source[T], lines: bytes) -> list[Changes[T] | ApiError]:
+    """The changes in whole lines of a watch, then the error that ended it, if any."""
+    decoded = _decode_lines(lines)
+    result: list[Changes[T] | ApiError] = []
+    if decoded and decoded[-1].type == "ERROR":
+        status: Any = decode_object(decoded.pop().object)
+        result.append(ApiError(status.get("code", 500), status.get("message", "")))
+    if decoded:
+        items = [
+            (source.decode(line.object), line.type == "DELETED")
+            for line in decoded
+            if line.type != "BOOKMARK"
+        ]
+        result.insert(0, Changes(items, _decode_versioned(decoded[-1].object).metadata.version))
+    return result

@@ -1,0 +1,17 @@
+"""Errors whose message is meant for a person."""
+
+
+class QueueledgerError(Exception):
+    """The message names the cause and, where there is one, the remedy."""
+
+
+class InputError(QueueledgerError, ValueError):
+    """What a user or an object gave us cannot be used."""
+
+
+class ForbiddenError(QueueledgerError):
+    """The caller is known but may not do this."""
+
+
+class FatalError(QueueledgerError):
+    """Retrying cannot help, and going on could give a wrong ledger."""

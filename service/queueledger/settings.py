@@ -1,0 +1,80 @@
+"""The service's settings. Each is a flag of `run` and a `QUEUELEDGER_*` variable."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from queueledger.domain.instants import zone_named
+
+
+class Role(StrEnum):
+    COLLECTOR = "collector"
+    PROJECTOR = "projector"
+    RECONCILER = "reconciler"
+    ADMISSION = "admission"
+    API = "api"
+
+
+def _split(value: str | list[str]) -> list[str]:
+    joined = value if isinstance(value, str) else ",".join(value)
+    return [part.strip() for part in joined.split(",") if part.strip()]
+
+
+CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="QUEUELEDGER_",
+        env_ignore_empty=True,
+        use_attribute_docstrings=True,
+        hide_input_in_errors=True,
+    )
+
+    cluster_name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
+    """This cluster's name in the ledger. It must not change once there are events."""
+    kubeconfig: Path | None = None
+    """Default: KUBECONFIG, the pod's service account, or ~/.kube/config."""
+    namespace: str = "queueledger-system"
+    """The namespace that holds the service's Leases."""
+    timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] = "UTC"
+    """The IANA zone in which months begin."""
+
+    database_url: SecretStr | None = None
+    """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""
+    data_dir: Path = platformdirs.user_data_path("queueledger")
+    """Where the private PostgreSQL keeps its data."""
+
+    kafka_bootstrap: str | None = None
+    """Kafka brokers as host:port,... Without them, the database's event table is the log."""
+    kafka_topic: str = "queueledger.events"
+    """The topic that holds the log."""
+    kafka_replication: int | None = Field(None, ge=1)
+    """Replicas of a new topic. Default: 3, or every broker if there are fewer."""
+    partitions: int = Field(4, ge=1, le=256)
+    """Partitions of the log. It must not change once there are events."""
+
+    scheduler_names: CommaList = Field(["volcano"], min_length=1)
+    """Account for the pods of these schedulers; * accounts for every pod."""
+    node_class_label: str = "nvidia.com/gpu.product"
+    """The node label that gives a pod its node class."""
+    labels: CommaList = Field(["team", "project", "cost-center", "app.kubernetes.io/name"])
+    """Labels of pods, PodGroups and namespaces to record, for grouping usage."""
+
+    watch_seconds: int = Field(5, ge=1, le=60)
+    """Length of the collector's watches. A heartbeat follows every second one."""
+    lease_seconds: int = Field(12, ge=2)
+    """How long after a leader dies another takes over."""
+    refresh_seconds: int = Field(300, ge=1)
+    """How often the usage shown in the cluster moves on."""
+
+    host: str = "127.0.0.1"
+    """The address of the API, the probes and the metrics."""
+    port: int = Field(8080, ge=0, le=65535)
+    """Their port."""
+    log_level: str = "INFO"
+    """DEBUG, INFO, WARNING or ERROR."""
