@@ -1,0 +1,7 @@
+"""The one error of local servers."""
+
+from queueledger.domain.errors import FatalError
+
+
+class ServerError(FatalError):
+    """A local server could not be installed or run; the message says why."""

@@ -1,0 +1,180 @@
+"""A private PostgreSQL server in a folder."""
+
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+import asyncpg
+
+from queueledger.embedded.errors import ServerError
+from queueledger.embedded.locks import claim_folder
+from queueledger.embedded.process import LOOPBACK, Process, Server, free_port, write_private
+from queueledger.embedded.programs import Program, find
+
+POSTGRES = Program("postgres", "postgresql", "18.6", at_least=(15,), beside=("initdb",))
+
+_ROLE = "queueledger"
+_RECOVERY_TIMEOUT_S = 1800
+_SETTINGS = {
+    "listen_addresses": LOOPBACK,
+    "unix_socket_directories": "",
+    "max_connections": "200",
+    "shared_buffers": "256MB",
+    "work_mem": "32MB",
+    "maintenance_work_mem": "128MB",
+    "max_wal_size": "2GB",
+    "random_page_cost": "1.1",
+    "jit": "off",
+    "timezone": "UTC",
+    "log_checkpoints": "off",
+}
+_NOT_DURABLE = {"fsync": "off", "full_page_writes": "off"}
+
+
+class Postgres(Server):
+    """PostgreSQL on a loopback port, behind a generated password, with its data in `directory`.
+
+    `durable=False` gives up surviving a power cut for speed. `settings` are server parameters.
+    """
+
+    def __init__(
+        self, directory: Path, *, durable: bool = True, settings: Mapping[str, str] | None = None
+    ) -> None:
+        self.directory = directory.absolute()
+        self.port = free_port()
+        self._durable = durable
+        self._settings = _SETTINGS | ({} if durable else _NOT_DURABLE) | dict(settings or {})
+        self._data = self.directory / "data"
+        self._password_file = self.directory / "password"
+
+    @property
+    def url(self) -> str:
+        """The URL of the server's own database. It holds the password."""
+        return self.url_of("postgres")
+
+    def url_of(self, database: str) -> str:
+        password = self._password_file.read_text().strip()
+        return f"postgresql://{_ROLE}:{password}@{LOOPBACK}:{self.port}/{quote(database, safe='')}"
+
+    async def _start(self) -> None:
+        # Every server process inherits the lock, so it is held exactly as long as one lives.
+        with await claim_folder(self.directory) as lock:
+            program = self._program()  # First: it refuses a folder that is not PostgreSQL's.
+            user = self._user()
+            postgres = await find(program, user)
+            if not self._data.exists():
+                await self._initialise(postgres.with_name("initdb"), user)
+            if not self._password_file.exists():
+                raise ServerError(f"{self._password_file} is missing: restore it from a backup")
+            settings = self._settings | {"port": str(self.port)}
+            with _way_into(self._data, user) as (data, descriptor):
+                process = Process(
+                    "PostgreSQL",
+                    [postgres, "-D", data, *(f"--{key}={v}" for key, v in settings.items())],
+                    self.directory / "postgres.log",
+                    env=_environment(),
+                    user=user,
+                    pass_fds=(lock.fileno(), descriptor),
+                    stop_signal=signal.SIGINT,
+                    # An immediate exit that takes the backends along, which SIGKILL would not.
+                    kill_signal=signal.SIGQUIT,
+                    stop_deadline_s=30,
+                )
+                await self._launch(process, _RECOVERY_TIMEOUT_S)
+
+    async def _ready(self) -> bool:
+        try:
+            connection = await asyncpg.connect(self.url, ssl=False, timeout=10)
+        except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
+            return False
+        except asyncpg.InvalidPasswordError as error:
+            raise ServerError(f"{self._password_file} does not open {self._data}") from error
+        await connection.close()
+        return True
+
+    def _program(self) -> Program:
+        """Any supported version for a new folder, else the major version that made it."""
+        if not self._data.exists():
+            return POSTGRES
+        try:
+            major = int((self._data / "PG_VERSION").read_text())
+        except (OSError, ValueError) as error:
+            raise ServerError(f"cannot open {self._data} as PostgreSQL data: {error}") from error
+        version = POSTGRES.version if POSTGRES.version.startswith(f"{major}.") else str(major)
+        return replace(POSTGRES, version=version, at_least=(major,), below=(major + 1,))
+
+    def _user(self) -> pwd.struct_passwd | None:
+        """Whom to run as: PostgreSQL refuses root."""
+        if os.geteuid() != 0:
+            return None
+        users = {user.pw_name: user for user in pwd.getpwall()}
+        user = users.get("postgres") or users.get("nobody")
+        if user is None:
+            raise ServerError("PostgreSQL cannot run as root, and there is no user 'nobody'")
+        if self._data.exists():
+            owner = self._data.stat().st_uid
+            for known in users.values():
+                if known.pw_uid == owner != 0:
+                    return known
+            _give(self._data, user)  # Restored by root, or brought from another machine.
+        return user
+
+    async def _initialise(self, initdb: Path, user: pwd.struct_passwd | None) -> None:
+        """Make the data folder, which appears whole or not at all."""
+        draft = self.directory / "data.draft"
+        shutil.rmtree(draft, ignore_errors=True)
+        (draft / "data").mkdir(mode=0o700, parents=True)
+        password = secrets.token_urlsafe(24)
+        write_private(self._password_file, password)
+        write_private(draft / "password", password)
+        if user:
+            _give(draft, user)
+        with _way_into(draft, user) as (folder, descriptor):
+            command: list[str | Path] = [
+                initdb,
+                f"--pgdata={folder}/data",
+                f"--pwfile={folder}/password",
+                f"--username={_ROLE}",
+                "--auth=scram-sha-256",
+                "--encoding=UTF8",
+                "--locale=C",
+                "--data-checksums",
+                *([] if self._durable else ["--no-sync"]),
+            ]
+            log = self.directory / "postgres.log"
+            await Process("initdb", command, log, _environment(), user, [descriptor]).run()
+        (draft / "data").rename(self._data)
+        shutil.rmtree(draft)
+
+
+def _environment() -> dict[str, str]:
+    """Ours may hold secrets, and PG* variables meant for another server."""
+    return {"PATH": os.defpath, "LC_ALL": "C"}
+
+
+def _give(folder: Path, user: pwd.struct_passwd) -> None:
+    for path in (*folder.rglob("*"), folder):
+        os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
+
+
+@contextmanager
+def _way_into(folder: Path, user: pwd.struct_passwd | None) -> Iterator[tuple[str, int]]:
+    """A path by which a child can reach `folder`, and the descriptor that it must inherit.
+
+    The folders above are root's and closed to `user`. An open descriptor leads past them, so
+    their permissions stay as they are.
+    """
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        through_descriptor = user is not None and sys.platform == "linux"
+        yield f"/proc/self/fd/{descriptor}" if through_descriptor else str(folder), descriptor
+    finally:
+        os.close(descriptor)
