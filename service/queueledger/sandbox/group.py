@@ -1,0 +1,43 @@
+"""Servers that start and stop together."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Coroutine, Sequence
+
+from queueledger.embedded.process import Server, Service
+
+
+class Group(Service):
+    """`servers` stop last to first. A start that fails leaves none of them running."""
+
+    servers: Sequence[Server]
+
+    @abstractmethod
+    async def _start(self) -> None: ...
+
+    async def start(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        try:
+            for server in reversed(self.servers):
+                await server.stop()
+        finally:  # Cancelled, as by a second Ctrl-C: wait no longer.
+            await self.kill()
+
+    async def kill(self) -> None:
+        await asyncio.gather(*(server.kill() for server in self.servers))
+
+
+async def together(*steps: Coroutine[object, object, object]) -> None:
+    """Run `steps` at once. The first error cancels the rest and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for step in steps:
+                group.create_task(step)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__

@@ -1,0 +1,112 @@
+"""All the servers that queueledger needs, in one folder."""
+
+import asyncio
+import os
+import signal
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from queueledger.cluster.client import Cluster, Object
+from queueledger.embedded.locks import claim_folder
+from queueledger.embedded.postgres import Postgres
+from queueledger.embedded.programs import find
+from queueledger.sandbox.api_server import ApiServer
+from queueledger.sandbox.contents import populate
+from queueledger.sandbox.crds import VOLCANO_CRDS
+from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.group import Group, together
+from queueledger.sandbox.kafka import Kafka
+from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
+from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
+
+CLUSTER_NAME = "sandbox"
+
+
+class Sandbox(Group):
+    """etcd, kube-apiserver, PostgreSQL and optionally Kafka; and Volcano if `VOLCANO_BIN_DIR`
+    is set. What they store in `directory` is there at the next start.
+
+    `crds` replace the sandbox's Volcano CRDs; with none, Volcano does not run either.
+    """
+
+    cluster: Cluster
+    """An administrator's client, while the sandbox runs."""
+
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        kafka: bool = False,
+        crds: Iterable[Object] = VOLCANO_CRDS,
+        durable: bool = True,
+    ) -> None:
+        self.directory = directory = directory.absolute()
+        self._crds = list(crds)
+        self._held = AsyncExitStack()
+        self.etcd = Etcd(directory / "etcd", durable=durable)
+        self.api_server = ApiServer(directory / "kube-apiserver", self.etcd)
+        self.kubeconfig = self.api_server.kubeconfig
+        self.postgres = Postgres(directory / "postgres", durable=durable)
+        self.kafka = Kafka(directory / "kafka") if kafka else None
+        self.volcano = None
+        if self._crds and (bin_dir := volcano_bin_dir()):
+            self.volcano = Volcano(directory / "volcano", self.kubeconfig, bin_dir)
+        self._stores = [self.postgres, *([self.kafka] if self.kafka else [])]
+        self.servers = [*self._stores, self.etcd, self.api_server]
+        self.servers += self.volcano.servers if self.volcano else []
+
+    def environment(self) -> dict[str, str]:
+        """The variables that point kubectl and queueledger at this sandbox."""
+        return {
+            "KUBECONFIG": str(self.kubeconfig),
+            "PATH": os.pathsep.join([str(self.directory / "bin"), *os.get_exec_path()]),
+            "QUEUELEDGER_CLUSTER_NAME": CLUSTER_NAME,
+            "QUEUELEDGER_DATABASE_URL": self.postgres.url,
+            **({"QUEUELEDGER_KAFKA_BOOTSTRAP": self.kafka.bootstrap} if self.kafka else {}),
+        }
+
+    async def wait(self) -> None:
+        """Return on SIGINT or SIGTERM. Raise, with the end of its log, if a server exits."""
+        loop = asyncio.get_running_loop()
+        asked = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, asked.set)
+        asking = asyncio.create_task(asked.wait())
+        exits = [asyncio.create_task(server.exited()) for server in self.servers]
+        try:
+            await asyncio.wait([asking, *exits], return_when=asyncio.FIRST_COMPLETED)
+            for task in exits:
+                if task.done() and not asked.is_set():
+                    raise task.result()
+        finally:
+            for waiting in (asking, *exits):
+                waiting.cancel()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.remove_signal_handler(number)
+
+    async def kill(self) -> None:
+        await super().kill()
+        await self._held.aclose()
+
+    async def _start(self) -> None:
+        self._held.enter_context(await claim_folder(self.directory))
+        stores = (server.start() for server in self._stores)
+        await together(self._start_cluster(), self._link_kubectl(), *stores)
+
+    async def _start_cluster(self) -> None:
+        await together(self.etcd.start(), find(KUBE_APISERVER))
+        await self.api_server.start()
+        self.cluster = await self._held.enter_async_context(Cluster.connect(self.kubeconfig))
+        await remove_webhooks(self.cluster)  # Those of an earlier run.
+        await populate(self.cluster, self._crds)
+        if self.volcano:
+            await self.volcano.start()
+
+    async def _link_kubectl(self) -> None:
+        """A folder of its own, so that putting it on PATH hides no other program."""
+        kubectl = (await find(KUBECTL)).resolve()
+        link = self.directory / "bin" / "kubectl"
+        link.parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(kubectl)

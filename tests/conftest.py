@@ -1,0 +1,106 @@
+"""Real servers, shared by the whole run. Each starts when a test first asks for it."""
+
+import uuid
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import asyncpg
+import pytest
+
+from queueledger.cluster.client import Cluster
+from queueledger.embedded.postgres import Postgres
+from queueledger.sandbox.api_server import ApiServer
+from queueledger.sandbox.contents import populate
+from queueledger.sandbox.crds import VOLCANO_CRDS
+from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.kafka import Kafka
+
+
+def unique_name():
+    return f"test{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+async def postgres(tmp_path_factory):
+    async with Postgres(tmp_path_factory.mktemp("postgres"), durable=False) as server:
+        yield server
+
+
+@pytest.fixture
+async def database_url(postgres):
+    """The URL of a fresh, empty database."""
+
+    async def execute(statement):
+        connection = await asyncpg.connect(postgres.url)
+        try:
+            await connection.execute(statement)
+        finally:
+            await connection.close()
+
+    name = unique_name()
+    await execute(f"CREATE DATABASE {name}")
+    yield postgres.url_of(name)
+    await execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture(scope="session")
+async def kafka(tmp_path_factory):
+    async with Kafka(tmp_path_factory.mktemp("kafka")) as server:
+        yield server
+
+
+@pytest.fixture
+def topic():
+    """A name that no topic has yet."""
+    return unique_name()
+
+
+@pytest.fixture(scope="session")
+async def etcd(tmp_path_factory):
+    async with Etcd(tmp_path_factory.mktemp("etcd"), durable=False) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def new_api_server(etcd, tmp_path_factory):
+    """`async with new_api_server() as server` gives a cluster of the test's own.
+
+    `crds` replace the sandbox's Volcano CRDs, and `flags` go to kube-apiserver.
+    """
+
+    @asynccontextmanager
+    async def new(crds=VOLCANO_CRDS, flags=()):
+        directory = tmp_path_factory.mktemp("kube-apiserver")
+        server = ApiServer(directory, etcd, prefix=f"/{unique_name()}", flags=flags)
+        await server.start()
+        try:
+            async with Cluster.connect(server.kubeconfig) as cluster:
+                await populate(cluster, crds)
+            yield server
+        finally:
+            await server.kill()
+
+    return new
+
+
+@pytest.fixture(scope="session")
+async def api_server(new_api_server):
+    """The shared cluster, with the sandbox's Volcano CRDs and the Queues `root` and `default`."""
+    async with new_api_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+async def cluster(api_server):
+    """An administrator's client of the shared cluster."""
+    async with Cluster.connect(api_server.kubeconfig) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Volcano's own CRDs and a real job trace, which are kept beside the checkout."""
+    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("../shared/data (Volcano's CRDs and the job trace) is absent")
+    return path
