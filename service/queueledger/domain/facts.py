@@ -1,0 +1,163 @@
+"""Facts: the allow-listed fields of an object, which is all of it that we ever store.
+
+Quantities are decimal strings in base units and times are instants. A field at its default is
+left out of the JSON, so adding a field with a default keeps old events readable.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from queueledger.domain.instants import FOREVER
+
+# The bounds keep any readable event within PostgreSQL's limits on integers and index keys.
+Short = Annotated[str, Meta(max_length=63)]
+Name = Annotated[str, Meta(max_length=317)]
+Time = Annotated[int, Meta(ge=0, le=FOREVER)]
+Quantities = dict[Name, str]
+Texts = dict[str, str]
+
+
+class Data(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    """The JSON conventions of everything that is stored."""
+
+
+class _Fact(Data, tag_field="kind", tag=lambda name: name.removesuffix("Fact")):
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = cls.__name__.removesuffix("Fact")
+
+
+class Condition(Data):
+    """Without its timestamps, which the scheduler rewrites in every cycle."""
+
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class PodFact(_Fact):
+    requests: Quantities = {}
+    group: Name = ""
+    phase: Short = "Pending"
+    node: Name = ""
+    node_class: Short = ""
+    scheduled_at: Time | None = None
+    finished_at: Time | None = None
+    """The end of its last container, once the pod is over and the kubelet has said."""
+    deletion_at: Time | None = None
+    grace_seconds: int = 0
+    labels: Texts = {}
+    annotations: Texts = {}
+
+
+class PodGroupFact(_Fact):
+    queue: Name
+    phase: Short = ""
+    job: Name = ""
+    """Its controller's name, else its own."""
+    min_member: int = 0
+    min_task_member: dict[str, int] = {}
+    min_resources: Quantities = {}
+    priority_class: str = ""
+    conditions: list[Condition] = []
+    labels: Texts = {}
+    annotations: Texts = {}
+
+
+class _QueueFact(_Fact):
+    parent: Name = ""
+    """In the ledger's spelling: a Queue's name or `<namespace>/<name>`."""
+    capability: Quantities = {}
+    deserved: Quantities = {}
+    guarantee: Quantities = {}
+    reclaimable: bool | None = None
+    priority: int = 0
+    dequeue_strategy: str = ""
+    state: str = ""
+    reserved_nodes: list[str] = []
+    reservation: Quantities = {}
+    labels: Texts = {}
+    annotations: Texts = {}
+
+
+class ExtendCluster(Data):
+    name: str = ""
+    weight: int = 0
+    capacity: Quantities = {}
+
+
+class QueueFact(_QueueFact):
+    weight: int = 1
+    extend_clusters: list[ExtendCluster] = []
+    allowed_namespaces: list[str] = []
+
+
+class Grant(Data):
+    parent: Name
+    guarantee: Quantities = {}
+
+
+class NamespaceQueueFact(_QueueFact):
+    desired_state: str = ""
+    conditions: list[Condition] = []
+    mirror: str = ""
+    granted: Grant | None = None
+
+
+class NamespaceFact(_Fact):
+    tenant: Short
+    labels: Texts = {}
+    annotations: Texts = {}
+
+
+class NodeFact(_Fact):
+    node_class: Short = ""
+
+
+class _SpecFact(_Fact):
+    """One of our own kinds, whose spec holds nothing private."""
+
+    spec: dict[str, Any]
+    author: str = ""
+
+
+class RateCardFact(_SpecFact):
+    pass
+
+
+class BudgetFact(_SpecFact):
+    pass
+
+
+class AdjustmentFact(_SpecFact):
+    pass
+
+
+class ImportFact(_Fact):
+    """One row of backfilled history."""
+
+    queue: Name
+    start: Time
+    end: Time
+    resources: Quantities
+    tenant: Short = ""
+    node_class: Short = ""
+    author: str = ""
+
+
+Fact = (
+    PodFact
+    | PodGroupFact
+    | QueueFact
+    | NamespaceQueueFact
+    | NamespaceFact
+    | NodeFact
+    | RateCardFact
+    | BudgetFact
+    | AdjustmentFact
+    | ImportFact
+)

@@ -1,0 +1,178 @@
+"""The fold: one partition's events, applied to the records of their objects.
+
+It reads no clock and no other partition, and every decision rests on state that is stored. So
+any batch size or restart gives the same records.
+"""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from queueledger.domain.attribution import HOLDER_KINDS
+from queueledger.domain.errors import InputError
+from queueledger.domain.events import (
+    Event,
+    Gap,
+    GapEvent,
+    Heartbeat,
+    HeartbeatEvent,
+    Listing,
+    ListingEvent,
+    ObjectEvent,
+    Observation,
+)
+from queueledger.domain.facts import NamespaceFact, NamespaceQueueFact, PodFact, PodGroupFact
+from queueledger.domain.instants import FOREVER, Instant, instant_of
+from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS, Sighting, archive, observe
+from queueledger.domain.records import Record, Selection
+
+
+class Mark(msgspec.Struct):
+    """How far one cluster has come in one partition."""
+
+    epoch: int = 0
+    first: Instant | None = None
+    through: Instant | None = None
+    retired: bool = False
+
+
+class Fold:
+    """Takes the stored records that the events name, and those that their listings leave out."""
+
+    def __init__(self, records: Iterable[Record], marks: dict[str, Mark]) -> None:
+        self.records = {record.key: record for record in records}
+        self.marks = marks
+        self.changed: dict[tuple[str, str], Record] = {}
+        self.gaps: list[tuple[str, Gap]] = []
+        self._affected: dict[tuple[str, str, str, str | None], Instant] = {}
+
+    def apply(self, event: Event) -> str | None:
+        """Apply an event, and return what was wrong with it, if anything."""
+        try:
+            if self._is_deposed(event):
+                return None
+            at = instant_of(event.time)
+            match event:
+                case ObjectEvent():
+                    return self._observe(event.source, event.data, at)
+                case ListingEvent():
+                    self._end_missing(event.source, event.data, at)
+                case HeartbeatEvent():
+                    self._advance(event.source, event.data)
+                case GapEvent():
+                    self.gaps.append((event.source, event.data))
+                case _:
+                    return event.data.cause
+        except InputError as error:
+            return str(error)
+        return None
+
+    def affected(self) -> list[Selection]:
+        """The holders whose holdings may have changed without an event of their own."""
+        return [Selection(*key, since) for key, since in self._affected.items()]
+
+    def _mark(self, cluster: str) -> Mark:
+        return self.marks.get(cluster) or self.marks.setdefault(cluster, Mark())
+
+    def _is_deposed(self, event: Event) -> bool:
+        if not event.epoch:
+            return False
+        epoch, mark = _number(event.epoch, "epoch"), self._mark(event.source)
+        if epoch > mark.epoch:
+            mark.epoch = epoch
+        return epoch < mark.epoch
+
+    def _observe(self, cluster: str, seen: Observation, at: Instant) -> str | None:
+        version = _number(seen.resource_version, "resourceVersion")
+        record = self.records.get((cluster, seen.uid))
+        if record is None:
+            kind = seen.fact.kind
+            record = Record(
+                cluster, seen.uid, kind, seen.namespace, seen.name, seen.created, seen.fact
+            )
+        elif (seen.listing, version) <= (record.listing, record.version):
+            return None
+        elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
+            raise InputError(f"the UID {seen.uid} belongs to another object")
+        try:
+            self._change(record, Sighting(seen.fact, seen.removed, at, seen.since))
+        except InputError as error:
+            raise InputError(f"{_title(record)}: {error}") from None
+        record.listing, record.version = seen.listing, version
+        return f"{_title(record)}: {'; '.join(seen.problems)}" if seen.problems else None
+
+    def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
+        alive = set(listing.alive)
+        since = max(listing.since, self._mark(cluster).through or 0)
+        for record in list(self.records.values()):
+            if (
+                (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
+                and record.listing < listing.listing
+                and record.uid not in alive
+                and listing.after < record.uid
+                and (listing.through is None or record.uid <= listing.through)
+            ):
+                self._change(record, Sighting(record.fact, True, at, since))
+                record.listing, record.version = listing.listing, -1
+
+    def _advance(self, cluster: str, heartbeat: Heartbeat) -> None:
+        mark = self._mark(cluster)
+        if mark.through is None or heartbeat.through >= mark.through:
+            mark.through, mark.retired = heartbeat.through, heartbeat.retired
+        if mark.first is None:
+            mark.first = heartbeat.through
+
+    def _change(self, record: Record, sighting: Sighting) -> None:
+        if record.kind == PodFact.kind:
+            observe(record, sighting)
+        else:
+            before = record.seen, record.until, record.queues[-1:], record.tenancies[-1:]
+            parents = [level.queue for _, level in record.levels[-1:]]
+            observe(record, sighting)
+            self._spread(record, parents, *before)
+            if past := archive(record):
+                self.records[past.key] = self.changed[past.key] = past
+        key = record.key
+        self.records[key] = self.changed[key] = record
+
+    def _spread(
+        self,
+        record: Record,
+        parents: list[str],
+        seen: Instant,
+        until: Instant,
+        queues: object,
+        tenancies: object,
+    ) -> None:
+        """Note who depends on what has just changed, and from what time."""
+        since = None
+        if seen == 0:
+            since = record.created - CLOCK_SKEW_SECONDS
+        elif until != record.until:
+            since = min(until, record.until)
+        elif (queues, tenancies) != (record.queues[-1:], record.tenancies[-1:]):
+            since = record.seen
+
+        if record.kind == NamespaceQueueFact.kind:
+            for parent in {*parents, *(level.queue for _, level in record.levels[-1:])}:
+                if parent.startswith(f"{record.namespace}/"):
+                    self._affect(record, record.kind, parent.partition("/")[2], 0)
+        elif since is not None and record.kind == PodGroupFact.kind:
+            self._affect(record, PodFact.kind, record.name, since)
+        elif since is not None and record.kind == NamespaceFact.kind:
+            for kind in HOLDER_KINDS:
+                self._affect(record, kind, None, since)
+
+    def _affect(self, record: Record, kind: str, link: str | None, since: Instant) -> None:
+        key = record.cluster, record.namespace, kind, link
+        self._affected[key] = min(since, self._affected.get(key, FOREVER))
+
+
+def _number(text: str, field: str) -> int:
+    if not (text.isascii() and text.isdecimal()):
+        raise InputError(f"{field} {text!r} is not a number")
+    return int(text)
+
+
+def _title(record: Record) -> str:
+    return f"{record.kind} {record.namespace}/{record.name}".replace(" /", " ")

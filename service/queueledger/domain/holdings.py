@@ -1,0 +1,56 @@
+"""Holdings: resources held over [start, end) by one holder, and whose they are."""
+
+from enum import StrEnum
+
+import msgspec
+
+from queueledger.domain.instants import Instant
+from queueledger.domain.quantities import Resources
+
+NO_JOB = "(none)"
+
+
+class Basis(StrEnum):
+    ALLOCATED = "allocated"
+    RESERVED = "reserved"
+    GUARANTEED = "guaranteed"
+
+
+class Origin(StrEnum):
+    OBSERVED = "observed"
+    ESTIMATED = "estimated"
+    """Its end was lost in a gap, so it is the earliest that it can have been."""
+    IMPORTED = "imported"
+
+
+class Account(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash=True):
+    """The dimensions by which usage is rolled up."""
+
+    cluster: str
+    tenant: str
+    namespace: str
+    namespace_uid: str
+    queue: str
+    node_class: str
+    basis: Basis
+    origin: Origin
+
+
+class Holding(msgspec.Struct, array_like=True, gc=False):
+    account: Account
+    start: Instant
+    end: Instant
+    job: str
+    resources: Resources
+    labels: dict[str, str]
+
+
+def span_class(start: Instant, end: Instant) -> int:
+    """The least c for which the holding is shorter than 4**c seconds.
+
+    Indexed by class and start, the holdings that overlap a window are a few short range scans.
+    """
+    return ((end - start).bit_length() + 1) // 2
+
+
+SPAN_CLASSES = range(1, 20)

@@ -1,0 +1,1 @@
+"""The PostgreSQL adapter: tables, writes and queries."""

@@ -1,0 +1,91 @@
+"""Connections to PostgreSQL."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Self, TypeAlias, cast
+
+import asyncpg
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
+from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+
+if TYPE_CHECKING:
+    Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
+else:
+    Driver = asyncpg.Connection
+
+DATABASE_ERRORS = (
+    DBAPIError,
+    PoolTimeoutError,
+    asyncpg.PostgresError,
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    OSError,
+)
+"""What an outage of the database can raise."""
+
+STATEMENT_SECONDS = 120
+
+_SETTINGS = {
+    "application_name": "queueledger",
+    "timezone": "UTC",
+    # Compiling costs more than any of our queries.
+    "jit": "off",
+    # A paused projector must not keep its partition locked from its successor.
+    "idle_in_transaction_session_timeout": "30s",
+}
+
+
+class Database:
+    def __init__(self, url: str, *, schema: str | None = None) -> None:
+        self._url = url
+        self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
+        self.engine = create_async_engine(
+            "postgresql+asyncpg://",
+            async_creator=self.connect,
+            pool_size=8,
+            max_overflow=12,
+            pool_timeout=20,
+            pool_pre_ping=True,
+            hide_parameters=True,
+        )
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, url: str, *, schema: str | None = None) -> AsyncIterator[Self]:
+        """Nothing connects until it is used."""
+        database = cls(url, schema=schema)
+        try:
+            yield database
+        finally:
+            await database.engine.dispose()
+
+    async def connect(self) -> Driver:
+        """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
+        return await asyncpg.connect(
+            self._url, timeout=10, command_timeout=STATEMENT_SECONDS, server_settings=self._settings
+        )
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator[AsyncConnection]:
+        """Reads that all see the ledger at one moment."""
+        async with self.engine.connect() as connection:
+            await connection.execution_options(
+                isolation_level="REPEATABLE READ", postgresql_readonly=True
+            )
+            # The best plan depends on the window and filters, which a generic one cannot see.
+            await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+            yield connection
+
+    @asynccontextmanager
+    async def writing(self) -> AsyncIterator[Driver]:
+        """A transaction on the driver itself, which COPY needs."""
+        async with self.engine.begin() as connection:
+            # This also sends the BEGIN, which SQLAlchemy defers. Every write looks rows up by key,
+            # but the statistics of a young or fast-growing table suggest scanning it.
+            await connection.exec_driver_sql(
+                "SELECT set_config(name, 'off', true) FROM unnest(ARRAY["
+                "'enable_seqscan', 'enable_hashjoin', 'enable_mergejoin', 'enable_bitmapscan'"
+                "]) AS name"
+            )
+            yield cast(Driver, (await connection.get_raw_connection()).driver_connection)

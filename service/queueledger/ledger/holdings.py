@@ -1,0 +1,123 @@
+"""Writing holdings, and the rollups that must always equal them."""
+
+from collections.abc import Collection
+
+import msgspec
+
+from queueledger.domain.holdings import Account, Holding, span_class
+from queueledger.domain.records import Record
+from queueledger.domain.steps import Steps, Tier
+from queueledger.ledger.database import Driver
+from queueledger.ledger.records import columns_of
+from queueledger.ledger.tables import ACCOUNT_FIELDS
+
+_FIELDS = ", ".join(ACCOUNT_FIELDS)
+_ARRAYS = ", ".join(f"${number}::text[]" for number in range(1, len(ACCOUNT_FIELDS) + 1))
+
+# A namespace has one partition and so one writer: no two transactions race for an account.
+_ACCOUNT_IDS = f"""
+WITH wanted AS (
+    SELECT wanted.*, accounts.id
+    FROM unnest({_ARRAYS}) AS wanted ({_FIELDS}) LEFT JOIN accounts USING ({_FIELDS})
+), added AS (
+    INSERT INTO accounts ({_FIELDS}) SELECT {_FIELDS} FROM wanted WHERE id IS NULL
+    RETURNING id, {_FIELDS}
+)
+SELECT id, {_FIELDS} FROM wanted WHERE id IS NOT NULL UNION ALL SELECT * FROM added
+"""
+
+_DELETE = """
+DELETE FROM holdings WHERE ctid = ANY (ARRAY(
+    SELECT (
+        SELECT ctid FROM holdings
+        WHERE (account, span, start_at, holder) >= (gone.account, gone.span, gone.at, gone.holder)
+          AND (account, span, start_at, holder) <= (gone.account, gone.span, gone.at, gone.holder)
+        ORDER BY account, span, start_at, holder LIMIT 1
+    )
+    FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::text[]) AS gone (account, span, at, holder)
+))
+"""
+
+_ROLL_UP = f"""
+INSERT INTO rollups AS old (tier, bucket, account, resource, step, moment)
+SELECT tier, bucket, account, resource, sum(step::numeric), sum(moment::numeric)
+FROM unnest($1::int4[], $2::int8[], $3::text[], $4::text[], $5::text[])
+    AS hourly (account, hour, resource, step, moment),
+LATERAL (VALUES
+    ({Tier.HOUR}, hour),
+    ({Tier.DAY}, hour - hour % 86400),
+    ({Tier.MONTH}, date_part('epoch', date_trunc('month', to_timestamp(hour)))::int8),
+    ({Tier.YEAR}, date_part('epoch', date_trunc('year', to_timestamp(hour)))::int8)
+) AS tiers (tier, bucket)
+GROUP BY tier, bucket, account, resource
+ORDER BY tier, bucket, account
+ON CONFLICT (tier, bucket, account, resource)
+DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.moment
+"""
+
+_COLUMNS = [
+    *("account", "span", "start_at", "holder"),
+    *("end_at", "name", "job", "resources", "labels"),
+]
+_encode = msgspec.json.Encoder().encode
+
+
+class HoldingChanges:
+    """The difference that deriving some records again has made."""
+
+    def __init__(self) -> None:
+        self._gone: list[tuple[Record, Holding]] = []
+        self._come: list[tuple[Record, Holding]] = []
+        self._steps = Steps()
+
+    def replace(self, record: Record, holdings: list[Holding]) -> bool:
+        """Give the record these holdings, and say whether that changed anything."""
+        if record.holdings == holdings:
+            return False
+        before = {holding.start: holding for holding in record.holdings}
+        for holding in holdings:
+            if before.get(holding.start) == holding:
+                del before[holding.start]
+            else:
+                self._come.append((record, holding))
+                self._steps.add(holding, 1)
+        for holding in before.values():
+            self._gone.append((record, holding))
+            self._steps.add(holding, -1)
+        record.holdings = holdings
+        return True
+
+    async def save(self, driver: Driver) -> None:
+        accounts = {holding.account for _, holding in (*self._gone, *self._come)}
+        if not accounts:
+            return
+        ids = await _account_ids(driver, accounts)
+        if self._gone:
+            keys = [
+                (ids[held.account], span_class(held.start, held.end), held.start, record.uid)
+                for record, held in self._gone
+            ]
+            await driver.execute(_DELETE, *columns_of(keys))
+        if self._come:
+            rows = [
+                (
+                    *(ids[held.account], span_class(held.start, held.end), held.start, record.uid),
+                    *(held.end, record.name, held.job),
+                    *(_encode(held.resources).decode(), _encode(held.labels).decode()),
+                )
+                for record, held in self._come
+            ]
+            await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
+        # As text, since the driver would turn each integer into a Decimal first.
+        sums = [
+            (ids[account], hour, resource, str(step), str(moment))
+            for account, hour, resource, step, moment in self._steps
+        ]
+        if sums:
+            await driver.execute(_ROLL_UP, *columns_of(sums))
+
+
+async def _account_ids(driver: Driver, accounts: Collection[Account]) -> dict[Account, int]:
+    wanted = {msgspec.structs.astuple(account): account for account in accounts}
+    rows = await driver.fetch(_ACCOUNT_IDS, *columns_of(wanted))
+    return {wanted[row[1:]]: row[0] for row in rows}

@@ -1,0 +1,124 @@
+"""Reading and writing the fold's state."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from queueledger.domain.events import Gap, Listing
+from queueledger.domain.facts import PodGroupFact
+from queueledger.domain.fold import Mark
+from queueledger.domain.records import Record, Selection, decode_record, encode_record
+from queueledger.ledger.database import Driver
+from queueledger.ledger.tables import IS_LIVE
+
+Key = tuple[str, str]
+
+# OFFSET 0 keeps each lookup a probe of the intended index, whatever the statistics say.
+_SELECTED = """
+SELECT found.*
+FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::int8[])
+    AS wanted (cluster, namespace, kind, link, since),
+LATERAL (
+    SELECT {columns} FROM records
+    WHERE namespace = wanted.namespace AND kind = wanted.kind AND link = wanted.link
+        AND until >= wanted.since AND cluster = wanted.cluster
+    UNION ALL
+    SELECT {columns} FROM records
+    WHERE wanted.link IS NULL AND namespace = wanted.namespace AND kind = wanted.kind
+        AND until >= wanted.since AND cluster = wanted.cluster
+    OFFSET 0
+) AS found
+"""
+
+_SAVE = """
+INSERT INTO records (partition, cluster, uid, kind, namespace, link, until, queue, phase, record)
+SELECT $1, * FROM unnest(
+    $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[], $8::text[],
+    $9::text[], $10::bytea[]
+)
+ON CONFLICT (uid, cluster) DO UPDATE SET link = excluded.link, until = excluded.until,
+    queue = excluded.queue, phase = excluded.phase, record = excluded.record
+"""
+
+
+def columns_of(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
+    """Rows turned on their side, as `unnest` takes them."""
+    return list(zip(*rows, strict=True))
+
+
+async def load_records(driver: Driver, keys: Collection[Key]) -> list[Record]:
+    if not keys:
+        return []
+    rows = await driver.fetch(
+        "SELECT record FROM unnest($1::text[], $2::text[]) AS wanted (cluster, uid)"
+        " JOIN records USING (uid, cluster)",
+        *columns_of(keys),
+    )
+    return [decode_record(row[0]) for row in rows]
+
+
+async def load_selected(driver: Driver, selections: Sequence[Selection]) -> list[Record]:
+    if not selections:
+        return []
+    rows = await driver.fetch(_SELECTED.format(columns="record"), *columns_of(selections))
+    return [decode_record(row[0]) for row in rows]
+
+
+async def keys_selected(driver: Driver, selections: Sequence[Selection]) -> set[Key]:
+    if not selections:
+        return set()
+    rows = await driver.fetch(_SELECTED.format(columns="cluster, uid"), *columns_of(selections))
+    return {(cluster, uid) for cluster, uid in rows}
+
+
+async def keys_missing(driver: Driver, partition: int, cluster: str, listing: Listing) -> set[Key]:
+    """The live records that a listing leaves out."""
+    rows = await driver.fetch(
+        f"SELECT uid FROM records WHERE {IS_LIVE} AND kind = $1 AND cluster = $2"
+        " AND partition = $3 AND uid || '' > $4 AND uid || '' <= coalesce($5, uid)",
+        *(listing.kind, cluster, partition, listing.after, listing.through),
+    )
+    return {(cluster, uid) for uid in {row[0] for row in rows}.difference(listing.alive)}
+
+
+async def save_records(driver: Driver, partition: int, records: Iterable[Record]) -> None:
+    rows = []
+    for record in records:
+        fact = record.fact
+        queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
+        place = record.cluster, record.uid, record.kind, record.namespace, record.link
+        rows.append((*place, record.until, queue, phase, encode_record(record)))
+    if rows:
+        await driver.execute(_SAVE, partition, *columns_of(rows))
+
+
+async def load_marks(driver: Driver, partition: int) -> dict[str, Mark]:
+    rows = await driver.fetch(
+        "SELECT cluster, epoch, first, through, retired FROM marks WHERE partition = $1", partition
+    )
+    return {cluster: Mark(*values) for cluster, *values in rows}
+
+
+async def save_mark(driver: Driver, partition: int, cluster: str, mark: Mark) -> None:
+    await driver.execute(
+        "INSERT INTO marks (partition, cluster, epoch, first, through, retired)"
+        " VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (partition, cluster) DO UPDATE SET"
+        " epoch = $3, first = $4, through = $5, retired = $6",
+        *(partition, cluster, mark.epoch, mark.first, mark.through, mark.retired),
+    )
+
+
+async def save_gaps(driver: Driver, gaps: Sequence[tuple[str, Gap]]) -> None:
+    if gaps:
+        await driver.executemany(
+            "INSERT INTO gaps (cluster, kind, start_at, end_at) VALUES ($1, $2, $3, $4)"
+            " ON CONFLICT DO NOTHING",
+            [(cluster, gap.kind, gap.start, gap.end) for cluster, gap in gaps],
+        )
+
+
+async def save_quarantined(driver: Driver, partition: int, causes: dict[int, str]) -> None:
+    """`causes` is by sequence. A cause may quote a bad payload, so it is cleaned."""
+    if causes:
+        await driver.executemany(
+            "INSERT INTO quarantine (partition, sequence, cause) VALUES ($1, $2, $3)",
+            [(partition, at, cause[:2000].replace("\0", "\\0")) for at, cause in causes.items()],
+        )

@@ -1,0 +1,179 @@
+"""The schema. Times are instants and amounts are nano-units, as in the domain.
+
+`partitions`, `events` and `checkpoints` hold the log. Every other table is derived from it.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Numeric,
+    PrimaryKeyConstraint,
+    SmallInteger,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.types import TypeEngine
+
+from queueledger.domain.instants import FOREVER
+
+metadata = MetaData()
+
+# Byte order, whatever the database's locale: it is the fastest, and the same as Python's.
+_TEXT = Text(collation="C")
+
+IS_LIVE = text(f"until = {FOREVER}")
+"""For `records`. Spelled out, because a bound parameter cannot match the partial index."""
+
+
+def _columns(**types: TypeEngine[Any] | type[TypeEngine[Any]]) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False, autoincrement=False) for name, kind in types.items()]
+
+
+partitions = Table(
+    "partitions",
+    metadata,
+    *_columns(
+        partition=SmallInteger,
+        fed_by=_TEXT,
+        next_offset=BigInteger,
+        sequence=BigInteger,
+        head=LargeBinary,
+    ),
+    PrimaryKeyConstraint("partition"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    *_columns(
+        sequence=BigInteger,
+        log_offset=BigInteger,
+        recorded_ms=BigInteger,
+        partition=SmallInteger,
+        chain=LargeBinary,
+        payload=LargeBinary,
+    ),
+    Column("subject", _TEXT),
+    PrimaryKeyConstraint("partition", "sequence"),
+    Index("events_by_subject", "subject", postgresql_where=text("subject IS NOT NULL")),
+)
+
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    *_columns(cluster=_TEXT, term=BigInteger),
+    Column("checkpoint", LargeBinary),
+    PrimaryKeyConstraint("cluster"),
+)
+
+quarantine = Table(
+    "quarantine",
+    metadata,
+    *_columns(partition=SmallInteger, sequence=BigInteger, cause=_TEXT),
+    PrimaryKeyConstraint("partition", "sequence"),
+)
+
+marks = Table(
+    "marks",
+    metadata,
+    *_columns(partition=SmallInteger, cluster=_TEXT, epoch=BigInteger, retired=Boolean),
+    Column("first", BigInteger),
+    Column("through", BigInteger),
+    PrimaryKeyConstraint("partition", "cluster"),
+)
+
+gaps = Table(
+    "gaps",
+    metadata,
+    *_columns(end_at=BigInteger, start_at=BigInteger, cluster=_TEXT, kind=_TEXT),
+    PrimaryKeyConstraint("end_at", "start_at", "cluster", "kind"),
+)
+
+records = Table(
+    "records",
+    metadata,
+    *_columns(
+        until=BigInteger,
+        partition=SmallInteger,
+        uid=_TEXT,
+        cluster=_TEXT,
+        kind=_TEXT,
+        namespace=_TEXT,
+        link=_TEXT,
+        record=LargeBinary,
+    ),
+    # Set for PodGroups, so that counting them decodes no record.
+    Column("queue", _TEXT),
+    Column("phase", _TEXT),
+    PrimaryKeyConstraint("uid", "cluster"),
+    Index("records_by_link", "namespace", "kind", "link", "until"),
+    Index("records_alive", "kind", "namespace", postgresql_where=IS_LIVE),
+)
+
+ACCOUNT_FIELDS = (
+    "cluster",
+    "tenant",
+    "namespace",
+    "namespace_uid",
+    "queue",
+    "node_class",
+    "basis",
+    "origin",
+)
+
+accounts = Table(
+    "accounts",
+    metadata,
+    Column("id", Integer, Identity(), primary_key=True),
+    *_columns(**dict.fromkeys(ACCOUNT_FIELDS, _TEXT)),
+    UniqueConstraint(
+        "namespace", *(name for name in ACCOUNT_FIELDS if name != "namespace"), name="accounts_key"
+    ),
+)
+
+holdings = Table(
+    "holdings",
+    metadata,
+    *_columns(
+        start_at=BigInteger,
+        end_at=BigInteger,
+        account=Integer,
+        span=SmallInteger,
+        holder=_TEXT,
+        name=_TEXT,
+        job=_TEXT,
+        resources=JSONB,
+        labels=JSONB,
+    ),
+    PrimaryKeyConstraint("account", "span", "start_at", "holder"),
+    Index("holdings_by_start", "span", "start_at"),
+    Index("holdings_by_end", "end_at"),
+)
+
+rollups = Table(
+    "rollups",
+    metadata,
+    *_columns(
+        bucket=BigInteger,
+        account=Integer,
+        tier=SmallInteger,
+        resource=_TEXT,
+        step=Numeric,
+        moment=Numeric,
+    ),
+    PrimaryKeyConstraint("tier", "bucket", "account", "resource"),
+    Index("rollups_by_account", "account", "tier", "bucket"),
+    # Room for the many updates of a current bucket to stay on its page.
+    postgresql_with={"fillfactor": 80},
+)

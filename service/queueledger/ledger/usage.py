@@ -1,0 +1,223 @@
+"""Measuring usage: between any instants, by any dimensions, exactly.
+
+Dimensions of the account are answered from the rollups, at a cost that does not grow with the
+number of holdings. Job, pod and labels read the holdings that overlap the window.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Numeric,
+    Select,
+    Text,
+    and_,
+    any_,
+    cast,
+    func,
+    literal,
+    literal_column,
+    select,
+    true,
+    tuple_,
+    union_all,
+)
+from sqlalchemy.ext.asyncio import AsyncConnection
+from sqlalchemy.types import TypeEngine
+
+from queueledger.domain.holdings import SPAN_CLASSES
+from queueledger.domain.instants import Instant
+from queueledger.domain.steps import Range, Tier, cover, integrate
+from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings, rollups
+
+LABEL_PREFIX = "label:"
+
+
+class Tenure(NamedTuple):
+    """One tenant's time in one namespace: the unit in which a caller may see usage."""
+
+    cluster: str
+    namespace_uid: str
+    tenant: str
+
+
+@dataclass(frozen=True)
+class Question:
+    """Dimensions are those of `Account`, and `job`, `pod` and `label:<key>`."""
+
+    boundaries: Sequence[Instant]
+    """Increasing; usage is measured between each pair."""
+    by: Sequence[str] = ()
+    filters: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    tenures: Sequence[Tenure] | None = None
+    """All that the caller may see; None for everything."""
+
+
+Usage = dict[tuple[str, ...], dict[str, list[int]]]
+"""By the values of `by`, then resource: nano-unit-seconds between each pair of boundaries."""
+
+
+async def measure(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
+    """`horizon` is about the ledger's present. It only guides the plan."""
+    if len(question.boundaries) < 2:
+        return {}
+    if all(name in ACCOUNT_FIELDS for name in (*question.by, *question.filters)):
+        return await _from_rollups(connection, question, horizon)
+    return await _from_holdings(connection, question)
+
+
+def dimension(name: str) -> ColumnElement[str]:
+    if name in ACCOUNT_FIELDS:
+        return accounts.c[name]
+    if name.startswith(LABEL_PREFIX):
+        return func.coalesce(holdings.c.labels[name.removeprefix(LABEL_PREFIX)].astext, "")
+    return holdings.c[{"job": "job", "pod": "name"}[name]]
+
+
+def conditions(question: Question) -> list[ColumnElement[bool]]:
+    found = [
+        dimension(name) == any_(literal(list(values), ARRAY(Text)))
+        for name, values in question.filters.items()
+    ]
+    if question.tenures is not None:
+        allowed = rows_of("allowed", Tenure._fields, question.tenures, Text())
+        found.append(tuple_(*accounts.c[Tenure._fields]).in_(select(allowed)))
+    return found
+
+
+def rows_of(
+    name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], kind: TypeEngine[Any]
+) -> FromClause:
+    """Rows as a table, sent as one array a column so that there is no limit on their number."""
+    arrays = (literal([row[at] for row in rows], ARRAY(kind)) for at in range(len(columns)))
+    return func.unnest(*arrays).table_valued(*columns).render_derived(name)
+
+
+def overlapping(start: Instant, end: Instant) -> FromClause:
+    """The holdings that overlap [start, end), joined to their accounts."""
+    reach = [(span, max(start - 4**span, 0)) for span in SPAN_CLASSES]
+    spans = rows_of("spans", ("span", "earliest"), reach, BigInteger())
+    return spans.join(
+        holdings,
+        and_(
+            holdings.c.span == spans.c.span,
+            holdings.c.start_at >= spans.c.earliest,
+            holdings.c.start_at < end,
+            holdings.c.end_at > start,
+        ),
+    ).join(accounts, accounts.c.id == holdings.c.account)
+
+
+def _amounts(resources: ColumnElement[Any]) -> tuple[FromClause, ColumnElement[Any]]:
+    entries = func.jsonb_each(resources).table_valued("key", "value").lateral()
+    return entries, cast(entries.c.value, Numeric)
+
+
+async def _from_rollups(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
+    ranges = cover(question.boundaries, horizon)
+    chosen = select(accounts.c.id).where(*conditions(question))
+    # A few accounts are best read one by one, and many by time.
+    few: Sequence[int] | None = (await connection.scalars(chosen.limit(201))).all()
+    if not few:
+        return {}
+    few = few if len(few) <= 200 else None
+    edges = [part for part in ranges if part.tier is Tier.HOLDINGS]
+    buckets = [part for part in ranges if part.tier is not Tier.HOLDINGS]
+    steps = union_all(_bucket_steps(buckets, few), *_edge_steps(edges, few)).subquery()
+    keys = [*(dimension(name) for name in question.by), steps.c.resource, steps.c.slot]
+    query = (
+        select(*keys, cast(func.sum(steps.c.step), Text), cast(func.sum(steps.c.moment), Text))
+        .join_from(steps, accounts, accounts.c.id == steps.c.account)
+        .where(*conditions(question))
+        .group_by(*keys)
+    )
+    sums: dict[tuple[str, ...], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for *key, slot, step, moment in await connection.execute(query):
+        sums[tuple(key)][slot] = int(step), int(moment)
+    usage: Usage = defaultdict(dict)
+    for names, slots in sums.items():
+        if any(amounts := integrate(question.boundaries, slots)):
+            usage[names[:-1]][names[-1]] = amounts
+    return dict(usage)
+
+
+def _per_range(ranges: FromClause, sums: Select[Any, *tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
+    """Run `sums` once for each range. The OFFSET stops the planner from merging them."""
+    part = sums.correlate(ranges).offset(literal_column("0")).lateral()
+    return select(
+        ranges.c.slot,
+        part.c.account,
+        part.c.resource,
+        (part.c.step * ranges.c.weight).label("step"),
+        (part.c.moment * ranges.c.weight).label("moment"),
+    ).join_from(ranges, part, true())
+
+
+def _among(account: ColumnElement[int], few: Sequence[int] | None) -> ColumnElement[bool]:
+    return true() if few is None else account == any_(literal(few, ARRAY(accounts.c.id.type)))
+
+
+def _bucket_steps(parts: list[Range], few: Sequence[int] | None) -> Select[*tuple[Any, ...]]:
+    ranges = rows_of("ranges", Range._fields, parts, BigInteger())
+    sums = select(rollups.c.account, rollups.c.resource, rollups.c.step, rollups.c.moment).where(
+        rollups.c.tier == ranges.c.tier,
+        rollups.c.bucket >= ranges.c.start,
+        rollups.c.bucket < ranges.c.end,
+        _among(rollups.c.account, few),
+    )
+    return _per_range(ranges, sums)
+
+
+def _edge_steps(parts: list[Range], few: Sequence[int] | None) -> list[Select[*tuple[Any, ...]]]:
+    """The steps in the parts of an hour that a boundary cuts off."""
+    selects = []
+    for at, sign in ((holdings.c.start_at, 1), (holdings.c.end_at, -1)) if parts else ():
+        ranges = rows_of("ranges", Range._fields, parts, BigInteger())
+        entries, amount = _amounts(holdings.c.resources)
+        sums = (
+            select(
+                holdings.c.account,
+                entries.c.key.collate("C").label("resource"),
+                (amount * sign).label("step"),
+                (amount * (at * sign)).label("moment"),
+            )
+            .join_from(holdings, entries, true())
+            .where(at >= ranges.c.start, at < ranges.c.end, _among(holdings.c.account, few))
+        )
+        if sign > 0:
+            classes = literal(list(SPAN_CLASSES), ARRAY(holdings.c.span.type))
+            sums = sums.where(holdings.c.span == any_(classes))
+        selects.append(_per_range(ranges, sums))
+    return selects
+
+
+async def _from_holdings(connection: AsyncConnection, question: Question) -> Usage:
+    boundaries = question.boundaries
+    numbered = [(index, *period) for index, period in enumerate(pairwise(boundaries))]
+    periods = rows_of("periods", ("index", "start", "end"), numbered, BigInteger())
+    seconds = func.least(holdings.c.end_at, periods.c.end) - func.greatest(
+        holdings.c.start_at, periods.c.start
+    )
+    entries, amount = _amounts(holdings.c.resources)
+    keys = [*(dimension(name) for name in question.by), entries.c.key, periods.c.index]
+    query = (
+        select(*keys, cast(func.sum(amount * seconds), Text))
+        .select_from(
+            overlapping(boundaries[0], boundaries[-1])
+            .join(periods, seconds > 0)
+            .join(entries, true())
+        )
+        .where(*conditions(question))
+        .group_by(*(literal_column(str(number)) for number in range(1, len(keys) + 1)))
+    )
+    usage: Usage = defaultdict(dict)
+    for *key, resource, index, amount_seconds in await connection.execute(query):
+        usage[tuple(key)].setdefault(resource, [0] * len(numbered))[index] = int(amount_seconds)
+    return dict(usage)

@@ -1,0 +1,1 @@
+"""The projector: from the log to the ledger, each event exactly once."""
