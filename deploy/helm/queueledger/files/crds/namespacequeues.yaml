@@ -1,0 +1,169 @@
+# The spec is that of Volcano's accepted design, so manifests carry over when Volcano ships it.
+# `status.mirror` is what tells this CRD from Volcano's.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: namespacequeues.scheduling.volcano.sh
+spec:
+  group: scheduling.volcano.sh
+  scope: Namespaced
+  names:
+    kind: NamespaceQueue
+    listKind: NamespaceQueueList
+    plural: namespacequeues
+    singular: namespacequeue
+    shortNames: [nq]
+  versions:
+    - name: v1beta1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Parent, type: string, jsonPath: .spec.parent}
+        - {name: State, type: string, jsonPath: .status.state}
+        - {name: Status, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Pending, type: integer, jsonPath: .status.pending}
+        - {name: Running, type: integer, jsonPath: .status.running}
+        - {name: Cost, type: string, jsonPath: .status.usage.cost, priority: 1}
+        - {name: Mirror, type: string, jsonPath: .status.mirror, priority: 1}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: A queue that a namespace runs for itself. Workloads name it namespace/<name>.
+          type: object
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec:
+              type: object
+              default: {}
+              properties:
+                parent:
+                  description: cluster/<Queue>, or the name of a NamespaceQueue in this namespace.
+                  type: string
+                  default: cluster/default
+                  maxLength: 261
+                  pattern: '^(cluster/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
+                capability:
+                  description: The most this queue may hold. What it omits is limited by its ancestors.
+                  type: object
+                  maxProperties: 32
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                    anyOf: [{type: integer}, {type: string}]
+                    pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                deserved:
+                  description: Its share of the parent's, which it may reclaim from borrowers.
+                  type: object
+                  maxProperties: 32
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                    anyOf: [{type: integer}, {type: string}]
+                    pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                guarantee:
+                  type: object
+                  properties:
+                    resource:
+                      description: Kept free for this queue even while it is idle.
+                      type: object
+                      maxProperties: 32
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                        pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
+                priority:
+                  description: At most the cluster Queue's. Defaults to the parent's.
+                  type: integer
+                  format: int32
+                  minimum: 0
+                reclaimable:
+                  description: False holds only under a cluster Queue that is not reclaimable.
+                  type: boolean
+                dequeueStrategy:
+                  description: Passed on to Volcano.
+                  type: string
+                  default: traverse
+                  enum: [fifo, traverse]
+                state:
+                  description: Closed refuses new workloads and lets the present ones finish.
+                  type: string
+                  default: Open
+                  enum: [Open, Closed]
+            status:
+              type: object
+              properties:
+                state:
+                  description: Closing lasts until the queue is drained.
+                  type: string
+                  enum: [Open, Closing, Closed, Unknown]
+                mirror:
+                  description: The cluster Queue that stands for this one. Use it where a label names the queue.
+                  type: string
+                granted:
+                  description: What is in force. It differs from the spec while an edit does not fit.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    parent: {type: string}
+                    capability:
+                      description: The granted capability.
+                      type: object
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                    deserved:
+                      description: The granted share.
+                      type: object
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                    guarantee:
+                      description: The granted guarantee.
+                      type: object
+                      additionalProperties:
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                    priority: {type: integer, format: int32}
+                    reclaimable: {type: boolean}
+                conditions:
+                  description: Authorized and Ready.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason, message, lastTransitionTime]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      observedGeneration: {type: integer, format: int64, minimum: 0}
+                      lastTransitionTime: {type: string, format: date-time}
+                pending: {type: integer, format: int32, minimum: 0, description: PodGroups waiting to be admitted.}
+                inqueue: {type: integer, format: int32, minimum: 0, description: PodGroups admitted and waiting for nodes.}
+                running: {type: integer, format: int32, minimum: 0, description: PodGroups running.}
+                completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
+                unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
+                allocated:
+                  description: What bound pods hold now.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                    anyOf: [{type: integer}, {type: string}]
+                usage:
+                  description: What was held this month, as of the last refresh.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    from: {type: string, format: date-time}
+                    through: {type: string, format: date-time}
+                    hours:
+                      description: Resource-hours, as decimals.
+                      type: object
+                      additionalProperties: {type: string}
+                    cost: {type: string, description: A decimal amount of the currency.}
+                    currency: {type: string}

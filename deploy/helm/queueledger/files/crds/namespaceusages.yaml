@@ -1,0 +1,95 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: namespaceusages.queueledger.io
+spec:
+  group: queueledger.io
+  scope: Namespaced
+  names:
+    kind: NamespaceUsage
+    listKind: NamespaceUsageList
+    plural: namespaceusages
+    singular: namespaceusage
+    shortNames: [nsusage]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Tenant, type: string, jsonPath: .status.tenant}
+        - {name: Pending, type: integer, jsonPath: .status.pending}
+        - {name: Running, type: integer, jsonPath: .status.running}
+        - {name: Cost, type: string, jsonPath: .status.usage.cost}
+        - {name: Currency, type: string, jsonPath: .status.usage.currency}
+        - {name: Through, type: string, jsonPath: .status.usage.through}
+      schema:
+        openAPIV3Schema:
+          description: What a namespace holds and has used, by queue. queueledger writes one, named current.
+          type: object
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            status:
+              type: object
+              x-kubernetes-map-type: atomic
+              properties:
+                tenant: {type: string, description: Who is billed for this namespace.}
+                pending: {type: integer, format: int32, minimum: 0, description: PodGroups waiting to be admitted.}
+                inqueue: {type: integer, format: int32, minimum: 0, description: PodGroups admitted and waiting for nodes.}
+                running: {type: integer, format: int32, minimum: 0, description: PodGroups running.}
+                completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
+                unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
+                allocated:
+                  description: What bound pods hold now.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  additionalProperties:
+                    x-kubernetes-int-or-string: true
+                    anyOf: [{type: integer}, {type: string}]
+                usage:
+                  description: What was held this month, as of the last refresh.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  properties:
+                    from: {type: string, format: date-time}
+                    through: {type: string, format: date-time}
+                    hours:
+                      description: Resource-hours, as decimals.
+                      type: object
+                      additionalProperties: {type: string}
+                    cost: {type: string, description: A decimal amount of the currency.}
+                    currency: {type: string}
+                queues:
+                  description: The same figures for each queue that the namespace uses.
+                  type: array
+                  items:
+                    type: object
+                    required: [name]
+                    properties:
+                      name: {type: string, description: "A cluster Queue, or <namespace>/<name>."}
+                      pending: {type: integer, format: int32, minimum: 0, description: PodGroups waiting to be admitted.}
+                      inqueue: {type: integer, format: int32, minimum: 0, description: PodGroups admitted and waiting for nodes.}
+                      running: {type: integer, format: int32, minimum: 0, description: PodGroups running.}
+                      completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
+                      unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
+                      allocated:
+                        description: What bound pods hold now.
+                        type: object
+                        x-kubernetes-map-type: atomic
+                        additionalProperties:
+                          x-kubernetes-int-or-string: true
+                          anyOf: [{type: integer}, {type: string}]
+                      usage:
+                        description: What was held this month, as of the last refresh.
+                        type: object
+                        x-kubernetes-map-type: atomic
+                        properties:
+                          from: {type: string, format: date-time}
+                          through: {type: string, format: date-time}
+                          hours:
+                            description: Resource-hours, as decimals.
+                            type: object
+                            additionalProperties: {type: string}
+                          cost: {type: string, description: A decimal amount of the currency.}
+                          currency: {type: string}

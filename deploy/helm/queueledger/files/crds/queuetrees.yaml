@@ -1,0 +1,40 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: queuetrees.queueledger.io
+spec:
+  group: queueledger.io
+  scope: Cluster
+  names:
+    kind: QueueTree
+    listKind: QueueTreeList
+    plural: queuetrees
+    singular: queuetree
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Open, type: boolean, jsonPath: .status.open}
+        - {name: Message, type: string, jsonPath: .status.message}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            How an opted-in Queue of the same name is shared between namespaces. Only queueledger
+            writes it, by compare-and-swap, before it writes a mirror.
+          type: object
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            status:
+              type: object
+              x-kubernetes-map-type: atomic
+              properties:
+                open: {type: boolean, description: Whether the Queue is sealed and empty and so may have children.}
+                message: {type: string, description: Why it is not open.}
+                shares:
+                  description: The deserved and guaranteed resources set aside for each namespace.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true

@@ -1,0 +1,1 @@
+"""What queueledger puts into a cluster, and how it is taken out again."""
