@@ -12,12 +12,13 @@ from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.programs import find
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
+from queueledger.sandbox.contents import add_nodes, populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.group import Group, together
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
+from queueledger.sandbox.stand_ins import StandInKubelet, StandInScheduler
 from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
 
 CLUSTER_NAME = "sandbox"
@@ -28,6 +29,7 @@ class Sandbox(Group):
     is set. What they store in `directory` is there at the next start.
 
     `crds` replace the sandbox's Volcano CRDs; with none, Volcano does not run either.
+    `stand_ins` adds Nodes, the stand-in kubelet and, without Volcano, the stand-in scheduler.
     """
 
     cluster: Cluster
@@ -39,10 +41,13 @@ class Sandbox(Group):
         *,
         kafka: bool = False,
         crds: Iterable[Object] = VOLCANO_CRDS,
+        stand_ins: bool = False,
         durable: bool = True,
     ) -> None:
         self.directory = directory = directory.absolute()
         self._crds = list(crds)
+        self._with_stand_ins = stand_ins
+        self._stand_ins = AsyncExitStack()
         self._held = AsyncExitStack()
         self.etcd = Etcd(directory / "etcd", durable=durable)
         self.api_server = ApiServer(directory / "kube-apiserver", self.etcd)
@@ -85,7 +90,12 @@ class Sandbox(Group):
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.remove_signal_handler(number)
 
+    async def stop(self) -> None:
+        await self._stand_ins.aclose()
+        await super().stop()
+
     async def kill(self) -> None:
+        await self._stand_ins.aclose()
         await super().kill()
         await self._held.aclose()
 
@@ -102,6 +112,11 @@ class Sandbox(Group):
         await populate(self.cluster, self._crds)
         if self.volcano:
             await self.volcano.start()
+        if self._with_stand_ins:
+            await add_nodes(self.cluster)
+            await self._stand_ins.enter_async_context(StandInKubelet(self.cluster))
+            if not self.volcano:
+                await self._stand_ins.enter_async_context(StandInScheduler(self.cluster))
 
     async def _link_kubectl(self) -> None:
         """A folder of its own, so that putting it on PATH hides no other program."""

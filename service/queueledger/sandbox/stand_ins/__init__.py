@@ -1,0 +1,17 @@
+"""Small imitations of the parts of a cluster that the sandbox cannot run for real."""
+
+from queueledger.sandbox.stand_ins.garbage import StandInGarbageCollector
+from queueledger.sandbox.stand_ins.kubelet import EXIT_CODE, RUN_SECONDS, StandInKubelet
+from queueledger.sandbox.stand_ins.planning import GROUP_NAME
+from queueledger.sandbox.stand_ins.queues import StandInQueueController
+from queueledger.sandbox.stand_ins.scheduler import StandInScheduler
+
+__all__ = [
+    "EXIT_CODE",
+    "GROUP_NAME",
+    "RUN_SECONDS",
+    "StandInGarbageCollector",
+    "StandInKubelet",
+    "StandInQueueController",
+    "StandInScheduler",
+]

@@ -1,0 +1,94 @@
+"""What the stand-ins share: watches, and a queue of steps that the watches fill."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from http import HTTPStatus
+
+from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.informer import Informer
+from queueledger.cluster.resources import Resource
+from queueledger.embedded.process import Service
+
+logger = logging.getLogger(__name__)
+
+Step = tuple[Callable[..., Awaitable[None]], tuple[Hashable, ...]]
+
+_RETRY_S = 1
+_LOST_RACE = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+
+
+class StandIn(Service):
+    """Runs steps one at a time, and does nothing between changes.
+
+    With a `namespace` it leaves other namespaces alone, so tests can share a cluster.
+    """
+
+    def __init__(self, cluster: Cluster, *, namespace: str = "") -> None:
+        self._cluster = cluster
+        self._namespace = namespace
+        self._informers: list[Informer] = []
+        self._parts: list[StandIn] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._steps: asyncio.Queue[Step] = asyncio.Queue()
+        self._waiting: set[Step] = set()
+
+    async def start(self) -> None:
+        """Return once the cluster has been listed."""
+        self._tasks = [asyncio.create_task(informer.run()) for informer in self._informers]
+        try:
+            for part in self._parts:
+                await part.start()
+            for informer in self._informers:
+                await informer.synced.wait()
+        except BaseException:
+            await self.stop()
+            raise
+        self._tasks.append(asyncio.create_task(self._work()))
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for part in self._parts:
+            await part.stop()
+
+    def _watch(self, informer: Informer, changed: Callable[[Object], None]) -> Informer:
+        """Call `changed` with each object that changes; a deleted one comes as it last was."""
+        informer.subscribe(lambda before, after: changed(after or before or {}))
+        self._informers.append(informer)
+        return informer
+
+    def _soon(self, action: Callable[..., Awaitable[None]], *arguments: Hashable) -> None:
+        if (step := (action, arguments)) not in self._waiting:
+            self._waiting.add(step)
+            self._steps.put_nowait(step)
+
+    def _later(
+        self, seconds: float, action: Callable[..., Awaitable[None]], *arguments: Hashable
+    ) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._soon, action, *arguments)
+
+    async def _work(self) -> None:
+        while True:
+            action, arguments = step = await self._steps.get()
+            self._waiting.remove(step)
+            try:
+                await action(*arguments)
+            except CLUSTER_ERRORS as error:
+                if not (isinstance(error, ApiError) and error.status in _LOST_RACE):
+                    logger.warning("%s will try again: %r", type(self).__name__, error)
+                self._later(_RETRY_S, action, *arguments)
+            except Exception:  # One odd object must not stop the work on all the others.
+                logger.exception("%s skipped %s", type(self).__name__, arguments)
+
+    async def _delete(self, resource: Resource, obj: Object, **options: object) -> None:
+        """Delete this very object, not a later one of its name."""
+        metadata = obj["metadata"]
+        await self._cluster.delete(
+            resource,
+            metadata["name"],
+            metadata.get("namespace", ""),
+            preconditions={"uid": metadata["uid"]},
+            **options,
+        )

@@ -1,0 +1,83 @@
+"""Scheduling for a cluster without Volcano."""
+
+import asyncio
+from dataclasses import replace
+
+from queueledger.cluster.client import JSON_PATCH, Cluster, Object
+from queueledger.cluster.informer import Informer
+from queueledger.cluster.resources import NODES, POD_GROUPS, PODS, QUEUES
+from queueledger.domain.errors import InputError
+from queueledger.domain.quantities import Resources, parse_resources, quantity_texts
+from queueledger.sandbox.stand_ins.base import StandIn
+from queueledger.sandbox.stand_ins.planning import Cycle, Pod, is_readable
+from queueledger.sandbox.stand_ins.queues import StandInQueueController
+
+_PAUSE_S = 0.1
+
+
+class StandInScheduler(StandIn):
+    """Admits PodGroups within their Queues' capability and binds their pods to Nodes.
+
+    It runs a `StandInQueueController` too. With a `namespace` it sees only the workloads there,
+    and so does not write what Queues have allocated.
+    """
+
+    def __init__(self, cluster: Cluster, *, namespace: str = "") -> None:
+        super().__init__(cluster, namespace=namespace)
+        self._queues = self._watch(Informer(cluster, QUEUES), self._changed)
+        self._nodes = self._watch(Informer(cluster, NODES), self._changed)
+        self._groups = self._watch(
+            Informer(cluster, POD_GROUPS, namespace=namespace), self._changed
+        )
+        self._pods = self._watch(
+            Informer(cluster, PODS, namespace=namespace, trim=_trimmed), self._changed
+        )
+        self._parts = [StandInQueueController(cluster)]
+        self._assumed: dict[str, str] = {}
+        """Pod UID to Node, for bindings that the watch has not shown yet."""
+
+    def _changed(self, _: Object) -> None:
+        self._soon(self._cycle)
+
+    async def _cycle(self) -> None:
+        pods: list[Pod] = [obj["pod"] for obj in self._pods.objects.values() if obj["pod"]]
+        unbound = {pod.uid for pod in pods if not pod.node}
+        self._assumed = {uid: node for uid, node in self._assumed.items() if uid in unbound}
+        pods = [
+            replace(p, node=self._assumed[p.uid]) if p.uid in self._assumed else p for p in pods
+        ]
+        cycle = Cycle(self._queues.objects.values(), self._nodes.objects.values(), pods)
+        plan = cycle.plan(filter(is_readable, self._groups.objects.values()))
+        for group, status in plan.statuses:
+            self._groups.remember(
+                await self._cluster.replace(POD_GROUPS, group | {"status": status})
+            )
+        for pod, node in plan.bindings:
+            await self._bind(pod, node)
+        if not self._namespace:
+            for name, allocated in plan.allocated.items():
+                await self._report(name, allocated)
+        await asyncio.sleep(_PAUSE_S)  # A burst of changes then costs one cycle.
+
+    async def _bind(self, pod: Pod, node: str) -> None:
+        namespace, name = pod.key
+        binding = {"metadata": {"name": name, "uid": pod.uid}, "target": {"name": node}}
+        await self._cluster.request("POST", PODS.path(namespace, name, "binding"), binding)
+        self._assumed[pod.uid] = node
+
+    async def _report(self, name: str, allocated: Resources) -> None:
+        status = (self._queues.get(name) or {}).get("status")
+        if status is not None and parse_resources(status.get("allocated"), name) != allocated:
+            patch = [{"op": "add", "path": "/status/allocated", "value": quantity_texts(allocated)}]
+            written = await self._cluster.patch(
+                QUEUES, name, patch, subresource="status", content_type=JSON_PATCH
+            )
+            self._queues.remember(written)
+
+
+def _trimmed(pod: Object) -> Object:
+    try:
+        parsed = Pod.of(pod)
+    except InputError:  # It asks for more than any Node could have, so it just waits.
+        parsed = None
+    return {"metadata": pod["metadata"], "pod": parsed}
