@@ -72,9 +72,24 @@ class Settings(BaseSettings):
     refresh_seconds: int = Field(300, ge=1)
     """How often the usage shown in the cluster moves on."""
 
+    scheduler_config: str = Field(
+        "volcano-system/volcano-scheduler-configmap", pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$"
+    )
+    """The Volcano scheduler's ConfigMap, as namespace/name."""
+    max_queue_depth: int = Field(5, ge=2)
+    """Levels of queues below the root. Keep it equal to Volcano's --max-queue-depth."""
+    max_namespace_queues: int = Field(100, ge=1, le=1000)
+    """The most NamespaceQueues that one namespace may have."""
+    seal_seconds: float = Field(60, ge=0)
+    """The wait before an opted-in Queue gets a child: the API server's request timeout."""
+    admission_port: int = Field(8443, ge=0, le=65535)
+    """The port of the admission webhooks."""
+    admission_cert_dir: Path | None = None
+    """The folder of the webhooks' tls.crt and tls.key. Default: admission in the data folder."""
+
     host: str = "127.0.0.1"
     """The address of the API, the probes and the metrics."""
-    port: int = Field(8080, ge=0, le=65535)
+    port: int = Field(8470, ge=0, le=65535)
     """Their port."""
     log_level: str = "INFO"
     """DEBUG, INFO, WARNING or ERROR."""

@@ -46,3 +46,19 @@ NAMESPACE_USAGES = Resource("queueledger.io/v1alpha1", "NamespaceUsage", "namesp
 RATE_CARDS = Resource("queueledger.io/v1alpha1", "RateCard", "ratecards")
 BUDGETS = Resource("queueledger.io/v1alpha1", "Budget", "budgets")
 ADJUSTMENTS = Resource("queueledger.io/v1alpha1", "Adjustment", "adjustments")
+QUEUE_TREES = Resource("queueledger.io/v1alpha1", "QueueTree", "queuetrees")
+QUEUE_GRANTS = Resource("queueledger.io/v1alpha1", "QueueGrant", "queuegrants")
+
+SECRETS = Resource("v1", "Secret", "secrets")
+CLUSTER_ROLES = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles")
+_ADMISSION = "admissionregistration.k8s.io/v1"
+POLICIES = Resource(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
+POLICY_BINDINGS = Resource(
+    _ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"
+)
+MUTATING_WEBHOOKS = Resource(
+    _ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"
+)
+VALIDATING_WEBHOOKS = Resource(
+    _ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations"
+)

@@ -33,6 +33,7 @@ spec:
               x-kubernetes-map-type: atomic
               properties:
                 open: {type: boolean, description: Whether the Queue is sealed and empty and so may have children.}
+                sealedAt: {type: string, format: date-time, description: When the seal was seen to hold.}
                 message: {type: string, description: Why it is not open.}
                 shares:
                   description: The deserved and guaranteed resources set aside for each namespace.

@@ -1,0 +1,1 @@
+"""Tenants' queue trees: what they ask for, what they are granted and how it is mirrored."""

@@ -1,0 +1,58 @@
+"""Where a request's chain of parents leads, and whether its namespace may be there."""
+
+from collections.abc import Mapping
+
+from queueledger.domain.references import CLUSTER_PREFIX, LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.tree.model import (
+    ALLOWED_NAMESPACES,
+    ROOT,
+    Anchor,
+    Finding,
+    Reason,
+    Request,
+    Surroundings,
+    is_cluster,
+    lineage,
+)
+
+
+def authorization(name: str, requests: Mapping[str, Request], around: Surroundings) -> Finding:
+    chain = lineage(requests, name)
+    top = chain[-1]
+    queue = top.removeprefix(CLUSTER_PREFIX)
+    if top in requests:
+        return Finding(Reason.CYCLE, f"{' -> '.join(chain)} is a cycle; change one spec.parent")
+    if not is_cluster(top):
+        return Finding(
+            Reason.PARENT_NOT_FOUND,
+            f"NamespaceQueue {top} does not exist in namespace {around.namespace}; create it, "
+            f"or write cluster/{top} for a cluster Queue",
+        )
+    if queue == ROOT or queue.startswith((LEAF_PREFIX, PARENT_PREFIX)):
+        return Finding(
+            Reason.INVALID_PARENT,
+            f"{top} cannot be a parent; name a Queue that an administrator has opted in",
+        )
+    if (anchor := around.anchors.get(top)) is None:
+        return Finding(Reason.PARENT_NOT_FOUND, f"Queue {queue} does not exist; check spec.parent")
+    if finding := too_deep(len(chain) - 1, anchor, around):
+        return finding
+    if not anchor.queue.allows(around.namespace):
+        return Finding(
+            Reason.NOT_ALLOWED if len(chain) == 2 else Reason.PARENT_NOT_AUTHORIZED,
+            f"namespace {around.namespace} is not allowed under Queue {queue}; an administrator "
+            f"can add it to that Queue's annotation {ALLOWED_NAMESPACES}",
+        )
+    return Finding(Reason.NAMESPACE_ALLOWED, f"Queue {queue} allows namespace {around.namespace}")
+
+
+def too_deep(levels: int, anchor: Anchor, around: Surroundings) -> Finding | None:
+    """Volcano counts every level below the root, the administrator's included."""
+    allowed = around.max_depth - len(anchor.ancestors) - 1
+    if levels <= allowed:
+        return None
+    return Finding(
+        Reason.TOO_DEEP,
+        f"this makes {levels} levels of NamespaceQueues and Queue {anchor.queue.name} has room "
+        f"for {max(allowed, 0)}; choose a parent nearer the top",
+    )

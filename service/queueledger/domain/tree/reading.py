@@ -1,0 +1,90 @@
+"""Between Kubernetes objects and the tree's model. Reading never raises for what a user wrote."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from queueledger.domain.errors import InputError
+from queueledger.domain.references import CLUSTER_PREFIX, DEFAULT_QUEUE
+from queueledger.domain.tree.limits import Limits, check_consistent
+from queueledger.domain.tree.model import (
+    ALLOWED_NAMESPACES,
+    CLOSED,
+    ROOT,
+    ClusterQueue,
+    Grant,
+    Request,
+    Terms,
+)
+
+Json = Mapping[str, Any]
+
+
+def request_of(namespace_queue: Json) -> Request:
+    metadata, spec = namespace_queue["metadata"], namespace_queue.get("spec") or {}
+    limits, invalid = limits_of(spec)
+    try:
+        check_consistent(limits)
+    except InputError as error:
+        invalid = str(error)
+    return Request(
+        name=metadata["name"],
+        parent=spec.get("parent") or CLUSTER_PREFIX + DEFAULT_QUEUE,
+        limits=limits,
+        priority=spec.get("priority"),
+        reclaimable=spec.get("reclaimable"),
+        dequeue=spec.get("dequeueStrategy") or "traverse",
+        closed=spec.get("state") == CLOSED,
+        deleting="deletionTimestamp" in metadata,
+        created=metadata.get("creationTimestamp") or "",
+        invalid=invalid,
+    )
+
+
+def cluster_queue_of(queue: Json) -> ClusterQueue:
+    metadata, spec = queue["metadata"], queue.get("spec") or {}
+    annotated = metadata.get("annotations", {}).get(ALLOWED_NAMESPACES, "")
+    limits, invalid = limits_of(spec)
+    return ClusterQueue(
+        name=metadata["name"],
+        parent=spec.get("parent") or ROOT,
+        limits=limits,
+        terms=terms_of(spec),
+        # Only the annotation opts in: Volcano's own field is `*` on `default` from the start.
+        allowed=frozenset(annotated.replace(",", " ").split()),
+        state=queue.get("status", {}).get("state", ""),
+        invalid=invalid,
+    )
+
+
+def limits_of(spec: Json) -> tuple[Limits, str]:
+    """A spec's limits, or none and why they cannot be read."""
+    try:
+        return Limits.of_spec(spec), ""
+    except InputError as error:
+        return Limits(), str(error)
+
+
+def terms_of(spec: Json) -> Terms:
+    return Terms(
+        spec.get("priority", 0),
+        spec.get("reclaimable", True),
+        spec.get("dequeueStrategy", "traverse"),
+        spec.get("affinity") or None,
+    )
+
+
+def terms_spec(terms: Terms) -> dict[str, Any]:
+    spec = {
+        "priority": terms.priority,
+        "reclaimable": terms.reclaimable,
+        "dequeueStrategy": terms.dequeue,
+    }
+    return {**spec, "affinity": terms.affinity} if terms.affinity else spec
+
+
+def grant_of(recorded: Json) -> Grant:
+    return Grant(recorded["parent"], Limits.of_texts(recorded), terms_of(recorded))
+
+
+def grant_record(grant: Grant) -> dict[str, Any]:
+    return {"parent": grant.parent, **grant.limits.texts(), **terms_spec(grant.terms)}
