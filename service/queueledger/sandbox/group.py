@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 
 from queueledger.embedded.process import Server, Service
 
@@ -31,13 +31,3 @@ class Group(Service):
 
     async def kill(self) -> None:
         await asyncio.gather(*(server.kill() for server in self.servers))
-
-
-async def together(*steps: Coroutine[object, object, object]) -> None:
-    """Run `steps` at once. The first error cancels the rest and is raised as it is."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            for step in steps:
-                group.create_task(step)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from queueledger.cluster.client import Cluster, Object
+from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.resources import NAMESPACE_QUEUES
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.programs import find
@@ -15,11 +17,12 @@ from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import add_nodes, populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
-from queueledger.sandbox.group import Group, together
+from queueledger.sandbox.group import Group
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
 from queueledger.sandbox.stand_ins import StandInKubelet, StandInScheduler
 from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
+from queueledger.supervision import together
 
 CLUSTER_NAME = "sandbox"
 
@@ -56,7 +59,11 @@ class Sandbox(Group):
         self.kafka = Kafka(directory / "kafka") if kafka else None
         self.volcano = None
         if self._crds and (bin_dir := volcano_bin_dir()):
-            self.volcano = Volcano(directory / "volcano", self.kubeconfig, bin_dir)
+            native = any(
+                crd["metadata"]["name"] == NAMESPACE_QUEUES.crd_name and mode_of(crd) is Mode.NATIVE
+                for crd in self._crds
+            )
+            self.volcano = Volcano(directory / "volcano", self.kubeconfig, bin_dir, native=native)
         self._stores = [self.postgres, *([self.kafka] if self.kafka else [])]
         self.servers = [*self._stores, self.etcd, self.api_server]
         self.servers += self.volcano.servers if self.volcano else []
