@@ -14,6 +14,7 @@ from queueledger.sandbox.contents import populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.kafka import Kafka
+from tests.support.story import Ledger
 
 
 def unique_name():
@@ -41,6 +42,13 @@ async def database_url(postgres):
     await execute(f"CREATE DATABASE {name}")
     yield postgres.url_of(name)
     await execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+async def ledger(database_url):
+    """An empty ledger that takes events directly."""
+    async with Ledger.open(database_url) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

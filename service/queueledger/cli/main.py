@@ -16,6 +16,7 @@ app = App(
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
 _COMMANDS = [
     ("run", "run:run", "Run the service."),
+    ("migrate", "run:migrate", "Bring the database's schema up to date."),
 ]
 for _name, _target, _help in _COMMANDS:
     app.command(f"queueledger.cli.{_target}", name=_name, help=_help)

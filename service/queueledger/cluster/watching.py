@@ -79,7 +79,14 @@ class CaughtUp:
     at: float
 
 
-News = ListBegan | Page[T] | ListEnded | Changes[T] | CaughtUp
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """Contact is back. Changes up to this version happened while we were away."""
+
+    version: str
+
+
+News = ListBegan | Page[T] | ListEnded | Changes[T] | CaughtUp | Resumed
 
 
 class _Metadata(msgspec.Struct):
@@ -110,7 +117,7 @@ async def follow(
 ) -> AsyncGenerator[News[T], None]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
-    absent = False
+    absent = in_contact = False
     while True:
         started = time.time()
         try:
@@ -123,6 +130,9 @@ async def follow(
                 await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
                 continue
             absent = False
+            if version and not in_contact:
+                yield Resumed(await _newest_version(cluster, source, version))
+            in_contact = True
             step = (
                 _watch(cluster, source, version, seconds) if version else _listing(cluster, source)
             )
@@ -133,6 +143,7 @@ async def follow(
                     yield news
             failures = 0
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
+            in_contact = False
             if _history_is_lost(error):
                 version = None
             else:
@@ -146,6 +157,20 @@ def _history_is_lost(error: Exception) -> bool:
         error.status in (HTTPStatus.GONE, HTTPStatus.NOT_FOUND)
         or "Too large resource version" in error.message
     )
+
+
+async def _newest_version(cluster: Cluster, source: Source[T], ours: str) -> str:
+    page = await cluster.request(
+        "GET",
+        source.resource.path(source.namespace),
+        params={"limit": "1"},
+        headers={"Accept": _METADATA_ONLY.format("List")},
+    )
+    newest: str = page["metadata"]["resourceVersion"]
+    # After an etcd restore, a watch from a version yet to come would wait in silence.
+    if int(newest) < int(ours):
+        raise ApiError(HTTPStatus.GONE, "resource versions have gone backward")
+    return newest
 
 
 async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:

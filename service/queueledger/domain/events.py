@@ -41,7 +41,8 @@ class Listing(Data):
     kind: Short
     listing: Serial
     alive: list[str]
-    since: Time
+    since: Time | None = None
+    """When the kind was last known whole, or 0 if never. None if nothing can have been missed."""
     after: str = ""
     through: str | None = None
 

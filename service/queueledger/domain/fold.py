@@ -60,7 +60,7 @@ class Fold:
                 case HeartbeatEvent():
                     self._advance(event.source, event.data)
                 case GapEvent():
-                    self.gaps.append((event.source, event.data))
+                    self._note_gap(event.source, event.data)
                 case _:
                     return event.data.cause
         except InputError as error:
@@ -103,7 +103,9 @@ class Fold:
 
     def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
         alive = set(listing.alive)
-        since = max(listing.since, self._mark(cluster).through or 0)
+        since = max(listing.since or 0, self._mark(cluster).through or 0)
+        if listing.since is not None and not listing.after and 0 < since < at:
+            self._note_gap(cluster, Gap(listing.kind, since, at))
         for record in list(self.records.values()):
             if (
                 (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
@@ -114,6 +116,10 @@ class Fold:
             ):
                 self._change(record, Sighting(record.fact, True, at, since))
                 record.listing, record.version = listing.listing, -1
+
+    def _note_gap(self, cluster: str, gap: Gap) -> None:
+        if gap.kind in (*HOLDER_KINDS, NamespaceFact.kind):
+            self.gaps.append((cluster, gap))
 
     def _advance(self, cluster: str, heartbeat: Heartbeat) -> None:
         mark = self._mark(cluster)

@@ -1,11 +1,14 @@
 """Holdings: resources held over [start, end) by one holder, and whose they are."""
 
+from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
+from queueledger.domain.references import tenant_of
 
 NO_JOB = "(none)"
 
@@ -34,6 +37,19 @@ class Account(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash
     node_class: str
     basis: Basis
     origin: Origin
+
+
+class Tenure(NamedTuple):
+    """One tenant's time in one namespace: the unit in which a caller may see usage."""
+
+    cluster: str
+    namespace_uid: str
+    tenant: str
+
+    @classmethod
+    def of(cls, cluster: str, metadata: Mapping[str, Any]) -> Self:
+        """The present tenure of the Namespace with this metadata."""
+        return cls(cluster, metadata["uid"], tenant_of(metadata["name"], metadata.get("labels")))
 
 
 class Holding(msgspec.Struct, array_like=True, gc=False):

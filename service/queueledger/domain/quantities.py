@@ -34,7 +34,9 @@ def parse_quantity(text: str) -> int:
     if match is None:
         raise InputError(f"{text[:80]!r} is not a Kubernetes quantity (such as 2, 500m or 1.5Gi)")
     exponent = int(match["exponent"] or _EXPONENTS.get(match["decimal"], 0))
-    units = Fraction(match["number"]) * _BINARY.get(match["binary"], 1) * Fraction(10) ** exponent
+    units: Fraction = (
+        Fraction(match["number"]) * _BINARY.get(match["binary"], 1) * Fraction(10) ** exponent
+    )
     if units < 0:
         raise InputError(f"{text!r} is negative")
     if units > MAX_UNITS:

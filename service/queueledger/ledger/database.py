@@ -1,6 +1,6 @@
 """Connections to PostgreSQL."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self, TypeAlias, cast
 
@@ -37,7 +37,9 @@ _SETTINGS = {
 
 
 class Database:
-    def __init__(self, url: str, *, schema: str | None = None) -> None:
+    """`url` may be a function, for a server whose address is not known until it has started."""
+
+    def __init__(self, url: str | Callable[[], str], *, schema: str | None = None) -> None:
         self._url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
         self.engine = create_async_engine(
@@ -52,7 +54,9 @@ class Database:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, url: str, *, schema: str | None = None) -> AsyncIterator[Self]:
+    async def open(
+        cls, url: str | Callable[[], str], *, schema: str | None = None
+    ) -> AsyncIterator[Self]:
         """Nothing connects until it is used."""
         database = cls(url, schema=schema)
         try:
@@ -62,8 +66,9 @@ class Database:
 
     async def connect(self) -> Driver:
         """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
+        url = self._url if isinstance(self._url, str) else self._url()
         return await asyncpg.connect(
-            self._url, timeout=10, command_timeout=STATEMENT_SECONDS, server_settings=self._settings
+            url, timeout=10, command_timeout=STATEMENT_SECONDS, server_settings=self._settings
         )
 
     @asynccontextmanager

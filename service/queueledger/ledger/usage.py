@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import (
     ARRAY,
@@ -32,20 +32,12 @@ from sqlalchemy import (
 from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.types import TypeEngine
 
-from queueledger.domain.holdings import SPAN_CLASSES
+from queueledger.domain.holdings import SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.steps import Range, Tier, cover, integrate
 from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings, rollups
 
 LABEL_PREFIX = "label:"
-
-
-class Tenure(NamedTuple):
-    """One tenant's time in one namespace: the unit in which a caller may see usage."""
-
-    cluster: str
-    namespace_uid: str
-    tenant: str
 
 
 @dataclass(frozen=True)

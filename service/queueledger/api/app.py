@@ -1,0 +1,75 @@
+"""The HTTP application: probes for every role, and the API for the `api` role."""
+
+import logging
+from http import HTTPStatus
+from importlib.metadata import version
+
+import aiohttp
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+
+from queueledger.api import status
+from queueledger.api.access import UnauthenticatedError
+from queueledger.api.backend import Backend
+from queueledger.api.probes import probes
+from queueledger.cluster.client import ApiError
+from queueledger.domain.errors import FatalError, ForbiddenError, InputError
+from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.log.contract import LogError
+from queueledger.supervision import Supervisor, describe
+
+logger = logging.getLogger(__name__)
+
+_ROUTERS: list[APIRouter] = [
+    status.router,
+]
+
+_REFUSALS = {
+    InputError: HTTPStatus.BAD_REQUEST,
+    UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
+    ForbiddenError: HTTPStatus.FORBIDDEN,
+}
+_OUTAGES: dict[type[Exception], str] = {
+    **dict.fromkeys(DATABASE_ERRORS, "the ledger"),
+    **dict.fromkeys((LogError, FatalError), "the log"),
+    **dict.fromkeys((ApiError, aiohttp.ClientError), "Kubernetes"),
+}
+
+
+def build_app(supervisor: Supervisor, backend: Backend | None) -> FastAPI:
+    # The documentation pages are off because they load their scripts from elsewhere.
+    app = FastAPI(
+        title="queueledger", version=version("queueledger"), docs_url=None, redoc_url=None
+    )
+    app.include_router(probes(supervisor))
+    if backend is not None:
+        app.state.backend = backend
+        for router in _ROUTERS:
+            app.include_router(router, prefix="/api/v1")
+    app.add_exception_handler(RequestValidationError, _invalid)
+    for refusal in _REFUSALS:
+        app.add_exception_handler(refusal, _refused)
+    for outage in _OUTAGES:
+        app.add_exception_handler(outage, _unavailable)
+    return app
+
+
+async def _refused(_request: Request, error: Exception) -> JSONResponse:
+    code = next(_REFUSALS[kind] for kind in type(error).__mro__ if kind in _REFUSALS)
+    headers = {"WWW-Authenticate": "Bearer"} if code is HTTPStatus.UNAUTHORIZED else None
+    return JSONResponse({"detail": str(error)}, code, headers)
+
+
+async def _invalid(request: Request, error: Exception) -> JSONResponse:
+    problems = error.errors() if isinstance(error, RequestValidationError) else []
+    causes = (f"{'.'.join(map(str, each['loc'][1:]))}: {each['msg']}" for each in problems[:10])
+    return await _refused(request, InputError("; ".join(causes)))
+
+
+async def _unavailable(request: Request, error: Exception) -> JSONResponse:
+    """The cause may name hosts and users, so it goes to the log and not to the caller."""
+    store = next(_OUTAGES[kind] for kind in type(error).__mro__ if kind in _OUTAGES)
+    logger.warning("cannot answer %s: %s", request.url.path, describe(error))
+    detail = f"{store} is unavailable; try again shortly, or see the service's log"
+    return JSONResponse({"detail": detail}, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "5"})

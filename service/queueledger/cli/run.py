@@ -1,0 +1,47 @@
+"""`queueledger run` and `queueledger migrate`."""
+
+import asyncio
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from queueledger.cli.options import SettingsFlags, settings_from
+from queueledger.domain.errors import QueueledgerError
+from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.ledger.schema import head_revision
+from queueledger.runtime.process import configure_logging, run_until_signalled
+from queueledger.runtime.service import run_service
+from queueledger.runtime.stores import Stores
+from queueledger.settings import Role, Settings
+from queueledger.supervision import describe
+
+
+def run(
+    *,
+    role: Annotated[list[Role] | None, Parameter(negative=())] = None,
+    flags: SettingsFlags = None,
+) -> None:
+    """Run the service. Each flag is also a QUEUELEDGER_* variable.
+
+    Parameters
+    ----------
+    role
+        A role to run; repeat it for several. Default: all.
+    """
+    settings = settings_from(flags)
+    configure_logging(settings.log_level)
+    run_until_signalled(run_service(settings, role or list(Role)))
+
+
+def migrate(*, flags: SettingsFlags = None) -> None:
+    """Bring the database's schema up to date. `run` does this too."""
+    try:
+        asyncio.run(_migrate(settings_from(flags)))
+    except DATABASE_ERRORS as error:
+        raise QueueledgerError(f"cannot migrate the database: {describe(error)}") from error
+    print(f"The schema is at revision {head_revision()}.")
+
+
+async def _migrate(settings: Settings) -> None:
+    async with Stores.open(settings) as stores:
+        await stores.prepare()

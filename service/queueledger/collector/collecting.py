@@ -1,0 +1,100 @@
+"""One term of the collector: a task for each watch, and one that publishes.
+
+A watch's events and its progress change together, with no await between, and the publisher takes
+both at once. So a heartbeat or checkpoint never claims more than the write that carries it. Any
+failure ends the term, and the next resumes from the checkpoint.
+"""
+
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from datetime import UTC, datetime
+
+import msgspec
+
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.watching import Changes, Page, follow
+from queueledger.collector.kinds import Catalogue
+from queueledger.collector.outbox import Outbox
+from queueledger.collector.tracking import Progress, Tracker
+from queueledger.domain.events import Heartbeat
+from queueledger.log.contract import Log, Term
+from queueledger.settings import Settings
+from queueledger.supervision import together
+
+
+class Checkpoint(msgspec.Struct):
+    epoch: int = 0
+    watches: dict[str, Progress] = {}
+
+
+async def run_collector(
+    cluster: Cluster, log: Log, settings: Settings, on_working: Callable[[], None] = lambda: None
+) -> None:
+    async with log.term(settings.cluster_name) as term:
+        collector = Collector(cluster, settings, log.partitions, term.checkpoint, time.time())
+        on_working()
+        await together(
+            collector.publish(term),
+            *(collector.follow(tracker) for tracker in collector.trackers.values()),
+        )
+
+
+class Collector:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, partitions: int, saved: bytes | None, now: float
+    ) -> None:
+        checkpoint = msgspec.json.decode(saved or b"{}", type=Checkpoint)
+        # The clock keeps epochs growing even when the checkpoint is lost.
+        self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
+        self._cluster = cluster
+        self._seconds = settings.watch_seconds
+        self._catalogue = Catalogue(cluster, settings)
+        self._through = 0
+        self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
+        self.trackers = {
+            name: Tracker(
+                kind,
+                self._catalogue,
+                self.outbox,
+                checkpoint.watches.get(name) or Progress(),
+                self._seconds,
+            )
+            for name, kind in self._catalogue.kinds().items()
+        }
+
+    def checkpoint(self) -> bytes:
+        watches = {name: tracker.progress for name, tracker in self.trackers.items()}
+        return msgspec.json.encode(Checkpoint(self._epoch, watches))
+
+    def beat(self, now: float) -> None:
+        """Put out a heartbeat if every watch has moved far enough since the last."""
+        through = min(tracker.progress.through for tracker in self.trackers.values())
+        # About every second watch, since heartbeats are kept for ever.
+        if through - self._through >= 1.5 * self._seconds - 0.5:
+            self._through = through
+            for partition in range(self.outbox.partitions):
+                self.outbox.put_in(partition, Heartbeat(through), datetime.fromtimestamp(now, UTC))
+            self.outbox.save_checkpoint()
+
+    async def follow(self, tracker: Tracker) -> None:
+        source, version = tracker.kind.source, tracker.progress.version
+        stream = follow(self._cluster, source, seconds=self._seconds, version=version)
+        async with aclosing(stream):
+            async for news in stream:
+                if isinstance(news, Page):
+                    await self._catalogue.look_up(tracker.kind, news.items)
+                elif isinstance(news, Changes):
+                    await self._catalogue.look_up(tracker.kind, [item for item, _ in news.items])
+                now = time.time()
+                tracker.take(news, now)
+                self.beat(now)
+                await self.outbox.room()
+
+    async def publish(self, term: Term) -> None:
+        first = True
+        while True:
+            messages, due = await self.outbox.take()
+            # The first write saves the epoch, which the next term must exceed.
+            await term.publish(messages, self.checkpoint() if due or first else None)
+            first = False

@@ -1,0 +1,115 @@
+"""The metadata that every kind has, and the allow-lists that trim it."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from queueledger.domain.errors import InputError
+from queueledger.domain.facts import Quantities, Texts
+from queueledger.domain.quantities import Resources, decimal_texts, parse_resources
+
+MAX_NAME = 253
+MAX_TEXT = 1024
+
+GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
+AUTHOR_ANNOTATION = "queueledger.io/author"
+
+_KEPT_ANNOTATIONS = frozenset(
+    [
+        GROUP_ANNOTATION,
+        "sla-waiting-time",
+        "scheduling.volcano.sh/group-name",
+        "scheduling.volcano.sh/group-min-member",
+        "scheduling.volcano.sh/group-min-resources",
+        "scheduling.volcano.sh/queue-name",
+        "volcano.sh/sla-waiting-time",
+        "volcano.sh/hierarchy",
+        "volcano.sh/hierarchy-weights",
+        "volcano.sh/closed-by-parent",
+        "volcano.sh/preemptable",
+        "volcano.sh/cooldown-time",
+        "volcano.sh/revocable-zone",
+        "volcano.sh/jdb-min-available",
+        "volcano.sh/jdb-max-unavailable",
+        "volcano.sh/numa-topology-policy",
+        "volcano.sh/topology-decision",
+        "volcano.sh/qos-level",
+        "queueledger.io/allowed-namespaces",
+    ]
+)
+
+
+class Wire(msgspec.Struct, rename="camel", gc=False):
+    """Part of an object as the API server sends it. Fields that are not named are never decoded."""
+
+
+class Owner(Wire):
+    name: str
+    controller: bool = False
+
+
+class Manager(Wire):
+    manager: str = ""
+    time: str = ""
+
+
+class Metadata(Wire):
+    name: str
+    uid: str
+    resource_version: str
+    creation_timestamp: datetime
+    namespace: str = ""
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int = 0
+    labels: Texts = {}
+    annotations: Texts = {}
+    owner_references: list[Owner] = []
+    managed_fields: list[Manager] = []
+
+    def kept_labels(self, allowed: Iterable[str]) -> Texts:
+        return {key: self.labels[key] for key in allowed if key in self.labels}
+
+    def kept_annotations(self) -> Texts:
+        kept = sorted(_KEPT_ANNOTATIONS.intersection(self.annotations))
+        return {key: clean(self.annotations[key], MAX_TEXT) for key in kept}
+
+    def last_manager(self) -> str:
+        latest = max(reversed(self.managed_fields), key=lambda entry: entry.time, default=None)
+        return clean(latest.manager) if latest else ""
+
+
+class Custom(Wire):
+    """An object of any other kind than Pod. Schemas differ by version, so its body is untyped."""
+
+    metadata: Metadata
+    spec: dict[str, Any] = {}
+    status: dict[str, Any] = {}
+
+
+def clean(text: str, limit: int = MAX_NAME) -> str:
+    """Free text, made fit for storage: PostgreSQL cannot hold NUL."""
+    return text[:limit].replace("\0", "\ufffd")
+
+
+def readable(quantities: Mapping[str, object] | None, field: str, problems: list[str]) -> Resources:
+    """Parse a quantity map. A bad entry is reported and costs only itself."""
+    try:
+        resources = parse_resources(quantities, field)
+    except InputError:
+        resources = {}
+        for name, quantity in (quantities or {}).items():
+            try:
+                resources |= parse_resources({name: quantity}, field)
+            except InputError as error:
+                if len(problems) < 10:
+                    problems.append(clean(str(error), MAX_TEXT))
+    return resources
+
+
+def quantities_of(
+    given: Mapping[str, object] | None, field: str, problems: list[str]
+) -> Quantities:
+    texts = decimal_texts(readable(given, field, problems))
+    return {clean(name): text for name, text in texts.items()}

@@ -1,0 +1,64 @@
+"""How each queue stands now: its PodGroups by phase, and what its pods hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from sqlalchemy import ARRAY, Text, any_, cast, func, literal, select, true
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.facts import PodGroupFact
+from queueledger.domain.holdings import Basis
+from queueledger.domain.quantities import Resources
+from queueledger.domain.steps import Tier
+from queueledger.ledger.tables import IS_LIVE, accounts, records, rollups
+
+PHASES = ("pending", "inqueue", "running", "completed", "unknown")
+
+
+@dataclass
+class Standing:
+    counts: Counter[str] = field(default_factory=Counter)
+    allocated: Resources = field(default_factory=dict)
+    """Like the scheduler's figure, it leaves out pods that are terminating."""
+
+
+async def standings(
+    connection: AsyncConnection, cluster: str, namespaces: Collection[str] | None = None
+) -> dict[str, dict[str, Standing]]:
+    """By namespace, then queue, for the queues that have PodGroups or hold anything."""
+    names = any_(literal(list(namespaces or ()), ARRAY(Text)))
+    found: dict[str, dict[str, Standing]] = defaultdict(lambda: defaultdict(Standing))
+
+    groups = (
+        select(records.c.namespace, records.c.queue, records.c.phase, func.count())
+        .where(
+            IS_LIVE,
+            records.c.kind == PodGroupFact.kind,
+            records.c.cluster == cluster,
+            true() if namespaces is None else records.c.namespace == names,
+        )
+        .group_by(records.c.namespace, records.c.queue, records.c.phase)
+    )
+    for namespace, queue, phase, count in await connection.execute(groups):
+        counted_as = phase.lower() if phase.lower() in PHASES else "unknown"
+        found[namespace][queue].counts[counted_as] += count
+
+    # The sum of every step ever taken is the level now.
+    level = func.sum(rollups.c.step)
+    place = accounts.c.namespace, accounts.c.queue, rollups.c.resource
+    held = (
+        select(*place, cast(level, Text))
+        .join_from(accounts, rollups, rollups.c.account == accounts.c.id)
+        .where(
+            rollups.c.tier == Tier.YEAR,
+            accounts.c.cluster == cluster,
+            accounts.c.basis == Basis.ALLOCATED,
+            true() if namespaces is None else accounts.c.namespace == names,
+        )
+        .group_by(*place)
+        .having(level != 0)
+    )
+    for namespace, queue, resource, amount in await connection.execute(held):
+        found[namespace][queue].allocated[resource] = int(amount)
+    return {namespace: dict(queues) for namespace, queues in found.items()}

@@ -1,0 +1,127 @@
+"""The topic that holds the log: how to reach it, and what must be true of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
+
+from queueledger.domain.errors import FatalError
+from queueledger.log.contract import MAX_EVENT_BYTES, LogError
+
+DEADLINE_SECONDS = 30
+
+KEEP_FOR_EVER = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
+
+
+@asynccontextmanager
+async def deadline(doing: str) -> AsyncIterator[None]:
+    """aiokafka retries some requests for ever, so each of our calls is bounded."""
+    try:
+        async with asyncio.timeout(DEADLINE_SECONDS):
+            yield
+    except (KafkaError, OSError) as error:
+        raise LogError(f"Kafka failed while {doing}: {error!r}") from error
+
+
+async def close_quietly(stop: Callable[[], Awaitable[None]]) -> None:
+    """Closing a client waits for a broker that may be gone."""
+    with suppress(KafkaError, OSError):
+        async with asyncio.timeout(3):
+            await stop()
+
+
+@dataclass(frozen=True)
+class Topic:
+    bootstrap: str
+    name: str
+    partitions: int
+    replication: int | None = None
+    security: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """aiokafka's TLS and SASL keywords."""
+
+    @property
+    def checkpoints(self) -> str:
+        return f"{self.name}.checkpoints"
+
+    def client_options(self) -> dict[str, Any]:
+        return {"bootstrap_servers": self.bootstrap, "client_id": "queueledger", **self.security}
+
+    @asynccontextmanager
+    async def consumer(self, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+        """The library's defaults would skip lost records and read aborted ones."""
+        safe = {
+            "auto_offset_reset": "none",
+            "enable_auto_commit": False,
+            "isolation_level": "read_committed",
+            "max_partition_fetch_bytes": 2**18,
+        }
+        consumer = AIOKafkaConsumer(**self.client_options(), **{**safe, **options})
+        try:
+            async with deadline("connecting"):
+                await consumer.start()
+            yield consumer
+        finally:
+            await close_quietly(consumer.stop)
+
+    @asynccontextmanager
+    async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
+        admin = AIOKafkaAdminClient(**self.client_options())
+        try:
+            async with deadline("checking the topic"):
+                await admin.start()
+                yield admin
+        finally:
+            await close_quietly(admin.close)
+
+    async def prepare(self) -> None:
+        """Create the topics if they are missing, and refuse a log that could lose events."""
+        async with self.admin() as admin:
+            await self._create(admin)
+            while not (partitions := await self.describe(admin)):
+                await asyncio.sleep(0.1)
+            config = await self.config(admin)
+        if len(partitions) != self.partitions:
+            raise FatalError(
+                f"the topic {self.name} has {len(partitions)} partitions, but "
+                f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change"
+            )
+        for key, value in KEEP_FOR_EVER.items():
+            if config.get(key) != value:
+                raise FatalError(
+                    f"the topic {self.name} has {key}={config.get(key)}, so it would lose "
+                    f"events; set {key}={value} on it"
+                )
+
+    async def describe(self, admin: AIOKafkaAdminClient) -> list[dict[str, Any]]:
+        """Its partitions. Asking for it by name could make the broker create it, with defaults."""
+        topics = {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
+        return list(topics.get(self.name, [])) if self.checkpoints in topics else []
+
+    async def config(self, admin: AIOKafkaAdminClient) -> dict[str, str]:
+        resource = ConfigResource(ConfigResourceType.TOPIC, self.name)
+        [response] = await admin.describe_configs([resource])
+        [(code, _message, _type, _name, entries)] = response.resources
+        if code:
+            raise for_code(code)()
+        return {name: value for name, value, *_ in entries}
+
+    async def _create(self, admin: AIOKafkaAdminClient) -> None:
+        existing = await admin.list_topics()
+        replicas = self.replication or min(len((await admin.describe_cluster())["brokers"]), 3)
+        durable = {"min.insync.replicas": str(max(replicas - 1, 1))}
+        events = {**KEEP_FOR_EVER, **durable, "max.message.bytes": str(2 * MAX_EVENT_BYTES)}
+        wanted = [
+            NewTopic(self.name, self.partitions, replicas, topic_configs=events),
+            NewTopic(self.checkpoints, 1, replicas, topic_configs=_CHECKPOINT_CONFIG | durable),
+        ]
+        if missing := [topic for topic in wanted if topic.name not in existing]:
+            for name, code, *message in (await admin.create_topics(missing)).topic_errors:
+                if code not in (0, TopicAlreadyExistsError.errno):
+                    raise LogError(f"cannot create the topic {name}: {for_code(code)(*message)!r}")

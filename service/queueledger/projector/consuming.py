@@ -1,0 +1,133 @@
+"""Projecting from Kafka. The consumer group shares out partitions; the database holds offsets."""
+
+import time
+from collections.abc import Callable, Collection
+
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
+
+from queueledger.domain.errors import FatalError
+from queueledger.domain.events import Entry
+from queueledger.ledger.database import Database
+from queueledger.ledger.partitions import last_entry, lock_position
+from queueledger.log.reading import entry_of
+from queueledger.log.topic import Topic, deadline
+from queueledger.projector.batches import BATCH_EVENTS, project
+from queueledger.supervision import together
+
+_POLL_MS = 1000
+_STALL_SECONDS = 10
+
+
+async def run_projector(
+    topic: Topic, database: Database, on_working: Callable[[], None] = lambda: None
+) -> None:
+    """Project until something fails. Starting again from the database is always safe."""
+    await topic.prepare()
+    async with topic.consumer(
+        group_id=f"{topic.name}.projector", session_timeout_ms=9000, heartbeat_interval_ms=1500
+    ) as consumer:
+        await _Projector(topic, database, consumer).run(on_working)
+
+
+class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka has no types
+    def __init__(self, topic: Topic, database: Database, consumer: AIOKafkaConsumer) -> None:
+        self._topic = topic
+        self._database = database
+        self._consumer = consumer
+        self._read_from: dict[TopicPartition, int] = {}
+        """For each partition that is in place, the offset after all we have taken from it."""
+        self._expected: dict[TopicPartition, Entry] = {}
+        """The last stored event, which is read again to prove that the topic is the same."""
+        self._assignments = 0
+
+    def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
+        self._assignments += 1
+
+    def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
+        # aiokafka swallows what a listener raises, so the work is left to the main loop.
+        self._assignments += 1
+        self._consumer.pause(*assigned)
+        for partition in assigned:
+            self._consumer.seek(partition, 0)
+
+    async def run(self, on_working: Callable[[], None]) -> None:
+        self._consumer.subscribe([self._topic.name], listener=self)
+        placed = 0
+        polled_at = time.monotonic()
+        while True:
+            if placed != self._assignments:
+                placed = self._assignments
+                await self._place(placed)
+                on_working()
+                polled_at = time.monotonic()
+            try:
+                wait_ms = _POLL_MS if self._read_from else 20
+                batches = await self._consumer.getmany(timeout_ms=wait_ms, max_records=20_000)
+            except (OffsetOutOfRangeError, NoOffsetForPartitionError):
+                batches, placed = {}, -1
+            # While we were paused, the topic may have been replaced by one that is as long.
+            if time.monotonic() - polled_at > _STALL_SECONDS:
+                placed = -1
+            polled_at = time.monotonic()
+            if placed == self._assignments:
+                await together(*(self._take(*item) for item in batches.items()))
+
+    async def _place(self, assignment: int) -> None:
+        """Go to where the database has come in each assigned partition."""
+        self._read_from, self._expected = {}, {}
+        partitions = list(self._consumer.assignment())
+        if not partitions:
+            return
+        async with deadline("reading offsets"):
+            firsts = await self._consumer.beginning_offsets(partitions)
+            ends = await self._consumer.end_offsets(partitions)
+        async with self._database.writing() as driver:
+            lasts = {at: await last_entry(driver, at.partition) for at in partitions}
+        if assignment != self._assignments:
+            return
+        for partition, last in lasts.items():
+            start = self._read_from[partition] = last.offset + 1 if last else 0
+            if firsts[partition] > start:
+                raise FatalError(
+                    f"{_name(partition)} has lost offsets {start} to {firsts[partition] - 1} "
+                    "before they were projected; restore the topic or the database from a backup"
+                )
+            if last and firsts[partition] <= last.offset:
+                if ends[partition] <= last.offset and await self._is_short(partition, last):
+                    raise _replaced(partition, last)
+                self._expected[partition], start = last, last.offset
+            self._consumer.seek(partition, start)
+        self._consumer.resume(*partitions)
+
+    async def _is_short(self, partition: TopicPartition, last: Entry) -> bool:
+        """Ask again: the partition's former projector may have stored more since we asked."""
+        async with deadline("reading offsets"):
+            return bool((await self._consumer.end_offsets([partition]))[partition] <= last.offset)
+
+    async def _take(self, partition: TopicPartition, records: list[ConsumerRecord]) -> None:
+        entries = [entry_of(record) for record in records]
+        if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
+            raise _replaced(partition, expected)
+        for start in range(0, len(entries), BATCH_EVENTS):
+            batch = entries[start : start + BATCH_EVENTS]
+            async with self._database.writing() as driver:
+                position = await lock_position(driver, partition.partition)
+                if position.next_offset < self._read_from[partition]:
+                    # The database has been restored to an earlier state under us.
+                    self._assignments += 1
+                    return
+                await project(driver, partition.partition, position, batch)
+            self._read_from[partition] = batch[-1].offset + 1
+
+
+def _name(partition: TopicPartition) -> str:
+    return f"partition {partition.partition} of {partition.topic}"
+
+
+def _replaced(partition: TopicPartition, last: Entry) -> FatalError:
+    return FatalError(
+        f"{_name(partition)} does not hold the event that was projected from offset "
+        f"{last.offset}: the topic was re-created or truncated. "
+        "Restore it from the database with `queueledger rebuild --topic`"
+    )

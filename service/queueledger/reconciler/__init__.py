@@ -1,0 +1,1 @@
+"""The reconciler: what is written back to the cluster."""

@@ -1,0 +1,1 @@
+"""Counts, allocation and usage, from the ledger into the cluster."""

@@ -1,0 +1,85 @@
+"""The status that a namespace's objects should show. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from queueledger.cluster.client import Object
+from queueledger.domain.instants import Instant, instant_text
+from queueledger.domain.quantities import Resources, quantity_texts, total
+from queueledger.domain.references import ledger_parent
+from queueledger.domain.units import hours_text
+from queueledger.ledger.standing import PHASES, Standing
+
+QUEUE_FIELDS = (*PHASES, "allocated", "usage")
+"""The fields of a NamespaceQueue's status that are ours to write."""
+
+
+@dataclass(frozen=True)
+class MonthToDate:
+    """One namespace's usage, by queue, as of a refresh boundary."""
+
+    start: Instant
+    through: Instant
+    by_queue: Mapping[str, Resources] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Figures:
+    standings: Mapping[str, Standing]
+    month: MonthToDate
+
+    def of(self, queues: Iterable[str]) -> Object:
+        """The sum over these queues."""
+        counts: Counter[str] = Counter()
+        allocated, used = [], []
+        for queue in queues:
+            used.append(self.month.by_queue.get(queue, {}))
+            if standing := self.standings.get(queue):
+                counts += standing.counts
+                allocated.append(standing.allocated)
+        status: Object = {phase: counts[phase] for phase in PHASES}
+        status["allocated"] = quantity_texts(total(allocated))
+        if usage := total(used):
+            status["usage"] = {
+                "from": instant_text(self.month.start),
+                "through": instant_text(self.month.through),
+                "hours": {name: hours_text(name, usage[name]) for name in sorted(usage)},
+            }
+        return status
+
+    def of_namespace(self, tenant: str) -> Object:
+        queues = sorted({*self.standings, *self.month.by_queue})
+        each = [{"name": queue, **self.of([queue])} for queue in queues]
+        return {"tenant": tenant, **self.of(queues), "queues": each}
+
+
+def subtrees(namespace: str, queues: Mapping[str, Object]) -> dict[str, list[str]]:
+    """For each NamespaceQueue by name, the ledger's names of itself and all below it."""
+    parents = {}
+    for name, queue in queues.items():
+        granted = queue.get("status", {}).get("granted", {})
+        parent = granted.get("parent") or queue.get("spec", {}).get("parent", "")
+        parents[f"{namespace}/{name}"] = ledger_parent(namespace, parent)
+    below: dict[str, list[str]] = {queue: [] for queue in parents}
+    for name in parents:
+        above, passed = name, set()
+        while above in parents and above not in passed:
+            passed.add(above)
+            below[above].append(name)
+            above = parents[above]
+    return {name.partition("/")[2]: names for name, names in below.items()}
+
+
+def differs(shown: object, wanted: object) -> bool:
+    """Whether a write is needed. An idle queue is not rewritten just to move `through` on."""
+    if isinstance(shown, dict) and isinstance(wanted, dict):
+        return shown.keys() != wanted.keys() or any(
+            not wanted["from"] <= shown[key] <= value
+            if key == "through"
+            else differs(shown[key], value)
+            for key, value in wanted.items()
+        )
+    if isinstance(shown, list) and isinstance(wanted, list):
+        return len(shown) != len(wanted) or any(map(differs, shown, wanted))
+    return shown != wanted

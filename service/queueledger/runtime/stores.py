@@ -1,0 +1,60 @@
+"""The database and the log that the settings choose."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from queueledger.embedded.postgres import Postgres
+from queueledger.ledger.database import Database
+from queueledger.ledger.partitions import Feed, prepare_partitions
+from queueledger.ledger.schema import migrate
+from queueledger.log.contract import Log
+from queueledger.log.kafka import KafkaLog
+from queueledger.log.topic import Topic
+from queueledger.projector.direct import DirectLog
+from queueledger.settings import Settings
+
+
+def topic_of(settings: Settings) -> Topic | None:
+    if settings.kafka_bootstrap is None:
+        return None
+    return Topic(
+        settings.kafka_bootstrap,
+        settings.kafka_topic,
+        settings.partitions,
+        settings.kafka_replication,
+    )
+
+
+@dataclass
+class Stores:
+    database: Database
+    log: Log
+    topic: Topic | None
+    embedded: Postgres | None
+    prepared: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, settings: Settings) -> AsyncIterator["Stores"]:
+        """Nothing is started or connected yet, so that no role waits for a store it can spare."""
+        given, topic = settings.database_url, topic_of(settings)
+        private = Postgres(settings.data_dir / "postgres")
+        url = given.get_secret_value if given else lambda: private.url
+        try:
+            async with Database.open(url) as database:
+                log = KafkaLog(topic) if topic else DirectLog(database, settings.partitions)
+                yield cls(database, log, topic, None if given else private)
+        finally:
+            await private.stop()
+
+    async def prepare(self) -> None:
+        """Start the private server, if there is one, and bring the schema up to date."""
+        if self.embedded:
+            await self.embedded.stop()
+            await self.embedded.start()
+        await migrate(self.database)
+        feed = Feed.KAFKA if self.topic else Feed.DIRECT
+        await prepare_partitions(self.database, self.log.partitions, feed)
+        self.prepared.set()

@@ -1,0 +1,1 @@
+"""Builders and harnesses that the tests and the benchmarks share."""
