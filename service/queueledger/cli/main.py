@@ -16,6 +16,8 @@ app = App(
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
 _COMMANDS = [
     ("run", "run:run", "Run the service."),
+    ("install", "install:install", "Install the CRDs and admission, for use without Helm."),
+    ("uninstall", "install:uninstall", "Remove them, leaving running workloads alone."),
     ("migrate", "run:migrate", "Bring the database's schema up to date."),
 ]
 for _name, _target, _help in _COMMANDS:

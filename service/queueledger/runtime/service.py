@@ -4,6 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
+from queueledger.admission import run_admission
 from queueledger.api.access import Access
 from queueledger.api.app import build_app
 from queueledger.api.backend import Backend
@@ -14,6 +15,7 @@ from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
 from queueledger.projector.consuming import run_projector
 from queueledger.reconciler.numbers.writing import run_numbers
+from queueledger.reconciler.tree import run_tree
 from queueledger.runtime import http
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
@@ -56,6 +58,7 @@ class _Service:
             Role.COLLECTOR: self._collector,
             Role.PROJECTOR: self._projector,
             Role.RECONCILER: self._reconciler,
+            Role.ADMISSION: self._admission,
             Role.API: self._api,
         }
         parts = [run() for role, run in runners.items() if role in self._roles]
@@ -107,9 +110,15 @@ class _Service:
     async def _reconciler(self) -> None:
         async def work() -> None:
             numbers = partial(run_numbers, self._cluster, self._stores.database, self._settings)
-            await together(self._keep("numbers", numbers, needs_database=True))
+            await together(
+                self._keep("queues", partial(run_tree, self._cluster, self._settings)),
+                self._keep("numbers", numbers, needs_database=True),
+            )
 
         await self._lead(Role.RECONCILER, work)
+
+    async def _admission(self) -> None:
+        await self._keep(Role.ADMISSION, partial(run_admission, self._cluster, self._settings))
 
     async def _api(self) -> None:
         if self.backend:

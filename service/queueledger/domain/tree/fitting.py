@@ -36,7 +36,7 @@ def misfit(name: str, wanted: Grant, grants: Grants, around: Surroundings) -> Fi
     before = held.limits if held and not moves else Limits()
     for message in _excesses(name, wanted, before, anchor, grants):
         return Finding(Reason.CONSTRAINT_VIOLATION, message)
-    if moves and anchor.unsealed:
+    if anchor.unsealed:
         return Finding(Reason.PARENT_NOT_READY, anchor.unsealed)
     return unusable(anchor)
 

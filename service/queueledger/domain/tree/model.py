@@ -15,6 +15,8 @@ CLOSING = "Closing"
 CLOSED = "Closed"
 
 ALLOWED_NAMESPACES = "queueledger.io/allowed-namespaces"
+# Volcano's own, so that its controller can finish a deletion if it takes the CRD over.
+FINALIZER = "scheduling.volcano.sh/namespacequeue-protection"
 
 
 class Reason(StrEnum):

@@ -43,14 +43,15 @@ def request_of(namespace_queue: Json) -> Request:
 def cluster_queue_of(queue: Json) -> ClusterQueue:
     metadata, spec = queue["metadata"], queue.get("spec") or {}
     annotated = metadata.get("annotations", {}).get(ALLOWED_NAMESPACES, "")
+    # Volcano itself puts `*` in the field of `default`, which is no administrator's choice.
+    listed = [] if metadata["name"] == DEFAULT_QUEUE else spec.get("allowedNamespaces") or []
     limits, invalid = limits_of(spec)
     return ClusterQueue(
         name=metadata["name"],
         parent=spec.get("parent") or ROOT,
         limits=limits,
         terms=terms_of(spec),
-        # Only the annotation opts in: Volcano's own field is `*` on `default` from the start.
-        allowed=frozenset(annotated.replace(",", " ").split()),
+        allowed=frozenset([*annotated.replace(",", " ").split(), *listed]),
         state=queue.get("status", {}).get("state", ""),
         invalid=invalid,
     )
@@ -88,3 +89,7 @@ def grant_of(recorded: Json) -> Grant:
 
 def grant_record(grant: Grant) -> dict[str, Any]:
     return {"parent": grant.parent, **grant.limits.texts(), **terms_spec(grant.terms)}
+
+
+def condition_of(status: Json, kind: str) -> dict[str, Any]:
+    return next((each for each in status.get("conditions", ()) if each["type"] == kind), {})

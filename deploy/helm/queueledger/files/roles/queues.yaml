@@ -1,0 +1,48 @@
+# What the admission role, and the reconciler for its queue trees, need. Bind both to a reconciler.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: queueledger-queue-reader
+rules:
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [namespacequeues, queues, podgroups]
+    verbs: [get, list, watch]
+  - apiGroups: [queueledger.io]
+    resources: [queuetrees, queuegrants]
+    verbs: [get, list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [volcano-scheduler-configmap]
+    verbs: [get, list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: queueledger-queue-writer
+rules:
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [queues]
+    verbs: [create, update, delete]
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [namespacequeues, namespacequeues/status]
+    verbs: [patch]
+  # Only ever as a dry run, to see that a seal holds.
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [create]
+  - apiGroups: [queueledger.io]
+    resources: [queuetrees, queuegrants]
+    verbs: [create, update, delete]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies]
+    resourceNames: [queueledger-sealed]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]

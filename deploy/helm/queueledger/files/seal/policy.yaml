@@ -1,0 +1,56 @@
+# Not to be installed: the reconciler fills in `sealed` and writes it. The list is inline because a
+# policy with a parameter either denies or admits everything while the API server finds its kind.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: queueledger-sealed
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [scheduling.volcano.sh]
+        apiVersions: [v1beta1]
+        resources: [podgroups]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [batch.volcano.sh]
+        apiVersions: [v1alpha1]
+        resources: [jobs, cronjobs]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [bus.volcano.sh]
+        apiVersions: [v1alpha1]
+        resources: [commands]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [scheduling.volcano.sh]
+        apiVersions: [v1beta1]
+        resources: [queues]
+        operations: [DELETE]
+  variables:
+    - name: sealed
+      expression: "[]"
+    - name: queue
+      expression: >-
+        object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('')
+    - name: unchanged
+      expression: >-
+        request.operation == 'UPDATE' && variables.queue ==
+        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
+  validations:
+    - expression: >-
+        request.kind.kind in ['Queue', 'Command'] || variables.unchanged ||
+        !((variables.queue == '' ? 'default' : variables.queue) in variables.sealed)
+      reason: Forbidden
+      messageExpression: >-
+        'Queue ' + variables.queue + ' is a parent of NamespaceQueues and takes no workloads; ' +
+        'create a NamespaceQueue and set the queue to namespace/<name>'
+    - expression: >-
+        request.kind.kind != 'Command' || object.?target.?kind.orValue('') != 'Queue' ||
+        !(object.?target.?name.orValue('') in variables.sealed) ||
+        authorizer.group('scheduling.volcano.sh').resource('queues')
+        .name(object.target.name).check('update').allowed()
+      reason: Forbidden
+      message: only those who may update a parent of NamespaceQueues may close or open it
+    - expression: request.kind.kind != 'Queue' || !(oldObject.metadata.name in variables.sealed)
+      reason: Forbidden
+      message: >-
+        this Queue is a parent of NamespaceQueues; remove the annotation
+        queueledger.io/allowed-namespaces and let them drain first

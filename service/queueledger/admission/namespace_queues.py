@@ -1,0 +1,87 @@
+"""The early answer to a change of a NamespaceQueue, by the rules that the reconciler applies."""
+
+from dataclasses import replace
+
+from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.pod_groups import busy_among, queues_in_use
+from queueledger.cluster.resources import NAMESPACES
+from queueledger.cluster.tree_watch import TreeWatch
+from queueledger.domain.tree.decision import bounded, decide
+from queueledger.domain.tree.model import Reason, Request, children, is_cluster, subtree
+from queueledger.domain.tree.reading import request_of
+
+# These pass without any change to the NamespaceQueue, so it may be created and wait.
+_PASSING = (Reason.PARENT_NOT_READY, Reason.UNSUPPORTED)
+_NEWEST = "~"
+
+
+class NamespaceQueues:
+    def __init__(self, cluster: Cluster, watch: TreeWatch) -> None:
+        self._cluster = cluster
+        self._watch = watch
+
+    async def check(self, review: Review) -> Answer:
+        before = request_of(review.old_object) if review.old_object else None
+        if not self._watch.mirroring or (before and before.deleting):
+            return ALLOW
+        if review.object:
+            request = replace(request_of(review.object), created=_NEWEST)
+            answer = await self._check_write(review.namespace, before, request)
+        else:
+            answer = await self._check_delete(review.namespace, before) if before else ALLOW
+        return replace(answer, patience=LAG_SECONDS)
+
+    async def _check_write(
+        self, namespace: str, before: Request | None, request: Request
+    ) -> Answer:
+        watch, name = self._watch, request.name
+        requests = {**watch.requests.get(namespace, {}), name: request}
+        grants = watch.grants(namespace)
+        if before is None and len(requests) > (most := watch.settings.max_namespace_queues):
+            return Answer(
+                f"{Reason.TOO_MANY}: namespace {namespace} may have {most} NamespaceQueues; "
+                "delete one first"
+            )
+        moves = name in grants and grants[name].parent != request.parent
+        first_child = not is_cluster(request.parent) and not children(grants, request.parent)
+        busy = await self._busy(namespace) if moves or first_child else set()
+        drained = before and before.closed and busy.isdisjoint(subtree(grants, name))
+        if moves and before and before.parent != request.parent and not drained:
+            return Answer(
+                f"{Reason.REQUIRES_DRAIN}: set spec.state to Closed and wait until "
+                "status.state is Closed, then change spec.parent"
+            )
+        parents = [each.parent for each in requests.values()]
+        parents += [each.parent for each in grants.values()]
+        decision = decide(requests, grants, watch.surroundings(namespace, parents, busy))
+        refusal = decision.verdicts[name].refusal
+        if refusal is None:
+            return Answer(warnings=bounded(request, decision.grants[name]))
+        message = f"{refusal.reason}: {refusal.message}"
+        same = before and (before.parent, before.limits) == (request.parent, request.limits)
+        if refusal.reason in _PASSING or (same and before and before.invalid == request.invalid):
+            return Answer(warnings=[message])
+        return Answer(message)
+
+    async def _check_delete(self, namespace: str, request: Request) -> Answer:
+        name = request.name
+        others = self._watch.requests.get(namespace, {}).values()
+        if name not in self._watch.grants(namespace):
+            return ALLOW
+        if below := [each.name for each in others if each.parent == name and not each.deleting]:
+            refusal = f"NamespaceQueue {name} has children; delete {', '.join(below)} first"
+        elif name in await self._busy(namespace):
+            refusal = (
+                f"NamespaceQueue {name} must be closed and drained before it is deleted: set "
+                "spec.state to Closed and wait until status.state is Closed"
+            )
+        else:
+            return ALLOW
+        # A namespace's deletion takes its objects in any order, and the finalizer sorts them out.
+        owner = await self._cluster.get(NAMESPACES, namespace)
+        return Answer(refusal) if owner and "deletionTimestamp" not in owner["metadata"] else ALLOW
+
+    async def _busy(self, namespace: str) -> set[str]:
+        in_use = await queues_in_use(self._cluster, namespace)
+        return busy_among(namespace, self._watch.requests.get(namespace, ()), in_use)

@@ -1,0 +1,47 @@
+"""The admission role."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+
+from queueledger.admission.namespace_queues import NamespaceQueues
+from queueledger.admission.reviews import Handler
+from queueledger.admission.server import serve
+from queueledger.admission.workloads import Gate, Workloads
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.tree_watch import TreeWatch
+from queueledger.installation.certificates import certificate_folder
+from queueledger.settings import Settings
+
+
+async def run_admission(
+    cluster: Cluster,
+    settings: Settings,
+    on_working: Callable[[], None] = lambda: None,
+    *,
+    gates: Sequence[Gate] = (),
+    handlers: Mapping[str, Handler] | None = None,
+) -> None:
+    """Run until cancelled.
+
+    `gates` may refuse new workloads in NamespaceQueues. `handlers` are further webhooks, by the
+    path that their entry in the webhook manifests names.
+    """
+    watch = TreeWatch(cluster, settings)
+    workloads = Workloads(cluster, watch, gates)
+    routes: dict[str, Handler] = {
+        "/resolve": workloads.resolve,
+        "/default": workloads.default,
+        "/mirrors": workloads.check_mirror,
+        "/namespacequeues": NamespaceQueues(cluster, watch).check,
+        **(handlers or {}),
+    }
+    folder = certificate_folder(settings)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(watch.run())
+        tasks.create_task(workloads.namespaces.run())
+        await watch.synced()
+        await workloads.namespaces.synced.wait()
+        if settings.admission_cert_dir is None and not folder.exists():
+            # Accounting needs no webhooks, so a service that was never installed is still ready.
+            on_working()
+        await serve(routes, settings.host, settings.admission_port, folder, on_working)

@@ -1,0 +1,151 @@
+"""Turns `namespace/<name>` into a mirror's name, and refuses work that a queue does not take."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
+from queueledger.cluster.client import Cluster, Object
+from queueledger.cluster.informer import Informer
+from queueledger.cluster.mode import Mode
+from queueledger.cluster.resources import NAMESPACES
+from queueledger.cluster.tree_watch import TreeWatch
+from queueledger.domain.references import NAMESPACE_PREFIX, ledger_queue, mirror_name
+from queueledger.domain.tree.decision import decide
+from queueledger.domain.tree.model import CLOSED, CLOSING, OPEN, children, lineage
+from queueledger.domain.tree.reading import condition_of
+
+DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
+
+Gate = Callable[[Review, Sequence[str]], str | None]
+"""Why a new workload is refused, if it is. It is given the ledger's names of the workload's
+queue and of its ancestors up to the cluster Queue, and must answer from memory."""
+
+_FIELDS = {
+    "PodGroup": ("spec", "queue"),
+    "Job": ("spec", "queue"),
+    "CronJob": ("spec", "jobTemplate", "spec", "queue"),
+    "Pod": ("metadata", "annotations", "scheduling.volcano.sh/queue-name"),
+}
+_GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
+# How long a workload waits for a NamespaceQueue that was written just before it.
+_RECONCILE_SECONDS = 3
+
+
+class Workloads:
+    def __init__(self, cluster: Cluster, watch: TreeWatch, gates: Sequence[Gate]) -> None:
+        self.namespaces = Informer(
+            cluster, NAMESPACES, label_selector=DEFAULT_QUEUE_LABEL, metadata_only=True
+        )
+        self._watch = watch
+        self._gates = gates
+
+    async def resolve(self, review: Review) -> Answer:
+        """For a workload that names `namespace/<name>`."""
+        reference, before = _queue_in(review, review.object), _queue_in(review, review.old_object)
+        if reference == before or not reference.startswith(NAMESPACE_PREFIX):
+            return ALLOW
+        return self._send(review, reference.removeprefix(NAMESPACE_PREFIX))
+
+    async def default(self, review: Review) -> Answer:
+        """For a workload that names no queue, in a namespace that has a default."""
+        if before := _queue_in(review, review.old_object):
+            return _rewrite(review, before)
+        namespace = self.namespaces.get(review.namespace)
+        if namespace is None:
+            return Answer("the namespace's default queue is not known yet; retry", patience=2)
+        name = namespace["metadata"]["labels"][DEFAULT_QUEUE_LABEL]
+        return self._send(review, name) if name else ALLOW
+
+    async def check_mirror(self, review: Review) -> Answer:
+        """For a workload that names a mirror, by itself or after `resolve`."""
+        queue = _queue_in(review, review.object)
+        known = self._watch.requests.get(review.namespace, ())
+        namespace, _, name = ledger_queue(review.namespace, queue, known).rpartition("/")
+        if not namespace or mirror_name(namespace, name) != queue:
+            refusal = f"Queue {queue} is not the mirror of a NamespaceQueue in {review.namespace}"
+            return Answer(refusal, patience=LAG_SECONDS)
+        return self._check(review, name) if self._watch.mirroring else ALLOW
+
+    def _send(self, review: Review, name: str) -> Answer:
+        mirror = mirror_name(review.namespace, name)
+        if mirror == _queue_in(review, review.old_object):
+            return _rewrite(review, mirror)
+        if self._watch.crd.mode is Mode.NATIVE:
+            return _rewrite(review, NAMESPACE_PREFIX + name)
+        answer = self._check(review, name)
+        return answer if answer.refusal else _rewrite(review, mirror)
+
+    def _check(self, review: Review, name: str) -> Answer:
+        namespace = review.namespace
+        queue = self._watch.namespace_queues.get(name, namespace)
+        if queue is None:
+            refusal = f"NamespaceQueue {name[:253]!r} does not exist in namespace {namespace}"
+            return Answer(refusal, patience=LAG_SECONDS)
+        if not _is_new_work(review):
+            return ALLOW
+        ready = condition_of(queue["status"], "Ready")
+        if refusal := self._why_not(namespace, name, ready):
+            observed = ready.get("observedGeneration") == queue["metadata"]["generation"]
+            answer = Answer(f"NamespaceQueue {namespace}/{name} {refusal}", patience=LAG_SECONDS)
+            return answer if observed else replace(answer, patience=_RECONCILE_SECONDS)
+        *local, top = lineage(self._watch.grants(namespace), name)
+        queues = [*(f"{namespace}/{each}" for each in local), top.partition("/")[2]]
+        for gate in self._gates:
+            if blocked := gate(review, queues):
+                return Answer(blocked)
+        return ALLOW
+
+    def _why_not(self, namespace: str, name: str, reported: Object) -> str:
+        watch = self._watch
+        requests, grants = watch.requests[namespace], watch.grants(namespace)
+        if below := children(grants, name):
+            return f"has children and takes no workloads itself; use one of {', '.join(below)}"
+        # Only the queue's own line matters, and calling it busy keeps its grants as recorded.
+        line = {*lineage(requests, name), *lineage(grants, name)}
+        around = watch.surroundings(namespace, line, line)
+        on_line = {each: requests[each] for each in line if each in requests}
+        verdict = decide(on_line, {each: grants[each] for each in line if each in grants}, around)
+        ready = verdict.verdicts[name].ready
+        if requests[name].closed or requests[name].deleting:
+            return "is closed and takes no new workloads"
+        if not verdict.verdicts[name].serving:
+            return f"is not ready: {ready.reason}: {ready.message}"
+        mirror = watch.mirrors.get(namespace, {}).get(mirror_name(namespace, name))
+        state = watch.state_of(mirror.name) if mirror else ""
+        if state in (CLOSING, CLOSED):
+            return "was closed by an administrator"
+        if state != OPEN or name not in grants or grants[name].parent != requests[name].parent:
+            if reported.get("status") == "False":
+                return f"is not ready: {reported['reason']}: {reported['message']}"
+            return "is not ready yet; try again in a moment"
+        return ""
+
+
+def _is_new_work(review: Review) -> bool:
+    """A CronJob's work comes as Jobs, and a pod of a group or a controller is judged by that."""
+    if review.kind.kind != "Pod":
+        return review.kind.kind != "CronJob"
+    metadata = (review.object or {})["metadata"]
+    return review.operation == "CREATE" and not (
+        metadata.get("ownerReferences") or _GROUP_ANNOTATION in metadata["annotations"]
+    )
+
+
+def _queue_in(review: Review, obj: Object | None) -> str:
+    found: object = obj
+    for field in _FIELDS[review.kind.kind]:
+        found = found.get(field) if isinstance(found, dict) else None
+    return found if isinstance(found, str) else ""
+
+
+def _rewrite(review: Review, queue: str) -> Answer:
+    """Set the queue, making whatever is missing on the way to it."""
+    fields = _FIELDS[review.kind.kind]
+    depth, found = 1, review.object or {}
+    while depth < len(fields) and isinstance(found.get(fields[depth - 1]), dict):
+        found, depth = found[fields[depth - 1]], depth + 1
+    value: object = queue
+    for field in reversed(fields[depth:]):
+        value = {field: value}
+    path = "".join(f"/{field.replace('/', '~1')}" for field in fields[:depth])
+    return Answer(patch=[{"op": "add", "path": path, "value": value}])

@@ -1,0 +1,112 @@
+"""CRDs, roles, policies and webhooks, for use without Helm. Running it again changes nothing."""
+
+import base64
+from urllib.parse import urlsplit
+
+from queueledger.cluster.client import Cluster, Object
+from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, NAMESPACES, QUEUES, SECRETS
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.tree.mirrors import mirror_of
+from queueledger.embedded.process import write_private
+from queueledger.installation.certificates import (
+    CERTIFICATE,
+    KEY,
+    certificate_folder,
+    is_good_for,
+    self_signed,
+)
+from queueledger.installation.crds import install_crds
+from queueledger.installation.files import MANAGER, manifests, resource_of
+from queueledger.settings import Settings
+
+SERVICE = "queueledger-admission"
+SECRET = "queueledger-admission-tls"
+
+
+async def install(
+    cluster: Cluster, settings: Settings, *, url: str | None = None, service: str = SERVICE
+) -> Mode:
+    """The webhooks point at `url`, with the certificate in the settings' folder; or else at port
+    443 of `service` in the settings' namespace, with the certificate in a Secret beside it.
+    """
+    host = _host_of(url) if url else f"{service}.{settings.namespace}.svc"
+    if mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)) is not Mode.NATIVE:
+        await _check_names_are_free(cluster)
+    mode = await install_crds(cluster)
+    if await cluster.get(NAMESPACES, settings.namespace) is None:
+        await cluster.create(NAMESPACES, {"metadata": {"name": settings.namespace}})
+    bodies = manifests("roles")
+    if mode is Mode.MIRROR:
+        authority = (
+            _certificate_in_folder(settings, host)
+            if url
+            else await _certificate_in_secret(cluster, settings.namespace, host)
+        )
+        bodies += manifests("policies")
+        for configuration in manifests("webhooks"):
+            for webhook in configuration["webhooks"]:
+                path = webhook["clientConfig"]["service"]["path"]
+                target = {"name": service, "namespace": settings.namespace, "path": path}
+                webhook["clientConfig"] = {
+                    **({"url": url.rstrip("/") + path} if url else {"service": target}),
+                    "caBundle": _encoded(authority),
+                }
+            bodies.append(configuration)
+    for body in bodies:
+        await cluster.apply(resource_of(body), body, manager=MANAGER)
+    return mode
+
+
+def _host_of(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme != "https" or not parts.hostname or parts.path.strip("/") or parts.query:
+        raise InputError(f"the webhook URL must look like https://host:port, not {url!r}")
+    return parts.hostname
+
+
+async def _check_names_are_free(cluster: Cluster) -> None:
+    """The policies would keep workloads off such a Queue."""
+    if await cluster.get(CRDS, QUEUES.crd_name) is None:
+        return
+    taken = [
+        name
+        for queue in await cluster.list(QUEUES)
+        if (name := queue["metadata"]["name"]).startswith((LEAF_PREFIX, PARENT_PREFIX))
+        and mirror_of(queue) is None
+    ]
+    if taken:
+        raise QueueledgerError(
+            f"Queue names that begin with {LEAF_PREFIX} or {PARENT_PREFIX} are needed for mirrors; "
+            f"replace {', '.join(taken)} first. Nothing was installed."
+        )
+
+
+def _certificate_in_folder(settings: Settings, host: str) -> bytes:
+    folder = certificate_folder(settings)
+    path = folder / CERTIFICATE
+    if not (path.exists() and (folder / KEY).exists() and is_good_for(path.read_bytes(), host)):
+        certificate, key = self_signed(host)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_private(folder / KEY, key)
+        write_private(path, certificate)
+    return path.read_bytes()
+
+
+async def _certificate_in_secret(cluster: Cluster, namespace: str, host: str) -> bytes:
+    stored: Object = await cluster.get(SECRETS, SECRET, namespace) or {}
+    certificate = base64.b64decode(stored.get("data", {}).get(CERTIFICATE, ""))
+    if not is_good_for(certificate, host):
+        certificate, key = self_signed(host)
+        secret = {
+            "metadata": {"name": SECRET, "namespace": namespace},
+            "type": "kubernetes.io/tls",
+            "data": {CERTIFICATE: _encoded(certificate), KEY: _encoded(key)},
+        }
+        await cluster.apply(SECRETS, secret, manager=MANAGER)
+    return certificate
+
+
+def _encoded(pem: bytes) -> str:
+    return base64.b64encode(pem).decode()

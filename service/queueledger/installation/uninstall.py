@@ -1,0 +1,187 @@
+"""Taking queueledger out of a cluster without stranding a workload."""
+
+import asyncio
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+
+import tenacity
+import yaml
+
+from queueledger.cluster.client import ApiError, Cluster, Object
+from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.pod_groups import queues_in_use
+from queueledger.cluster.resources import (
+    CRDS,
+    CRON_JOBS,
+    JOBS,
+    NAMESPACE_QUEUES,
+    NAMESPACE_USAGES,
+    POLICIES,
+    QUEUE_GRANTS,
+    QUEUE_TREES,
+    QUEUES,
+    SECRETS,
+    Resource,
+)
+from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.tree.mirrors import mirror_of, plan
+from queueledger.domain.tree.model import FINALIZER, lineage
+from queueledger.installation.files import manifests, resource_of
+from queueledger.installation.install import SECRET
+from queueledger.installation.seal import SEAL_POLICY
+from queueledger.settings import Settings
+
+_DEADLINE_SECONDS = 600
+_ENDED = ("Completed", "Failed", "Terminated")
+# Prices, budgets and adjustments stay: deleting them would change the bills.
+_DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES)
+# These keep workloads off the parents of the mirrors that are left.
+_GUARDS = ("queueledger-mirrors", "queueledger-queues", "queueledger-commands", SEAL_POLICY)
+
+
+@dataclass(frozen=True, slots=True)
+class Uninstalled:
+    kept: list[str]
+    """Mirrors that workloads still use, with their parents."""
+    saved: int
+    """NamespaceQueues written to the backup."""
+
+
+async def uninstall(
+    cluster: Cluster, settings: Settings, *, backup: Path, mirrors_only: bool = False
+) -> Uninstalled:
+    """Mirrors in use stay, as ordinary Queues; run it again once their workloads are gone.
+
+    `mirrors_only` leaves accounting in place, for when Volcano has taken NamespaceQueues over.
+    """
+    ours = mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)) is Mode.MIRROR
+    if ours and mirrors_only:
+        raise QueueledgerError(
+            "the NamespaceQueue CRD is still queueledger's; its mirrors are live"
+        )
+    saved = await _save(cluster, backup) if ours else 0
+    await _delete(cluster, manifests("webhooks"))
+    if ours:
+        await _remove_namespace_queues(cluster)
+    kept = await _remove_idle_mirrors(cluster)
+    policies = manifests("policies")
+    await _delete(
+        cluster, [each for each in policies if not kept or each["metadata"]["name"] not in _GUARDS]
+    )
+    if not kept:
+        await cluster.delete(POLICIES, SEAL_POLICY)
+    if not mirrors_only:
+        for resource in _DERIVED:
+            await cluster.delete(CRDS, resource.crd_name)
+        await _delete(cluster, manifests("roles"))
+        await cluster.delete(SECRETS, SECRET, settings.namespace)
+    return Uninstalled(kept, saved)
+
+
+async def _save(cluster: Cluster, backup: Path) -> int:
+    """Parents come first, so that the file can be applied again."""
+    queues = await cluster.list(NAMESPACE_QUEUES)
+    by_key = {(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in queues}
+    ordered: dict[tuple[str, str], Object] = {}
+    for key in by_key:
+        line = []
+        while key in by_key and key not in line:
+            line.append(key)
+            key = (key[0], by_key[key]["spec"]["parent"])
+        ordered |= {each: by_key[each] for each in reversed(line)}
+    if ordered:
+        fields = ("namespace", "name", "labels", "annotations")
+        documents = (
+            {
+                "apiVersion": NAMESPACE_QUEUES.api_version,
+                "kind": NAMESPACE_QUEUES.kind,
+                "metadata": {
+                    key: value for key, value in each["metadata"].items() if key in fields
+                },
+                "spec": each["spec"],
+            }
+            for each in ordered.values()
+        )
+        try:
+            backup.parent.mkdir(parents=True, exist_ok=True)
+            with backup.open("x") as file:
+                yaml.safe_dump_all(documents, file, sort_keys=False)
+        except OSError as error:
+            raise QueueledgerError(
+                f"cannot save the NamespaceQueues to {backup}: {error.strerror}. "
+                "Nothing was removed."
+            ) from error
+    return len(ordered)
+
+
+async def _remove_namespace_queues(cluster: Cluster) -> None:
+    """The CRD goes first, since that makes a running reconciler stand down."""
+    await cluster.delete(CRDS, NAMESPACE_QUEUES.crd_name)
+    for _ in range(_DEADLINE_SECONDS * 2):
+        for queue in await _listed(cluster, NAMESPACE_QUEUES):
+            await _drop_finalizer(cluster, queue["metadata"])
+        if await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name) is None:
+            return
+        await asyncio.sleep(0.5)
+    raise QueueledgerError("NamespaceQueues are not going away; see `kubectl get nq -A -o yaml`")
+
+
+async def _drop_finalizer(cluster: Cluster, metadata: Object) -> None:
+    if FINALIZER not in metadata.get("finalizers", ()):
+        return
+    others = [each for each in metadata["finalizers"] if each != FINALIZER]
+    change = {"metadata": {"resourceVersion": metadata["resourceVersion"], "finalizers": others}}
+    try:
+        await cluster.patch(
+            NAMESPACE_QUEUES, metadata["name"], change, namespace=metadata["namespace"]
+        )
+    except ApiError as error:
+        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            raise
+
+
+async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
+    found = filter(None, map(mirror_of, await _listed(cluster, QUEUES)))
+    mirrors = {mirror.name: mirror for mirror in found}
+    if not mirrors:
+        return []
+    in_use = await queues_in_use(cluster)
+    in_use |= {
+        job.get("spec", {}).get("queue")
+        for job in await _listed(cluster, JOBS)
+        if job.get("status", {}).get("state", {}).get("phase") not in _ENDED
+    }
+    in_use |= {
+        cron_job["spec"]["jobTemplate"].get("spec", {}).get("queue")
+        for cron_job in await _listed(cluster, CRON_JOBS)
+    }
+    kept = {name for used in in_use & mirrors.keys() for name in lineage(mirrors, used)[:-1]}
+    for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
+        await _delete_queue(cluster, mirror.name)
+    return sorted(kept)
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type(ApiError),
+    wait=tenacity.wait_fixed(0.1),
+    stop=tenacity.stop_after_delay(10),
+    reraise=True,
+)
+async def _delete_queue(cluster: Cluster, name: str) -> None:
+    """Volcano's webhook refuses until its own copy shows the children gone."""
+    await cluster.delete(QUEUES, name)
+
+
+async def _listed(cluster: Cluster, resource: Resource) -> list[Object]:
+    try:
+        return await cluster.list(resource)
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return []
+        raise
+
+
+async def _delete(cluster: Cluster, bodies: list[Object]) -> None:
+    for body in bodies:
+        await cluster.delete(resource_of(body), body["metadata"]["name"])

@@ -1,0 +1,63 @@
+"""Kubernetes Events on a NamespaceQueue's transitions. They never hold up a grant."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.cluster.resources import EVENTS, NAMESPACE_QUEUES
+from queueledger.domain.tree.model import Reason
+from queueledger.domain.tree.reading import condition_of
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 10_000
+_NORMAL = (Reason.READY, Reason.CLOSING, Reason.CLOSED)
+
+
+class Announcer:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._backlog: asyncio.Queue[Object] = asyncio.Queue(_BACKLOG)
+
+    def transitions(self, queue: Object, status: Object, now: str) -> None:
+        """Announce how `status` differs from the one that `queue` had."""
+        before, ready = queue["status"], condition_of(status, "Ready")
+        if ready["reason"] != condition_of(before, "Ready").get("reason"):
+            kind = "Normal" if ready["reason"] in _NORMAL else "Warning"
+            self._add(queue, kind, ready["reason"], ready["message"], now)
+        if before.get("state", status["state"]) != status["state"]:
+            message = f"{before['state']} -> {status['state']}"
+            self._add(queue, "Normal", "LifecycleStateChanged", message, now)
+
+    async def run(self) -> None:
+        while True:
+            event = await self._backlog.get()
+            try:
+                await self._cluster.create(EVENTS, event)
+            except CLUSTER_ERRORS as error:
+                # Routine in a namespace that is being deleted.
+                logger.debug("an Event was not recorded: %r", error)
+
+    def _add(self, queue: Object, kind: str, reason: str, message: str, now: str) -> None:
+        metadata = queue["metadata"]
+        event = {
+            "metadata": {
+                "generateName": f"{metadata['name'].split('.')[0][:40]}-",
+                "namespace": metadata["namespace"],
+            },
+            "involvedObject": {
+                "apiVersion": NAMESPACE_QUEUES.api_version,
+                "kind": NAMESPACE_QUEUES.kind,
+                **{field: metadata[field] for field in ("namespace", "name", "uid")},
+            },
+            "type": kind,
+            "reason": reason,
+            "message": message,
+            "source": {"component": "queueledger"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with suppress(asyncio.QueueFull):
+            self._backlog.put_nowait(event)

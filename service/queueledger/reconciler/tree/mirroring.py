@@ -1,0 +1,99 @@
+"""Writing one namespace's mirrors."""
+
+from http import HTTPStatus
+
+from queueledger.cluster.client import ApiError, Cluster, Object
+from queueledger.cluster.pod_groups import queues_in_use
+from queueledger.cluster.resources import QUEUES
+from queueledger.cluster.tree_watch import TreeWatch
+from queueledger.domain.tree.mirrors import (
+    MANAGED_BY,
+    MIRROR_OF,
+    Mirror,
+    Plan,
+    mirrors_for,
+    plan,
+)
+from queueledger.domain.tree.model import Grants
+from queueledger.reconciler.tree.writing import StaleError, Writer
+
+
+class InUseError(Exception):
+    """A workload reached a mirror after its grant was withdrawn."""
+
+
+class _RefusedError(Exception):
+    pass
+
+
+class Mirroring:
+    def __init__(self, cluster: Cluster, watch: TreeWatch) -> None:
+        self._cluster = cluster
+        self._watch = watch
+        self._queues = Writer(cluster, QUEUES, watch.queues)
+
+    def prepare(self, namespace: str, grants: Grants) -> tuple[Plan, dict[str, Object]]:
+        """The steps to take, and the Queues that they were planned from."""
+        actual = self._watch.mirrors.get(namespace, {})
+        steps = plan(actual, mirrors_for(namespace, grants))
+        return steps, {name: self._watch.queues.objects["", name] for name in actual if steps}
+
+    async def carry_out(self, namespace: str, steps: Plan, read: dict[str, Object]) -> str:
+        """Returns why a write was refused; empty if the mirrors now equal the grants."""
+        leaves = {mirror.name for mirror in steps.remove if mirror.is_leaf}
+        if leaves and leaves & await queues_in_use(self._cluster, namespace):
+            raise InUseError
+        try:
+            for mirror in steps.remove:
+                await self._write(mirror, read, remove=True)
+            for mirror in steps.shrink:
+                await self._write(mirror, read)
+        except _RefusedError as refusal:
+            return str(refusal)
+        # Growing needs only the ancestors, so one refusal need not hold up the other branches.
+        refused: dict[str, str] = {}
+        for mirror in steps.grow:
+            if mirror.parent in refused:
+                refused[mirror.name] = refused[mirror.parent]
+                continue
+            try:
+                await self._write(mirror, read)
+            except _RefusedError as refusal:
+                refused[mirror.name] = str(refusal)
+        return next(iter(refused.values()), "")
+
+    async def _write(
+        self, mirror: Mirror, read: dict[str, Object], *, remove: bool = False
+    ) -> None:
+        if not self._watch.mirroring:
+            raise StaleError
+        name = mirror.name
+        try:
+            if remove:
+                await self._queues.delete(read.pop(name))
+            elif name in read:
+                read[name] = await self._queues.put(
+                    read[name], {"metadata": {}, "spec": mirror.spec()}
+                )
+            else:
+                self._check_place(mirror)
+                metadata = {
+                    "name": name,
+                    "labels": MANAGED_BY,
+                    "annotations": {MIRROR_OF: f"{mirror.namespace}/{mirror.owner}"},
+                }
+                await self._queues.put(None, {"metadata": metadata, "spec": mirror.spec()})
+        except ApiError as error:
+            if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                raise
+            raise _RefusedError(f"writing Queue {name} failed: {error.message}") from error
+
+    def _check_place(self, mirror: Mirror) -> None:
+        watch = self._watch
+        if mirror.name in watch.cluster_queues:
+            raise _RefusedError(f"Queue {mirror.name} exists and is not a mirror")
+        if mirror.parent in watch.mirrors.get(mirror.namespace, {}):
+            return
+        anchor = watch.anchor(mirror.parent, mirror.namespace)
+        if anchor is None or anchor.unsealed:
+            raise _RefusedError(anchor.unsealed if anchor else f"Queue {mirror.parent} is missing")

@@ -1,0 +1,58 @@
+"""A NamespaceQueue's state, conditions and grant, as written to its status."""
+
+from dataclasses import replace
+
+from queueledger.cluster.client import Object
+from queueledger.domain.quantities import quantity_texts
+from queueledger.domain.tree.model import Finding, Grant, Reason, Verdict
+from queueledger.domain.tree.reading import condition_of
+
+_AUTHORIZED = {
+    Reason.NAMESPACE_ALLOWED: "True",
+    Reason.NOT_ALLOWED: "False",
+    Reason.PARENT_NOT_AUTHORIZED: "False",
+}
+
+
+def with_mirror(verdict: Verdict, finding: Finding | None) -> Verdict:
+    """A queue that is Ready by the rules is not, while its mirror is not."""
+    if finding is None or verdict.ready.reason is not Reason.READY:
+        return verdict
+    return replace(verdict, ready=finding)
+
+
+def status_of(
+    queue: Object, verdict: Verdict, grant: Grant | None, mirror: str | None, now: str
+) -> Object:
+    def condition(kind: str, holds: str, finding: Finding) -> Object:
+        before = condition_of(queue["status"], kind)
+        return {
+            "type": kind,
+            "status": holds,
+            "reason": finding.reason.value,
+            "message": finding.message,
+            "observedGeneration": queue["metadata"]["generation"],
+            "lastTransitionTime": (
+                before["lastTransitionTime"] if before.get("status") == holds else now
+            ),
+        }
+
+    authorized, ready = verdict.authorized, verdict.ready
+    status: Object = {
+        "state": verdict.state,
+        "conditions": [
+            condition("Authorized", _AUTHORIZED.get(authorized.reason, "Unknown"), authorized),
+            condition("Ready", str(ready.reason is Reason.READY), ready),
+        ],
+    }
+    if mirror:
+        status["mirror"] = mirror
+    if grant:
+        status["granted"] = {
+            "parent": grant.parent,
+            **grant.limits.texts(),
+            "guarantee": quantity_texts(grant.limits.guarantee),
+            "priority": grant.terms.priority,
+            "reclaimable": grant.terms.reclaimable,
+        }
+    return status
