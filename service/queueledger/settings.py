@@ -93,3 +93,8 @@ class Settings(BaseSettings):
     """Their port."""
     log_level: str = "INFO"
     """DEBUG, INFO, WARNING or ERROR."""
+
+    @property
+    def behind_seconds(self) -> int:
+        """The ledger is behind when its watermark is older: 30 s more than a healthy one can be."""
+        return 30 + 3 * self.watch_seconds

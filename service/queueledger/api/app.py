@@ -9,12 +9,12 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from queueledger.api import status
+from queueledger.api import imports, queues, status, usage
 from queueledger.api.access import UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
 from queueledger.cluster.client import ApiError
-from queueledger.domain.errors import FatalError, ForbiddenError, InputError
+from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
 from queueledger.ledger.database import DATABASE_ERRORS
 from queueledger.log.contract import LogError
 from queueledger.supervision import Supervisor, describe
@@ -22,13 +22,17 @@ from queueledger.supervision import Supervisor, describe
 logger = logging.getLogger(__name__)
 
 _ROUTERS: list[APIRouter] = [
+    queues.router,
     status.router,
+    usage.router,
+    imports.router,
 ]
 
 _REFUSALS = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
     ForbiddenError: HTTPStatus.FORBIDDEN,
+    NotFoundError: HTTPStatus.NOT_FOUND,
 }
 _OUTAGES: dict[type[Exception], str] = {
     **dict.fromkeys(DATABASE_ERRORS, "the ledger"),

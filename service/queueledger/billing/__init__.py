@@ -1,0 +1,1 @@
+"""Prices, statements, budgets and imported history."""

@@ -1,0 +1,1 @@
+"""Backfilling history from CSV, as events on the log."""

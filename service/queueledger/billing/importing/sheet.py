@@ -1,0 +1,114 @@
+"""A CSV file as numbered rows of cells under a header, wherever in its top the header is."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import BinaryIO
+
+from queueledger.domain.errors import InputError
+
+REQUIRED = ("name", "namespace", "queue", "start", "end")
+MAX_ROW_CHARACTERS = 65536
+MAX_TITLE_LINES = 100
+
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+_UNSEEN = " \t\r\n\xa0\u202f\u3000\ufeff\u200b"
+
+
+def heading(cell: str) -> str:
+    """A column's name without the ways of writing it that make no difference."""
+    return re.sub(r"[\s_-]", "", cell).casefold()
+
+
+class Sheet:
+    """Reads `file` once, a row at a time."""
+
+    def __init__(self, file: BinaryIO, encoding: str | None) -> None:
+        head = file.read(4)
+        file.seek(0)
+        if head.startswith(_WORKBOOKS):
+            raise InputError("this is a workbook or an archive; save it as CSV, or unpack it")
+        try:
+            # Bytes that do not decode matter only in a cell that is used, where they are refused.
+            self._text = io.TextIOWrapper(
+                file, encoding or json.detect_encoding(head), errors="replace", newline=""
+            )
+        except (LookupError, ValueError):
+            raise InputError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
+        self._line = self._row_line = self._row_size = 0
+        self._titles: list[str] = []
+        self.delimiter, self.header = self._find_header()
+        self.header_line = self._line
+
+    def above_header(self) -> Iterator[tuple[int, list[str]]]:
+        for number, line in enumerate(self._titles, 1):
+            yield number, _cells(line, self.delimiter)
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row with the line it starts on, less blank rows, comments and repeated headers."""
+        reader = csv.reader(
+            self._lines(), delimiter=self.delimiter, skipinitialspace=True, strict=True
+        )
+        self._next_row()
+        try:
+            for raw in reader:
+                cells = [cell.strip(_UNSEEN) for cell in raw]
+                is_comment = len(cells) == 1 and cells[0].startswith("#")
+                if any(cells) and not is_comment and cells != self.header:
+                    yield self._row_line, cells
+                self._next_row()
+        except csv.Error as error:
+            raise InputError(
+                f"line {self._row_line}: a quotation mark is unclosed or misplaced ({error})"
+            ) from None
+
+    def _next_row(self) -> None:
+        self._row_line, self._row_size = self._line + 1, 0
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            while line := self._text.readline(MAX_ROW_CHARACTERS + 1):
+                self._line += 1
+                self._row_size += len(line)
+                if self._row_size > MAX_ROW_CHARACTERS:
+                    raise InputError(
+                        f"line {self._row_line}: the row is longer than the limit of "
+                        f"{MAX_ROW_CHARACTERS:,} characters; is a quotation mark unclosed?"
+                    )
+                yield line
+        except UnicodeError as error:
+            raise InputError(f"the file is not {self._text.encoding}: {error}") from None
+
+    def _find_header(self) -> tuple[str, list[str]]:
+        missing, closest = list(REQUIRED), ""
+        self._next_row()
+        for line in islice(self._lines(), MAX_TITLE_LINES):
+            with suppress(csv.Error):
+                if re.search("|".join(REQUIRED), line, re.IGNORECASE):
+                    delimiter = csv.Sniffer().sniff(line[:2000], ",;\t|").delimiter
+                    cells = _cells(line, delimiter)
+                    found = set(map(heading, cells))
+                    lacking = [name for name in REQUIRED if name not in found]
+                    if not lacking:
+                        return delimiter, cells
+                    if len(lacking) < len(missing):
+                        missing, closest = lacking, f"line {self._line}: "
+            self._titles.append(line)
+            self._next_row()
+        if closest:
+            raise InputError(f"{closest}the header has no column {', '.join(missing)}")
+        if not "".join(self._titles).strip(_UNSEEN):
+            raise InputError("the file is empty")
+        raise InputError(
+            f"no header in the first {MAX_TITLE_LINES} lines; it must name the columns "
+            f"{', '.join(REQUIRED)} and one for each resource"
+        )
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    [cells] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip(_UNSEEN) for cell in cells]
