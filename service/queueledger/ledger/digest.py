@@ -1,0 +1,88 @@
+"""One hash of everything that is derived from the log.
+
+Two ledgers that have folded the same events have the same digest. So it leaves out what depends
+on how they came in: account ids, offsets, the order of rows and keys, and rollups that are zero.
+"""
+
+from hashlib import sha256
+from typing import cast
+
+import asyncpg
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.errors import QueueledgerError
+from queueledger.ledger.database import Driver
+from queueledger.ledger.tables import ACCOUNT_FIELDS
+
+LONG_SECONDS = 86_400
+"""The limit on a statement that reads a whole table."""
+
+_ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
+# A left join, so that a row whose account is gone still counts.
+_WITH_ACCOUNT = "LEFT JOIN {schema}accounts AS accounts ON accounts.id = account"
+
+_ROWS = {
+    "records": (
+        "partition, cluster, kind, namespace, uid, link, until, queue, phase,"
+        " convert_from(record, 'UTF8')::jsonb",
+        "",
+    ),
+    "holdings": (
+        f"holder, name, start_at, end_at, span, job, resources, labels, {_ACCOUNT}",
+        _WITH_ACCOUNT,
+    ),
+    "rollups": (
+        f"tier, bucket, resource, step, moment, {_ACCOUNT}",
+        f"{_WITH_ACCOUNT} WHERE step <> 0 OR moment <> 0",
+    ),
+    "marks": ("partition, cluster, epoch, first, through, retired", ""),
+    "gaps": ("cluster, kind, start_at, end_at", ""),
+    "quarantine": ("partition, sequence, cause", ""),
+}
+DIGESTED = tuple(_ROWS)
+
+
+async def driver_of(connection: AsyncConnection) -> Driver:
+    return cast(Driver, (await connection.get_raw_connection()).driver_connection)
+
+
+def rows_query(table: str, schema: str = "") -> str:
+    """Selects each row that counts as one `line` of text. `schema` must be quoted already."""
+    columns, rest = _ROWS[table]
+    prefix = schema and f"{schema}."
+    source = f"{prefix}{table} AS {table} {rest.format(schema=prefix)}"
+    return f"SELECT ROW({columns})::text AS line FROM {source}"
+
+
+async def table_digests(connection: AsyncConnection) -> dict[str, str]:
+    """The server sorts and hashes the rows, in 4,096 groups, so none of them comes here."""
+    driver = await driver_of(connection)
+    digests = {}
+    for table in DIGESTED:
+        query = f"""
+            SELECT sha256(coalesce(string_agg(part, '' ORDER BY number), '')) FROM (
+                SELECT get_byte(hash, 0) * 16 + get_byte(hash, 1) / 16 AS number,
+                    sha256(string_agg(hash, '' ORDER BY hash)) AS part
+                FROM (
+                    SELECT sha256(convert_to(line, 'UTF8')) AS hash
+                    FROM ({rows_query(table)}) AS lines OFFSET 0
+                ) AS hashes GROUP BY 1
+            ) AS parts
+        """
+        try:
+            digests[table] = (await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
+        except asyncpg.DataError as error:
+            raise QueueledgerError(
+                f"the table {table} holds a row that queueledger cannot have written "
+                f"({error.args[0]}); `queueledger rebuild` derives it again"
+            ) from error
+    return digests
+
+
+def combined(digests: dict[str, str]) -> str:
+    return sha256("".join(f"{name} {digests[name]}\n" for name in DIGESTED).encode()).hexdigest()
+
+
+async def ledger_digest(connection: AsyncConnection) -> str:
+    """`connection` should be a snapshot, so that the digest is that of one cut."""
+    return combined(await table_digests(connection))
