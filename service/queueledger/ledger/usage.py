@@ -5,9 +5,8 @@ number of holdings. Job, pod and labels read the holdings that overlap the windo
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 from sqlalchemy import (
@@ -15,11 +14,13 @@ from sqlalchemy import (
     BigInteger,
     ColumnElement,
     FromClause,
+    Grouping,
     Numeric,
     Select,
     Text,
     and_,
     any_,
+    case,
     cast,
     func,
     literal,
@@ -32,12 +33,20 @@ from sqlalchemy import (
 from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.types import TypeEngine
 
+from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.steps import Range, Tier, cover, integrate
 from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings, rollups
 
 LABEL_PREFIX = "label:"
+
+MAX_FIGURES = 2_000_000
+"""Groups x resources x periods in one answer."""
+MAX_HOLDINGS = 5_000_000
+"""In a window that is grouped or filtered by job, pod or label."""
+MAX_PODS = 250_000
+"""Holdings in a window that is listed pod by pod."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +59,12 @@ class Question:
     filters: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tenures: Sequence[Tenure] | None = None
     """All that the caller may see; None for everything."""
+    apart: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """Further dimensions of the account to group by, where all but these values count as ""."""
 
 
 Usage = dict[tuple[str, ...], dict[str, list[int]]]
-"""By the values of `by`, then resource: nano-unit-seconds between each pair of boundaries."""
+"""By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
 
 
 async def measure(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
@@ -73,11 +84,51 @@ def dimension(name: str) -> ColumnElement[str]:
     return holdings.c[{"job": "job", "pod": "name"}[name]]
 
 
-def conditions(question: Question) -> list[ColumnElement[bool]]:
-    found = [
-        dimension(name) == any_(literal(list(values), ARRAY(Text)))
-        for name, values in question.filters.items()
+def _keys(question: Question) -> list[ColumnElement[str]]:
+    return [
+        *map(dimension, question.by),
+        *(
+            case((_is_among(name, values), dimension(name)), else_="")
+            for name, values in question.apart.items()
+        ),
     ]
+
+
+def _is_among(name: str, values: Collection[str]) -> ColumnElement[bool]:
+    return dimension(name) == any_(literal(list(values), ARRAY(Text)))
+
+
+def _first(count: int) -> list[ColumnElement[Any]]:
+    """Columns by position, since PostgreSQL cannot tell that two bound parameters are equal."""
+    return [literal_column(str(number + 1)) for number in range(count)]
+
+
+def _check_size(figures: int) -> None:
+    if figures > MAX_FIGURES:
+        raise InputError(
+            f"the answer would have more than {MAX_FIGURES:,} figures; "
+            "group by less, add a filter, or take a longer step"
+        )
+
+
+async def check_holdings(connection: AsyncConnection, question: Question, most: int) -> None:
+    """Refuse before the work is done. Counting stops at the limit."""
+    found = (
+        select(literal(1))
+        .select_from(overlapping(question.boundaries[0], question.boundaries[-1]))
+        .where(*conditions(question))
+        .offset(most)
+        .limit(1)
+    )
+    if await connection.scalar(found):
+        raise InputError(
+            f"that would read more than {most:,} holdings; take a shorter window, "
+            "or filter by tenant, namespace or queue"
+        )
+
+
+def conditions(question: Question) -> list[ColumnElement[bool]]:
+    found = [_is_among(name, values) for name, values in question.filters.items()]
     if question.tenures is not None:
         allowed = rows_of("allowed", Tenure._fields, question.tenures, Text())
         found.append(tuple_(*accounts.c[Tenure._fields]).in_(select(allowed)))
@@ -123,16 +174,20 @@ async def _from_rollups(connection: AsyncConnection, question: Question, horizon
     edges = [part for part in ranges if part.tier is Tier.HOLDINGS]
     buckets = [part for part in ranges if part.tier is not Tier.HOLDINGS]
     steps = union_all(_bucket_steps(buckets, few), *_edge_steps(edges, few)).subquery()
-    keys = [*(dimension(name) for name in question.by), steps.c.resource, steps.c.slot]
+    keys = [*_keys(question), steps.c.resource, steps.c.slot]
     query = (
         select(*keys, cast(func.sum(steps.c.step), Text), cast(func.sum(steps.c.moment), Text))
         .join_from(steps, accounts, accounts.c.id == steps.c.account)
         .where(*conditions(question))
-        .group_by(*keys)
+        .group_by(*_first(len(keys)))
+        .limit(MAX_FIGURES + 1)
     )
     sums: dict[tuple[str, ...], dict[int, tuple[int, int]]] = defaultdict(dict)
-    for *key, slot, step, moment in await connection.execute(query):
+    rows = (await connection.execute(query)).all()
+    _check_size(len(rows))
+    for *key, slot, step, moment in rows:
         sums[tuple(key)][slot] = int(step), int(moment)
+    _check_size(len(sums) * (len(question.boundaries) - 1))
     usage: Usage = defaultdict(dict)
     for names, slots in sums.items():
         if any(amounts := integrate(question.boundaries, slots)):
@@ -191,25 +246,41 @@ def _edge_steps(parts: list[Range], few: Sequence[int] | None) -> list[Select[*t
 
 
 async def _from_holdings(connection: AsyncConnection, question: Question) -> Usage:
-    boundaries = question.boundaries
-    numbered = [(index, *period) for index, period in enumerate(pairwise(boundaries))]
-    periods = rows_of("periods", ("index", "start", "end"), numbered, BigInteger())
-    seconds = func.least(holdings.c.end_at, periods.c.end) - func.greatest(
-        holdings.c.start_at, periods.c.start
+    await check_holdings(connection, question, MAX_PODS if "pod" in question.by else MAX_HOLDINGS)
+    count = len(question.boundaries) - 1
+    cuts = literal(list(question.boundaries), ARRAY(BigInteger))
+    periods = (
+        func.generate_series(
+            func.greatest(func.width_bucket(holdings.c.start_at, cuts), 1),
+            func.least(func.width_bucket(holdings.c.end_at - 1, cuts), count),
+        )
+        .table_valued("number")
+        .render_derived("periods")
+        .lateral()
+    )
+    edges = Grouping(cast(cuts, ARRAY(BigInteger)))
+    seconds = func.least(holdings.c.end_at, edges[periods.c.number + 1]) - func.greatest(
+        holdings.c.start_at, edges[periods.c.number]
     )
     entries, amount = _amounts(holdings.c.resources)
-    keys = [*(dimension(name) for name in question.by), entries.c.key, periods.c.index]
+    keys = [*_keys(question), entries.c.key, periods.c.number]
     query = (
         select(*keys, cast(func.sum(amount * seconds), Text))
         .select_from(
-            overlapping(boundaries[0], boundaries[-1])
-            .join(periods, seconds > 0)
+            overlapping(question.boundaries[0], question.boundaries[-1])
+            .join(periods, true())
             .join(entries, true())
         )
         .where(*conditions(question))
-        .group_by(*(literal_column(str(number)) for number in range(1, len(keys) + 1)))
+        .group_by(*_first(len(keys)))
+        .limit(MAX_FIGURES + 1)
     )
     usage: Usage = defaultdict(dict)
-    for *key, resource, index, amount_seconds in await connection.execute(query):
-        usage[tuple(key)].setdefault(resource, [0] * len(numbered))[index] = int(amount_seconds)
+    figures = 0
+    for *key, resource, number, amount_seconds in await connection.execute(query):
+        group = usage[tuple(key)]
+        if resource not in group:
+            _check_size(figures := figures + count)
+            group[resource] = [0] * count
+        group[resource][number - 1] = int(amount_seconds)
     return dict(usage)

@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 
+from queueledger.billing.pricing import Spend
 from queueledger.cluster.client import Object
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.quantities import Resources, quantity_texts, total
+from queueledger.domain.money import money_text
+from queueledger.domain.quantities import quantity_texts, total
 from queueledger.domain.references import ledger_parent
 from queueledger.domain.units import hours_text
 from queueledger.ledger.standing import PHASES, Standing
@@ -21,7 +24,8 @@ class MonthToDate:
 
     start: Instant
     through: Instant
-    by_queue: Mapping[str, Resources] = field(default_factory=dict)
+    by_queue: Mapping[str, Spend] = field(default_factory=dict)
+    currency: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,24 @@ class Figures:
         counts: Counter[str] = Counter()
         allocated, used = [], []
         for queue in queues:
-            used.append(self.month.by_queue.get(queue, {}))
+            used.append(self.month.by_queue.get(queue) or Spend())
             if standing := self.standings.get(queue):
                 counts += standing.counts
                 allocated.append(standing.allocated)
         status: Object = {phase: counts[phase] for phase in PHASES}
         status["allocated"] = quantity_texts(total(allocated))
-        if usage := total(used):
+        if usage := total(spend.usage for spend in used):
             status["usage"] = {
                 "from": instant_text(self.month.start),
                 "through": instant_text(self.month.through),
                 "hours": {name: hours_text(name, usage[name]) for name in sorted(usage)},
             }
+            unpriced = total(spend.unpriced for spend in used)
+            if unpriced:
+                status["usage"]["unpriced"] = sorted(unpriced)
+            if (currency := self.month.currency) and unpriced != usage:
+                cost = sum((spend.cost for spend in used), Fraction(0))
+                status["usage"] |= {"cost": money_text(cost, currency), "currency": currency}
         return status
 
     def of_namespace(self, tenant: str) -> Object:

@@ -1,15 +1,19 @@
-"""Month-to-date usage for the namespaces' present tenants."""
+"""Month-to-date usage and cost for the namespaces' present tenants."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from queueledger.billing.pricing import Spend, priced
 from queueledger.domain.holdings import Basis, Tenure
 from queueledger.domain.instants import Instant, month_start, zone_named
-from queueledger.domain.quantities import Resources
-from queueledger.ledger.usage import Question, measure
+from queueledger.domain.rating import Prices, PricingError
+from queueledger.ledger.usage import Question
 from queueledger.reconciler.numbers.figures import MonthToDate
+
+logger = logging.getLogger(__name__)
 
 
 async def month_to_date(
@@ -23,7 +27,12 @@ async def month_to_date(
         filters={"basis": [Basis.ALLOCATED], "namespace": list(tenures)},
         tenures=list(tenures.values()),
     )
-    used: dict[str, dict[str, Resources]] = defaultdict(dict)
-    for (namespace, queue), usage in (await measure(connection, question, through)).items():
-        used[namespace][queue] = {resource: amounts[0] for resource, amounts in usage.items()}
-    return {namespace: MonthToDate(start, through, used[namespace]) for namespace in tenures}
+    try:
+        currency, spends = await priced(connection, question, through)
+    except PricingError as error:
+        logger.warning("showing usage without cost: %s", error)
+        currency, spends = await priced(connection, question, through, Prices({}))
+    used: dict[str, dict[str, Spend]] = defaultdict(dict)
+    for (namespace, queue), [spend] in spends.items():
+        used[namespace][queue] = spend
+    return {name: MonthToDate(start, through, used[name], currency) for name in tenures}

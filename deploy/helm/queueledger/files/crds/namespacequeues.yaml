@@ -166,4 +166,5 @@ spec:
                       type: object
                       additionalProperties: {type: string}
                     cost: {type: string, description: A decimal amount of the currency.}
+                    unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                     currency: {type: string}

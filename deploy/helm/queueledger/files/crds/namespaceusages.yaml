@@ -59,6 +59,7 @@ spec:
                       type: object
                       additionalProperties: {type: string}
                     cost: {type: string, description: A decimal amount of the currency.}
+                    unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                     currency: {type: string}
                 queues:
                   description: The same figures for each queue that the namespace uses.
@@ -92,4 +93,5 @@ spec:
                             type: object
                             additionalProperties: {type: string}
                           cost: {type: string, description: A decimal amount of the currency.}
+                          unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                           currency: {type: string}

@@ -1,0 +1,100 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: ratecards.queueledger.io
+spec:
+  group: queueledger.io
+  scope: Cluster
+  names:
+    kind: RateCard
+    listKind: RateCardList
+    plural: ratecards
+    singular: ratecard
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Valid From, type: string, jsonPath: .spec.validFrom}
+        - {name: Currency, type: string, jsonPath: .spec.currency}
+        - {name: Author, type: string, jsonPath: '.metadata.annotations.queueledger\.io/author'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            This cluster's prices from a time on. The latest card that has begun applies. Deleting
+            a card ends it then.
+          type: object
+          required: [spec]
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec:
+              type: object
+              required: [currency, validFrom, rates]
+              x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: a RateCard cannot change; create a new card with a later validFrom
+              properties:
+                currency:
+                  description: An ISO 4217 code, the same on every card.
+                  type: string
+                  maxLength: 3
+                  pattern: '^[A-Z]{3}$'
+                validFrom:
+                  description: When the card begins, in whole seconds. It may be in the past.
+                  type: string
+                  format: date-time
+                  maxLength: 25
+                  pattern: '^[0-9-]{10}T[0-9:]{8}(Z|[+-][0-9]{2}:[0-9]{2})$'
+                rates:
+                  description: The most specific match wins. Usage with no rate is unpriced.
+                  type: array
+                  minItems: 1
+                  maxItems: 2000
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [resource, basis, nodeClass, queue]
+                  items:
+                    type: object
+                    required: [resource, perHour]
+                    x-kubernetes-validations:
+                      - rule: >-
+                          has(self.unit) || !(self.resource in ['memory', 'ephemeral-storage'] ||
+                          self.resource.startsWith('hugepages-'))
+                        message: a resource that is counted in bytes needs a unit, such as 1Gi
+                      - rule: self.basis == 'allocated' || self.nodeClass == ''
+                        message: only allocated usage has a node class
+                    properties:
+                      resource:
+                        description: As pods request it, such as cpu or nvidia.com/mig-1g.10gb.
+                        type: string
+                        minLength: 1
+                        maxLength: 317
+                      perHour:
+                        description: The price of one unit for one hour, as a quoted decimal.
+                        type: string
+                        maxLength: 31
+                        pattern: '^[0-9]{1,15}(\.[0-9]{1,15})?$'
+                      unit:
+                        description: The quantity that costs perHour. By default 1.
+                        x-kubernetes-int-or-string: true
+                        anyOf: [{type: integer}, {type: string}]
+                        minimum: 1
+                        maxLength: 32
+                        pattern: '^([1-9][0-9]{0,11}(\.[0-9]{1,9})?|0\.[0-9]{0,8}[1-9])([KMGTP]i|[mkMGTP])?$'
+                      basis:
+                        description: Reserved and guaranteed usage is billed only where a rate names it.
+                        type: string
+                        enum: [allocated, reserved, guaranteed]
+                        default: allocated
+                      nodeClass:
+                        description: Only on nodes of this class.
+                        type: string
+                        maxLength: 63
+                        default: ""
+                      queue:
+                        description: Only in this very queue, a cluster Queue or <namespace>/<name>.
+                        type: string
+                        maxLength: 317
+                        default: ""

@@ -1,0 +1,157 @@
+"""Usage and cost: totals, the intervals behind them, and waiting times."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Response
+
+from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.questions import Asking, Names, Selection, asking, dimensions
+from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
+from queueledger.billing.intervals import interval_charges
+from queueledger.billing.pricing import Charge, load_prices
+from queueledger.billing.reports import Report, Tally, report
+from queueledger.domain.errors import InputError
+from queueledger.domain.holdings import Basis
+from queueledger.domain.instants import instant_text
+from queueledger.domain.money import minor_text
+from queueledger.domain.periods import Step
+from queueledger.domain.quantities import decimal_text, decimal_texts
+from queueledger.domain.rating import Prices
+from queueledger.ledger import details
+
+router = APIRouter(prefix="/usage", tags=["usage"])
+
+
+class Costed(Selection):
+    basis: Basis = Basis.ALLOCATED
+    cost: bool = True
+    """False leaves all usage unpriced, which works even while the RateCards conflict."""
+
+    async def prices(self, asked: Asking) -> Prices:
+        return await load_prices(asked.ledger) if self.cost else Prices({})
+
+
+class Grouping(Selection):
+    by: Names = ["tenant"]
+    """cluster, tenant, namespace, queue, job, pod, node-class or label:<key>; one or several."""
+    step: Step | None = None
+    """A row for each local hour, day, week or month."""
+
+
+class CostedGrouping(Costed, Grouping):
+    pass
+
+
+@router.get("", response_model=UsagePage)
+async def usage(
+    backend: WithBackend, caller: WithCaller, wanted: Annotated[CostedGrouping, Query()]
+) -> Response:
+    """Usage and cost in a window, within the namespaces that the caller may see."""
+    by = dimensions(wanted.by)
+    async with asking(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
+        lineage = asked.lineage if "queue" in by else None
+        prices = await wanted.prices(asked)
+        found = await report(asked.ledger, asked.question, asked.through, prices, lineage)
+    return await asyncio.to_thread(_usage_page, asked, wanted, found)
+
+
+def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report) -> Response:
+    rows = [
+        {**_group(asked, wanted, period, key), **_figures(tally, found.currency)}
+        for (period, key), tally in found.rows[asked.page]
+    ]
+    return asked.answer(
+        len(found.rows),
+        basis=wanted.basis,
+        by=asked.question.by,
+        currency=found.currency,
+        rows=rows,
+        total=_figures(found.total, found.currency),
+    )
+
+
+@router.get("/intervals", response_model=IntervalPage)
+async def intervals(
+    backend: WithBackend, caller: WithCaller, wanted: Annotated[Costed, Query()]
+) -> Response:
+    """What a total is made of: each holder's resources, from when to when, and at what rate."""
+    async with asking(backend, caller, wanted, wanted.basis) as asked:
+        held = await details.held(asked.ledger, asked.question)
+        prices = await wanted.prices(asked)
+        return await asyncio.to_thread(_interval_page, asked, wanted.basis, held, prices)
+
+
+def _interval_page(
+    asked: Asking, basis: Basis, held: list[details.Held], prices: Prices
+) -> Response:
+    found = interval_charges(held, basis, prices)
+    tenant, origin = map(details.PLACE.index, ("tenant", "origin"))
+    shares = found.rounded(item.key[tenant] for item in found.items)
+    lines = [(i, cost if i.rate else None) for i, cost in zip(found.items, shares, strict=True)]
+    total = Tally()
+    for item, cost in lines:
+        total.add(item.resource, item.amount, item.key[origin], cost)
+    return asked.answer(
+        len(lines),
+        basis=basis,
+        currency=found.currency,
+        rows=[_interval(item, _money(cost, found.currency)) for item, cost in lines[asked.page]],
+        total=_figures(total, found.currency),
+    )
+
+
+@router.get("/waits", response_model=WaitPage)
+async def waits(
+    backend: WithBackend, caller: WithCaller, wanted: Annotated[Grouping, Query()]
+) -> Response:
+    """How long the jobs that began in a window had waited for their first pod to be bound."""
+    by = dimensions(wanted.by)
+    if wanted.subtree and "queue" in by:
+        raise InputError("waiting times have no subtree totals; filter by the subtree's top queue")
+    async with asking(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as asked:
+        found = await details.waits(asked.ledger, asked.question)
+    rows = [
+        {
+            **_group(asked, wanted, row.period, row.key),
+            **dict(zip(row._fields[2:], row[2:], strict=True)),
+        }
+        for row in found[asked.page]
+    ]
+    return asked.answer(len(found), by=by, rows=rows)
+
+
+def _group(asked: Asking, wanted: Grouping, period: int, key: tuple[str, ...]) -> dict[str, str]:
+    names = dict(zip(asked.question.by, key, strict=True))
+    if wanted.step is None:
+        return names
+    start, end = asked.question.boundaries[period : period + 2]
+    return {"from": instant_text(start), "to": instant_text(end), **names}
+
+
+def _money(minor: int | None, currency: str | None) -> str | None:
+    return None if minor is None or currency is None else minor_text(minor, currency)
+
+
+def _figures(tally: Tally, currency: str | None) -> dict[str, Any]:
+    return {
+        "usage": decimal_texts(tally.usage),
+        "cost": _money(tally.cost, currency),
+        "unpriced": decimal_texts(tally.unpriced),
+        "estimated": decimal_texts(tally.estimated),
+        "imported": decimal_texts(tally.imported),
+    }
+
+
+def _interval(item: Charge, cost: str | None) -> dict[str, Any]:
+    rate = item.rate
+    return {
+        "from": instant_text(item.start),
+        "to": instant_text(item.end),
+        **dict(zip(details.PLACE, item.key, strict=True)),
+        "resource": item.resource,
+        "held": decimal_text(item.amount // (item.end - item.start)),
+        "usage": decimal_text(item.amount),
+        "rate": rate and {"card": rate.card, "per_hour": rate.per_hour, "unit": rate.unit},
+        "cost": cost,
+    }

@@ -1,0 +1,129 @@
+"""The shapes of the answers about usage, for the OpenAPI document."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from queueledger.domain.holdings import Basis, Origin
+
+Decimal = Annotated[str, Field(pattern=r"^-?[0-9]+(\.[0-9]+)?$")]
+Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+Amounts = dict[str, Decimal]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid")
+
+
+class Span(Model):
+    start: Time = Field(alias="from")
+    to: Time
+
+
+class Gap(Span):
+    """A time in which changes were lost or seen late."""
+
+    cluster: str
+
+
+class Page(Span):
+    tz: str
+    complete_through: Time | None
+    """The figures stop here. Null until the ledger has heard from the cluster."""
+    gaps: list[Gap]
+    quarantined: int | None
+    """Events that could not be used. Null unless the caller reads cluster-wide."""
+    row_count: int
+    """On all pages together."""
+    next_page: str | None
+
+
+class Figures(Model):
+    usage: Amounts
+    """By resource, in base units (cores, bytes, devices) x seconds."""
+    cost: Decimal | None
+    """Of the usage that has a rate. Null if none has."""
+    unpriced: Amounts
+    """The part of the usage that has no rate."""
+    estimated: Amounts
+    """The part held by holders whose end was lost in a gap."""
+    imported: Amounts
+    """The part that was backfilled."""
+
+
+class Grouped(Model):
+    """Has the dimensions asked for, with `label:<key>` for a label; and its times, given a step."""
+
+    model_config = ConfigDict(extra="allow")
+
+    start: Time | None = Field(None, alias="from")
+    to: Time | None = None
+    cluster: str | None = None
+    tenant: str | None = None
+    namespace: str | None = None
+    queue: str | None = None
+    job: str | None = None
+    pod: str | None = None
+    node_class: str | None = None
+
+
+class UsageRow(Figures, Grouped):
+    model_config = ConfigDict(extra="allow")
+
+
+class UsagePage(Page):
+    basis: Basis
+    by: list[str]
+    currency: str | None
+    rows: list[UsageRow]
+    total: Figures
+    """Of all pages together."""
+
+
+class AppliedRate(Model):
+    card: str
+    per_hour: Decimal
+    unit: str
+    """The Kubernetes quantity that costs `per_hour`."""
+
+
+class IntervalRow(Span):
+    """One resource, held by one holder at one price."""
+
+    cluster: str
+    tenant: str
+    namespace: str
+    queue: str
+    job: str
+    pod: str
+    """The holder: on the other bases, a PodGroup or a NamespaceQueue."""
+    node_class: str
+    origin: Origin
+    resource: str
+    held: Decimal
+    """In base units."""
+    usage: Decimal
+    rate: AppliedRate | None
+    cost: Decimal | None
+
+
+class IntervalPage(Page):
+    basis: Basis
+    currency: str | None
+    rows: list[IntervalRow]
+    total: Figures
+
+
+class WaitRow(Grouped):
+    """Seconds from a PodGroup's creation to the binding of its first pod."""
+
+    jobs: int
+    mean: int
+    median: int
+    p95: int
+    longest: int
+
+
+class WaitPage(Page):
+    by: list[str]
+    rows: list[WaitRow]

@@ -1,0 +1,30 @@
+"""The finest view of a cost: each holder, interval and rate."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from queueledger.billing.pricing import Charge, Charges, Rater
+from queueledger.domain.instants import FOREVER
+from queueledger.domain.rating import Prices
+from queueledger.ledger.details import Held
+
+
+def interval_charges(holdings: Iterable[Held], basis: str, prices: Prices) -> Charges:
+    """Each holding, cut where its cluster's card changes. The keys are the holdings' places."""
+    changes: dict[str, Sequence[int]] = {
+        cluster: sorted({0, *Prices({cluster: cards}).changes(0, FOREVER)})
+        for cluster, cards in prices.cards.items()
+    }
+    rater, items = Rater(prices), []
+    for place, first, last, resources in holdings:
+        cluster, _, _, queue, _, _, node_class, _ = place
+        times = changes.get(cluster, (0,))
+        after = bisect_right(times, first)
+        cuts = pairwise([first, *times[after : bisect_left(times, last)], last])
+        for index, (start, end) in enumerate(cuts, after - 1):
+            card = rater.card(cluster, times[index])
+            for resource, amount in sorted(resources.items()):
+                rate = card.rate(resource, basis, queue, node_class) if card else None
+                items.append(Charge(place, 0, start, end, resource, amount * (end - start), rate))
+    return Charges(rater.currency(), items)

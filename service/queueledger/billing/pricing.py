@@ -1,0 +1,158 @@
+"""Prices applied to usage, exactly. Nothing here is rounded."""
+
+import asyncio
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from math import lcm
+from typing import NamedTuple
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.facts import RateCardFact
+from queueledger.domain.instants import FOREVER, Instant
+from queueledger.domain.money import minor_units, share_out
+from queueledger.domain.quantities import Resources
+from queueledger.domain.rating import Card, Prices, Rate, one_currency, read_card
+from queueledger.ledger.objects import records_of
+from queueledger.ledger.usage import Question, Usage, measure
+
+
+class Charge(NamedTuple):
+    """The usage of one resource at one price."""
+
+    key: tuple[str, ...]
+    """The values of the question's `by`."""
+    period: int
+    """Counts the question's periods, from 0."""
+    start: Instant
+    end: Instant
+    resource: str
+    amount: int
+    """In nano-unit-seconds."""
+    rate: Rate | None
+
+
+@dataclass(frozen=True)
+class Charges:
+    currency: str | None
+    items: list[Charge]
+
+    def rounded(self, payers: Iterable[object]) -> list[int]:
+        """Each item's cost in minor units, such that each payer's add up to its rounded total."""
+        rates = {item.rate for item in self.items if item.rate}
+        denominator = lcm(*(rate.price.denominator for rate in rates))
+        scale = denominator * minor_units(self.currency or "")
+        weights = {rate: int(rate.price * scale) for rate in rates}
+        exact = [item.amount * weights[item.rate] if item.rate else 0 for item in self.items]
+        indexes = defaultdict(list)
+        for index, payer in enumerate(payers):
+            indexes[payer].append(index)
+        costs = [0] * len(exact)
+        for own in indexes.values():
+            for index, share in zip(
+                own, share_out([exact[at] for at in own], denominator), strict=True
+            ):
+                costs[index] = share
+        return costs
+
+
+class Rater:
+    """Finds rates, and remembers the cards that it took them from."""
+
+    def __init__(self, prices: Prices) -> None:
+        self._prices = prices
+        self._cards: dict[tuple[str, Instant], Card | None] = {}
+
+    def card(self, cluster: str, at: Instant) -> Card | None:
+        if (cluster, at) not in self._cards:
+            self._cards[cluster, at] = self._prices.card_at(cluster, at)
+        return self._cards[cluster, at]
+
+    def currency(self) -> str | None:
+        return one_currency(filter(None, self._cards.values()))
+
+
+async def load_prices(connection: AsyncConnection) -> Prices:
+    cards = defaultdict(list)
+    for record in await records_of(connection, RateCardFact.kind):
+        if isinstance(record.fact, RateCardFact):
+            removed = FOREVER if record.removed is None else record.removed
+            card = read_card(record.name, record.fact.spec, record.created, removed)
+            cards[record.cluster].append(card)
+    return Prices(dict(cards))
+
+
+async def charges(
+    connection: AsyncConnection, question: Question, horizon: Instant, prices: Prices
+) -> Charges:
+    """The question's usage, split wherever its price differs. Raises `PricingError`."""
+    if len(question.boundaries) < 2:
+        return Charges(None, [])
+    start, end = question.boundaries[0], question.boundaries[-1]
+    named = [key for card in prices.during(start, end) for key in card.rates]
+    finer = replace(
+        question,
+        boundaries=sorted({*question.boundaries, *prices.changes(start, end)}),
+        by=(*question.by, "cluster", "basis"),
+        apart={"queue": {key[2] for key in named}, "node_class": {key[3] for key in named}},
+    )
+    usage = await measure(connection, finer, horizon)
+    # In a thread, since a large answer must not hold up admission in the same process.
+    return await asyncio.to_thread(_rate, usage, finer.boundaries, question.boundaries, prices)
+
+
+def _rate(
+    usage: Usage, cuts: Sequence[Instant], asked: Sequence[Instant], prices: Prices
+) -> Charges:
+    periods = [bisect_right(asked, at) - 1 for at in cuts]
+    rater, items = Rater(prices), []
+    # Sorted, so that rounding breaks ties in the same way every time.
+    for names in sorted(usage):
+        key, (cluster, basis, queue, node_class) = names[:-4], names[-4:]
+        for resource, amounts in sorted(usage[names].items()):
+            for index, amount in enumerate(amounts):
+                if amount:
+                    start, end = cuts[index], cuts[index + 1]
+                    card = rater.card(cluster, start)
+                    rate = card.rate(resource, basis, queue, node_class) if card else None
+                    items.append(Charge(key, periods[index], start, end, resource, amount, rate))
+    return Charges(rater.currency(), items)
+
+
+@dataclass
+class Spend:
+    usage: Resources = field(default_factory=dict)
+    unpriced: Resources = field(default_factory=dict)
+    """The part of `usage` that has no rate, and so is not in `cost`."""
+    cost: Fraction = Fraction(0)
+
+
+class Priced(NamedTuple):
+    currency: str | None
+    """None if no card applied to any of the usage."""
+    spends: dict[tuple[str, ...], list[Spend]]
+    """By the values of the question's `by`: one for each of its periods."""
+
+
+async def priced(
+    connection: AsyncConnection, question: Question, horizon: Instant, prices: Prices | None = None
+) -> Priced:
+    """Usage and exact cost for any question. Raises `PricingError`.
+
+    It does not stop at the watermark: past it, whatever is running is taken to run on.
+    """
+    found = await charges(connection, question, horizon, prices or await load_prices(connection))
+    spends: dict[tuple[str, ...], list[Spend]] = {}
+    for key, period, _, _, resource, amount, rate in found.items:
+        if key not in spends:
+            spends[key] = [Spend() for _ in question.boundaries[1:]]
+        spend = spends[key][period]
+        spend.usage[resource] = spend.usage.get(resource, 0) + amount
+        if rate:
+            spend.cost += amount * rate.price
+        else:
+            spend.unpriced[resource] = spend.unpriced.get(resource, 0) + amount
+    return Priced(found.currency, spends)

@@ -1,0 +1,112 @@
+"""`queueledger usage`."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from queueledger.cli import usage_tables
+from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.output import Output, print_json
+from queueledger.domain.errors import InputError
+from queueledger.domain.periods import Step
+
+Several = Annotated[list[str] | None, Parameter(negative=())]
+Switch = Annotated[bool, Parameter(negative=())]
+
+_PAGE = 100_000
+
+
+@Parameter(name="*", group="Filters (repeat one for several values)")
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    cluster: Several = None
+    tenant: Several = None
+    namespace: Annotated[Several, Parameter(alias="-n")] = None
+    queue: Several = None
+    """A cluster Queue, or NAMESPACE/NAME."""
+    job: Several = None
+    pod: Several = None
+    node_class: Several = None
+    label: Several = None
+    """As KEY=VALUE."""
+
+
+_NO_FILTERS = Filters()
+
+
+def usage(
+    *,
+    start: Annotated[str | None, Parameter(name="--from")] = None,
+    to: str | None = None,
+    month: str | None = None,
+    tz: str | None = None,
+    by: Several = None,
+    step: Step | None = None,
+    basis: Literal["allocated", "reserved", "guaranteed"] | None = None,
+    subtree: Switch = False,
+    cost: bool = True,
+    intervals: Switch = False,
+    waits: Switch = False,
+    output: Output = "table",
+    filters: Filters = _NO_FILTERS,
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Show usage and cost. By default: this month, by tenant.
+
+    Parameters
+    ----------
+    start
+        A date or time, such as 2026-03-01 or 2026-03-01T09:30Z.
+    to
+        The end, which is not included. Default: now.
+    month
+        Such as 2026-03, instead of --from and --to.
+    tz
+        The IANA zone of months, steps and times without an offset. Default: the service's.
+    by
+        cluster, tenant, namespace, queue, job, pod, node-class or label:KEY; several with commas.
+    step
+        A row for each local hour, day, week or month.
+    basis
+        What counts as held: bound pods (the default), admitted PodGroups, or queues' guarantees.
+    subtree
+        Count the queues below a queue as part of it.
+    cost
+        Apply the RateCards.
+    intervals
+        List each pod's intervals with their rates, instead of totals.
+    waits
+        Show how long jobs waited to start, instead of usage.
+    """
+    if intervals and (waits or by or step):
+        raise InputError("--intervals cannot be combined with --waits, --by or --step")
+    if waits and basis:
+        raise InputError("--waits cannot be combined with --basis")
+    params = {
+        **{name.replace("_", "-"): values for name, values in asdict(filters).items()},
+        **{"from": start, "to": to, "month": month, "tz": tz, "by": by, "step": step},
+        **{"basis": basis, "subtree": subtree, "cost": None if waits else cost, "limit": _PAGE},
+    }
+    path, show = "usage", usage_tables.show_usage
+    if intervals:
+        path, show = "usage/intervals", usage_tables.show_intervals
+    elif waits:
+        path, show = "usage/waits", usage_tables.show_waits
+    document = _all_pages(client, path, params)
+    if output == "json":
+        print_json(document)
+    else:
+        show(document, output == "csv")
+        usage_tables.show_notes(document, cost)
+
+
+def _all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:
+    document = client.get(path, params)
+    while document["next_page"]:
+        page = client.get(path, {**params, "page": document["next_page"]})
+        if (page["row_count"], page.get("total")) != (document["row_count"], document.get("total")):
+            raise InputError("the ledger changed between two pages of the answer; ask again")
+        document["rows"] += page["rows"]
+        document["next_page"] = page["next_page"]
+    return document

@@ -1,0 +1,129 @@
+"""The answers about usage as tables and CSV, in the units that people read."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from queueledger.cli.output import print_csv, print_note, print_table
+from queueledger.domain.quantities import parse_quantity, quantity_text
+from queueledger.domain.units import hours_of, hours_unit
+
+Document = Mapping[str, Any]
+
+_CSV_PLACES = 6
+_PARTS = {
+    "unpriced": "Unpriced, and not in the cost",
+    "estimated": "Estimated, because an end was lost in a gap",
+    "imported": "Imported",
+}
+_WAITS = ("mean", "median", "p95", "longest")
+
+
+def show_usage(document: Document, as_csv: bool) -> None:
+    total, names = document["total"], _names(document)
+    places = _CSV_PLACES if as_csv else 2
+    # A table's notes give these parts in total; a CSV file has to stand alone.
+    parts = ["usage", *(_PARTS if as_csv else ())]
+    columns = [(part, resource) for part in parts for resource in total[part]]
+
+    def figures(row: Document) -> list[object]:
+        hours = [hours_of(name, row[part].get(name, "0"), places) for part, name in columns]
+        if as_csv:
+            return [*hours, row["cost"], document["currency"]]
+        flags = ", ".join(part for part in _PARTS if row[part])
+        return [*hours, row["cost"] or "-", flags]
+
+    titles = [f"{part} {hours_unit(name)}".removeprefix("usage ") for part, name in columns]
+    rows = [[*_cells(document, row, names, as_csv), *figures(row)] for row in document["rows"]]
+    if as_csv:
+        print_csv([*names, *titles, "cost", "currency"], rows)
+    elif rows:
+        if len(rows) > 1:
+            rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
+        flagged = "INCLUDES" if any(total[part] for part in _PARTS) else ""
+        header = [*map(_title, names), *titles, _cost_title(document), flagged]
+        print_table(header, rows, range(len(names), len(header) - 1))
+
+
+def show_intervals(document: Document, as_csv: bool) -> None:
+    names = ["from", "to", "namespace", "queue", "job", "pod", "node_class", "origin", "resource"]
+    if as_csv:
+        names[2:2] = ["cluster", "tenant"]
+    rows = []
+    for row in document["rows"]:
+        rate = row["rate"] or {}
+        rows.append(
+            [
+                *_cells(document, row, names, as_csv),
+                quantity_text(parse_quantity(row["held"])),
+                hours_of(row["resource"], row["usage"], _CSV_PLACES if as_csv else 2),
+                *(rate.get(field) for field in ("card", "per_hour", "unit")),
+                row["cost"] or ("" if as_csv else "unpriced"),
+            ]
+        )
+    header = [*names, "held", "hours", "card", "per_hour", "unit"]
+    if as_csv:
+        print_csv([*header, "cost", "currency"], ([*row, document["currency"]] for row in rows))
+    elif rows:
+        rows.append(["TOTAL", *[""] * (len(header) - 1), document["total"]["cost"] or "-"])
+        right = range(len(names), len(header) + 1)
+        print_table([*map(_title, header), _cost_title(document)], rows, right)
+
+
+def show_waits(document: Document, as_csv: bool) -> None:
+    names = _names(document)
+    rows = [
+        [
+            *_cells(document, row, names, as_csv),
+            row["jobs"],
+            *(row[name] if as_csv else timedelta(seconds=row[name]) for name in _WAITS),
+        ]
+        for row in document["rows"]
+    ]
+    if as_csv:
+        print_csv([*names, "jobs", *(f"{name}_seconds" for name in _WAITS)], rows)
+    elif rows:
+        header = [*names, "jobs", *_WAITS]
+        print_table(list(map(_title, header)), rows, range(len(names), len(header)))
+
+
+def show_notes(document: Document, costed: bool) -> None:
+    through = document["complete_through"]
+    span = f"{_local(document, document['from'])} to {_local(document, document['to'])}"
+    reach = f"complete through {_local(document, through)}" if through else "nothing recorded yet"
+    print_note(
+        f"{'From' if document['rows'] else 'Nothing from'} {span} {document['tz']}; {reach}."
+    )
+    for part, title in _PARTS.items():
+        if (amounts := document.get("total", {}).get(part)) and (costed or part != "unpriced"):
+            hours = (f"{hours_of(name, n)} {hours_unit(name)}" for name, n in amounts.items())
+            print_note(f"{title}: {', '.join(hours)}.")
+    if gaps := document["gaps"]:
+        first, last = (_local(document, gaps[-1][edge]) for edge in ("from", "to"))
+        print_note(f"Gaps in the record: {len(gaps)}, the last from {first} to {last}.")
+    if count := document["quarantined"]:
+        print_note(f"Quarantined events, whose usage may be missing: {count}.")
+
+
+def _names(document: Document) -> list[str]:
+    stepped = any("from" in row for row in document["rows"][:1])
+    return [*(("from", "to") if stepped else ()), *document["by"]]
+
+
+def _cells(document: Document, row: Document, names: Sequence[str], as_csv: bool) -> list[str]:
+    if as_csv:
+        return [row[name] for name in names]
+    return [_local(document, row[n]) if n in ("from", "to") else row[n] or "-" for n in names]
+
+
+def _local(document: Document, time: str) -> str:
+    return f"{datetime.fromisoformat(time).astimezone(ZoneInfo(document['tz'])):%Y-%m-%d %H:%M:%S}"
+
+
+def _title(name: str) -> str:
+    return name.upper().replace("_", "-")
+
+
+def _cost_title(document: Document) -> str:
+    return f"COST ({document['currency']})" if document["currency"] else "COST"

@@ -1,0 +1,26 @@
+"""Reading the records of a kind that has few objects."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import ARRAY, Text, any_, literal, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.records import Record, decode_record
+from queueledger.ledger.tables import records
+
+
+async def records_of(
+    connection: AsyncConnection,
+    kind: str,
+    *,
+    namespaces: Sequence[str] = ("",),
+    names: Sequence[str] | None = None,
+) -> list[Record]:
+    """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
+    query = select(records.c.record).where(
+        records.c.namespace == any_(literal(list(namespaces), ARRAY(Text))), records.c.kind == kind
+    )
+    if names is not None:
+        query = query.where(records.c.link == any_(literal(list(names), ARRAY(Text))))
+    found = map(decode_record, await connection.scalars(query))
+    return sorted(found, key=lambda record: (record.created, record.until, record.key))

@@ -1,0 +1,44 @@
+"""RateCards and Adjustments as events, and a ledger that a running API reads."""
+
+from contextlib import asynccontextmanager
+
+import asyncpg
+
+from queueledger.domain.facts import AdjustmentFact, RateCardFact
+from queueledger.domain.instants import instant_text
+from tests.support.objects import GPU, unique
+from tests.support.service import Service
+from tests.support.story import Ledger, at
+
+
+def rate(resource=GPU, per_hour="1", **fields):
+    return {"resource": resource, "perHour": per_hour, **fields}
+
+
+def card_spec(*rates, valid_from=0, currency="USD"):
+    return {"currency": currency, "validFrom": instant_text(valid_from), "rates": list(rates)}
+
+
+def card(story, name, *rates, time=None, valid_from=0, currency="USD", **fields):
+    spec = card_spec(*rates, valid_from=valid_from, currency=currency)
+    story.see(time or at(0), "", name, RateCardFact(spec), **fields)
+
+
+def adjustment(story, name, tenant, month, amount, reason="goodwill", **fields):
+    spec = {"tenant": tenant, "month": month, "amount": amount, "reason": reason}
+    story.see(at(0), "", name, AdjustmentFact(spec, "pat"), **fields)
+
+
+@asynccontextmanager
+async def served_ledger(postgres, api_server, folder, **settings):
+    """The API alone, so that a test's own events and heartbeats are all there is."""
+    name = unique("served").replace("-", "")
+    connection = await asyncpg.connect(postgres.url)
+    await connection.execute(f"CREATE DATABASE {name}")
+    await connection.close()
+    url = postgres.url_of(name)
+    async with (
+        Ledger.open(url) as ledger,
+        Service(api_server, folder, roles=["api"], database_url=url, **settings) as service,
+    ):
+        yield ledger, service
