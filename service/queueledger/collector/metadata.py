@@ -37,6 +37,7 @@ _KEPT_ANNOTATIONS = frozenset(
         "volcano.sh/topology-decision",
         "volcano.sh/qos-level",
         "queueledger.io/allowed-namespaces",
+        "queueledger.io/mirror-of",
     ]
 )
 

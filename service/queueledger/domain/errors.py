@@ -13,5 +13,9 @@ class ForbiddenError(QueueledgerError):
     """The caller is known but may not do this."""
 
 
+class NotFoundError(QueueledgerError):
+    """There is no such thing, or none that the caller may know of."""
+
+
 class FatalError(QueueledgerError):
     """Retrying cannot help, and going on could give a wrong ledger."""

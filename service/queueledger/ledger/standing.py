@@ -23,6 +23,10 @@ class Standing:
     """Like the scheduler's figure, it leaves out pods that are terminating."""
 
 
+def counted_as(phase: str) -> str:
+    return phase.lower() if phase.lower() in PHASES else "unknown"
+
+
 async def standings(
     connection: AsyncConnection, cluster: str, namespaces: Collection[str] | None = None
 ) -> dict[str, dict[str, Standing]]:
@@ -41,8 +45,7 @@ async def standings(
         .group_by(records.c.namespace, records.c.queue, records.c.phase)
     )
     for namespace, queue, phase, count in await connection.execute(groups):
-        counted_as = phase.lower() if phase.lower() in PHASES else "unknown"
-        found[namespace][queue].counts[counted_as] += count
+        found[namespace][queue].counts[counted_as(phase)] += count
 
     # The sum of every step ever taken is the level now.
     level = func.sum(rollups.c.step)

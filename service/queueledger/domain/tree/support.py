@@ -16,7 +16,7 @@ def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: st
             f"the scheduler's ConfigMap {config_name} was not found; an administrator can name "
             "it in QUEUELEDGER_SCHEDULER_CONFIG"
         )
-    if not any(map(_enables_hierarchy, config_map.get("data", {}).values())):
+    if not any(map(enables_hierarchy, config_map.get("data", {}).values())):
         return (
             f"the scheduler does not enforce parents' limits; in ConfigMap {config_name} an "
             "administrator must replace the plugin proportion with "
@@ -30,7 +30,7 @@ def _is_recent(version: Json) -> bool:
     return "dequeueStrategy" in spec.get("properties", {})
 
 
-def _enables_hierarchy(text: str) -> bool:
+def enables_hierarchy(text: str) -> bool:
     try:
         config: Any = yaml.safe_load(text)
         return any(

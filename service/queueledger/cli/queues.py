@@ -1,0 +1,247 @@
+"""`queueledger queues`, `pending` and `why`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.output import (
+    Output,
+    print_csv,
+    print_json,
+    print_note,
+    print_table,
+    terminal_text,
+)
+from queueledger.domain.errors import InputError
+from queueledger.domain.quantities import parse_quantity, quantity_text
+
+Row = Mapping[str, Any]
+Namespace = Annotated[str | None, Parameter(name=["--namespace", "-n"])]
+
+_AMOUNTS = ("allocated", "guarantee", "deserved", "capability", "headroom")
+_PHASES = ("pending", "inqueue", "running", "completed", "unknown")
+_WAITING_FIELDS = (
+    *("line", "position", "line_length", "namespace", "name", "job", "queue", "phase"),
+    *("priority", "priority_class", "min_member", "created", "waited_seconds"),
+    *("sla_seconds", "sla_breached"),
+)
+
+
+def queues(
+    queue: str | None = None,
+    *,
+    namespace: Namespace = None,
+    resource: Annotated[list[str] | None, Parameter(negative=())] = None,
+    offset: int | None = None,
+    limit: int | None = None,
+    output: Output = "table",
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Show the queue tree: allocation against limits, and the headroom for a new job.
+
+    Parameters
+    ----------
+    queue
+        Show only this queue and those below it.
+    namespace
+        Show only the queues that this namespace has or uses, and their ancestors.
+    resource
+        A resource for the table; repeat it for several. Default: those that any queue limits.
+    offset
+        Skip this many queues.
+    limit
+        Show this many at most. Default and most: 10000.
+    """
+    report = client.get(
+        "/queues", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
+    )
+    rows = report["rows"]
+    if output == "json":
+        print_json(report)
+    elif output == "csv":
+        fields = ("name", "kind", "parent", "state", "in_force", "priority", "weight", "partial")
+        amounts = [(kind, name) for name in _resources(rows, _AMOUNTS) for kind in _AMOUNTS]
+        print_csv(
+            [*fields, "ready", *_PHASES, *(f"{kind}:{name}" for kind, name in amounts)],
+            (
+                [row[field] for field in fields]
+                + [_ready(row).get("reason"), *(row["counts"][phase] for phase in _PHASES)]
+                + [(row[kind] or {}).get(name) for kind, name in amounts]
+                for row in rows
+            ),
+        )
+    else:
+        limited = _resources(rows, _AMOUNTS[1:])
+        _print_tree(report, resource or limited or _resources(rows, _AMOUNTS))
+    _print_page_notes(report)
+
+
+def pending(
+    queue: str | None = None,
+    *,
+    namespace: Namespace = None,
+    offset: int | None = None,
+    limit: int | None = None,
+    output: Output = "table",
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Show who waits, in one line for each cluster Queue. The order is an estimate.
+
+    Parameters
+    ----------
+    queue
+        Show only the PodGroups of this queue and those below it.
+    namespace
+        Show only this namespace's PodGroups.
+    offset
+        Skip this many PodGroups.
+    limit
+        Show this many at most. Default: 1000; most: 10000.
+    """
+    report = client.get(
+        "/pending", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
+    )
+    rows = report["rows"]
+    if output == "json":
+        print_json(report)
+    elif output == "csv":
+        needs = _resources(rows, ["needs"])
+        print_csv(
+            [*_WAITING_FIELDS, *(f"needs:{name}" for name in needs)],
+            ([*map(row.get, _WAITING_FIELDS), *map(row["needs"].get, needs)] for row in rows),
+        )
+    elif rows:
+        header = ["LINE", "POSITION", "PODGROUP", "QUEUE", "PHASE", "PRIORITY", "WAITED", "SLA"]
+        print_table([*header, "NEEDS"], map(_waiting_cells, rows), right=(1, 5, 6))
+        print_note("Positions are an estimate: priority, then age. `why PODGROUP` says more.")
+    elif not report["total"]:
+        print_note("Nothing is waiting.")
+    _print_page_notes(report)
+
+
+def why(
+    podgroup: str,
+    *,
+    namespace: Namespace = None,
+    output: Output = "table",
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Say why a PodGroup waits.
+
+    Parameters
+    ----------
+    podgroup
+        A PodGroup or a Volcano Job, as NAME or NAMESPACE/NAME.
+    namespace
+        Its namespace. Default: any that you may see.
+    """
+    given, _, name = podgroup.rpartition("/")
+    if given and namespace not in (None, given):
+        raise InputError(f"{podgroup} is not in the namespace {namespace}; give only one of them")
+    report = client.get("/why", {"podgroup": name, "namespace": given or namespace})
+    group, causes = report["podgroup"], report["causes"]
+    if output == "json":
+        print_json(report)
+    elif output == "csv":
+        fields = ("reason", "queue", "resource", "message")
+        where = [group["namespace"], group["name"]]
+        print_csv(["namespace", "name", *fields], ([*where, *map(c.get, fields)] for c in causes))
+    else:
+        story = f"{group['namespace']}/{group['name']} is {group['phase']} in {group['queue']}"
+        if group["waited_seconds"] is not None:
+            story += f" and has waited {_duration(group['waited_seconds'])}"
+        if group["sla_breached"]:
+            story += f", past its SLA of {_duration(group['sla_seconds'])}"
+        if group["line"]:
+            story += f". It is about number {group['position']} of {group['line_length']}"
+            story += f" in the line for {group['line']}"
+        print(terminal_text(f"{story}.") + "\n")
+        print_table(["REASON", "DETAIL"], ([c["reason"], c["message"]] for c in causes))
+
+
+def _print_tree(report: Row, resources: list[str]) -> None:
+    rows = report["rows"]
+    header = ["QUEUE", "STATE", "WEIGHT", "RUNNING", "WAITING", "RESOURCE"]
+    header += [*map(str.upper, _AMOUNTS), "LIMITED BY"]
+    lines = [line for row in rows for line in _tree_lines(row, rows[0], resources)]
+    if {row["weight"] for row in rows} <= {None, "1"}:
+        for line in (header, *lines):
+            del line[2]
+    words = ("QUEUE", "STATE", "RESOURCE", "LIMITED BY")
+    print_table(header, lines, [at for at, name in enumerate(header) if name not in words])
+    for row in rows:
+        if (ready := _ready(row)) and ready["status"] != "True":
+            print_note(f"{row['name']}: {ready['reason']}: {ready['message']}")
+    if any(row["partial"] for row in rows):
+        print_note("* Shared with others: the counts and allocation are only yours.")
+    if not report["hierarchical"]:
+        print_note("The scheduler does not enforce parents' limits, so headroom ignores them.")
+
+
+def _tree_lines(row: Row, first: Row, resources: list[str]) -> Iterator[list[object]]:
+    counts = row["counts"]
+    name = "  " * max(row["depth"] - first["depth"], 0) + row["name"] + " *" * row["partial"]
+    state = row["state"] if row["in_force"] else "NotReady"
+    lead = [name, state, row["weight"], counts["running"], counts["pending"] + counts["inqueue"]]
+    shown = [each for each in resources if any(each in (row[kind] or ()) for kind in _AMOUNTS)]
+    for resource in shown:
+        amounts = [_quantity((row[kind] or {}).get(resource)) for kind in _AMOUNTS]
+        amounts[0] = amounts[0] or "0"
+        if row["headroom"] is not None:
+            amounts[-1] = amounts[-1] or "no limit"
+        limiter = row["limited_by"].get(resource)
+        ancestor = "" if limiter == row["name"] else limiter
+        yield [*lead, resource, *(amount or "-" for amount in amounts), ancestor]
+        lead = [""] * len(lead)
+    if not shown:
+        yield lead + [""] * 7
+
+
+def _waiting_cells(row: Row) -> list[object]:
+    sla = "" if row["sla_seconds"] is None else _duration(row["sla_seconds"])
+    return [
+        row["line"] or "-",
+        f"{row['position']}/{row['line_length']}" if row["line"] else "-",
+        f"{row['namespace']}/{row['name']}",
+        row["queue"],
+        row["phase"],
+        row["priority"],
+        _duration(row["waited_seconds"]),
+        f"{sla} BREACHED" if row["sla_breached"] else sla,
+        ", ".join(f"{name}={_quantity(amount)}" for name, amount in row["needs"].items()),
+    ]
+
+
+def _print_page_notes(report: Row) -> None:
+    if report["next_offset"] is not None:
+        print_note(f"There are {report['total']} in all; --offset {report['next_offset']} is next.")
+    if report["complete_through"] is None:
+        print_note("The ledger is still catching up with the cluster.")
+
+
+def _resources(rows: list[Row], kinds: tuple[str, ...] | list[str]) -> list[str]:
+    return sorted({name for row in rows for kind in kinds for name in row[kind] or ()})
+
+
+def _ready(row: Row) -> Row:
+    return next((each for each in row["conditions"] if each["type"] == "Ready"), {})
+
+
+def _quantity(amount: str | None) -> str:
+    try:
+        return "" if amount is None else quantity_text(parse_quantity(amount))
+    except InputError:  # A sum can be beyond what any one quantity may be.
+        return str(amount)
+
+
+def _duration(seconds: float) -> str:
+    """The two largest units, as kubectl shows ages."""
+    parts: list[str] = []
+    left = int(seconds)
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"

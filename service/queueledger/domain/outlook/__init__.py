@@ -1,0 +1,1 @@
+"""The queues as they stand, who waits in them, and why."""

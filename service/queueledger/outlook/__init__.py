@@ -1,0 +1,1 @@
+"""Answers `queues`, `pending` and `why` from the ledger."""

@@ -1,0 +1,106 @@
+"""The ledger's live records, as far as each question needs them."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from sqlalchemy import ARRAY, ColumnElement, Text, any_, literal, select, true
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.facts import (
+    Data,
+    NamespaceFact,
+    NamespaceQueueFact,
+    PodFact,
+    PodGroupFact,
+    QueueFact,
+)
+from queueledger.domain.instants import Instant
+from queueledger.domain.outlook.lines import Group
+from queueledger.domain.records import Record, decode_record
+from queueledger.ledger.tables import IS_LIVE, records
+
+
+class QueueRecord(Data):
+    namespace: str
+    name: str
+    created: Instant
+    fact: QueueFact | NamespaceQueueFact
+
+    @property
+    def ledger_name(self) -> str:
+        return (
+            f"{self.namespace}/{self.name}"
+            if isinstance(self.fact, NamespaceQueueFact)
+            else self.name
+        )
+
+
+class _PodRecord(Data):
+    fact: PodFact
+
+
+# These skip a record's timelines and holdings, which are most of it.
+decode_queue = msgspec.json.Decoder(QueueRecord).decode
+decode_group = msgspec.json.Decoder(Group).decode
+_decode_pod = msgspec.json.Decoder(_PodRecord).decode
+
+
+@dataclass(frozen=True)
+class Live:
+    """Long lists come undecoded, so that the caller can decode them off the event loop."""
+
+    connection: AsyncConnection
+    cluster: str
+
+    async def queues(self) -> list[bytes]:
+        return await self._records(
+            _among(records.c.kind, [QueueFact.kind, NamespaceQueueFact.kind])
+        )
+
+    async def namespaces(self, names: Collection[str]) -> list[Record]:
+        kind = records.c.kind == NamespaceFact.kind
+        return list(
+            map(decode_record, await self._records(kind, _among(records.c.namespace, names)))
+        )
+
+    async def groups(
+        self,
+        *,
+        namespaces: Iterable[str] | None = None,
+        queues: Iterable[str] | None = None,
+        phases: Iterable[str] | None = None,
+    ) -> list[bytes]:
+        return await self._records(
+            records.c.kind == PodGroupFact.kind,
+            _among(records.c.namespace, namespaces),
+            _among(records.c.queue, queues),
+            _among(records.c.phase, phases),
+        )
+
+    async def groups_called(self, name: str, namespaces: Iterable[str] | None) -> list[Group]:
+        """The PodGroups of this name, and those of a Job of this name: `<job>-<uid>`."""
+        link = records.c.link
+        found = await self._records(
+            records.c.kind == PodGroupFact.kind,
+            _among(records.c.namespace, namespaces),
+            (link == name) | ((link > f"{name}-") & (link < f"{name}.")),
+        )
+        return [group for group in map(decode_group, found) if name in (group.name, group.fact.job)]
+
+    async def pods_of(self, group: Group) -> list[PodFact]:
+        found = await self._records(
+            records.c.kind == PodFact.kind,
+            records.c.namespace == group.namespace,
+            records.c.link == group.name,
+        )
+        return [_decode_pod(record).fact for record in found]
+
+    async def _records(self, *conditions: ColumnElement[bool]) -> list[bytes]:
+        query = select(records.c.record).where(IS_LIVE, records.c.cluster == self.cluster)
+        return list(await self.connection.scalars(query.where(*conditions)))
+
+
+def _among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
+    return true() if values is None else column == any_(literal(list(values), ARRAY(Text)))
