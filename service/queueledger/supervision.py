@@ -20,9 +20,22 @@ async def together(*parts: Coroutine[Any, Any, object]) -> None:
     try:
         async with asyncio.TaskGroup() as group:
             for part in parts:
-                group.create_task(part)
+                group.create_task(_never_silent(part))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    finally:
+        for part in parts:
+            part.close()  # Those that were cancelled before they began.
+
+
+async def _never_silent(part: Awaitable[object]) -> None:
+    """A cancellation that leaks from a library would otherwise end a part unnoticed."""
+    try:
+        await part
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("a library cancelled its caller") from error
 
 
 def describe(error: BaseException) -> str:
@@ -54,7 +67,7 @@ class Supervisor:
             started = time.monotonic()
             steady = asyncio.get_running_loop().call_later(_STEADY_SECONDS, self.working, name)
             try:
-                await part()
+                await _never_silent(part())
             except Exception as error:
                 fatal = isinstance(error, FatalError)
                 if fatal and self._exit_on_fatal:

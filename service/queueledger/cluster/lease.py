@@ -33,12 +33,16 @@ class Election:
         self._seen: Object | None = None
         self._seen_at = 0.0
 
-    async def run(self, work: Callable[[], Awaitable[None]]) -> None:
+    async def run(
+        self, work: Callable[[], Awaitable[None]], on_standby: Callable[[], None] = lambda: None
+    ) -> None:
         """Run `work` whenever we lead, and cancel it when we no longer can be sure."""
         while True:
             asked_at = time.monotonic()
             if await self._claim():
                 await self._lead(work, asked_at)
+            elif self._seen is not None:
+                on_standby()
             await asyncio.sleep(self._retry_seconds)
 
     async def _lead(self, work: Callable[[], Awaitable[None]], renewed_at: float) -> None:

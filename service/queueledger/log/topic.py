@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +31,11 @@ async def deadline(doing: str) -> AsyncIterator[None]:
 
 
 async def close_quietly(stop: Callable[[], Awaitable[None]]) -> None:
-    """Closing a client waits for a broker that may be gone."""
-    with suppress(KafkaError, OSError):
-        async with asyncio.timeout(3):
-            await stop()
+    """Closing a client waits for a broker that may be gone.
+
+    It has a task of its own, since a consumer closed soon after its start raises CancelledError.
+    """
+    await asyncio.gather(asyncio.wait_for(stop(), 3), return_exceptions=True)
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class Topic:
         if len(partitions) != self.partitions:
             raise FatalError(
                 f"the topic {self.name} has {len(partitions)} partitions, but "
-                f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change"
+                f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change. "
+                "If the broker made the topic by itself after a deletion, delete it again"
             )
         for key, value in KEEP_FOR_EVER.items():
             if config.get(key) != value:

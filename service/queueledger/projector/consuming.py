@@ -16,7 +16,7 @@ from queueledger.projector.batches import BATCH_EVENTS, project
 from queueledger.supervision import together
 
 _POLL_MS = 1000
-_STALL_SECONDS = 10
+_SILENCE_SECONDS = 15
 
 
 async def run_projector(
@@ -25,7 +25,10 @@ async def run_projector(
     """Project until something fails. Starting again from the database is always safe."""
     await topic.prepare()
     async with topic.consumer(
-        group_id=f"{topic.name}.projector", session_timeout_ms=9000, heartbeat_interval_ms=1500
+        group_id=f"{topic.name}.projector",
+        session_timeout_ms=9000,
+        heartbeat_interval_ms=1500,
+        metadata_max_age_ms=10_000,
     ) as consumer:
         await _Projector(topic, database, consumer).run(on_working)
 
@@ -54,28 +57,36 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
     async def run(self, on_working: Callable[[], None]) -> None:
         self._consumer.subscribe([self._topic.name], listener=self)
         placed = 0
-        polled_at = time.monotonic()
+        heard_at = time.monotonic()
         while True:
             if placed != self._assignments:
                 placed = self._assignments
                 await self._place(placed)
                 on_working()
-                polled_at = time.monotonic()
+                heard_at = time.monotonic()
             try:
-                wait_ms = _POLL_MS if self._read_from else 20
+                wait_ms = _POLL_MS if self._assignments else 20
                 batches = await self._consumer.getmany(timeout_ms=wait_ms, max_records=20_000)
             except (OffsetOutOfRangeError, NoOffsetForPartitionError):
                 batches, placed = {}, -1
-            # While we were paused, the topic may have been replaced by one that is as long.
-            if time.monotonic() - polled_at > _STALL_SECONDS:
+            # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
+            # topic may have been replaced by one that is as long.
+            if time.monotonic() - heard_at > _SILENCE_SECONDS:
                 placed = -1
-            polled_at = time.monotonic()
+            elif batches:
+                heard_at = time.monotonic()
             if placed == self._assignments:
                 await together(*(self._take(*item) for item in batches.items()))
 
     async def _place(self, assignment: int) -> None:
         """Go to where the database has come in each assigned partition."""
         self._read_from, self._expected = {}, {}
+        if (
+            len(self._consumer.partitions_for_topic(self._topic.name) or ())
+            != self._topic.partitions
+        ):
+            # It was deleted, and our own request for it may have made the broker create another.
+            await self._topic.prepare()
         partitions = list(self._consumer.assignment())
         if not partitions:
             return

@@ -83,7 +83,14 @@ class _Service:
         settings = self._settings
         name = f"queueledger-{role}"
         election = Election(self._cluster, settings.namespace, name, seconds=settings.lease_seconds)
-        await election.run(work)
+        # A replica is ready once it knows whether it leads.
+        self.supervisor.problems[name] = "starting"
+
+        async def lead() -> None:
+            self.supervisor.working(name)
+            await work()
+
+        await election.run(lead, partial(self.supervisor.working, name))
 
     async def _database(self, on_working: Callable[[], None]) -> None:
         try:

@@ -1,0 +1,96 @@
+"""What a Pod's fact says, and what it never holds."""
+
+import msgspec
+import pytest
+
+from queueledger.collector.pods import Pod, pod_fact
+from queueledger.domain.instants import instant_text
+
+METADATA = {"name": "p", "uid": "u", "resourceVersion": "1", "creationTimestamp": instant_text(1)}
+
+
+def container(name="main", sidecar=False, **requests):
+    policy = {"restartPolicy": "Always"} if sidecar else {}
+    return {"name": name, "resources": {"requests": requests}, **policy}
+
+
+def ended(name, at, code=0):
+    return {
+        "name": name,
+        "state": {"terminated": {"exitCode": code, "finishedAt": instant_text(at)}},
+    }
+
+
+def waiting(name):
+    return {"name": name, "state": {"waiting": {}}}
+
+
+def fact_of(spec, status=None, metadata=None):
+    body = {"metadata": METADATA | (metadata or {}), "spec": spec, "status": status or {}}
+    return pod_fact(msgspec.convert(body, Pod), "", ["team"], [])
+
+
+@pytest.mark.parametrize(
+    ("spec", "cpu"),
+    [
+        ({"containers": [container(cpu="500m"), container("b", cpu="1")]}, "1.5"),
+        ({"initContainers": [container("init", cpu="4")]}, "4"),
+        ({"initContainers": [container("side", True, cpu="2")]}, "3"),
+        ({"initContainers": [container("side", True, cpu="2"), container("init", cpu="4")]}, "6"),
+        ({"initContainers": [container("init", cpu="4"), container("side", True, cpu="2")]}, "4"),
+        ({"overhead": {"cpu": "250m"}}, "1.25"),
+        ({"resources": {"requests": {"cpu": "8"}}, "overhead": {"cpu": "1"}}, "9"),
+    ],
+)
+def test_the_effective_request_is_the_schedulers(spec, cpu):
+    assert fact_of({"containers": [container(cpu="1")], **spec}).requests == {"cpu": cpu}
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason", "cpu"), [("1", "", "2"), ("4", "Deferred", "4"), ("400", "Infeasible", "2")]
+)
+def test_a_resize_counts_only_once_the_node_has_acted_or_can(asked, reason, cpu):
+    status = {
+        "conditions": [{"type": "PodResizePending", "status": "True", "reason": reason}],
+        "containerStatuses": [{**waiting("main"), "resources": {"requests": {"cpu": "2"}}}],
+    }
+    assert fact_of({"containers": [container(cpu=asked)]}, status).requests == {"cpu": cpu}
+
+
+def test_vgpu_memory_is_held_on_each_vgpu():
+    shares = {"volcano.sh/vgpu-number": "2", "volcano.sh/vgpu-memory": "3k"}
+    requests = fact_of({"containers": [container(**shares)]}).requests
+    assert requests == {"volcano.sh/vgpu-number": "2", "volcano.sh/vgpu-memory": "6000"}
+
+
+@pytest.mark.parametrize(
+    ("init", "main", "finished_at"),
+    [
+        ([ended("init", 10)], [ended("a", 50), ended("b", 90, 1)], 90),
+        ([ended("init", 10, 1)], [waiting("a"), waiting("b")], 10),
+        ([ended("init", 10)], [waiting("a"), waiting("b")], None),
+        ([ended("init", 10)], [ended("a", 50), {"name": "b", "state": {"running": {}}}], None),
+        ([ended("init", 10)], [ended("a", 50), ended("b", 0)], None),
+        ([], [], None),
+    ],
+    ids=["last", "init failed", "no image", "still running", "unknown time", "rejected"],
+)
+def test_a_pod_has_its_own_end_only_when_every_container_is_accounted_for(init, main, finished_at):
+    spec = {"initContainers": [container("init")], "containers": [container("a"), container("b")]}
+    status = {"phase": "Failed", "initContainerStatuses": init, "containerStatuses": main}
+    assert fact_of(spec, status).finished_at == finished_at
+
+
+def test_only_allow_listed_text_is_kept():
+    secret = {"env": [{"name": "KEY", "value": "hunter2"}], "args": ["hunter2"]}
+    metadata = {
+        "labels": {"team": "vision", "key": "hunter2"},
+        "annotations": {
+            "kubectl.kubernetes.io/last-applied-configuration": "hunter2",
+            "volcano.sh/preemptable": "tr\0ue",
+        },
+    }
+    fact = fact_of({"containers": [container() | secret]}, metadata=metadata)
+    assert b"hunter2" not in msgspec.json.encode(fact)
+    assert fact.labels == {"team": "vision"}
+    assert fact.annotations == {"volcano.sh/preemptable": "tr\ufffdue"}

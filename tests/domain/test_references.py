@@ -1,0 +1,28 @@
+import pytest
+
+from queueledger.domain.references import is_shortened_leaf, ledger_queue, mirror_name
+
+LONG = "a-very-long-name." * 5 + "end"
+
+
+@pytest.mark.parametrize(
+    ("reference", "queue"),
+    [
+        ("research", "research"),
+        ("", "default"),
+        ("namespace/train", "vision/train"),
+        ("nq.vision.train.v2", "vision/train.v2"),
+        ("nq.speech.train", "nq.speech.train"),
+        (mirror_name("vision", LONG), f"vision/{LONG}"),
+    ],
+)
+def test_a_reference_gets_the_ledgers_name(reference, queue):
+    assert ledger_queue("vision", reference, ["train", LONG]) == queue
+
+
+def test_a_shortened_name_fits_a_label_and_no_chosen_name_can_equal_it():
+    shortened = mirror_name("vision", LONG)
+    assert len(shortened) == 63
+    assert is_shortened_leaf(shortened)
+    assert not is_shortened_leaf(mirror_name("vision", "x" * 53))
+    assert shortened != mirror_name("vision", f"{LONG}2")
