@@ -15,6 +15,8 @@ app = App(
 
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
 _COMMANDS = [
+    ("demo", "demo:demo", "Try everything on a local cluster, with a generated month of jobs."),
+    ("sandbox", "sandbox:sandbox", "Run a local cluster and stores, without Docker."),
     ("run", "run:run", "Run the service."),
     ("install", "install:install", "Install the CRDs and admission, for use without Helm."),
     ("uninstall", "install:uninstall", "Remove them, leaving running workloads alone."),
@@ -24,6 +26,8 @@ _COMMANDS = [
     ("why", "queues:why", "Say why a PodGroup waits."),
     ("migrate", "run:migrate", "Bring the database's schema up to date."),
     ("usage", "usage:usage", "Show usage and cost."),
+    ("close", "statements:close", "Close a month and write its statements."),
+    ("statement", "statements:statement", "Show a closed month's statements."),
 ]
 for _name, _target, _help in _COMMANDS:
     app.command(f"queueledger.cli.{_target}", name=_name, help=_help)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.mode import Mode, mode_of
 from queueledger.cluster.resources import NAMESPACE_QUEUES
+from queueledger.embedded.errors import ServerError
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.programs import find
@@ -20,7 +20,7 @@ from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.group import Group
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
-from queueledger.sandbox.stand_ins import StandInKubelet, StandInScheduler
+from queueledger.sandbox.stand_ins import StandInKubelet, StandInQueueController, StandInScheduler
 from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
 from queueledger.supervision import together
 
@@ -32,7 +32,7 @@ class Sandbox(Group):
     is set. What they store in `directory` is there at the next start.
 
     `crds` replace the sandbox's Volcano CRDs; with none, Volcano does not run either.
-    `stand_ins` adds Nodes, the stand-in kubelet and, without Volcano, the stand-in scheduler.
+    Without Volcano a stand-in opens new Queues. `stand_ins` starts the others too.
     """
 
     cluster: Cluster
@@ -48,6 +48,7 @@ class Sandbox(Group):
         durable: bool = True,
     ) -> None:
         self.directory = directory = directory.absolute()
+        self.env_file = directory / "env"
         self._crds = list(crds)
         self._with_stand_ins = stand_ins
         self._stand_ins = AsyncExitStack()
@@ -78,24 +79,22 @@ class Sandbox(Group):
             **({"QUEUELEDGER_KAFKA_BOOTSTRAP": self.kafka.bootstrap} if self.kafka else {}),
         }
 
-    async def wait(self) -> None:
-        """Return on SIGINT or SIGTERM. Raise, with the end of its log, if a server exits."""
-        loop = asyncio.get_running_loop()
-        asked = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, asked.set)
-        asking = asyncio.create_task(asked.wait())
+    async def failure(self) -> ServerError:
+        """Wait for any server to exit, and return the error that has the end of its log."""
         exits = [asyncio.create_task(server.exited()) for server in self.servers]
         try:
-            await asyncio.wait([asking, *exits], return_when=asyncio.FIRST_COMPLETED)
-            for task in exits:
-                if task.done() and not asked.is_set():
-                    raise task.result()
+            return await next(asyncio.as_completed(exits))
         finally:
-            for waiting in (asking, *exits):
-                waiting.cancel()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.remove_signal_handler(number)
+            for task in exits:
+                task.cancel()
+
+    async def start_stand_ins(self) -> None:
+        """Add Nodes, the stand-in kubelet and, without Volcano, the stand-in scheduler."""
+        await self._stand_ins.aclose()  # The scheduler has a queue controller of its own.
+        await add_nodes(self.cluster)
+        await self._stand_ins.enter_async_context(StandInKubelet(self.cluster))
+        if not self.volcano:
+            await self._stand_ins.enter_async_context(StandInScheduler(self.cluster))
 
     async def stop(self) -> None:
         await self._stand_ins.aclose()
@@ -108,6 +107,8 @@ class Sandbox(Group):
 
     async def _start(self) -> None:
         self._held.enter_context(await claim_folder(self.directory))
+        # One left by a crash must not pass for the sign that this sandbox is ready.
+        self.env_file.unlink(missing_ok=True)
         stores = (server.start() for server in self._stores)
         await together(self._start_cluster(), self._link_kubectl(), *stores)
 
@@ -120,10 +121,9 @@ class Sandbox(Group):
         if self.volcano:
             await self.volcano.start()
         if self._with_stand_ins:
-            await add_nodes(self.cluster)
-            await self._stand_ins.enter_async_context(StandInKubelet(self.cluster))
-            if not self.volcano:
-                await self._stand_ins.enter_async_context(StandInScheduler(self.cluster))
+            await self.start_stand_ins()
+        elif self._crds and not self.volcano:
+            await self._stand_ins.enter_async_context(StandInQueueController(self.cluster))
 
     async def _link_kubectl(self) -> None:
         """A folder of its own, so that putting it on PATH hides no other program."""

@@ -4,6 +4,7 @@ from queueledger.sandbox.stand_ins.garbage import StandInGarbageCollector
 from queueledger.sandbox.stand_ins.kubelet import EXIT_CODE, RUN_SECONDS, StandInKubelet
 from queueledger.sandbox.stand_ins.planning import GROUP_NAME
 from queueledger.sandbox.stand_ins.queues import StandInQueueController
+from queueledger.sandbox.stand_ins.roles import StandInRoleAggregator
 from queueledger.sandbox.stand_ins.scheduler import StandInScheduler
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "StandInGarbageCollector",
     "StandInKubelet",
     "StandInQueueController",
+    "StandInRoleAggregator",
     "StandInScheduler",
 ]

@@ -34,18 +34,18 @@ class StandInKubelet(StandIn):
         annotations = metadata.get("annotations", {})
         if "deletionTimestamp" in metadata:
             if phase == "Running":
-                await self._report(pod, _ended(pod, int(now), _TERMINATED_BY_SIGTERM))
+                await self._report(pod, ended_status(pod, int(now), _TERMINATED_BY_SIGTERM))
             elif metadata.get("deletionGracePeriodSeconds"):
                 await self._delete(PODS, pod, gracePeriodSeconds=0)
         elif phase == "Pending":
-            await self._report(pod, _running(pod, int(now)))
+            await self._report(pod, running_status(pod, int(now)))
         elif phase == "Running" and RUN_SECONDS in annotations:
             started = instant_of(datetime.fromisoformat(_start_time(pod)))
             end = started + int(annotations[RUN_SECONDS])
             if end > now:
                 self._later(end - now, self._advance, key)
             else:
-                await self._report(pod, _ended(pod, end, int(annotations.get(EXIT_CODE, 0))))
+                await self._report(pod, ended_status(pod, end, int(annotations.get(EXIT_CODE, 0))))
 
     async def _report(self, pod: Object, status: Object) -> None:
         body = {**pod, "status": pod["status"] | status}
@@ -56,7 +56,7 @@ def _start_time(pod: Object) -> str:
     return str(pod["status"].get("startTime") or pod["metadata"]["creationTimestamp"])
 
 
-def _running(pod: Object, now: Instant) -> Object:
+def running_status(pod: Object, now: Instant) -> Object:
     at = instant_text(now)
     conditions = {
         kind: {"type": kind, "status": "True", "lastTransitionTime": at}
@@ -74,7 +74,7 @@ def _running(pod: Object, now: Instant) -> Object:
     }
 
 
-def _ended(pod: Object, end: Instant, exit_code: int) -> Object:
+def ended_status(pod: Object, end: Instant, exit_code: int) -> Object:
     at = instant_text(end)
     terminated = {
         "startedAt": _start_time(pod),

@@ -1,0 +1,1 @@
+"""queueledger on a sandbox: installed and ready to run, or running on a generated month."""

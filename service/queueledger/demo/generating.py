@@ -1,0 +1,100 @@
+"""Playing the scenario on a cluster. Everything goes through the API server."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
+from queueledger.demo import objects, scenario
+from queueledger.demo.preparing import until
+from queueledger.demo.scenario import Job, Tenant
+from queueledger.domain.instants import Instant
+from queueledger.sandbox.contents import ensure
+from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
+from queueledger.supervision import describe, together
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_WORKERS = 8
+_ARRIVAL_SECONDS = 6
+_KEPT_ARRIVALS = 30
+_ARRIVALS = "eval-"
+
+
+async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -> None:
+    """Namespaces, Nodes, prices and queues; returns when every queue takes work."""
+
+    async def settle(tenant: Tenant) -> None:
+        for creation in objects.tenants_own(tenant):
+            await cluster.create(*creation)
+
+    async def ready() -> bool:
+        return all(map(_is_ready, await cluster.list(NAMESPACE_QUEUES)))
+
+    await _each(objects.administrators(tenants, now), lambda creation: ensure(cluster, *creation))
+    await _each(tenants, settle)
+    await until(ready, "the NamespaceQueues to be Ready", pause=0.2 + len(tenants) / 200)
+
+
+async def play(cluster: Cluster, tenants: list[Tenant], jobs: Iterable[Job]) -> None:
+    """Create the jobs with their past times, and clear away those that have ended."""
+
+    async def clear(tenant: Tenant) -> None:
+        for resource in (PODS, POD_GROUPS):
+            selector = {"labelSelector": objects.ENDED_LABEL}
+            await cluster.request("DELETE", resource.path(tenant.name), params=selector)
+
+    await _each(jobs, lambda job: submit(cluster, job))
+    await _each(tenants, clear)
+
+
+async def submit(cluster: Cluster, job: Job) -> None:
+    for resource, body in objects.workload(job):
+        made = await cluster.create(resource, body)
+        if resource is PODS and job.start:
+            made["status"] |= running_status(made, job.start)
+            if job.end:
+                made["status"] |= ended_status(made, job.end, int(job.failed))
+            name, status = made["metadata"]["name"], {"status": made["status"]}
+            await cluster.patch(PODS, name, status, namespace=job.tenant.name, subresource="status")
+
+
+async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
+    """Submit a short job every few seconds, and remove old ones, an earlier run's included."""
+    recent = deque(
+        (group["metadata"]["namespace"], group["metadata"]["name"])
+        for group in await cluster.list(POD_GROUPS, labelSelector="project")
+        if group["metadata"]["name"].startswith(_ARRIVALS)
+    )
+    for job in scenario.arrivals(tenants, int(time.time())):
+        recent.append((job.tenant.name, job.name))
+        try:
+            while len(recent) > _KEPT_ARRIVALS:
+                namespace, name = recent.popleft()
+                await cluster.delete(PODS, f"{name}-0", namespace)
+                await cluster.delete(POD_GROUPS, name, namespace)
+            await submit(cluster, job)
+        except CLUSTER_ERRORS as error:  # Whoever tries the demo may close or delete anything.
+            logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
+        await asyncio.sleep(max(_ARRIVAL_SECONDS, 20 / len(tenants)))
+
+
+def _is_ready(queue: Object) -> bool:
+    conditions = queue.get("status", {}).get("conditions", [])
+    return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+
+async def _each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
+    left = iter(items)
+
+    async def work() -> None:
+        for item in left:
+            await action(item)
+
+    await together(*(work() for _ in range(_WORKERS)))

@@ -1,0 +1,43 @@
+"""What to try next."""
+
+import shlex
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+import yaml
+
+from queueledger.demo import objects
+from queueledger.demo.scenario import A100, DEV, Job, Tenant
+from queueledger.domain.instants import Instant, moment_of, month_start
+
+_EXAMPLE = "job.yaml"
+
+
+def write_example(directory: Path, tenant: Tenant) -> None:
+    job = Job(tenant, "my-job", DEV, A100, pods=1, gpus=1, seconds=60)
+    documents = (
+        {"apiVersion": resource.api_version, "kind": resource.kind, **body}
+        for resource, body in objects.workload(job)
+    )
+    (directory / _EXAMPLE).write_text(yaml.safe_dump_all(documents, sort_keys=False))
+
+
+def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
+    name = tenant.name
+    last_month = f"{moment_of(month_start(now, ZoneInfo('UTC'), -1)):%Y-%m}"
+    example = shlex.quote(str(env_file.with_name(_EXAMPLE)))
+    token = f"$(kubectl -n {name} create token {objects.MEMBER})"
+    steps = [
+        ("queueledger queues", "the tree, with headroom"),
+        ("queueledger pending", "who waits"),
+        (f"queueledger why {name}/ablation", "and why"),
+        (f"queueledger usage --month {last_month} --by tenant,node-class", ""),
+        (f"queueledger usage --month {last_month} --tenant {name} --by queue --step week", ""),
+        (f"kubectl -n {name} get namespacequeues,namespaceusages", ""),
+        (f"kubectl apply -f {example}", "a job of your own"),
+        (f'queueledger queues --token "{token}"', "as a tenant"),
+    ]
+    width = max(len(command) for command, note in steps if note)
+    lines = [f"{command:{width}}  # {note}" if note else command for command, note in steps]
+    lines.insert(0, f". {shlex.quote(str(env_file))}")
+    return "Try these in another shell:\n\n" + "".join(f"  {line}\n" for line in lines)

@@ -1,0 +1,129 @@
+"""The scenario as Kubernetes objects."""
+
+from collections.abc import Iterator
+
+from queueledger.cluster.client import Object
+from queueledger.cluster.resources import (
+    NAMESPACE_QUEUES,
+    NAMESPACES,
+    NODES,
+    POD_GROUPS,
+    PODS,
+    QUEUES,
+    RATE_CARDS,
+    Resource,
+)
+from queueledger.demo.scenario import A100, DAYS, H100, TEAM, URGENT, Job, Share, Tenant
+from queueledger.domain.instants import DAY, Instant, instant_text
+from queueledger.domain.references import (
+    CLUSTER_PREFIX,
+    DEFAULT_QUEUE,
+    NAMESPACE_PREFIX,
+    TENANT_LABEL,
+    mirror_name,
+)
+from queueledger.domain.tree.model import ALLOWED_NAMESPACES, ROOT
+from queueledger.outlook.scheduling import PRIORITY_CLASSES
+from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.stand_ins import GROUP_NAME, RUN_SECONDS
+
+GPU = "nvidia.com/gpu"
+MEMBER = "member"
+"""In each featured tenant's namespace, a service account with the `edit` role."""
+ENDED_LABEL = "demo.queueledger.io/ended"
+
+_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
+_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
+
+Creation = tuple[Resource, Object]
+
+
+def administrators(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
+    """What only an administrator may create. None depends on another."""
+    for department in sorted({tenant.department for tenant in tenants}):
+        members = [tenant for tenant in tenants if tenant.department == department]
+        shares = [tenant.queues[TEAM] for tenant in members]
+        most = sum(share.capability for share in shares) + 8
+        share = Share(most, sum(s.deserved for s in shares), sum(s.guarantee for s in shares))
+        allowed = {ALLOWED_NAMESPACES: ",".join(tenant.name for tenant in members)}
+        spec = {"parent": ROOT, "weight": 1, **_limits(share)}
+        yield QUEUES, {"metadata": {"name": department, "annotations": allowed}, "spec": spec}
+    for tenant in tenants:
+        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department}
+        yield NAMESPACES, {"metadata": {"name": tenant.name, "labels": labels}}
+        for model in (A100, H100):
+            yield NODES, gpu_node(tenant.node(model), f"NVIDIA-{model}")
+    yield PRIORITY_CLASSES, {"metadata": {"name": URGENT}, "value": 1000}
+    rates = [
+        {"resource": "cpu", "perHour": "0.03"},
+        {"resource": "memory", "unit": "1Gi", "perHour": "0.004"},
+        {"resource": GPU, "perHour": "2.00"},
+        {"resource": GPU, "nodeClass": f"NVIDIA-{H100}", "perHour": "4.10"},
+        {"resource": GPU, "basis": "guaranteed", "perHour": "0.25"},
+    ]
+    since = instant_text(now - now % DAY - (DAYS + 1) * DAY)
+    spec = {"currency": "USD", "validFrom": since, "rates": rates}
+    yield RATE_CARDS, {"metadata": {"name": "standard"}, "spec": spec}
+
+
+def tenants_own(tenant: Tenant) -> Iterator[Creation]:
+    """In this order: a parent comes before its children."""
+    for name, share in tenant.queues.items():
+        parent = CLUSTER_PREFIX + tenant.department if name == TEAM else TEAM
+        metadata = {"namespace": tenant.name, "name": name}
+        yield NAMESPACE_QUEUES, {"metadata": metadata, "spec": {"parent": parent, **_limits(share)}}
+    if tenant.featured:
+        metadata = {"namespace": tenant.name, "name": MEMBER}
+        yield _ACCOUNTS, {"metadata": metadata}
+        role = {"apiGroup": _BINDINGS.group, "kind": "ClusterRole", "name": "edit"}
+        subjects = [{"kind": _ACCOUNTS.kind, **metadata}]
+        yield _BINDINGS, {"metadata": metadata, "roleRef": role, "subjects": subjects}
+
+
+def workload(job: Job) -> Iterator[Creation]:
+    """A PodGroup and its pods. Those of a job that has started are already on their Node."""
+    labels = {"project": job.project, **({ENDED_LABEL: "true"} if job.end else {})}
+    metadata = {"namespace": job.tenant.name, "labels": labels}
+    queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
+    spec: Object = {"minMember": job.pods, "queue": queue}
+    if job.end is None:
+        spec["minResources"] = _requests(job, job.pods)
+    elif job.queue:
+        # What admission would make of it; asking for each of so many would only be slower.
+        spec["queue"] = mirror_name(job.tenant.name, job.queue)
+    if job.priority_class:
+        spec["priorityClassName"] = job.priority_class
+    sla = {"annotations": {"volcano.sh/sla-waiting-time": job.sla}} if job.sla else {}
+    status = {"status": {"phase": "Completed" if job.end else "Running"}} if job.start else {}
+    yield POD_GROUPS, {"metadata": {"name": job.name, **metadata, **sla}, "spec": spec, **status}
+
+    annotations = {GROUP_NAME: job.name, **({RUN_SECONDS: str(job.seconds)} if job.seconds else {})}
+    place: Object = {"nodeSelector": {"nvidia.com/gpu.product": f"NVIDIA-{job.model}"}}
+    if job.start:
+        place = {"nodeName": job.tenant.node(job.model)}
+    for index in range(job.pods):
+        container = {"name": "main", "image": "none", "resources": {"limits": _requests(job, 1)}}
+        pod = {
+            "metadata": {"name": f"{job.name}-{index}", **metadata, "annotations": annotations},
+            "spec": {
+                "schedulerName": "volcano",
+                "restartPolicy": "Never",
+                "containers": [container],
+                **place,
+            },
+        }
+        yield PODS, pod
+
+
+def _requests(job: Job, pods: int) -> dict[str, str]:
+    units = pods * (job.gpus or 4)
+    gpus = {GPU: str(units)} if job.gpus else {}
+    return {"cpu": str(8 * units), "memory": f"{64 * units}Gi", **gpus}
+
+
+def _limits(share: Share) -> Object:
+    return {
+        "capability": {GPU: str(share.capability)},
+        "deserved": {GPU: str(share.deserved)},
+        "guarantee": {"resource": {GPU: str(share.guarantee)}},
+    }

@@ -1,0 +1,104 @@
+"""The demo from start to end."""
+
+import json
+import time
+from collections.abc import Awaitable
+from pathlib import Path
+
+from queueledger.demo import generating, scenario
+from queueledger.demo.guide import guide, write_example
+from queueledger.demo.preparing import env_file, installed, until
+from queueledger.demo.scenario import Tenant
+from queueledger.demo.service import DemoService
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import DAY, instant_text, moment_of
+from queueledger.sandbox.sandbox import Sandbox
+from queueledger.supervision import together
+
+_MARK = "demo.json"
+_TABLE_DAYS = 30
+
+
+class _Finished(Exception):
+    """Ends the watch on the servers along with the work."""
+
+
+async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> None:
+    """With `stay`, run until cancelled."""
+    mark = {"tenants": size, "kafka": kafka}
+    resuming = _holds_demo(directory, mark)
+    tenants = scenario.tenants_of(size)
+    box = Sandbox(directory, kafka=kafka, durable=False)
+    _say(f"Starting etcd, kube-apiserver{', Kafka' * kafka} and PostgreSQL in {box.directory}")
+    async with box, installed(box) as variables:
+        variables["QUEUELEDGER_REFRESH_SECONDS"] = "30"
+        _say("Starting queueledger")
+        async with DemoService(box.directory, variables) as service:
+
+            async def work() -> None:
+                if not resuming:
+                    await _generate(box, tenants)
+                    (directory / _MARK).write_text(json.dumps(mark))
+                await box.start_stand_ins()
+                await _show_usage(service)
+                if not stay:
+                    raise _Finished
+                write_example(box.directory, tenants[0])
+                with env_file(box.env_file, variables) as path:
+                    print(f"\n{guide(path, tenants[0], int(time.time()))}")
+                    print("Jobs keep arriving. Ctrl-C stops everything.", flush=True)
+                    await generating.keep_arriving(box.cluster, tenants)
+
+            try:
+                await together(work(), _raise(box.failure()), _raise(service.exited()))
+            except _Finished:
+                return
+
+
+def _holds_demo(directory: Path, mark: dict[str, object]) -> bool:
+    """Whether there is a demo to carry on. Generating twice would double its history."""
+    if not directory.is_dir() or not any(directory.iterdir()):
+        return False
+    try:
+        made = json.loads((directory / _MARK).read_bytes())
+        flags = f"--tenants {made['tenants']}{' --kafka' * made['kafka']}"
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(
+            f"{directory} is not empty and holds no finished demo; choose an empty folder"
+        ) from None
+    if made != mark:
+        raise InputError(f"{directory} holds a demo of `{flags}`; give that, or an empty folder")
+    return True
+
+
+async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
+    now = int(time.time())
+    _say(f"Creating the queues of {len(tenants)} tenant{'s' * (len(tenants) > 1)}")
+    await generating.create_queues(box.cluster, tenants, now)
+    jobs = list(scenario.history(tenants, now))
+    _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
+    await generating.play(box.cluster, tenants, jobs)
+    for job in scenario.waiting(tenants):
+        await generating.submit(box.cluster, job)
+
+
+async def _show_usage(service: DemoService) -> None:
+    now = int(time.time())
+
+    async def complete() -> bool:
+        status = await service.get("/api/v1/status") or {}
+        return (status.get("complete_through") or "") > instant_text(now)
+
+    _say("Waiting for the ledger")
+    await until(complete, f"the ledger to catch up; see {service.log}", pause=0.3)
+    since = f"--from={moment_of(now - _TABLE_DAYS * DAY):%Y-%m-%d}"
+    print(f"\n$ queueledger usage {since}")
+    await service.command("usage", since)
+
+
+async def _raise(failure: Awaitable[Exception]) -> None:
+    raise await failure
+
+
+def _say(step: str) -> None:
+    print(f"{step} ...", flush=True)

@@ -1,0 +1,157 @@
+"""The demo's tenants and their jobs. The same seed and time give the same ones."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+from queueledger.domain.instants import DAY, HOUR, Instant, moment_of
+
+DAYS = 35
+MAX_TENANTS = 500
+SEED = 2026
+
+A100, H100 = "A100", "H100"
+TEAM, TRAIN, DEV = "team", "train", "dev"
+URGENT = "urgent"
+
+# These get a tree of queues and a busy month. Any further tenant gets one queue and a few jobs.
+_FEATURED = ("vision", "speech", "search", "robotics", "genomics", "forecasting")
+_DEPARTMENTS = ("research", "product")
+_PROJECTS = ("atlas", "borealis", "cirrus")
+_QUIET_JOBS = 600
+
+
+@dataclass(frozen=True)
+class Share:
+    """A queue's limits, in GPUs."""
+
+    capability: int
+    deserved: int
+    guarantee: int
+
+
+@dataclass(frozen=True)
+class Tenant:
+    name: str
+    number: int
+
+    @property
+    def featured(self) -> bool:
+        return self.name in _FEATURED
+
+    @property
+    def department(self) -> str:
+        return _DEPARTMENTS[self.number % len(_DEPARTMENTS)]
+
+    @property
+    def queues(self) -> dict[str, Share]:
+        """The first is under its department's Queue, and the parent of the others."""
+        if self.featured:
+            return {TEAM: Share(15, 10, 5), TRAIN: Share(12, 8, 4), DEV: Share(4, 2, 1)}
+        return {TEAM: Share(8, 4, 1)}
+
+    def node(self, model: str) -> str:
+        """Each tenant's history has a Node of each model to itself, so none is ever overfull."""
+        return f"{model.lower()}-{self.number + 1}"
+
+
+@dataclass(frozen=True)
+class Job:
+    tenant: Tenant
+    name: str
+    queue: str
+    model: str
+    pods: int
+    gpus: int
+    """Of each pod."""
+    project: str = _PROJECTS[0]
+    start: Instant | None = None
+    """None for a job that has yet to be scheduled."""
+    end: Instant | None = None
+    failed: bool = False
+    seconds: int | None = None
+    """How long it will run, once scheduled."""
+    sla: str = ""
+    priority_class: str = ""
+
+
+@dataclass(frozen=True)
+class _Lane:
+    """Jobs of one sort, one after the other. Its last shape is what is running now."""
+
+    stem: str
+    queue: str
+    model: str
+    shapes: tuple[tuple[int, int], ...]
+    hours: tuple[float, float]
+    idle_hours: float
+
+
+_LANES = (
+    _Lane("pretrain", TRAIN, H100, ((1, 4), (2, 2), (2, 4)), (8, 44), 5),
+    _Lane("finetune", TRAIN, A100, ((1, 1), (1, 2), (1, 4)), (2, 14), 4),
+    _Lane("notebook", DEV, A100, ((1, 1),), (3, 9), 12),
+    _Lane("prepare-data", "", A100, ((1, 0),), (1, 5), 20),
+)
+
+
+def tenants_of(size: int) -> list[Tenant]:
+    names = [*_FEATURED, *(f"team-{number:03}" for number in range(len(_FEATURED) + 1, size + 1))]
+    return [Tenant(name, number) for number, name in enumerate(names[:size])]
+
+
+def history(tenants: list[Tenant], now: Instant) -> Iterator[Job]:
+    """Jobs that have ended, and those still running. They stay within their queues' limits."""
+    quiet = sum(not tenant.featured for tenant in tenants)
+    # However many quiet tenants there are, they share about the same number of jobs.
+    hours = DAYS * 24 / max(min(_QUIET_JOBS / max(quiet, 1), 40), 2)
+    for tenant in tenants:
+        chance = random.Random(f"{SEED} {tenant.name}")
+        shapes = tuple((1, chance.choice((1, 1, 2, 4, 6))) for _ in range(2))
+        own = _Lane("job", TEAM, chance.choice((A100, H100)), shapes, (hours / 3, hours), hours / 3)
+        for lane in _LANES if tenant.featured else (own,):
+            yield from _jobs_in(lane, tenant, chance, now)
+
+
+def _jobs_in(lane: _Lane, tenant: Tenant, chance: random.Random, now: Instant) -> Iterator[Job]:
+    """From the present backwards."""
+    calm = 1 + tenant.number * 0.8 if tenant.featured else 1
+    first = now - DAYS * DAY
+    jobs: list[Job] = []
+    end = now
+    while end > first:
+        start = max(end - int(chance.uniform(*lane.hours) * HOUR), first)
+        pods, gpus = chance.choice(lane.shapes) if jobs else lane.shapes[-1]
+        job = Job(tenant, "", lane.queue, lane.model, pods, gpus, chance.choice(_PROJECTS), start)
+        jobs.append(replace(job, end=end, failed=chance.random() < 0.06) if jobs else job)
+        weekend = moment_of(start).weekday() >= 5
+        end = start - int(chance.expovariate(1 / lane.idle_hours) * calm * (1 + 2 * weekend) * HOUR)
+    for number, job in enumerate(reversed(jobs), 1):
+        yield replace(job, name=f"{lane.stem}-{number}")
+
+
+def waiting(tenants: list[Tenant]) -> Iterator[Job]:
+    """Jobs that cannot start while those of `history` run, each for its own reason."""
+    for tenant in tenants:
+        if not tenant.featured:
+            if tenant.number % 4 == 0:
+                yield Job(tenant, "scale-up", TEAM, H100, 1, 8, seconds=HOUR)
+            continue
+        yield Job(tenant, "big-model", TRAIN, H100, 2, 4, seconds=HOUR, sla="15s")
+        if tenant.number % 3 == 0:
+            yield Job(tenant, "ablation", DEV, A100, 3, 1, seconds=HOUR, sla="4h")
+        elif tenant.number % 3 == 1:
+            yield Job(tenant, "giant-run", TRAIN, H100, 4, 8, seconds=HOUR)
+        else:
+            yield Job(tenant, "hotfix", TRAIN, A100, 1, 2, seconds=HOUR, priority_class=URGENT)
+
+
+def arrivals(tenants: list[Tenant], now: Instant) -> Iterator[Job]:
+    """Short jobs, without end, that fit beside the running ones."""
+    chance = random.Random(SEED)
+    for number in count(1):
+        tenant = chance.choice(tenants)
+        queue, project = DEV if tenant.featured else TEAM, chance.choice(_PROJECTS)
+        name, seconds = f"eval-{now % 100_000}-{number}", chance.randint(10, 40)
+        yield Job(tenant, name, queue, A100, 1, 1, project, seconds=seconds)
