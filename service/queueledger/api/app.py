@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from queueledger.api import imports, queues, status, usage
+from queueledger.api import imports, queues, statements, status, usage
 from queueledger.api.access import UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
@@ -25,6 +25,7 @@ _ROUTERS: list[APIRouter] = [
     queues.router,
     status.router,
     usage.router,
+    statements.router,
     imports.router,
 ]
 

@@ -4,7 +4,7 @@ Quantities are decimal strings in base units and times are instants. A field at 
 left out of the JSON, so adding a field with a default keeps old events readable.
 """
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
@@ -149,6 +149,68 @@ class ImportFact(_Fact):
     author: str = ""
 
 
+class Line(Data):
+    """One line of a statement. Usage is in base units x seconds."""
+
+    type: Literal["usage", "correction", "adjustment"]
+    month: str
+    """The month that it is for; that of a correction or an adjustment may be an earlier one."""
+    start: Time
+    end: Time
+    amount: str
+    cluster: str = ""
+    namespace: str = ""
+    queue: str = ""
+    node_class: str = ""
+    basis: str = ""
+    resource: str = ""
+    usage: str = ""
+    estimated: str = ""
+    imported: str = ""
+    card: str = ""
+    per_hour: str = ""
+    unit: str = ""
+    adjustment: str = ""
+    author: str = ""
+    reason: str = ""
+
+
+class StatementFact(_Fact):
+    """A tenant's statement or, on the log, a part of one. It counts only if its close won."""
+
+    tenant: Short
+    lines: list[Line]
+    tenures: list[tuple[str, str]] = []
+    """The cluster and UID of each namespace whose usage it tells of."""
+    part: int = 0
+
+
+class CutPoint(Data):
+    """How much of one partition a close had read."""
+
+    partition: int
+    sequence: int
+    next_offset: int
+    head: str
+
+
+class CloseFact(_Fact):
+    """It follows its statements on the log. Of the closes with one number, the first wins."""
+
+    number: int
+    id: Short
+    month: Short
+    zone: Name
+    start: Time
+    end: Time
+    currency: Short
+    cut: list[CutPoint]
+    gaps: list[tuple[str, Time, Time]] = []
+    quarantined: int = 0
+    closed: Time = 0
+    author: str = ""
+
+
 Fact = (
     PodFact
     | PodGroupFact
@@ -160,4 +222,6 @@ Fact = (
     | BudgetFact
     | AdjustmentFact
     | ImportFact
+    | StatementFact
+    | CloseFact
 )

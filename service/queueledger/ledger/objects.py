@@ -15,6 +15,7 @@ async def records_of(
     *,
     namespaces: Sequence[str] = ("",),
     names: Sequence[str] | None = None,
+    prefix: str = "",
 ) -> list[Record]:
     """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
     query = select(records.c.record).where(
@@ -22,5 +23,7 @@ async def records_of(
     )
     if names is not None:
         query = query.where(records.c.link == any_(literal(list(names), ARRAY(Text))))
+    if prefix:
+        query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
     found = map(decode_record, await connection.scalars(query))
     return sorted(found, key=lambda record: (record.created, record.until, record.key))

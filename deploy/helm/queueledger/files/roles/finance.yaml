@@ -1,0 +1,16 @@
+# For whoever sets prices and closes months. Bind it with a ClusterRoleBinding.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: queueledger-finance
+rules:
+  - apiGroups: [queueledger.io]
+    resources: [namespaceusages]
+    verbs: [get, list, watch]
+  - apiGroups: [queueledger.io]
+    resources: [ratecards, budgets, adjustments]
+    verbs: [get, list, watch, create, update, patch, delete]
+  # No such objects exist: the API asks about them before it closes a month or imports history.
+  - apiGroups: [queueledger.io]
+    resources: [closes, imports]
+    verbs: [create]

@@ -1,0 +1,108 @@
+"""Statements as JSON, CSV, FOCUS and printable HTML."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from queueledger.billing import focus
+from queueledger.billing.statements import Closing
+from queueledger.domain.facts import CloseFact, Line
+from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.units import hours_of, hours_unit
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("queueledger.billing"), autoescape=True, undefined=StrictUndefined
+)
+_TEMPLATES.globals.update(hours_of=hours_of, hours_unit=hours_unit)
+
+_PLACE = ("cluster", "namespace", "queue", "node_class", "basis", "resource")
+_HOURS = ("usage", "estimated", "imported")
+_TERMS = ("card", "per_hour", "unit", "adjustment", "author", "reason")
+
+
+def close_document(close: CloseFact) -> dict[str, Any]:
+    return {
+        "month": close.month,
+        "from": instant_text(close.start),
+        "to": instant_text(close.end),
+        "tz": close.zone,
+        "currency": close.currency,
+        "closed_at": instant_text(close.closed) if close.id else None,
+        "closed_by": close.author if close.id else None,
+    }
+
+
+def document(closing: Closing, *, lines: bool = True) -> dict[str, Any]:
+    close = closing.close
+    statements = [
+        {
+            "tenant": statement.tenant,
+            "reference": closing.reference(statement),
+            "total": closing.total(statement.lines),
+            "lines": list(map(_line, statement.lines)) if lines else None,
+        }
+        for statement in closing.statements
+    ]
+    return {
+        **close_document(close),
+        "gaps": [
+            {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
+            for cluster, start, end in close.gaps
+        ],
+        "quarantined": close.quarantined,
+        "cut": list(map(msgspec.structs.asdict, close.cut)),
+        "total": closing.total(),
+        "statements": statements,
+    }
+
+
+def _line(line: Line) -> dict[str, str]:
+    fields = msgspec.structs.asdict(line)
+    times = {"from": instant_text(fields.pop("start")), "to": instant_text(fields.pop("end"))}
+    return {**times, **{name: value for name, value in fields.items() if value}}
+
+
+def as_csv(closing: Closing) -> str:
+    header = ["statement", "tenant", "type", "month", "from", "to", *_PLACE]
+    header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
+    rows = (
+        [
+            *(closing.reference(statement), statement.tenant, line.type, line.month),
+            *(instant_text(line.start), instant_text(line.end)),
+            *(getattr(line, name) for name in _PLACE),
+            *(line.usage and hours_of(line.resource, getattr(line, name), 6) for name in _HOURS),
+            line.usage and hours_unit(line.resource),
+            *(getattr(line, name) for name in _TERMS),
+            *(line.amount, closing.close.currency),
+        ]
+        for statement in closing.statements
+        for line in statement.lines
+    )
+    return _csv([*header, *_TERMS, "amount", "currency"], rows)
+
+
+def as_focus(closing: Closing) -> str:
+    return _csv(focus.COLUMNS, focus.focus_rows(closing))
+
+
+def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    writer.writerows(map(spreadsheet_text, row) for row in rows)
+    return text.getvalue()
+
+
+def as_html(closing: Closing) -> str:
+    zone = zone_named(closing.close.zone)
+    return _TEMPLATES.get_template("statement.html").render(
+        closing=closing,
+        close=closing.close,
+        local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",
+    )

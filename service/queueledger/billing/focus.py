@@ -1,0 +1,106 @@
+"""Statements as a FOCUS 1.2 cost and usage dataset."""
+
+from collections.abc import Iterator
+from decimal import Context, Decimal
+from fractions import Fraction
+
+from queueledger.billing.statements import Closing
+from queueledger.domain.facts import Line, StatementFact
+from queueledger.domain.holdings import Basis
+from queueledger.domain.instants import HOUR, instant_text
+from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
+from queueledger.domain.units import GIB, is_bytes
+
+COLUMNS = (
+    *("BilledCost", "EffectiveCost", "ListCost", "ContractedCost", "BillingCurrency"),
+    *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName", "InvoiceId"),
+    *("BillingPeriodStart", "BillingPeriodEnd", "ChargePeriodStart", "ChargePeriodEnd"),
+    *("ChargeCategory", "ChargeClass", "ChargeDescription", "ChargeFrequency"),
+    *("ConsumedQuantity", "ConsumedUnit", "PricingQuantity", "PricingUnit", "PricingCategory"),
+    *("ListUnitPrice", "ContractedUnitPrice", "SkuId", "SkuPriceId"),
+    *("InvoiceIssuerName", "ProviderName", "PublisherName"),
+    *("ServiceCategory", "ServiceSubcategory", "ServiceName"),
+    *("x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource", "x_Author"),
+)
+
+_ISSUER = "queueledger"
+_EXACT = Context(prec=200)
+
+
+def focus_rows(closing: Closing) -> Iterator[list[str]]:
+    for statement in closing.statements:
+        for line in statement.lines:
+            row = _common(closing, statement, line)
+            row |= _usage(line) if line.type == "usage" else _other(line, closing.close.month)
+            yield [row.get(column, "") for column in COLUMNS]
+
+
+def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str, str]:
+    close = closing.close
+    # With a point even in a currency without cents, or readers take the column for integers.
+    amount = _decimal(Decimal(line.amount))
+    return {
+        **dict.fromkeys(("BilledCost", "EffectiveCost", "ListCost", "ContractedCost"), amount),
+        **dict.fromkeys(("BillingAccountId", "BillingAccountName"), statement.tenant),
+        **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), _ISSUER),
+        "BillingCurrency": close.currency,
+        "InvoiceId": closing.reference(statement),
+        "BillingPeriodStart": instant_text(close.start),
+        "BillingPeriodEnd": instant_text(close.end),
+        "ChargePeriodStart": instant_text(line.start),
+        "ChargePeriodEnd": instant_text(line.end),
+        "ServiceCategory": "Compute",
+        "ServiceSubcategory": "Containers",
+        "ServiceName": "Volcano queues",
+        "x_Cluster": line.cluster,
+        "x_Author": line.author,
+    }
+
+
+def _usage(line: Line) -> dict[str, str]:
+    """The list cost is price x quantity, as FOCUS demands. Only the billed cost is rounded."""
+    size = parse_quantity(line.unit)
+    hours = Decimal(decimal_text(round(Fraction(line.usage) * NANO**2 / (size * HOUR))))
+    price = Decimal(line.per_hour)
+    sku = "/".join(filter(None, (line.basis, line.resource, line.node_class)))
+    held = "held" if line.basis == Basis.ALLOCATED else line.basis
+    return {
+        **dict.fromkeys(("ListCost", "ContractedCost"), _decimal(_EXACT.multiply(price, hours))),
+        **dict.fromkeys(("ListUnitPrice", "ContractedUnitPrice"), _decimal(price)),
+        **dict.fromkeys(("ConsumedQuantity", "PricingQuantity"), _decimal(hours)),
+        **dict.fromkeys(("ConsumedUnit", "PricingUnit"), _unit(line.resource, size)),
+        "ChargeCategory": "Usage",
+        "ChargeDescription": f"{line.resource} {held} in the queue {line.queue}",
+        "ChargeFrequency": "Usage-Based",
+        "PricingCategory": "Standard",
+        "SkuId": sku,
+        "SkuPriceId": f"{line.cluster}/{line.card}/{sku}/{line.per_hour}/{line.unit}",
+        "SubAccountId": f"{line.cluster}/{line.namespace}",
+        "SubAccountName": line.namespace,
+        "x_Queue": line.queue,
+        "x_NodeClass": line.node_class,
+        "x_Basis": line.basis,
+        "x_Resource": line.resource,
+    }
+
+
+def _other(line: Line, month: str) -> dict[str, str]:
+    is_credit = line.type == "adjustment" and line.amount.startswith("-")
+    return {
+        "ChargeCategory": "Credit" if is_credit else "Adjustment",
+        "ChargeClass": "" if line.month == month else "Correction",
+        "ChargeDescription": f"{line.type.capitalize()} for {line.month}: {line.reason}",
+        "ChargeFrequency": "One-Time",
+    }
+
+
+def _unit(resource: str, size: int) -> str:
+    name = "Core" if resource == "cpu" else "Unit"
+    if is_bytes(resource):
+        name, size = ("GiB", size // GIB) if size % (GIB * NANO) == 0 else ("B", size)
+    return f"{name}-Hours" if size == NANO else f"{decimal_text(size)} {name}-Hours"
+
+
+def _decimal(number: Decimal) -> str:
+    text = f"{number:f}"
+    return text if "." in text else f"{text}.0"

@@ -1,0 +1,60 @@
+"""Closed months and their statements, as the ledger has them from the log."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.facts import CloseFact, Line, StatementFact
+from queueledger.domain.holdings import Tenure
+from queueledger.domain.money import minor_text, parse_minor
+from queueledger.ledger.objects import records_of
+
+
+class Closing(NamedTuple):
+    close: CloseFact
+    statements: list[StatementFact]
+    """Whole, and in order of tenant."""
+
+    def total(self, lines: Iterable[Line] | None = None) -> str:
+        """Of these lines, or else of every statement."""
+        currency = self.close.currency
+        if lines is None:
+            lines = (line for statement in self.statements for line in statement.lines)
+        return minor_text(sum(parse_minor(line.amount, currency) for line in lines), currency)
+
+    def reference(self, statement: StatementFact) -> str:
+        return f"{self.close.month}-{statement.tenant}"
+
+
+def part_name(close: CloseFact, tenant: str) -> str:
+    return f"{close.id}/{tenant}"
+
+
+async def closes(connection: AsyncConnection) -> list[CloseFact]:
+    """The closes that won, in the order in which they were made."""
+    facts = (record.fact for record in await records_of(connection, CloseFact.kind))
+    return sorted((f for f in facts if isinstance(f, CloseFact)), key=lambda close: close.number)
+
+
+async def statements_of(
+    connection: AsyncConnection, close: CloseFact, tenants: Sequence[str] | None = None
+) -> list[StatementFact]:
+    """Whole, and in order of tenant."""
+    names = None if tenants is None else [part_name(close, tenant) for tenant in tenants]
+    found = await records_of(
+        connection, StatementFact.kind, names=names, prefix=part_name(close, "")
+    )
+    parts = [record.fact for record in found if isinstance(record.fact, StatementFact)]
+    whole: dict[str, StatementFact] = {}
+    for part in sorted(parts, key=lambda part: (part.tenant, part.part)):
+        statement = whole.setdefault(part.tenant, StatementFact(part.tenant, []))
+        statement.lines += part.lines
+        statement.tenures += part.tenures
+    return list(whole.values())
+
+
+def may_read(statement: StatementFact, visible: Collection[Tenure]) -> bool:
+    """Only the tenant's own, and only one who can see every namespace on it."""
+    own = {(cluster, uid) for cluster, uid, tenant in visible if tenant == statement.tenant}
+    return bool(own) and own.issuperset(statement.tenures)

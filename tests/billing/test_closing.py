@@ -1,0 +1,187 @@
+"""Closing months, on a real ledger."""
+
+import asyncio
+
+import msgspec
+import pytest
+
+from queueledger.billing import closer
+from queueledger.billing.closer import close_month, messages
+from queueledger.billing.closing import compute_closing
+from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.errors import InputError
+from queueledger.domain.facts import Grant, NamespaceQueueFact
+from tests.support.money import adjustment, card, rate
+from tests.support.objects import GPU
+from tests.support.story import Story, at
+
+APRIL = 31 * 24
+
+
+class Books(Story):
+    def __init__(self, ledger):
+        super().__init__()
+        self.ledger = ledger
+
+    async def settle(self, through=9000):
+        self.heartbeat(at(through))
+        await self.ledger.tell(self)
+
+    async def close(self, month, zone="UTC", through=9000):
+        await self.settle(through)
+        await close_month(self.ledger.database, self.ledger.log, month, zone, "sam")
+        return await self.amounts(month)
+
+    async def draft(self, month, id):
+        async with self.ledger.database.snapshot() as connection:
+            close, statements = await compute_closing(connection, month, "UTC")
+        return Closing(msgspec.structs.replace(close, id=id, closed=at(9000)), statements)
+
+    async def stored(self):
+        async with self.ledger.database.snapshot() as connection:
+            return {
+                close.month: Closing(close, await statements_of(connection, close))
+                for close in await closes(connection)
+            }
+
+    async def amounts(self, month):
+        return {
+            statement.tenant: [(line.type, line.amount) for line in statement.lines]
+            for statement in (await self.stored())[month].statements
+        }
+
+
+@pytest.fixture
+def books(ledger):
+    """100.00 of usage in March."""
+    books = Books(ledger)
+    card(books, "standard", rate(per_hour="10"))
+    books.ran(at(1), at(11), "a", "pod")
+    return books
+
+
+async def test_a_credit_against_a_closed_month_goes_on_the_next_statement_once(books):
+    assert await books.close("2026-03") == {"a": [("usage", "100.00")]}
+    march = (await books.stored())["2026-03"]
+    adjustment(books, "outage", "a", "2026-03", "-20", "the node failed")
+    adjustment(books, "withdrawn", "a", "2026-03", "-5")
+    adjustment(books, "withdrawn", "a", "2026-03", "-5", removed=True)
+    adjustment(books, "later", "a", "2026-06", "7.5")
+    assert await books.close("2026-04") == {"a": [("adjustment", "-20.00")]}
+    april = (await books.stored())["2026-04"]
+    [line] = april.statements[0].lines
+    assert (line.month, line.author, line.reason) == ("2026-03", "pat", "the node failed")
+
+    adjustment(books, "outage", "a", "2026-03", "-20", "the node failed", removed=True)
+    assert await books.close("2026-05") == {}
+    adjustment(books, "outage", "a", "2026-03", "-20", "the node failed", uid="restored")
+    assert await books.close("2026-06") == {"a": [("adjustment", "7.50")]}
+    stored = await books.stored()
+    assert (stored["2026-03"], stored["2026-04"]) == (march, april)
+
+
+async def test_late_usage_and_backdated_prices_become_corrections(books):
+    await books.close("2026-03")
+    books.ran(at(20), at(21), "b", "late")
+    card(books, "cheaper", rate(per_hour="4"), valid_from=at(6), time=at(APRIL + 5))
+    assert await books.close("2026-04") == {
+        "a": [("correction", "-30.00")],
+        "b": [("correction", "4.00")],
+    }
+    assert await books.close("2026-05") == {}
+    books.ran(at(30), at(32), "b", "later")
+    assert await books.close("2026-06") == {"b": [("correction", "8.00")]}
+    assert await books.amounts("2026-03") == {"a": [("usage", "100.00")]}
+
+
+async def test_deleting_a_card_does_not_reprice_the_past(books):
+    await books.close("2026-03")
+    card(books, "standard", rate(per_hour="10"), time=at(APRIL + 1), removed=True)
+    card(books, "next", rate(per_hour="1"), valid_from=at(APRIL + 1))
+    books.ran(at(APRIL), at(APRIL + 2), "a", "across")
+    assert await books.close("2026-04") == {"a": [("usage", "10.00"), ("usage", "1.00")]}
+
+
+async def test_close_refuses_with_the_reason(books):
+    with pytest.raises(InputError, match="cluster test is complete only through 2026-03-31T23"):
+        await books.close("2026-03", through=APRIL - 1)
+    books.ran(at(0), at(2), "a", "odd", requests={"example.com/fpga": "1"})
+    with pytest.raises(InputError, match=r"unpriced: 2\.00 example\.com/fpga-hours"):
+        await books.close("2026-03", through=APRIL)
+    card(books, "full", rate(per_hour="10"), rate("example.com/fpga", "0"), valid_from=1)
+    adjustment(books, "fine", "a", "2026-03", "0.005")
+    with pytest.raises(InputError, match=r"Adjustment fine .* more decimals than USD"):
+        await books.close("2026-03")
+    adjustment(books, "fine", "a", "2026-03", "0.005", removed=True)
+    assert await books.stored() == {}
+    assert await books.close("2026-03") == {"a": [("usage", "0.00"), ("usage", "100.00")]}
+    with pytest.raises(InputError, match=r"2026-03 was closed at .* by sam"):
+        await books.close("2026-03")
+
+
+async def test_a_correction_never_crosses_currencies(books):
+    await books.close("2026-03")
+    card(books, "euros", rate(per_hour="9"), valid_from=at(APRIL), currency="EUR")
+    assert await books.close("2026-04") == {}
+    books.ran(at(20), at(21), "a", "late")
+    with pytest.raises(InputError, match="would mix EUR and USD"):
+        await books.close("2026-05")
+
+
+async def test_other_bases_are_billed_only_where_a_rate_names_them(books):
+    card(
+        books, "more", rate(per_hour="10"), rate(per_hour="0.25", basis="guaranteed"), valid_from=1
+    )
+    books.group(at(0), "a", "job", gpus=8)
+    granted = Grant("default", {GPU: "2", "cpu": "8"})
+    books.see(at(APRIL - 10), "a", "own", NamespaceQueueFact(granted=granted))
+    assert await books.close("2026-03") == {"a": [("usage", "100.00"), ("usage", "5.00")]}
+
+
+async def test_a_change_of_zone_bills_every_hour_once(books):
+    books.pod(at(0), "b", "always", scheduled_at=at(0))
+    await books.close("2026-03")
+    await books.close("2026-05", "Asia/Tokyo")
+    await books.close("2026-04", "America/New_York")
+    march, april, may = (closing.close for _, closing in sorted((await books.stored()).items()))
+    assert (april.start, april.end) == (march.end, may.start)
+    assert await books.amounts("2026-04") == {"b": [("usage", f"{(720 - 9) * 10}.00")]}
+
+
+async def test_the_first_close_wins_whole_when_two_interleave(books, monkeypatch):
+    monkeypatch.setattr(closer, "PART_LINES", 2)
+    for n in range(5):
+        books.group(at(0), "b", f"job-{n}", f"queue-{n}")
+        books.ran(at(0), at(n + 1), "b", f"pod-{n}", group=f"job-{n}")
+    await books.settle()
+    loser = await books.draft("2026-03", "loser")
+    books.ran(at(20), at(21), "a", "late")
+    await books.settle()
+    winner, april = await books.draft("2026-03", "winner"), await books.draft("2026-04", "april")
+    *parts, last = messages(loser)
+    assert len(parts) == 4
+    await books.ledger.log.append([*parts, *messages(winner), last, *messages(april)])
+    assert await books.stored() == {"2026-03": winner}
+
+
+async def test_of_two_closers_one_is_told_that_it_lost(books):
+    await books.settle()
+    stores = books.ledger.database, books.ledger.log
+    results = await asyncio.gather(
+        *(close_month(*stores, "2026-03", "UTC", name) for name in ("ann", "bob")),
+        return_exceptions=True,
+    )
+    [won] = [result for result in results if isinstance(result, Closing)]
+    [lost] = [result for result in results if isinstance(result, InputError)]
+    assert f"by {won.close.author}" in str(lost)
+    assert await books.stored() == {"2026-03": won}
+
+
+async def test_a_close_records_the_cut_that_it_read(books):
+    await books.settle()
+    query = (
+        "SELECT partition, sequence, next_offset, encode(head, 'hex') FROM partitions ORDER BY 1"
+    )
+    before = await books.ledger.query(query)
+    close, _ = await close_month(books.ledger.database, books.ledger.log, "2026-03", "UTC", "sam")
+    assert list(map(msgspec.structs.astuple, close.cut)) == before

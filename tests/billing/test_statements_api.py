@@ -1,0 +1,124 @@
+"""Statements through the real API and CLI, in every format, and who may close and read them."""
+
+import csv
+import io
+from decimal import Decimal
+
+import pytest
+
+from queueledger.api.statements import Statements
+from queueledger.cluster.resources import CLUSTER_ROLES, NAMESPACES, Resource
+from queueledger.installation.files import MANAGER, manifests
+from tests.support.money import adjustment, card, rate, served_ledger
+from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
+from tests.support.story import Story, at
+
+BINDINGS = Resource(CLUSTER_ROLES.api_version, "ClusterRoleBinding", "clusterrolebindings")
+REASON = '=HYPERLINK("x") <script>alert(1)</script>'
+ONE, TWO, OTHER = (unique(stem) for stem in ("one", "two", "other"))
+
+
+async def finance_token(cluster):
+    name = unique("finance")
+    [role] = [r for r in manifests("roles") if r["metadata"]["name"] == "queueledger-finance"]
+    await cluster.apply(CLUSTER_ROLES, role, manager=MANAGER)
+    binding = {
+        "metadata": {"name": name},
+        "roleRef": {"kind": "ClusterRole", "name": "queueledger-finance"},
+        "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": name}],
+    }
+    await cluster.create(BINDINGS, binding)
+    return await token_of(cluster, name)
+
+
+@pytest.fixture(scope="module")
+async def service(postgres, api_server, cluster, tmp_path_factory):
+    """With March closed. The tenant `vision` has two namespaces."""
+    story = Story()
+    card(story, "standard", rate(per_hour="1"), rate("memory", "0.004", unit="1Gi"))
+    for name, tenant in (ONE, "vision"), (TWO, "vision"), (OTHER, "speech"):
+        await create_namespace(cluster, name, tenant)
+        uid = (await cluster.get(NAMESPACES, name))["metadata"]["uid"]
+        story.namespace(at(0), name, tenant, uid=uid)
+        story.ran(at(6), at(6) + 1200, name, "pod", requests={GPU: "1", "memory": "3Gi"})
+    adjustment(story, "credit", "speech", "2026-03", "-20", REASON)
+    story.heartbeat(at(2000))
+    folder = tmp_path_factory.mktemp("statements")
+    zone = "America/New_York"
+    async with served_ledger(postgres, api_server, folder, timezone=zone) as (ledger, service):
+        await ledger.tell(story)
+        _, table, notes = await service.cli("close", "2026-03", token=await finance_token(cluster))
+        assert table.split()[3:] == ["speech", "-19.66", "vision", "0.67", "TOTAL", "-18.99"]
+        assert "by system:serviceaccount:default:finance-" in notes
+        yield service
+
+
+async def rows_of(service, output):
+    return list(
+        csv.DictReader(io.StringIO((await service.cli("statement", "2026-03", "-o", output))[1]))
+    )
+
+
+async def test_a_statement_adds_up_to_the_tenants_cost(service):
+    document = await service.get("statements/2026-03", tenant="vision")
+    Statements.model_validate(document)
+    [statement] = document["statements"]
+    assert [line["amount"] for line in statement["lines"]] == ["0.01", "0.33", "0.00", "0.33"]
+    usage = await service.get("usage", month="2026-03", tenant="vision")
+    assert statement["total"] == usage["total"]["cost"] == "0.67"
+    assert (document["from"], len(document["cut"])) == ("2026-03-01T05:00:00Z", 4)
+    table = (await service.cli("statement", "2026-03"))[1]
+    assert [line.split()[1] for line in table.splitlines() if "TOTAL" in line] == ["-19.66", "0.67"]
+
+
+async def test_a_reason_stays_text_in_csv_and_html(service):
+    rows = await rows_of(service, "csv")
+    [credit] = [row for row in rows if row["type"] == "adjustment"]
+    assert (credit["reason"], credit["amount"]) == (f"'{REASON}", "-20.00")
+    assert sum(Decimal(row["amount"]) for row in rows) == Decimal("-18.99")
+    page = (await service.cli("statement", "2026-03", "-o", "html"))[1]
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert page.count("<section>") == 2
+
+
+async def test_focus_rows_add_up_and_multiply_out(service):
+    rows = await rows_of(service, "focus")
+    assert sum(Decimal(row["BilledCost"]) for row in rows) == Decimal("-18.99")
+    assert [row["ChargeCategory"] for row in rows] == ["Usage"] * 2 + ["Credit"] + ["Usage"] * 4
+    assert [(row["PricingQuantity"], row["PricingUnit"], row["ListCost"]) for row in rows[:2]] == [
+        ("1.0", "GiB-Hours", "0.004"),
+        ("0.333333333", "Unit-Hours", "0.333333333"),
+    ]
+
+
+async def test_a_dry_run_closes_nothing(service):
+    assert (await service.cli_json("close", "2026-04", "--dry-run"))["closed_at"] is None
+    assert [close["month"] for close in (await service.get("closes"))["closes"]] == ["2026-03"]
+    response = await service.request("GET", "/api/v1/statements/2026-04")
+    assert (response.status_code, "is not closed" in response.text) == (404, True)
+    misspelt = {"month": "2026-04", "dryrun": "true"}
+    assert (await service.request("POST", "/api/v1/closes", params=misspelt)).status_code == 400
+
+
+async def test_a_tenant_reads_only_its_own_statement_and_only_all_of_it(service, cluster):
+    whole, partial = await tenant_token(cluster, ONE, TWO), await tenant_token(cluster, ONE)
+    document = await service.get("statements/2026-03", token=whole)
+    assert ([s["tenant"] for s in document["statements"]], document["total"]) == (
+        ["vision"],
+        "0.67",
+    )
+    for output in "csv", "html", "focus":
+        url = f"/api/v1/statements/2026-03?output={output}"
+        text = (await service.request("GET", url, token=whole)).text
+        assert ("vision" in text, "speech" in text) == (True, False)
+    for token, method, path, status in [
+        (partial, "GET", "statements/2026-03", 403),
+        (whole, "GET", "statements/2026-03?tenant=speech", 403),
+        (whole, "GET", "statements/2026-03?tenant=nobody", 403),
+        (whole, "POST", "closes?month=2026-04", 403),
+        (whole, "POST", "closes?month=2026-04&dry_run=true", 403),
+        (await token_of(cluster, unique("nobody")), "GET", "closes", 403),
+        ("", "GET", "statements/2026-03", 401),
+    ]:
+        assert (await service.request(method, f"/api/v1/{path}", token=token)).status_code == status
