@@ -167,7 +167,8 @@ def _print_tree(report: Row, resources: list[str]) -> None:
     header += [*map(str.upper, _AMOUNTS), "LIMITED BY"]
     lines = [line for row in rows for line in _tree_lines(row, rows[0], resources)]
     if {row["weight"] for row in rows} <= {None, "1"}:
-        for line in (header, *lines):
+        del header[2]
+        for line in lines:
             del line[2]
     words = ("QUEUE", "STATE", "RESOURCE", "LIMITED BY")
     print_table(header, lines, [at for at, name in enumerate(header) if name not in words])

@@ -35,10 +35,11 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
     program.unlink(missing_ok=True)
     program.symlink_to(target)
     own = {
-        "KUBECONFIG": sandbox.kubeconfig,
+        # Empty is unset: the shell may have values for another cluster.
+        "KUBECONFIG": "",
+        "KAFKA_BOOTSTRAP": "",
         "NAMESPACE": settings.namespace,
         "SCHEDULER_CONFIG": settings.scheduler_config,
-        "KAFKA_BOOTSTRAP": "",
         "DATA_DIR": directory / "service",
         "HOST": LOOPBACK,
         "PORT": port,

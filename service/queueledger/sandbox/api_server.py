@@ -46,7 +46,7 @@ class ApiServer(Server):
         self.url = f"https://{LOOPBACK}:{self.port}"
         self.kubeconfig = self.directory / "kubeconfig"
         self.certificate = self.directory / "serving.crt"
-        self.token = secrets.token_urlsafe(24)
+        self.token = secrets.token_hex(24)
         self._flags = [*_FLAGS, f"--etcd-prefix={prefix}", *flags]
 
     def write_kubeconfig(self, path: Path, token: str) -> Path:
