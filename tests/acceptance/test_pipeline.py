@@ -32,6 +32,7 @@ from tests.support.objects import (
 from tests.support.service import Service
 from tests.support.story import at
 from tests.support.waiting import eventually
+from tests.support.writes import writes
 
 MARCH = {"month": "2026-03"}
 
@@ -73,22 +74,6 @@ async def usage(service, namespace, by="namespace", **params):
 
 async def status_of(cluster, resource, name, namespace):
     return ((await cluster.get(resource, name, namespace)) or {}).get("status", {})
-
-
-async def writes(server):
-    """How many writes to our kinds the API server has been asked for."""
-    async with (
-        Cluster.connect(server.kubeconfig) as client,
-        await client.open("GET", "/metrics") as response,
-    ):
-        lines = (await response.text()).splitlines()
-    return sum(
-        float(line.rpartition(" ")[2])
-        for line in lines
-        if line.startswith("apiserver_request_total")
-        and ('group="queueledger.io"' in line or 'group="scheduling.volcano.sh"' in line)
-        and any(f'verb="{verb}"' in line for verb in ("APPLY", "PATCH", "PUT", "POST", "DELETE"))
-    )
 
 
 async def test_a_job_comes_out_as_exact_usage_in_the_cli_and_the_api(service, cluster):

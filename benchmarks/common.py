@@ -1,0 +1,55 @@
+"""What the benchmarks of the pipeline share."""
+
+import asyncio
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+
+@contextmanager
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="queueledger-benchmark-") as folder:
+        yield Path(folder)
+
+
+def percentile(values, fraction):
+    return sorted(values)[min(int(len(values) * fraction), len(values) - 1)]
+
+
+def cpu_seconds(pid):
+    times = psutil.Process(pid).cpu_times()
+    return times.user + times.system
+
+
+def megabytes(pid):
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def peak_megabytes(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+async def each(action, items, workers=8):
+    """Run `action` on every item, a few at a time."""
+    items = iter(items)
+
+    async def work():
+        for item in items:
+            await action(item)
+
+    await asyncio.gather(*(work() for _ in range(workers)))
+
+
+async def race(done, *tasks):
+    """Run the tasks, which never return by themselves, until `done` does."""
+    running = [asyncio.ensure_future(task) for task in (done, *tasks)]
+    try:
+        finished, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        return finished.pop().result()
+    finally:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running)

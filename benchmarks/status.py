@@ -1,0 +1,235 @@
+"""From a PodGroup's change to its queue's status: the Kafka path against Volcano's controller.
+
+The peer is the NamespaceQueue controller of Volcano's pull request 5590, from VOLCANO_BIN_DIR.
+queueledger has no client rate limit, so the peer also runs with its own lifted.
+"""
+
+import argparse
+import asyncio
+import copy
+import random
+import time
+from collections import defaultdict, deque
+from contextlib import asynccontextmanager
+
+import uvloop
+from tabulate import tabulate
+
+from benchmarks.common import cpu_seconds, each, peak_megabytes, percentile, race, scratch
+from queueledger.cluster.informer import Informer, key_of
+from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUES
+from queueledger.embedded.process import Process, free_port
+from queueledger.installation.crds import install_crds
+from queueledger.installation.install import install
+from queueledger.sandbox import contents
+from queueledger.sandbox.crds import VOLCANO_CRDS
+from queueledger.sandbox.sandbox import Sandbox
+from queueledger.sandbox.stand_ins import StandInQueueController
+from queueledger.sandbox.volcano import volcano_bin_dir
+from queueledger.settings import Settings
+from tests.support.objects import create_group, create_namespace
+from tests.support.service import Service
+from tests.support.waiting import eventually
+from tests.support.writes import writes
+
+QUEUE = "train"
+
+
+def native_crds():
+    """The sandbox's, with the two changes that the pull request makes to them."""
+    crds = {crd["spec"]["names"]["kind"]: crd for crd in copy.deepcopy(VOLCANO_CRDS)}
+
+    def spec(kind):
+        return crds[kind]["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+
+    spec("Queue")["properties"]["allowedNamespaces"] = {
+        "type": "array",
+        "items": {"type": "string"},
+    }
+    spec("PodGroup")["properties"]["queue"] = {"type": "string"}
+    return list(crds.values())
+
+
+class Peer:
+    def __init__(self, sandbox, program, lifted):
+        self.name = f"Volcano, {'rate limit lifted' if lifted else 'defaults'}"
+        self._sandbox = sandbox
+        self._command = [
+            program,
+            f"--kubeconfig={sandbox.kubeconfig}",
+            "--leader-elect=false",
+            "--feature-gates=NamespaceQueue=true",
+            "--controllers=+namespacequeue-controller",
+            *(["--kube-api-qps=100000", "--kube-api-burst=100000"] if lifted else []),
+        ]
+
+    async def install(self):
+        await contents.install_crds(self._sandbox.cluster, native_crds())
+        await install_crds(self._sandbox.cluster)
+        return {"spec": {"parent": "root", "allowedNamespaces": ["*"]}}
+
+    @asynccontextmanager
+    async def running(self, admission_only=False):
+        process = Process("Volcano", self._command, self._sandbox.directory / "controller.log")
+        if not admission_only:
+            await process.start(lambda: asyncio.sleep(0, True))
+        try:
+            yield process.pid
+        finally:
+            await process.stop()
+
+
+class Ours:
+    name = "queueledger"
+
+    def __init__(self, sandbox):
+        self._sandbox = sandbox
+        self._settings = {"admission_port": free_port(), "data_dir": sandbox.directory / "data"}
+
+    async def install(self):
+        settings = Settings(**self._settings)
+        url = f"https://127.0.0.1:{settings.admission_port}"
+        await install(self._sandbox.cluster, settings, url=url)
+        annotations = {"queueledger.io/allowed-namespaces": "*"}
+        return {
+            "metadata": {"name": "pool", "annotations": annotations},
+            "spec": {"parent": "root"},
+        }
+
+    @asynccontextmanager
+    async def running(self, admission_only=False):
+        sandbox = self._sandbox
+        service = Service(
+            sandbox.api_server,
+            sandbox.directory,
+            roles=["admission"] if admission_only else [],
+            database_url=sandbox.postgres.url,
+            kafka_bootstrap=sandbox.kafka.bootstrap,
+            namespace="queueledger-system",
+            watch_seconds=None,
+            refresh_seconds=None,
+            seal_seconds=1,
+            **self._settings,
+        )
+        await service.start("/readyz" if admission_only else "/healthz")
+        try:
+            yield service.process.pid
+        finally:
+            await service.stop()
+
+
+class Trial:
+    def __init__(self, sandbox, side, sizes):
+        self.sandbox, self.cluster, self.side, self.sizes = sandbox, sandbox.cluster, side, sizes
+        self.namespaces = [f"ns-{number}" for number in range(sizes.queues)]
+        self.groups = [(ns, f"job-{n}") for n in range(sizes.each) for ns in self.namespaces]
+        self.queues = Informer(self.cluster, NAMESPACE_QUEUES)
+
+    async def until_all(self, test):
+        def done():
+            statuses = [queue.get("status", {}) for queue in self.queues.objects.values()]
+            return len(statuses) == len(self.namespaces) and all(map(test, statuses))
+
+        await eventually(done, seconds=600)
+
+    async def prepare(self):
+        """Each side first makes its queues Ready. The PodGroups arrive while it is stopped."""
+        cluster = self.cluster
+        await cluster.create(QUEUES, {"metadata": {"name": "pool"}, **await self.side.install()})
+
+        async def tenant(name):
+            await create_namespace(cluster, name)
+            metadata, spec = {"namespace": name, "name": QUEUE}, {"parent": "cluster/pool"}
+            await cluster.create(NAMESPACE_QUEUES, {"metadata": metadata, "spec": spec})
+
+        async with StandInQueueController(cluster):
+            async with self.side.running(admission_only=True):
+                await each(tenant, self.namespaces)
+            async with self.side.running():
+                await self.until_all(
+                    lambda status: (
+                        {"type": "Ready", "status": "True"}
+                        in [
+                            {k: c[k] for k in ("type", "status")}
+                            for c in status.get("conditions", ())
+                        ]
+                    )
+                )
+        async with self.side.running(admission_only=True):
+            await each(
+                lambda key: create_group(cluster, *key, f"namespace/{QUEUE}", "Pending"),
+                self.groups,
+            )
+
+    async def measure(self):
+        await self.prepare()
+        started = time.perf_counter()
+        async with self.side.running() as pid:
+            await self.until_all(lambda status: status.get("pending") == self.sizes.each)
+            start_seconds = time.perf_counter() - started
+            await asyncio.sleep(15)
+            cpu, written = cpu_seconds(pid), await writes(self.sandbox.api_server)
+            delays = await self.churn()
+            await asyncio.sleep(5)
+            own = await writes(self.sandbox.api_server) - written - len(delays)
+            cost = own / len(delays), cpu_seconds(pid) - cpu, peak_megabytes(pid)
+        return (
+            self.side.name,
+            start_seconds,
+            percentile(delays, 0.5),
+            percentile(delays, 0.99),
+            *cost,
+        )
+
+    async def churn(self):
+        """Set PodGroups Running at a steady rate, and time each until its queue counts it."""
+        sent, counted, delays = defaultdict(deque), defaultdict(int), []
+
+        def changed(_, queue):
+            namespace = key_of(queue)[0]
+            while counted[namespace] < queue["status"].get("running", 0):
+                counted[namespace] += 1
+                delays.append(time.perf_counter() - sent[namespace].popleft())
+
+        self.queues.subscribe(changed)
+        chosen = random.Random(1).sample(self.groups, self.sizes.rate * self.sizes.seconds)
+        started, patch = time.perf_counter(), {"status": {"phase": "Running"}}
+        async with asyncio.TaskGroup() as requests:
+            for number, (namespace, name) in enumerate(chosen):
+                await asyncio.sleep(started + number / self.sizes.rate - time.perf_counter())
+                sent[namespace].append(time.perf_counter())
+                requests.create_task(
+                    self.cluster.patch(POD_GROUPS, name, patch, namespace=namespace)
+                )
+        await eventually(lambda: len(delays), len(chosen), seconds=600)
+        return delays
+
+
+async def main(sizes):
+    bin_dir = volcano_bin_dir()
+    if bin_dir is None and sizes.sides != ["ours"]:
+        raise SystemExit("set VOLCANO_BIN_DIR to the binaries of Volcano's pull request 5590")
+    rows = []
+    for name in sizes.sides:
+        with scratch() as folder:
+            sandbox = Sandbox(folder, kafka=name == "ours", crds=())
+            async with sandbox:
+                await contents.populate(sandbox.cluster)
+                program = bin_dir and bin_dir / "vc-controller-manager"
+                side = Ours(sandbox) if name == "ours" else Peer(sandbox, program, name == "lifted")
+                trial = Trial(sandbox, side, sizes)
+                rows.append(await race(trial.measure(), trial.queues.run()))
+    print(f"{sizes.queues} queues, {sizes.queues * sizes.each:,} PodGroups, {sizes.rate} changes/s")
+    header = ["", "start, s", "p50, s", "p99, s", "writes a change", "CPU, s", "peak MB"]
+    print(tabulate(rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".0f")))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--queues", type=int, default=500)
+    parser.add_argument("--each", type=int, default=20, help="PodGroups in each queue")
+    parser.add_argument("--rate", type=int, default=100)
+    parser.add_argument("--seconds", type=int, default=20)
+    sides = ["defaults", "lifted", "ours"]
+    parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
+    uvloop.run(main(parser.parse_args()))

@@ -1,0 +1,19 @@
+"""Counting writes where they land: in the API server's own metrics."""
+
+from queueledger.cluster.client import Cluster
+
+
+async def writes(server):
+    """How many writes to Volcano's kinds and ours the API server has been asked for."""
+    async with (
+        Cluster.connect(server.kubeconfig) as client,
+        await client.open("GET", "/metrics") as response,
+    ):
+        lines = (await response.text()).splitlines()
+    return sum(
+        float(line.rpartition(" ")[2])
+        for line in lines
+        if line.startswith("apiserver_request_total")
+        and ('group="queueledger.io"' in line or 'group="scheduling.volcano.sh"' in line)
+        and any(f'verb="{verb}"' in line for verb in ("APPLY", "PATCH", "PUT", "POST", "DELETE"))
+    )
