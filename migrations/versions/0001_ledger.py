@@ -34,6 +34,20 @@ def upgrade() -> None:
     op.create_index(
         "events_by_subject", "events", ["subject"], postgresql_where=sa.text("subject IS NOT NULL")
     )
+    op.create_index(
+        "events_by_time",
+        "events",
+        ["recorded_ms"],
+        postgresql_using="brin",
+        postgresql_with={"autosummarize": "on"},
+    )
+    op.create_table(
+        "landmarks",
+        sa.Column("partition", sa.SmallInteger(), nullable=False),
+        sa.Column("sequence", sa.BigInteger(), nullable=False),
+        sa.Column("landmark", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("partition", "sequence"),
+    )
     op.create_table(
         "checkpoints",
         sa.Column("cluster", TEXT, nullable=False),

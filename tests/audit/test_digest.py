@@ -4,11 +4,11 @@ import pytest
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.events import Message
-from queueledger.ledger.digest import ledger_digest
+from queueledger.ledger.digest import DIGESTED, ledger_digest
 from tests.support.story import Story, at
 
 EMPTY = (
-    "TRUNCATE events, records, holdings, rollups, marks, gaps, quarantine;"
+    "TRUNCATE events, records, holdings, rollups, marks, gaps, quarantine, landmarks;"
     "UPDATE partitions SET sequence = 0"
 )
 
@@ -50,7 +50,7 @@ async def test_every_column_of_every_row_counts(ledger):
     edits = {
         "smallint": "{} + 100",
         "integer": "{} + 100",
-        "bigint": "coalesce({}, 0) + 1",
+        "bigint": "coalesce({}, 0) + 1000",
         "numeric": "{} + 1",
         "text": "coalesce({}, '') || 'x'",
         "boolean": "NOT {}",
@@ -60,7 +60,7 @@ async def test_every_column_of_every_row_counts(ledger):
     columns = await ledger.query(
         "SELECT table_name, column_name, data_type FROM information_schema.columns"
         " WHERE table_name = ANY ($1) AND table_schema = 'public' AND column_name <> 'id'",
-        ["accounts", "records", "holdings", "rollups", "marks", "gaps", "quarantine"],
+        ["accounts", *DIGESTED],
     )
     seen = {await digest(ledger)}
     for table, column, kind in columns:

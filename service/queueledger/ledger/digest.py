@@ -32,11 +32,14 @@ _ROWS = {
         _WITH_ACCOUNT,
     ),
     "rollups": (
-        f"tier, bucket, resource, step, moment, {_ACCOUNT}",
-        f"{_WITH_ACCOUNT} WHERE step <> 0 OR moment <> 0",
+        f"tier, bucket, resource, sum(step), sum(moment), {_ACCOUNT}",
+        # Summed, because the ledger at an earlier cut has a second row for the difference.
+        f"{_WITH_ACCOUNT} GROUP BY tier, bucket, account, resource, {_ACCOUNT}"
+        " HAVING sum(step) <> 0 OR sum(moment) <> 0",
     ),
     "marks": ("partition, cluster, epoch, first, through, retired", ""),
     "gaps": ("cluster, kind, start_at, end_at", ""),
+    "landmarks": ("partition, sequence, landmark", ""),
     "quarantine": ("partition, sequence, cause", ""),
 }
 DIGESTED = tuple(_ROWS)

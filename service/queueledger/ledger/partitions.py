@@ -13,6 +13,8 @@ from queueledger.ledger.database import Database, Driver
 class Feed(StrEnum):
     KAFKA = "kafka"
     DIRECT = "direct"
+    RESTORING = "restoring"
+    """The topic is being written from the event table, which must stand still meanwhile."""
 
 
 class Position(NamedTuple):
@@ -50,10 +52,21 @@ async def prepare_partitions(database: Database, count: int, feed: Feed) -> None
             )
 
 
-async def lock_position(driver: Driver, partition: int) -> Position:
+async def lock_position(driver: Driver, partition: int, feed: Feed | None = None) -> Position:
     """Whoever holds this lock is the partition's only writer, whatever Kafka's group thinks."""
-    query = "SELECT next_offset, sequence, head FROM partitions WHERE partition = $1 FOR UPDATE"
-    return Position(*(await driver.fetch(query, partition))[0])
+    [(fed_by, *position)] = await driver.fetch(
+        "SELECT fed_by, next_offset, sequence, head FROM partitions"
+        " WHERE partition = $1 FOR UPDATE",
+        partition,
+    )
+    if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:
+        raise FatalError(
+            "the log is being copied to Kafka; if that was interrupted, "
+            "run `queueledger rebuild --topic` again"
+        )
+    if fed_by == Feed.KAFKA and feed is Feed.DIRECT:
+        raise FatalError("this ledger is fed from Kafka; set QUEUELEDGER_KAFKA_BOOTSTRAP")
+    return Position(*position)
 
 
 async def last_entry(driver: Driver, partition: int) -> Entry | None:

@@ -67,6 +67,19 @@ events = Table(
     Column("subject", _TEXT),
     PrimaryKeyConstraint("partition", "sequence"),
     Index("events_by_subject", "subject", postgresql_where=text("subject IS NOT NULL")),
+    Index(
+        "events_by_time",
+        "recorded_ms",
+        postgresql_using="brin",
+        postgresql_with={"autosummarize": "on"},
+    ),
+)
+
+landmarks = Table(
+    "landmarks",
+    metadata,
+    *_columns(partition=SmallInteger, sequence=BigInteger, landmark=LargeBinary),
+    PrimaryKeyConstraint("partition", "sequence"),
 )
 
 checkpoints = Table(

@@ -20,9 +20,11 @@ from queueledger.domain.events import (
     subject_of,
 )
 from queueledger.domain.fold import Fold
+from queueledger.domain.landmarks import Surveyor
 from queueledger.domain.records import Record
 from queueledger.ledger import changes, records
 from queueledger.ledger.database import Driver
+from queueledger.ledger.events import save_landmarks
 from queueledger.ledger.holdings import HoldingChanges
 from queueledger.ledger.partitions import Position, append_events
 
@@ -72,15 +74,16 @@ async def fold_batch(
         {cluster: msgspec.structs.replace(mark) for cluster, mark in marks.items()},
     )
 
-    causes = {}
+    causes, surveyor = {}, Surveyor(fold)
     for number, reading in enumerate(readings, sequence + 1):
-        if cause := reading if isinstance(reading, str) else fold.apply(reading):
+        if cause := reading if isinstance(reading, str) else surveyor.apply(number, reading):
             causes[number] = cause
     if causes:
         first = next(iter(causes.values()))
         logger.warning("quarantined %d in partition %d, first: %s", len(causes), partition, first)
 
     await records.save_quarantined(driver, partition, causes)
+    await save_landmarks(driver, partition, surveyor.landmarks)
     await records.save_gaps(driver, fold.gaps)
     for cluster, mark in fold.marks.items():
         if mark != marks.get(cluster):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from queueledger.domain.events import Entry, Message
 from queueledger.ledger.database import DATABASE_ERRORS, Database, Driver
-from queueledger.ledger.partitions import lock_position
+from queueledger.ledger.partitions import Feed, lock_position
 from queueledger.log.contract import LogError, by_partition
 from queueledger.projector.batches import project
 
@@ -62,7 +62,7 @@ async def _writing(database: Database) -> AsyncIterator[Driver]:
 async def _project(driver: Driver, messages: Sequence[Message]) -> dict[int, int]:
     last_offsets = {}
     for partition, batch in by_partition(messages).items():
-        position = await lock_position(driver, partition)
+        position = await lock_position(driver, partition, Feed.DIRECT)
         now_ms = time.time_ns() // 10**6
         entries = [
             Entry(offset, now_ms, message.payload)

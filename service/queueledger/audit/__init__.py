@@ -1,0 +1,1 @@
+"""Auditing: history, the ledger as it stood, archives, checks and rebuilds."""

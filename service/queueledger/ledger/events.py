@@ -1,0 +1,117 @@
+"""Reading the event table: by position, by subject, and by the time of recording."""
+
+from collections.abc import AsyncIterator, Collection, Mapping
+from typing import NamedTuple
+
+from queueledger.domain.events import Entry
+from queueledger.domain.instants import Instant
+from queueledger.domain.landmarks import Landmark, decode_landmark, encode_landmark
+from queueledger.ledger.database import Driver
+from queueledger.ledger.digest import LONG_SECONDS
+from queueledger.ledger.partitions import Position
+
+PAGE_EVENTS = 5000
+PAGE_BYTES = 32 * 2**20
+
+Cut = dict[int, int]
+"""A point in the log: for each partition, the sequence of the last event before it."""
+
+
+class Stored(NamedTuple):
+    partition: int
+    sequence: int
+    offset: int
+    recorded_ms: int
+    payload: bytes
+    chain: bytes
+    subject: str | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.offset, self.recorded_ms, self.payload)
+
+
+_COLUMNS = "partition, sequence, log_offset, recorded_ms, payload, chain, subject"
+
+# A payload's length is in its header, so what is over the budget is never read.
+_PAGE = f"""
+SELECT {_COLUMNS} FROM (
+    SELECT *, sum(length(payload)) OVER (ORDER BY sequence ROWS UNBOUNDED PRECEDING)
+        - length(payload) AS before
+    FROM (
+        SELECT * FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3
+        ORDER BY sequence LIMIT $4
+    ) AS page
+) AS sized WHERE before < {PAGE_BYTES} ORDER BY sequence
+"""
+
+
+async def positions(driver: Driver) -> dict[int, Position]:
+    query = "SELECT partition, next_offset, sequence, head FROM partitions ORDER BY partition"
+    return {partition: Position(*rest) for partition, *rest in await driver.fetch(query)}
+
+
+def cut_of(found: Mapping[int, Position]) -> Cut:
+    return {partition: position.sequence for partition, position in found.items()}
+
+
+async def page_after(
+    driver: Driver, partition: int, after: int, through: int, count: int = PAGE_EVENTS
+) -> list[Stored]:
+    """The first events in (`after`, `through`]: few enough to hold in memory."""
+    return list(map(Stored._make, await driver.fetch(_PAGE, partition, after, through, count)))
+
+
+async def pages(
+    driver: Driver, partition: int, after: int, through: int
+) -> AsyncIterator[list[Stored]]:
+    while page := await page_after(driver, partition, after, through):
+        yield page
+        after = page[-1].sequence
+
+
+async def events_at(driver: Driver, partition: int, sequences: Collection[int]) -> list[Stored]:
+    query = f"SELECT {_COLUMNS} FROM events WHERE partition = $1 AND sequence = ANY ($2::int8[])"
+    return list(map(Stored._make, await driver.fetch(query, partition, list(sequences))))
+
+
+async def events_about(driver: Driver, subjects: Collection[str], limit: int) -> list[Stored]:
+    query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[]) LIMIT $2"
+    return list(map(Stored._make, await driver.fetch(query, list(subjects), limit)))
+
+
+async def events_under(driver: Driver, prefix: str, limit: int) -> list[Stored]:
+    """Those whose subject begins with `prefix` and a slash."""
+    query = f"SELECT {_COLUMNS} FROM events WHERE subject >= $1 AND subject < $2 LIMIT $3"
+    return list(map(Stored._make, await driver.fetch(query, f"{prefix}/", f"{prefix}0", limit)))
+
+
+async def cut_known_at(driver: Driver, instant: Instant) -> Cut:
+    """Each partition up to its first event that was recorded after this second.
+
+    Writers' clocks differ, so a later event may bear an earlier time. It stays outside the cut,
+    which therefore never moves once the partition has passed it.
+    """
+    rows = await driver.fetch(
+        "SELECT partition, min(sequence) - 1 FROM events WHERE recorded_ms >= $1 GROUP BY 1",
+        (instant + 1) * 1000,
+        timeout=LONG_SECONDS,
+    )
+    passed = {row[0]: row[1] for row in rows}
+    return {
+        at: min(last, passed.get(at, last)) for at, last in cut_of(await positions(driver)).items()
+    }
+
+
+async def load_landmarks(driver: Driver, partition: int) -> dict[int, Landmark]:
+    """By sequence, in order."""
+    query = "SELECT sequence, landmark FROM landmarks WHERE partition = $1 ORDER BY sequence"
+    return {row[0]: decode_landmark(row[1]) for row in await driver.fetch(query, partition)}
+
+
+async def save_landmarks(driver: Driver, partition: int, landmarks: dict[int, Landmark]) -> None:
+    if landmarks:
+        await driver.executemany(
+            "INSERT INTO landmarks (partition, sequence, landmark) VALUES ($1, $2, $3)",
+            [(partition, at, encode_landmark(landmark)) for at, landmark in landmarks.items()],
+        )
