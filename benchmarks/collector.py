@@ -1,4 +1,4 @@
-"""Pod events per CPU-second: the collector, publishing to Kafka, against the stock `Watch` alone."""
+"""Pod events per CPU-second: the collector, publishing to Kafka, against `Watch` alone."""
 
 import argparse
 import asyncio
