@@ -9,7 +9,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from queueledger.api import imports, queues, statements, status, usage
+from queueledger.api import budgets, history, imports, queues, statements, status, usage
 from queueledger.api.access import UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
@@ -27,6 +27,8 @@ _ROUTERS: list[APIRouter] = [
     usage.router,
     statements.router,
     imports.router,
+    history.router,
+    budgets.router,
 ]
 
 _REFUSALS = {

@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.api.access import Caller
 from queueledger.api.backend import Backend
+from queueledger.api.past import snapshot_known_at
 from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import Instant, instant_text, zone_named
@@ -44,6 +45,8 @@ class Selection(BaseModel):
     """Such as 2026-03, instead of from and to. Default: this month."""
     tz: Name | None = None
     """The IANA zone of months, steps and times without an offset. Default: the service's."""
+    known_at: Name | None = Field(None, alias="known-at")
+    """Answer from only what had been recorded by this time."""
     cluster: Names = []
     tenant: Names = []
     namespace: Names = []
@@ -128,7 +131,7 @@ async def asking(
     tenures = None if visible is None else list(visible.values())
     clusters = selection.cluster if visible is None else [backend.settings.cluster_name]
 
-    async with backend.database.snapshot() as ledger:
+    async with snapshot_known_at(backend, caller, selection.known_at, zone) as (ledger, known):
         watermark = await complete_through(ledger, clusters)
         through = min(watermark or 0, pinned or watermark or 0)
         cuts = boundaries(start, min(end, through), step, zone)
@@ -141,6 +144,7 @@ async def asking(
             "from": instant_text(start),
             "to": instant_text(end),
             "tz": zone.key,
+            **known,
             "complete_through": None if watermark is None else instant_text(through),
             "gaps": [
                 {"cluster": cluster, "from": instant_text(first), "to": instant_text(last)}

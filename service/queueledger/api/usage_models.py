@@ -30,6 +30,9 @@ class Page(Span):
     tz: str
     complete_through: Time | None
     """The figures stop here. Null until the ledger has heard from the cluster."""
+    known_at: Time | None = None
+    final: bool | None = None
+    """With `known_at`: whether the ledger has moved past that time, so that this answer stays."""
     gaps: list[Gap]
     quarantined: int | None
     """Events that could not be used. Null unless the caller reads cluster-wide."""

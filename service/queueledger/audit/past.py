@@ -36,13 +36,9 @@ class Known(NamedTuple):
 
 @asynccontextmanager
 async def known_at(
-    database: Database, instant: Instant | None, limit: int | None = MAX_EVENTS
+    database: Database, instant: Instant, limit: int | None = MAX_EVENTS
 ) -> AsyncIterator[Known]:
-    """A snapshot of what had been recorded by the end of that second; with None, of all."""
-    if instant is None:
-        async with database.snapshot() as connection:
-            yield Known(connection, False)
-        return
+    """A snapshot of what had been recorded by the end of that second."""
     if (wait := instant + 1 - time.time()) > 2:
         raise InputError(f"known-at: {instant_text(instant)} is in the future")
     await asyncio.sleep(max(wait, 0))

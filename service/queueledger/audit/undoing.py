@@ -31,7 +31,6 @@ from queueledger.ledger.holdings import HoldingChanges
 from queueledger.ledger.records import Key, columns_of
 
 _KEYS = "unnest($1::text[], $2::text[]) AS given (cluster, uid)"
-_NO_LIMIT = 2**62
 
 # The filter stands outside the union, where it lets the planner use each table's indexes.
 _OVERLAY = """
@@ -125,7 +124,7 @@ class Undoing:
             return
         subjects = {r.key: f"{r.kind}/{r.namespace}/{r.name}" for r in present}
         async with self._present():
-            rows = await events_about(self._driver, set(subjects.values()), _NO_LIMIT)
+            rows = await events_about(self._driver, set(subjects.values()))
             own = [
                 (row, event)
                 for row, event in observations(rows)

@@ -24,8 +24,11 @@ _COMMANDS = [
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
     ("pending", "queues:pending", "Show who waits, in order."),
     ("why", "queues:why", "Say why a PodGroup waits."),
+    ("history", "history:history", "Show each change to an object."),
+    ("state", "history:state", "Show the queues and the running jobs at an instant."),
     ("migrate", "run:migrate", "Bring the database's schema up to date."),
     ("usage", "usage:usage", "Show usage and cost."),
+    ("budgets", "budgets:budgets", "Show budgets, with spend and forecast."),
     ("close", "statements:close", "Close a month and write its statements."),
     ("statement", "statements:statement", "Show a closed month's statements."),
 ]

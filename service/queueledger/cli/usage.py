@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from queueledger.cli import usage_tables
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.history import note_if_not_final
 from queueledger.cli.output import Output, print_json
 from queueledger.domain.errors import InputError
 from queueledger.domain.periods import Step
@@ -41,6 +42,7 @@ def usage(
     to: str | None = None,
     month: str | None = None,
     tz: str | None = None,
+    known_at: str | None = None,
     by: Several = None,
     step: Step | None = None,
     basis: Literal["allocated", "reserved", "guaranteed"] | None = None,
@@ -64,6 +66,8 @@ def usage(
         Such as 2026-03, instead of --from and --to.
     tz
         The IANA zone of months, steps and times without an offset. Default: the service's.
+    known_at
+        Answer from only what had been recorded by this time.
     by
         cluster, tenant, namespace, queue, job, pod, node-class or label:KEY; several with commas.
     step
@@ -87,6 +91,7 @@ def usage(
         **{name.replace("_", "-"): values for name, values in asdict(filters).items()},
         **{"from": start, "to": to, "month": month, "tz": tz, "by": by, "step": step},
         **{"basis": basis, "subtree": subtree, "cost": None if waits else cost, "limit": _PAGE},
+        "known-at": known_at,
     }
     path, show = "usage", usage_tables.show_usage
     if intervals:
@@ -99,6 +104,7 @@ def usage(
     else:
         show(document, output == "csv")
         usage_tables.show_notes(document, cost)
+        note_if_not_final(document)
 
 
 def _all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:

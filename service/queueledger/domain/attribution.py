@@ -15,7 +15,7 @@ from queueledger.domain.facts import (
     PodFact,
     PodGroupFact,
 )
-from queueledger.domain.holdings import NO_JOB, Account, Basis, Holding, Origin
+from queueledger.domain.holdings import NO_JOB, Account, Basis, Holding, Origin, Tenure
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS, pod_interval
 from queueledger.domain.quantities import remainder, total
@@ -90,6 +90,10 @@ class Attribution:
                 holder, start, end, level, [(0, level.queue)], basis, origin, job, holder.labels
             )
         ]
+
+    def tenure_of(self, record: Record, at: Instant) -> Tenure:
+        uid, tenancies = self._namespace_of(record)
+        return Tenure(record.cluster, uid, value_at(tenancies, at).tenant)
 
     def _allocated(self, pod: Record) -> list[Holding]:
         if group := self._group_of(pod):

@@ -75,7 +75,9 @@ async def events_at(driver: Driver, partition: int, sequences: Collection[int]) 
     return list(map(Stored._make, await driver.fetch(query, partition, list(sequences))))
 
 
-async def events_about(driver: Driver, subjects: Collection[str], limit: int) -> list[Stored]:
+async def events_about(
+    driver: Driver, subjects: Collection[str], limit: int | None = None
+) -> list[Stored]:
     query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[]) LIMIT $2"
     return list(map(Stored._make, await driver.fetch(query, list(subjects), limit)))
 
@@ -84,6 +86,16 @@ async def events_under(driver: Driver, prefix: str, limit: int) -> list[Stored]:
     """Those whose subject begins with `prefix` and a slash."""
     query = f"SELECT {_COLUMNS} FROM events WHERE subject >= $1 AND subject < $2 LIMIT $3"
     return list(map(Stored._make, await driver.fetch(query, f"{prefix}/", f"{prefix}0", limit)))
+
+
+async def namespaces_with(driver: Driver, kind: str) -> list[str]:
+    """Those in which there has ever been an object of this kind."""
+    rows = await driver.fetch(
+        "SELECT DISTINCT split_part(subject, '/', 2) FROM events"
+        " WHERE subject >= $1 AND subject < $2",
+        *(f"{kind}/", f"{kind}0"),
+    )
+    return [row[0] for row in rows]
 
 
 async def cut_known_at(driver: Driver, instant: Instant) -> Cut:

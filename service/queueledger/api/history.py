@@ -1,0 +1,156 @@
+"""The past: an object's changes, and the state of the queues at an instant."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import BaseModel, ConfigDict, Field
+
+from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.past import log_read, snapshot_known_at
+from queueledger.api.questions import Name, Names
+from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
+from queueledger.audit.state import Job, JobKey, Queue, state_at
+from queueledger.cluster.resources import NAMESPACE_USAGES
+from queueledger.domain.errors import NotFoundError
+from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.periods import parse_instant
+from queueledger.domain.quantities import decimal_texts
+from queueledger.domain.records import Record
+from queueledger.ledger.completeness import complete_through, gaps_within
+
+router = APIRouter(tags=["history"])
+
+
+class _Asked(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    cluster: Names = []
+
+
+class HistoryQuestion(_Asked):
+    object: Name
+    """KIND/NAME, KIND/NAMESPACE/NAME, or a kind alone for all of its objects."""
+    namespace: Name | None = None
+    limit: int = Field(1000, ge=1, le=200_000)
+    """The most changes to show. The latest are kept."""
+
+
+class StateQuestion(_Asked):
+    at: Name | None = None
+    """An ISO 8601 date or time. The default, and the latest possible, is the watermark."""
+    known_at: Name | None = Field(None, alias="known-at")
+    """Answer from only what had been recorded by this time."""
+    tz: Name | None = None
+    """The IANA zone of times without an offset. Default: the service's."""
+    namespace: Names = []
+
+
+@router.get("/history")
+async def read_history(
+    backend: WithBackend, caller: WithCaller, asked: Annotated[HistoryQuestion, Query()]
+) -> dict[str, Any]:
+    """Each object of that name with its changes, oldest first."""
+    subject = Subject.parse(asked.object, asked.namespace)
+    log_read(caller, f"the history of {subject}")
+    visible = None
+    if subject.kind in TENANTS_KINDS and subject.namespace:
+        visible = await backend.access.visible(caller, [subject.namespace])
+    else:
+        await backend.access.require(caller, "get", NAMESPACE_USAGES.plural)
+    tenures = None if visible is None else visible.values()
+    async with backend.database.snapshot() as ledger:
+        found = await history(ledger, subject, tenures, asked.cluster)
+    if not found and subject.name:
+        raise NotFoundError(f"the ledger has no history of {asked.object}")
+    return _history_page(found, asked.limit)
+
+
+def _history_page(found: list[tuple[Record, list[Change]]], limit: int) -> dict[str, Any]:
+    order = sorted(_place(change) for _, changes in found for change in changes)
+    kept = set(order[-limit:])
+    objects = [
+        {
+            **{name: getattr(record, name) for name in ("cluster", "kind", "namespace", "name")},
+            "uid": record.uid,
+            "created": instant_text(record.created),
+            "changes": shown,
+        }
+        for record, changes in found
+        if (shown := [_change(change) for change in changes if _place(change) in kept])
+    ]
+    return {"objects": objects, "omitted": sum(place not in kept for place in order)}
+
+
+def _place(change: Change) -> tuple[int, ...]:
+    return change.version.time, *change.version.stored[:2]
+
+
+def _change(change: Change) -> dict[str, Any]:
+    version, stored = change.version, change.version.stored
+    return {
+        "time": instant_text(version.time),
+        "earliest": instant_text(version.earliest) if version.earliest < version.time else None,
+        "recorded": instant_text(stored.recorded_ms // 1000),
+        "action": change.action,
+        "author": change.author,
+        "author_source": change.author_source,
+        "partition": stored.partition,
+        "offset": stored.offset,
+        "fields": [field._asdict() for field in change.fields],
+    }
+
+
+@router.get("/state")
+async def read_state(
+    backend: WithBackend, caller: WithCaller, asked: Annotated[StateQuestion, Query()]
+) -> dict[str, Any]:
+    """Queues, limits, allocation and running jobs at an instant."""
+    zone = zone_named(asked.tz or backend.settings.timezone)
+    wanted = None if asked.at is None else parse_instant(asked.at, zone)
+    log_read(caller, f"the state at {'the watermark' if wanted is None else instant_text(wanted)}")
+    visible = await backend.access.visible(caller, asked.namespace)
+    clusters = asked.cluster if visible is None else [backend.settings.cluster_name]
+    async with snapshot_known_at(backend, caller, asked.known_at, zone) as (ledger, knowledge):
+        through = await complete_through(ledger, clusters)
+        if through is None:
+            raise NotFoundError("the ledger was not complete through any time yet")
+        at = through if wanted is None else min(wanted, through)
+        state = await state_at(ledger, at, asked.cluster, asked.namespace, visible)
+        gaps = await gaps_within(ledger, at, at + 1, clusters)
+    return {
+        "at": instant_text(at),
+        "complete_through": instant_text(through),
+        **knowledge,
+        "gaps": [
+            {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
+            for cluster, start, end in gaps
+        ],
+        "queues": [_queue(*key, queue) for key, queue in state.queues.items()],
+        "jobs": [_job(key, job) for key, job in state.jobs.items()],
+    }
+
+
+def _queue(cluster: str, name: str, queue: Queue) -> dict[str, Any]:
+    fact = queue.fact
+    return {
+        "cluster": cluster,
+        "name": name,
+        "parent": queue.parent or None,
+        "state": (fact and fact.state) or None,
+        **{
+            limit: fact and getattr(fact, limit)
+            for limit in ("guarantee", "deserved", "capability")
+        },
+        "allocated": decimal_texts(queue.allocated),
+        "jobs": queue.jobs,
+    }
+
+
+def _job(key: JobKey, job: Job) -> dict[str, Any]:
+    return {
+        **key._asdict(),
+        "since": instant_text(job.since),
+        "pods": job.pods,
+        "allocated": decimal_texts(job.allocated),
+        "estimated": job.estimated,
+    }

@@ -1,0 +1,206 @@
+"""An object's history: each event that the ledger accepted, as what it changed."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, get_args
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.audit.differences import Difference, differences, fields_of
+from queueledger.audit.refolding import Step, observations, steps_for
+from queueledger.domain.attribution import Attribution
+from queueledger.domain.errors import InputError
+from queueledger.domain.events import ObjectEvent, Observation
+from queueledger.domain.facts import Fact, NamespaceFact, NamespaceQueueFact, PodFact, PodGroupFact
+from queueledger.domain.fold import Fold
+from queueledger.domain.holdings import Tenure
+from queueledger.domain.instants import Instant
+from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS
+from queueledger.domain.records import ARCHIVE, Record
+from queueledger.ledger.database import Driver
+from queueledger.ledger.digest import driver_of
+from queueledger.ledger.events import Stored, events_about, events_under, load_landmarks
+from queueledger.ledger.objects import records_of
+
+MAX_EVENTS = 200_000
+"""The most events that one question about history may read."""
+
+KINDS: tuple[str, ...] = tuple(fact.kind for fact in get_args(Fact))
+TENANTS_KINDS = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind)
+_NAMESPACED = (*TENANTS_KINDS, "Import")
+_SPELLINGS = {
+    **{spelling: kind for kind in KINDS for spelling in (kind.lower(), f"{kind.lower()}s")},
+    **{"po": "Pod", "pg": "PodGroup", "q": "Queue", "nq": "NamespaceQueue", "ns": "Namespace"},
+}
+_WRITTEN_THROUGH_THE_API = ("Import", "Close", "Statement")
+
+
+class Subject(NamedTuple):
+    kind: str
+    namespace: str | None
+    name: str | None
+    """None for every object of the kind, in the namespace if one is given."""
+
+    @classmethod
+    def parse(cls, text: str, namespace: str | None = None) -> "Subject":
+        """KIND, KIND/NAME, or KIND/NAMESPACE/NAME."""
+        spelling, _, name = text.partition("/")
+        if (kind := _SPELLINGS.get(spelling.lower())) is None:
+            raise InputError(f"{spelling[:80]!r} is not one of the kinds {', '.join(KINDS)}")
+        if kind not in _NAMESPACED:
+            own = name if kind == NamespaceFact.kind else ""
+            return cls(kind, own if name else None, name or None)
+        if namespace is None and "/" in name:
+            namespace, _, name = name.partition("/")
+        elif namespace:
+            name = name.removeprefix(f"{namespace}/")
+        if name and not namespace:
+            raise InputError(f"a {kind} has a namespace: give {spelling}/NAMESPACE/{name[:80]}")
+        return cls(kind, namespace or None, name or None)
+
+    def __str__(self) -> str:
+        return "/".join(part for part in self if part is not None)
+
+
+class Version(NamedTuple):
+    """The object from one event on."""
+
+    time: Instant
+    stored: Stored
+    fact: Fact
+    removed: bool
+    seen: Observation | None
+    """None where a list showed that the object was gone."""
+    earliest: Instant
+    """Before `time` if the change was seen late."""
+
+
+class Change(NamedTuple):
+    version: Version
+    action: str
+    fields: list[Difference]
+    author: str
+    author_source: str
+
+
+@dataclass
+class Life:
+    """One object, as opposed to others of its name."""
+
+    record: Record
+    versions: list[Version] = field(default_factory=list)
+
+    def changes(self) -> Iterator[Change]:
+        before: dict[str, str] = {}
+        previous = None
+        for version in self.versions:
+            after = fields_of(version.fact)
+            fields = differences(before, after)
+            if previous is None or fields or version.removed != previous.removed:
+                yield Change(version, self._action(previous, version), fields, *_author(version))
+            before, previous = after, version
+
+    def _action(self, previous: Version | None, version: Version) -> str:
+        if version.removed:
+            return "removed" if version.seen else "found missing"
+        if previous is None:
+            is_new = version.time <= self.record.created + CLOCK_SKEW_SECONDS
+            return "created" if is_new else "first seen"
+        return "found again" if previous.removed else "changed"
+
+
+def _author(version: Version) -> tuple[str, str]:
+    """Kubernetes does not say who deleted an object: its last writer may be someone else."""
+    if version.seen and not version.removed:
+        if author := getattr(version.fact, "author", ""):
+            return author, "api" if version.fact.kind in _WRITTEN_THROUGH_THE_API else "admission"
+        if version.seen.manager:
+            return version.seen.manager, "field manager"
+    return "unknown", "none"
+
+
+async def history(
+    connection: AsyncConnection,
+    subject: Subject,
+    tenures: Collection[Tenure] | None = None,
+    clusters: Collection[str] = (),
+) -> list[tuple[Record, list[Change]]]:
+    """Oldest object first. With `tenures`, only the changes that were made within one of them."""
+    driver = await driver_of(connection)
+    if subject.name is None:
+        rows = await events_under(driver, str(subject), MAX_EVENTS + 1)
+    else:
+        rows = await events_about(driver, [str(subject)], MAX_EVENTS + 1)
+    if len(rows) > MAX_EVENTS:
+        raise InputError(
+            f"{subject} has more than {MAX_EVENTS:,} events; name one object, "
+            "or read them with `queueledger audit export`"
+        )
+    lives = await lives_of(driver, rows)
+    lives = [life for life in lives if not clusters or life.record.cluster in clusters]
+    found = await asyncio.to_thread(lambda: [(life.record, [*life.changes()]) for life in lives])
+    if tenures is None:
+        return found
+    sight = await Sight.of(connection, tenures, {record.namespace for record, _ in found})
+    return [
+        (record, shown)
+        for record, changes in found
+        if (shown := [change for change in changes if sight.sees(record, change.version)])
+    ]
+
+
+@dataclass(frozen=True)
+class Sight:
+    """What a tenant may see of the namespaces that are now theirs."""
+
+    tenures: frozenset[Tenure]
+    attribution: Attribution
+
+    @classmethod
+    async def of(
+        cls, connection: AsyncConnection, tenures: Iterable[Tenure], namespaces: Iterable[str]
+    ) -> "Sight":
+        found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
+        return cls(frozenset(tenures), Attribution(found))
+
+    def sees_at(self, record: Record, at: Instant) -> bool:
+        return self.attribution.tenure_of(record, at) in self.tenures
+
+    def sees(self, record: Record, version: Version) -> bool:
+        """A change that was seen late must be theirs whenever it happened."""
+        return self.sees_at(record, version.time) and self.sees_at(record, version.earliest)
+
+
+async def lives_of(driver: Driver, rows: Iterable[Stored]) -> list[Life]:
+    """`rows` must hold every event of their subjects."""
+    partitions = defaultdict(list)
+    for row, event in await asyncio.to_thread(observations, rows):
+        partitions[row.partition].append((row, event))
+    lives: list[Life] = []
+    for partition, own in partitions.items():
+        steps = await steps_for(driver, partition, own, await load_landmarks(driver, partition))
+        lives += await asyncio.to_thread(_live_through, steps)
+    return sorted(lives, key=lambda life: (life.record.created, life.versions[0].stored[:2]))
+
+
+def _live_through(steps: Iterable[Step]) -> Iterable[Life]:
+    fold = Fold((), {})
+    lives: dict[tuple[str, str], Life] = {}
+    for step in steps:
+        fold.changed.clear()
+        step.apply(fold)
+        for record in fold.changed.values():
+            if step.stored is None or record.kind == ARCHIVE:
+                continue
+            seen = step.event.data if type(step.event) is ObjectEvent else None
+            since = seen.since if seen else record.removed
+            earliest = (
+                record.seen if since is None else min(max(since, record.created), record.seen)
+            )
+            removed = seen is None or seen.removed
+            lives.setdefault(record.key, Life(record)).versions.append(
+                Version(record.seen, step.stored, record.fact, removed, seen, earliest)
+            )
+    return lives.values()

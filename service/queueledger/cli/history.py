@@ -1,0 +1,164 @@
+"""`queueledger history` and `queueledger state`."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.output import (
+    Output,
+    print_csv,
+    print_json,
+    print_note,
+    print_table,
+    terminal_text,
+)
+from queueledger.domain.quantities import parse_resources, quantity_texts
+
+Several = Annotated[list[str] | None, Parameter(negative=())]
+
+_OBJECT = ("cluster", "kind", "namespace", "name", "uid")
+_CHANGE = ("time", "earliest", "recorded", "action", "author", "author_source")
+_FIELD = ("field", "before", "after")
+_LIMITS = ("allocated", "guarantee", "deserved", "capability")
+
+
+def history(
+    object: str,
+    /,
+    *,
+    namespace: Annotated[str | None, Parameter(alias="-n")] = None,
+    cluster: Several = None,
+    limit: int | None = None,
+    output: Output = "table",
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Show each change to an object: what, when, and by whom.
+
+    Parameters
+    ----------
+    object
+        KIND/NAME or KIND/NAMESPACE/NAME, such as queue/research. A kind alone shows all of its
+        objects.
+    namespace
+        The object's namespace.
+    cluster
+        Only this cluster's objects.
+    limit
+        The most changes to show; the latest are kept. Default: 1000.
+    """
+    params = {"object": object, "namespace": namespace, "cluster": cluster, "limit": limit}
+    document = client.get("history", params)
+    if output == "json":
+        return print_json(document)
+    if output == "csv":
+        print_csv([*_OBJECT, *_CHANGE, *_FIELD], _history_rows(document))
+    else:
+        for number, found in enumerate(document["objects"]):
+            title = "/".join(found[part] for part in ("kind", "namespace", "name") if found[part])
+            identity = f"uid {found['uid']}, created {found['created']}, in {found['cluster']}"
+            print("\n" * bool(number) + terminal_text(f"{title} ({identity})"))
+            print_table(["TIME", "RECORDED", "AUTHOR", "CHANGE"], _change_lines(found))
+    if document["omitted"]:
+        print_note(f"{document['omitted']} earlier changes are not shown; raise --limit.")
+    elif not document["objects"]:
+        print_note("No history.")
+    return None
+
+
+def _history_rows(document: Any) -> Iterator[list[object]]:
+    for found in document["objects"]:
+        for change in found["changes"]:
+            start = [*(found[name] for name in _OBJECT), *(change[name] for name in _CHANGE)]
+            for field in change["fields"] or [{}]:
+                yield [*start, *(field.get(name) for name in _FIELD)]
+
+
+def _change_lines(found: Any) -> Iterator[list[str]]:
+    for change in found["changes"]:
+        lines = [_field_line(**field) for field in change["fields"]]
+        if change["earliest"]:
+            lines.insert(0, f"{change['action']}, at some time after {change['earliest']}")
+        elif change["action"] != "changed":
+            lines.insert(0, change["action"])
+        author = change["author"]
+        if change["author_source"] == "field manager":
+            author += " (field manager)"
+        yield [change["time"], change["recorded"], author, lines[0]]
+        yield from (["", "", "", line] for line in lines[1:])
+
+
+def _field_line(field: str, before: str | None, after: str | None) -> str:
+    if before is None:
+        return f"+ {field}: {after}"
+    return f"- {field}: {before}" if after is None else f"~ {field}: {before} -> {after}"
+
+
+def state(
+    *,
+    at: str | None = None,
+    known_at: str | None = None,
+    tz: str | None = None,
+    namespace: Annotated[Several, Parameter(alias="-n")] = None,
+    cluster: Several = None,
+    output: Output = "table",
+    client: Client = DEFAULT_CLIENT,
+) -> None:
+    """Show the queues, their limits and allocation, and the running jobs, at an instant.
+
+    Parameters
+    ----------
+    at
+        A date or time, such as 2026-03-01T09:30Z. Default: as late as the ledger is complete.
+    known_at
+        Answer from only what had been recorded by this time.
+    tz
+        The IANA zone of times without an offset. Default: the service's.
+    namespace
+        Only this namespace's queues and jobs; repeat it for several.
+    cluster
+        Only this cluster's; repeat it for several.
+    """
+    params = {"at": at, "known-at": known_at, "tz": tz, "namespace": namespace, "cluster": cluster}
+    document = client.get("state", params)
+    if output == "json":
+        return print_json(document)
+    queue_columns = ["cluster", "name", "parent", "state", "jobs", *_LIMITS]
+    job_columns = ["cluster", "tenant", "namespace", "queue", "job", "since", "pods", "allocated"]
+    if output == "csv":
+        columns = list(dict.fromkeys([*queue_columns, *job_columns]))
+        rows = [["queue", *_cells(row, columns)] for row in document["queues"]]
+        rows += [["job", *_cells(row, columns)] for row in document["jobs"]]
+        print_csv(["type", *columns], rows)
+    else:
+        # One cluster needs no column.
+        first = len({row["cluster"] for row in document["queues"]}) < 2
+        for name, columns in (("queues", queue_columns[first:]), ("jobs", job_columns[first:])):
+            header = ["QUEUE" if column == "name" else column.upper() for column in columns]
+            print_table(header, (_cells(row, columns) for row in document[name]))
+            print()
+    print_note(
+        f"At {document['at']}. The ledger is complete through {document['complete_through']}."
+    )
+    for gap in document["gaps"]:
+        print_note(f"Changes in {gap['cluster']} were missed from {gap['from']} to {gap['to']}.")
+    note_if_not_final(document)
+    return None
+
+
+def note_if_not_final(document: Any) -> None:
+    if document.get("final") is False:
+        print_note(
+            f"The ledger has not moved past {document['known_at']} everywhere, "
+            "so more may yet prove to have been recorded by then."
+        )
+
+
+def _cells(row: Any, columns: list[str]) -> list[object]:
+    return [_amounts(row.get(name)) if name in _LIMITS else row.get(name) for name in columns]
+
+
+def _amounts(amounts: dict[str, str] | None) -> str:
+    texts = quantity_texts(parse_resources(amounts, "amounts"))
+    return ", ".join(f"{name}={text}" for name, text in texts.items())
