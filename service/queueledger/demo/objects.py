@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from queueledger.cluster.client import Object
 from queueledger.cluster.resources import (
+    BUDGETS,
     NAMESPACE_QUEUES,
     NAMESPACES,
     NODES,
@@ -13,7 +14,7 @@ from queueledger.cluster.resources import (
     RATE_CARDS,
     Resource,
 )
-from queueledger.demo.scenario import A100, DAYS, H100, TEAM, URGENT, Job, Share, Tenant
+from queueledger.demo.scenario import A100, DAYS, DEV, H100, TEAM, URGENT, Job, Share, Tenant
 from queueledger.domain.instants import DAY, Instant, instant_text
 from queueledger.domain.references import (
     CLUSTER_PREFIX,
@@ -64,6 +65,7 @@ def administrators(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
     since = instant_text(now - now % DAY - (DAYS + 1) * DAY)
     spec = {"currency": "USD", "validFrom": since, "rates": rates}
     yield RATE_CARDS, {"metadata": {"name": "standard"}, "spec": spec}
+    yield from _budgets(tenants)
 
 
 def tenants_own(tenant: Tenant) -> Iterator[Creation]:
@@ -113,6 +115,19 @@ def workload(job: Job) -> Iterator[Creation]:
             },
         }
         yield PODS, pod
+
+
+def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
+    """Some are too tight for the month. The one that blocks is not, so that jobs keep arriving."""
+    specs: dict[str, Object] = {
+        tenant.name: {"tenant": tenant.name, "limits": {"cost": cost}}
+        for tenant, cost in zip(tenants, (24_000, 12_000, 30_000, 16_000), strict=False)
+    }
+    dev = f"{tenants[0].name}/{DEV}"
+    weekly = {"period": "Week", "limits": {"hours": {GPU: 700}}, "action": "Block"}
+    specs[dev.replace("/", "-")] = {"queue": dev, **weekly}
+    for name, spec in specs.items():
+        yield BUDGETS, {"metadata": {"name": name}, "spec": spec}
 
 
 def _requests(job: Job, pods: int) -> dict[str, str]:
