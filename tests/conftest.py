@@ -14,6 +14,9 @@ from queueledger.sandbox.contents import populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.kafka import Kafka
+from queueledger.sandbox.stand_ins import StandInGarbageCollector, StandInQueueController
+from tests.support.queue_checker import Checker
+from tests.support.queues import Site
 from tests.support.story import Ledger
 
 
@@ -103,6 +106,23 @@ async def cluster(api_server):
     """An administrator's client of the shared cluster."""
     async with Cluster.connect(api_server.kubeconfig) as client:
         yield client
+
+
+@pytest.fixture(scope="module")
+async def site(new_api_server, tmp_path_factory):
+    """A cluster of the module's own, with NamespaceQueues installed and served.
+
+    Every state that its Queues and PodGroups pass through is checked at the end.
+    """
+    async with (
+        new_api_server() as server,
+        Site(server, tmp_path_factory.mktemp("site")) as site,
+        StandInQueueController(site.admin),
+        StandInGarbageCollector(site.admin),
+        Checker(site.admin),
+    ):
+        await site.start_roles()
+        yield site
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,90 @@
+"""Tenants' queues and the ledger together, with the service as a process."""
+
+import asyncio
+import json
+import time
+
+from queueledger.cluster.mode import Mode
+from queueledger.cluster.resources import (
+    JOBS,
+    MUTATING_WEBHOOKS,
+    NAMESPACE_USAGES,
+    POLICIES,
+    QUEUES,
+)
+from queueledger.domain.instants import HOUR, instant_text
+from queueledger.embedded.process import free_port
+from queueledger.sandbox.stand_ins import StandInQueueController
+from tests.support.objects import GPU, run_pod
+from tests.support.queues import ALLOWED, Site, gpus, job
+from tests.support.waiting import eventually
+
+
+async def test_a_childs_guarantee_is_not_charged_to_its_parent_again(
+    new_api_server, database_url, tmp_path
+):
+    async with (
+        new_api_server() as server,
+        Site(server, tmp_path) as site,
+        StandInQueueController(site.admin),
+    ):
+        async with site.service(database_url=database_url) as service:
+            team, parent = await site.tenant(), await site.parent(**gpus(8, 8, 8))
+            await team.ready("top", parent, **gpus(8, 8, 8))
+            for name in ("a", "b"):
+                await team.ready(name, "top", **gpus(8, 4, 4))
+            await service.caught_up()
+            start = int(time.time())
+            await asyncio.sleep(2)
+            await service.caught_up()
+            window = {"from_": instant_text(start), "to": instant_text(start + 2)}
+            report = await service.get("usage", basis="guaranteed", by="queue", **window)
+            seconds = {row["queue"]: row["usage"][GPU] for row in report["rows"]}
+            assert seconds == {f"{team.name}/a": "8", f"{team.name}/b": "8"}
+
+        # Nothing listens on these ports: the stores are down from the start.
+        down = site.service(
+            database_url=f"postgresql://nobody@127.0.0.1:{free_port()}/ledger",
+            kafka_bootstrap=f"127.0.0.1:{free_port()}",
+        )
+        await down.start(probe="/healthz")
+        try:
+            mirror = (await team.ready("c", "top"))["mirror"]
+            admitted = await team.client.create(JOBS, job(team.name, "train", "namespace/c"))
+            assert admitted["spec"]["queue"] == mirror
+            assert not await down.answers("/readyz")
+        finally:
+            await down.kill()
+
+
+async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(
+    new_api_server, shared_data, database_url, tmp_path
+):
+    crds = [json.loads(path.read_text()) for path in (shared_data / "crds/pr5590").glob("*.json")]
+    async with (
+        new_api_server(crds) as server,
+        Site(server, tmp_path) as site,
+        site.service(database_url=database_url) as service,
+    ):
+        assert site.mode is Mode.NATIVE
+        team = await site.tenant()
+        metadata = {"name": "pool", "annotations": {ALLOWED: "*"}}
+        await site.admin.create(
+            QUEUES, {"metadata": metadata, "spec": {"allowedNamespaces": ["*"]}}
+        )
+        created = await team.create("main", "cluster/pool", **gpus(8))
+        queues = await site.admin.list(QUEUES)
+        assert (await team.submit("namespace/main", "train"))["spec"]["queue"] == "namespace/main"
+        start = int(time.time()) - 2 * HOUR
+        await run_pod(site.admin, team.name, "w", {GPU: "2"}, start, start + HOUR, group="train")
+        await service.caught_up()
+
+        window = {"from_": instant_text(start), "to": instant_text(start + HOUR)}
+        rows = (await service.get("usage", by="queue", **window))["rows"]
+        assert [(row["queue"], row["usage"][GPU]) for row in rows] == [
+            (f"{team.name}/main", "7200")
+        ]
+        await eventually(lambda: site.admin.get(NAMESPACE_USAGES, "current", team.name))
+        assert await team.get("main") == created
+        assert await site.admin.list(QUEUES) == queues
+        assert await site.admin.list(POLICIES) == await site.admin.list(MUTATING_WEBHOOKS) == []

@@ -1,0 +1,98 @@
+"""Tenants act at random while reconcilers are killed and overlap, with no webhook to help."""
+
+import asyncio
+import os
+import random
+
+from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUE_GRANTS, QUEUE_TREES
+from queueledger.domain.references import mirror_name
+from tests.support.objects import GPU
+from tests.support.queue_checker import Checker
+from tests.support.queues import gpus, random_limits, refusal
+from tests.support.waiting import eventually
+
+SEED = int(os.environ.get("RACE_SEED", "1"))
+STEPS = int(os.environ.get("RACE_STEPS", "200"))
+NAMES = ["a", "b", "c", "d"]
+
+
+async def act(rng, team, parents):
+    name, draw = rng.choice(NAMES), rng.random()
+    parent = rng.choice([*parents, *NAMES[: NAMES.index(name)], rng.choice(NAMES)])
+    limits = random_limits(rng, [GPU])
+    whole = {
+        "capability": {GPU: limits["capability"].get(GPU)},
+        "deserved": {GPU: limits["deserved"].get(GPU)},
+        "guarantee": {"resource": {GPU: limits["guarantee"]["resource"].get(GPU)}},
+    }
+    wrong = rng.choice([mirror_name(team.name, name, parent=True), parents[0].partition("/")[2]])
+    group = f"group-{rng.randrange(2)}"
+    if draw < 0.25:
+        await team.create(name, parent, **limits)
+    elif draw < 0.50:
+        await team.edit(name, **whole)
+    elif draw < 0.60:
+        await team.edit(name, parent=parent)
+    elif draw < 0.65:
+        await team.edit(name, state="Closed" if draw < 0.62 else "Open")
+    elif draw < 0.75:
+        await team.delete(name)
+    elif draw < 0.85:
+        await team.submit(mirror_name(team.name, name), group)
+    elif draw < 0.90:
+        await team.submit(wrong, group)
+    else:
+        await team.client.delete(POD_GROUPS, group, team.name)
+
+
+async def test_no_race_or_crash_ever_makes_an_invalid_tree(site):
+    parents = [await site.parent(**gpus(12, 8, 4)) for _ in range(2)]
+    teams = [await site.tenant() for _ in range(4)]
+    rival, finished = site.new_reconciler(), asyncio.Event()
+
+    async def tenant(number, team):
+        rng = random.Random(f"{SEED}/{number}")
+        for _ in range(STEPS):
+            await refusal(act(rng, team, parents))
+            await asyncio.sleep(rng.random() * 0.04)
+
+    async def kill(number, reconciler):
+        rng, kills = random.Random(f"{SEED}/kill/{number}"), 0
+        while not finished.is_set():
+            await asyncio.sleep(rng.random() * 0.8)
+            async with reconciler.stopped():
+                kills += 1
+        return kills
+
+    await rival.start()
+    async with Checker(site.admin) as checker:
+        async with site.admission.stopped():
+            killing = asyncio.gather(kill(0, site.reconciler), kill(1, rival))
+            await asyncio.gather(*(tenant(*each) for each in enumerate(teams)))
+            finished.set()
+            kills = sum(await killing)
+            await rival.stop()
+            for team in teams:
+                await eventually(lambda team=team: status_matches_mirrors(site, team))
+                for kind in (POD_GROUPS, NAMESPACE_QUEUES):
+                    await site.admin.request("DELETE", kind.path(team.name))
+        await eventually(lambda: leftovers(site, teams), [])
+    print(f"seed {SEED}: {kills} kills, {checker.mirror_writes} mirror changes")
+    assert kills >= 4
+    assert checker.mirror_writes > 50
+
+
+async def status_matches_mirrors(site, team):
+    queues = await site.admin.list(NAMESPACE_QUEUES, team.name)
+    statuses = [queue.get("status", {}) for queue in queues]
+    reported = {
+        s["mirror"]: s.get("granted", {}).get("deserved") for s in statuses if "mirror" in s
+    }
+    actual = {name: spec.get("deserved") for name, spec in (await team.mirrors()).items()}
+    return reported == actual
+
+
+async def leftovers(site, teams):
+    found = [*await site.admin.list(NAMESPACE_QUEUES), *await site.admin.list(QUEUE_GRANTS)]
+    found += [tree for tree in await site.admin.list(QUEUE_TREES) if tree["status"].get("shares")]
+    return found + [name for team in teams for name in await team.mirrors()]

@@ -1,0 +1,201 @@
+"""Against Volcano's own scheduler, controllers and webhooks, with 64 GPUs."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+import yaml
+
+from queueledger.cluster.resources import JOBS, POD_GROUPS, PODS, QUEUES
+from queueledger.domain.quantities import parse_resources
+from queueledger.embedded.postgres import Postgres
+from queueledger.sandbox.contents import SCHEDULER_CONFIG
+from queueledger.sandbox.stand_ins import StandInKubelet
+from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
+from tests.support.objects import GPU, pod
+from tests.support.queue_checker import Checker
+from tests.support.queues import QUEUE_ANNOTATION, Site, gpus, job
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.skipif(
+    not volcano_bin_dir(), reason="VOLCANO_BIN_DIR names no Volcano binaries"
+)
+
+BOTH = pytest.mark.parametrize("kind", ["NamespaceQueue", "Queue"])
+# The scheduler works once a second.
+STEADY_SECONDS = 3
+
+
+@pytest.fixture(scope="module")
+async def site(new_api_server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("volcano")
+    config = yaml.safe_load(SCHEDULER_CONFIG) | {"actions": "enqueue, allocate, reclaim, backfill"}
+    async with (
+        new_api_server() as server,
+        Volcano(
+            folder, server.kubeconfig, volcano_bin_dir(), scheduler_config=yaml.safe_dump(config)
+        ),
+        Postgres(folder / "postgres", durable=False) as postgres,
+        Site(server, folder) as site,
+        StandInKubelet(site.admin),
+        Checker(site.admin),
+        site.service(database_url=postgres.url),
+    ):
+        yield site
+
+
+@pytest.fixture
+async def team(site):
+    tenant = await site.tenant()
+    yield tenant
+    for kind in (JOBS, PODS, POD_GROUPS):
+        await site.admin.request("DELETE", kind.path(tenant.name))
+    await eventually(lambda: site.admin.list(PODS, tenant.name), [])
+
+
+@pytest.fixture(scope="module")
+async def parents(site):
+    """Equal parents for the two kinds, with no guarantee between tests to skew the next one."""
+    return {"NamespaceQueue": await site.parent(), "Queue": await site.queue()}
+
+
+@pytest.fixture
+async def build(site, team, parents, kind):
+    """Makes a parent with leaves, of one kind or the other; gives the leaves' references."""
+    pool = parents[kind].removeprefix("cluster/")
+    made = []
+
+    async def limit(spec):
+        blank = dict.fromkeys(("capability", "deserved", "guarantee"))
+        await site.admin.patch(QUEUES, pool, {"spec": blank | spec})
+
+    async def build(top, **leaves):
+        await limit(top)
+        if kind == "Queue":
+            made.append(await site.queue(parent=pool, **top))
+            made.extend([await site.queue(parent=made[0], **spec) for spec in leaves.values()])
+            return dict(zip(leaves, made[1:], strict=True))
+        await team.ready("top", parents[kind], **top)
+        for name, spec in leaves.items():
+            await team.ready(name, "top", **spec)
+        made.extend(["top", *leaves])
+        return {name: f"namespace/{name}" for name in leaves}
+
+    yield build
+    await site.admin.request("DELETE", JOBS.path(team.name))
+    await eventually(lambda: site.admin.list(POD_GROUPS, team.name), [])
+    for name in reversed(made):
+        if kind == "Queue":
+            await asyncio.sleep(0.2)
+            await site.admin.delete(QUEUES, name)
+        else:
+            await team.delete(name)
+            await team.vanishes(name)
+    await asyncio.sleep(0.2)
+    await limit({})
+
+
+async def submit(team, queues, name, pods, each):
+    """An elastic Job, so that the scheduler binds as many pods as the queue may have."""
+    body = job(team.name, name, queues[name], pods, each=each, minAvailable=1)
+    await team.client.create(JOBS, body)
+
+
+async def held(team):
+    """GPUs bound, by Job."""
+    found = Counter()
+    for each in await team.site.admin.list(PODS, team.name):
+        if each["spec"].get("nodeName") and "deletionTimestamp" not in each["metadata"]:
+            limits = each["spec"]["containers"][0]["resources"]["limits"]
+            found[each["metadata"]["labels"]["volcano.sh/job-name"]] += int(limits[GPU])
+    return dict(found)
+
+
+async def settles_at(team, **expected):
+    await eventually(lambda: held(team), expected, seconds=60)
+    await asyncio.sleep(STEADY_SECONDS)
+    assert await held(team) == expected
+
+
+async def test_a_tenant_makes_a_tree_and_a_job_and_our_numbers_are_the_schedulers(site, team):
+    parent = await site.parent(**gpus(16, 16))
+    await team.create("top", parent, **gpus(16, 8))
+    await team.create("leaf", "top", **gpus(8, 4))
+    body = job(team.name, "train", "namespace/leaf", 5, minAvailable=2)
+    container = body["spec"]["tasks"][0]["template"]["spec"]["containers"][0]
+    container["resources"]["requests"] = {"cpu": "1500m", "memory": "3Gi"}
+    await team.client.apply(JOBS, body, manager="gitops")
+    await eventually(lambda: held(team), {"train": 5})
+    await team.client.apply(JOBS, body, manager="gitops")
+
+    async def allocations(name):
+        status = (await team.get(name))["status"]
+        theirs = (await site.admin.get(QUEUES, status["mirror"]))["status"].get("allocated", {})
+        return [parse_resources(each, "") for each in (status.get("allocated"), theirs)]
+
+    expected = parse_resources({GPU: 5, "cpu": "7500m", "memory": "15Gi", "pods": 5}, "")
+    for name in ("leaf", "top"):
+        await eventually(lambda name=name: allocations(name), [expected, expected], seconds=30)
+
+
+async def test_a_plain_pod_reaches_its_queue_by_annotation(site, team):
+    mirror = (await team.ready("main", await site.parent()))["mirror"]
+    body = pod(team.name, "plain", {GPU: "1"}, node="")
+    body["metadata"]["annotations"][QUEUE_ANNOTATION] = "namespace/main"
+    await site.admin.create(PODS, body)
+
+    async def bound():
+        return (await site.admin.get(PODS, "plain", team.name))["spec"].get("nodeName")
+
+    await eventually(bound)
+    assert [g["spec"]["queue"] for g in await site.admin.list(POD_GROUPS, team.name)] == [mirror]
+
+
+async def test_volcano_accepts_a_tree_being_resized_both_ways_at_once(site, team):
+    def limits(cpu, count):
+        return {kind: {"cpu": str(cpu), GPU: str(count)} for kind in ("capability", "deserved")}
+
+    await team.ready("top", await site.parent(**limits(8, 8)), **limits(8, 2))
+    await team.ready("leaf", "top", **limits(8, 2))
+    await team.edit("top", **limits(8, 8))
+    await team.edit("leaf", **limits(2, 8))
+    await team.edit("top", **limits(2, 8))
+
+    async def mirrored():
+        return [spec["deserved"] for spec in (await team.mirrors()).values()]
+
+    await eventually(mirrored, [limits(2, 8)["deserved"]] * 2)
+
+
+@BOTH
+async def test_capability(team, build):
+    queues = await build(gpus(32), a=gpus(12))
+    await submit(team, queues, "a", 5, 4)
+    await settles_at(team, a=12)
+
+
+@BOTH
+async def test_parent_capability(team, build):
+    queues = await build(gpus(16), a=gpus(12), b=gpus(12))
+    await submit(team, queues, "a", 3, 4)
+    await eventually(lambda: held(team), {"a": 12})
+    await submit(team, queues, "b", 3, 4)
+    await settles_at(team, a=12, b=4)
+
+
+@BOTH
+async def test_guarantee(team, build):
+    queues = await build(gpus(32, 32, 8), a={}, b=gpus(None, 8, 8))
+    await submit(team, queues, "a", 8, 4)
+    await settles_at(team, a=24)
+    await submit(team, queues, "b", 2, 4)
+    await eventually(lambda: held(team), {"a": 24, "b": 8})
+
+
+@BOTH
+async def test_reclaim(team, build):
+    queues = await build(gpus(64, 64), a=gpus(deserved=48), b=gpus(deserved=16))
+    await submit(team, queues, "a", 8, 8)
+    await eventually(lambda: held(team), {"a": 64})
+    await submit(team, queues, "b", 2, 8)
+    await settles_at(team, a=48, b=16)

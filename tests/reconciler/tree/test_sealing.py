@@ -1,0 +1,45 @@
+import asyncio
+from datetime import datetime
+
+from queueledger.cluster.resources import POLICIES, POLICY_BINDINGS, QUEUE_TREES, QUEUES
+from queueledger.installation.install import install
+from queueledger.installation.seal import SEAL_POLICY, sealed_in
+from tests.support.queues import refusal
+from tests.support.waiting import eventually
+
+
+async def test_no_child_is_made_until_the_seal_holds_and_the_wait_is_over(site, monkeypatch):
+    monkeypatch.setattr(site.settings, "seal_seconds", 2)
+    team, queue = await site.tenant(), await site.queue()
+    assert await site.admin.get(POLICIES, SEAL_POLICY) is None
+    before = await site.admin.get(QUEUES, queue)
+    await site.admin.delete(POLICY_BINDINGS, SEAL_POLICY)
+    await site.allow(queue, "*")
+    await team.create("main", f"cluster/{queue}")
+    await team.reaches("main", "ParentNotReady")
+    await asyncio.sleep(1.5)
+    assert "is not in force" in (await team.condition("main"))["message"]
+
+    await install(site.admin, site.settings, url=site.url)
+    mirror = await site.admin.get(QUEUES, (await team.reaches("main", "Ready"))["mirror"])
+    sealed_at = (await site.admin.get(QUEUE_TREES, queue))["status"]["sealedAt"]
+    created_at = mirror["metadata"]["creationTimestamp"]
+    waited = datetime.fromisoformat(created_at) - datetime.fromisoformat(sealed_at)
+    assert waited.total_seconds() >= 2
+    after = await site.admin.get(QUEUES, queue)
+    assert after["metadata"]["generation"] == before["metadata"]["generation"]
+
+
+async def test_the_policy_covers_ancestors_and_is_put_back(site):
+    team, above = await site.tenant(), await site.queue()
+    queue = (await site.parent(parent=above)).removeprefix("cluster/")
+    assert "takes no workloads" in await refusal(team.submit(above))
+
+    async def covered():
+        return {queue, above, "root"} <= sealed_in(
+            await site.admin.get(POLICIES, SEAL_POLICY) or {}
+        )
+
+    await site.admin.delete(POLICIES, SEAL_POLICY)
+    await eventually(covered)
+    await team.ready("main", f"cluster/{queue}")
