@@ -1,10 +1,10 @@
 """The demo from start to end."""
 
-import json
 import time
 from collections.abc import Awaitable
 from pathlib import Path
 
+from queueledger.cluster.resources import NAMESPACES
 from queueledger.demo import generating, scenario
 from queueledger.demo.guide import guide, write_example
 from queueledger.demo.preparing import env_file, installed, until
@@ -15,7 +15,8 @@ from queueledger.domain.instants import DAY, instant_text, moment_of
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.supervision import together
 
-_MARK = "demo.json"
+_FLAGS = "demo-flags"
+_GENERATED = "demo-generated"
 _TABLE_DAYS = 30
 
 
@@ -25,8 +26,7 @@ class _Finished(Exception):
 
 async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> None:
     """With `stay`, run until cancelled."""
-    mark = {"tenants": size, "kafka": kafka}
-    resuming = _holds_demo(directory, mark)
+    _claim(directory, f"--tenants {size}{' --kafka' * kafka}")
     tenants = scenario.tenants_of(size)
     box = Sandbox(directory, kafka=kafka, durable=False)
     _say(f"Starting etcd, kube-apiserver{', Kafka' * kafka} and PostgreSQL in {box.directory}")
@@ -36,9 +36,9 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
         async with DemoService(box.directory, variables) as service:
 
             async def work() -> None:
-                if not resuming:
+                if not (directory / _GENERATED).exists():
                     await _generate(box, tenants)
-                    (directory / _MARK).write_text(json.dumps(mark))
+                    (directory / _GENERATED).touch()
                 await box.start_stand_ins()
                 await _show_usage(service)
                 if not stay:
@@ -55,23 +55,26 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
                 return
 
 
-def _holds_demo(directory: Path, mark: dict[str, object]) -> bool:
-    """Whether there is a demo to carry on. Generating twice would double its history."""
-    if not directory.is_dir() or not any(directory.iterdir()):
-        return False
+def _claim(directory: Path, flags: str) -> None:
+    """Refuse a folder that holds anything but this very demo."""
+    mark = directory / _FLAGS
     try:
-        made = json.loads((directory / _MARK).read_bytes())
-        flags = f"--tenants {made['tenants']}{' --kafka' * made['kafka']}"
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(
-            f"{directory} is not empty and holds no finished demo; choose an empty folder"
-        ) from None
-    if made != mark:
-        raise InputError(f"{directory} holds a demo of `{flags}`; give that, or an empty folder")
-    return True
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not any(directory.iterdir()):
+            mark.write_text(flags)
+        made = mark.read_text(errors="replace") if mark.exists() else None
+    except OSError as error:
+        raise InputError(f"cannot use the folder {directory}: {error.strerror}") from error
+    if made is None:
+        raise InputError(f"{directory} holds something other than a demo; choose an empty folder")
+    if made != flags:
+        raise InputError(f"{directory} holds a demo of `{made}`; give that, or an empty folder")
 
 
 async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
+    if await box.cluster.get(NAMESPACES, tenants[0].name):
+        # Generating again would double part of the history.
+        raise InputError(f"the demo in {box.directory} was stopped half made; delete the folder")
     now = int(time.time())
     _say(f"Creating the queues of {len(tenants)} tenant{'s' * (len(tenants) > 1)}")
     await generating.create_queues(box.cluster, tenants, now)
