@@ -1,8 +1,10 @@
 """The service's settings. Each is a flag of `run` and a `QUEUELEDGER_*` variable."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
+from urllib.parse import unquote
 
 import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
@@ -26,6 +28,31 @@ def _split(value: str | list[str]) -> list[str]:
 
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split)]
 
+_HOST = r"(\[[^]]+\]|[^@/?#:,\s]*)(:\d*)?"
+_DATABASE_URL = re.compile(
+    rf"postgres(ql)?(\+\w+)?(?P<place>://([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?)"
+    r"(\?(?P<options>[^#]*))?"
+)
+# libpq's own, which asyncpg would pass on to the server as its parameters.
+_CLIENT_OPTION = re.compile(
+    r"(connect_timeout|keepalives\w*|tcp_user_timeout)=.*"
+    r"|(channel_binding|gssencmode)=(prefer|disable)"
+)
+
+
+def _database_url(url: SecretStr) -> SecretStr:
+    """Checked here, because a driver's complaint about a URL can quote the password."""
+    if not (match := _DATABASE_URL.fullmatch(url.get_secret_value().strip())):
+        raise ValueError(
+            "it must look like postgresql://user:password@host:5432/database, with any of "
+            "@ / ? # [ ] in the password percent-encoded"
+        )
+    given = filter(None, (match["options"] or "").split("&"))
+    options = [option for option in given if not _CLIENT_OPTION.fullmatch(option)]
+    if "channel_binding=require" in options:
+        raise ValueError("channel_binding=require is not supported; use sslmode=verify-full")
+    return SecretStr(f"postgresql{match['place']}?{'&'.join(options)}".removesuffix("?"))
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
@@ -44,7 +71,7 @@ class Settings(BaseSettings):
     timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] = "UTC"
     """The IANA zone in which months begin."""
 
-    database_url: SecretStr | None = None
+    database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
     """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""
     data_dir: Path = platformdirs.user_data_path("queueledger")
     """Where the private PostgreSQL keeps its data."""
@@ -55,6 +82,20 @@ class Settings(BaseSettings):
     """The topic that holds the log."""
     kafka_replication: int | None = Field(None, ge=1)
     """Replicas of a new topic. Default: 3, or every broker if there are fewer."""
+    kafka_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] | None = None
+    """Default: SASL_SSL with a user name, SSL with a certificate file, else PLAINTEXT."""
+    kafka_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "SCRAM-SHA-512"
+    """The SASL mechanism."""
+    kafka_username: str | None = None
+    """The SASL user."""
+    kafka_password: SecretStr | None = None
+    """That user's password."""
+    kafka_ca_file: Path | None = None
+    """The authority of the brokers' certificates, in PEM. Default: the system's."""
+    kafka_cert_file: Path | None = None
+    """A client certificate, for mutual TLS."""
+    kafka_key_file: Path | None = None
+    """Its key, unless it is in the same file."""
     partitions: int = Field(4, ge=1, le=256)
     """Partitions of the log. It must not change once there are events."""
 
@@ -88,11 +129,26 @@ class Settings(BaseSettings):
     """The folder of the webhooks' tls.crt and tls.key. Default: admission in the data folder."""
 
     host: str = "127.0.0.1"
-    """The address of the API, the probes and the metrics."""
+    """The address that every port listens on."""
     port: int = Field(8470, ge=0, le=65535)
-    """Their port."""
-    log_level: str = "INFO"
+    """The port of the API, the probes and the metrics that tell nothing of tenants."""
+    cert_dir: Path | None = None
+    """A folder with tls.crt and tls.key. With one, that port serves HTTPS."""
+    metrics_port: int | None = Field(None, ge=0, le=65535)
+    """A plain HTTP port for the probes and all metrics, per-queue ones too. It asks no token."""
+    trace_ratio: float = Field(0.01, ge=0, le=1)
+    """The share of batches and requests that are traced, once there is an OTLP endpoint."""
+    log_level: str = Field("INFO", pattern="(?i)^(DEBUG|INFO|WARNING|ERROR)$")
     """DEBUG, INFO, WARNING or ERROR."""
+    log_format: Literal["text", "json"] = "text"
+    """JSON lines carry trace ids."""
+
+    def secrets(self) -> list[str]:
+        """What must never be shown."""
+        url = self.database_url.get_secret_value() if self.database_url else ""
+        password = re.match(r"\w+://[^:@/]*:([^@/]*)@", url)
+        found = [password[1], unquote(password[1])] if password else []
+        return found + ([self.kafka_password.get_secret_value()] if self.kafka_password else [])
 
     @property
     def behind_seconds(self) -> int:

@@ -47,7 +47,14 @@ _OUTAGES: dict[type[Exception], str] = {
 def build_app(supervisor: Supervisor, backend: Backend | None) -> FastAPI:
     # The documentation pages are off because they load their scripts from elsewhere.
     app = FastAPI(
-        title="queueledger", version=version("queueledger"), docs_url=None, redoc_url=None
+        title="queueledger",
+        version=version("queueledger"),
+        docs_url=None,
+        redoc_url=None,
+        telemetry={
+            "operation_spans": False,
+            "exclude": lambda scope: scope["path"] in ("/healthz", "/readyz", "/metrics"),
+        },
     )
     app.include_router(probes(supervisor))
     if backend is not None:

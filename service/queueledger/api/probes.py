@@ -1,4 +1,4 @@
-"""Liveness, readiness and metrics. They need no token and tell nothing of any tenant."""
+"""Liveness, readiness and metrics. They need no token."""
 
 from http import HTTPStatus
 
@@ -7,9 +7,10 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from queueledger.supervision import Supervisor
+from queueledger.telemetry.export import TENANT_REGISTRY
 
 
-def probes(supervisor: Supervisor) -> APIRouter:
+def probes(supervisor: Supervisor, *, tenant_metrics: bool = False) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.get("/healthz")
@@ -25,6 +26,7 @@ def probes(supervisor: Supervisor) -> APIRouter:
 
     @router.get("/metrics")
     def metrics() -> Response:
-        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+        tenants = generate_latest(TENANT_REGISTRY) if tenant_metrics else b""
+        return Response(generate_latest() + tenants, media_type=CONTENT_TYPE_LATEST)
 
     return router

@@ -10,7 +10,8 @@ from cyclopts import Parameter, validators
 from queueledger.cli.sandbox import Switch
 from queueledger.demo.running import run_demo
 from queueledger.demo.scenario import MAX_TENANTS
-from queueledger.runtime.process import configure_logging, run_until_signalled
+from queueledger.runtime.process import run_until_signalled
+from queueledger.telemetry.logs import configure_logging
 
 
 def demo(

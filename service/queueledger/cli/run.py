@@ -9,11 +9,13 @@ from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.domain.errors import QueueledgerError
 from queueledger.ledger.database import DATABASE_ERRORS
 from queueledger.ledger.schema import head_revision
-from queueledger.runtime.process import configure_logging, run_until_signalled
+from queueledger.runtime.process import run_until_signalled
 from queueledger.runtime.service import run_service
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
 from queueledger.supervision import describe
+from queueledger.telemetry.export import exporting
+from queueledger.telemetry.logs import configure_logging
 
 
 def run(
@@ -29,8 +31,11 @@ def run(
         A role to run; repeat it for several. Default: all.
     """
     settings = settings_from(flags)
-    configure_logging(settings.log_level)
-    run_until_signalled(run_service(settings, role or list(Role)))
+    roles = role or list(Role)
+    configure_logging(settings.log_level, settings.log_format == "json", settings.secrets())
+    about = {"k8s.cluster.name": settings.cluster_name, "queueledger.roles": ",".join(roles)}
+    with exporting(about, settings.trace_ratio):
+        run_until_signalled(run_service(settings, roles))
 
 
 def migrate(*, flags: SettingsFlags = None) -> None:

@@ -7,8 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from queueledger.demo.preparing import env_file, installed
-from queueledger.runtime.process import configure_logging, run_until_signalled
+from queueledger.runtime.process import run_until_signalled
 from queueledger.sandbox.sandbox import Sandbox
+from queueledger.telemetry.logs import configure_logging
 
 Switch = Annotated[bool, Parameter(negative=())]
 

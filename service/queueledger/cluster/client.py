@@ -4,6 +4,7 @@ kubernetes-asyncio gives us credentials and a connection pool. Deadlines, status
 `Retry-After` are ours, because it has none.
 """
 
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -16,9 +17,10 @@ import tenacity
 from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 
-from queueledger.cluster.credentials import load_credentials
+from queueledger.cluster.credentials import Refresher, load_credentials
 from queueledger.cluster.resources import Resource
 from queueledger.domain.errors import QueueledgerError
+from queueledger.telemetry.metrics import WRITES
 
 Object = dict[str, Any]
 
@@ -26,6 +28,8 @@ PAGE_SIZE = 500
 REQUEST_SECONDS = 30
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
+
+_RESOURCE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/(?:namespaces/[^/]+/)?([^/]+)")
 
 
 class ApiError(QueueledgerError):
@@ -36,14 +40,16 @@ class ApiError(QueueledgerError):
         self.status = status
         self.message = message
         self.retry_after = retry_after
+        self.passing = status == HTTPStatus.TOO_MANY_REQUESTS
+        """Whether the request was not carried out, and may well succeed if it is sent again."""
 
 
 CLUSTER_ERRORS = (ApiError, aiohttp.ClientError, OSError)
 """All that a request can raise. `TimeoutError` is an `OSError`."""
 
 
-def _throttled(error: BaseException) -> bool:
-    return isinstance(error, ApiError) and error.status == HTTPStatus.TOO_MANY_REQUESTS
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.passing
 
 
 def _retry_after(state: tenacity.RetryCallState) -> float:
@@ -74,7 +80,7 @@ class Cluster:
             yield cluster
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception(_throttled),
+        retry=tenacity.retry_if_exception(_is_passing),
         wait=_retry_after,
         stop=tenacity.stop_after_attempt(8),
         reraise=True,
@@ -92,7 +98,7 @@ class Cluster:
         """A successful response with its body unread. Use it as a context manager."""
         sent = {"Content-Type": "application/json", "User-Agent": "queueledger", **(headers or {})}
         if token := await self.configuration.get_api_key_with_prefix("BearerToken"):
-            sent["Authorization"] = token
+            sent["Authorization"] = token.strip()  # A token file may end in a newline.
         response = await self._session.request(
             method,
             f"{self.configuration.host}{path}",
@@ -103,10 +109,18 @@ class Cluster:
             proxy=self.configuration.proxy,
             server_hostname=self.configuration.tls_server_name,
         )
+        if method != "GET" and (resource := _RESOURCE.match(path)):
+            WRITES.add(1, {"resource": resource[1], "code": str(response.status)})
         if response.ok:
             return response
         async with response:
-            raise await _error_of(response)
+            error = await _error_of(response)
+        refresher = self.configuration.refresh_api_key_hook
+        if error.status == HTTPStatus.UNAUTHORIZED and isinstance(refresher, Refresher):
+            await refresher.after_refusal()
+            if await self.configuration.get_api_key_with_prefix("BearerToken") != token:
+                error.retry_after, error.passing = 0, True
+        raise error
 
     async def request(
         self,

@@ -21,6 +21,8 @@ from queueledger.domain.events import Heartbeat
 from queueledger.log.contract import Log, Term
 from queueledger.settings import Settings
 from queueledger.supervision import together
+from queueledger.telemetry.metrics import PUBLISHED
+from queueledger.telemetry.tracing import continued
 
 
 class Checkpoint(msgspec.Struct):
@@ -95,6 +97,8 @@ class Collector:
         first = True
         while True:
             messages, due = await self.outbox.take()
-            # The first write saves the epoch, which the next term must exceed.
-            await term.publish(messages, self.checkpoint() if due or first else None)
+            with continued("publish", [self.outbox.trace.taken], events=len(messages)):
+                # The first write saves the epoch, which the next term must exceed.
+                await term.publish(messages, self.checkpoint() if due or first else None)
+            PUBLISHED.add(len(messages))
             first = False

@@ -11,9 +11,11 @@ from queueledger.domain.events import (
     Observation,
     Unreadable,
     route,
+    subject_of,
     write_event,
 )
 from queueledger.log.contract import MAX_EVENT_BYTES
+from queueledger.telemetry.tracing import BatchTrace
 
 MAX_WAITING = 5000
 
@@ -23,6 +25,7 @@ Data = Observation | Listing | Heartbeat | Gap | Unreadable
 class Outbox:
     def __init__(self, cluster: str, partitions: int, epoch: int) -> None:
         self.partitions = partitions
+        self.trace = BatchTrace()
         self._cluster = cluster
         self._epoch = str(epoch)
         self._count = 0
@@ -57,6 +60,7 @@ class Outbox:
         await self._filled.wait()
         taken = self._messages, self._checkpoint_due
         self._messages, self._checkpoint_due = [], False
+        self.trace.take()
         self._filled.clear()
         self._emptied.set()
         return taken
@@ -64,7 +68,16 @@ class Outbox:
     def _add(self, partition: int, key: bytes, data: Data, time: datetime) -> None:
         self._count += 1
         id = f"{self._epoch}-{self._count}"
-        payload = write_event(data, id=id, cluster=self._cluster, time=time, epoch=self._epoch)
+        if self.trace.traceparent is None and isinstance(data, Observation):
+            self.trace.begin(self._cluster, subject_of(data))
+        payload = write_event(
+            data,
+            id=id,
+            cluster=self._cluster,
+            time=time,
+            epoch=self._epoch,
+            traceparent=self.trace.traceparent or "",
+        )
         if len(payload) > MAX_EVENT_BYTES and isinstance(data, Observation):
             title = f"{data.fact.kind} {data.namespace}/{data.name}"
             self._add(partition, key, Unreadable(f"{title}: its fact is over 8 MiB"), time)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from queueledger.ledger.database import Database, Driver
+from queueledger.telemetry.tracing import resumed, traceparent_of
 
 _CHANNEL = "queueledger"
 _PING_SECONDS = 10
@@ -12,9 +13,10 @@ _PING_SECONDS = 10
 async def announce(driver: Driver, namespaces: Collection[tuple[str, str]]) -> None:
     """Sent on commit, for each (cluster, namespace); "" stands for cluster-scoped objects."""
     if namespaces:
+        cause = traceparent_of()
         await driver.execute(
             f"SELECT pg_notify('{_CHANNEL}', key) FROM unnest($1::text[]) AS key",
-            [f"{cluster}/{namespace}" for cluster, namespace in namespaces],
+            [f"{cause} {cluster}/{namespace}" for cluster, namespace in namespaces],
         )
 
 
@@ -24,8 +26,10 @@ async def listen(
     """Report changes until the connection fails. Those before `on_listening` were missed."""
 
     def notified(_driver: object, _pid: int, _channel: str, key: object) -> None:
-        cluster, _, namespace = str(key).partition("/")
-        on_change(cluster, namespace)
+        cause, _, place = str(key).partition(" ")
+        cluster, _, namespace = place.partition("/")
+        with resumed(cause):
+            on_change(cluster, namespace)
 
     driver = await database.connect()
     try:

@@ -9,7 +9,8 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
-from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAlreadyExistsError, for_code
 
 from queueledger.domain.errors import FatalError
 from queueledger.log.contract import MAX_EVENT_BYTES, LogError
@@ -44,15 +45,15 @@ class Topic:
     name: str
     partitions: int
     replication: int | None = None
-    security: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    """aiokafka's TLS and SASL keywords."""
+    security: Callable[[], Mapping[str, Any]] = field(default=dict, repr=False)
+    """Gives aiokafka's TLS and SASL keywords."""
 
     @property
     def checkpoints(self) -> str:
         return f"{self.name}.checkpoints"
 
     def client_options(self) -> dict[str, Any]:
-        return {"bootstrap_servers": self.bootstrap, "client_id": "queueledger", **self.security}
+        return {"bootstrap_servers": self.bootstrap, "client_id": "queueledger", **self.security()}
 
     @asynccontextmanager
     async def consumer(self, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
@@ -76,7 +77,13 @@ class Topic:
         admin = AIOKafkaAdminClient(**self.client_options())
         try:
             async with deadline("checking the topic"):
-                await admin.start()
+                try:
+                    await admin.start()
+                except KafkaConnectionError:
+                    # The library keeps the cause, such as a wrong password, to itself.
+                    host, port, _ = collect_hosts(self.bootstrap, randomize=False)[0]
+                    (await create_conn(host, port, **self.security())).close()
+                    raise
                 yield admin
         finally:
             await close_quietly(admin.close)

@@ -5,6 +5,7 @@ batches. So a crash at any point, or a second projector on the partition, change
 """
 
 import logging
+import time
 from collections.abc import Collection, Sequence
 
 import msgspec
@@ -27,6 +28,8 @@ from queueledger.ledger.database import Driver
 from queueledger.ledger.events import save_landmarks
 from queueledger.ledger.holdings import HoldingChanges
 from queueledger.ledger.partitions import Position, append_events
+from queueledger.telemetry.metrics import PROJECTED, PROJECTION
+from queueledger.telemetry.tracing import continued
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +56,16 @@ async def project(
     entries = [entry for entry in entries if entry.offset >= position.next_offset]
     if not entries:
         return []
+    began = time.monotonic()
     readings = read_all(entries)
     subjects = [subject_of(r.data) if type(r) is ObjectEvent else None for r in readings]
-    await append_events(driver, partition, position, entries, subjects)
-    await changes.announce(driver, await fold_batch(driver, partition, position.sequence, readings))
+    causes = (r.traceparent for r in readings if type(r) is ObjectEvent)
+    with continued("project", causes, partition=partition, events=len(entries)):
+        await append_events(driver, partition, position, entries, subjects)
+        changed = await fold_batch(driver, partition, position.sequence, readings)
+        await changes.announce(driver, changed)
+    PROJECTED.add(len(entries))
+    PROJECTION.record(time.monotonic() - began)
     return readings
 
 

@@ -14,6 +14,7 @@ from queueledger.log.reading import entry_of
 from queueledger.log.topic import Topic, deadline
 from queueledger.projector.batches import BATCH_EVENTS, project
 from queueledger.supervision import together
+from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
 _POLL_MS = 1000
 _SILENCE_SECONDS = 15
@@ -30,7 +31,9 @@ async def run_projector(
         heartbeat_interval_ms=1500,
         metadata_max_age_ms=10_000,
     ) as consumer:
-        await _Projector(topic, database, consumer).run(on_working)
+        projector = _Projector(topic, database, consumer)
+        with CONSUMER_LAG.showing(lambda: projector.lag):
+            await projector.run(on_working)
 
 
 class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka has no types
@@ -43,6 +46,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         self._expected: dict[TopicPartition, Entry] = {}
         """The last stored event, which is read again to prove that the topic is the same."""
         self._assignments = 0
+        self.lag: list[Reading] = []
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
         self._assignments += 1
@@ -77,6 +81,16 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
                 heard_at = time.monotonic()
             if placed == self._assignments:
                 await together(*(self._take(*item) for item in batches.items()))
+                self._measure_lag()
+
+    def _measure_lag(self) -> None:
+        """A last offset that is only the transaction's marker does not count."""
+        assigned = self._consumer.assignment()
+        self.lag = [
+            (max(end - offset - 1, 0), {"partition": str(at.partition)})
+            for at, offset in self._read_from.items()
+            if at in assigned and (end := self._consumer.last_stable_offset(at)) is not None
+        ]
 
     async def _place(self, assignment: int) -> None:
         """Go to where the database has come in each assigned partition."""

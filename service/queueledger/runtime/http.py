@@ -4,12 +4,14 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
 from queueledger.domain.errors import FatalError
-from queueledger.settings import Settings
+from queueledger.installation.serving import ServingCertificate
+from queueledger.supervision import together
 
 
 class _Server(uvicorn.Server):
@@ -19,19 +21,27 @@ class _Server(uvicorn.Server):
         yield
 
 
-def listen(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """The address :: takes IPv4 too."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family)
+        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
     except OSError as error:
         raise FatalError(
-            f"cannot listen on {settings.host}:{settings.port} ({error.strerror}); "
-            "choose another with --port"
+            f"cannot listen on {host}:{port} ({error.strerror}); choose another with {flag}"
         ) from error
 
 
-async def serve(app: FastAPI, listener: socket.socket) -> None:
-    """Serve until cancelled, then give requests in flight a few seconds to finish."""
+async def serve(app: FastAPI, listener: socket.socket, cert_dir: Path | None = None) -> None:
+    """Serve until cancelled, with TLS if given the folder of a certificate."""
+    if cert_dir is None:
+        return await _serve(app, listener, None)
+    certificate = ServingCertificate(cert_dir, "the API waits for tls.crt and tls.key")
+    await certificate.loaded()
+    return await together(_serve(app, listener, certificate), certificate.follow())
+
+
+async def _serve(app: FastAPI, listener: socket.socket, tls: ServingCertificate | None) -> None:
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -39,11 +49,13 @@ async def serve(app: FastAPI, listener: socket.socket) -> None:
         access_log=False,
         server_header=False,
         timeout_graceful_shutdown=5,
+        ssl_context_factory=(lambda *_: tls.context) if tls else None,
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
         await asyncio.shield(serving)
     finally:
+        # Requests in flight get a few seconds to finish.
         server.should_exit = True
         await serving

@@ -1,21 +1,12 @@
 """Running a long-lived command as the whole process."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
 import uvloop
-
-
-def configure_logging(level: str) -> None:
-    """Only our own level moves: at DEBUG, libraries log request bodies and credentials."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("queueledger").setLevel(level.upper())
-    # It logs each of its retries; what fails for good reaches our own log.
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:

@@ -2,24 +2,33 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import AsyncExitStack
 from functools import partial
+from itertools import starmap
+
+from fastapi import FastAPI
 
 from queueledger.admission import run_admission
+from queueledger.admission.budgets import BudgetGate
 from queueledger.api.access import Access
 from queueledger.api.app import build_app
 from queueledger.api.backend import Backend
+from queueledger.api.probes import probes
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.lease import Election
 from queueledger.collector.collecting import run_collector
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
 from queueledger.projector.consuming import run_projector
+from queueledger.reconciler.budgets import run_budgets
 from queueledger.reconciler.numbers.writing import run_numbers
 from queueledger.reconciler.tree import run_tree
 from queueledger.runtime import http
+from queueledger.runtime.figures import run_figures
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
 from queueledger.supervision import Supervisor, together
+from queueledger.telemetry.metrics import LEADING, WORKING
 
 logger = logging.getLogger(__name__)
 
@@ -29,14 +38,24 @@ Part = Callable[[Callable[[], None]], Awaitable[None]]
 
 async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role)) -> None:
     """Run until cancelled."""
-    with http.listen(settings) as listener:
-        async with Cluster.connect(settings.kubeconfig) as cluster, Stores.open(settings) as stores:
-            service = _Service(settings, set(roles), cluster, stores)
-            app = build_app(service.supervisor, service.backend)
-            logger.info(
-                "running %s on %s:%d", ", ".join(roles), settings.host, listener.getsockname()[1]
-            )
-            await together(http.serve(app, listener), service.run())
+    async with AsyncExitStack() as held:
+        listener = held.enter_context(http.listen(settings.host, settings.port, "--port"))
+        cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
+        stores = await held.enter_async_context(Stores.open(settings))
+        service = _Service(settings, set(roles), cluster, stores)
+        servers = [(build_app(service.supervisor, service.backend), listener, settings.cert_dir)]
+        if settings.metrics_port is not None:
+            private = http.listen(settings.host, settings.metrics_port, "--metrics-port")
+            servers.append((_metrics_app(service.supervisor), held.enter_context(private), None))
+        port = listener.getsockname()[1]
+        logger.info("running %s on %s:%d", ", ".join(roles), settings.host, port)
+        await together(service.run(), *starmap(http.serve, servers))
+
+
+def _metrics_app(supervisor: Supervisor) -> FastAPI:
+    app = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
+    app.include_router(probes(supervisor, tenant_metrics=True))
+    return app
 
 
 class _Service:
@@ -48,6 +67,9 @@ class _Service:
         self._cluster = cluster
         self._stores = stores
         self.supervisor = Supervisor(exit_on_fatal=not roles & {Role.ADMISSION, Role.RECONCILER})
+        # A Service sends reviews here once this is gone, so only listening may remove it.
+        if Role.ADMISSION in roles:
+            self.supervisor.problems[Role.ADMISSION] = "not listening"
         self.backend = None
         if Role.API in roles:
             access = Access(cluster, settings.cluster_name)
@@ -71,13 +93,15 @@ class _Service:
         return bool(self._roles - spared)
 
     async def _keep(self, name: str, part: Part, *, needs_database: bool = False) -> None:
-        self.supervisor.problems[name] = "starting"
+        supervisor = self.supervisor
+        supervisor.problems[name] = "starting"
         try:
-            if needs_database:
-                await self._stores.prepared.wait()
-            await self.supervisor.keep(name, partial(part, partial(self.supervisor.working, name)))
+            with WORKING.showing(lambda: [(int(name not in supervisor.problems), {"part": name})]):
+                if needs_database:
+                    await self._stores.prepared.wait()
+                await supervisor.keep(name, partial(part, partial(supervisor.working, name)))
         finally:
-            self.supervisor.problems.pop(name, None)
+            supervisor.problems.pop(name, None)
 
     async def _lead(self, role: Role, work: Callable[[], Awaitable[None]]) -> None:
         settings = self._settings
@@ -90,7 +114,8 @@ class _Service:
             self.supervisor.working(name)
             await work()
 
-        await election.run(lead, partial(self.supervisor.working, name))
+        with LEADING.showing(lambda: [(int(election.leading), {"role": role.value})]):
+            await election.run(lead, partial(self.supervisor.working, name))
 
     async def _database(self, on_working: Callable[[], None]) -> None:
         try:
@@ -117,15 +142,31 @@ class _Service:
     async def _reconciler(self) -> None:
         async def work() -> None:
             numbers = partial(run_numbers, self._cluster, self._stores.database, self._settings)
+            budgets = partial(run_budgets, *numbers.args, prepared=self._stores.prepared.is_set)
+            figures = partial(run_figures, self._stores.database, self._settings)
             await together(
+                self._keep("figures", figures, needs_database=True),
                 self._keep("queues", partial(run_tree, self._cluster, self._settings)),
                 self._keep("numbers", numbers, needs_database=True),
+                self._keep("budgets", budgets),
             )
 
         await self._lead(Role.RECONCILER, work)
 
     async def _admission(self) -> None:
-        await self._keep(Role.ADMISSION, partial(run_admission, self._cluster, self._settings))
+        async def part(on_working: Callable[[], None]) -> None:
+            def listening() -> None:
+                self.supervisor.problems.pop(Role.ADMISSION, None)
+                on_working()
+
+            gate = BudgetGate(self._cluster, self._settings)
+            webhooks = run_admission(self._cluster, self._settings, listening, gates=[gate])
+            try:
+                await together(webhooks, gate.run())
+            finally:
+                self.supervisor.problems[Role.ADMISSION] = "not listening"
+
+        await self._keep("webhooks", part)
 
     async def _api(self) -> None:
         if self.backend:

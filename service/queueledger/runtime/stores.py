@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
+from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.ledger.database import Database
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
 from queueledger.log.contract import Log
 from queueledger.log.kafka import KafkaLog
+from queueledger.log.security import security_of
 from queueledger.log.topic import Topic
 from queueledger.projector.direct import DirectLog
 from queueledger.settings import Settings
@@ -24,7 +28,20 @@ def topic_of(settings: Settings) -> Topic | None:
         settings.kafka_topic,
         settings.partitions,
         settings.kafka_replication,
+        partial(security_of, settings),
     )
+
+
+async def _after_remount(folder: Path) -> None:
+    """Undo what a pod's restart does to the data, either of which PostgreSQL would refuse.
+
+    A volume's fsGroup makes it group-writable. And a new container reuses process ids, so the
+    last server's can seem alive, though holding the folder's lock proves that it is not.
+    """
+    with await claim_folder(folder):
+        if (folder / "data" / "PG_VERSION").exists():
+            (folder / "data").chmod(0o700)
+            (folder / "data" / "postmaster.pid").unlink(missing_ok=True)
 
 
 @dataclass
@@ -53,6 +70,7 @@ class Stores:
         """Start the private server, if there is one, and bring the schema up to date."""
         if self.embedded:
             await self.embedded.stop()
+            await _after_remount(self.embedded.directory)
             await self.embedded.start()
         await migrate(self.database)
         feed = Feed.KAFKA if self.topic else Feed.DIRECT

@@ -19,7 +19,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.cluster.informer import Informer, key_of
 from queueledger.cluster.mode import Mode, ModeInformer
-from queueledger.cluster.resources import NAMESPACE_QUEUES, NAMESPACE_USAGES, NAMESPACES
+from queueledger.cluster.resources import BUDGETS, NAMESPACE_QUEUES, NAMESPACE_USAGES, NAMESPACES
+from queueledger.domain.budgets import summary_for
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant
 from queueledger.ledger.changes import listen
@@ -30,19 +31,19 @@ from queueledger.reconciler.numbers.figures import (
     QUEUE_FIELDS,
     Figures,
     MonthToDate,
+    budgets_of,
     differs,
     subtrees,
 )
 from queueledger.reconciler.numbers.month import month_to_date
 from queueledger.settings import Settings
 from queueledger.supervision import together
+from queueledger.telemetry.tracing import MAX_LINKS, continued, traceparent_of
 
 logger = logging.getLogger(__name__)
 
 MANAGER = "queueledger-ledger"
 CURRENT = "current"
-BEHIND_SECONDS = 30
-"""The ledger is behind when its watermark is this much older than a healthy one can be."""
 
 _WRITERS = 8
 
@@ -53,6 +54,14 @@ class Marked:
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._any = asyncio.Event()
+        self._causes: dict[str, list[str]] = {}
+        self.taken_causes: dict[str, list[str]] = {}
+        """By namespace, the sampled traces behind the marks that were taken last."""
+
+    def trace(self, name: str) -> None:
+        """Count the current span among the causes of this namespace's next pass."""
+        if cause := traceparent_of():
+            self._causes[name] = [*self._causes.get(name, ()), cause][:MAX_LINKS]
 
     def add(self, *names: str) -> None:
         self._names.update(names)
@@ -63,6 +72,7 @@ class Marked:
         await self._any.wait()
         self._any.clear()
         names, self._names = self._names, set()
+        self.taken_causes, self._causes = self._causes, {}
         return names
 
 
@@ -84,6 +94,7 @@ class _Numbers:
         self._namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
         self._queues = Informer(cluster, NAMESPACE_QUEUES, trim=_slim_queue)
         self._usages = Informer(cluster, NAMESPACE_USAGES)
+        self._budgets = Informer(cluster, BUDGETS)
         self._queues_in: dict[str, dict[str, Object]] = defaultdict(dict)
         self._months: dict[str, MonthToDate] = {}
         self._boundary: Instant | None = None
@@ -96,8 +107,9 @@ class _Numbers:
         self._queues.subscribe(self._queue_changed)
         self._usages.subscribe(self._usage_changed)
         self._namespaces.subscribe(self._namespace_changed)
+        self._budgets.subscribe(self._budget_changed)
         self._mode.subscribe(lambda *_: self._quick.add(*self._queues_in))
-        informers = self._mode, self._namespaces, self._queues, self._usages
+        informers = self._mode, self._namespaces, self._queues, self._usages, self._budgets
 
         def listening() -> None:
             self._mark_all()
@@ -125,6 +137,8 @@ class _Numbers:
     def _ledger_changed(self, cluster: str, namespace: str) -> None:
         if cluster == self._settings.cluster_name and namespace:
             self._mark(namespace)
+            self._quick.trace(namespace)
+            self._slow.trace(namespace)
         if self._boundary is None:
             self._check_now.set()
 
@@ -139,6 +153,11 @@ class _Numbers:
     def _usage_changed(self, before: Object | None, after: Object | None) -> None:
         self._slow.add(key_of(after or before or {})[0])
 
+    def _budget_changed(self, *versions: Object | None) -> None:
+        for name, tenure in self._tenures(name for name, _ in self._usages.objects).items():
+            if any(budget and summary_for(budget, [tenure], 0) for budget in versions):
+                self._slow.add(name)
+
     def _namespace_changed(self, before: Object | None, after: Object | None) -> None:
         name = key_of(after or before or {})[1]
         self._months.pop(name, None)
@@ -152,7 +171,7 @@ class _Numbers:
             async with self._database.snapshot() as connection:
                 through = await complete_through(connection, [settings.cluster_name])
             boundary = None
-            if through and time.time() - through <= BEHIND_SECONDS + 3 * settings.watch_seconds:
+            if through and time.time() - through <= settings.behind_seconds:
                 boundary = through - through % settings.refresh_seconds
             if (boundary, self._usages.served) != (self._boundary, served):
                 self._boundary, served = boundary, self._usages.served
@@ -236,6 +255,7 @@ class _Numbers:
         writes = []
         for name, tenure in self._tenures(found if self._usages.served else ()).items():
             shown, wanted = self._usages.get(CURRENT, name), found[name].of_namespace(tenure.tenant)
+            wanted |= budgets_of(tenure, self._budgets.objects.values(), int(time.time()))
             ending = "deletionTimestamp" in self._namespaces.objects["", name]["metadata"]
             if differs(shown.get("status"), wanted) if shown else wanted["queues"] and not ending:
                 writes.append((name, wanted))
@@ -258,7 +278,9 @@ class _Numbers:
         """One namespace's failure must not hold up the others, so it is only marked again."""
         try:
             async with self._writers:
-                await write()
+                causes = marked.taken_causes.get(namespace, ())
+                with continued("write status", causes, namespace=namespace):
+                    await write()
         except CLUSTER_ERRORS as error:
             raced = isinstance(error, ApiError) and error.status in (
                 HTTPStatus.CONFLICT,

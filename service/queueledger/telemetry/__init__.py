@@ -1,0 +1,1 @@
+"""Traces, metrics and logs. Until `export.exporting` is entered, recording does nothing."""

@@ -1,0 +1,72 @@
+"""Every metric. They are recorded per batch or per request, never per event."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from opentelemetry.metrics import CallbackOptions, Meter, Observation, get_meter
+
+Reading = tuple[float, Mapping[str, str]]
+"""A value and its labels."""
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_meter = get_meter("queueledger")
+
+PUBLISHED = _meter.create_counter(
+    "queueledger.events.published", description="Events that the log has acknowledged."
+)
+PROJECTED = _meter.create_counter(
+    "queueledger.events.projected", description="Events folded, counting retried batches again."
+)
+WRITES = _meter.create_counter(
+    "queueledger.kubernetes.writes", description="Writes to the API server, by resource and code."
+)
+PROJECTION = _meter.create_histogram(
+    "queueledger.projection.duration",
+    "s",
+    "Time to store and fold one batch.",
+    explicit_bucket_boundaries_advisory=_SECONDS,
+)
+ADMISSION = _meter.create_histogram(
+    "queueledger.admission.duration",
+    "s",
+    "Time to answer one admission review.",
+    explicit_bucket_boundaries_advisory=_SECONDS,
+)
+
+
+class Gauge:
+    """Shown only while something stands behind it, so a deposed leader leaves no stale value."""
+
+    def __init__(self, name: str, description: str, unit: str = "") -> None:
+        self._declaration = f"queueledger.{name}", unit, description
+        self._sources: list[Callable[[], Iterable[Reading]]] = []
+
+    @contextmanager
+    def showing(self, source: Callable[[], Iterable[Reading]]) -> Iterator[None]:
+        """`source` is called from the exporters' threads."""
+        self._sources.append(source)
+        try:
+            yield
+        finally:
+            self._sources.remove(source)
+
+    def register(self, meter: Meter) -> None:
+        name, unit, description = self._declaration
+        meter.create_observable_gauge(name, [self._observe], unit, description)
+
+    def _observe(self, _options: CallbackOptions) -> list[Observation]:
+        return [Observation(*each) for source in tuple(self._sources) for each in source()]
+
+
+WORKING = Gauge("part.working", "1 while a part of this process works, 0 while it does not.")
+LEADING = Gauge("leading", "1 while this process holds the role's Lease.")
+CONSUMER_LAG = Gauge("consumer.lag", "Offsets of a partition that are yet to be projected.")
+WATERMARK_LAG = Gauge("watermark.lag", "How far the ledger is behind an active cluster.", "s")
+GAPS = Gauge("gaps", "Gaps in a cluster's record that ended in the last day.")
+QUARANTINED = Gauge("events.quarantined", "Events that could not be used, wholly or in part.")
+GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED)
+
+ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
+POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")
+TENANT_GAUGES = (ALLOCATED, POD_GROUPS)
+"""These tell of tenants, so the API's port never shows them."""
