@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
@@ -15,8 +14,7 @@ from rich.progress import Progress
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.output import print_json, terminal_text
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.quantities import NANO
-from queueledger.domain.units import hours_text, is_bytes
+from queueledger.domain.units import hours_of, hours_unit
 
 _CHUNK = 2**18
 
@@ -101,8 +99,7 @@ def _summary(result: dict[str, Any]) -> Iterator[str]:
     span = f", from {result['from']} to {result['to']}" if result["new"] else ""
     yield f"{done} {result['new']:,} of {result['rows']:,} rows{span}."
     for resource, seconds in result["usage"].items():
-        unit = "GiB-hours" if is_bytes(resource) else "hours"
-        yield f"  {resource}: {hours_text(resource, int(Fraction(seconds) * NANO))} {unit}"
+        yield f"  {hours_of(resource, seconds)} {hours_unit(resource)}"
     for key, what in (
         ("present", "Already in the ledger"),
         ("repeated", "Repeats of another row, counted once"),

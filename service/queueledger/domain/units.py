@@ -12,9 +12,14 @@ def is_bytes(resource: str) -> bool:
     return resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-")
 
 
+def hour_of(resource: str) -> int:
+    """One resource-hour, in nano-unit-seconds."""
+    return NANO * HOUR * (GIB if is_bytes(resource) else 1)
+
+
 def hours_text(resource: str, amount_seconds: int, places: int = 2) -> str:
     """Rounded half up, for display only."""
-    unit = NANO * HOUR * (GIB if is_bytes(resource) else 1)
+    unit = hour_of(resource)
     whole, fraction = divmod((2 * amount_seconds * 10**places + unit) // (2 * unit), 10**places)
     return f"{whole}.{fraction:0{places}}"
 

@@ -7,6 +7,8 @@ from fractions import Fraction
 
 from queueledger.billing.pricing import Spend
 from queueledger.cluster.client import Object
+from queueledger.domain.budgets import State, summary_for
+from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.money import money_text
 from queueledger.domain.quantities import quantity_texts, total
@@ -62,6 +64,17 @@ class Figures:
         queues = sorted({*self.standings, *self.month.by_queue})
         each = [{"name": queue, **self.of([queue])} for queue in queues]
         return {"tenant": tenant, **self.of(queues), "queues": each}
+
+
+def budgets_of(tenure: Tenure, budgets: Iterable[Object], now: Instant) -> Object:
+    """The Budgets that bear on a namespace, and the worst of their states."""
+    summaries = filter(None, (summary_for(budget, [tenure], now) for budget in budgets))
+    shown = [
+        {key: value for key, value in summary.items() if key not in ("alerts", "unpriced")}
+        for summary in sorted(summaries, key=lambda summary: summary["name"])
+    ]
+    states = [state.value for state in State if any(each["state"] == state for each in shown)]
+    return {"budget": states[-1], "budgets": shown} if shown else {}
 
 
 def subtrees(namespace: str, queues: Mapping[str, Object]) -> dict[str, list[str]]:

@@ -21,6 +21,7 @@ spec:
         - {name: Running, type: integer, jsonPath: .status.running}
         - {name: Cost, type: string, jsonPath: .status.usage.cost}
         - {name: Currency, type: string, jsonPath: .status.usage.currency}
+        - {name: Budget, type: string, jsonPath: .status.budget}
         - {name: Through, type: string, jsonPath: .status.usage.through}
       schema:
         openAPIV3Schema:
@@ -61,6 +62,36 @@ spec:
                     cost: {type: string, description: A decimal amount of the currency.}
                     unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                     currency: {type: string}
+                budget: {type: string, description: The worst state among budgets.}
+                budgets:
+                  description: The Budgets of its tenant and its queues. A shared Queue's has no figures.
+                  type: array
+                  items:
+                    type: object
+                    required: [name, state]
+                    properties:
+                      name: {type: string}
+                      tenant: {type: string}
+                      queue: {type: string}
+                      period: {type: string}
+                      action: {type: string}
+                      state: {type: string}
+                      from: {type: string, format: date-time}
+                      to: {type: string, format: date-time}
+                      through: {type: string, format: date-time}
+                      usedPercent: {type: integer}
+                      forecastPercent: {type: integer}
+                      exhaustedAt: {type: string, format: date-time}
+                      limits:
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string}
+                            unit: {type: string}
+                            limit: {type: string}
+                            spent: {type: string}
+                            forecast: {type: string}
                 queues:
                   description: The same figures for each queue that the namespace uses.
                   type: array

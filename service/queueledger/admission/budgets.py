@@ -1,0 +1,80 @@
+"""Refusing new workloads under an exhausted Budget, from its status alone.
+
+Whatever goes wrong lets work through: a status counts only while the reconciler renews the Lease
+that vouches for it, which it does only while the ledger is current.
+"""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+
+from queueledger.admission.reviews import Review
+from queueledger.cluster.client import Cluster, Object
+from queueledger.cluster.informer import Informer
+from queueledger.cluster.resources import BUDGETS, JOBS, LEASES, NAMESPACES, QUEUES
+from queueledger.domain.budgets import LEASE, State, state_of
+from queueledger.domain.references import tenant_of
+from queueledger.settings import Settings
+from queueledger.supervision import together
+
+
+class BudgetGate:
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        self._budgets = Informer(cluster, BUDGETS)
+        self._namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
+        self._queues = Informer(cluster, QUEUES, trim=_slim_queue)
+        self._leases = Informer(
+            cluster, LEASES, namespace=settings.namespace, field_selector=f"metadata.name={LEASE}"
+        )
+        volcano_namespace = settings.scheduler_config.partition("/")[0]
+        self._volcano = f"system:serviceaccount:{volcano_namespace}:"
+
+    async def run(self) -> None:
+        informers = self._budgets, self._namespaces, self._queues, self._leases
+        await together(*(informer.run() for informer in informers))
+
+    def __call__(self, review: Review, queues: Sequence[str]) -> str | None:
+        now = int(time.time())
+        if not self._is_vouched_for(now) or self._continues_a_job(review):
+            return None
+        namespace = self._namespaces.get(review.namespace)
+        tenant = namespace and tenant_of(review.namespace, namespace["metadata"].get("labels"))
+        line = self._up_to_the_root(queues)
+        for (_, name), budget in self._budgets.objects.items():
+            spec = budget["spec"]
+            applies = spec["tenant"] == tenant if "tenant" in spec else spec["queue"] in line
+            if applies and state_of(budget, now) is State.BLOCKING:
+                whose = f"tenant {tenant}" if "tenant" in spec else f"queue {spec['queue']}"
+                return (
+                    f"the Budget {name} of {whose} is used up; new workloads are refused until "
+                    f"{budget['status']['to']}, or until an administrator raises it"
+                )
+        return None
+
+    def _is_vouched_for(self, now: int) -> bool:
+        return any(
+            abs(now - datetime.fromisoformat(spec["renewTime"]).timestamp())
+            <= spec.get("leaseDurationSeconds", 0)
+            for lease in self._leases.objects.values()
+            if "renewTime" in (spec := lease.get("spec", {}))
+        )
+
+    def _continues_a_job(self, review: Review) -> bool:
+        """Volcano makes a Job's PodGroup anew at each restart; refusing that would end the Job."""
+        owners = (review.object or {}).get("metadata", {}).get("ownerReferences") or ()
+        return (
+            review.kind.kind == "PodGroup"
+            and review.user_info.username.startswith(self._volcano)
+            and any((o["apiVersion"], o["kind"]) == (JOBS.api_version, JOBS.kind) for o in owners)
+        )
+
+    def _up_to_the_root(self, queues: Sequence[str]) -> list[str]:
+        line = list(queues)
+        while (queue := self._queues.get(line[-1])) and queue["parent"] not in line:
+            line.append(queue["parent"])
+        return line
+
+
+def _slim_queue(queue: Object) -> Object:
+    metadata = {key: queue["metadata"][key] for key in ("name", "resourceVersion")}
+    return {"metadata": metadata, "parent": queue.get("spec", {}).get("parent", "")}

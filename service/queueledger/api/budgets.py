@@ -1,0 +1,78 @@
+"""Budgets, as their status shows them. No database is needed."""
+
+import time
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import AliasGenerator, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.cluster.client import ApiError
+from queueledger.cluster.resources import BUDGETS
+from queueledger.domain.budgets import Period, State, summary_for
+
+router = APIRouter(tags=["budgets"])
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=AliasGenerator(validation_alias=to_camel), use_attribute_docstrings=True
+    )
+
+
+class BudgetLimit(_Model):
+    name: str
+    """A resource, or `cost`."""
+    unit: str
+    """Such as `GPU-hours`, or a currency."""
+    limit: str
+    spent: str
+    forecast: str
+    """The spend at the period's end, if all that is held now stays held."""
+
+
+class BudgetAlert(_Model):
+    threshold: int
+    at: str
+
+
+class BudgetRow(_Model):
+    """The figures are null for a tenant of a shared Queue, and before the first measurement."""
+
+    name: str
+    tenant: str | None = None
+    queue: str | None = None
+    period: Period
+    action: Literal["Warn", "Block"]
+    state: State
+    start: str | None = Field(None, alias="from")
+    to: str | None = None
+    through: str | None = None
+    used_percent: int | None = None
+    forecast_percent: int | None = None
+    exhausted_at: str | None = None
+    """When a limit was reached or, if after `through`, will be by the forecast."""
+    limits: list[BudgetLimit] = []
+    unpriced: list[str] = []
+    """The resources that the cost leaves out, for want of a rate."""
+    alerts: list[BudgetAlert] = []
+
+
+class BudgetList(_Model):
+    rows: list[BudgetRow]
+
+
+@router.get("/budgets")
+async def budgets(backend: WithBackend, caller: WithCaller) -> BudgetList:
+    """The Budgets of the tenants and queues of the namespaces that the caller may see."""
+    visible = await backend.access.visible(caller)
+    tenures = None if visible is None else visible.values()
+    try:
+        found = await backend.cluster.list(BUDGETS)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        found = []  # The CRD is not installed.
+    summaries = (summary_for(budget, tenures, int(time.time())) for budget in found)
+    return BudgetList(rows=[BudgetRow.model_validate(each) for each in summaries if each])

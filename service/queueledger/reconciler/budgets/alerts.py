@@ -1,0 +1,68 @@
+"""One alert for each threshold and period.
+
+The Event's name is made from those two, so the API server refuses a second one, whether from a
+leader that crashed before it wrote the status or from its rival. The status then remembers the
+alert for longer than Events are kept.
+"""
+
+import logging
+import time
+from http import HTTPStatus
+
+from opentelemetry.metrics import get_meter
+
+from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.resources import BUDGETS, EVENTS
+from queueledger.domain.instants import Instant, instant_text
+
+logger = logging.getLogger(__name__)
+
+# Where Kubernetes keeps the Events of cluster-scoped objects. Many can read it, as anyone can the
+# metrics, so neither holds an amount, and the metrics name no Budget.
+_NAMESPACE = "default"
+
+
+class Alerts:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._sent = get_meter("queueledger").create_counter(
+            "queueledger.budget.alerts", "{alert}", "Budget thresholds that were reached."
+        )
+
+    def expect(self, threshold: int) -> None:
+        """Start its series at zero, or the first alert would not show as an increase."""
+        self._sent.add(0, {"threshold": str(threshold)})
+
+    async def send(self, budget: Object, key: str, threshold: int, at: Instant) -> bool:
+        """Whether the alert is out, by this call or an earlier one."""
+        name, now = budget["metadata"]["name"], instant_text(int(time.time()))
+        message = f"{threshold}% of the Budget {name} was used at {instant_text(at)}"
+        event = {
+            "metadata": {
+                "namespace": _NAMESPACE,
+                "name": f"{name[:200].rstrip('.-')}.{key}.{threshold}",
+            },
+            "involvedObject": {
+                "apiVersion": BUDGETS.api_version,
+                "kind": BUDGETS.kind,
+                "name": name,
+                "uid": budget["metadata"]["uid"],
+            },
+            "type": "Warning",
+            "reason": "BudgetExhausted" if threshold == 100 else "BudgetThresholdReached",
+            "message": message,
+            "source": {"component": "queueledger"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._cluster.create(EVENTS, event)
+        except CLUSTER_ERRORS as error:
+            if isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT:
+                return True
+            logger.warning("cannot record an alert of the Budget %s: %s", name, error)
+            return False
+        self._sent.add(1, {"threshold": str(threshold)})
+        logger.warning("%s", message)
+        return True

@@ -1,0 +1,283 @@
+"""Budgets on a real API server and ledger, with the shipped roles. The tests supply the time."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+from queueledger.admission.budgets import BudgetGate
+from queueledger.admission.reviews import Kind, Review, User
+from queueledger.cluster.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
+from queueledger.domain.budgets import LEASE
+from queueledger.domain.facts import NamespaceQueueFact, QueueFact
+from queueledger.domain.instants import instant_text
+from queueledger.domain.tree.reading import condition_of
+from queueledger.ledger.database import Database
+from queueledger.reconciler.budgets import alerts
+from queueledger.reconciler.budgets.writing import Budgets
+from tests.support.money import card, rate
+from tests.support.objects import GPU, unique
+from tests.support.queues import job, refusal
+from tests.support.story import MARCH, Story, at
+from tests.support.waiting import eventually
+from tests.support.writes import writes
+
+
+class Scene:
+    def __init__(self, site, ledger, stack):
+        self.site, self.ledger, self._stack = site, ledger, stack
+        self.story = Story(site.settings.cluster_name)
+
+    def background(self, work):
+        self._stack.callback(asyncio.create_task(work).cancel)
+
+    async def budget(self, hours=100, **spec):
+        name = unique("budget")
+        spec = {"limits": {"hours": {GPU: hours}}, **spec}
+        await self.site.admin.create(BUDGETS, {"metadata": {"name": name}, "spec": spec})
+        self._stack.push_async_callback(self.site.admin.delete, BUDGETS, name)
+        return name
+
+    async def leader(self, database=None, **settings):
+        settings = self.site.settings.model_copy(update=settings)
+        self.current = Budgets(self.site.writer, database or self.ledger.database, settings)
+        for informer in (self.current.budgets, self.current.namespaces):
+            self.background(informer.run())
+            await informer.synced.wait()
+        return self.current
+
+    async def advance(self, now, *leaders):
+        """Let time pass with no event but the heartbeat."""
+        self.story.heartbeat(now)
+        await self.ledger.tell(self.story)
+        await asyncio.gather(*(leader.reconcile(now) for leader in leaders or [self.current]))
+
+    async def status(self, name):
+        return (await self.site.admin.get(BUDGETS, name))["status"]
+
+    async def events(self, name):
+        selector = f"involvedObject.name={name}"
+        found = await self.site.admin.list(EVENTS, "default", fieldSelector=selector)
+        return sorted(event["message"].replace(f" of the Budget {name}", "") for event in found)
+
+    def running(self, start, namespace, gpus, queue="default", **fields):
+        name = unique("job")
+        self.story.group(start, namespace, name, queue, gpus=gpus)
+        self.story.pod(start, namespace, name, gpus, group=name, **fields)
+
+
+@pytest.fixture
+async def scene(site, ledger):
+    namespace = {"metadata": {"name": site.settings.namespace}}
+    await refusal(site.admin.create(NAMESPACES, namespace))
+    async with AsyncExitStack() as stack:
+        yield Scene(site, ledger, stack)
+
+
+def figures(status):
+    return [(each["spent"], each["forecast"], each["unit"]) for each in status["limits"]]
+
+
+async def test_a_running_job_alerts_once_at_each_threshold_without_any_event(scene):
+    name = await scene.budget(tenant="vision")
+    scene.running(at(0), "vision", 8)
+    scene.running(at(0), "other", 64)
+    await scene.leader()
+
+    await scene.advance(at(10) - 1)
+    status = await scene.status(name)
+    assert (status["state"], status["usedPercent"], status["alerts"]) == ("OK", 79, [])
+    assert status["exhaustedAt"] == "2026-03-01T12:30:00Z"
+    assert figures(status) == [("80.00", "5952.00", "GPU-hours")]
+
+    await scene.advance(at(10))
+    first = "80% was used at 2026-03-01T10:00:00Z"
+    assert await scene.events(name) == [first]
+    await scene.advance(at(12.5) - 1)
+    status = await scene.status(name)
+    assert status["state"] == "Warning"
+    assert condition_of(status, "ThresholdReached")["status"] == "True"
+    assert condition_of(status, "Exhausted")["status"] == "False"
+
+    await scene.advance(at(12.5))
+    status = await scene.status(name)
+    assert (status["state"], status["usedPercent"]) == ("Exhausted", 100)
+    assert condition_of(status, "Exhausted")["status"] == "True"
+    assert await scene.events(name) == ["100% was used at 2026-03-01T12:30:00Z", first]
+
+
+async def test_no_restart_rival_or_expired_event_repeats_an_alert(scene, monkeypatch):
+    metrics = InMemoryMetricReader()
+    monkeypatch.setattr(alerts, "get_meter", MeterProvider([metrics]).get_meter)
+    name, admin = await scene.budget(tenant="vision", period="Day"), scene.site.admin
+    scene.running(at(0), "vision", 8)
+    await scene.advance(at(11), await scene.leader(), await scene.leader())
+    assert await scene.events(name) == ["80% was used at 2026-03-01T10:00:00Z"]
+
+    # As if the leader had died between the Event and the status.
+    await admin.patch(BUDGETS, name, {"status": None}, subresource="status")
+    await scene.advance(at(11.5), await scene.leader())
+    assert len(await scene.events(name)) == 1
+    assert (await scene.status(name))["alerts"] == [{"threshold": 80, "at": instant_text(at(10))}]
+
+    await admin.request("DELETE", EVENTS.path("default"))
+    await scene.advance(at(12), await scene.leader())
+    assert await scene.events(name) == []
+
+    # The service is down while the day ends; that day's last alert is still owed.
+    await scene.advance(at(24 + 11), await scene.leader())
+    assert await scene.events(name) == [
+        "100% was used at 2026-03-01T12:30:00Z",
+        "80% was used at 2026-03-02T10:00:00Z",
+    ]
+    assert figures(await scene.status(name)) == [("88.00", "192.00", "GPU-hours")]
+    [counter] = metrics.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+    counts = {point.attributes["threshold"]: point.value for point in counter.data.data_points}
+    assert counts == {"80": 2, "100": 1}
+
+
+async def test_figures_are_written_once_a_refresh_and_not_at_all_when_idle(scene):
+    busy, idle = await scene.budget(tenant="busy"), await scene.budget(tenant="idle")
+    scene.running(at(0), "busy", 8)
+    scene.story.ran(at(0), at(1), "idle", "pod", 90)
+    await scene.advance(at(2), await scene.leader())
+    before = await writes(scene.site.server)
+    await scene.advance(at(2) + 299)
+    await scene.advance(at(2) + 299, await scene.leader())
+    assert await writes(scene.site.server) == before
+    await scene.advance(at(3))
+    assert await writes(scene.site.server) == before + 1
+    assert figures(await scene.status(busy))[0][0] == "24.00"
+    assert figures(await scene.status(idle)) == [("90.00", "90.00", "GPU-hours")]
+
+
+async def test_money_follows_the_cards_and_says_what_it_leaves_out(scene):
+    name = await scene.budget(tenant="vision", period="Day", limits={"cost": "100.00"})
+    hours = await scene.budget(tenant="vision")
+    card(scene.story, "first", rate(per_hour="2"), rate(per_hour="0.5", basis="reserved"))
+    card(scene.story, "second", rate(per_hour="10"), valid_from=at(20))
+    scene.running(at(0), "vision", 1, requests={GPU: "1", "cpu": "4"})
+    await scene.advance(at(4), await scene.leader())
+    status = await scene.status(name)
+    assert figures(status) == [("10.00", "90.00", "USD")]
+    assert (status["unpriced"], "exhaustedAt" in status) == (["cpu"], False)
+
+    card(scene.story, "euros", rate(), valid_from=at(22), currency="EUR")
+    await scene.advance(at(5))
+    status = await scene.status(name)
+    assert condition_of(status, "Ready")["reason"] == "RateCardsConflict"
+    assert (status["state"], (await scene.status(hours))["state"]) == ("Unknown", "OK")
+
+
+async def test_a_queue_counts_its_subtree_but_no_earlier_tenant(scene):
+    team, story = await scene.site.tenant(), scene.story
+    uid = (await scene.site.admin.get(NAMESPACES, team.name))["metadata"]["uid"]
+    story.namespace(at(0), team.name, "earlier", uid=uid)
+    story.namespace(at(5), team.name, uid=uid)
+    story.see(at(0), "", "research", QueueFact(parent="root"))
+    story.see(at(0), team.name, "top", NamespaceQueueFact(parent="research"))
+    story.see(at(0), team.name, "leaf", NamespaceQueueFact(parent=f"{team.name}/top"))
+    scene.running(at(0), team.name, 2, f"{team.name}/leaf")
+    scene.running(at(0), team.name, 100, "default")
+    own, shared = (
+        await scene.budget(10, queue=f"{team.name}/top"),
+        await scene.budget(queue="research"),
+    )
+    await scene.advance(at(8), await scene.leader())
+    status = await scene.status(own)
+    assert (figures(status)[0][0], status["exhaustedAt"]) == ("6.00", instant_text(at(10)))
+    status = await scene.status(shared)
+    assert figures(status)[0][0] == "16.00"
+    assert status["namespaces"] == [{"name": team.name, "uid": uid, "tenant": team.name}]
+
+
+@pytest.fixture
+async def gate(scene):
+    gate = BudgetGate(scene.site.writer, scene.site.settings)
+    scene.background(gate.run())
+    scene.site.gates.append(gate)
+    yield gate
+    scene.site.gates.clear()
+
+
+async def test_block_refuses_new_work_only_while_the_ledger_vouches_for_it(scene, gate, postgres):
+    site, tenant = scene.site, unique("lab")
+    parent = await site.parent()
+    team = await site.tenant(labels={"queueledger.io/tenant": tenant})
+    neighbour = await site.tenant()
+    for each in (team, neighbour):
+        await each.ready("train", parent)
+    running = await team.submit("namespace/train")
+    name = await scene.budget(1, tenant=tenant, period="Year", action="Block")
+    scene.story.namespace(MARCH, team.name, tenant)
+    scene.running(MARCH, team.name, 10**6)
+
+    async def is_blocked():
+        message = await refusal(team.submit("namespace/train"))
+        assert not message or f"the Budget {name} of tenant {tenant} is used up" in message
+        return bool(message)
+
+    async def measure(**settings):
+        await scene.advance(int(time.time()), await scene.leader(**settings))
+
+    await measure()
+    await eventually(is_blocked)
+    assert await refusal(team.client.create(JOBS, job(team.name, "new", "namespace/train")))
+    await team.submit("default")
+    await neighbour.submit("namespace/train")
+    edit = {"spec": {"minMember": 2}}
+    await team.client.patch(POD_GROUPS, running["metadata"]["name"], edit, namespace=team.name)
+
+    owned = {"metadata": {"ownerReferences": [{"apiVersion": JOBS.api_version, "kind": "Job"}]}}
+    for account, refused in (("volcano-system:volcano-controllers", False), ("default:me", True)):
+        user = User(f"system:serviceaccount:{account}")
+        review = Review("", Kind("PodGroup"), "CREATE", team.name, user, owned)
+        assert bool(gate(review, ["default"])) is refused
+
+    # The reconciler dies: the status still says Blocking, but its Lease runs out.
+    lapse = {"spec": {"renewTime": "2026-01-01T00:00:00.000000Z"}}
+    await site.admin.patch(LEASES, LEASE, lapse, namespace=site.settings.namespace)
+    await eventually(is_blocked, False)
+
+    await measure()
+    await eventually(is_blocked)
+    await (await scene.leader(watch_seconds=0)).reconcile(int(time.time()) + 31)
+    assert condition_of(await scene.status(name), "Ready")["reason"] == "LedgerBehind"
+    await eventually(is_blocked, False)
+
+    await measure()
+    await eventually(is_blocked)
+    async with Database.open(postgres.url_of("absent")) as absent:
+        await measure(database=absent, watch_seconds=0)
+    assert condition_of(await scene.status(name), "Ready")["reason"] == "LedgerUnavailable"
+    await eventually(is_blocked, False)
+
+    await measure()
+    await eventually(is_blocked)
+    await site.admin.patch(BUDGETS, name, {"spec": {"limits": {"hours": {GPU: 10**14}}}})
+    await eventually(is_blocked, False)
+    assert len(await scene.events(name)) == 2
+
+    scene.story.see(MARCH, "", "default", QueueFact(parent="root"))
+    await scene.budget(1, queue="root", period="Year", action="Block")
+    await measure()
+    assert "queue root" in await eventually(lambda: refusal(neighbour.submit("namespace/train")))
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ({"tenant": "a", "queue": "b"}, "either a tenant or a queue"),
+        ({"queue": "namespace/train"}, "<namespace>/<name>"),
+        ({"tenant": "a", "limits": {}}, "spec.limits"),
+        ({"tenant": "a", "limits": {"cost": 0}}, "spec.limits.cost"),
+        ({"tenant": "a", "limits": {"cost": "1,000"}}, "spec.limits.cost"),
+        ({"tenant": "a", "limits": {"hours": {"gpu": "5"}}}, "such as nvidia.com/gpu"),
+    ],
+)
+async def test_the_schema_refuses_a_budget_that_would_never_alert(site, spec, cause):
+    body = {"metadata": {"name": "bad"}, "spec": {"limits": {"cost": "0.50"}, **spec}}
+    assert cause in await refusal(site.admin.create(BUDGETS, body))
