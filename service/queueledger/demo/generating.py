@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _WORKERS = 8
 _ARRIVAL_SECONDS = 6
+_TENANT_SECONDS = 20
+"""Between one tenant's jobs, on average, at the least: any faster and they would pile up."""
 _KEPT_ARRIVALS = 30
 _ARRIVALS = "eval-"
 
@@ -42,16 +44,15 @@ async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -
     await until(ready, "the NamespaceQueues to be Ready", pause=0.2 + len(tenants) / 200)
 
 
-async def play(cluster: Cluster, tenants: list[Tenant], jobs: Iterable[Job]) -> None:
+async def play(cluster: Cluster, jobs: Iterable[Job]) -> None:
     """Create the jobs with their past times, and clear away those that have ended."""
 
-    async def clear(tenant: Tenant) -> None:
-        for resource in (PODS, POD_GROUPS):
-            selector = {"labelSelector": objects.ENDED_LABEL}
-            await cluster.request("DELETE", resource.path(tenant.name), params=selector)
+    async def play_one(job: Job) -> None:
+        await submit(cluster, job)
+        if job.end:
+            await _remove(cluster, job.tenant.name, job.name, job.pods)
 
-    await _each(jobs, lambda job: submit(cluster, job))
-    await _each(tenants, clear)
+    await _each(jobs, play_one)
 
 
 async def submit(cluster: Cluster, job: Job) -> None:
@@ -76,13 +77,17 @@ async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
         recent.append((job.tenant.name, job.name))
         try:
             while len(recent) > _KEPT_ARRIVALS:
-                namespace, name = recent.popleft()
-                await cluster.delete(PODS, f"{name}-0", namespace)
-                await cluster.delete(POD_GROUPS, name, namespace)
+                await _remove(cluster, *recent.popleft())
             await submit(cluster, job)
         except CLUSTER_ERRORS as error:  # Whoever tries the demo may close or delete anything.
             logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
-        await asyncio.sleep(max(_ARRIVAL_SECONDS, 20 / len(tenants)))
+        await asyncio.sleep(max(_ARRIVAL_SECONDS, _TENANT_SECONDS / len(tenants)))
+
+
+async def _remove(cluster: Cluster, namespace: str, job: str, pods: int = 1) -> None:
+    for index in range(pods):
+        await cluster.delete(PODS, f"{job}-{index}", namespace)
+    await cluster.delete(POD_GROUPS, job, namespace)
 
 
 def _is_ready(queue: Object) -> bool:

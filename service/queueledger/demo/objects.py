@@ -31,7 +31,6 @@ from queueledger.sandbox.stand_ins import GROUP_NAME, RUN_SECONDS
 GPU = "nvidia.com/gpu"
 MEMBER = "member"
 """In each featured tenant's namespace, a service account with the `edit` role."""
-ENDED_LABEL = "demo.queueledger.io/ended"
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
 _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
@@ -84,8 +83,7 @@ def tenants_own(tenant: Tenant) -> Iterator[Creation]:
 
 def workload(job: Job) -> Iterator[Creation]:
     """A PodGroup and its pods. Those of a job that has started are already on their Node."""
-    labels = {"project": job.project, **({ENDED_LABEL: "true"} if job.end else {})}
-    metadata = {"namespace": job.tenant.name, "labels": labels}
+    metadata = {"namespace": job.tenant.name, "labels": {"project": job.project}}
     queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
     spec: Object = {"minMember": job.pods, "queue": queue}
     if job.end is None:

@@ -4,16 +4,17 @@ import time
 from collections.abc import Awaitable
 from pathlib import Path
 
+from queueledger.cluster.client import CLUSTER_ERRORS
 from queueledger.cluster.resources import NAMESPACES
 from queueledger.demo import generating, scenario
 from queueledger.demo.guide import guide, write_example
 from queueledger.demo.preparing import env_file, installed, until
 from queueledger.demo.scenario import Tenant
 from queueledger.demo.service import DemoService
-from queueledger.domain.errors import InputError
+from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.instants import DAY, instant_text, moment_of
 from queueledger.sandbox.sandbox import Sandbox
-from queueledger.supervision import together
+from queueledger.supervision import describe, together
 
 _FLAGS = "demo-flags"
 _GENERATED = "demo-generated"
@@ -53,6 +54,8 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
                 await together(work(), _raise(box.failure()), _raise(service.exited()))
             except _Finished:
                 return
+            except CLUSTER_ERRORS as error:
+                raise QueueledgerError(f"the demo stopped: {describe(error)}") from error
 
 
 def _claim(directory: Path, flags: str) -> None:
@@ -80,7 +83,7 @@ async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
     await generating.create_queues(box.cluster, tenants, now)
     jobs = list(scenario.history(tenants, now))
     _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
-    await generating.play(box.cluster, tenants, jobs)
+    await generating.play(box.cluster, jobs)
     for job in scenario.waiting(tenants):
         await generating.submit(box.cluster, job)
 
