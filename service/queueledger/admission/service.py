@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from queueledger.admission.billing import review_billing
 from queueledger.admission.namespace_queues import NamespaceQueues
 from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
@@ -33,6 +35,7 @@ async def run_admission(
         "/default": workloads.default,
         "/mirrors": workloads.check_mirror,
         "/namespacequeues": NamespaceQueues(cluster, watch).check,
+        "/billing": partial(review_billing, cluster),
         **(handlers or {}),
     }
     folder = certificate_folder(settings)

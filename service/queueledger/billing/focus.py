@@ -9,21 +9,25 @@ from queueledger.domain.facts import Line, StatementFact
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
-from queueledger.domain.units import GIB, is_bytes
+from queueledger.domain.units import is_bytes
 
 COLUMNS = (
     *("BilledCost", "EffectiveCost", "ListCost", "ContractedCost", "BillingCurrency"),
-    *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName", "InvoiceId"),
+    *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName"),
     *("BillingPeriodStart", "BillingPeriodEnd", "ChargePeriodStart", "ChargePeriodEnd"),
     *("ChargeCategory", "ChargeClass", "ChargeDescription", "ChargeFrequency"),
     *("ConsumedQuantity", "ConsumedUnit", "PricingQuantity", "PricingUnit", "PricingCategory"),
     *("ListUnitPrice", "ContractedUnitPrice", "SkuId", "SkuPriceId"),
     *("InvoiceIssuerName", "ProviderName", "PublisherName"),
     *("ServiceCategory", "ServiceSubcategory", "ServiceName"),
-    *("x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource", "x_Author"),
+    *("x_Statement", "x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource"),
+    *("x_UnitSize", "x_Author"),
 )
 
 _ISSUER = "queueledger"
+_BYTES = {
+    parse_quantity(f"1{suffix}"): f"{suffix}B" for suffix in ("", "M", "G", "T", "Mi", "Gi", "Ti")
+}
 _EXACT = Context(prec=200)
 
 
@@ -44,7 +48,7 @@ def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str,
         **dict.fromkeys(("BillingAccountId", "BillingAccountName"), statement.tenant),
         **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), _ISSUER),
         "BillingCurrency": close.currency,
-        "InvoiceId": closing.reference(statement),
+        "x_Statement": closing.reference(statement),
         "BillingPeriodStart": instant_text(close.start),
         "BillingPeriodEnd": instant_text(close.end),
         "ChargePeriodStart": instant_text(line.start),
@@ -77,6 +81,7 @@ def _usage(line: Line) -> dict[str, str]:
         "SkuPriceId": f"{line.cluster}/{line.card}/{sku}/{line.per_hour}/{line.unit}",
         "SubAccountId": f"{line.cluster}/{line.namespace}",
         "SubAccountName": line.namespace,
+        "x_UnitSize": decimal_text(size),
         "x_Queue": line.queue,
         "x_NodeClass": line.node_class,
         "x_Basis": line.basis,
@@ -95,10 +100,9 @@ def _other(line: Line, month: str) -> dict[str, str]:
 
 
 def _unit(resource: str, size: int) -> str:
-    name = "Core" if resource == "cpu" else "Unit"
-    if is_bytes(resource):
-        name, size = ("GiB", size // GIB) if size % (GIB * NANO) == 0 else ("B", size)
-    return f"{name}-Hours" if size == NANO else f"{decimal_text(size)} {name}-Hours"
+    """FOCUS has no way to say 1024 of something an hour, so that is a block of `x_UnitSize`."""
+    names = _BYTES if is_bytes(resource) else {NANO: "Core" if resource == "cpu" else "Unit"}
+    return f"{names.get(size, 'Block')}-Hours"
 
 
 def _decimal(number: Decimal) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from queueledger.collector.metadata import (
-    AUTHOR_ANNOTATION,
     MAX_TEXT,
     Custom,
     clean,
@@ -22,7 +21,7 @@ from queueledger.domain.facts import (
     QueueFact,
     RateCardFact,
 )
-from queueledger.domain.references import ledger_parent, ledger_queue, tenant_of
+from queueledger.domain.references import AUTHOR_ANNOTATION, ledger_parent, ledger_queue, tenant_of
 
 # Volcano's controller leaves a queue's guarantee in force in these states.
 _NATIVE_GRANTED = ("Ready", "QueueClosing", "QueueClosed")

@@ -14,7 +14,6 @@ MAX_NAME = 253
 MAX_TEXT = 1024
 
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
-AUTHOR_ANNOTATION = "queueledger.io/author"
 
 _KEPT_ANNOTATIONS = frozenset(
     [

@@ -14,6 +14,7 @@ LEAF_PREFIX = "nq."
 PARENT_PREFIX = "nqp."
 
 TENANT_LABEL = "queueledger.io/tenant"
+AUTHOR_ANNOTATION = "queueledger.io/author"
 
 # Volcano's job controller puts the queue's name in a pod label.
 _MAX_NAME = 63

@@ -37,24 +37,22 @@ async def install(
     mode = await install_crds(cluster)
     if await cluster.get(NAMESPACES, settings.namespace) is None:
         await cluster.create(NAMESPACES, {"metadata": {"name": settings.namespace}})
-    bodies = manifests("roles")
+    bodies = manifests("roles") + manifests("billing")
     if mode is Mode.MIRROR:
-        authority = (
-            _certificate_in_folder(settings, host)
-            if url
-            else await _certificate_in_secret(cluster, settings.namespace, host)
-        )
-        bodies += manifests("policies")
-        for configuration in manifests("webhooks"):
-            for webhook in configuration["webhooks"]:
-                path = webhook["clientConfig"]["service"]["path"]
-                target = {"name": service, "namespace": settings.namespace, "path": path}
-                webhook["clientConfig"] = {
-                    **({"url": url.rstrip("/") + path} if url else {"service": target}),
-                    "caBundle": _encoded(authority),
-                }
-            bodies.append(configuration)
+        bodies += manifests("policies") + manifests("webhooks")
+    authority = (
+        _certificate_in_folder(settings, host)
+        if url
+        else await _certificate_in_secret(cluster, settings.namespace, host)
+    )
     for body in bodies:
+        for webhook in body.get("webhooks", ()):
+            path = webhook["clientConfig"]["service"]["path"]
+            target = {"name": service, "namespace": settings.namespace, "path": path}
+            webhook["clientConfig"] = {
+                **({"url": url.rstrip("/") + path} if url else {"service": target}),
+                "caBundle": _encoded(authority),
+            }
         await cluster.apply(resource_of(body), body, manager=MANAGER)
     return mode
 

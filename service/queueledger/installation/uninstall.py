@@ -74,7 +74,7 @@ async def uninstall(
     if not mirrors_only:
         for resource in _DERIVED:
             await cluster.delete(CRDS, resource.crd_name)
-        await _delete(cluster, manifests("roles"))
+        await _delete(cluster, manifests("roles") + manifests("billing"))
         await cluster.delete(SECRETS, SECRET, settings.namespace)
     return Uninstalled(kept, saved)
 

@@ -15,6 +15,7 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Grouping,
+    Integer,
     Numeric,
     Select,
     Text,
@@ -25,6 +26,7 @@ from sqlalchemy import (
     func,
     literal,
     literal_column,
+    null,
     select,
     true,
     tuple_,
@@ -47,6 +49,8 @@ MAX_HOLDINGS = 5_000_000
 """In a window that is grouped or filtered by job, pod or label."""
 MAX_PODS = 250_000
 """Holdings in a window that is listed pod by pod."""
+
+_FEW_ACCOUNTS = 200
 
 
 @dataclass(frozen=True)
@@ -164,56 +168,75 @@ def _amounts(resources: ColumnElement[Any]) -> tuple[FromClause, ColumnElement[A
 
 
 async def _from_rollups(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
-    ranges = cover(question.boundaries, horizon)
-    chosen = select(accounts.c.id).where(*conditions(question))
-    # A few accounts are best read one by one, and many by time.
-    few: Sequence[int] | None = (await connection.scalars(chosen.limit(201))).all()
-    if not few:
+    # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
+    keys = _keys(question)
+    query = select(*keys, func.array_agg(accounts.c.id)).where(*conditions(question))
+    groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
+    members = [(id, number) for number, group in enumerate(groups) for id in group[-1] or ()]
+    if not members:
         return {}
-    few = few if len(few) <= 200 else None
-    edges = [part for part in ranges if part.tier is Tier.HOLDINGS]
-    buckets = [part for part in ranges if part.tier is not Tier.HOLDINGS]
-    steps = union_all(_bucket_steps(buckets, few), *_edge_steps(edges, few)).subquery()
-    keys = [*_keys(question), steps.c.resource, steps.c.slot]
-    query = (
-        select(*keys, cast(func.sum(steps.c.step), Text), cast(func.sum(steps.c.moment), Text))
-        .join_from(steps, accounts, accounts.c.id == steps.c.account)
-        .where(*conditions(question))
-        .group_by(*_first(len(keys)))
-        .limit(MAX_FIGURES + 1)
-    )
-    sums: dict[tuple[str, ...], dict[int, tuple[int, int]]] = defaultdict(dict)
-    rows = (await connection.execute(query)).all()
+    rows = (await connection.execute(_sums(cover(question.boundaries, horizon), members))).all()
     _check_size(len(rows))
-    for *key, slot, step, moment in rows:
-        sums[tuple(key)][slot] = int(step), int(moment)
+    sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for number, resource, slot, step, moment in rows:
+        sums[number, resource][slot] = int(step), int(moment)
     _check_size(len(sums) * (len(question.boundaries) - 1))
     usage: Usage = defaultdict(dict)
-    for names, slots in sums.items():
+    names = [group[:-1] for group in groups]
+    for (number, resource), slots in sums.items():
         if any(amounts := integrate(question.boundaries, slots)):
-            usage[names[:-1]][names[-1]] = amounts
+            usage[names[number]][resource] = amounts
     return dict(usage)
+
+
+def _sums(ranges: list[Range], members: list[tuple[int, int]]) -> Select[*tuple[Any, ...]]:
+    """By group, resource and slot: the sum of the steps, and of step x time."""
+    # A few accounts are best read one by one, and many by time.
+    few = [id for id, _ in members] if len(members) <= _FEW_ACCOUNTS else None
+    edges = [part for part in ranges if part.tier is Tier.HOLDINGS]
+    buckets = [part for part in ranges if part.tier is not Tier.HOLDINGS]
+    steps = union_all(
+        _bucket_steps([part for part in buckets if part.slot], few, with_moments=True),
+        _bucket_steps([part for part in buckets if not part.slot], few, with_moments=False),
+        *_edge_steps(edges, few),
+    ).subquery()
+    groups = rows_of("groups", ("account", "number"), members, Integer())
+    place = groups.c.number, steps.c.resource, steps.c.slot, steps.c.weight
+    sums = (
+        select(*place, *(func.sum(steps.c[name]).label(name) for name in ("step", "moment")))
+        .join_from(steps, groups, groups.c.account == steps.c.account)
+        .group_by(*place)
+        .subquery()
+    )
+    weighted = (func.sum(sums.c[name] * sums.c.weight) for name in ("step", "moment"))
+    return (
+        select(
+            *(sums.c.number, sums.c.resource, sums.c.slot),
+            *(cast(func.coalesce(total, 0), Text) for total in weighted),
+        )
+        .group_by(*_first(3))
+        .limit(MAX_FIGURES + 1)
+    )
 
 
 def _per_range(ranges: FromClause, sums: Select[Any, *tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
     """Run `sums` once for each range. The OFFSET stops the planner from merging them."""
     part = sums.correlate(ranges).offset(literal_column("0")).lateral()
-    return select(
-        ranges.c.slot,
-        part.c.account,
-        part.c.resource,
-        (part.c.step * ranges.c.weight).label("step"),
-        (part.c.moment * ranges.c.weight).label("moment"),
-    ).join_from(ranges, part, true())
+    return select(ranges.c.slot, ranges.c.weight, part).join_from(ranges, part, true())
 
 
 def _among(account: ColumnElement[int], few: Sequence[int] | None) -> ColumnElement[bool]:
     return true() if few is None else account == any_(literal(few, ARRAY(accounts.c.id.type)))
 
 
-def _bucket_steps(parts: list[Range], few: Sequence[int] | None) -> Select[*tuple[Any, ...]]:
+def _bucket_steps(
+    parts: list[Range], few: Sequence[int] | None, *, with_moments: bool
+) -> Select[*tuple[Any, ...]]:
+    """Before the first boundary only the level matters, and many buckets leave it unchanged."""
     ranges = rows_of("ranges", Range._fields, parts, BigInteger())
-    sums = select(rollups.c.account, rollups.c.resource, rollups.c.step, rollups.c.moment).where(
+    moment = rollups.c.moment if with_moments else cast(null(), Numeric).label("moment")
+    sums = select(rollups.c.account, rollups.c.resource, rollups.c.step, moment).where(
+        true() if with_moments else rollups.c.step != literal_column("0"),
         rollups.c.tier == ranges.c.tier,
         rollups.c.bucket >= ranges.c.start,
         rollups.c.bucket < ranges.c.end,

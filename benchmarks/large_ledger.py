@@ -1,0 +1,166 @@
+"""A large ledger, made in bulk.
+
+Namespaces, queues, prices and heartbeats go through the projector. Holdings and rollups are
+written by SQL, in the form and the order in which the projector writes them. The pods have no
+records or events, so `history`, `audit` and waiting times know nothing of them.
+"""
+
+import time
+from dataclasses import dataclass, field
+
+from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.instants import DAY, FOREVER, month_start, zone_named
+from queueledger.domain.quantities import NANO
+from queueledger.domain.steps import Tier
+from queueledger.ledger.tables import ACCOUNT_FIELDS
+from tests.support.money import card, rate
+from tests.support.objects import GPU
+from tests.support.story import Story
+
+PODS_A_JOB = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    holdings: int = 10_000_000
+    months: int = 12
+    """Of history before `now`."""
+    tenants: int = 200
+    queues: int = 1000
+    now: int = field(default_factory=lambda: int(time.time()))
+    """The watermark. Pods that would end later are still running."""
+    cluster: str = "test"
+
+    @property
+    def start(self):
+        return self.now - self.months * 365 * DAY // 12
+
+
+# Each queue uses two of three node classes. Accounts 2q+1 and 2q+2 are those of queue q.
+_ACCOUNTS = f"""
+INSERT INTO accounts ({", ".join(ACCOUNT_FIELDS)})
+SELECT $1, tenant, tenant, 'Namespace-' || tenant || '-' || tenant, tenant || '/queue-' || q,
+    (ARRAY['A100', 'H100', 'L4'])[1 + (q + side) % 3], 'allocated', 'observed'
+FROM generate_series(0, $3::int - 1) AS q, generate_series(0, 1) AS side,
+    LATERAL (SELECT 'team-' || lpad((q * $2::int / $3)::text, 3, '0')) AS names (tenant)
+ORDER BY q, side
+"""
+
+
+def _uniform(salt):
+    return f"((hashint8extended(job, {salt}) & 1073741823) / 1073741824::float8)"
+
+
+# Cubing makes the first tenant about a sixth of all work. Jobs last from 30 s to a day, evenly
+# on a log scale, and one in 5,000 for a year.
+_HOLDINGS = f"""
+INSERT INTO holdings (start_at, end_at, account, span, holder, name, job, resources, labels)
+SELECT start_at, end_at, account,
+    (length(ltrim((end_at - start_at)::bit(64)::text, '0')) + 1) / 2,
+    md5(job || '-' || pod)::uuid::text, 'job-' || job || '-worker-' || pod, 'job-' || job,
+    resources, labels
+FROM (
+    SELECT job, $3 + job * ($4::int8 - $3::int8) / $1::int8 AS submitted,
+        1 + floor(2 * $2::int * {_uniform(1)} ^ 3)::int AS account,
+        CASE WHEN {_uniform(2)} < 0.0002 THEN {365 * DAY}
+            ELSE (30 * 2880 ^ {_uniform(3)})::int8 END AS seconds,
+        jsonb_build_object('cpu', size * 7500000000, 'memory', size * {48 * 2**30 * NANO}::numeric,
+            '{GPU}', size * {NANO}) AS resources,
+        jsonb_build_object('project', 'project-' || job % 40) AS labels
+    FROM generate_series(0, $1::int8 - 1) AS job,
+        LATERAL (SELECT 1::int8 << floor(4 * {_uniform(4)})::int) AS sizes (size)
+    OFFSET 0
+) AS jobs, generate_series(0, {PODS_A_JOB - 1}) AS pod, LATERAL (
+    SELECT submitted + pod,
+        CASE WHEN submitted + seconds > $4 THEN {FOREVER} ELSE submitted + seconds END
+) AS times (start_at, end_at)
+"""
+
+_HOURLY = f"""
+CREATE TEMPORARY TABLE hourly AS
+SELECT hour, account, key AS resource,
+    sum(value::numeric * count) AS step, sum(value::numeric * times) AS moment
+FROM (
+    SELECT at - at % 3600 AS hour, account, resources, sum(sign) AS count, sum(sign * at) AS times
+    FROM holdings, LATERAL (VALUES (start_at, 1), (end_at, -1)) AS steps (at, sign)
+    WHERE at < {FOREVER} GROUP BY 1, 2, 3
+) AS alike, jsonb_each(resources)
+GROUP BY 1, 2, 3
+"""
+
+_BUCKETS = {
+    Tier.DAY: "hour - hour % 86400",
+    Tier.MONTH: "date_part('epoch', date_trunc('month', to_timestamp(hour)))::int8",
+    Tier.YEAR: "date_part('epoch', date_trunc('year', to_timestamp(hour)))::int8",
+}
+
+
+def _rollups():
+    """A coarse row lies among the hourly rows of the hour that first touched it."""
+    tiers, parts = [], [f"SELECT {Tier.HOUR} AS tier, hour AS bucket, * FROM hourly"]
+    finer = "hourly"
+    for tier, bucket in _BUCKETS.items():
+        tiers.append(
+            f"by_{tier.name} AS (SELECT {bucket} AS bucket, min(hour) AS hour, account, resource,"
+            f" sum(step) AS step, sum(moment) AS moment FROM {finer} GROUP BY 1, 3, 4)"
+        )
+        finer = f"by_{tier.name}"
+        parts.append(f"SELECT {tier}, * FROM {finer}")
+    return (
+        f"WITH {', '.join(tiers)} INSERT INTO rollups (tier, bucket, account, resource, step, moment)"
+        f" SELECT tier, bucket, account, resource, step, moment FROM ({' UNION ALL '.join(parts)})"
+        " AS tiers ORDER BY hour, account"
+    )
+
+
+def _story(shape):
+    story, start = Story(shape.cluster), shape.start
+    story.heartbeat(start)
+    story.see(start, "", "research", QueueFact(parent="root"))
+    for tenant in range(shape.tenants):
+        story.namespace(start, f"team-{tenant:03}")
+    for queue in range(shape.queues):
+        fact = NamespaceQueueFact(parent="research", granted=Grant("research"))
+        story.see(start, f"team-{queue * shape.tenants // shape.queues:03}", f"queue-{queue}", fact)
+    common = rate("cpu", "0.03"), rate("memory", "0.004", unit="1Gi"), rate(GPU, "2.00")
+    card(story, "first", *common, rate(GPU, "4.10", nodeClass="H100"), time=start)
+    later = month_start(shape.now, zone_named("UTC"), -(shape.months // 2))
+    card(story, "second", *common, rate(GPU, "3.80", nodeClass="H100"), valid_from=later)
+    story.heartbeat(shape.now)
+    return story
+
+
+async def fill(ledger, shape):
+    """`ledger` is an empty `tests.support.story.Ledger`."""
+    driver = await ledger.database.connect()
+
+    async def run(statement, *arguments):
+        await driver.execute(statement, *arguments, timeout=7200)
+
+    try:
+        await run("SET work_mem = '512MB'; SET maintenance_work_mem = '1GB'")
+        await run(_ACCOUNTS, shape.cluster, shape.tenants, shape.queues)
+        indexes = await driver.fetch(_INDEXES)
+        for drop, _ in indexes:
+            await run(drop)
+        await run(_HOLDINGS, shape.holdings // PODS_A_JOB, shape.queues, shape.start, shape.now)
+        await run(_HOURLY)
+        await run(_rollups())
+        for _, create in indexes:
+            await run(create)
+        await ledger.tell(_story(shape))
+        await run("VACUUM ANALYZE")
+    finally:
+        await driver.close()
+
+
+# How to drop each index, and how to make it again, which is far quicker than keeping it up.
+_INDEXES = """
+SELECT
+    coalesce('ALTER TABLE ' || indrelid::regclass || ' DROP CONSTRAINT ' || conname,
+        'DROP INDEX ' || indexrelid::regclass),
+    coalesce('ALTER TABLE ' || indrelid::regclass || ' ADD ' || pg_get_constraintdef(keys.oid),
+        pg_get_indexdef(indexrelid))
+FROM pg_index LEFT JOIN pg_constraint AS keys ON conindid = indexrelid
+WHERE indrelid IN ('holdings'::regclass, 'rollups'::regclass)
+"""

@@ -1,0 +1,121 @@
+"""A priced month by tenant, through HTTP, against a plain SQL sum over the holdings.
+
+It builds two ledgers, one with a tenth of the holdings, and checks that the answers are equal.
+"""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from contextlib import AsyncExitStack
+from fractions import Fraction
+from pathlib import Path
+
+import asyncpg
+import httpx
+from tabulate import tabulate
+
+from benchmarks.large_ledger import Shape, fill
+from queueledger.domain.instants import zone_named
+from queueledger.domain.periods import month_window
+from queueledger.domain.quantities import NANO
+from queueledger.embedded.postgres import Postgres
+from queueledger.sandbox.api_server import ApiServer
+from queueledger.sandbox.etcd import Etcd
+from tests.support.objects import GPU
+from tests.support.service import Service
+from tests.support.story import Ledger
+
+NOW = 1_795_096_661
+"""2026-11-19T13:57:41Z, well into a month and an hour."""
+CASES = [
+    (month, zone)
+    for month in ("2026-07", "2026-10", "2026-11")
+    for zone in ("UTC", "America/New_York", "Asia/Kathmandu")
+]
+RESOURCES = ("cpu", "memory", GPU)
+
+_SECONDS = "(least(end_at, $2) - greatest(start_at, $1))"
+_SUMS = ", ".join(f"sum((resources -> '{name}')::numeric * {_SECONDS})" for name in RESOURCES)
+_PLAIN = f"""
+SELECT tenant, node_class = 'H100', {_SUMS} FROM holdings JOIN accounts ON accounts.id = account
+WHERE start_at < $2 AND end_at > $1 AND basis = 'allocated' GROUP BY 1, 2
+"""
+
+
+def check(page, sums):
+    """The same usage, and the same cost by the generator's second card, worked out apart."""
+    usage, costs = {}, {}
+    for tenant, is_h100, *amounts in sums:
+        prices = Fraction("0.03"), Fraction("0.004") / 2**30, Fraction("3.8" if is_h100 else "2")
+        for name, amount, price in zip(RESOURCES, amounts, prices, strict=True):
+            seconds = Fraction(amount) / NANO
+            usage[tenant, name] = usage.get((tenant, name), 0) + seconds
+            costs[tenant] = costs.get(tenant, 0) + seconds * price / 3600
+    rows = page["rows"]
+    assert usage == {(r["tenant"], k): Fraction(v) for r in rows for k, v in r["usage"].items()}
+    cents = {tenant: int(cost * 100 + Fraction(1, 2)) for tenant, cost in costs.items()}
+    assert cents == {row["tenant"]: Fraction(row["cost"]) * 100 for row in rows}
+
+
+async def timed(repeats, call, *arguments, **options):
+    """The median time after one run to warm up, and the last result."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        result = await call(*arguments, **options)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:]), result
+
+
+async def serve(stack, postgres, api_server, folder, holdings, months):
+    """A client of the API over a ledger of this size, and a connection to that ledger."""
+    name = f"ledger_{holdings}_{months}"
+    admin = await asyncpg.connect(postgres.url)
+    if not await admin.fetchval("SELECT true FROM pg_database WHERE datname = $1", name):
+        print(f"Building a ledger of {holdings:,} holdings.", flush=True)
+        await admin.execute("DROP DATABASE IF EXISTS building")
+        await admin.execute("CREATE DATABASE building")
+        async with Ledger.open(postgres.url_of("building")) as ledger:
+            await fill(ledger, Shape(holdings, months, now=NOW))
+        await admin.execute(f"ALTER DATABASE building RENAME TO {name}")
+    await admin.close()
+    url = postgres.url_of(name)
+    service = Service(api_server, folder, roles=["api"], database_url=url)
+    await stack.enter_async_context(service)
+    headers = {"Authorization": f"Bearer {api_server.token}"}
+    http = httpx.AsyncClient(base_url=service.url, headers=headers, trust_env=False, timeout=120)
+    direct = await asyncpg.connect(url, server_settings={"plan_cache_mode": "force_custom_plan"})
+    stack.push_async_callback(direct.close)
+    return await stack.enter_async_context(http), direct
+
+
+async def main(holdings, months, keep):
+    async with AsyncExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        postgres = await stack.enter_async_context(Postgres(keep or folder / "pg", durable=False))
+        etcd = await stack.enter_async_context(Etcd(folder / "etcd", durable=False))
+        api_server = await stack.enter_async_context(ApiServer(folder / "kube", etcd))
+        small, _ = await serve(stack, postgres, api_server, folder, holdings // 10, months)
+        large, direct = await serve(stack, postgres, api_server, folder, holdings, months)
+        rows = []
+        for month, zone in CASES:
+            start, end = month_window(month, zone_named(zone))
+            params = {"by": "tenant", "month": month, "tz": zone}
+            plain, sums = await timed(3, direct.fetch, _PLAIN, start, min(end, NOW))
+            ours, response = await timed(15, large.get, "/api/v1/usage", params=params)
+            tenth, _ = await timed(15, small.get, "/api/v1/usage", params=params)
+            check(response.json(), sums)
+            rows.append([month, zone, plain * 1000, ours * 1000, plain / ours, ours / tenth])
+    print(f"{holdings:,} holdings over {months} months; 2026-11 is the current month.")
+    header = ["month", "zone", "plain SQL ms", "API ms", "times faster", "time vs a tenth"]
+    print(tabulate(rows, header, floatfmt=("", "", ".0f", ".0f", ".1f", ".2f")))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--holdings", type=int, default=Shape.holdings)
+    parser.add_argument("--months", type=int, default=Shape.months, help="10 or more")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the ledgers")
+    asyncio.run(main(**vars(parser.parse_args())))

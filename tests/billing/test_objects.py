@@ -1,0 +1,105 @@
+"""RateCards and Adjustments in a real cluster: from `kubectl apply` to status and statements."""
+
+import time
+
+import pytest
+
+from queueledger.cluster.resources import ADJUSTMENTS, NAMESPACE_USAGES, RATE_CARDS
+from queueledger.domain.instants import month_start, zone_named
+from queueledger.domain.periods import month_of
+from queueledger.domain.references import AUTHOR_ANNOTATION
+from tests.support.money import card_spec, rate
+from tests.support.objects import GPU, create_namespace, run_pod
+from tests.support.queues import Site, refusal
+from tests.support.service import Service
+from tests.support.waiting import eventually
+
+UTC = zone_named("UTC")
+FUTURE = 4_000_000_000
+
+
+@pytest.fixture(scope="module")
+async def site(new_api_server, tmp_path_factory):
+    async with new_api_server() as server, Site(server, tmp_path_factory.mktemp("site")) as site:
+        yield site
+
+
+def body(name, spec, author=None):
+    annotations = {"annotations": {AUTHOR_ANNOTATION: author}} if author else {}
+    return {"metadata": {"name": name, **annotations}, "spec": spec}
+
+
+def credit(month="2026-03"):
+    return {"tenant": "vision", "month": month, "amount": "-1.5", "reason": "goodwill"}
+
+
+@pytest.mark.parametrize(
+    ("rates", "cause"),
+    [
+        ([rate(), rate(per_hour="2", basis="allocated")], "Duplicate value"),
+        ([rate("memory")], "needs a unit"),
+        ([rate("memory", unit="0")], "unit"),
+        ([rate("memory", unit=0)], "unit"),
+        ([rate(per_hour="-1")], "perHour"),
+        ([rate(per_hour=0.1)], "perHour"),
+        ([rate(basis="guaranteed", nodeClass="H100")], "only allocated usage has a node class"),
+    ],
+)
+async def test_the_schema_refuses_an_unsound_card(site, rates, cause):
+    assert cause in await refusal(site.admin.create(RATE_CARDS, body("bad", card_spec(*rates))))
+
+
+async def test_an_author_cannot_be_forged_while_the_service_is_down(site):
+    card = body("forged", card_spec(rate(), valid_from=FUTURE), "somebody")
+
+    async def refused():
+        path = RATE_CARDS.path()
+        whole = {"apiVersion": RATE_CARDS.api_version, "kind": RATE_CARDS.kind, **card}
+        return await refusal(site.admin.request("POST", f"{path}?dryRun=All", whole))
+
+    assert "queueledger.io/author must be" in await eventually(refused)
+    anonymous = site.admin.create(ADJUSTMENTS, body("anonymous", credit()))
+    assert "queueledger.io/author must be" in await refusal(anonymous)
+
+
+async def test_from_objects_to_status_and_a_statement(site, database_url):
+    admin, port = site.admin, site.settings.admission_port
+    settings = {"database_url": database_url, "admission_port": port, "data_dir": site.folder}
+    async with Service(site.server, site.folder, **settings) as service:
+        spec = card_spec(rate(per_hour="3600"))
+        card = await admin.create(RATE_CARDS, body("standard", spec, "somebody"))
+        author = card["metadata"]["annotations"][AUTHOR_ANNOTATION]
+        assert author != "somebody"
+        card = await admin.patch(RATE_CARDS, "standard", body("standard", spec, "somebody"))
+        assert card["metadata"]["annotations"] == {AUTHOR_ANNOTATION: author}
+        cheaper = admin.patch(RATE_CARDS, "standard", {"spec": card_spec(rate())})
+        assert "cannot change" in await refusal(cheaper)
+        crossing = rate(queue="spot"), rate(per_hour="2", nodeClass="H100")
+        for other, cause in [
+            (card_spec(rate()), "same validFrom"),
+            (card_spec(rate(), valid_from=FUTURE, currency="EUR"), "cannot be mixed"),
+            (card_spec(*crossing, valid_from=FUTURE), "matches two rates equally well"),
+        ]:
+            assert cause in await refusal(admin.create(RATE_CARDS, body("other", other)))
+
+        began = month_start(int(time.time()), UTC)
+        last_month = month_of(began - 1, UTC)
+        await admin.create(ADJUSTMENTS, body("credit", credit(last_month)))
+        await create_namespace(admin, "vision")
+        await run_pod(admin, "vision", "across", {GPU: "2"}, began - 10, began + 3)
+        await run_pod(admin, "vision", "odd", {"example.com/fpga": "1"}, began, began + 3)
+
+        async def shown():
+            status = (await admin.get(NAMESPACE_USAGES, "current", "vision") or {}).get(
+                "status", {}
+            )
+            return [status.get("usage", {}).get(key) for key in ("cost", "currency", "unpriced")]
+
+        await eventually(shown, ["6.00", "USD", ["example.com/fpga"]])
+        await service.caught_up()
+        await service.cli("close", last_month)
+        [statement] = (await service.get(f"statements/{last_month}"))["statements"]
+        assert [(line["amount"], line.get("author")) for line in statement["lines"]] == [
+            ("20.00", None),
+            ("-1.50", author),
+        ]
