@@ -1,6 +1,7 @@
 """The HTTP application: probes for every role, and the API for the `api` role."""
 
 import logging
+from collections.abc import Sequence
 from http import HTTPStatus
 from importlib.metadata import version
 
@@ -9,7 +10,7 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from queueledger.api import budgets, history, imports, queues, statements, status, usage
+from queueledger.api import audit, budgets, history, imports, queues, statements, status, usage
 from queueledger.api.access import UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
@@ -28,6 +29,7 @@ _ROUTERS: list[APIRouter] = [
     statements.router,
     imports.router,
     history.router,
+    audit.router,
     budgets.router,
 ]
 
@@ -44,7 +46,9 @@ _OUTAGES: dict[type[Exception], str] = {
 }
 
 
-def build_app(supervisor: Supervisor, backend: Backend | None) -> FastAPI:
+def build_app(
+    supervisor: Supervisor, backend: Backend | None, routers: Sequence[APIRouter] = _ROUTERS
+) -> FastAPI:
     # The documentation pages are off because they load their scripts from elsewhere.
     app = FastAPI(
         title="queueledger",
@@ -59,7 +63,7 @@ def build_app(supervisor: Supervisor, backend: Backend | None) -> FastAPI:
     app.include_router(probes(supervisor))
     if backend is not None:
         app.state.backend = backend
-        for router in _ROUTERS:
+        for router in routers:
             app.include_router(router, prefix="/api/v1")
     app.add_exception_handler(RequestValidationError, _invalid)
     for refusal in _REFUSALS:

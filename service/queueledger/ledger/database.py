@@ -40,7 +40,7 @@ class Database:
     """`url` may be a function, for a server whose address is not known until it has started."""
 
     def __init__(self, url: str | Callable[[], str], *, schema: str | None = None) -> None:
-        self._url = url
+        self.url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
         self.engine = create_async_engine(
             "postgresql+asyncpg://",
@@ -66,7 +66,7 @@ class Database:
 
     async def connect(self) -> Driver:
         """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
-        url = self._url if isinstance(self._url, str) else self._url()
+        url = self.url if isinstance(self.url, str) else self.url()
         return await asyncpg.connect(
             url, timeout=10, command_timeout=STATEMENT_SECONDS, server_settings=self._settings
         )

@@ -50,11 +50,12 @@ async def driver_of(connection: AsyncConnection) -> Driver:
 
 
 def rows_query(table: str, schema: str = "") -> str:
-    """Selects each row that counts as one `line` of text. `schema` must be quoted already."""
+    """Selects each row that counts as a `line` of text, and its `holder` if it has one."""
     columns, rest = _ROWS[table]
     prefix = schema and f"{schema}."
     source = f"{prefix}{table} AS {table} {rest.format(schema=prefix)}"
-    return f"SELECT ROW({columns})::text AS line FROM {source}"
+    holder = {"records": "uid", "holdings": "holder"}.get(table, "NULL::text")
+    return f"SELECT ROW({columns})::text AS line, {holder} AS holder FROM {source}"
 
 
 async def table_digests(connection: AsyncConnection) -> dict[str, str]:
@@ -75,11 +76,15 @@ async def table_digests(connection: AsyncConnection) -> dict[str, str]:
         try:
             digests[table] = (await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
         except asyncpg.DataError as error:
-            raise QueueledgerError(
-                f"the table {table} holds a row that queueledger cannot have written "
-                f"({error.args[0]}); `queueledger rebuild` derives it again"
-            ) from error
+            raise QueueledgerError(unreadable_row(table, error)) from error
     return digests
+
+
+def unreadable_row(table: str, error: asyncpg.DataError) -> str:
+    return (
+        f"the table {table} holds a row that queueledger cannot have written "
+        f"({error.args[0]}); `queueledger rebuild` derives it again"
+    )
 
 
 def combined(digests: dict[str, str]) -> str:

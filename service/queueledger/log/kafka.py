@@ -109,9 +109,12 @@ class _KafkaTerm:
 
 
 @asynccontextmanager
-async def producing(topic: Topic, purpose: str) -> AsyncIterator[AIOKafkaProducer]:
+async def producing(
+    topic: Topic, purpose: str, *, prepare: bool = True
+) -> AsyncIterator[AIOKafkaProducer]:
     """A transactional producer. After any error it is broken for good and must be left."""
-    await topic.prepare()
+    if prepare:
+        await topic.prepare()
     producer = AIOKafkaProducer(
         **topic.client_options(),
         transactional_id=f"{topic.name}.{purpose}",

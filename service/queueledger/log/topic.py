@@ -47,6 +47,13 @@ class Topic:
     replication: int | None = None
     security: Callable[[], Mapping[str, Any]] = field(default=dict, repr=False)
     """Gives aiokafka's TLS and SASL keywords."""
+    is_restorer: bool = False
+    """Set for the one client that may use the topic while it is being restored."""
+
+    @property
+    def marker(self) -> str:
+        """While a topic of this name exists, the log is being restored."""
+        return f"{self.name}.restoring"
 
     @property
     def checkpoints(self) -> str:
@@ -108,6 +115,17 @@ class Topic:
                     f"events; set {key}={value} on it"
                 )
 
+    async def require(self) -> None:
+        """As `prepare`, for a reader: a mistyped name must not become an empty log."""
+        async with self.admin() as admin:
+            exists = self.name in await admin.list_topics()
+        if not exists:
+            raise FatalError(
+                f"Kafka has no topic {self.name}; if it was lost, "
+                "restore it from the database with `queueledger rebuild --topic`"
+            )
+        await self.prepare()
+
     async def describe(self, admin: AIOKafkaAdminClient) -> list[dict[str, Any]]:
         """Its partitions. Asking for it by name could make the broker create it, with defaults."""
         topics = {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
@@ -123,9 +141,16 @@ class Topic:
 
     async def _create(self, admin: AIOKafkaAdminClient) -> None:
         existing = await admin.list_topics()
+        if self.marker in existing and not self.is_restorer:
+            raise LogError(
+                f"the topic {self.name} is being restored; if that was interrupted, "
+                "run `queueledger rebuild --topic` again"
+            )
         replicas = self.replication or min(len((await admin.describe_cluster())["brokers"]), 3)
         durable = {"min.insync.replicas": str(max(replicas - 1, 1))}
         events = {**KEEP_FOR_EVER, **durable, "max.message.bytes": str(2 * MAX_EVENT_BYTES)}
+        # Timestamps are in the chain, so a restored event must keep its own.
+        events["message.timestamp.type"] = "CreateTime"
         wanted = [
             NewTopic(self.name, self.partitions, replicas, topic_configs=events),
             NewTopic(self.checkpoints, 1, replicas, topic_configs=_CHECKPOINT_CONFIG | durable),

@@ -49,6 +49,10 @@ def read_all(entries: Sequence[Entry]) -> list[Reading]:
     return readings
 
 
+def subjects_of(readings: Sequence[Reading]) -> list[str | None]:
+    return [subject_of(r.data) if type(r) is ObjectEvent else None for r in readings]
+
+
 async def project(
     driver: Driver, partition: int, position: Position, entries: Sequence[Entry]
 ) -> list[Reading]:
@@ -58,7 +62,7 @@ async def project(
         return []
     began = time.monotonic()
     readings = read_all(entries)
-    subjects = [subject_of(r.data) if type(r) is ObjectEvent else None for r in readings]
+    subjects = subjects_of(readings)
     causes = (r.traceparent for r in readings if type(r) is ObjectEvent)
     with continued("project", causes, partition=partition, events=len(entries)):
         await append_events(driver, partition, position, entries, subjects)

@@ -1,0 +1,68 @@
+"""For auditors: the whole log, the ledger's digest, and the events that were set aside."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import StreamingResponse
+
+from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
+from queueledger.api.past import log_read, snapshot_known_at
+from queueledger.api.questions import Name
+from queueledger.audit.archive import write_archive
+from queueledger.audit.summaries import digest_document, quarantine_document
+from queueledger.domain.instants import zone_named
+
+AUDIT_LOGS = "auditlogs"
+"""The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
+
+# Each reads the whole ledger.
+_digesting = asyncio.Semaphore(2)
+
+
+async def _auditor(backend: WithBackend, caller: WithCaller, request: Request) -> None:
+    log_read(caller, request.url.path)
+    await backend.access.require(caller, "get", AUDIT_LOGS)
+
+
+router = APIRouter(prefix="/audit", tags=["audit"], dependencies=[Depends(_auditor)])
+
+
+@router.get("/archive", response_class=StreamingResponse)
+async def archive(backend: WithBackend) -> StreamingResponse:
+    """The whole log, as gzipped JSON Lines. Needs `get` on `auditlogs.queueledger.io`."""
+    chunks = write_archive(backend.database)
+    # The header first, so that an outage is still an error status.
+    async with _digesting:
+        first = await anext(chunks)
+
+    async def body() -> AsyncIterator[bytes]:
+        async with aclosing(chunks):
+            yield first
+            async for chunk in chunks:
+                yield chunk
+
+    disposition = {"Content-Disposition": 'attachment; filename="queueledger.jsonl.gz"'}
+    return StreamingResponse(body(), media_type="application/gzip", headers=disposition)
+
+
+@router.get("/digest")
+async def digest(
+    backend: WithBackend,
+    caller: WithCaller,
+    known_at: Annotated[Name | None, Query(alias="known-at")] = None,
+) -> dict[str, Any]:
+    """The ledger's digest, and the cut of the log that it follows from."""
+    zone = zone_named(backend.settings.timezone)
+    async with _digesting, snapshot_known_at(backend, caller, known_at, zone) as (ledger, known):
+        return {**await digest_document(ledger), **known}
+
+
+@router.get("/quarantine")
+async def quarantine(
+    ledger: WithSnapshot, limit: Annotated[int, Query(ge=1, le=100_000)] = 1000
+) -> dict[str, Any]:
+    """The latest events that could not be used, or not in full, and why."""
+    return await quarantine_document(ledger, limit)

@@ -1,0 +1,37 @@
+"""The API over a replayed ledger: no cluster, no log, and one reader with a token of its own."""
+
+import hmac
+from typing import cast
+
+from fastapi import FastAPI
+
+from queueledger.api import audit, history, statements, status, usage
+from queueledger.api.access import Access, Caller, UnauthenticatedError
+from queueledger.api.app import build_app
+from queueledger.api.backend import Backend
+from queueledger.cluster.client import Cluster
+from queueledger.ledger.database import Database
+from queueledger.log.contract import Log
+from queueledger.settings import Settings
+from queueledger.supervision import Supervisor
+
+_ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router]
+
+
+class _SoleReader(Access):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    async def authenticate(self, token: str) -> Caller:
+        if not hmac.compare_digest(token.encode(), self._token):
+            raise UnauthenticatedError("use the token that `queueledger audit replay` printed")
+        return Caller("the reader of a replay", {}, b"")
+
+    async def may(self, caller: Caller, verb: str, resource: str, namespace: str = "") -> bool:
+        return verb == "get"
+
+
+def offline_app(settings: Settings, database: Database, token: str) -> FastAPI:
+    # None of these routes reaches the cluster, and only a write, which is refused, the log.
+    backend = Backend(settings, cast(Cluster, None), database, cast(Log, None), _SoleReader(token))
+    return build_app(Supervisor(exit_on_fatal=True), backend, _ROUTERS)

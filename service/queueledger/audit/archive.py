@@ -1,0 +1,251 @@
+"""The archive: the whole log as gzipped JSON Lines. docs/formats.md describes it.
+
+An archive may come from anyone, so the reader holds one bounded line at a time and checks the
+chain as it goes.
+"""
+
+import asyncio
+import codecs
+import gzip
+import io
+import time
+import zlib
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from queueledger.audit.chains import (
+    Anchor,
+    Chain,
+    FlawError,
+    Progress,
+    check_partitions,
+    no_progress,
+    points_of,
+)
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.events import Serial
+from queueledger.domain.facts import Data, Short, Time
+from queueledger.ledger.database import Database
+from queueledger.ledger.digest import driver_of, ledger_digest
+from queueledger.ledger.events import PAGE_BYTES, PAGE_EVENTS, Stored, pages, positions
+from queueledger.ledger.partitions import Position
+
+FORMAT = "queueledger-archive"
+VERSION = 1
+MAX_HEADER_BYTES = 2**16
+MAX_LINE_BYTES = 2**25
+"""Kafka takes no event of more than 16 MiB, and base64 adds a third."""
+MAX_PARTITIONS = 256
+
+_MAX_TEXT_BYTES = 2**22
+_GZIP = b"\x1f\x8b"
+_COMPRESSION = 3
+
+Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Offset = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class _Label(Data):
+    """All that a header has in every version."""
+
+    format: str
+    version: int
+
+
+class End(Data):
+    partition: Serial
+    sequence: Serial
+    next_offset: Offset
+    head: Hash
+
+
+class Header(_Label):
+    writer: Short
+    """The version of queueledger that wrote it."""
+    created: Time
+    cut: Annotated[list[End], Meta(min_length=1, max_length=MAX_PARTITIONS)]
+    digest: Hash | None = None
+    """The live ledger's, at the cut."""
+
+    @property
+    def ends(self) -> dict[int, Position]:
+        return {
+            end.partition: Position(end.next_offset, end.sequence, bytes.fromhex(end.head))
+            for end in self.cut
+        }
+
+
+class _Line(Data, forbid_unknown_fields=True):
+    partition: int
+    sequence: int
+    offset: Offset
+    recorded_ms: Annotated[int, Meta(ge=-1, le=253_370_764_800_000)]
+    chain: str
+    event: str | None = None
+    base64: bytes | None = None
+
+
+_encoder = msgspec.json.Encoder()
+_decode_line = msgspec.json.Decoder(_Line).decode
+
+
+async def write_archive(
+    database: Database, progress: Progress = no_progress
+) -> AsyncGenerator[bytes, None]:
+    """Events never change, so only the header needs a snapshot and a slow reader holds none."""
+    async with database.snapshot() as connection:
+        ends, digest = await positions(await driver_of(connection)), None
+        # A damaged ledger is one more reason to want the log.
+        with suppress(QueueledgerError):
+            digest = await ledger_digest(connection)
+    cut = [End(*msgspec.structs.astuple(point)) for point in points_of(ends)]
+    header = Header(FORMAT, VERSION, version("queueledger"), int(time.time()), cut, digest)
+    packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
+    yield packer.compress(_encoder.encode_lines([header]))
+
+    def pack(page: list[Stored]) -> bytes:
+        return packer.compress(_encoder.encode_lines(map(_line_of, page)))
+
+    done, total = 0, sum(end.sequence for end in ends.values())
+    driver = await database.connect()
+    try:
+        for partition, end in ends.items():
+            async for page in pages(driver, partition, 0, end.sequence):
+                yield await asyncio.to_thread(pack, page)
+                progress("exporting", done := done + len(page), total)
+    finally:
+        driver.terminate()
+    yield packer.flush()
+
+
+def _line_of(row: Stored) -> _Line:
+    line = _Line(row.partition, row.sequence, row.offset, row.recorded_ms, row.chain.hex())
+    try:
+        # Escaping can make text six times as long.
+        line.event = row.payload.decode() if len(row.payload) <= _MAX_TEXT_BYTES else None
+    except UnicodeDecodeError:
+        line.event = None
+    if line.event is None:
+        line.base64 = row.payload
+    return line
+
+
+class Archive:
+    """An open archive whose header has been read."""
+
+    def __init__(self, stream: io.BufferedReader, name: str) -> None:
+        self._stream = stream
+        self.name = name
+        self.header = self._read_header()
+        self.size = sum(end.sequence for end in self.header.cut)
+
+    @classmethod
+    @contextmanager
+    def open(cls, path: Path) -> Iterator["Archive"]:
+        """Compressed or not: a browser may have unpacked it."""
+        with ExitStack() as stack:
+            try:
+                stream = stack.enter_context(path.open("rb"))
+                if stream.peek(2).startswith(_GZIP):
+                    unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
+                    stream = io.BufferedReader(unpacked, 2**16)
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from None
+            yield cls(stream, str(path))
+
+    def pages(
+        self, anchors: Sequence[Anchor] = (), progress: Progress = no_progress
+    ) -> Iterator[list[Stored]]:
+        """Each partition's events in order. Only the end of this shows that the whole is sound."""
+        ends = self.header.ends
+        check_partitions(anchors, len(ends))
+        done = 0
+        for partition, end in ends.items():
+            chain = Chain(partition, anchors)
+            while chain.sequence < end.sequence:
+                page = self._read_page(chain, end.sequence)
+                yield page
+                progress("reading", done := done + len(page), self.size)
+            chain.finish(end)
+        if self._read_line(chain):
+            raise chain.flaw("the archive goes on beyond the end that its header gives")
+
+    def _read_header(self) -> Header:
+        other = f"{self.name} is not a queueledger archive; `queueledger audit export` makes one"
+        try:
+            line = self._stream.readline(MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
+            label = msgspec.json.decode(line, type=_Label)
+        except (EOFError, OSError, zlib.error) as error:
+            raise InputError(
+                f"{self.name} is damaged or cut short in its header ({error})"
+            ) from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            raise InputError(other) from None
+        if label.format != FORMAT:
+            raise InputError(other)
+        if label.version != VERSION:
+            raise InputError(
+                f"{self.name} is in version {label.version} of the archive format, and this "
+                f"queueledger reads version {VERSION}; upgrade queueledger"
+            )
+        try:
+            header = msgspec.json.decode(line, type=Header)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise InputError(f"the header of {self.name} is damaged: {error}") from None
+        if [end.partition for end in header.cut] != list(range(len(header.cut))):
+            raise InputError(f"the header of {self.name} is damaged: a partition is out of place")
+        return header
+
+    def _read_page(self, chain: Chain, end: int) -> list[Stored]:
+        page: list[Stored] = []
+        size = 0
+        while chain.sequence < end and len(page) < PAGE_EVENTS and size < PAGE_BYTES:
+            text = self._read_line(chain)
+            try:
+                line = _decode_line(text)
+                payload = line.base64 or b"" if line.event is None else line.event.encode()
+                link = bytes.fromhex(line.chain)
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                whole = text.endswith(b"\n")
+                cause = f"its line is damaged ({error})" if whole else "the archive is cut short"
+                raise chain.flaw(cause) from None
+            if line.partition != chain.partition:
+                raise chain.flaw(f"the event is missing; one of partition {line.partition} follows")
+            row = Stored(
+                line.partition, line.sequence, line.offset, line.recorded_ms, payload, link
+            )
+            lowest = chain.next_offset
+            chain.take(row)
+            if row.offset < lowest:
+                raise FlawError(
+                    f"partition {row.partition}, offset {row.offset}: offsets go backward"
+                )
+            page.append(row)
+            size += len(payload)
+        return page
+
+    def _read_line(self, chain: Chain) -> bytes:
+        try:
+            text = self._stream.readline(MAX_LINE_BYTES)
+        except EOFError:
+            raise chain.flaw("the archive is cut short") from None
+        except (OSError, zlib.error) as error:
+            raise chain.flaw(f"the archive is damaged here or soon after ({error})") from None
+        if len(text) == MAX_LINE_BYTES:
+            raise chain.flaw(f"its line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+        return text
+
+
+def verify_archive(
+    path: Path, anchors: Sequence[Anchor] = (), progress: Progress = no_progress
+) -> Header:
+    with Archive.open(path) as archive:
+        for _ in archive.pages(anchors, progress):
+            pass
+    return archive.header

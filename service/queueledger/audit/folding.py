@@ -1,0 +1,82 @@
+"""Building a ledger in two steps: copy a log into an event table, then fold that table."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+
+from queueledger.audit.archive import Archive
+from queueledger.audit.chains import Anchor, Chain, Progress, place
+from queueledger.domain.events import Entry
+from queueledger.ledger.database import Database
+from queueledger.ledger.events import Cut, page_after, positions
+from queueledger.ledger.partitions import append_events
+from queueledger.projector.batches import fold_batch, read_all, subjects_of
+from queueledger.supervision import together
+
+# Larger than the projector's: a pod that starts and ends within one batch is written once.
+_BATCH_EVENTS = 10_000
+_PARTITIONS_AT_ONCE = 4
+# Nothing rests on these commits until a later one, which flushes them too.
+_HURRY = "SET LOCAL synchronous_commit = off"
+
+
+async def store(database: Database, partition: int, entries: Sequence[Entry]) -> None:
+    """Add to the event table, without folding. The caller is its only writer."""
+    async with database.writing() as driver:
+        await driver.execute(_HURRY)
+        position = (await positions(driver))[partition]
+        await append_events(driver, partition, position, entries, subjects_of(read_all(entries)))
+
+
+async def store_archive(
+    database: Database, archive: Archive, anchors: Sequence[Anchor], progress: Progress
+) -> None:
+    for page in archive.pages(anchors, progress):
+        await store(database, page[0].partition, [row.entry for row in page])
+
+
+class Folder:
+    """Folds a database's event table into its derived tables, checking the chain on the way."""
+
+    def __init__(self, database: Database, partitions: Iterable[int], progress: Progress) -> None:
+        self.chains = {partition: Chain(partition) for partition in partitions}
+        self.mislabelled: str | None = None
+        """The first event that is not filed under its subject, unless `relabel` is set."""
+        self.relabel = False
+        self._database = database
+        self._progress = progress
+        self._turns = asyncio.Semaphore(_PARTITIONS_AT_ONCE)
+
+    @property
+    def done(self) -> int:
+        return sum(chain.sequence for chain in self.chains.values())
+
+    async def fold_to(self, cut: Cut, total: int | None = None) -> None:
+        total = total or sum(cut.values())
+        await together(*(self._fold(chain, cut[at], total) for at, chain in self.chains.items()))
+
+    async def _fold(self, chain: Chain, through: int, total: int) -> None:
+        while chain.sequence < through:
+            async with self._turns:
+                await self._fold_batch(chain, through)
+            self._progress("folding", self.done, total)
+
+    async def _fold_batch(self, chain: Chain, through: int) -> None:
+        partition, after = chain.partition, chain.sequence
+        async with self._database.writing() as driver:
+            await driver.execute(_HURRY)
+            page = await page_after(driver, partition, after, through, _BATCH_EVENTS)
+            if not page:
+                raise chain.flaw(f"the log ends here, but it should have {through} events")
+            for row in page:
+                chain.take(row)
+            readings = read_all([row.entry for row in page])
+            pairs = zip(page, subjects_of(readings), strict=True)
+            wrong = [(row, subject) for row, subject in pairs if row.subject != subject]
+            if wrong and self.relabel:
+                await driver.executemany(
+                    "UPDATE events SET subject = $3 WHERE partition = $1 AND sequence = $2",
+                    [(partition, row.sequence, subject) for row, subject in wrong],
+                )
+            elif wrong and not self.mislabelled:
+                self.mislabelled = place(partition, wrong[0][0].offset, wrong[0][0].sequence)
+            await fold_batch(driver, partition, after, readings)

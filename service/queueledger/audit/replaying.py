@@ -1,0 +1,175 @@
+"""Replaying an archive into an empty database, and proving its statements on the way."""
+
+from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.audit.archive import Archive
+from queueledger.audit.chains import Anchor, Progress, no_progress, place
+from queueledger.audit.folding import Folder, store_archive
+from queueledger.audit.history import MAX_EVENTS
+from queueledger.audit.past import at_cut
+from queueledger.audit.refolding import observations
+from queueledger.billing import documents
+from queueledger.billing.closing import compute_closing
+from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.errors import InputError
+from queueledger.domain.facts import CloseFact
+from queueledger.ledger.database import Database
+from queueledger.ledger.digest import driver_of, ledger_digest
+from queueledger.ledger.events import Cut, cut_of, events_at, events_under
+from queueledger.ledger.partitions import Feed, prepare_partitions
+from queueledger.ledger.schema import migrate
+
+Document = dict[str, Any]
+"""A month's statements, as `queueledger statement -o json` prints them."""
+
+_MAX_DIFFERENCES = 20
+
+
+class Proof(NamedTuple):
+    stated: Closing
+    differences: list[str]
+    """Between what was stated and what follows from the log. None of them proves it."""
+
+
+class Replayed(NamedTuple):
+    digest: str
+    proofs: list[Proof]
+    flaws: list[str]
+
+
+async def replay(
+    archive: Archive,
+    database: Database,
+    anchors: Sequence[Anchor] = (),
+    progress: Progress = no_progress,
+) -> Replayed:
+    """`database` must be empty. It ends up holding the archive's ledger."""
+    ends = archive.header.ends
+    await migrate(database)
+    await prepare_partitions(database, len(ends), Feed.DIRECT)
+    await store_archive(database, archive, anchors, progress)
+
+    folder, recomputed = Folder(database, ends, progress), {}
+    for close in await _closes_on_the_log(database):
+        cut = _cut_of(close)
+        reached = {partition: chain.sequence for partition, chain in folder.chains.items()}
+        if cut.keys() == ends.keys() and all(
+            reached[at] <= cut[at] <= ends[at].sequence for at in cut
+        ):
+            await folder.fold_to(cut, archive.size)
+            async with database.snapshot() as connection:
+                recomputed[close.id] = await _recompute(connection, close)
+    await folder.fold_to(cut_of(ends))
+    async with database.engine.begin() as connection:
+        await connection.exec_driver_sql("ANALYZE")
+
+    async with database.snapshot() as connection:
+        digest = await ledger_digest(connection)
+        stated = [Closing(c, await statements_of(connection, c)) for c in await closes(connection)]
+    proofs = [await _prove(database, each, recomputed.get(each.close.id)) for each in stated]
+    flaws = [
+        f"{proof.stated.close.month}: {cause}" for proof in proofs for cause in proof.differences
+    ]
+    # Another version may keep other things in its ledger, and so have another digest.
+    if archive.header.writer == version("queueledger") and archive.header.digest != digest:
+        flaws.append(
+            f"the live ledger's digest was {archive.header.digest or 'unreadable'} when it was "
+            f"exported, but its log gives {digest}; run `queueledger audit verify` on it"
+        )
+    return Replayed(digest, proofs, flaws)
+
+
+async def _closes_on_the_log(database: Database) -> list[CloseFact]:
+    """Winners and losers, in the order of their cuts."""
+    async with database.snapshot() as connection:
+        rows = await events_under(await driver_of(connection), CloseFact.kind, MAX_EVENTS)
+    facts = (event.data.fact for _, event in observations(rows))
+    found = [fact for fact in facts if isinstance(fact, CloseFact)]
+    return sorted(found, key=lambda close: sum(_cut_of(close).values()))
+
+
+def _cut_of(close: CloseFact) -> Cut:
+    return {point.partition: point.sequence for point in close.cut}
+
+
+async def _recompute(connection: AsyncConnection, close: CloseFact) -> Closing | str:
+    try:
+        return await compute_closing(connection, close.month, close.zone)
+    except InputError as error:
+        return f"it could not have been closed at its cut: {error}"
+
+
+async def _prove(database: Database, stated: Closing, recomputed: Closing | str | None) -> Proof:
+    close = stated.close
+    if recomputed is None:
+        # Its cut crosses another close's, as when a restored database was still catching up.
+        try:
+            async with at_cut(database, _cut_of(close)) as connection:
+                recomputed = await _recompute(connection, close)
+        except InputError as error:
+            return Proof(stated, [str(error)])
+    found = []
+    async with database.snapshot() as connection:
+        for point in close.cut:
+            rows = await events_at(await driver_of(connection), point.partition, [point.sequence])
+            found += [
+                f"{place(row.partition, row.offset, row.sequence)}: the chain's head differs from "
+                "the close's; an event up to here was changed and the chain recomputed"
+                for row in rows
+                if row.chain.hex() != point.head
+            ]
+    if isinstance(recomputed, str):
+        return Proof(stated, [*found, recomputed])
+    given = {name: getattr(close, name) for name in ("id", "closed", "author", "cut")}
+    due = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
+    try:
+        return Proof(
+            stated, found + differences(documents.document(stated), documents.document(due))
+        )
+    except ValueError as error:
+        return Proof(stated, [*found, f"a statement cannot be read: {error}"])
+
+
+def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
+    """How a statement that someone was sent differs from the log's. It may be one tenant's."""
+    for stated, _ in proofs:
+        if stated.close.month == copy["month"]:
+            tenants = {statement["tenant"] for statement in copy["statements"]}
+            own = [statement for statement in stated.statements if statement.tenant in tenants]
+            true = msgspec.to_builtins(documents.document(Closing(stated.close, own)))
+            # A tenant is told only of its own cluster's gaps.
+            return differences({**copy, "gaps": true["gaps"]}, true)
+    return [f"the archive has no close of {copy['month']}; export one made since"]
+
+
+def differences(stated: Document, due: Document) -> list[str]:
+    found = list(_differences(stated, due))
+    more = len(found) - _MAX_DIFFERENCES
+    return found[:_MAX_DIFFERENCES] + [f"and {more} more differences"] * (more > 0)
+
+
+def _differences(stated: Document, due: Document) -> Iterator[str]:
+    yield from _unequal("", stated, due, "statements")
+    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, due))
+    for tenant in sorted(left.keys() | right.keys()):
+        first, second = left.get(tenant, {}), right.get(tenant, {})
+        yield from _unequal(f"{tenant}: ", first, second, "lines")
+        pairs = zip_longest(first.get("lines") or (), second.get("lines") or ())
+        for number, (line, due_line) in enumerate(pairs, 1):
+            yield from _unequal(f"{tenant}, line {number}: ", line or {}, due_line or {}, None)
+
+
+def _unequal(where: str, stated: Document, due: Document, but: str | None) -> Iterator[str]:
+    parts = [
+        f"{name} is {stated.get(name)}, but the log gives {due.get(name)}"
+        for name in {**stated, **due}
+        if name != but and stated.get(name) != due.get(name)
+    ]
+    if parts:
+        yield where + "; ".join(parts)

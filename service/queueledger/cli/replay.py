@@ -1,0 +1,136 @@
+"""`queueledger audit replay`."""
+
+import asyncio
+import secrets
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from queueledger.api.offline import offline_app
+from queueledger.audit import replaying
+from queueledger.audit.archive import Archive
+from queueledger.audit.chains import FlawError
+from queueledger.audit.vouchers import Voucher, read_voucher
+from queueledger.cli.options import settings_from
+from queueledger.cli.output import print_note, terminal_text
+from queueledger.cli.working import progress_bar, work
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.embedded.postgres import Postgres
+from queueledger.ledger.database import Database
+from queueledger.runtime import http
+from queueledger.settings import Settings
+
+_QUESTIONS = ("usage", "statement", "history", "state")
+# Nothing else reads this database, and it is thrown away.
+_SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0", "synchronous_commit": "off"}
+
+
+def replay(
+    file: Path,
+    /,
+    *command: str,
+    against: Annotated[list[Path] | None, Parameter(negative=())] = None,
+    serve: Annotated[bool, Parameter(negative=())] = False,
+    scratch: Path | None = None,
+) -> None:
+    """Rebuild an archive in a scratch database, and recompute each closed month's statements.
+
+    Parameters
+    ----------
+    file
+        An archive from `audit export`.
+    command
+        After `--`, a usage, statement, history or state command to ask of the replayed ledger.
+    against
+        A statement or digest saved as JSON, which the archive must bear out; may be repeated.
+    serve
+        Then answer such commands on loopback until stopped.
+    scratch
+        Where to put the scratch database, which is removed at the end. Default: TMPDIR.
+    """
+    if command and (serve or command[0] not in _QUESTIONS):
+        raise InputError(f"give --serve, or after `--` one of {', '.join(_QUESTIONS)}")
+    vouchers = [read_voucher(path) for path in against or ()]
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="queueledger-replay-", dir=scratch)
+    except OSError as error:
+        raise InputError(f"cannot use {scratch or 'TMPDIR'}: {error.strerror}") from None
+    with folder, Archive.open(file) as archive:
+        flaws = work(_replay(archive, Path(folder.name), vouchers, command, serve))
+    if flaws:
+        raise FlawError("the archive does not bear out all that was stated; see above")
+
+
+async def _replay(
+    archive: Archive, folder: Path, vouchers: list[Voucher], command: Sequence[str], serve: bool
+) -> bool:
+    anchors = [anchor for voucher in vouchers for anchor in voucher.anchors]
+    async with (
+        Postgres(folder, durable=False, settings=_SCRATCH) as server,
+        Database.open(server.url) as database,
+    ):
+        with progress_bar() as progress:
+            replayed = await replaying.replay(archive, database, anchors, progress)
+        lines, flaws = _report(archive, replayed, vouchers)
+        for line in (*lines, *(f"FAILED: {flaw}" for flaw in flaws)):
+            print(terminal_text(line), file=sys.stderr if command or serve else sys.stdout)
+        if command or serve:
+            settings = settings_from(None)
+            if replayed.proofs and "timezone" not in settings.model_fields_set:
+                settings.timezone = replayed.proofs[-1].stated.close.zone
+            await _answer(settings, database, command)
+    return bool(flaws)
+
+
+def _report(
+    archive: Archive, replayed: replaying.Replayed, vouchers: list[Voucher]
+) -> tuple[list[str], list[str]]:
+    lines = [f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."]
+    flaws = list(replayed.flaws)
+    for stated, differences in replayed.proofs:
+        if not differences:
+            count = sum(len(statement.lines) for statement in stated.statements)
+            lines.append(
+                f"{stated.close.month}: all {count:,} lines of {len(stated.statements):,} "
+                f"statements follow from the log; {stated.total()} {stated.close.currency} in all."
+            )
+    for name, _, statement in vouchers:
+        differences = replaying.check_copy(statement, replayed.proofs) if statement else []
+        flaws += [f"{name}: {difference}" for difference in differences]
+        if not differences:
+            lines.append(f"{name} agrees with the archive.")
+    return lines, flaws
+
+
+async def _answer(settings: Settings, database: Database, command: Sequence[str]) -> None:
+    token = secrets.token_urlsafe(32)
+    with http.listen("127.0.0.1", 0, "--serve") as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(http.serve(offline_app(settings, database, token), listener))
+        try:
+            if command:
+                await asyncio.to_thread(_ask, [*command, f"--server={url}", f"--token={token}"])
+            else:
+                print(f"export QUEUELEDGER_SERVER={url} QUEUELEDGER_TOKEN={token}", flush=True)
+                print_note(f"With those set, ask: {', '.join(_QUESTIONS)}. Ctrl-C ends this.")
+                # Being stopped is how serving ends.
+                with suppress(asyncio.CancelledError):
+                    await asyncio.shield(serving)
+        finally:
+            serving.cancel()
+            await asyncio.wait([serving])
+
+
+def _ask(arguments: list[str]) -> None:
+    from queueledger.cli.main import app  # It imports this module in turn.
+
+    try:
+        app(arguments)
+    except SystemExit as exit:
+        if exit.code:
+            raise QueueledgerError(f"`{arguments[0]}` failed") from None

@@ -1,0 +1,114 @@
+"""A second set of tables in a schema beside the live ones, and the switch from one to the other."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import asyncpg
+
+from queueledger.domain.errors import QueueledgerError
+from queueledger.ledger.database import Database, Driver
+from queueledger.ledger.digest import DIGESTED, LONG_SECONDS
+from queueledger.ledger.tables import metadata
+
+SCHEMA = "queueledger_rebuild"
+DERIVED = ("accounts", *DIGESTED)
+LOG = ("partitions", "events")
+
+_AUDIT_LOCK = 0x716C_7262
+
+_GRANTS = """
+SELECT format('GRANT %s ON %s.%I TO %s', privilege_type, $2::text, relname,
+    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+WHERE oid = ANY ($1::text[]::regclass[])
+"""
+
+
+class BusyError(QueueledgerError):
+    """A reader held the live tables."""
+
+
+@asynccontextmanager
+async def sole_use(database: Database) -> AsyncIterator[Driver]:
+    """One rebuild or full check at a time. The lock goes with the process."""
+    driver = await database.connect()
+    try:
+        if not await driver.fetchval(f"SELECT pg_try_advisory_lock({_AUDIT_LOCK})"):
+            raise QueueledgerError("another rebuild or check of this ledger is running")
+        yield driver
+    finally:
+        await asyncio.gather(driver.close(timeout=5), return_exceptions=True)
+
+
+@dataclass(frozen=True)
+class Beside:
+    live: Database
+    live_schema: str
+    """Quoted."""
+    tables: Sequence[str]
+    database: Database
+    """In which `tables` are the new ones, and the rest the live ones."""
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, live: Database, tables: Sequence[str]) -> AsyncIterator["Beside"]:
+        drop = f"DROP SCHEMA IF EXISTS {SCHEMA} CASCADE"
+        async with sole_use(live) as driver:
+            schema = await driver.fetchval("SELECT quote_ident(current_schema())")
+            await driver.execute(f"{drop}; CREATE SCHEMA {SCHEMA}")
+            try:
+                async with Database.open(live.url, schema=f"{SCHEMA}, {schema}") as database:
+                    wanted = [metadata.tables[name] for name in tables]
+                    async with database.engine.begin() as connection:
+                        await connection.run_sync(metadata.create_all, wanted, checkfirst=False)
+                    yield cls(live, schema, tables, database)
+            finally:
+                await driver.execute(drop)
+
+    @asynccontextmanager
+    async def writers_paused(self) -> AsyncIterator[Driver]:
+        """A transaction on the live tables, during which no event is projected. Readers go on."""
+        async with self.live.writing() as driver:
+            # In the order in which writers take them.
+            await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
+            yield driver
+
+    async def analyse(self) -> None:
+        async with self.database.writing() as driver:
+            await driver.execute(f"ANALYZE {', '.join(self.tables)}", timeout=LONG_SECONDS)
+
+    async def switch(self, driver: Driver, *, keep: bool) -> str | None:
+        """Within `writers_paused`. Returns the schema in which the former tables remain, if any."""
+        former = time.strftime("queueledger_before_%Y%m%d_%H%M%S", time.gmtime())
+        # Every table, so that no reader sees some of each ledger. The wait is shorter than
+        # PostgreSQL's for a deadlock, so it is we who give way and never a query.
+        everything = ", ".join((*LOG, *DERIVED))
+        try:
+            await driver.execute(
+                "SET LOCAL statement_timeout = '700ms';"
+                f"LOCK {everything} IN ACCESS EXCLUSIVE MODE; SET LOCAL statement_timeout = 0"
+            )
+        except (asyncpg.QueryCanceledError, asyncpg.DeadlockDetectedError):
+            raise BusyError("a long query or a backup is reading the ledger") from None
+        for (grant,) in await driver.fetch(_GRANTS, list(self.tables), SCHEMA):
+            await driver.execute(grant)
+        await driver.execute(f"CREATE SCHEMA {former}")
+        for table in self.tables:
+            await driver.execute(
+                f"ALTER TABLE {self.live_schema}.{table} SET SCHEMA {former};"
+                f"ALTER TABLE {SCHEMA}.{table} SET SCHEMA {self.live_schema}"
+            )
+        if keep:
+            return former
+        names = ", ".join(f"{former}.{table}" for table in self.tables)
+        try:
+            await driver.execute(f"DROP TABLE {names}; DROP SCHEMA {former}")
+        except asyncpg.DependentObjectsStillExistError:
+            raise QueueledgerError(
+                "a view or another object of yours depends on the ledger's tables, and would be "
+                "left behind; drop it, rebuild, and create it again"
+            ) from None
+        return None
