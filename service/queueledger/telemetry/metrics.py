@@ -20,6 +20,9 @@ PROJECTED = _meter.create_counter(
 WRITES = _meter.create_counter(
     "queueledger.kubernetes.writes", description="Writes to the API server, by resource and code."
 )
+BUDGET_ALERTS = _meter.create_counter(
+    "queueledger.budget.alerts", description="Budget thresholds that were reached, by threshold."
+)
 PROJECTION = _meter.create_histogram(
     "queueledger.projection.duration",
     "s",
@@ -68,5 +71,7 @@ GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED)
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
 POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")
-TENANT_GAUGES = (ALLOCATED, POD_GROUPS)
+BUDGET_USED = Gauge("budget.used", "The share of a Budget that is spent; 1 is all of it.")
+BUDGET_FORECAST = Gauge("budget.forecast", "That share at the period's end, by the forecast.")
+TENANT_GAUGES = (ALLOCATED, POD_GROUPS, BUDGET_USED, BUDGET_FORECAST)
 """These tell of tenants, so the API's port never shows them."""

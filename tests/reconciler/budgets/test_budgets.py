@@ -111,7 +111,8 @@ async def test_a_running_job_alerts_once_at_each_threshold_without_any_event(sce
 
 async def test_no_restart_rival_or_expired_event_repeats_an_alert(scene, monkeypatch):
     metrics = InMemoryMetricReader()
-    monkeypatch.setattr(alerts, "get_meter", MeterProvider([metrics]).get_meter)
+    meter = MeterProvider([metrics]).get_meter("test")
+    monkeypatch.setattr(alerts, "BUDGET_ALERTS", meter.create_counter("alerts"))
     name, admin = await scene.budget(tenant="vision", period="Day"), scene.site.admin
     scene.running(at(0), "vision", 8)
     await scene.advance(at(11), await scene.leader(), await scene.leader())

@@ -14,7 +14,8 @@ from queueledger.ledger.completeness import ReportedGap
 
 _OWN_NAME = "if they are different work, give each a name of its own"
 
-# A row that names no tenant agrees with any; one that names it must name who was billed.
+# A row that names no tenant agrees with any; one that names it must name who was billed, which
+# is the tenant of the account of the record's first holding.
 _DROP_PRESENT = """
 DELETE FROM staged USING records
 WHERE records.uid = staged.uid AND records.cluster = $1 AND (

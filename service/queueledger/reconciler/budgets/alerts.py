@@ -9,29 +9,25 @@ import logging
 import time
 from http import HTTPStatus
 
-from opentelemetry.metrics import get_meter
-
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.cluster.resources import BUDGETS, EVENTS
 from queueledger.domain.instants import Instant, instant_text
+from queueledger.telemetry.metrics import BUDGET_ALERTS
 
 logger = logging.getLogger(__name__)
 
 # Where Kubernetes keeps the Events of cluster-scoped objects. Many can read it, as anyone can the
-# metrics, so neither holds an amount, and the metrics name no Budget.
+# metrics, so neither holds an amount, and the counter names no Budget.
 _NAMESPACE = "default"
 
 
 class Alerts:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._sent = get_meter("queueledger").create_counter(
-            "queueledger.budget.alerts", "{alert}", "Budget thresholds that were reached."
-        )
 
     def expect(self, threshold: int) -> None:
         """Start its series at zero, or the first alert would not show as an increase."""
-        self._sent.add(0, {"threshold": str(threshold)})
+        BUDGET_ALERTS.add(0, {"threshold": str(threshold)})
 
     async def send(self, budget: Object, key: str, threshold: int, at: Instant) -> bool:
         """Whether the alert is out, by this call or an earlier one."""
@@ -63,6 +59,6 @@ class Alerts:
                 return True
             logger.warning("cannot record an alert of the Budget %s: %s", name, error)
             return False
-        self._sent.add(1, {"threshold": str(threshold)})
+        BUDGET_ALERTS.add(1, {"threshold": str(threshold)})
         logger.warning("%s", message)
         return True

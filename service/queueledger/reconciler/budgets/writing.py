@@ -16,7 +16,15 @@ from queueledger.billing.budgets import Assessment, Assessor
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.cluster.informer import Informer
 from queueledger.cluster.resources import BUDGETS, LEASES, NAMESPACES
-from queueledger.domain.budgets import LEASE, Budget, State, read_budget, state_of, window_at
+from queueledger.domain.budgets import (
+    LEASE,
+    Amounts,
+    Budget,
+    State,
+    read_budget,
+    state_of,
+    window_at,
+)
 from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant, instant_of, instant_text, zone_named
@@ -27,6 +35,7 @@ from queueledger.reconciler.budgets import status as statuses
 from queueledger.reconciler.budgets.alerts import Alerts
 from queueledger.settings import Settings
 from queueledger.supervision import describe, together
+from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +86,7 @@ class Budgets:
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
         self._trouble = ""
+        self._latest: dict[str, Assessment] = {}
 
     async def run(self, on_working: Callable[[], None]) -> None:
         self.budgets.subscribe(self._changed)
@@ -93,7 +103,17 @@ class Budgets:
                     async with asyncio.timeout(self._settings.watch_seconds):
                         await self._edited.wait()
 
-        await together(passes(), self.budgets.run(), self.namespaces.run())
+        with (
+            BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
+            BUDGET_FORECAST.showing(lambda: self._shares(lambda found: found.forecast)),
+        ):
+            await together(passes(), self.budgets.run(), self.namespaces.run())
+
+    def _shares(self, amounts: Callable[[Assessment], Amounts]) -> list[Reading]:
+        return [
+            (float(found.budget.percent(amounts(found)) / 100), {"budget": name})
+            for name, found in self._latest.items()
+        ]
 
     def _changed(self, before: Object | None, after: Object | None) -> None:
         if after and (before is None or before["spec"] != after["spec"]):
@@ -102,6 +122,7 @@ class Budgets:
     async def reconcile(self, now: Instant) -> None:
         """One pass over all Budgets."""
         if not self.budgets.objects:
+            self._latest = {}
             return
         try:
             async with asyncio.timeout(_QUERY_SECONDS):
@@ -118,6 +139,7 @@ class Budgets:
             await self._stand_down(*_UNAVAILABLE, now)
             return
         self._measured_at, self._trouble = time.monotonic(), ""
+        self._latest = {each.obj["metadata"]["name"]: each.found for each in readings if each.found}
         await self._vouch(readings, now)
 
     async def _read(self, now: Instant) -> list[_Reading] | None:
@@ -190,6 +212,7 @@ class Budgets:
     async def _stand_down(self, reason: str, message: str, now: Instant) -> None:
         # A restart, or one failed query, is not worth two writes to every Budget.
         if time.monotonic() - self._measured_at >= 3 * self._settings.watch_seconds:
+            self._latest = {}
             for obj in list(self.budgets.objects.values()):
                 await self._write(obj, statuses.unmeasured(obj, reason, message, now))
 
