@@ -107,7 +107,8 @@ def _rollups():
         finer = f"by_{tier.name}"
         parts.append(f"SELECT {tier}, * FROM {finer}")
     return (
-        f"WITH {', '.join(tiers)} INSERT INTO rollups (tier, bucket, account, resource, step, moment)"
+        f"WITH {', '.join(tiers)} "
+        "INSERT INTO rollups (tier, bucket, account, resource, step, moment)"
         f" SELECT tier, bucket, account, resource, step, moment FROM ({' UNION ALL '.join(parts)})"
         " AS tiers ORDER BY hour, account"
     )

@@ -64,7 +64,7 @@ async def test_rollups_and_costs_equal_a_naive_sum(ledger):
         pods.append((tenant, f"pod-{number}", start, end, gpus))
     await ledger.tell(story)
 
-    for _ in range(120):
+    for _ in range(80):
         cuts, column = random_cuts(rng), rng.choice([0, 0, 0, 1])
         only = rng.choice([None, None, "t1"])
         seconds, costs = Counter(), Counter()

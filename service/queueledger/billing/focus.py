@@ -1,5 +1,6 @@
 """Statements as a FOCUS 1.2 cost and usage dataset."""
 
+import json
 from collections.abc import Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -11,16 +12,22 @@ from queueledger.domain.instants import HOUR, instant_text
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
 from queueledger.domain.units import is_bytes
 
+_UNIT_PRICES = (
+    *("ListUnitPrice", "ContractedUnitPrice"),
+    *("PricingCurrencyListUnitPrice", "PricingCurrencyContractedUnitPrice"),
+)
 COLUMNS = (
     *("BilledCost", "EffectiveCost", "ListCost", "ContractedCost", "BillingCurrency"),
-    *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName"),
+    *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName", "InvoiceId"),
     *("BillingPeriodStart", "BillingPeriodEnd", "ChargePeriodStart", "ChargePeriodEnd"),
     *("ChargeCategory", "ChargeClass", "ChargeDescription", "ChargeFrequency"),
     *("ConsumedQuantity", "ConsumedUnit", "PricingQuantity", "PricingUnit", "PricingCategory"),
-    *("ListUnitPrice", "ContractedUnitPrice", "SkuId", "SkuPriceId"),
+    *("SkuId", "SkuPriceId"),
+    *("SkuMeter", "SkuPriceDetails", "CommitmentDiscountStatus", "PricingCurrency", *_UNIT_PRICES),
+    "PricingCurrencyEffectiveCost",
     *("InvoiceIssuerName", "ProviderName", "PublisherName"),
     *("ServiceCategory", "ServiceSubcategory", "ServiceName"),
-    *("x_Statement", "x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource"),
+    *("x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource"),
     *("x_UnitSize", "x_Author"),
 )
 
@@ -47,8 +54,9 @@ def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str,
         **dict.fromkeys(("BilledCost", "EffectiveCost", "ListCost", "ContractedCost"), amount),
         **dict.fromkeys(("BillingAccountId", "BillingAccountName"), statement.tenant),
         **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), _ISSUER),
-        "BillingCurrency": close.currency,
-        "x_Statement": closing.reference(statement),
+        **dict.fromkeys(("BillingCurrency", "PricingCurrency"), close.currency),
+        "PricingCurrencyEffectiveCost": amount,
+        "InvoiceId": closing.reference(statement),
         "BillingPeriodStart": instant_text(close.start),
         "BillingPeriodEnd": instant_text(close.end),
         "ChargePeriodStart": instant_text(line.start),
@@ -70,7 +78,7 @@ def _usage(line: Line) -> dict[str, str]:
     held = "held" if line.basis == Basis.ALLOCATED else line.basis
     return {
         **dict.fromkeys(("ListCost", "ContractedCost"), _decimal(_EXACT.multiply(price, hours))),
-        **dict.fromkeys(("ListUnitPrice", "ContractedUnitPrice"), _decimal(price)),
+        **dict.fromkeys(_UNIT_PRICES, _decimal(price)),
         **dict.fromkeys(("ConsumedQuantity", "PricingQuantity"), _decimal(hours)),
         **dict.fromkeys(("ConsumedUnit", "PricingUnit"), _unit(line.resource, size)),
         "ChargeCategory": "Usage",
@@ -78,6 +86,8 @@ def _usage(line: Line) -> dict[str, str]:
         "ChargeFrequency": "Usage-Based",
         "PricingCategory": "Standard",
         "SkuId": sku,
+        "SkuMeter": line.resource,
+        "SkuPriceDetails": json.dumps({"x_RateCard": line.card}),
         "SkuPriceId": f"{line.cluster}/{line.card}/{sku}/{line.per_hour}/{line.unit}",
         "SubAccountId": f"{line.cluster}/{line.namespace}",
         "SubAccountName": line.namespace,

@@ -6,7 +6,7 @@ number of holdings. Job, pod and labels read the holdings that overlap the windo
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import (
@@ -15,9 +15,7 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Grouping,
-    Integer,
     Numeric,
-    Select,
     Text,
     and_,
     any_,
@@ -26,11 +24,9 @@ from sqlalchemy import (
     func,
     literal,
     literal_column,
-    null,
     select,
     true,
     tuple_,
-    union_all,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.types import TypeEngine
@@ -38,19 +34,18 @@ from sqlalchemy.types import TypeEngine
 from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
-from queueledger.domain.steps import Range, Tier, cover, integrate
-from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings, rollups
+from queueledger.domain.steps import cover, integrate
+from queueledger.ledger.step_sums import step_sums
+from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings
 
 LABEL_PREFIX = "label:"
 
-MAX_FIGURES = 2_000_000
+MAX_FIGURES = 1_000_000
 """Groups x resources x periods in one answer."""
 MAX_HOLDINGS = 5_000_000
 """In a window that is grouped or filtered by job, pod or label."""
 MAX_PODS = 250_000
 """Holdings in a window that is listed pod by pod."""
-
-_FEW_ACCOUNTS = 200
 
 
 @dataclass(frozen=True)
@@ -172,100 +167,28 @@ async def _from_rollups(connection: AsyncConnection, question: Question, horizon
     keys = _keys(question)
     query = select(*keys, func.array_agg(accounts.c.id)).where(*conditions(question))
     groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
-    members = [(id, number) for number, group in enumerate(groups) for id in group[-1] or ()]
+    members = {id: number for number, group in enumerate(groups) for id in group[-1] or ()}
     if not members:
         return {}
-    rows = (await connection.execute(_sums(cover(question.boundaries, horizon), members))).all()
+    periods = len(question.boundaries) - 1
+    if periods > 1 and len(groups) * periods * 10 > MAX_FIGURES:
+        # The window as a whole is quick to measure, and tells how large the answer would be.
+        whole = replace(question, boundaries=[question.boundaries[0], question.boundaries[-1]])
+        found = await _from_rollups(connection, whole, horizon)
+        _check_size(sum(map(len, found.values())) * periods)
+    ranges = cover(question.boundaries, horizon)
+    rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
     _check_size(len(rows))
     sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
     for number, resource, slot, step, moment in rows:
         sums[number, resource][slot] = int(step), int(moment)
-    _check_size(len(sums) * (len(question.boundaries) - 1))
+    _check_size(len(sums) * periods)
     usage: Usage = defaultdict(dict)
     names = [group[:-1] for group in groups]
     for (number, resource), slots in sums.items():
         if any(amounts := integrate(question.boundaries, slots)):
             usage[names[number]][resource] = amounts
     return dict(usage)
-
-
-def _sums(ranges: list[Range], members: list[tuple[int, int]]) -> Select[*tuple[Any, ...]]:
-    """By group, resource and slot: the sum of the steps, and of step x time."""
-    # A few accounts are best read one by one, and many by time.
-    few = [id for id, _ in members] if len(members) <= _FEW_ACCOUNTS else None
-    edges = [part for part in ranges if part.tier is Tier.HOLDINGS]
-    buckets = [part for part in ranges if part.tier is not Tier.HOLDINGS]
-    steps = union_all(
-        _bucket_steps([part for part in buckets if part.slot], few, with_moments=True),
-        _bucket_steps([part for part in buckets if not part.slot], few, with_moments=False),
-        *_edge_steps(edges, few),
-    ).subquery()
-    groups = rows_of("groups", ("account", "number"), members, Integer())
-    place = groups.c.number, steps.c.resource, steps.c.slot, steps.c.weight
-    sums = (
-        select(*place, *(func.sum(steps.c[name]).label(name) for name in ("step", "moment")))
-        .join_from(steps, groups, groups.c.account == steps.c.account)
-        .group_by(*place)
-        .subquery()
-    )
-    weighted = (func.sum(sums.c[name] * sums.c.weight) for name in ("step", "moment"))
-    return (
-        select(
-            *(sums.c.number, sums.c.resource, sums.c.slot),
-            *(cast(func.coalesce(total, 0), Text) for total in weighted),
-        )
-        .group_by(*_first(3))
-        .limit(MAX_FIGURES + 1)
-    )
-
-
-def _per_range(ranges: FromClause, sums: Select[Any, *tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
-    """Run `sums` once for each range. The OFFSET stops the planner from merging them."""
-    part = sums.correlate(ranges).offset(literal_column("0")).lateral()
-    return select(ranges.c.slot, ranges.c.weight, part).join_from(ranges, part, true())
-
-
-def _among(account: ColumnElement[int], few: Sequence[int] | None) -> ColumnElement[bool]:
-    return true() if few is None else account == any_(literal(few, ARRAY(accounts.c.id.type)))
-
-
-def _bucket_steps(
-    parts: list[Range], few: Sequence[int] | None, *, with_moments: bool
-) -> Select[*tuple[Any, ...]]:
-    """Before the first boundary only the level matters, and many buckets leave it unchanged."""
-    ranges = rows_of("ranges", Range._fields, parts, BigInteger())
-    moment = rollups.c.moment if with_moments else cast(null(), Numeric).label("moment")
-    sums = select(rollups.c.account, rollups.c.resource, rollups.c.step, moment).where(
-        true() if with_moments else rollups.c.step != literal_column("0"),
-        rollups.c.tier == ranges.c.tier,
-        rollups.c.bucket >= ranges.c.start,
-        rollups.c.bucket < ranges.c.end,
-        _among(rollups.c.account, few),
-    )
-    return _per_range(ranges, sums)
-
-
-def _edge_steps(parts: list[Range], few: Sequence[int] | None) -> list[Select[*tuple[Any, ...]]]:
-    """The steps in the parts of an hour that a boundary cuts off."""
-    selects = []
-    for at, sign in ((holdings.c.start_at, 1), (holdings.c.end_at, -1)) if parts else ():
-        ranges = rows_of("ranges", Range._fields, parts, BigInteger())
-        entries, amount = _amounts(holdings.c.resources)
-        sums = (
-            select(
-                holdings.c.account,
-                entries.c.key.collate("C").label("resource"),
-                (amount * sign).label("step"),
-                (amount * (at * sign)).label("moment"),
-            )
-            .join_from(holdings, entries, true())
-            .where(at >= ranges.c.start, at < ranges.c.end, _among(holdings.c.account, few))
-        )
-        if sign > 0:
-            classes = literal(list(SPAN_CLASSES), ARRAY(holdings.c.span.type))
-            sums = sums.where(holdings.c.span == any_(classes))
-        selects.append(_per_range(ranges, sums))
-    return selects
 
 
 async def _from_holdings(connection: AsyncConnection, question: Question) -> Usage:
