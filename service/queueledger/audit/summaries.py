@@ -29,7 +29,7 @@ async def quarantine_document(connection: AsyncConnection, limit: int) -> dict[s
     """The latest `limit` events, oldest first."""
     key = [events.c[name] == quarantine.c[name] for name in ("partition", "sequence")]
     query = (
-        select(events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
+        select(*events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
         .join_from(quarantine, events, key[0] & key[1])
         .order_by(events.c.recorded_ms.desc(), events.c.partition, events.c.sequence.desc())
         .limit(limit)

@@ -1,5 +1,6 @@
 """Running a long job on the stores: a progress bar, a clean stop, and errors in plain words."""
 
+import logging
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,7 +11,8 @@ from rich.console import Console
 from queueledger.audit.chains import Progress
 from queueledger.domain.errors import QueueledgerError
 from queueledger.ledger.database import DATABASE_ERRORS
-from queueledger.runtime.process import configure_logging, run_until_signalled
+from queueledger.runtime.process import run_until_signalled
+from queueledger.telemetry.logs import configure_logging
 from queueledger.supervision import describe
 
 T = TypeVar("T")
@@ -22,8 +24,9 @@ def work(job: Coroutine[Any, Any, T], if_stopped: str = "stopped") -> T:
     async def run() -> None:
         results.append(await job)
 
-    # A rebuild meets every quarantined event again; `audit quarantine` lists them.
-    configure_logging("ERROR")
+    # A rebuild meets every quarantined event again, and aiokafka logs each of its retries.
+    logging.getLogger("queueledger").setLevel(logging.ERROR)
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
         run_until_signalled(run())
     except DATABASE_ERRORS as error:
