@@ -10,6 +10,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import zone_named
 
 
@@ -41,16 +42,16 @@ _CLIENT_OPTION = re.compile(
 
 
 def _database_url(url: SecretStr) -> SecretStr:
-    """Checked here, because a driver's complaint about a URL can quote the password."""
+    """A driver's complaint about a URL can quote the password, as would a ValidationError."""
     if not (match := _DATABASE_URL.fullmatch(url.get_secret_value().strip())):
-        raise ValueError(
-            "it must look like postgresql://user:password@host:5432/database, with any of "
-            "@ / ? # [ ] in the password percent-encoded"
+        raise QueueledgerError(
+            "the database URL must look like postgresql://user:password@host:5432/name, with any "
+            "of @ / ? # [ ] in the password percent-encoded"
         )
     given = filter(None, (match["options"] or "").split("&"))
     options = [option for option in given if not _CLIENT_OPTION.fullmatch(option)]
     if "channel_binding=require" in options:
-        raise ValueError("channel_binding=require is not supported; use sslmode=verify-full")
+        raise QueueledgerError("channel_binding=require is not supported; use sslmode=verify-full")
     return SecretStr(f"postgresql{match['place']}?{'&'.join(options)}".removesuffix("?"))
 
 

@@ -13,10 +13,12 @@ from datetime import UTC, datetime
 import msgspec
 
 from queueledger.cluster.client import Cluster
+from queueledger.cluster.resources import NAMESPACES
 from queueledger.cluster.watching import Changes, Page, follow
 from queueledger.collector.kinds import Catalogue
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.tracking import Progress, Tracker
+from queueledger.domain.errors import FatalError
 from queueledger.domain.events import Heartbeat
 from queueledger.log.contract import Log, Term
 from queueledger.settings import Settings
@@ -28,13 +30,18 @@ from queueledger.telemetry.tracing import continued
 class Checkpoint(msgspec.Struct):
     epoch: int = 0
     watches: dict[str, Progress] = {}
+    identity: str = ""
+    """The UID of the cluster's kube-system namespace."""
 
 
 async def run_collector(
     cluster: Cluster, log: Log, settings: Settings, on_working: Callable[[], None] = lambda: None
 ) -> None:
+    system = await cluster.get(NAMESPACES, "kube-system")
     async with log.term(settings.cluster_name) as term:
         collector = Collector(cluster, settings, log.partitions, term.checkpoint, time.time())
+        if system:
+            collector.identify(system["metadata"]["uid"], settings.cluster_name)
         on_working()
         await together(
             collector.publish(term),
@@ -49,6 +56,7 @@ class Collector:
         checkpoint = msgspec.json.decode(saved or b"{}", type=Checkpoint)
         # The clock keeps epochs growing even when the checkpoint is lost.
         self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
+        self._identity = checkpoint.identity
         self._cluster = cluster
         self._seconds = settings.watch_seconds
         self._catalogue = Catalogue(cluster, settings)
@@ -65,9 +73,18 @@ class Collector:
             for name, kind in self._catalogue.kinds().items()
         }
 
+    def identify(self, identity: str, name: str) -> None:
+        """Two clusters of one name would each end the other's holdings."""
+        if self._identity not in ("", identity):
+            raise FatalError(
+                f"another cluster is recorded as {name}; give this one a QUEUELEDGER_CLUSTER_NAME "
+                f"of its own, or if that one is gone run `queueledger clusters retire {name}`"
+            )
+        self._identity = identity
+
     def checkpoint(self) -> bytes:
         watches = {name: tracker.progress for name, tracker in self.trackers.items()}
-        return msgspec.json.encode(Checkpoint(self._epoch, watches))
+        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity))
 
     def beat(self, now: float) -> None:
         """Put out a heartbeat if every watch has moved far enough since the last."""

@@ -24,6 +24,11 @@ def manifests(folder: str) -> list[Object]:
     return [document for path in paths for document in yaml.safe_load_all(path.read_bytes())]
 
 
+def bindings() -> dict[str, list[str]]:
+    """The ClusterRoles that each of the service's roles needs."""
+    return dict(yaml.safe_load((_ROOT / "bindings.yaml").read_bytes()))
+
+
 def resource_of(manifest: Object) -> Resource:
     kinds = (CRDS, CLUSTER_ROLES, POLICIES, POLICY_BINDINGS, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
     return next(resource for resource in kinds if resource.kind == manifest["kind"])

@@ -2,17 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pydantic import SecretStr
-
-from queueledger.domain.errors import NotFoundError
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
-from queueledger.embedded.process import is_listening
 from queueledger.ledger.database import Database
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
@@ -48,17 +44,6 @@ async def _after_remount(folder: Path) -> None:
             (folder / "data" / "postmaster.pid").unlink(missing_ok=True)
 
 
-async def _running_url(folder: Path) -> str:
-    private = Postgres(folder)
-    with suppress(OSError, LookupError, ValueError):
-        private.port = int((folder / "data" / "postmaster.pid").read_text().splitlines()[3])
-        if await is_listening(private.port):
-            return private.url
-    raise NotFoundError(
-        f"no database is running in {folder}; start the service, or set QUEUELEDGER_DATABASE_URL"
-    )
-
-
 @dataclass
 class Stores:
     database: Database
@@ -80,16 +65,6 @@ class Stores:
                 yield cls(database, log, topic, None if given else private)
         finally:
             await private.stop()
-
-    @classmethod
-    @asynccontextmanager
-    async def beside_service(cls, settings: Settings) -> AsyncIterator["Stores"]:
-        """For commands that join a running service, and its private server if it has one."""
-        if settings.database_url is None:
-            url = await _running_url(settings.data_dir / "postgres")
-            settings = settings.model_copy(update={"database_url": SecretStr(url)})
-        async with cls.open(settings) as stores:
-            yield stores
 
     async def prepare(self) -> None:
         """Start the private server, if there is one, and bring the schema up to date."""

@@ -36,13 +36,13 @@ async def visit(settings: Settings, *, create: bool = False) -> AsyncIterator[St
 
 async def _join_or_start(server: Postgres, stores: Stores) -> None:
     """Its owner's server if there is one. The folder's lock shows that the port is still its."""
-    if (port := await _port_in_use(server.directory)) is None:
+    if (port := await port_in_use(server.directory)) is None:
         await stores.start_embedded()
     else:
         server.port = port
 
 
-async def _port_in_use(directory: Path) -> int | None:
+async def port_in_use(directory: Path) -> int | None:
     try:
         if not directory.is_dir():
             return None

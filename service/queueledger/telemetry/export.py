@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from threading import Thread
+from typing import Any
 
 from opentelemetry import metrics, trace
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
@@ -59,7 +60,7 @@ def _has_receiver(signal: str) -> bool:
 
 
 def _meters(resource: Resource, registry: CollectorRegistry) -> MeterProvider:
-    limits = {ObservableGauge: MAX_SERIES}
+    limits: dict[Any, int] = {ObservableGauge: MAX_SERIES}
     readers: list[MetricReader] = [
         PrometheusMetricReader(
             disable_target_info=registry is not REGISTRY,

@@ -60,7 +60,7 @@ def _span_of(traceparent: str) -> Span:
 
 
 class BatchTrace:
-    """The root span of the batch that is being gathered: from its first change until it is taken."""
+    """The root span of the batch being gathered, from its first change until it is taken."""
 
     def __init__(self) -> None:
         self.traceparent: str | None = None

@@ -1,0 +1,70 @@
+groups:
+  - name: queueledger
+    rules:
+      - alert: QueueledgerAdmissionDown
+        expr: absent(queueledger_part_working{part="webhooks"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No admission replica is serving, so new workloads in NamespaceQueues are refused.
+          description: Running pods and ordinary Queues are not affected. Run `queueledger doctor`.
+      - alert: QueueledgerAdmissionSlow
+        expr: >-
+          histogram_quantile(0.99,
+          sum by (le, webhook) (rate(queueledger_admission_duration_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The webhook {{ $labels.webhook }} is near the API server's timeout.
+          description: Give the admission role more CPU or more replicas.
+      - alert: QueueledgerNoReconciler
+        expr: absent(queueledger_leading{role="reconciler"} == 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No reconciler leads, so new NamespaceQueues do not become Ready.
+          description: The ledger's own alerts are silent meanwhile. See the reconciler's log.
+      - alert: QueueledgerPartFailing
+        expr: min by (part) (queueledger_part_working) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The part {{ $labels.part }} keeps failing.
+          description: The pod's log has the cause, in a line that begins with the part's name.
+      - alert: QueueledgerLedgerBehind
+        expr: max by (cluster) (queueledger_watermark_lag_seconds) > 120
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger is {{ $value | humanizeDuration }} behind {{ $labels.cluster }}.
+          description: >-
+            Bring back its collector, Kafka or the projector before the API server forgets the
+            changes. If the cluster is gone for good, run `queueledger clusters retire`.
+      - alert: QueueledgerConsumerLag
+        expr: max by (partition) (queueledger_consumer_lag) > 100000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Partition {{ $labels.partition }} has {{ $value }} events waiting.
+          description: Add projectors, up to one a partition, or speed up the database.
+      - alert: QueueledgerGap
+        expr: max by (cluster) (queueledger_gaps) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Changes in {{ $labels.cluster }} were lost or seen late in the last day.
+          description: "`queueledger usage` lists the gaps and marks what is estimated."
+      - alert: QueueledgerEventsQuarantined
+        expr: max(queueledger_events_quarantined) > max(queueledger_events_quarantined offset 1h)
+        labels: {severity: warning}
+        annotations:
+          summary: Events were quarantined in the last hour, so some usage may be missing.
+          description: The projector's log names the first object and cause of each batch.
+      - alert: QueueledgerWritesRefused
+        expr: >-
+          sum by (resource, code)
+          (rate(queueledger_kubernetes_writes_total{code=~"401|403|422|429|5.."}[10m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The API server answers {{ $labels.code }} to writes of {{ $labels.resource }}.
+          description: Run `queueledger doctor`, which checks each role's permissions.

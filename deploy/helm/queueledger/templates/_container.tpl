@@ -1,0 +1,63 @@
+{{/*
+What a pod is given, by the roles that it runs: `settings`, the `secrets` among them, and the
+`mounts` under /etc/queueledger. Takes the root and the roles.
+*/}}
+{{- define "queueledger.given" -}}
+{{- $values := (first .).Values }}
+{{- $roles := last . }}
+{{- $kafka := $values.kafka }}
+{{- $settings := dict "host" "0.0.0.0" "log_format" "json" }}
+{{- range $name, $value := $values.settings }}
+  {{- $_ := set $settings $name (kindIs "slice" $value | ternary (join "," $value) (toString $value)) }}
+{{- end }}
+{{- $_ := mergeOverwrite $settings (dict
+  "cluster_name" $values.clusterName "timezone" $values.timezone
+  "scheduler_config" $values.schedulerConfig "namespace" (first .).Release.Namespace
+  "data_dir" "/var/lib/queueledger" "port" "8470" "metrics_port" "9470") }}
+{{- $secrets := dict }}
+{{- $mounts := dict }}
+
+{{- if and $values.database.secret (without $roles "collector" "admission") }}
+  {{- $_ := set $secrets "database_url" (dict "name" $values.database.secret "key" $values.database.key) }}
+  {{- with $values.database.tlsSecret }}{{ $_ := set $mounts "database" (dict "secretName" .) }}{{ end }}
+{{- end }}
+
+{{- /* The reconciler must know how the ledger is fed, but never talks to Kafka. */}}
+{{- if and $kafka.bootstrap (without $roles "admission") }}
+  {{- $_ := set $settings "kafka_bootstrap" $kafka.bootstrap }}
+{{- end }}
+{{- if and $kafka.bootstrap (without $roles "admission" "reconciler") }}
+  {{- with $kafka.protocol }}{{ $_ := set $settings "kafka_protocol" . }}{{ end }}
+  {{- with $kafka.username }}
+    {{- $_ := mergeOverwrite $settings (dict "kafka_username" . "kafka_mechanism" $kafka.mechanism) }}
+    {{- $_ := set $secrets "kafka_password" (dict "name" $kafka.passwordSecret "key" $kafka.passwordKey) }}
+  {{- end }}
+  {{- with $kafka.caSecret }}
+    {{- $_ := set $mounts "kafka-ca" (dict "secretName" . "items" (list (dict "key" "ca.crt" "path" "ca.crt"))) }}
+    {{- $_ := set $settings "kafka_ca_file" "/etc/queueledger/kafka-ca/ca.crt" }}
+  {{- end }}
+  {{- with $kafka.clientSecret }}
+    {{- $_ := set $mounts "kafka-client" (dict "secretName" .) }}
+    {{- $_ := set $settings "kafka_cert_file" "/etc/queueledger/kafka-client/tls.crt" }}
+    {{- $_ := set $settings "kafka_key_file" "/etc/queueledger/kafka-client/tls.key" }}
+  {{- end }}
+{{- end }}
+
+{{- if has "admission" $roles }}
+  {{- $_ := set $mounts "admission" (dict "secretName" "queueledger-admission-tls") }}
+  {{- $_ := mergeOverwrite $settings (dict "admission_port" "8443" "admission_cert_dir" "/etc/queueledger/admission") }}
+{{- end }}
+{{- if has "api" $roles }}
+  {{- $_ := set $mounts "api" (dict "secretName" ($values.tls.apiSecret | default "queueledger-api-tls")) }}
+  {{- $_ := set $settings "cert_dir" "/etc/queueledger/api" }}
+{{- end }}
+{{- dict "settings" $settings "secrets" $secrets "mounts" $mounts | toYaml }}
+{{- end }}
+
+{{/*
+Pods behind a Service stay in it while Kafka or PostgreSQL is down: the webhooks need neither, and
+the API says what is wrong. The others are ready only when all of their work goes on.
+*/}}
+{{- define "queueledger.readiness" -}}
+/readyz{{ if has "admission" . }}?part=admission{{ else if has "api" . }}?part=api{{ end }}
+{{- end }}

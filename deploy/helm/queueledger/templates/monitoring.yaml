@@ -1,0 +1,29 @@
+{{- $labels := include "queueledger.labels" . | fromYaml | merge (deepCopy .Values.monitoring.labels) }}
+{{- $metadata := dict "name" "queueledger" "namespace" .Release.Namespace "labels" $labels }}
+{{- if .Values.monitoring.prometheusOperator }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {{ toJson $metadata }}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: queueledger}
+  podMetricsEndpoints:
+    - port: metrics
+{{- if not .Values.collectorOnly }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{ toJson $metadata }}
+spec:
+  {{- .Files.Get "monitoring/alerts.yaml" | nindent 2 }}
+{{- end }}
+{{- end }}
+{{- if .Values.monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{ merge (dict "name" "queueledger-dashboard" "labels" (dict "grafana_dashboard" "1")) $metadata | toJson }}
+data:
+  queueledger.json: {{ .Files.Get "monitoring/dashboard.json" | toJson }}
+{{- end }}

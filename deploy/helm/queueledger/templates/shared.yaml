@@ -1,0 +1,31 @@
+{{- /* Everything under files/, which `queueledger install` applies too. */}}
+{{- $mirror := eq (include "queueledger.mode" .) "mirror" }}
+{{- $config := splitList "/" .Values.schedulerConfig | last | quote }}
+{{- range $path, $_ := .Files.Glob "files/*/*.yaml" }}
+{{- $folder := dir $path | base }}
+{{- $forMirrors := or (has $folder (list "policies" "webhooks")) (eq $path "files/crds/namespacequeues.yaml") }}
+{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) (or (not $.Values.collectorOnly) (eq $folder "roles")) }}
+{{- range regexSplit "(?m)^---$" ($.Files.Get $path | replace "volcano-scheduler-configmap" $config) -1 }}
+{{- $object := fromYaml . }}
+{{- if $object.Error }}{{ fail (printf "%s: %s" $path $object.Error) }}{{ end }}
+{{- if or (not $.Values.collectorOnly) (eq $object.metadata.name "queueledger-collector") }}
+{{- $added := dict "labels" (include "queueledger.labels" $ | fromYaml) }}
+{{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. */}}
+{{- if and (has $folder (list "crds" "policies")) (ne $object.metadata.name "queueledger-required") }}
+  {{- $_ := set $added "annotations" (dict "helm.sh/resource-policy" "keep") }}
+{{- end }}
+{{- range $object.webhooks }}
+  {{- $_ := set .clientConfig.service "namespace" $.Release.Namespace }}
+  {{- if $.Values.tls.certManager }}
+    {{- $_ := set $added "annotations" (dict "cert-manager.io/inject-ca-from" (print $.Release.Namespace "/queueledger-admission")) }}
+  {{- else }}
+    {{- $_ := set .clientConfig "caBundle" (get (include "queueledger.certificate" (list $ "admission") | fromYaml) "ca.crt") }}
+  {{- end }}
+{{- end }}
+{{- $_ := merge $object.metadata $added }}
+---
+{{ toYaml $object }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,27 @@
+"""`queueledger clusters`."""
+
+from cyclopts import App
+
+from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.output import Output, print_csv, print_json, print_table
+
+_COLUMNS = ("cluster", "recording_since", "complete_through", "retired")
+
+clusters = App(name="clusters")
+clusters.command(
+    "queueledger.cli.retire:retire", name="retire", help="Stop waiting for a cluster that is gone."
+)
+
+
+@clusters.default
+def listing(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> None:
+    """Show the clusters that feed the ledger, and how complete each one's record is."""
+    found = client.get("/status")["clusters"]
+    rows = [[cluster[column] for column in _COLUMNS] for cluster in found]
+    if output == "json":
+        print_json(found)
+    elif output == "csv":
+        print_csv(_COLUMNS, rows)
+    else:
+        header = [column.replace("_", " ").upper() for column in _COLUMNS]
+        print_table(header, [[*row, "yes" if retired else "no"] for *row, retired in rows])

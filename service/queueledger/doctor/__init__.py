@@ -1,0 +1,1 @@
+"""Checking an installation. No check changes anything."""

@@ -1,0 +1,132 @@
+"""Kubernetes, Volcano, and what is installed in them."""
+
+import re
+from http import HTTPStatus
+
+from queueledger.cluster.client import ApiError, Cluster
+from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.resources import (
+    CONFIG_MAPS,
+    CRDS,
+    NAMESPACE_QUEUES,
+    POD_GROUPS,
+    QUEUES,
+    Resource,
+)
+from queueledger.doctor.findings import Check, Finding, Result
+from queueledger.domain.tree.mirrors import mirror_of
+from queueledger.domain.tree.support import unsupported
+from queueledger.installation.files import manifests, resource_of
+from queueledger.settings import Settings
+
+_DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
+_OLDEST_KUBERNETES = (1, 30)
+_INSTALL = "run `helm upgrade --install`, or `queueledger install`"
+
+
+async def kubernetes(cluster: Cluster) -> Check:
+    version = (await cluster.request("GET", "/version"))["gitVersion"]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_KUBERNETES:
+        yield Finding(Result.FAILED, version, "upgrade to Kubernetes 1.30 or later")
+    else:
+        yield Finding(Result.OK, f"{version} at {cluster.configuration.host}")
+
+
+async def volcano(cluster: Cluster, settings: Settings) -> Check:
+    if await cluster.get(CRDS, POD_GROUPS.crd_name) is None:
+        yield Finding(Result.FAILED, "the cluster has no PodGroup CRD", "install Volcano")
+        return
+    namespace = settings.scheduler_config.partition("/")[0]
+    images = [
+        container["image"].rpartition("/")[2]
+        for deployment in await cluster.list(_DEPLOYMENTS, namespace)
+        for container in deployment["spec"]["template"]["spec"]["containers"]
+        if "scheduler" in container["image"]
+    ]
+    if images:
+        yield Finding(Result.OK, ", ".join(images))
+    else:
+        yield Finding(
+            Result.WARNING,
+            f"its CRDs are there, but no scheduler's Deployment is in {namespace}",
+            "if it runs elsewhere, name its ConfigMap in --scheduler-config",
+        )
+
+
+async def scheduler(cluster: Cluster, settings: Settings) -> Check:
+    if await _mode(cluster) is Mode.NATIVE:
+        yield Finding(Result.OK, "accounting works with any configuration")
+        return
+    namespace, _, name = settings.scheduler_config.partition("/")
+    config = await cluster.get(CONFIG_MAPS, name, namespace)
+    crd = await cluster.get(CRDS, QUEUES.crd_name)
+    if not (obstacle := unsupported(crd, config, settings.scheduler_config)):
+        yield Finding(Result.OK, "Volcano 1.14 or later, with the capacity plugin's hierarchy")
+        return
+    cause, _, fix = obstacle.partition("; ")
+    if await _mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
+        yield Finding(Result.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
+    else:
+        yield Finding(Result.WARNING, f"only accounting works: {cause}", fix)
+
+
+async def installation(cluster: Cluster) -> Check:
+    mode = await _mode(cluster)
+    if mode is Mode.ABSENT:
+        yield Finding(Result.WARNING, "nothing is installed, so only accounting works", _INSTALL)
+        return
+    folders = ["crds", "billing", *(["policies", "webhooks"] if mode is Mode.MIRROR else [])]
+    missing = [
+        f"{body['kind']} {body['metadata']['name']}"
+        for folder in folders
+        for body in manifests(folder)
+        if await cluster.get(resource_of(body), body["metadata"]["name"]) is None
+    ]
+    if missing:
+        yield Finding(Result.FAILED, f"{mode} mode, without {', '.join(missing)}", _INSTALL)
+    else:
+        yield Finding(Result.OK, f"{mode} mode")
+    if mode is Mode.NATIVE and (left := list(filter(mirror_of, await cluster.list(QUEUES)))):
+        yield Finding(
+            Result.WARNING,
+            f"{len(left)} mirrors are left from before Volcano had NamespaceQueues",
+            "let their workloads finish, then run `queueledger uninstall --mirrors-only`",
+        )
+
+
+async def webhook(cluster: Cluster) -> Check:
+    """Asks the API server to call it, since that is the path that must work."""
+    if await _mode(cluster) is not Mode.MIRROR:
+        yield Finding(Result.SKIPPED, "workloads pass through none in this mode")
+        return
+    probe = {
+        "apiVersion": POD_GROUPS.api_version,
+        "kind": POD_GROUPS.kind,
+        "metadata": {"generateName": "doctor-"},
+        "spec": {"queue": "namespace/queueledger-doctor"},
+    }
+    try:
+        path = POD_GROUPS.path("default")
+        answer = await cluster.request("POST", path, probe, params={"dryRun": "All"})
+        reached = answer["spec"] != probe["spec"] and "/" not in answer["spec"]["queue"]
+    except ApiError as error:
+        reached = 'queueledger.io" denied' in error.message
+        if "failed calling webhook" in error.message:
+            yield Finding(Result.FAILED, error.message, _webhook_fix(error.message))
+            return
+        if not reached and error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
+            raise
+    if reached:
+        yield Finding(Result.OK, "the API server reaches it")
+    else:
+        yield Finding(Result.FAILED, "the API server did not call it", _INSTALL)
+
+
+def _webhook_fix(message: str) -> str:
+    if "x509" in message:
+        return f"its caBundle does not match its certificate; {_INSTALL}"
+    return "see that an admission pod is ready, and that the control plane may reach its port 8443"
+
+
+async def _mode(cluster: Cluster) -> Mode:
+    return mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name))

@@ -1,0 +1,46 @@
+"""What a check finds."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from enum import StrEnum
+from http import HTTPStatus
+from typing import NamedTuple
+
+from queueledger.cluster.client import CLUSTER_ERRORS, ApiError
+from queueledger.domain.errors import FatalError, QueueledgerError
+from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.supervision import describe
+
+_CHECK_SECONDS = 40
+
+
+class Result(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class Finding(NamedTuple):
+    result: Result
+    detail: str
+    fix: str = ""
+
+
+Check = AsyncIterator[Finding]
+
+
+async def findings_of(check: Check, fix: str) -> list[Finding]:
+    """`fix` is for when the check cannot reach what it examines."""
+    found = []
+    try:
+        async with asyncio.timeout(_CHECK_SECONDS):
+            async for finding in check:
+                found.append(finding)
+    except (QueueledgerError, *CLUSTER_ERRORS, *DATABASE_ERRORS) as error:
+        if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
+            found.append(Finding(Result.SKIPPED, error.message, "run it as an administrator"))
+        else:
+            detail = "no answer" if type(error) is TimeoutError else describe(error)
+            found.append(Finding(Result.FAILED, detail, "" if type(error) is FatalError else fix))
+    return found

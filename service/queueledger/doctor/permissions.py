@@ -1,0 +1,86 @@
+"""Whether each of the service's accounts may do all that its roles need."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from http import HTTPStatus
+from itertools import product
+
+from queueledger.cluster.client import ApiError, Cluster, Object
+from queueledger.cluster.resources import ACCESS_REVIEWS, LEASES, Resource
+from queueledger.doctor.findings import Check, Finding, Result
+from queueledger.installation.files import bindings, manifests
+from queueledger.settings import Role, Settings
+
+_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
+_SELF = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
+_OWN_ACCESS = Resource(
+    ACCESS_REVIEWS.api_version, "SelfSubjectAccessReview", "selfsubjectaccessreviews"
+)
+_SHOWN = 6
+
+
+async def permissions(cluster: Cluster, settings: Settings) -> Check:
+    """The chart's accounts, where they can be seen; else whoever is asking."""
+    try:
+        selector = "app.kubernetes.io/name=queueledger"
+        accounts = await cluster.list(_ACCOUNTS, settings.namespace, labelSelector=selector)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        accounts = []
+    for account in accounts:
+        user = f"system:serviceaccount:{settings.namespace}:{account['metadata']['name']}"
+        subject = {"user": user, "groups": ["system:serviceaccounts", "system:authenticated"]}
+        yield await _review(cluster, settings, user, ACCESS_REVIEWS, subject)
+    if not accounts:
+        user = (await cluster.create(_SELF, {}))["status"]["userInfo"]["username"]
+        yield await _review(cluster, settings, user, _OWN_ACCESS, {})
+
+
+async def _review(
+    cluster: Cluster, settings: Settings, user: str, kind: Resource, subject: Object
+) -> Finding:
+    roles = [role for role in Role if user.endswith(f":queueledger-{role}")] or list(Role)
+    needs = list(_needs(roles, settings))
+    reviews = await asyncio.gather(
+        *(cluster.create(kind, {"spec": {**subject, "resourceAttributes": each}}) for each in needs)
+    )
+    refused = [
+        f"{need['verb']} {need['resource']}/{need['subresource']}".rstrip("/")
+        for need, review in zip(needs, reviews, strict=True)
+        if not review["status"]["allowed"]
+    ]
+    if not refused:
+        return Finding(Result.OK, f"{user} may be {', '.join(roles)}")
+    more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
+    wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
+    return Finding(
+        Result.FAILED,
+        f"{user} may not {', '.join(refused[:_SHOWN])}{more}",
+        f"run `helm upgrade`, or bind {wanted} and allow it Leases in {settings.namespace}",
+    )
+
+
+def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
+    wanted = {name for role in roles for name in bindings()[role]}
+    rules = [
+        rule
+        for manifest in manifests("roles")
+        if manifest["metadata"]["name"] in wanted
+        for rule in manifest["rules"]
+    ]
+    leases = {"apiGroups": [LEASES.group], "resources": [LEASES.plural]}
+    for role in {Role.COLLECTOR, Role.RECONCILER}.intersection(roles):
+        named = {"resourceNames": [f"queueledger-{role}"], "verbs": ["get", "update"]}
+        rules += [leases | named, leases | {"verbs": ["create"]}]
+    for rule in rules:
+        names = rule.get("resourceNames", [""])
+        for group, path, verb, name in product(
+            rule["apiGroups"], rule["resources"], rule["verbs"], names
+        ):
+            resource, _, subresource = path.partition("/")
+            namespace = settings.namespace if resource == LEASES.plural else ""
+            if resource == "configmaps":
+                namespace, _, name = settings.scheduler_config.partition("/")
+            place = {"namespace": namespace, "name": name, "subresource": subresource}
+            yield {"group": group, "resource": resource, "verb": verb, **place}
