@@ -103,9 +103,9 @@ async def main(holdings, months, keep):
         for month, zone in CASES:
             start, end = month_window(month, zone_named(zone))
             params = {"by": "tenant", "month": month, "tz": zone}
-            plain, sums = await timed(3, direct.fetch, _PLAIN, start, min(end, NOW))
-            ours, response = await timed(15, large.get, "/api/v1/usage", params=params)
-            tenth, _ = await timed(15, small.get, "/api/v1/usage", params=params)
+            plain, sums = await timed(2, direct.fetch, _PLAIN, start, min(end, NOW))
+            ours, response = await timed(11, large.get, "/api/v1/usage", params=params)
+            tenth, _ = await timed(11, small.get, "/api/v1/usage", params=params)
             check(response.json(), sums)
             rows.append([month, zone, plain * 1000, ours * 1000, plain / ours, ours / tenth])
     print(f"{holdings:,} holdings over {months} months; 2026-11 is the current month.")

@@ -62,9 +62,10 @@ async def test_an_author_cannot_be_forged_while_the_service_is_down(site):
     assert "queueledger.io/author must be" in await refusal(anonymous)
 
 
-async def test_from_objects_to_status_and_a_statement(site, database_url):
+async def test_from_objects_to_status_and_a_statement(site, database_url, kafka, topic):
     admin, port = site.admin, site.settings.admission_port
     settings = {"database_url": database_url, "admission_port": port, "data_dir": site.folder}
+    settings |= {"kafka_bootstrap": kafka.bootstrap, "kafka_topic": topic}
     async with Service(site.server, site.folder, **settings) as service:
         spec = card_spec(rate(per_hour="3600"))
         card = await admin.create(RATE_CARDS, body("standard", spec, "somebody"))

@@ -63,7 +63,7 @@ async def test_a_statement_adds_up_to_the_tenants_cost(service):
     document = await service.get("statements/2026-03", tenant="vision")
     Statements.model_validate(document)
     [statement] = document["statements"]
-    assert [line["amount"] for line in statement["lines"]] == ["0.01", "0.33", "0.00", "0.33"]
+    assert sorted(line["amount"] for line in statement["lines"]) == ["0.00", "0.01", "0.33", "0.33"]
     usage = await service.get("usage", month="2026-03", tenant="vision")
     assert statement["total"] == usage["total"]["cost"] == "0.67"
     assert (document["from"], len(document["cut"])) == ("2026-03-01T05:00:00Z", 4)

@@ -157,17 +157,12 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     ).join(accounts, accounts.c.id == holdings.c.account)
 
 
-def _amounts(resources: ColumnElement[Any]) -> tuple[FromClause, ColumnElement[Any]]:
-    entries = func.jsonb_each(resources).table_valued("key", "value").lateral()
-    return entries, cast(entries.c.value, Numeric)
-
-
 async def _from_rollups(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
     # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
     keys = _keys(question)
     query = select(*keys, func.array_agg(accounts.c.id)).where(*conditions(question))
     groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
-    members = {id: number for number, group in enumerate(groups) for id in group[-1] or ()}
+    members = {int(id): number for number, group in enumerate(groups) for id in group[-1] or ()}
     if not members:
         return {}
     periods = len(question.boundaries) - 1
@@ -208,22 +203,28 @@ async def _from_holdings(connection: AsyncConnection, question: Question) -> Usa
     seconds = func.least(holdings.c.end_at, edges[periods.c.number + 1]) - func.greatest(
         holdings.c.start_at, edges[periods.c.number]
     )
-    entries, amount = _amounts(holdings.c.resources)
-    keys = [*_keys(question), entries.c.key, periods.c.number]
-    query = (
-        select(*keys, cast(func.sum(amount * seconds), Text))
+    # Pods mostly ask for the same things, so their seconds are summed before any resource is read.
+    keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(question), periods.c.number])]
+    alike = (
+        select(*keys, holdings.c.resources, func.sum(seconds).label("seconds"))
         .select_from(
-            overlapping(question.boundaries[0], question.boundaries[-1])
-            .join(periods, true())
-            .join(entries, true())
+            overlapping(question.boundaries[0], question.boundaries[-1]).join(periods, true())
         )
         .where(*conditions(question))
-        .group_by(*_first(len(keys)))
+        .group_by(*_first(len(keys) + 1))
+        .subquery()
+    )
+    entries = func.jsonb_each(alike.c.resources).table_valued("key", "value").lateral()
+    total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
+    query = (
+        select(*(alike.c[key.name] for key in keys), entries.c.key, cast(total, Text))
+        .join_from(alike, entries, true())
+        .group_by(*_first(len(keys) + 1))
         .limit(MAX_FIGURES + 1)
     )
     usage: Usage = defaultdict(dict)
     figures = 0
-    for *key, resource, number, amount_seconds in await connection.execute(query):
+    for *key, number, resource, amount_seconds in await connection.execute(query):
         group = usage[tuple(key)]
         if resource not in group:
             _check_size(figures := figures + count)
