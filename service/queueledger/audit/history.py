@@ -144,11 +144,9 @@ async def history(
     if tenures is None:
         return found
     sight = await Sight.of(connection, tenures, {record.namespace for record, _ in found})
-    return [
-        (record, shown)
-        for record, changes in found
-        if (shown := [change for change in changes if sight.sees(record, change.version)])
-    ]
+    seen = [(r, [c for c in changes if sight.sees(r, c.version)]) for r, changes in found]
+    # What an earlier tenant left behind does not become theirs by being cleared away.
+    return [(r, changes) for r, changes in seen if not all(c.version.removed for c in changes)]
 
 
 @dataclass(frozen=True)

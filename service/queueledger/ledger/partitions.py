@@ -17,6 +17,10 @@ class Feed(StrEnum):
     """The topic is being written from the event table, which must stand still meanwhile."""
 
 
+class PausedError(OSError):
+    """To a writer, an outage like any other: it tries again."""
+
+
 class Position(NamedTuple):
     next_offset: int
     sequence: int
@@ -60,7 +64,7 @@ async def lock_position(driver: Driver, partition: int, feed: Feed | None = None
         partition,
     )
     if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:
-        raise FatalError(
+        raise PausedError(
             "the log is being copied to Kafka; if that was interrupted, "
             "run `queueledger rebuild --topic` again"
         )
