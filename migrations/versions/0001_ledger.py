@@ -152,3 +152,11 @@ def upgrade() -> None:
         postgresql_with={"fillfactor": 80},
     )
     op.create_index("rollups_by_account", "rollups", ["account", "tier", "bucket"])
+    op.create_table(
+        "sessions",
+        sa.Column("id", sa.LargeBinary(), nullable=False),
+        sa.Column("caller", TEXT, nullable=False),
+        sa.Column("expires", sa.BigInteger(), nullable=False),
+        sa.Column("sealed_token", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )

@@ -1,6 +1,7 @@
 """The schema. Times are instants and amounts are nano-units, as in the domain.
 
-`partitions`, `events` and `checkpoints` hold the log. Every other table is derived from it.
+`partitions`, `events` and `checkpoints` hold the log, and `sessions` the console's sign-ins. Every
+other table is derived from the log.
 """
 
 from typing import Any
@@ -189,4 +190,11 @@ rollups = Table(
     Index("rollups_by_account", "account", "tier", "bucket"),
     # Room for the many updates of a current bucket to stay on its page.
     postgresql_with={"fillfactor": 80},
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    *_columns(id=LargeBinary, caller=_TEXT, expires=BigInteger, sealed_token=LargeBinary),
+    PrimaryKeyConstraint("id"),
 )
