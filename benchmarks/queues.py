@@ -8,16 +8,14 @@ Queues, as Volcano's controller would. Each figure is also taken on the nearly e
 
 import asyncio
 import ssl
-import statistics
-import tempfile
 import time
 from collections import defaultdict
-from pathlib import Path
 
 import aiohttp
 import cyclopts
 import uvloop
 
+from benchmarks.common import each, percentile, scratch
 from queueledger.cluster.informer import Informer, key_of
 from queueledger.cluster.resources import NAMESPACE_QUEUES, NAMESPACES, POD_GROUPS
 from queueledger.domain.tree.reading import condition_of
@@ -28,8 +26,6 @@ from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.stand_ins import StandInQueueController
 from tests.support.queues import Site, Tenant, gpus
 from tests.support.waiting import eventually
-
-FILLERS = 8
 
 
 class Bench:
@@ -57,17 +53,13 @@ class Bench:
         await self.ready[namespace, name].wait()
         return time.perf_counter() - began
 
-    async def fill(self, namespaces, each):
-        todo = iter(range(namespaces))
+    async def fill(self, namespaces, size):
+        async def tree(number):
+            await self.create(f"team-{number}", "top")
+            leaves = (self.create(f"team-{number}", f"q{leaf}") for leaf in range(1, size))
+            await asyncio.gather(*leaves)
 
-        async def work():
-            for number in todo:
-                await self.create(f"team-{number}", "top")
-                await asyncio.gather(
-                    *(self.create(f"team-{number}", f"q{leaf}") for leaf in range(1, each))
-                )
-
-        await asyncio.gather(*(work() for _ in range(FILLERS)))
+        await each(tree, range(namespaces), workers=4)
 
     async def measure(self, stem, samples):
         """A new namespace, its first child (which changes the parent's role), and two more."""
@@ -127,8 +119,7 @@ async def timed(action, samples):
 
 
 def percentiles(times):
-    cuts = statistics.quantiles(times, n=100, method="inclusive")
-    return cuts[49] * 1000, cuts[98] * 1000
+    return percentile(times, 0.5) * 1000, percentile(times, 0.99) * 1000
 
 
 async def run(folder, queues, namespaces):
@@ -160,8 +151,8 @@ async def run(folder, queues, namespaces):
 
 
 def main(*, queues: int = 2000, namespaces: int = 100):
-    with tempfile.TemporaryDirectory() as folder:
-        uvloop.run(run(Path(folder), queues, namespaces))
+    with scratch() as folder:
+        uvloop.run(run(folder, queues, namespaces))
 
 
 if __name__ == "__main__":

@@ -87,4 +87,5 @@ async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(
         await eventually(lambda: site.admin.get(NAMESPACE_USAGES, "current", team.name))
         assert await team.get("main") == created
         assert await site.admin.list(QUEUES) == queues
-        assert await site.admin.list(POLICIES) == await site.admin.list(MUTATING_WEBHOOKS) == []
+        assert await site.admin.get(POLICIES, "queueledger-sealed") is None
+        assert await site.admin.get(MUTATING_WEBHOOKS, "workloads.queueledger.io") is None

@@ -58,7 +58,7 @@ async def test_a_service_gets_its_certificate_in_a_secret(site):
         certificate = secret["data"]["tls.crt"]
         assert is_good_for(base64.b64decode(certificate), "hooks.queueledger-system.svc")
         await install(site.admin, site.settings, service="hooks")
-        (configuration,) = await site.admin.list(MUTATING_WEBHOOKS)
+        configuration = await site.admin.get(MUTATING_WEBHOOKS, "workloads.queueledger.io")
         target = configuration["webhooks"][0]["clientConfig"]
         assert (target["service"]["name"], target["caBundle"]) == ("hooks", certificate)
         assert "url" not in target

@@ -1,7 +1,7 @@
 """A cluster with queueledger installed, and what administrators and tenants do on it."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from queueledger.admission import run_admission
 from queueledger.cluster.client import ApiError, Cluster
@@ -86,8 +86,11 @@ class Part:
 
     async def stop(self):
         self._task.cancel()
-        with suppress(asyncio.CancelledError):
-            await self._task
+        await asyncio.wait([self._task], timeout=10)
+        survivors = [task for task in asyncio.all_tasks() if task.cancelling()]
+        assert self._task.done(), f"these ignored their cancellation: {survivors}"
+        if not self._task.cancelled():
+            self._task.result()
 
     @asynccontextmanager
     async def stopped(self):
