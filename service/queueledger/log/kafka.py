@@ -131,6 +131,11 @@ async def producing(
         yield producer
     finally:
         await close_quietly(producer.stop)
+        # With the broker gone that gives up half way, and the sender would retry for ever.
+        if (sending := producer._sender.sender_task) and not sending.done():
+            producer._message_accumulator.fail_all(LogError("the producer was closed"))
+            await close_quietly(producer._sender.close)
+            await close_quietly(producer.client.close)
 
 
 async def send(

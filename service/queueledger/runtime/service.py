@@ -1,5 +1,6 @@
 """The roles, wired to their adapters and run side by side."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import AsyncExitStack
@@ -17,6 +18,7 @@ from queueledger.api.probes import probes
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.lease import Election
 from queueledger.collector.collecting import run_collector
+from queueledger.console.app import add_console
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
 from queueledger.projector.consuming import run_projector
@@ -43,7 +45,10 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
         stores = await held.enter_async_context(Stores.open(settings))
         service = _Service(settings, set(roles), cluster, stores)
-        servers = [(build_app(service.supervisor, service.backend), listener, settings.cert_dir)]
+        app = build_app(service.supervisor, service.backend)
+        if service.backend:
+            add_console(app)
+        servers = [(app, listener, settings.cert_dir)]
         if settings.metrics_port is not None:
             private = http.listen(settings.host, settings.metrics_port, "--metrics-port")
             servers.append((_metrics_app(service.supervisor), held.enter_context(private), None))
@@ -56,6 +61,19 @@ def _metrics_app(supervisor: Supervisor) -> FastAPI:
     app = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     app.include_router(probes(supervisor, tenant_metrics=True))
     return app
+
+
+async def _attempt(part: Part, on_working: Callable[[], None]) -> None:
+    """A part that fails while it is being stopped must not be started again.
+
+    It has a task of its own, because a failed TaskGroup leaves its task looking cancelled.
+    """
+    try:
+        await asyncio.ensure_future(part(on_working))
+    except Exception:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from None
+        raise
 
 
 class _Service:
@@ -99,7 +117,9 @@ class _Service:
             with WORKING.showing(lambda: [(int(name not in supervisor.problems), {"part": name})]):
                 if needs_database:
                     await self._stores.prepared.wait()
-                await supervisor.keep(name, partial(part, partial(supervisor.working, name)))
+                await supervisor.keep(
+                    name, partial(_attempt, part, partial(supervisor.working, name))
+                )
         finally:
             supervisor.problems.pop(name, None)
 
@@ -166,7 +186,11 @@ class _Service:
             finally:
                 self.supervisor.problems[Role.ADMISSION] = "not listening"
 
-        await self._keep("webhooks", part)
+        problems = self.supervisor.problems
+        with WORKING.showing(
+            lambda: [(int(Role.ADMISSION not in problems), {"part": "admission"})]
+        ):
+            await self._keep("webhooks", part)
 
     async def _api(self) -> None:
         if self.backend:

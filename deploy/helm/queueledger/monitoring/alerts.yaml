@@ -2,7 +2,7 @@ groups:
   - name: queueledger
     rules:
       - alert: QueueledgerAdmissionDown
-        expr: absent(queueledger_part_working{part="webhooks"} == 1)
+        expr: absent(queueledger_part_working{part="admission"} == 1)
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -1,0 +1,388 @@
+"""The chart, installed on a real API server: first as one pod, then as a Deployment a role.
+
+The tests of each shape run in order, and share one release.
+"""
+
+import asyncio
+import json
+import re
+import time
+from contextlib import AsyncExitStack
+from itertools import count
+
+import pytest
+
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.resources import (
+    CRDS,
+    LEASES,
+    MUTATING_WEBHOOKS,
+    NAMESPACE_QUEUES,
+    NAMESPACES,
+    PODS,
+    POLICIES,
+    QUEUES,
+    RATE_CARDS,
+    SECRETS,
+    Resource,
+)
+from queueledger.domain.instants import HOUR, instant_text
+from queueledger.installation.certificates import self_signed
+from queueledger.sandbox.stand_ins import StandInQueueController
+from tests.acceptance import test_pipeline as pipeline
+from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique
+from tests.support.queues import ALLOWED, refusal
+from tests.support.release import CHART, NAMESPACE, Release, create_secret
+from tests.support.secured import Receiver, SecuredKafka, SecuredPostgres, attribute
+from tests.support.story import at
+from tests.support.waiting import eventually
+
+CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+STARTED = int(time.time()) - 2 * HOUR
+"""When the pod that was there before the chart was bound."""
+
+
+@pytest.fixture(scope="module")
+async def server(new_api_server):
+    async with new_api_server() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+async def cluster(server):
+    async with Cluster.connect(server.kubeconfig) as client, StandInQueueController(client):
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        await client.create(NAMESPACES, {"metadata": {"name": NAMESPACE, "labels": labels}})
+        await create_namespace(client, "early")
+        await run_pod(client, "early", "pod", {GPU: "2"}, STARTED)
+        shared = {"name": "shared", "annotations": {ALLOWED: "*"}}
+        await client.create(QUEUES, {"metadata": shared, "spec": {"parent": "root"}})
+        yield client
+
+
+async def status_of(cluster, name):
+    return await pipeline.status_of(cluster, NAMESPACE_QUEUES, name, "early")
+
+
+async def create_queue(cluster, name):
+    queue = {"metadata": {"namespace": "early", "name": name}, "spec": {"parent": "cluster/shared"}}
+    if name != "team":
+        queue["spec"]["parent"] = "team"
+    await cluster.create(NAMESPACE_QUEUES, queue)
+
+    async def ready():
+        conditions = (await status_of(cluster, name)).get("conditions", [])
+        return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+
+    await eventually(ready)
+
+
+async def submit(cluster, queue="train"):
+    group = await create_group(cluster, "early", unique("group"), f"namespace/{queue}")
+    assert group["spec"]["queue"] == f"nq.early.{queue}"
+    return group["metadata"]["name"]
+
+
+async def check_installation(release, cluster):
+    """What both shapes must show."""
+    for template in release.templates.values():
+        pod = {"metadata": {"generateName": "pod-"}, "spec": template["spec"]}
+        await cluster.request("POST", PODS.path(NAMESPACE), pod, params={"dryRun": "All"})
+    del pod["spec"]["securityContext"]["seccompProfile"]
+    assert "restricted" in await refusal(cluster.request("POST", PODS.path(NAMESPACE), pod))
+
+    await release.caught_up()
+    window = {"from_": instant_text(STARTED - HOUR), "to": instant_text(STARTED + HOUR)}
+    assert await pipeline.usage(release, "early", **window) == {"early": {GPU: "7200"}}
+
+
+async def doctor(release, *arguments):
+    _, out, _ = await release.cli("doctor", "-o", "json", *arguments, check=False)
+    return json.loads(out)
+
+
+def results(findings, check):
+    return [each["result"] for each in findings if each["check"] == check]
+
+
+class TestOnePod:
+    @pytest.fixture(scope="class")
+    @classmethod
+    async def release(cls, server, cluster, tmp_path_factory):
+        release = Release(server, cluster, tmp_path_factory.mktemp("single"), {})
+
+        async def certificates():
+            secret = await cluster.get(SECRETS, "queueledger-admission-tls", NAMESPACE)
+            webhooks = await cluster.get(MUTATING_WEBHOOKS, "workloads.queueledger.io")
+            return secret["data"], webhooks["webhooks"][0]["clientConfig"]["caBundle"]
+
+        await release.install()
+        made = await certificates()
+        await release.install()
+        assert await certificates() == made
+        async with release:
+            yield release
+
+    async def test_it_adopts_running_pods_and_serves_queues(self, release, cluster):
+        await check_installation(release, cluster)
+        await create_queue(cluster, "team")
+        await create_queue(cluster, "train")
+        await submit(cluster)
+        [pod] = release.pods
+        findings = json.loads(await pod.exec("doctor", "-o", "json"))
+        for check in ("permissions", "webhook", "schema", "lag"):
+            assert results(findings, check) == ["ok"], findings
+
+    async def test_a_new_pod_opens_the_volume_of_one_that_crashed(self, release, cluster):
+        await release.remove(release.pods[0], crash=True)
+        findings = await doctor(release)
+        assert results(findings, "webhook") == ["failed"]
+        assert results(findings, "installation") == results(findings, "permissions") == ["ok"]
+        # As if it had expired, to spare the wait.
+        for role in ("collector", "reconciler"):
+            await cluster.delete(LEASES, f"queueledger-{role}", NAMESPACE)
+        restarted = instant_text(int(time.time()))
+        await release.add("queueledger")
+        await release.caught_up()
+        assert (await release.cli_json("clusters"))[0]["recording_since"] < restarted
+
+    async def test_the_api_takes_a_new_certificate_while_it_runs(self, release):
+        folder = release.pods[0].mounts["/etc/queueledger/api"]
+        certificate, key = self_signed("127.0.0.1")
+        release.authority.write_bytes(certificate)
+        assert not await release.answers("/healthz")
+        (folder / "tls.key").write_bytes(key)
+        (folder / "tls.crt").write_bytes(certificate)
+        await eventually(lambda: release.answers("/healthz"))
+
+    async def test_uninstalling_keeps_the_ledger_the_queues_and_their_guards(
+        self, release, cluster
+    ):
+        await release.remove(release.pods[0])
+        assert "forbidden" not in release.logs()
+        crds = len(await cluster.list(CRDS))
+        await release.helm("uninstall", "queueledger")
+
+        assert await cluster.list(MUTATING_WEBHOOKS) == []
+        kept = [
+            await cluster.get(CLAIMS, "queueledger-data", NAMESPACE),
+            await cluster.get(NAMESPACE_QUEUES, "train", "early"),
+            await cluster.get(QUEUES, "nq.early.train"),
+            await cluster.get(POLICIES, "queueledger-sealed"),
+            *await cluster.list(CRDS),
+        ]
+        assert len(kept) == crds + 4
+        assert not [each for each in kept if "deletionTimestamp" in each["metadata"]]
+        for parent in ("shared", "nqp.early.team"):
+            assert "takes no workloads" in await refusal(
+                create_group(cluster, "early", "harm", parent)
+            )
+
+
+class Load:
+    """Pods of one GPU-hour each, in several namespaces, until stopped."""
+
+    def __init__(self, cluster, namespaces):
+        self.namespaces = namespaces
+        self.made = 0
+        self._going = True
+        self._task = asyncio.create_task(self._run(cluster))
+
+    async def _run(self, cluster):
+        for number in count():
+            if not self._going:
+                return
+            namespace = self.namespaces[number % len(self.namespaces)]
+            await run_pod(cluster, namespace, f"pod-{number}", {GPU: "1"}, at(0), at(1))
+            if number % 2:
+                await cluster.delete(PODS, f"pod-{number}", namespace)
+            self.made += 1
+            await asyncio.sleep(0.05)
+
+    async def stop(self):
+        self._going = False
+        await self._task
+
+
+class TestADeploymentForEachRole:
+    @pytest.fixture(scope="class")
+    @classmethod
+    async def stores(cls, tmp_path_factory):
+        kafka = SecuredKafka(tmp_path_factory.mktemp("kafka"))
+        postgres = SecuredPostgres(tmp_path_factory.mktemp("postgres"), durable=False)
+        async with AsyncExitStack() as held:
+            await asyncio.gather(*map(held.enter_async_context, (kafka, postgres)))
+            await postgres.secure()
+            yield kafka, postgres
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    async def receiver(cls):
+        async with Receiver().listening() as listening:
+            yield listening
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    async def release(cls, server, cluster, stores, receiver, tmp_path_factory):
+        kafka, postgres = stores
+        tls = "sslmode=verify-full&sslrootcert=/etc/queueledger/database/ca.crt&connect_timeout=5"
+        authorities = [each.authority.read_text() for each in stores]
+        values = {
+            "database": {
+                "secret": await create_secret(cluster, "db", url=f"{postgres.url}?{tls}"),
+                "tlsSecret": await create_secret(cluster, "db-ca", ca_crt=authorities[1]),
+            },
+            "kafka": {
+                "bootstrap": kafka.secured,
+                "mechanism": "PLAIN",
+                "username": kafka.user,
+                "passwordSecret": await create_secret(cluster, "kafka", password=kafka.password),
+                "caSecret": await create_secret(cluster, "kafka-ca", ca_crt=authorities[0]),
+            },
+            "settings": {"trace_ratio": 1, "log_level": "DEBUG"},
+            "monitoring": {"otlpEndpoint": receiver.url, "dashboard": True},
+            "extraEnv": [
+                {"name": "OTEL_BSP_SCHEDULE_DELAY", "value": "300"},
+                {"name": "OTEL_METRIC_EXPORT_INTERVAL", "value": "5000"},
+            ],
+        }
+        release = Release(server, cluster, tmp_path_factory.mktemp("split"), values)
+        await release.install()
+        async with release:
+            yield release
+
+    async def test_the_pipeline_works_with_only_the_charts_rights(self, release, cluster):
+        assert len(release.pods) == 10
+        await check_installation(release, cluster)
+        for name in ("team", "train"):
+            if await cluster.get(NAMESPACE_QUEUES, name, "early") is None:
+                await create_queue(cluster, name)
+        group = await submit(cluster)
+        rate = {"resource": GPU, "perHour": "2"}
+        card = {"currency": "USD", "validFrom": "2026-01-01T00:00:00Z", "rates": [rate]}
+        await cluster.create(RATE_CARDS, {"metadata": {"name": "standard"}, "spec": card})
+        await asyncio.gather(
+            pipeline.test_a_job_comes_out_as_exact_usage_in_the_cli_and_the_api(release, cluster),
+            pipeline.test_there_is_no_data_without_a_token_and_a_role(release, cluster),
+            pipeline.test_a_tenant_cannot_read_others_or_what_an_earlier_namespace_left(
+                release, cluster
+            ),
+        )
+        await release.get("why", podgroup=group)
+        await release.get("budgets")
+
+    async def test_one_change_is_one_connected_trace(self, release, cluster, receiver):
+        group = await submit(cluster)
+        await release.caught_up()
+        await run_pod(cluster, "early", "traced", {GPU: "1"}, int(time.time()), group=group)
+
+        def paths():
+            spans = {span.span_id: (roles, span) for roles, span in receiver.spans}
+            for roles, span in receiver.spans:
+                path = [(roles, span.name)]
+                while span.parent_span_id in spans and len(path) < 3:
+                    child, (roles, span) = span, spans[span.parent_span_id]
+                    assert child.trace_id == span.trace_id
+                    path.insert(0, (roles, span.name))
+                if attribute(span, "queueledger.first_object") == "Pod/early/traced":
+                    yield tuple(path)
+
+        watch, project = ("collector", "watch"), ("projector", "project")
+        whole = {
+            (watch, ("collector", "publish")),
+            (watch, project, ("reconciler", "write status")),
+        }
+        await eventually(lambda: whole <= set(paths()))
+
+    async def test_every_metric_that_is_named_exists_and_the_apis_port_hides_tenants(
+        self, release, receiver
+    ):
+        texts = "".join(path.read_text() for path in (CHART / "monitoring").iterdir())
+        named = set(re.findall(r"\b(?:queueledger|http_server)_\w+", texts))
+        assert len(named) > 10
+
+        async def missing():
+            scraped = "".join([await pod.metrics() for pod in release.pods])
+            return named - set(re.findall(r"^\w+", scraped, re.MULTILINE))
+
+        await eventually(missing, set())
+        await eventually(lambda: {"queueledger.queue.allocated"} <= receiver.metrics)
+        leader = await release.leader("reconciler")
+        shown = rf'queueledger_queue_allocated{{.*queue="early/train",resource="{GPU}".*}} 1.0'
+
+        async def allocation():
+            return re.search(shown, await leader.metrics())
+
+        await eventually(allocation)
+        assert "early" not in (await leader.get("/metrics", public=True)).text
+
+    async def test_leaders_die_and_projectors_come_and_go_under_load(self, release, cluster):
+        load = Load(
+            cluster, [await create_namespace(cluster, unique("ns"), "load") for _ in "1234"]
+        )
+        joining = asyncio.create_task(release.add("queueledger-projector"))
+        await eventually(lambda: load.made > 10)
+        victims = [await release.leader("collector"), await release.leader("reconciler")]
+        victims += [release.running(role)[0] for role in ("projector", "admission", "api")]
+        for pod in victims:
+            await release.remove(pod, crash=True)
+        killed = time.monotonic()
+
+        async def takeover(role):
+            await eventually(lambda: release.leader(role))
+            return time.monotonic() - killed
+
+        async def resumed(work):
+            await work
+            return time.monotonic() - killed
+
+        seconds = await asyncio.gather(
+            takeover("collector"),
+            takeover("reconciler"),
+            resumed(release.caught_up()),
+            resumed(create_queue(cluster, "later")),
+        )
+        print("seconds to each Lease, a complete ledger and a Ready queue:", seconds)
+        lease = await cluster.get(LEASES, "queueledger-collector", NAMESPACE)
+        assert lease["spec"]["leaseDurationSeconds"] == 12
+        await release.remove(await joining)
+        await load.stop()
+        await release.caught_up()
+
+        report = await release.get("usage", tenant="load", month="2026-03")
+        assert [row["usage"] for row in report["rows"]] == [{GPU: str(load.made * HOUR)}]
+        assert (await release.get("status"))["quarantined"] == 0
+        await submit(cluster, "later")
+
+    async def test_doctor_passes_and_names_a_wrong_password(self, release, stores):
+        [projector] = release.running("projector")
+        wrong = "--kafka-password=not-the-password-at-all"
+        inside, outside, refused = await asyncio.gather(
+            projector.exec("doctor", "-o", "json"),
+            doctor(release),
+            projector.exec("doctor", wrong, check=False),
+        )
+        assert results(json.loads(inside), "topic") == ["ok", "warning"]
+        assert results(json.loads(inside), "lag") == ["ok", "ok"]
+        assert results(outside, "permissions") == ["ok"] * 5
+        assert results(outside, "webhook") == ["ok"]
+        assert "Invalid username or password" in refused
+        assert "not-the-password" not in refused
+
+    async def test_without_the_stores_scheduling_goes_on(self, release, cluster, stores):
+        assert "forbidden" not in release.logs()
+        await asyncio.gather(*(store.kill() for store in stores))
+        await create_queue(cluster, "meanwhile")
+        await submit(cluster, "meanwhile")
+        assert (await release.request("GET", "/api/v1/status")).status_code == 503
+        for pod in (*release.running("admission"), *release.running("api")):
+            assert await pod.passes("readinessProbe")
+        for pod in release.pods:
+            assert await pod.passes("livenessProbe")
+
+        await asyncio.gather(*map(release.remove, list(release.pods)))
+        lines = [json.loads(line) for line in release.logs().splitlines()]
+        assert any("trace_id" in line for line in lines)
+        kafka, postgres = stores
+        for secret in (kafka.password, re.search(":([^:]+)@", postgres.url)[1]):
+            assert secret not in release.logs()

@@ -1,0 +1,112 @@
+"""What the chart and the Compose file say, without a cluster."""
+
+import json
+import os
+
+import pytest
+import yaml
+
+from queueledger.embedded.programs import Program, find
+from queueledger.installation.files import bindings, manifests
+from queueledger.settings import Role, Settings
+from tests.support.release import CHART, ROOT, helm, run
+
+COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_args=("version",))
+EXAMPLES = ROOT / "deploy" / "examples"
+
+
+async def render(values):
+    text = await helm("template", "queueledger", CHART, "--namespace=ledger", values=values)
+    return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
+
+
+def example(name):
+    return yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
+
+
+@pytest.fixture(scope="module")
+async def split():
+    return await render(example("highly-available"))
+
+
+@pytest.mark.parametrize("name", [None, "highly-available", "further-cluster"])
+async def test_helm_lint_passes(name):
+    values = [f"--values={EXAMPLES / name}.yaml"] if name else []
+    assert "0 chart(s) failed" in await helm("lint", "--strict", CHART, *values)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"kafka": {"bootstrap": "kafka:9092"}}, "database"),
+        ({"settings": {"kafka_bootstrap": "kafka:9092"}}, "kafka_bootstrap"),
+        ({"extraEnv": [{"name": "QUEUELEDGER_KAFKA_BOOTSTRAP", "value": "k:1"}]}, "extraEnv"),
+        ({"collectorOnly": True}, "bootstrap"),
+        ({"networkPolicy": {"metrics": []}}, "metrics"),
+        ({"databse": {"secret": "db"}}, "databse"),
+    ],
+)
+async def test_the_schema_refuses(values, named):
+    refusal = await helm("template", CHART, values=values, check=False)
+    assert "schema" in refusal
+    assert named in refusal
+
+
+def test_the_schema_offers_every_setting_that_the_chart_does_not_manage():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    offered = set(schema["properties"]["settings"]["propertyNames"]["enum"])
+    template = (CHART / "templates" / "_container.tpl").read_text()
+    managed = {name for name in Settings.model_fields if f'"{name}"' in template}
+    assert offered | managed | {"kubeconfig"} == set(Settings.model_fields)
+
+
+def test_each_secret_reaches_only_the_roles_that_use_it(split):
+    def given(secret):
+        specs = {role: split["Deployment", f"queueledger-{role}"]["spec"] for role in Role}
+        return {role for role, spec in specs.items() if f'"{secret}"' in json.dumps(spec)}
+
+    assert given("queueledger-database") == {"projector", "reconciler", "api"}
+    assert given("queueledger-kafka") == {"collector", "projector", "api"}
+    assert given("queueledger-admission-tls") == {"admission"}
+    assert given("queueledger-api-tls") == {"api"}
+
+
+def test_it_holds_what_install_applies(split):
+    for folder in (CHART / "files").iterdir():
+        for body in manifests(folder.name) if folder.is_dir() and folder.name != "seal" else ():
+            rendered = split[body["kind"], body["metadata"]["name"]]
+            assert (rendered.get("spec"), rendered.get("rules")) == (
+                body.get("spec"),
+                body.get("rules"),
+            )
+    assert set(bindings()) == set(Role)
+
+
+def test_cert_manager_is_asked_for_the_certificates_and_the_bundle(split):
+    assert not [name for kind, name in split if kind == "Secret"]
+    spec = split["Certificate", "queueledger-admission"]["spec"]
+    assert spec["secretName"] == "queueledger-admission-tls"
+    assert spec["dnsNames"] == ["queueledger-admission.ledger.svc"]
+    assert {
+        each["metadata"]["annotations"]["cert-manager.io/inject-ca-from"]
+        for each in split.values()
+        if "webhooks" in each
+    } == {"ledger/queueledger-admission"}
+
+
+async def test_native_mode_leaves_volcanos_queues_alone():
+    names = {name for _, name in await render({"mode": "native"})}
+    assert "ratecards.queueledger.io" in names
+    assert not names & {"namespacequeues.scheduling.volcano.sh", "workloads.queueledger.io"}
+
+
+async def test_the_compose_file_is_valid_and_listens_only_on_loopback(tmp_path):
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
+    command = [await find(COMPOSE), "-f", ROOT / "docker-compose.yml", "config", "--format=json"]
+    services = json.loads(await run(*command, env=env))["services"]
+    assert set(services) == {"kafka", "postgres", "otel-collector", "queueledger"}
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+    prefix = "QUEUELEDGER_"
+    given = services["queueledger"]["environment"]
+    Settings(**{k.removeprefix(prefix).lower(): v for k, v in given.items() if prefix in k})

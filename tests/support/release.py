@@ -1,0 +1,265 @@
+"""A Helm release on a real API server, with its pods run as processes.
+
+There is no kubelet, so this does its part: it reads the Deployments back, resolves their Secrets
+and volumes, and starts each replica with the chart's arguments and its service account's token.
+Only ports, the listening address and the volumes' paths differ from a pod's.
+"""
+
+import asyncio
+import base64
+import json
+import os
+import signal
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from queueledger.cluster.resources import (
+    MUTATING_WEBHOOKS,
+    SECRETS,
+    VALIDATING_WEBHOOKS,
+    Resource,
+)
+from queueledger.embedded.process import LOOPBACK, Process, free_port, is_listening
+from queueledger.embedded.programs import find
+from queueledger.sandbox.programs import HELM
+from tests.support.objects import SERVICE_ACCOUNTS, unique
+from tests.support.service import PROGRAM, Service
+
+ROOT = Path(__file__).resolve().parents[2]
+CHART = ROOT / "deploy" / "helm" / "queueledger"
+NAMESPACE = "ledger"
+DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
+SERVICES = Resource("v1", "Service", "services")
+
+
+async def run(*command, env=None, stdin="", check=True):
+    """The output of a command, or with its error output if it fails and may."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+    child = await asyncio.create_subprocess_exec(*command, env=env, **pipes)
+    out, err = (stream.decode() for stream in await child.communicate(stdin.encode()))
+    assert (child.returncode == 0) == check, out + err
+    return out if check else out + err
+
+
+async def helm(*arguments, values=None, kubeconfig=os.devnull, check=True):
+    given = [] if values is None else ["--values=-"]
+    env = {**os.environ, "KUBECONFIG": str(kubeconfig)}
+    command = [await find(HELM), *arguments, *given]
+    return await run(*command, env=env, stdin=json.dumps(values), check=check)
+
+
+async def create_secret(cluster, name, **files):
+    data = {key.replace("_", "."): text for key, text in files.items()}
+    body = {"metadata": {"namespace": NAMESPACE, "name": name}, "stringData": data}
+    await cluster.create(SECRETS, body)
+    return name
+
+
+class Pod:
+    def __init__(self, release, template):
+        self.release = release
+        self.spec = template["spec"]
+        [self.container] = self.spec["containers"]
+        self.roles = [argument.removeprefix("--role=") for argument in self.container["args"][1:]]
+        self.folder = release.folder / unique(self.spec["serviceAccountName"])
+        self.log = self.folder / "log"
+        self.ports = {each["name"]: free_port() for each in self.container["ports"]}
+        self.mounts = {}
+
+    async def start(self):
+        self.folder.mkdir()
+        await self._mount()
+        self.env = await self._environment()
+        command = [PROGRAM, *self.container["args"]]
+        self.process = Process("a pod", command, self.log, self.env, stop_deadline_s=40)
+        await self.process.start(lambda: self.passes("readinessProbe"))
+
+    async def get(self, path, *, public=False):
+        port = self.env["QUEUELEDGER_PORT"] if public else self.ports["metrics"]
+        async with httpx.AsyncClient(verify=False, trust_env=False, timeout=30) as http:
+            return await http.get(f"http://{LOOPBACK}:{port}{path}")
+
+    async def passes(self, probe):
+        request = self.container[probe]["httpGet"]
+        assert request["port"] == "metrics"
+        if not await is_listening(self.ports["metrics"]):
+            return False
+        return (await self.get(request["path"])).is_success
+
+    async def metrics(self):
+        return (await self.get("/metrics")).text
+
+    async def exec(self, *arguments, check=True):
+        return await run(PROGRAM, *arguments, env=self.env, check=check)
+
+    async def _secret(self, name):
+        stored = await self.release.cluster.get(SECRETS, name, NAMESPACE)
+        return {key: base64.b64decode(value) for key, value in stored["data"].items()}
+
+    async def _mount(self):
+        volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
+        for mount in self.container["volumeMounts"]:
+            volume, folder = volumes[mount["name"]], self.folder / mount["name"]
+            if claim := volume.get("persistentVolumeClaim"):
+                folder = self.release.folder / claim["claimName"]
+            folder.mkdir(exist_ok=True)
+            if secret := volume.get("secret"):
+                for key, content in (await self._secret(secret["secretName"])).items():
+                    (folder / key).write_bytes(content)
+            elif claim:
+                for path in folder.rglob("*"):  # As an fsGroup does.
+                    path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
+            if "emptyDir" not in volume:
+                self.mounts[mount["mountPath"]] = folder
+
+    async def _environment(self):
+        env = {}
+        for variable in self.container["env"]:
+            value = variable.get("value")
+            if key := variable.get("valueFrom", {}).get("secretKeyRef"):
+                value = (await self._secret(key["name"]))[key["key"]].decode()
+            for path, folder in self.mounts.items():
+                value = value.replace(path, str(folder))
+            env[variable["name"]] = value
+        declared = {each["name"]: each["containerPort"] for each in self.container["ports"]}
+        env["QUEUELEDGER_PORT"], listens_on = str(free_port()), env["QUEUELEDGER_PORT"]
+        for name, port in self.ports.items():
+            setting = "QUEUELEDGER_PORT" if name == "api" else f"QUEUELEDGER_{name.upper()}_PORT"
+            assert declared[name] == int(listens_on if name == "api" else env[setting])
+            env[setting] = str(port)
+        path = SERVICE_ACCOUNTS.path(NAMESPACE, self.spec["serviceAccountName"], "token")
+        token = (await self.release.cluster.request("POST", path, {"spec": {}}))["status"]["token"]
+        kubeconfig = self.release.api_server.write_kubeconfig(self.folder / "kubeconfig", token)
+        kept = {k: v for k, v in os.environ.items() if k in ("PATH", "QUEUELEDGER_CACHE_DIR")}
+        return {**kept, **env, "QUEUELEDGER_HOST": LOOPBACK, "KUBECONFIG": str(kubeconfig)}
+
+
+class Release(Service):
+    """It answers like a `Service`, through stand-ins for the chart's two Services."""
+
+    def __init__(self, api_server, cluster, folder, values):
+        super().__init__(api_server, folder, namespace=NAMESPACE)
+        self.url = self.env["QUEUELEDGER_SERVER"] = f"https://{LOOPBACK}:{self.port}"
+        self.authority = self.folder / "ca.crt"
+        self.env["QUEUELEDGER_CA_FILE"] = str(self.authority)
+        self.cluster = cluster
+        quick = {"watch_seconds": 1, "refresh_seconds": 1, "seal_seconds": 0}
+        self.values = {
+            "clusterName": "test",
+            **values,
+            "settings": quick | values.get("settings", {}),
+        }
+        self.pods, self.past = [], []
+        self._proxies = []
+
+    async def helm(self, *arguments, **options):
+        kubeconfig = self.api_server.kubeconfig
+        return await helm(*arguments, f"--namespace={NAMESPACE}", kubeconfig=kubeconfig, **options)
+
+    async def install(self):
+        await self.helm("upgrade", "--install", "queueledger", CHART, values=self.values)
+
+    async def start(self):
+        secret = await self.cluster.get(SECRETS, "queueledger-api-tls", NAMESPACE)
+        self.authority.write_bytes(base64.b64decode(secret["data"]["ca.crt"]))
+        await self._route("queueledger-api", self.port)
+        await self._route_webhooks()
+        deployments = await self.cluster.list(DEPLOYMENTS, NAMESPACE)
+        self.templates = {
+            each["metadata"]["name"]: each["spec"]["template"] for each in deployments
+        }
+        names = [d["metadata"]["name"] for d in deployments for _ in range(d["spec"]["replicas"])]
+        await asyncio.gather(*map(self.add, names))
+
+    async def __aenter__(self):
+        try:
+            await self.start()
+        except BaseException:
+            await self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, kind, *_):
+        await self.stop()
+        if kind is not None:
+            print(self.logs()[-20_000:])
+
+    async def stop(self):
+        await asyncio.gather(*(pod.process.stop() for pod in self.past if hasattr(pod, "process")))
+        for proxy in self._proxies:
+            proxy.close()
+
+    async def add(self, deployment):
+        pod = Pod(self, self.templates[deployment])
+        pod.labels = self.templates[deployment]["metadata"]["labels"]
+        self.past.append(pod)
+        await pod.start()
+        self.pods.append(pod)
+        return pod
+
+    async def remove(self, pod, *, crash=False):
+        self.pods.remove(pod)
+        if crash:
+            os.kill(pod.process.pid, signal.SIGKILL)
+            await pod.process.wait()
+        else:
+            await pod.process.stop()
+            assert await pod.process.wait() == 0
+
+    def running(self, role):
+        return [pod for pod in self.pods if role in pod.roles]
+
+    async def leader(self, role):
+        for pod in self.running(role):
+            if f'queueledger_leading{{role="{role}"}} 1' in await pod.metrics():
+                return pod
+        return None
+
+    def logs(self):
+        return "".join(pod.log.read_text() for pod in self.past if pod.log.exists())
+
+    async def request(self, method, path, *, token=None, **options):
+        token = self.api_server.token if token is None else token
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        trusted = ssl.create_default_context(cafile=self.authority)
+        async with httpx.AsyncClient(verify=trusted, trust_env=False, timeout=120) as http:
+            return await http.request(method, self.url + path, headers=headers, **options)
+
+    async def _route_webhooks(self):
+        """The API server still checks the certificate against the Service's own name."""
+        port = free_port()
+        await self._route("queueledger-admission", port)
+        unset = dict.fromkeys(("clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy"))
+        spec = {"type": "ExternalName", "externalName": LOOPBACK, **unset}
+        await self.cluster.patch(
+            SERVICES, "queueledger-admission", {"spec": spec}, namespace=NAMESPACE
+        )
+        for resource in (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS):
+            for configuration in await self.cluster.list(resource):
+                for webhook in configuration["webhooks"]:
+                    webhook["clientConfig"]["service"]["port"] = port
+                await self.cluster.replace(resource, configuration)
+
+    async def _route(self, service, port):
+        spec = (await self.cluster.get(SERVICES, service, NAMESPACE))["spec"]
+
+        async def relay(reader, writer):
+            with suppress(OSError):
+                while chunk := await reader.read(65536):
+                    writer.write(chunk)
+                    await writer.drain()
+            writer.close()
+
+        async def connect(reader, writer):
+            for pod in self.pods:
+                if spec["selector"].items() <= pod.labels.items():
+                    target = pod.ports[spec["ports"][0]["targetPort"]]
+                    back, forth = await asyncio.open_connection(LOOPBACK, target)
+                    await asyncio.gather(relay(reader, forth), relay(back, writer))
+                    break
+            writer.close()
+
+        self._proxies.append(await asyncio.start_server(connect, LOOPBACK, port))
