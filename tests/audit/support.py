@@ -1,14 +1,25 @@
-"""A seeded, unruly log, and a way to record it at chosen times."""
+"""Logs to audit, and the means to tamper with them."""
 
+import gzip
+import json
 import random
+from base64 import b64decode
+from contextlib import asynccontextmanager
 
+import asyncpg
+
+from queueledger.audit.archive import write_archive
+from queueledger.billing.closer import close_month
+from queueledger.domain.chain import GENESIS, link
 from queueledger.domain.events import Entry, Gap, Heartbeat, Message
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, QueueFact
+from queueledger.ledger.database import Database
 from queueledger.ledger.digest import ledger_digest
 from queueledger.ledger.partitions import lock_position
 from queueledger.log.contract import by_partition
 from queueledger.projector.batches import project
-from tests.support.objects import GPU
+from tests.support.money import adjustment, card, rate
+from tests.support.objects import GPU, unique
 from tests.support.story import Story, at
 
 
@@ -73,3 +84,59 @@ async def digest_of(database):
 async def execute(database, statements):
     async with database.writing() as driver:
         await driver.execute(statements)
+
+
+async def billed_march(ledger):
+    """Two tenants, a rate card, an import, an adjustment, a gap, a bad event, and a close."""
+    story = Story()
+    card(story, "standard", rate(per_hour="2"))
+    adjustment(story, "goodwill", "vision", "2026-03", "-1.50")
+    story.see(at(0), "", "research", QueueFact(capability={GPU: "8"}), manager="kubectl")
+    for namespace, tenant in (("ns", "vision"), ("other", "speech")):
+        story.namespace(at(0), namespace, tenant)
+        story.group(at(0), namespace, "train", "research")
+    story.ran(at(1), at(4), "ns", "worker", 2, group="train", labels={"team": "eyes"})
+    story.pod(at(2), "other", "vanished", group="train")
+    story.heartbeat(at(3))
+    story.listing = 2
+    story.relisted(at(5), "Pod", [], since=at(3))
+    row = ImportFact("research", at(10), at(15), {GPU: "1"}, author="pat")
+    story.see(at(20), "other", "old-job", row)
+    story.messages.append(Message(1, b"", b"\xff not an event"))
+    story.heartbeat(at(745))
+    await ledger.tell(story)
+    await close_month(ledger.database, ledger.log, "2026-03", "UTC", "pat")
+    return story
+
+
+async def export(database, path):
+    path.write_bytes(b"".join([chunk async for chunk in write_archive(database)]))
+    return path
+
+
+def lines_of(path):
+    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+
+
+def rewrite(path, lines, *, rechain=False):
+    """With `rechain`, as a forger would who also puts the chain and the header right."""
+    if rechain:
+        for end in lines[0]["cut"]:
+            head, own = GENESIS, [e for e in lines[1:] if e["partition"] == end["partition"]]
+            for sequence, line in enumerate(own, 1):
+                payload = line["event"].encode() if "event" in line else b64decode(line["base64"])
+                head = link(head, line["recordedMs"], payload)
+                line.update(sequence=sequence, chain=head.hex())
+            end.update(sequence=len(own), head=head.hex())
+    path.write_bytes(gzip.compress("".join(json.dumps(line) + "\n" for line in lines).encode()))
+    return path
+
+
+@asynccontextmanager
+async def new_database(postgres):
+    name = unique("audit").replace("-", "")
+    connection = await asyncpg.connect(postgres.url)
+    await connection.execute(f"CREATE DATABASE {name}")
+    await connection.close()
+    async with Database.open(postgres.url_of(name)) as database:
+        yield database

@@ -12,12 +12,13 @@ from queueledger.audit.chains import FlawError, Progress, no_progress
 from queueledger.audit.folding import Folder, store, store_archive
 from queueledger.domain.chain import GENESIS
 from queueledger.domain.errors import InputError
+from queueledger.domain.facts import CloseFact
 from queueledger.ledger.beside import DERIVED, LOG, SCHEMA, Beside, BusyError
 from queueledger.ledger.changes import announce
 from queueledger.ledger.database import Database, Driver
 from queueledger.ledger.digest import LONG_SECONDS, driver_of
-from queueledger.ledger.events import cut_of, events_at, pages, positions
-from queueledger.ledger.partitions import Position
+from queueledger.ledger.events import cut_of, events_at, events_under, pages, positions
+from queueledger.ledger.partitions import Feed, Position
 from queueledger.log.reading import entry_of, offsets_of, read_between
 from queueledger.log.topic import Topic
 
@@ -29,7 +30,7 @@ _PATIENCE_SECONDS = 600
 class Rebuilt(NamedTuple):
     events: int
     former_schema: str | None
-    """Where the former tables remain, if their log was set aside."""
+    """Where the former tables remain, if theirs was another log."""
 
 
 class DifferentLogError(FlawError):
@@ -45,31 +46,31 @@ async def rebuild(
 ) -> Rebuilt:
     """From a topic, an archive, or by default the event table.
 
-    A source replaces the event table too. What the table has beyond the source's end is kept. If
-    the two disagree, `force` lets the source win.
+    A source replaces the event table too. What the table has beyond the source's end is kept,
+    and so is a whole log begun since an archive's end. If the two disagree, `force` lets the
+    source win.
     """
     async with Beside.open(live, DERIVED if source is None else (*LOG, *DERIVED)) as beside:
         follower = await Follower.of(beside, progress)
         follower.folder.relabel = True
-        differs = False
         former: str | None = None
         if source is not None:
             await _load(beside, source, progress)
-            try:
-                await follower.copy_tail()
-            except DifferentLogError:
-                if not force:
-                    raise
-                differs, follower.is_adrift = True, True
-            if isinstance(source, Path) and not differs:
-                await _keep_offsets(beside)
+            await _meet(beside, follower, isinstance(source, Path), force)
 
         async def switch(driver: Driver) -> None:
             nonlocal former
-            if differs:
+            if follower.is_adrift:
                 # The collector must list again, since what it had written is gone.
                 await driver.execute("UPDATE checkpoints SET term = term + 1, checkpoint = NULL")
-            former = await beside.switch(driver, keep=differs)
+            former = await beside.switch(driver, keep=follower.is_adrift or bool(follower.graft))
+            if follower.graft:
+                # The topic lacks the archive's events, and its offsets mean nothing any more.
+                await driver.execute(
+                    "UPDATE partitions SET fed_by = $1 WHERE fed_by = $2",
+                    Feed.RESTORING,
+                    Feed.KAFKA,
+                )
             namespaces = await driver.fetch("SELECT DISTINCT cluster, namespace FROM accounts")
             await announce(driver, [(row[0], row[1]) for row in namespaces])
 
@@ -93,6 +94,8 @@ class Follower:
         self.folder = folder
         self.is_adrift = False
         """Set to stop following, and fold only the events that were loaded."""
+        self.graft: dict[int, Position] = {}
+        """Where the loaded log ends, if the whole of the live one is to follow it."""
         self._beside = beside
 
     @classmethod
@@ -125,11 +128,15 @@ class Follower:
         live, new = self._beside.live, self._beside.database
         reached = await _positions(new)
         for partition, end in (await _positions(live)).items():
+            stock = self.graft.get(partition, Position(0, 0, GENESIS))
+            after = reached[partition].sequence - stock.sequence
             async with live.writing() as reader:
-                async for page in pages(
-                    reader, partition, reached[partition].sequence, end.sequence
-                ):
+                async for page in pages(reader, partition, after, end.sequence):
+                    if self.graft:
+                        page = [r._replace(offset=stock.next_offset + r.sequence - 1) for r in page]
                     await store(new, partition, [row.entry for row in page])
+            if self.graft:
+                continue
             async with new.writing() as driver:
                 found = await events_at(driver, partition, [end.sequence])
             if (found[0].chain if found else GENESIS) != end.head:
@@ -151,6 +158,37 @@ class Follower:
             "nothing was changed. If the topic was lost, run `queueledger rebuild --topic`. If the "
             "source is the true log, add --force: the database's own is then set aside"
         )
+
+
+async def _meet(beside: Beside, follower: Follower, is_archive: bool, force: bool) -> None:
+    """Decide how the live log relates to the one that has been loaded."""
+    if is_archive and await _began_later(beside):
+        follower.graft = await _positions(beside.database)
+        return
+    try:
+        await follower.copy_tail()
+    except DifferentLogError:
+        if not force:
+            raise
+        follower.is_adrift = True
+    else:
+        if is_archive:
+            await _keep_offsets(beside)
+
+
+async def _began_later(beside: Beside) -> bool:
+    """Whether the service has begun a new log since the loaded one ended, as after a loss.
+
+    Not if it has closed a month, whose cut would then be false.
+    """
+    async with beside.database.writing() as driver:
+        ends = await positions(driver)
+        lasts = [row for at in ends for row in await events_at(driver, at, [ends[at].sequence])]
+    async with beside.live.writing() as driver:
+        firsts = [row for at in ends for row in await events_at(driver, at, [1])]
+        if not (firsts and lasts) or await events_under(driver, CloseFact.kind, 1):
+            return False
+    return min(row.recorded_ms for row in firsts) > max(row.recorded_ms for row in lasts)
 
 
 async def _positions(database: Database) -> dict[int, Position]:

@@ -68,8 +68,12 @@ async def _rebuild(settings: Settings, name: str, force: bool) -> str:
             rebuilt = await rebuilding.rebuild(
                 stores.database, source, force=force, progress=progress
             )
-    kept = f" The former log and ledger are in the schema {rebuilt.former_schema}."
-    return f"Rebuilt the ledger from {rebuilt.events:,} events.{kept * bool(rebuilt.former_schema)}"
+    report = f"Rebuilt the ledger from {rebuilt.events:,} events."
+    if rebuilt.former_schema:
+        report += f" The former log and ledger are in the schema {rebuilt.former_schema}."
+    if isinstance(source, Path) and stores.topic:
+        report += " If the topic was lost too, now run `queueledger rebuild --topic`."
+    return report
 
 
 async def _restore(settings: Settings, force: bool) -> str:

@@ -1,6 +1,5 @@
 """Running a long job on the stores: a progress bar, a clean stop, and errors in plain words."""
 
-import logging
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,8 +11,8 @@ from queueledger.audit.chains import Progress
 from queueledger.domain.errors import QueueledgerError
 from queueledger.ledger.database import DATABASE_ERRORS
 from queueledger.runtime.process import run_until_signalled
-from queueledger.telemetry.logs import configure_logging
 from queueledger.supervision import describe
+from queueledger.telemetry.logs import configure_logging
 
 T = TypeVar("T")
 
@@ -24,9 +23,8 @@ def work(job: Coroutine[Any, Any, T], if_stopped: str = "stopped") -> T:
     async def run() -> None:
         results.append(await job)
 
-    # A rebuild meets every quarantined event again, and aiokafka logs each of its retries.
-    logging.getLogger("queueledger").setLevel(logging.ERROR)
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    # A rebuild meets every quarantined event again; `audit quarantine` lists them.
+    configure_logging("ERROR")
     try:
         run_until_signalled(run())
     except DATABASE_ERRORS as error:

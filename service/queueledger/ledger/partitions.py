@@ -65,8 +65,8 @@ async def lock_position(driver: Driver, partition: int, feed: Feed | None = None
     )
     if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:
         raise PausedError(
-            "the log is being copied to Kafka; if that was interrupted, "
-            "run `queueledger rebuild --topic` again"
+            "the log must be copied to Kafka first; unless that is under way, "
+            "run `queueledger rebuild --topic`"
         )
     if fed_by == Feed.KAFKA and feed is Feed.DIRECT:
         raise FatalError("this ledger is fed from Kafka; set QUEUELEDGER_KAFKA_BOOTSTRAP")

@@ -1,0 +1,88 @@
+"""What earlier versions stored still opens, and still gives the same bill."""
+
+import json
+from base64 import b64decode
+from pathlib import Path
+
+import pytest
+from alembic import command
+
+from queueledger.audit.archive import Archive
+from queueledger.audit.history import Subject, history
+from queueledger.audit.rebuilding import rebuild
+from queueledger.audit.replaying import check_copy, replay
+from queueledger.audit.summaries import quarantine_document
+from queueledger.audit.verifying import verify_live
+from queueledger.audit.vouchers import read_voucher
+from queueledger.billing import documents
+from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.events import Message
+from queueledger.ledger import schema
+from queueledger.ledger.database import Database
+from queueledger.ledger.partitions import Feed
+from queueledger.log.kafka import producing, send
+from queueledger.log.topic import Topic
+from tests.support.story import PARTITIONS, Ledger
+
+SETS = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/statement.json"))
+pytestmark = pytest.mark.parametrize("stored", SETS, ids=lambda folder: folder.name)
+
+
+def lines_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def assert_it_is_the_stored_march(database, stored):
+    assert await Ledger(database).gpu_hours() == {"vision": 6, "speech": 6}
+    voucher = read_voucher(stored / "statement.json")
+    async with database.snapshot() as connection:
+        [close] = await closes(connection)
+        statement = documents.document(Closing(close, await statements_of(connection, close)))
+        [(_, [imported])] = await history(connection, Subject.parse("import/other/old-job"))
+        [event] = (await quarantine_document(connection, 10))["events"]
+    assert (statement, statement["total"]) == (voucher.statement, "22.50")
+    assert (imported.author, event["partition"]) == ("pat", 1)
+    assert (await verify_live(database, None, voucher.anchors)).flaws == []
+
+
+async def test_the_archive(stored, database_url):
+    voucher = read_voucher(stored / "statement.json")
+    async with Database.open(database_url) as database:
+        with Archive.open(stored / "archive.jsonl.gz") as archive:
+            # The digest is of one version's ledger, and only that version compares it.
+            archive.header.writer = "earlier"
+            replayed = await replay(archive, database, voucher.anchors)
+        assert replayed.flaws == check_copy(voucher.statement, replayed.proofs) == []
+        await assert_it_is_the_stored_march(database, stored)
+
+
+async def test_the_topic(stored, database_url, kafka, topic):
+    log, records = Topic(kafka.bootstrap, topic, PARTITIONS), lines_in(stored / "topic.jsonl")
+    messages = [Message(each["partition"], b"", b64decode(each["value"])) for each in records]
+    times = {n: [r["timestamp"] for r in records if r["partition"] == n] for n in range(PARTITIONS)}
+    async with producing(log, "test") as producer, producer.transaction():
+        await send(producer, topic, messages, times)
+    async with Ledger.open(database_url, Feed.KAFKA) as ledger:
+        await rebuild(ledger.database, log)
+        await assert_it_is_the_stored_march(ledger.database, stored)
+
+
+async def test_the_database(stored, database_url):
+    header, *rows = lines_in(stored / "database.jsonl")
+
+    def create(connection):
+        config = schema._config()
+        config.attributes["connection"] = connection
+        command.upgrade(config, header["revision"])
+
+    async with Database.open(database_url) as database:
+        async with database.engine.begin() as connection:
+            await connection.run_sync(create)
+        async with database.writing() as driver:
+            for table, row in ((line["table"], json.dumps(line["row"])) for line in rows):
+                insert = (
+                    f"INSERT INTO {table} SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
+                )
+                await driver.execute(insert, row)
+        await schema.migrate(database)
+        await assert_it_is_the_stored_march(database, stored)
