@@ -102,8 +102,8 @@ async def test_a_throttled_request_is_sent_again_when_the_server_says(api_server
     kubeconfig = kubeconfig_with(api_server, tmp_path, {}, f"http://{LOOPBACK}:{port}")
     try:
         async with Cluster.connect(kubeconfig) as client:
-            async with await Cluster.open.retry_with(sleep=sleep)(client, "GET", "/") as response:
-                assert await response.json() == {"done": True}
+            response = await Cluster.open.retry_with(sleep=sleep)(client, "GET", "/")
+            assert await response.json() == {"done": True}
     finally:
         await runner.cleanup()
     assert waits == [7, 30]

@@ -15,7 +15,7 @@ import msgspec
 from aiokafka import AIOKafkaProducer, TopicPartition
 
 from queueledger.domain.events import Message
-from queueledger.log.contract import MAX_EVENT_BYTES, by_partition
+from queueledger.log.contract import MAX_EVENT_BYTES, LogError, by_partition
 from queueledger.log.reading import offsets_of, read_between
 from queueledger.log.topic import DEADLINE_SECONDS, Topic, close_quietly, deadline
 

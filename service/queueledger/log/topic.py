@@ -78,6 +78,7 @@ class Topic:
             yield consumer
         finally:
             await close_quietly(consumer.stop)
+            await close_quietly(consumer._client.close)  # Should that have given up before it.
 
     @asynccontextmanager
     async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
