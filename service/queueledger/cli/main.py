@@ -17,6 +17,7 @@ app = App(
 _COMMANDS = [
     ("demo", "demo:demo", "Try everything on a local cluster, with a generated month of jobs."),
     ("sandbox", "sandbox:sandbox", "Run a local cluster and stores, without Docker."),
+    ("console", "console:console", "Open the web console, signed in."),
     ("run", "run:run", "Run the service."),
     ("install", "install:install", "Install the CRDs and admission, for use without Helm."),
     ("uninstall", "install:uninstall", "Remove them, leaving running workloads alone."),

@@ -2,13 +2,12 @@
 
 import shlex
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 import yaml
 
-from queueledger.demo import objects
+from queueledger.demo import objects, scenario
 from queueledger.demo.scenario import A100, DEV, Job, Tenant
-from queueledger.domain.instants import Instant, moment_of, month_start
+from queueledger.domain.instants import Instant
 
 _EXAMPLE = "job.yaml"
 
@@ -24,7 +23,7 @@ def write_example(directory: Path, tenant: Tenant) -> None:
 
 def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
     name = tenant.name
-    last_month = f"{moment_of(month_start(now, ZoneInfo('UTC'), -1)):%Y-%m}"
+    last_month = scenario.last_month(now)
     example = shlex.quote(str(env_file.with_name(_EXAMPLE)))
     token = f"$(kubectl -n {name} create token {objects.MEMBER})"
     steps = [
@@ -34,11 +33,12 @@ def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
         (f"queueledger usage --month {last_month} --by tenant,node-class", ""),
         (f"queueledger usage --month {last_month} --tenant {name} --by queue --step week", ""),
         ("queueledger budgets", "spend and forecast"),
-        (f"queueledger close {last_month} && queueledger statement {last_month}", "the bills"),
+        (f"queueledger statement {last_month}", "the bills"),
         (f"queueledger history podgroup/ablation -n {name}", "an object's changes"),
         (f"kubectl -n {name} get namespacequeues,namespaceusages", ""),
         (f"kubectl apply -f {example}", "a job of your own"),
         (f'queueledger queues --token "{token}"', "as a tenant"),
+        (f'queueledger console --token "{token}"', "a tenant's console"),
     ]
     width = max(len(command) for command, note in steps if note)
     lines = [f"{command:{width}}  # {note}" if note else command for command, note in steps]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from queueledger.cluster.client import Object
 from queueledger.cluster.resources import (
+    ADJUSTMENTS,
     BUDGETS,
     NAMESPACE_QUEUES,
     NAMESPACES,
@@ -14,6 +15,7 @@ from queueledger.cluster.resources import (
     RATE_CARDS,
     Resource,
 )
+from queueledger.demo import scenario
 from queueledger.demo.scenario import A100, DAYS, DEV, H100, TEAM, URGENT, Job, Share, Tenant
 from queueledger.domain.instants import DAY, Instant, instant_text
 from queueledger.domain.references import (
@@ -65,6 +67,13 @@ def administrators(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
     spec = {"currency": "USD", "validFrom": since, "rates": rates}
     yield RATE_CARDS, {"metadata": {"name": "standard"}, "spec": spec}
     yield from _budgets(tenants)
+    credit = {
+        "tenant": tenants[0].name,
+        "month": scenario.last_month(now),
+        "amount": "-250.00",
+        "reason": "Credit for a run lost to a faulty node",
+    }
+    yield ADJUSTMENTS, {"metadata": {"name": "faulty-node"}, "spec": credit}
 
 
 def tenants_own(tenant: Tenant) -> Iterator[Creation]:

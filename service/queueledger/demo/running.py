@@ -42,11 +42,13 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
                     (directory / _GENERATED).touch()
                 await box.start_stand_ins()
                 await _show_usage(service)
+                await _close_last_month(service)
                 if not stay:
                     raise _Finished
                 write_example(box.directory, tenants[0])
                 with env_file(box.env_file, variables) as path:
                     print(f"\n{guide(path, tenants[0], int(time.time()))}")
+                    print(f"Open the console, signed in:\n\n  {await service.console_link()}\n")
                     print("Jobs keep arriving. Ctrl-C stops everything.", flush=True)
                     await generating.keep_arriving(box.cluster, tenants)
 
@@ -92,7 +94,7 @@ async def _show_usage(service: DemoService) -> None:
     now = int(time.time())
 
     async def complete() -> bool:
-        status = await service.get("/api/v1/status") or {}
+        status = await service.ask("/api/v1/status") or {}
         return (status.get("complete_through") or "") > instant_text(now)
 
     _say("Waiting for the ledger")
@@ -100,6 +102,13 @@ async def _show_usage(service: DemoService) -> None:
     since = f"--from={moment_of(now - _TABLE_DAYS * DAY):%Y-%m-%d}"
     print(f"\n$ queueledger usage {since}")
     await service.command("usage", since)
+
+
+async def _close_last_month(service: DemoService) -> None:
+    """So that there are statements. In a folder that is used again, it may be closed already."""
+    month = scenario.last_month(int(time.time()))
+    if await service.ask(f"/api/v1/closes?month={month}", "POST"):
+        print(f"\nClosed {month}.")
 
 
 async def _raise(failure: Awaitable[Exception]) -> None:

@@ -4,8 +4,9 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
+from zoneinfo import ZoneInfo
 
-from queueledger.domain.instants import DAY, HOUR, Instant, moment_of
+from queueledger.domain.instants import DAY, HOUR, Instant, moment_of, month_start
 
 DAYS = 35
 MAX_TENANTS = 500
@@ -99,6 +100,10 @@ _LANES = (
 def tenants_of(size: int) -> list[Tenant]:
     names = [*_FEATURED, *(f"team-{number:03}" for number in range(len(_FEATURED) + 1, size + 1))]
     return [Tenant(name, number) for number, name in enumerate(names[:size])]
+
+
+def last_month(now: Instant) -> str:
+    return f"{moment_of(month_start(now, ZoneInfo('UTC'), -1)):%Y-%m}"
 
 
 def history(tenants: list[Tenant], now: Instant) -> Iterator[Job]:

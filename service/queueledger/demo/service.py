@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from queueledger.console.sessions import MAX_SECONDS
 from queueledger.domain.errors import QueueledgerError
 from queueledger.embedded.process import Process, Server
 
@@ -23,16 +24,22 @@ class DemoService(Server):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("QUEUELEDGER_")}
         self._env = {**inherited, **variables}
 
-    async def get(self, path: str) -> Any:
+    async def ask(self, path: str, method: str = "GET") -> Any:
         """The JSON of a successful answer to the administrator, or None."""
         headers = {"Authorization": f"Bearer {self._token}"}
         # Plain HTTP on loopback: no certificates to load, and no proxy to pass.
         async with httpx.AsyncClient(verify=False, trust_env=False, headers=headers) as http:
             try:
-                answer = await http.get(self.url + path)
+                answer = await http.request(method, self.url + path, timeout=120)
             except httpx.TransportError:
                 return None
         return answer.json() if answer.is_success else None
+
+    async def console_link(self) -> str:
+        link = await self.ask(f"/api/v1/console/links?seconds={MAX_SECONDS}", "POST")
+        if link is None:
+            raise QueueledgerError(f"the console gave no link; see {self.log}")
+        return f"{self.url}{link['path']}"
 
     async def command(self, *arguments: str) -> None:
         """Run a client command, with its output on ours."""
@@ -45,4 +52,4 @@ class DemoService(Server):
         await self._launch(Process("queueledger run", [self._program, "run"], self.log, self._env))
 
     async def _ready(self) -> bool:
-        return await self.get("/readyz") is not None
+        return await self.ask("/readyz") is not None

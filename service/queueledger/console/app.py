@@ -1,0 +1,89 @@
+"""The console as an application mounted beside the API."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from queueledger.api.access import UnauthenticatedError
+from queueledger.cluster.client import CLUSTER_ERRORS
+from queueledger.console import history, overview, queues, signing_in, statements, usage
+from queueledger.console.visits import COOKIE, ROOT, RefusedError, render
+from queueledger.domain.errors import InputError
+from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.supervision import describe
+
+logger = logging.getLogger(__name__)
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def add_console(api: FastAPI) -> None:
+    """`api` must have its backend."""
+    console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
+    console.state.api, console.state.backend = api, api.state.backend
+    for module in (signing_in, overview, queues, usage, statements, history):
+        console.include_router(module.router)
+    console.mount("/static", StaticFiles(packages=[("queueledger.console", "static")]))
+    console.middleware("http")(_add_headers)
+    console.add_exception_handler(UnauthenticatedError, _ask_to_sign_in)
+    for kind in (RefusedError, InputError, HTTPException, *DATABASE_ERRORS, *CLUSTER_ERRORS):
+        console.add_exception_handler(kind, _show_problem)
+    api.include_router(signing_in.api_router, prefix="/api/v1")
+    for path in ("/", ROOT):
+        api.add_api_route(path, _to_the_overview, include_in_schema=False)
+    api.mount(ROOT, console)
+
+
+async def _to_the_overview() -> Response:
+    return RedirectResponse(f"{ROOT}/")
+
+
+async def _add_headers(
+    request: Request, answer: Callable[[Request], Awaitable[Response]]
+) -> Response:
+    response = await answer(request)
+    response.headers.update(_HEADERS)
+    response.headers["Cache-Control"] = "no-cache" if "etag" in response.headers else "no-store"
+    return response
+
+
+async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
+    """In place of the page, so that a shared URL is still there after signing in."""
+    # A link from another site comes without the cookie. Asked for again from here, it has it.
+    retry = request.headers.get("sec-fetch-site") == "cross-site" and COOKIE not in request.cookies
+    return await render("sign_in.html", reason=str(error), retry=retry)
+
+
+async def _show_problem(request: Request, error: Exception) -> Response:
+    status: int
+    if isinstance(error, RefusedError):
+        status, detail = error.status, str(error)
+    elif isinstance(error, InputError):
+        status, detail = HTTPStatus.BAD_REQUEST, str(error)
+    elif isinstance(error, HTTPException):
+        status, detail = error.status_code, "the console has no such page"
+    else:
+        logger.warning("cannot answer %s: %s", request.url.path, describe(error))
+        status = HTTPStatus.SERVICE_UNAVAILABLE
+        detail = "the ledger or Kubernetes does not answer; try again shortly"
+    if status == HTTPStatus.UNAUTHORIZED:
+        return await _ask_to_sign_in(request, error)
+    problem = {"status": status, "detail": detail}
+    if visit := getattr(request.state, "visit", None):
+        response: Response = await visit.show(status, problem=problem)
+        return response
+    return await render("layout.html", status, visit=None, problem=problem)

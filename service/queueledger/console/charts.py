@@ -1,0 +1,159 @@
+"""Usage over time as stacked bars. Pygal draws them; the page's style sheet colours them."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import pygal
+from markupsafe import Markup
+
+from queueledger.console.visits import Document
+from queueledger.domain.instants import DAY, Instant, instant_text, zone_named
+from queueledger.domain.periods import Step, boundaries, parse_instant
+from queueledger.domain.units import hours_of
+
+COST = "cost"
+"""What a chart measures, if not a resource."""
+NAMED_SERIES = 7
+
+_LONGEST: dict[Step, int] = {"hour": 3 * DAY, "day": 93 * DAY, "week": 550 * DAY}
+_TICKS = {"hour": "%H:%M", "day": "%-d %b", "week": "%-d %b", "month": "%b %Y"}
+_TITLES = {
+    "hour": "%-d %b %H:%M",
+    "day": "%a %-d %b %Y",
+    "week": "Week from %-d %b %Y",
+    "month": "%B %Y",
+}
+
+
+def step_for(start: Instant, end: Instant) -> Step:
+    """The finest whose bars can still be told apart."""
+    return next((step for step, most in _LONGEST.items() if end - start <= most), "month")
+
+
+def measured(figures: Document, measure: str) -> Decimal:
+    if measure == COST:
+        return Decimal(figures["cost"] or 0)
+    return Decimal(hours_of(measure, figures["usage"].get(measure, "0")))
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str | None
+    """None for all that have no series of their own."""
+    colour: str
+    values: list[Decimal | None]
+
+
+class Chart:
+    """Of an answer by `dimension` and `step`. `leaders` get the colours, in this order."""
+
+    def __init__(
+        self, usage: Document, dimension: str, step: Step, measure: str, leaders: Sequence[str] = ()
+    ) -> None:
+        self.step, self.measure, self.dimension = step, measure, dimension
+        self._zone: ZoneInfo = zone_named(usage["tz"])
+        self._cuts = boundaries(*self._span(usage), step, self._zone)
+        self.gaps = [self._span(gap) for gap in usage["gaps"]]
+        self.columns = [
+            {"title": self._local(start, _TITLES[step]), "from": start, "to": end}
+            for start, end in pairwise(self._cuts)
+        ]
+        for column in self.columns:
+            column.update({edge: instant_text(column[edge]) for edge in ("from", "to")})
+        self.series = self._series(usage["rows"], leaders)
+        self.colours = {series.name: series.colour for series in self.series}
+
+    def _series(self, rows: list[Document], leaders: Sequence[str]) -> list[Series]:
+        places = {column["from"]: place for place, column in enumerate(self.columns)}
+        cells = [
+            (row[self.dimension], places[row["from"]], measured(row, self.measure)) for row in rows
+        ]
+        totals: dict[str, Decimal] = defaultdict(Decimal)
+        for name, _, value in cells:
+            totals[name] += value
+        ranked = [*leaders, *sorted(totals, key=lambda name: -totals[name])]
+        names = [name for name in dict.fromkeys(ranked) if totals[name]]
+        found: dict[str | None, Series] = {
+            name: Series(name, str(colour), [None] * len(places))
+            for colour, name in enumerate(names[:NAMED_SERIES])
+        }
+        others = Series(None, str(NAMED_SERIES), [None] * len(places))
+        for name, place, value in cells:
+            if value:
+                values = (found.get(name) or found.setdefault(None, others)).values
+                values[place] = (values[place] or 0) + value
+        return list(found.values())
+
+    def svg(self, width: int, height: int) -> Markup:
+        """It holds only numbers and dates: names are in the page's legend, as text."""
+        every = math.ceil(len(self.columns) / (width // 80))
+        bars = pygal.StackedBar(
+            width=width,
+            height=height,
+            margin=4,
+            margin_top=10,
+            show_legend=False,
+            min_scale=3,
+            max_scale=6,
+            truncate_label=-1,
+            value_formatter=_axis_text,
+            disable_xml_declaration=True,
+            css=[],
+            js=[],
+        )
+        bars.x_labels = [
+            "" if place % every else self._local(start, _TICKS[self.step])
+            for place, start in enumerate(self._cuts[:-1])
+        ]
+        for series in self.series:
+            bars.add("", [value and float(value) for value in series.values])
+        bars.add_xml_filter(lambda root: self._finish(root, bars.view))
+        return Markup(bars.render(is_unicode=True))
+
+    def _finish(self, root: Any, view: Any) -> Any:
+        """Drop pygal's inline style and script, shade the gaps, and mark out the columns."""
+        graph = root.find("g")
+        plot = graph.find("g[@class='plot']")
+        root[:], graph[:] = [graph], [plot]
+        del root.attrib["id"]
+        for bar in plot.iterfind(".//g[@class='bar']"):
+            del bar[1:]
+
+        def band(first: float, last: float, **attributes: str) -> None:
+            left, right = (view.x(edge / len(self.columns)) for edge in (first, last))
+            box = {"x": f"{left:.1f}", "width": f"{max(right - left, 3):.1f}"}
+            plot.append(plot.makeelement("rect", {**box, "height": str(view.height), **attributes}))
+
+        for start, end in self.gaps:
+            band(self._place(start), self._place(end), **{"class": "gap"})
+        for place in range(len(self.columns)):
+            band(place, place + 1, **{"class": "column", "data-column": str(place)})
+        return root
+
+    def _place(self, instant: Instant) -> float:
+        """In columns from the left."""
+        instant = min(max(instant, self._cuts[0]), self._cuts[-1] - 1)
+        place = bisect_right(self._cuts, instant) - 1
+        start, end = self._cuts[place : place + 2]
+        return place + (instant - start) / (end - start)
+
+    def _span(self, span: Document) -> tuple[Instant, Instant]:
+        return parse_instant(span["from"], self._zone), parse_instant(span["to"], self._zone)
+
+    def _local(self, instant: Instant, pattern: str) -> str:
+        return datetime.fromtimestamp(instant, self._zone).strftime(pattern)
+
+
+def _axis_text(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= size:
+            return f"{value / size:g}{suffix}"
+    return f"{value:g}"

@@ -1,0 +1,82 @@
+"""The API's figures and times as people read them. Nothing here changes a figure."""
+
+from collections.abc import Callable, Collection, Mapping
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import zone_named
+from queueledger.domain.quantities import NANO, parse_quantity, quantity_text
+from queueledger.domain.units import hours_of, hours_unit
+
+NOTHING = "\N{EN DASH}"
+
+
+def figure(text: str | int | Decimal | None) -> str:
+    """With every digit kept, and thousands set apart."""
+    return NOTHING if text is None else f"{Decimal(text):,f}"
+
+
+def hours(amounts: Mapping[str, str], resource: str) -> str:
+    return figure(hours_of(resource, amounts.get(resource, "0")))
+
+
+def amount(text: str | None) -> Fraction | None:
+    """A quantity or a decimal, in base units."""
+    try:
+        return None if text is None else Fraction(parse_quantity(text), NANO)
+    except InputError:  # Too large for any cluster, and so as good as no limit.
+        return None
+
+
+def quantity(text: str | None) -> str:
+    units = amount(text)
+    return text or NOTHING if units is None else quantity_text(int(units * NANO))
+
+
+def resource_name(resource: str) -> str:
+    return hours_unit(resource).removesuffix("-hours").removesuffix(" GiB")
+
+
+def by_interest(resources: Collection[str]) -> list[str]:
+    """GPUs first, then other devices, then the rest."""
+    return sorted(set(resources), key=lambda name: ("gpu" not in name, "/" not in name, name))
+
+
+def moment(text: str | None, zone: ZoneInfo, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return datetime.fromisoformat(text).astimezone(zone).strftime(pattern) if text else NOTHING
+
+
+def month_name(month: str) -> str:
+    return f"{datetime.fromisoformat(f'{month}-01'):%B %Y}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    minutes, whole = divmod(int(seconds), 60)
+    if minutes >= 24 * 60:
+        return f"{minutes // (24 * 60)}d {minutes // 60 % 24}h"
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60}m"
+    return f"{minutes}m {whole}s" if minutes else f"{whole}s"
+
+
+def meter(**values: Fraction | Decimal | str | int | None) -> dict[str, float | None]:
+    """Where to draw each value, in percent of a bar whose end is the largest."""
+    known = {name: Fraction(value) for name, value in values.items() if value is not None}
+    end = max(known.values(), default=0) or 1
+    places = {name: round(float(max(100 * value / end, 0)), 2) for name, value in known.items()}
+    return {name: places.get(name) for name in values}
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (
+        *(figure, hours, hours_of, hours_unit, amount, quantity, resource_name),
+        *(by_interest, moment, month_name, duration, zone_named),
+    )
+}

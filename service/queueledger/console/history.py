@@ -1,0 +1,60 @@
+"""The tree at any instant, and an object's changes."""
+
+from collections import defaultdict
+
+from fastapi import APIRouter, Response
+
+from queueledger.console.queues import QUEUE_ROWS, resource_choice
+from queueledger.console.visits import Document, WithVisit
+from queueledger.domain.instants import DAY, instant_text
+from queueledger.domain.periods import parse_instant
+
+router = APIRouter()
+
+_JOB_ROWS = 20
+_CHANGES = 200
+_SLIDER_SECONDS = 30 * DAY
+
+
+@router.get("/history")
+async def history(visit: WithVisit) -> Response:
+    visit.template = "history.html"
+    visit.offset(), visit.offset("jobs")
+    state = await visit.get("state", visit.chosen("at", "known-at", "namespace", "cluster"))
+    at, latest = (parse_instant(state[name], visit.zone) for name in ("at", "complete_through"))
+    return await visit.show(
+        state=state,
+        queues=_depth_first(state["queues"]),
+        at=at,
+        earliest=min(latest - _SLIDER_SECONDS, at),
+        latest=latest,
+        instant_text=instant_text,
+        size=QUEUE_ROWS,
+        job_size=_JOB_ROWS,
+        **resource_choice(state["queues"], visit["resource"]),
+    )
+
+
+@router.get("/changes")
+async def changes(visit: WithVisit) -> Response:
+    visit.template = "changes.html"
+    question = visit.chosen("object", "cluster")
+    found = await visit.get("history", question, limit=_CHANGES) if visit["object"] else None
+    return await visit.show(history=found)
+
+
+def _depth_first(queues: list[Document]) -> list[Document]:
+    """Each with its depth. One whose parent is not shown, or lies below it, is at the top."""
+    left = {(queue["cluster"], queue["name"]): queue for queue in queues}
+    children = defaultdict(list)
+    for key, queue in left.items():
+        children[queue["cluster"], queue["parent"]].append(key)
+    tops = [key for parent, keys in children.items() if parent not in left for key in keys]
+    stack = [(key, 0) for key in reversed([*sorted(tops), *left])]
+    rows = []
+    while stack:
+        key, depth = stack.pop()
+        if key in left:
+            rows.append({**left.pop(key), "depth": depth})
+            stack += [(child, depth + 1) for child in reversed(children[key])]
+    return rows

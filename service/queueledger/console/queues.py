@@ -1,0 +1,49 @@
+"""The queue tree, the waiting line, and why a job waits."""
+
+import asyncio
+from collections.abc import Iterable
+
+from fastapi import APIRouter, Response
+
+from queueledger.console.formats import by_interest
+from queueledger.console.visits import Document, WithVisit
+
+router = APIRouter()
+
+QUEUE_ROWS = 40
+_WAITING_ROWS = 20
+_LIMITS = ("guarantee", "deserved", "capability")
+
+
+@router.get("/queues")
+async def queues(visit: WithVisit) -> Response:
+    visit.template = "queues.html"
+    part, offset, line = visit.chosen("queue", "namespace"), visit.offset(), visit.offset("line")
+    tree, waiting = await asyncio.gather(
+        visit.get("queues", part, offset=offset, limit=QUEUE_ROWS),
+        visit.get("pending", part, offset=line, limit=_WAITING_ROWS),
+    )
+    return await visit.show(
+        tree=tree,
+        waiting=waiting,
+        size=QUEUE_ROWS,
+        line_size=_WAITING_ROWS,
+        **resource_choice(tree["rows"], visit["resource"]),
+    )
+
+
+@router.get("/why")
+async def why(visit: WithVisit) -> Response:
+    visit.template = "why.html"
+    return await visit.show(report=await visit.get("why", visit.chosen("podgroup", "namespace")))
+
+
+def resource_choice(rows: Iterable[Document], wanted: str) -> Document:
+    """The resources that a tree can show, and the one that it does: by default, a limited one."""
+    limited: set[str] = set()
+    held: set[str] = set()
+    for row in rows:
+        limited.update(name for limit in _LIMITS for name in row[limit] or ())
+        held.update(row["allocated"])
+    resource = wanted or by_interest(limited or held or ["cpu"])[0]
+    return {"resources": by_interest({*limited, *held, resource}), "resource": resource}

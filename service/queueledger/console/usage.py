@@ -1,0 +1,129 @@
+"""Usage for any window, grouping and basis, from tenants down to pods."""
+
+import asyncio
+import csv
+import io
+import time
+from functools import cache
+from zoneinfo import available_timezones
+
+from fastapi import APIRouter, Response
+
+from queueledger.api.backend import WithBackend
+from queueledger.api.questions import DIMENSIONS, MAX_PAGE
+from queueledger.console.charts import COST, Chart, measured, step_for
+from queueledger.console.formats import by_interest
+from queueledger.console.visits import Document, Visit, WithVisit, download
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import zone_named
+from queueledger.domain.periods import window
+from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.units import hours_of, hours_unit
+from queueledger.ledger.usage import LABEL_PREFIX
+
+router = APIRouter()
+
+_ROWS = 50
+_GROUPINGS = [name.replace("_", "-") for name in DIMENSIONS]
+_BELOW = {
+    "cluster": "tenant",
+    "tenant": "queue",
+    "namespace": "queue",
+    "queue": "job",
+    "job": "pod",
+}
+_OF_THE_PAGE = ("offset", "show")
+"""Every other parameter is the API's, which refuses those that it does not know."""
+
+
+@router.get("/usage")
+async def usage(visit: WithVisit, backend: WithBackend) -> Response:
+    visit.template = "usage.html"
+    visit.choices = {
+        "groupings": [*_GROUPINGS, *(LABEL_PREFIX + key for key in backend.settings.labels)],
+        "filters": [*_GROUPINGS, "label"],
+        "zones": await asyncio.to_thread(_zones),
+    }
+    question, offset = _question(visit), visit.offset()
+    if visit["tz"]:
+        visit.zone = zone_named(visit["tz"])
+    edges = (visit[name] or None for name in ("from", "to", "month"))
+    step = step_for(*window(*edges, visit.zone, int(time.time())))
+    # Jobs and pods are too many to colour.
+    stack = "node-class" if question["by"] in ("job", "pod") else question["by"]
+    found, steps = await asyncio.gather(
+        visit.get("usage", question, limit=MAX_PAGE),
+        visit.get("usage", question, by=stack, step=step, limit=MAX_PAGE),
+    )
+    (dimension,), measure = found["by"], lead_measure(found, visit["show"])
+    rows = await asyncio.to_thread(ranked, found["rows"], measure)
+    leaders = [row[dimension] for row in rows] if steps["by"] == found["by"] else []
+    return await visit.show(
+        usage=found,
+        steps=steps,
+        dimension=dimension,
+        largest=rows[0] if rows else None,
+        rows=[
+            (row, _closer(visit, question["by"], row[dimension])) for row in rows[offset:][:_ROWS]
+        ],
+        size=_ROWS,
+        chart=await asyncio.to_thread(Chart, steps, steps["by"][0], step, measure, leaders),
+    )
+
+
+@router.get("/usage.csv")
+async def usage_csv(visit: WithVisit) -> Response:
+    found = await visit.get("usage", _question(visit), limit=MAX_PAGE)
+    if found["next_page"]:
+        raise InputError(f"that is over {MAX_PAGE:,} rows; use `queueledger usage -o csv`")
+    return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
+
+
+def lead_measure(usage: Document, wanted: str) -> str:
+    """What ranks the rows and is charted: the choice, or cost, or else the foremost resource."""
+    total = usage["total"]
+    offered = [*([COST] if total["cost"] else []), *by_interest(total["usage"])]
+    return wanted if wanted in offered else next(iter(offered), COST)
+
+
+def ranked(rows: list[Document], measure: str) -> list[Document]:
+    return sorted(rows, key=lambda row: -measured(row, measure))
+
+
+def _question(visit: Visit) -> Document:
+    by = visit["by"] or "tenant"
+    if "," in by:
+        raise InputError("by: the console groups by one thing at a time")
+    given = {name: values for name, values in visit.chosen().items() if name not in _OF_THE_PAGE}
+    return {**given, "by": by}
+
+
+def _closer(visit: Visit, by: str, value: str) -> str | None:
+    """The view of one row's parts."""
+    if by == "pod" or not value:
+        return None
+    below = _BELOW.get(by, "queue" if visit["tenant"] else "tenant")
+    if by.startswith(LABEL_PREFIX):
+        key = by.removeprefix(LABEL_PREFIX)
+        others = [each for each in visit.params.getlist("label") if not each.startswith(f"{key}=")]
+        return visit.here(by=below, label=[*others, f"{key}={value}"])
+    return visit.here({by.replace("_", "-"): value}, by=below)
+
+
+def _sheet(usage: Document) -> str:
+    """The columns of `queueledger usage -o csv`."""
+    parts = ("usage", "unpriced", "estimated", "imported")
+    columns = [(part, resource) for part in parts for resource in usage["total"][part]]
+    titles = [f"{part} {hours_unit(name)}".removeprefix("usage ") for part, name in columns]
+    table = [[*usage["by"], *titles, "cost", "currency"]]
+    for row in usage["rows"]:
+        hours = (hours_of(name, row[part].get(name, "0"), 6) for part, name in columns)
+        table.append([*map(row.get, usage["by"]), *hours, row["cost"], usage["currency"]])
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_text, row) for row in table)
+    return text.getvalue()
+
+
+@cache
+def _zones() -> list[str]:
+    return sorted(available_timezones())
