@@ -38,7 +38,9 @@ class Refresher:
         if time.monotonic() - self._loaded_at > older_than:
             self._loaded_at = time.monotonic()
             try:
-                await asyncio.wait_for(self._reload(refused), _PLUGIN_SECONDS)
+                # Before Python 3.12, `wait_for` can swallow the cancellation that stops a leader.
+                async with asyncio.timeout(_PLUGIN_SECONDS):
+                    await self._reload(refused)
             except _ERRORS as error:
                 # The token that we have may be good for a while yet.
                 logger.warning("cannot refresh the Kubernetes credentials: %r", error)
