@@ -12,7 +12,8 @@ from tests.support.queues import gpus, random_limits, refusal
 from tests.support.waiting import eventually
 
 SEED = int(os.environ.get("RACE_SEED", "1"))
-STEPS = int(os.environ.get("RACE_STEPS", "200"))
+CHANGES = int(os.environ.get("RACE_CHANGES", "150"))
+"""The race lasts until mirrors have changed this often, however slow the machine."""
 NAMES = ["a", "b", "c", "d"]
 
 
@@ -48,29 +49,29 @@ async def act(rng, team, parents):
 async def test_no_race_or_crash_ever_makes_an_invalid_tree(site):
     parents = [await site.parent(**gpus(12, 8, 4)) for _ in range(2)]
     teams = [await site.tenant() for _ in range(4)]
-    rival, finished = site.new_reconciler(), asyncio.Event()
+    rival = site.new_reconciler()
 
     async def tenant(number, team):
         rng = random.Random(f"{SEED}/{number}")
-        for _ in range(STEPS):
+        while checker.mirror_writes < CHANGES:
             await refusal(act(rng, team, parents))
             await asyncio.sleep(rng.random() * 0.04)
 
-    async def kill(number, reconciler):
-        rng, kills = random.Random(f"{SEED}/kill/{number}"), 0
-        while not finished.is_set():
-            await asyncio.sleep(rng.random() * 0.8)
-            async with reconciler.stopped():
+    async def kill():
+        """Each kill follows a change to a mirror, which is when a pass is under way."""
+        rng, kills = random.Random(f"{SEED}/kills"), 0
+        while (seen := checker.mirror_writes) < CHANGES:
+            due = min(seen + rng.randint(1, 12), CHANGES)
+            while checker.mirror_writes < due:
+                await asyncio.sleep(0.005)
+            async with rng.choice([site.reconciler, rival]).stopped():
                 kills += 1
         return kills
 
     await rival.start()
     async with Checker(site.admin) as checker:
         async with site.admission.stopped():
-            killing = asyncio.gather(kill(0, site.reconciler), kill(1, rival))
-            await asyncio.gather(*(tenant(*each) for each in enumerate(teams)))
-            finished.set()
-            kills = sum(await killing)
+            kills, *_ = await asyncio.gather(kill(), *(tenant(*each) for each in enumerate(teams)))
             await rival.stop()
             for team in teams:
                 await eventually(lambda team=team: status_matches_mirrors(site, team))
@@ -78,8 +79,7 @@ async def test_no_race_or_crash_ever_makes_an_invalid_tree(site):
                     await site.admin.request("DELETE", kind.path(team.name))
         await eventually(lambda: leftovers(site, teams), [])
     print(f"seed {SEED}: {kills} kills, {checker.mirror_writes} mirror changes")
-    assert kills >= 4
-    assert checker.mirror_writes > 50
+    assert kills >= 2
 
 
 async def status_matches_mirrors(site, team):

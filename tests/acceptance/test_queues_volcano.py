@@ -95,9 +95,9 @@ async def build(site, team, parents, kind):
     await limit({})
 
 
-async def submit(team, queues, name, pods, each):
+async def submit(team, queues, name, pods, each, gang=1):
     """An elastic Job, so that the scheduler binds as many pods as the queue may have."""
-    body = job(team.name, name, queues[name], pods, each=each, minAvailable=1)
+    body = job(team.name, name, queues[name], pods, each=each, minAvailable=gang)
     await team.client.create(JOBS, body)
 
 
@@ -124,9 +124,11 @@ async def test_a_tenant_makes_a_tree_and_a_job_and_our_numbers_are_the_scheduler
     body = job(team.name, "train", "namespace/leaf", 5, minAvailable=2)
     container = body["spec"]["tasks"][0]["template"]["spec"]["containers"][0]
     container["resources"]["requests"] = {"cpu": "1500m", "memory": "3Gi"}
-    await team.client.apply(JOBS, body, manager="gitops")
+    await team.client.create(JOBS, body)
     await eventually(lambda: held(team), {"train": 5})
-    await team.client.apply(JOBS, body, manager="gitops")
+    # What `kubectl apply` sends the second time, to a field that Volcano holds immutable.
+    again = {"spec": {"queue": "namespace/leaf"}}
+    await team.client.patch(JOBS, "train", again, namespace=team.name)
 
     async def allocations(name):
         status = (await team.get(name))["status"]
@@ -197,5 +199,6 @@ async def test_reclaim(team, build):
     queues = await build(gpus(64, 64), a=gpus(deserved=48), b=gpus(deserved=16))
     await submit(team, queues, "a", 8, 8)
     await eventually(lambda: held(team), {"a": 64})
-    await submit(team, queues, "b", 2, 8)
+    # Volcano reclaims only for a Job that is short of its gang.
+    await submit(team, queues, "b", 2, 8, gang=2)
     await settles_at(team, a=48, b=16)

@@ -51,6 +51,7 @@ class Checker:
         self._cluster = cluster
         self._history = []
         self._listed = 0
+        self.mirror_writes = 0
 
     async def __aenter__(self):
         self._tasks = [asyncio.create_task(self._follow(kind)) for kind in (QUEUES, POD_GROUPS)]
@@ -75,6 +76,9 @@ class Checker:
                 case ListEnded():
                     self._listed += 1
                 case Changes(items):
+                    self.mirror_writes += sum(
+                        o["metadata"]["name"].startswith("nq") for o, _ in items
+                    )
                     self._history += [
                         (int(item["metadata"]["resourceVersion"]), kind, item, deleted)
                         for item, deleted in items
@@ -88,10 +92,6 @@ class Checker:
         await eventually(
             lambda: len({k for _, k, o, _ in self._history if o["metadata"]["name"] == name}) == 2
         )
-
-    @property
-    def mirror_writes(self):
-        return sum(o["metadata"]["name"].startswith("nq") for v, _, o, _ in self._history if v)
 
     def faults(self):
         specs, groups, found = {}, {}, {}
