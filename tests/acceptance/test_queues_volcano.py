@@ -133,9 +133,10 @@ async def test_a_tenant_makes_a_tree_and_a_job_and_our_numbers_are_the_scheduler
     async def allocations(name):
         status = (await team.get(name))["status"]
         theirs = (await site.admin.get(QUEUES, status["mirror"]))["status"].get("allocated", {})
+        theirs.pop("pods", None)  # The scheduler's count of pods, which no pod requests.
         return [parse_resources(each, "") for each in (status.get("allocated"), theirs)]
 
-    expected = parse_resources({GPU: 5, "cpu": "7500m", "memory": "15Gi", "pods": 5}, "")
+    expected = parse_resources({GPU: 5, "cpu": "7500m", "memory": "15Gi"}, "")
     for name in ("leaf", "top"):
         await eventually(lambda name=name: allocations(name), [expected, expected], seconds=30)
 
