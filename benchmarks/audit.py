@@ -58,13 +58,13 @@ async def command(service, *arguments):
     """Seconds, and the peak memory of the command's own process in megabytes."""
     started = time.perf_counter()
     child = await asyncio.create_subprocess_exec(
-        PROGRAM, *arguments, env=service.env, stdout=subprocess.DEVNULL
+        PROGRAM, *arguments, env=service.env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
     )
-    ended, peak = asyncio.ensure_future(child.wait()), 0
+    ended, peak = asyncio.ensure_future(child.communicate()), 0
     while not (await asyncio.wait([ended], timeout=0.1))[0]:
         with suppress(OSError, StopIteration):
             peak = peak_megabytes(child.pid)
-    assert child.returncode == 0, arguments
+    assert child.returncode == 0, ended.result()[1].decode()
     return time.perf_counter() - started, peak
 
 

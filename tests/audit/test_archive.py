@@ -126,7 +126,7 @@ def test_other_files_are_named_for_what_they_are(tmp_path, content, cause):
 
 def test_an_unpacked_and_resaved_archive_is_the_same_but_a_longer_one_is_not(march, tmp_path):
     text = gzip.decompress(march[0].read_bytes())
-    (tmp_path / "a").write_bytes(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n"))
+    (tmp_path / "a").write_bytes(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n \r\n"))
     assert verify_archive(tmp_path / "a") == verify_archive(march[0])
     (tmp_path / "a").write_bytes(text + text.splitlines()[-1])
     with pytest.raises(FlawError, match="goes on beyond the end"):

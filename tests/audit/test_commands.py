@@ -104,7 +104,7 @@ async def test_export_replay_rebuild_and_move(api_server, cluster, kafka, topic,
     await service.cli("audit", "export", tmp_path / "last.gz")
 
     log = Topic(kafka.bootstrap, topic, PARTITIONS)
-    entries = [entry async for n in range(PARTITIONS) async for entry in topic_entries(log, n)]
+    entries = [entry for n in range(PARTITIONS) async for entry in topic_entries(log, n)]
     files = (tmp_path / "data" / "postgres" / "data" / "base").rglob("*")
     for place in (
         b"".join(entry.payload for entry in entries),

@@ -11,6 +11,7 @@ from queueledger.audit.chains import FlawError
 from queueledger.audit.rebuilding import DifferentLogError, rebuild
 from queueledger.audit.replaying import replay
 from queueledger.audit.restoring import restore_topic
+from queueledger.audit.summaries import quarantine_document
 from queueledger.audit.verifying import topic_entries, verify_live
 from queueledger.domain.chain import GENESIS, link
 from queueledger.domain.errors import FatalError, InputError, QueueledgerError
@@ -21,9 +22,10 @@ from queueledger.log import replacing
 from queueledger.log.contract import LogError
 from queueledger.log.kafka import KafkaLog
 from queueledger.log.topic import Topic
+from queueledger.projector import batches
 from queueledger.projector.consuming import run_projector
 from tests.audit.support import billed_march, digest_of, execute, export, new_database, unruly
-from tests.support.story import PARTITIONS, Ledger, at
+from tests.support.story import PARTITIONS, Ledger, Story, at
 from tests.support.waiting import eventually
 
 HOME = route("test", "ns", PARTITIONS)[0]
@@ -192,6 +194,27 @@ async def test_a_log_begun_after_a_loss_follows_the_archive(postgres, ledger, lo
         assert await digest_of(new.database) == await digest_of(ledger.database)
         assert await flaws(new, log.topic if feed is Feed.KAFKA else None) == []
         verify_archive(await export(new.database, tmp_path / "b"))
+
+
+async def test_a_rebuild_retries_what_an_earlier_version_could_not_read(ledger, monkeypatch):
+    def cannot_read(payload):
+        raise InputError("a later version's event")
+
+    async def quarantined():
+        async with ledger.database.snapshot() as connection:
+            return await quarantine_document(connection, 1)
+
+    story = Story()
+    story.ran(at(0), at(1), "ns", "worker")
+    with monkeypatch.context() as earlier:
+        earlier.setattr(batches, "read_event", cannot_read)
+        await ledger.tell(story)
+    found = await quarantined()
+    assert (found["count"], [event["offset"] for event in found["events"]]) == (2, [1])
+    await rebuild(ledger.database)
+    assert await quarantined() == {"count": 0, "events": []}
+    assert await ledger.gpu_hours() == {"ns": 1}
+    assert await ledger.query("SELECT DISTINCT subject FROM events") == [("Pod/ns/worker",)]
 
 
 async def forge(ledger):

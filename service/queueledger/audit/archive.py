@@ -233,6 +233,8 @@ class Archive:
     def _read_line(self, chain: Chain) -> bytes:
         try:
             text = self._stream.readline(MAX_LINE_BYTES)
+            while text.isspace() and text.endswith(b"\n"):
+                text = self._stream.readline(MAX_LINE_BYTES)
         except EOFError:
             raise chain.flaw("the archive is cut short") from None
         except (OSError, zlib.error) as error:

@@ -13,8 +13,8 @@ from queueledger.projector.batches import fold_batch, read_all, subjects_of
 from queueledger.supervision import together
 
 # Larger than the projector's: a pod that starts and ends within one batch is written once.
-_BATCH_EVENTS = 10_000
-_PARTITIONS_AT_ONCE = 4
+_BATCH_EVENTS = 20_000
+_PARTITIONS_AT_ONCE = 3
 # Nothing rests on these commits until a later one, which flushes them too.
 _HURRY = "SET LOCAL synchronous_commit = off"
 
@@ -30,8 +30,16 @@ async def store(database: Database, partition: int, entries: Sequence[Entry]) ->
 async def store_archive(
     database: Database, archive: Archive, anchors: Sequence[Anchor], progress: Progress
 ) -> None:
-    for page in archive.pages(anchors, progress):
-        await store(database, page[0].partition, [row.entry for row in page])
+    """Into an empty event table. Each page is written while the next is being read."""
+    pages = archive.pages(anchors, progress)
+    page = next(pages, None)
+    while page:
+        following = asyncio.ensure_future(asyncio.to_thread(next, pages, None))
+        try:
+            await store(database, page[0].partition, [row.entry for row in page])
+        finally:
+            await asyncio.wait([following])
+        page = following.result()
 
 
 class Folder:
