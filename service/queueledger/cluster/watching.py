@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 MAX_LINE_BYTES = 16 * 2**20
 _MAX_BACKOFF_SECONDS = 5
+# A reader that is further behind than this asks the server how far it has to go.
+_LEVEL_SECONDS = 2
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
@@ -84,6 +86,7 @@ class Resumed:
     """Contact is back. Changes up to this version happened while we were away."""
 
     version: str
+    asked_at: float
 
 
 News = ListBegan | Page[T] | ListEnded | Changes[T] | CaughtUp | Resumed
@@ -117,7 +120,7 @@ async def follow(
 ) -> AsyncGenerator[News[T], None]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
-    absent = in_contact = False
+    absent = in_contact = level = False
     while True:
         started = time.time()
         try:
@@ -130,17 +133,25 @@ async def follow(
                 await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
                 continue
             absent = False
-            if version and not in_contact:
-                yield Resumed(await _newest_version(cluster, source, version))
-            in_contact = True
+            goal = "0"
+            if version and not (in_contact and level):
+                goal = await _newest_version(cluster, source, version)
+                if not in_contact:
+                    yield Resumed(goal, started)
+            in_contact, level = True, False
             step = (
-                _watch(cluster, source, version, seconds) if version else _listing(cluster, source)
+                _watch(cluster, source, version, seconds, goal)
+                if version
+                else _listing(cluster, source)
             )
             async with aclosing(step):
                 async for news in step:
                     if isinstance(news, ListEnded | Changes):
                         version = news.version
                     yield news
+                    if isinstance(news, CaughtUp | ListEnded):
+                        at = news.at if isinstance(news, CaughtUp) else news.began_at
+                        level = time.time() - at < _LEVEL_SECONDS
             failures = 0
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
             in_contact = False
@@ -214,8 +225,13 @@ async def _listing(cluster: Cluster, source: Source[T]) -> AsyncGenerator[News[T
 
 
 async def _watch(
-    cluster: Cluster, source: Source[T], version: str, seconds: int
+    cluster: Cluster, source: Source[T], version: str, seconds: int, goal: str
 ) -> AsyncGenerator[News[T], None]:
+    """The server ends a watch on time even in the middle of a backlog, which `goal` is the end of.
+
+    A kind's own versions may never reach it, but then a watch that brings nothing shows as much.
+    """
+    short_of_goal = False
     due_at = time.time() + seconds
     params = source.params(
         watch="true",
@@ -242,10 +258,11 @@ async def _watch(
             for news in read_lines(source, whole):
                 if isinstance(news, ApiError):
                     raise news
+                short_of_goal = int(news.version) < int(goal) and bool(news.items or short_of_goal)
                 yield news
             await asyncio.sleep(0)
     # A server that shuts down or drops a slow reader also ends the stream cleanly, but early.
-    if not tail and drained_at is not None and time.time() >= due_at:
+    if not (tail or short_of_goal) and drained_at is not None and time.time() >= due_at:
         yield CaughtUp(min(drained_at, due_at))
     else:
         await asyncio.sleep(0.05)

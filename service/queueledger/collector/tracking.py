@@ -68,8 +68,8 @@ class Tracker:
                 progress.version = version
             case CaughtUp(at):
                 self._caught_up(at)
-            case Resumed(version):
-                self._missed_through, self._current_at = int(version), now
+            case Resumed(version, asked_at):
+                self._missed_through, self._current_at = int(version), asked_at
             case ListBegan():
                 # Saved at once: resuming the old watch after part of a list would lose changes.
                 progress.version = None
@@ -82,7 +82,7 @@ class Tracker:
                     self._listed[partition].append(item.metadata.uid)
                     self._observe(item, False, time, progress.through)
             case ListEnded(version, began_at):
-                self._end_listing(time)
+                self._end_listing(now, time, served=version is not None)
                 progress.version, self._missed_through = version, 0
                 progress.absent = version is None
                 self._caught_up(began_at)
@@ -152,9 +152,11 @@ class Tracker:
         title = f"{self.kind.name} {item.metadata.namespace}/{item.metadata.name}"
         return Unreadable(clean(f"{title}: {cause}", 2000))
 
-    def _end_listing(self, time: datetime) -> None:
+    def _end_listing(self, now: float, time: datetime, *, served: bool) -> None:
         progress = self.progress
-        since = None if progress.absent else progress.through
+        # A CRD that appeared while we were away may have had objects ever since.
+        is_prompt = now - progress.through <= self._patience + self._margin
+        since = None if progress.absent and (is_prompt or not served) else progress.through
         for partition in range(self._outbox.partitions):
             for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):
                 listing = Listing(self.kind.name, progress.listing, alive, since, after, through)

@@ -34,6 +34,8 @@ from queueledger.domain.references import NO_QUEUE
 
 HOLDER_KINDS = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, ImportFact.kind, ARCHIVE)
 
+Stretch = tuple[Instant, Instant, Level, Origin]
+
 _NO_QUEUES: Timeline[str] = [(0, NO_QUEUE)]
 
 
@@ -83,9 +85,10 @@ class Attribution:
                 levels, basis, job = holder.levels, Basis.RESERVED, holder.job
             case _:
                 levels, basis, job = self._own_guarantee(holder), Basis.GUARANTEED, NO_JOB
+        stretches = _less(_stretches(levels, 0, FOREVER, False), self._home_of(holder))
         return [
             holding
-            for start, end, level, origin in _stretches(levels, 0, FOREVER, False)
+            for start, end, level, origin in stretches
             for holding in self._split(
                 holder, start, end, level, [(0, level.queue)], basis, origin, job, holder.labels
             )
@@ -101,7 +104,8 @@ class Attribution:
         else:
             queues, job, labels = _NO_QUEUES, NO_JOB, pod.labels
         holdings = []
-        for start, end, level, origin in _stretches(pod.levels, *pod_interval(pod)):
+        stretches = _less(_stretches(pod.levels, *pod_interval(pod)), self._home_of(pod))
+        for start, end, level, origin in _less(stretches, group):
             holdings += self._split(
                 pod, start, end, level, queues, Basis.ALLOCATED, origin, job, labels
             )
@@ -156,14 +160,19 @@ class Attribution:
         return holdings
 
     def _namespace_of(self, holder: Record) -> tuple[str, Timeline[Tenancy]]:
+        if home := self._home_of(holder):
+            return home.uid, home.tenancies
+        return "", [(0, Tenancy(holder.namespace, {}))]
+
+    def _home_of(self, holder: Record) -> Record | None:
         """The Namespace of that name which the holder was created in."""
         namesakes = self._namespaces[holder.cluster, holder.namespace]
         for namespace in reversed(namesakes):
             if namespace.created <= holder.created:
-                return namespace.uid, namespace.tenancies
+                return namespace
         if namesakes and namesakes[0].created <= holder.created + CLOCK_SKEW_SECONDS:
-            return namesakes[0].uid, namesakes[0].tenancies
-        return "", [(0, Tenancy(holder.namespace, {}))]
+            return namesakes[0]
+        return None
 
     def _group_of(self, pod: Record) -> Record | None:
         """The PodGroup of that name alive when the pod was created, else the first after it."""
@@ -197,7 +206,7 @@ class Attribution:
 
 def _stretches(
     levels: Timeline[Level], start: Instant, end: Instant, end_is_estimated: bool
-) -> Iterator[tuple[Instant, Instant, Level, Origin]]:
+) -> Iterator[Stretch]:
     """The parts of [start, end) in which something was held."""
     for index, (at, level) in enumerate(levels, 1):
         until, estimated = end, end_is_estimated
@@ -205,3 +214,17 @@ def _stretches(
             until, estimated = levels[index][0], levels[index][1].estimated
         if level.resources and max(at, start) < until:
             yield max(at, start), until, level, Origin.ESTIMATED if estimated else Origin.OBSERVED
+
+
+def _less(stretches: Iterable[Stretch], payer: Record | None) -> Iterable[Stretch]:
+    """Nobody is charged while it is unknown which of two tenants or queues was in force."""
+    if payer is None or not payer.unsure:
+        return stretches
+    sure = []
+    for start, end, level, origin in stretches:
+        for first, last in payer.unsure:
+            if first < end and start < last:
+                sure.append((start, first, level, Origin.ESTIMATED))
+                start = last
+        sure.append((start, end, level, origin))
+    return [stretch for stretch in sure if stretch[0] < stretch[1]]

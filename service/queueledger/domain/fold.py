@@ -94,8 +94,12 @@ class Fold:
             return None
         elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
             raise InputError(f"the UID {seen.uid} belongs to another object")
+        since = seen.since
+        if since == 0:
+            # A collector that has lost its checkpoint does not know how far the log had come.
+            since = self.marks.get(cluster, Mark()).through or 0
         try:
-            self._change(record, Sighting(seen.fact, seen.removed, at, seen.since))
+            self._change(record, Sighting(seen.fact, seen.removed, at, since))
         except InputError as error:
             raise InputError(f"{_title(record)}: {error}") from None
         record.listing, record.version = seen.listing, version
@@ -158,6 +162,8 @@ class Fold:
             since = min(until, record.until)
         elif (queues, tenancies) != (record.queues[-1:], record.tenancies[-1:]):
             since = record.seen
+        if since is not None and record.unsure and record.unsure[-1][1] == record.seen:
+            since = min(since, record.unsure[-1][0])
 
         if record.kind == NamespaceQueueFact.kind:
             for parent in {*parents, *(level.queue for _, level in record.levels[-1:])}:

@@ -4,6 +4,8 @@ When a change is seen late, whatever it ends is ended as early as it can have, a
 begins is begun when it was seen. So a gap can undercharge but never overcharge.
 """
 
+from bisect import bisect_right
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -18,7 +20,7 @@ from queueledger.domain.facts import (
 )
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources, common, parse_resources
-from queueledger.domain.records import ARCHIVE, Level, Record, Tenancy, put
+from queueledger.domain.records import ARCHIVE, Level, Record, Tenancy, Timeline, put
 
 CLOCK_SKEW_SECONDS = 60
 MAX_LEVELS = 128
@@ -62,13 +64,19 @@ def observe(record: Record, sighting: Sighting) -> None:
     late = since is not None
     if not late:
         record.confirmed = at
+    is_back = record.removed is not None and not removed
     if not removed:
         record.until, record.removed = FOREVER, None
     elif record.removed is None:
         record.until, record.removed = at, earliest
 
+    if earliest < at and _payer_of(fact) != _payer_of(record.fact):
+        _note_unsure(record, earliest, at)
+
     match fact:
         case PodFact():
+            if late and (is_back or _is_rewound(record.fact, fact)):
+                _revive(record, at)
             _observe_pod(record, fact, level, at, earliest, late)
         case PodGroupFact():
             if is_new:
@@ -84,16 +92,65 @@ def observe(record: Record, sighting: Sighting) -> None:
     record.fact = fact
 
 
+def _payer_of(fact: Fact) -> str:
+    """What it says of who pays for its dependants, or at which rate."""
+    if isinstance(fact, NamespaceFact):
+        return fact.tenant
+    return fact.queue if isinstance(fact, PodGroupFact) else ""
+
+
+def _note_unsure(record: Record, start: Instant, end: Instant) -> None:
+    while record.unsure and record.unsure[-1][1] >= start:
+        start = min(start, record.unsure.pop()[0])
+    record.unsure.append((start, end))
+
+
 def _change_level(record: Record, level: Level, at: Instant, earliest: Instant, late: bool) -> None:
     before = record.levels[-1][1] if record.levels else Level({})
     if before.resources == level.resources and (before.queue == level.queue or not level.resources):
         return
-    if late and (kept := common(before.resources, level.resources)) != before.resources:
-        put(record.levels, earliest, Level(kept, before.queue, estimated=True))
-        if not level.resources:
+    if late and _lower(record.levels, earliest, level):
+        if record.levels[-1][1].resources == level.resources:
             return
         level.estimated = earliest >= at
     put(record.levels, at, level)
+
+
+def _lower(levels: Timeline[Level], earliest: Instant, level: Level) -> bool:
+    """Keep nothing from `earliest` on that `level` lacks, and say whether that took anything.
+
+    Earlier changes that were seen in the same gap may all have been over by then.
+    """
+    index = bisect_right(levels, earliest, key=itemgetter(0))
+    since = [(max(at, earliest), held) for at, held in levels[max(index - 1, 0) :]]
+    lowered = []
+    for at, held in since:
+        kept = common(held.resources, level.resources) if held.queue == level.queue else {}
+        lowered.append((at, held if kept == held.resources else Level(kept, held.queue, True)))
+    if lowered == since:
+        return False
+    del levels[index:]
+    for at, held in lowered:
+        put(levels, at, held)
+    return True
+
+
+def _is_rewound(before: Fact, fact: PodFact) -> bool:
+    """Only a restore of etcd takes back a pod's end or its deletion."""
+    return isinstance(before, PodFact) and (
+        (before.phase in _POD_OVER and fact.phase != before.phase)
+        or (before.deletion_at is not None and fact.deletion_at is None)
+    )
+
+
+def _revive(record: Record, at: Instant) -> None:
+    """Let a pod that had ended hold resources again, but not for the time between."""
+    _, end, estimated = pod_interval(record)
+    if record.levels and end < at:
+        record.levels = [each for each in record.levels if each[0] < end]
+        put(record.levels, end, Level({}, estimated=estimated))
+    record.deadline = record.finished = record.over = None
+    record.over_is_estimated = False
 
 
 def _observe_pod(
@@ -101,29 +158,33 @@ def _observe_pod(
 ) -> None:
     was_bound = bool(record.levels)
     record.group = record.group or fact.group
+    if was_bound and record.over is None:
+        _change_level(record, level if fact.node else Level({}), at, earliest, late)
     if fact.node:
         record.node_class = record.node_class or fact.node_class
         if not was_bound:
-            record.levels, record.labels = [(0, level)], fact.labels
-        elif record.over is None:
-            _change_level(record, level, at, earliest, late)
+            # One that was resized since we last saw it may have been bound at either size.
+            first = level_of(record.fact) if late else level
+            record.levels = [(0, Level(common(first.resources, level.resources)))]
+            record.labels = fact.labels
+            put(record.levels, at, level)
         if fact.scheduled_at is not None:
-            # A kubelet that restarts may stamp the condition again.
-            record.scheduled = min(fact.scheduled_at, at, record.scheduled or FOREVER)
+            # A kubelet stamps the condition on a pod that lacks it, and again when it restarts.
+            start = pod_interval(record)[0] if was_bound else FOREVER
+            record.scheduled = min(fact.scheduled_at, at, start)
 
-    if (requested := _deletion_requested(record, fact, at)) is not None:
+    requested = _deletion_requested(record, fact, at)
+    if record.deadline is None and fact.deletion_at is not None:
+        # Shortening a huge grace period gives an honest-looking deadline that is long past.
+        record.deadline = FOREVER if requested is None else fact.deletion_at
+    if requested is not None and fact.phase not in _POD_OVER:
         earliest = min(max(earliest, requested), at)
-        if record.deadline is None:
-            record.deadline = fact.deletion_at
 
     if fact.phase in _POD_OVER or record.removed is not None:
         if record.over is None:
             record.over, record.over_is_estimated = earliest, late
         if record.finished is None and fact.finished_at is not None:
             record.finished = min(fact.finished_at, at)
-    elif record.over_is_estimated:
-        # It was missing from a list, yet here it is again.
-        record.over, record.over_is_estimated = None, False
 
 
 def _deletion_requested(record: Record, fact: PodFact, at: Instant) -> Instant | None:
@@ -166,5 +227,6 @@ def archive(record: Record) -> Record | None:
         levels=[*past, (cut, Level({}, estimated=first.estimated))],
         until=record.seen,
         queues=[],
+        unsure=[],
         holdings=[],
     )

@@ -61,6 +61,8 @@ class Record(Data):
     levels: Timeline[Level] = []
     queues: Timeline[str] = []
     tenancies: Timeline[Tenancy] = []
+    unsure: list[tuple[Instant, Instant]] = []
+    """Stretches of a gap in which its tenant or queue changed, at a time that is not known."""
 
     # The first values seen, since a tenant can edit these.
     group: str = ""
@@ -68,6 +70,7 @@ class Record(Data):
     node_class: str = ""
     labels: dict[str, str] = {}
     deadline: Instant | None = None
+    """`FOREVER` if it was not to be believed."""
 
     # A pod's own times, and the fallback for its end.
     scheduled: Instant | None = None

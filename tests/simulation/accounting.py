@@ -1,0 +1,261 @@
+"""One seed of the ledger: collectors and projectors under faults, then the checker."""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from unittest.mock import patch
+
+import msgspec
+
+from queueledger.cluster import watching
+from queueledger.cluster.client import CLUSTER_ERRORS
+from queueledger.collector import collecting, outbox, tracking
+from queueledger.collector.kinds import Catalogue
+from queueledger.log.contract import LogError
+from queueledger.settings import Settings
+from tests.simulation.api import Api, Client
+from tests.simulation.checker import WATCH_SECONDS, Checker, require
+from tests.simulation.loop import START, Clock, Loop, Process
+from tests.simulation.stores import Books, Log, Partition, in_memory
+from tests.simulation.world import CUSTOM, World
+
+PARTITIONS = 2
+RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
+_BILLED = ("pods", "namespaces", *CUSTOM)
+
+
+@cache
+def _settings():
+    return Settings(cluster_name="test", watch_seconds=WATCH_SECONDS, scheduler_names=["volcano"])
+
+
+class Run:
+    def __init__(self, seed, say=lambda *_: None):
+        self.loop, self.chance, self.say = Loop(), random.Random(seed), say
+        self.api = Api(self.loop, self.chance)
+        self.log = Log(self.loop, self.chance, PARTITIONS)
+        self.partitions = [Partition() for _ in range(PARTITIONS)]
+        self.world = World(self.api, random.Random(f"world {seed}"))
+        self.skew = self.chance.choice([0, 0, 0, 1, 3])
+        self.faults = Counter()
+        self._calm_at = 0
+        self._processes = []
+
+    def play(self):
+        with self._patched():
+            midway = self.loop.play(self._main())
+        self.books = Books(self.partitions)
+        self._say_all()
+        for partition, entries in zip(self.partitions, self.log.entries, strict=True):
+            require(partition.events == entries, "the event table is not the log")
+        behind = START + self.loop.now - (self.books.through or 0)
+        require(behind <= 3 * WATCH_SECONDS + 3 + self.skew, f"the watermark is {behind} s old")
+        require(self.faults or not self.books.gaps, "a gap without a fault")
+        seen = defaultdict(list)
+        for entries in self.log.entries:
+            for entry in entries:
+                if "manager" in (data := msgspec.json.decode(entry.payload)["data"]):
+                    seen[data["uid"]].append(int(data["manager"]))
+        known = {"since": RECORDING, "skew": self.skew, "delayed": self.api.delayed, "seen": seen}
+        tally = Checker(self.world, self.books, **known, final=True).check()
+        if midway.through and midway.through > START + RECORDING:
+            Checker(self.world, midway, **known, final=False).check()
+        return tally + Counter(faults=self.faults.total(), events=sum(map(len, self.log.entries)))
+
+    @contextmanager
+    def _patched(self):
+        kinds, chance = Catalogue.kinds, self.chance
+
+        def billed_kinds(catalogue):
+            found = kinds(catalogue).items()
+            return {name: kind for name, kind in found if kind.source.resource.plural in _BILLED}
+
+        with ExitStack() as stack:
+            for owner, name, value in (
+                (watching, "time", Clock),
+                (collecting, "time", Clock),
+                # Small enough for a small world to reach.
+                (outbox, "MAX_WAITING", chance.choice([3, 5000])),
+                (tracking, "LISTING_UIDS", chance.choice([2, 5000])),
+                # The five idle watches would double a run's cost.
+                (Catalogue, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
+            ):
+                stack.enter_context(patch.object(owner, name, value))
+            stack.enter_context(in_memory())
+            yield
+
+    async def _main(self):
+        loop, chance = self.loop, self.chance
+        for plural in CUSTOM:
+            self.world.add_crd(plural)
+        for _ in range(12):
+            self.world.act()
+        # Early in each second, so that a prompt delivery falls within the same one.
+        for second in chance.sample(range(1, LAST_ACT), 90):
+            loop.at(second + 0.1 + chance.random() * 0.4, self.world.act)
+        for _ in range(chance.choice([0, 1, 2, 3, 4, 6, 9])):
+            loop.at(chance.uniform(RECORDING, LAST_FAULT), self._strike)
+        self._start_collector()
+        try:
+            await asyncio.sleep(chance.uniform(20, LAST_ACT))
+            self._project(everything=chance.random() < 0.7)
+            midway = Books(self.partitions)
+            await asyncio.sleep(LAST_ACT + 15 - loop.now)
+            await asyncio.sleep(self._calm_at + 45 - loop.now)
+            self._project(everything=True)
+        finally:
+            for process in self._processes:
+                process.kill()
+        return midway
+
+    def _project(self, *, everything):
+        """In batches of any size, from projectors that crash or have read from an old offset."""
+        chance = self.chance
+        for number, (partition, entries) in enumerate(
+            zip(self.partitions, self.log.entries, strict=True)
+        ):
+            end = len(entries) if everything else chance.randint(0, len(entries))
+            while (start := (partition.position.next_offset + 1) // 2) < end:
+                stop = min(start + chance.choice([1, 1, 2, 5, 30]), end)
+                start = max(start - chance.choice([0, 0, 0, 3]), 0)
+                crash_at = chance.randrange(6) if chance.random() < 0.1 else -1
+                partition.project(number, entries[start:stop], crash_at)
+
+    def _start_collector(self):
+        """A leader that has lost its Lease goes on until it finds out."""
+        for old in self._processes:
+            end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
+            self._calm_at = max(self._calm_at, end - 20)
+            self.loop.at(end, old.kill)
+        work = partial(collecting.run_collector, Client(self.api), self.log, _settings())
+        skew = self.chance.randint(-self.skew, self.skew)
+        self._processes.append(Process(self.loop, work, (LogError, *CLUSTER_ERRORS), skew))
+
+    def _strike(self):
+        fault = self.chance.choice(_FAULTS)
+        seconds = self.chance.choice([0.3, 2, 6, 11, 17, 30]) * self.chance.uniform(0.8, 1.2)
+        self.say(f"{self.loop.now:7.2f} {fault.__name__} {seconds:.2f}")
+        self._calm_at = max(self._calm_at, self.loop.now + seconds + 5)
+        fault(self, seconds)
+        self.faults[fault.__name__] += 1
+
+    def _later(self, seconds, callback, *arguments):
+        self.loop.at(self.loop.now + seconds, callback, *arguments)
+
+    def _at_some_step(self, action):
+        process = self._processes[-1]
+        if process.alive:
+            process.after_steps(self.chance.randrange(12), partial(action, process))
+
+    def _pause(self, process, seconds):
+        self.say(f"{self.loop.now:7.2f} paused")
+        self._calm_at = max(self._calm_at, self.loop.now + seconds)
+        self.api.delayed.append((self.loop.now, self.loop.now + seconds))
+        process.pause(seconds)
+
+    def crash(self, seconds):
+        def die(process):
+            self.say(f"{self.loop.now:7.2f} killed")
+            self._calm_at = max(self._calm_at, self.loop.now + seconds)
+            process.kill()
+            self._later(seconds, self._start_collector)
+
+        self._at_some_step(die)
+
+    def pause(self, seconds):
+        self._at_some_step(lambda process: self._pause(process, seconds))
+
+    def depose(self, seconds):
+        """A rival takes over from a paused leader, which wakes and carries on for a while."""
+
+        def take_over(process):
+            self._pause(process, seconds)
+            self._later(seconds * self.chance.random(), self._start_collector)
+
+        self._at_some_step(take_over)
+
+    def break_watch(self, _):
+        how = self.chance.choice(["early", "cut", "reset", "silent"])
+        self.api.break_watches(how, self.chance.choice([None, *_BILLED]))
+
+    def delay(self, seconds):
+        plural = self.chance.choice([*_BILLED, "nodes"])
+        self.api.delays[plural] = self.chance.choice([0.8, 3, 7, 12])
+        self._calm_at += self.api.delays[plural]
+        self._later(seconds, self.api.delays.pop, plural, None)
+
+    def compact(self, _):
+        self.api.compact()
+
+    def api_outage(self, seconds):
+        self.api.down_until = max(self.api.down_until, self.loop.now + seconds)
+        self.api.break_watches(self.chance.choice(["early", "reset", "silent"]))
+
+    def api_restart(self, seconds):
+        self.api_outage(seconds)
+        self.api.compact()
+
+    def lose_history(self, seconds):
+        self.crash(seconds)
+        self._later(seconds * self.chance.random(), self.api.compact)
+
+    def restore_etcd(self, seconds):
+        def restore():
+            self.api_outage(3)
+            self.world.restore(bump=self.chance.random() < 0.3)
+
+        if not self.faults["restore_etcd"]:
+            self.world.back_up()
+            self._later(seconds, restore)
+
+    def drop_crd(self, seconds):
+        def add(plural):
+            self.world.add_crd(plural)
+            # A kind without a CRD is looked for once a watch period.
+            self.api.delayed.append((self.loop.now, self.loop.now + WATCH_SECONDS))
+
+        if not self.faults["drop_crd"]:
+            plural = self.chance.choice(CUSTOM)
+            self.world.drop_crd(plural)
+            self._later(seconds, add, plural)
+
+    def log_outage(self, seconds):
+        self.log.down_until = self.loop.now + seconds
+
+    def log_stall(self, seconds):
+        self.log.slow_until = self.loop.now + seconds
+        self.api.delayed.append((self.loop.now, self.loop.now + seconds))
+
+    def lose_answers(self, _):
+        self.log.unanswered += 2
+
+    def repeat_events(self, seconds):
+        self.log.repeats_until = self.loop.now + seconds
+
+    def lose_checkpoint(self, seconds):
+        """As when the topic is restored from the database, which takes longer than any skew."""
+        self.log.down_until = max(self.log.down_until, self.loop.now + seconds + 7)
+        self._calm_at += 7
+        self.log.checkpoint = None
+        self.log._begin()
+
+    def _say_all(self):
+        self.say("skew", self.skew, "gaps", [(a - START, b - START) for a, b in self.books.gaps])
+        for uid, life in self.world.lives.items():
+            self.say("truth", uid, life)
+        for uid, held in self.books.holdings:
+            self.say(
+                "ledger", uid, held.start - START, held.end - START, held.resources, held.account
+            )
+        for entries in self.log.entries:
+            for entry in entries:
+                self.say("log", entry.payload.decode())
+
+
+_FAULTS = [
+    *(Run.crash, Run.pause, Run.depose, Run.break_watch, Run.delay, Run.lose_history) * 2,
+    *(Run.compact, Run.api_outage, Run.api_restart, Run.restore_etcd, Run.drop_crd),
+    *(Run.log_outage, Run.log_stall, Run.lose_answers, Run.repeat_events, Run.lose_checkpoint),
+]

@@ -1,0 +1,239 @@
+"""Holds the ledger to the world's truth, second by second. docs/guarantees.md gives the rules.
+
+It shares no logic with the product.
+"""
+
+from collections import Counter, defaultdict
+from math import ceil
+
+from queueledger.domain.instants import FOREVER
+from tests.simulation.loop import START
+from tests.simulation.world import GPU, NODE_CLASSES
+
+WATCH_SECONDS = 5
+PATIENCE = WATCH_SECONDS + 8
+_BASES = {"pods": "allocated", "podgroups": "reserved", "namespacequeues": "guaranteed"}
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+def require(condition, complaint):
+    if not condition:
+        raise ViolationError(complaint)
+
+
+def _merged(stretches, join=0):
+    merged = []
+    for start, end in sorted(stretches):
+        if merged and start <= merged[-1][1] + join:
+            merged[-1][1] = max(merged[-1][1], end)
+        else:
+            merged.append([start, end])
+    return merged
+
+
+class Checker:
+    """`delayed` is when delivery was held up, and `seen` the writes that reached the log."""
+
+    def __init__(self, world, books, *, since, skew, delayed, seen, final):
+        self._world, self._books, self._skew, self._seen = world, books, skew, seen
+        self._since, self._end, self._final = since, books.through - START, final
+        self._delayed = _merged(delayed, 0.2)
+        self._gaps = _merged((start - START, end - START) for start, end in books.gaps)
+        self._in_gap = {second for start, end in self._gaps for second in range(start, end)}
+        self._groups = world.by_name("podgroups")
+        self._billed = defaultdict(lambda: [None] * self._end)
+        self.tally = Counter()
+
+    def check(self):
+        self._read_books()
+        families = defaultdict(list)
+        for life in self._world.lives.values():
+            if life.first.plural == "namespacequeues":
+                families[life.home].append(life)
+            elif life.first.plural != "namespaces":
+                self._check_holder(life)
+        for family in families.values():
+            self._check_guarantees(family)
+        return self.tally
+
+    def _read_books(self):
+        require(not self._books.quarantine, f"quarantined: {self._books.quarantine}")
+        summed = Counter()
+        for uid, held in self._books.holdings:
+            account, life = held.account, self._world.lives[uid.partition("#")[0]]
+            summed[account, GPU] += held.resources[GPU] * (held.end - held.start)
+            start, end = max(held.start - START, 0), min(held.end - START, self._end)
+            if start >= end:
+                continue
+            place = account.basis, account.namespace_uid, account.node_class
+            true_place = _BASES[life.first.plural], life.home, NODE_CLASSES.get(life.node, "")
+            # Within the skew of the watermark, a Namespace may be yet to arrive.
+            require(place == true_place or not self._final, f"{uid} is filed under {place}")
+            billed = self._billed[life.first.uid]
+            require(not any(billed[start:end]), f"{uid} is billed twice within {start}..{end}")
+            gpus = held.resources[GPU] / 10**9
+            billed[start:end] = [(gpus, account.tenant, account.queue)] * (end - start)
+            if account.origin == "estimated" and held.end != FOREVER and self._final:
+                near = {end + offset for offset in range(-self._skew - 1, self._skew + 1)}
+                require(near & self._in_gap or end < self._since, f"{uid}: an estimate, no gap")
+        require(summed == self._books.rolled_up, "the rollups differ from the holdings")
+
+    def _check_holder(self, life):
+        is_pod = life.first.plural == "pods"
+        group = self._group_of(life) if is_pod else life
+        home = self._world.lives[life.home]
+        queues = self._seconds(group.owner) if group else ["(none)"] * self._end
+        holds, gpus = self._seconds(life.holds, 0), self._seconds(life.gpus)
+        truths = zip(holds, gpus, self._seconds(home.owner), queues, strict=True)
+        for second, (billed, truth) in enumerate(
+            zip(self._billed[life.first.uid], truths, strict=True)
+        ):
+            if second < self._since or not (billed or truth[0]):
+                continue
+            if billed == (truth[1:] if truth[0] else None):
+                self.tally["exact"] += 1
+                continue
+            self.tally["in a gap" if second in self._in_gap else "within the bounds"] += 1
+            amount, tenant, queue = billed or (0, None, None)
+            what = f"{life.first.uid} at {second}: billed {billed}, truth {truth}"
+            self._check_amount(amount, self._amounts(life, second), second, what)
+            if billed:
+                require(tenant in self._allowed(home, home.owner, second), f"wrong tenant: {what}")
+                if not (is_pod and self._group_is_in_doubt(life, group)):
+                    require(queue in self._queues(group, second), f"wrong queue: {what}")
+
+    def _check_amount(self, amount, allowed, second, what):
+        require(amount <= max(allowed), f"overcharged: {what}")
+        require(amount in allowed or second in self._in_gap, f"lost outside a gap: {what}")
+
+    def _check_guarantees(self, family):
+        """Each child is charged its grant, and their parent what is left of its own."""
+        home = self._world.lives[family[0].home]
+        tenants = self._seconds(home.owner)
+        rows = [
+            (
+                life.first.name == "team",
+                self._seconds(life.holds, 0),
+                self._seconds(life.gpus),
+                self._billed[life.first.uid],
+                f"{life.first.namespace}/{life.first.name}",
+            )
+            for life in family
+        ]
+        for second in range(max(self._since, family[0].first.created - self._skew), self._end):
+            taken = sum(holds[second] * gpus[second] for top, holds, gpus, *_ in rows if not top)
+            billed, truth = [], []
+            for top, holds, gpus, ledger, name in rows:
+                own = max(holds[second] * gpus[second] - top * taken, 0)
+                truth.append((own, tenants[second], name) if own else None)
+                billed.append(ledger[second])
+            if billed == truth:
+                continue
+            what = f"guarantees of {home.first.uid} at {second}: billed {billed}, truth {truth}"
+            amounts = [self._amounts(life, second) for life in family]
+            is_plain = second not in self._in_gap and all(len(each) == 1 for each in amounts)
+            shares = [[each and each[::2] for each in side] for side in (billed, truth)]
+            require(not is_plain or shares[0] == shares[1], f"wrong shares: {what}")
+            least, most = (
+                max(
+                    sum(pick(a) for a, row in zip(amounts, rows, strict=True) if row[0] == top)
+                    for top in (True, False)
+                )
+                for pick in (min, max)
+            )
+            total = sum(each[0] for each in billed if each)
+            self._check_amount(total, range(least, most + 1), second, what)
+            allowed = self._allowed(home, home.owner, second)
+            require({each[1] for each in billed if each} <= allowed, f"wrong tenant: {what}")
+
+    def _seconds(self, timeline, before=None):
+        values = [timeline[0].value if before is None else before] * self._end
+        for change in timeline:
+            if (at := int(change.at)) < self._end:
+                values[at:] = [change.value] * (self._end - at)
+        return values
+
+    def _amounts(self, life, second):
+        holds = self._allowed(life, life.holds, second, 0)
+        return {held * gpus for held in holds for gpus in self._allowed(life, life.gpus, second)}
+
+    def _allowed(self, life, timeline, second, before=None):
+        """The true value, and any that the stated bounds let the ledger show in its place."""
+        previous = timeline[0].value if before is None else before
+        allowed, current = set(), -1
+        for index, change in enumerate(timeline):
+            at = int(change.at)
+            late = self._lateness(change.at)
+            if late and change.dated and not self._is_unseen(life, timeline, index):
+                late = 0
+            if at - self._skew <= second < at + late + self._skew:
+                allowed |= {previous, change.value}
+            if at <= second:
+                current = index
+            previous = change.value
+        first = timeline[0].value if before is None else before
+        allowed.add(timeline[current].value if current >= 0 else first)
+        if second in self._in_gap or (self._skew and second + self._skew in self._in_gap):
+            # What was undone again within lost history left no trace.
+            for index, change in enumerate(timeline):
+                if change.value in allowed and self._is_unseen(life, timeline, index):
+                    ends = timeline[index + 1].at if timeline[index + 1 :] else FOREVER
+                    if change.at - self._skew - 1 < second < ends + self._skew:
+                        allowed |= {later.value for later in timeline[index:]}
+        return allowed
+
+    def _is_unseen(self, life, timeline, index):
+        until = timeline[index + 1].write if timeline[index + 1 :] else float("inf")
+        return not any(timeline[index].write <= n < until for n in self._seen[life.first.uid])
+
+    def _lateness(self, at):
+        for start, end in self._delayed:
+            if start - 0.1 <= at <= end + 0.1:
+                return min(ceil(end + 0.2) - int(at), PATIENCE)
+        return 0
+
+    def _group_of(self, pod):
+        """The one alive at the pod's creation, else the first to appear in its life."""
+        born, gone = pod.holds[0].at, min(pod.removals, default=FOREVER)
+        for group in self._groups[pod.first.namespace, pod.first.owner]:
+            if min(group.removals, default=FOREVER) > born and group.holds[0].at < gone:
+                return group
+        return None
+
+    def _queues(self, group, second):
+        if group is None:
+            return {"(none)"}
+        timeline = group.owner
+        unseen = any(self._is_unseen(group, timeline, index) for index in range(len(timeline)))
+        if unseen:
+            return {change.value for change in timeline}
+        # A pod that is older than its PodGroup takes the queue that this had when first seen.
+        sighted = [c.value for c in timeline if self._may_precede(c.at, timeline[0].at)]
+        early = sighted if second < timeline[0].at else ()
+        return {*early, *self._allowed(group, timeline, second)}
+
+    def _group_is_in_doubt(self, pod, group):
+        """Whether what was seen leaves open which PodGroup the pod was created in."""
+        namesakes = self._groups[pod.first.namespace, pod.first.owner]
+        born = pod.holds[0].at
+        return (
+            (len(pod.owner) > 1 and self._is_unseen(pod, pod.owner, 0))
+            or (group and not self._seen[group.first.uid])
+            or (group and not self._final and group.first.created >= self._end - self._skew)
+            or any(
+                any(self._may_precede(born, gone) for gone in each.removals)
+                or any(self._may_precede(each.holds[0].at, gone) for gone in pod.removals)
+                or (self._world.restored and bool(each.removals or pod.removals))
+                for each in namesakes
+            )
+        )
+
+    def _may_precede(self, moment, change):
+        """Whether `moment` lies between a change and the time at which it may have been seen."""
+        at = int(change)
+        ends = [end for start, end in self._gaps if start - self._skew <= at <= end + self._skew]
+        seen = max([at + self._lateness(change), *ends])
+        return at - self._skew <= int(moment) <= seen + self._skew

@@ -1,0 +1,164 @@
+"""Ways in which news that is late, lost or taken back could give a wrong bill."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import pytest
+
+from queueledger.cluster import watching
+from queueledger.cluster.resources import PODS
+from queueledger.cluster.watching import CaughtUp, Changes, ListBegan, Source, decode_object, follow
+from queueledger.domain.events import Entry
+from queueledger.domain.instants import FOREVER
+from queueledger.domain.quantities import NANO
+from tests.simulation.accounting import Run
+from tests.simulation.api import Api, Client
+from tests.simulation.loop import START, Clock, Loop
+from tests.simulation.stores import Partition, in_memory
+from tests.support.objects import GPU
+from tests.support.story import Story
+
+
+@pytest.fixture
+def story():
+    story = Story()
+    story.namespace(100, "ns", "vision")
+    story.group(100, "ns", "job", "dear")
+    return story
+
+
+def billed(story, basis="allocated", by=None):
+    """Each holding's start, end, and its GPUs or the named part of its account."""
+    partition = Partition()
+    with in_memory():
+        for offset, message in enumerate(story.messages):
+            partition.project(0, [Entry(offset, 0, message.payload)])
+    return sorted(
+        (held.start, held.end, getattr(held.account, by) if by else held.resources[GPU] // NANO)
+        for held in partition.holdings.values()
+        if held.account.basis == basis
+    )
+
+
+def test_shortening_a_huge_grace_period_erases_nothing(story):
+    story.pod(100, "ns", "pod")
+    story.pod(200, "ns", "pod", deletion_at=0, grace_seconds=10**10)
+    story.pod(9000, "ns", "pod", deletion_at=200, grace_seconds=0, removed=True)
+    assert billed(story) == [(100, 9000, 1)]
+
+
+def test_a_pod_created_with_its_node_keeps_its_start_when_the_kubelet_stamps_it(story):
+    story.pod(100, "ns", "pod", phase="Pending")
+    story.pod(160, "ns", "pod", scheduled_at=160)
+    assert billed(story) == [(100, FOREVER, 1)]
+
+
+def test_a_pod_that_failed_in_a_gap_is_not_charged_until_its_deletion(story):
+    story.pod(100, "ns", "pod")
+    story.pod(900, "ns", "pod", phase="Failed", deletion_at=830, grace_seconds=30, since=200)
+    assert billed(story) == [(100, 200, 1)]
+
+
+def test_nobody_pays_while_it_is_unknown_whose_a_namespace_was(story):
+    story.pod(100, "ns", "pod")
+    story.namespace(900, "ns", "speech", since=200)
+    assert billed(story, by="tenant") == [(100, 200, "vision"), (900, FOREVER, "speech")]
+
+
+def test_no_queue_is_charged_while_it_is_unknown_which_one_a_job_was_in(story):
+    story.group(100, "ns", "job", "dear", gpus=1)
+    story.pod(100, "ns", "pod", group="job")
+    story.group(900, "ns", "job", "cheap", gpus=1, since=200)
+    for basis in ("allocated", "reserved"):
+        assert billed(story, basis, "queue") == [(100, 200, "dear"), (900, FOREVER, "cheap")]
+
+
+def test_the_least_of_several_changes_in_one_gap_is_charged(story):
+    story.pod(100, "ns", "pod", 4)
+    for at, gpus in ((900, 3), (901, 1), (902, 2)):
+        story.pod(at, "ns", "pod", gpus, since=200)
+    assert billed(story) == [(100, 200, 4), (200, 902, 1), (902, FOREVER, 2)]
+
+
+def test_a_pod_that_was_bound_and_grew_in_one_gap_is_charged_its_old_size(story):
+    story.pod(100, "ns", "pod", 1, node="", phase="Pending")
+    story.pod(900, "ns", "pod", 4, scheduled_at=300, since=200)
+    assert billed(story) == [(300, 900, 1), (900, FOREVER, 4)]
+
+
+def test_a_lost_checkpoint_takes_nothing_from_before_the_last_heartbeat(story):
+    story.pod(100, "ns", "pod")
+    story.heartbeat(800)
+    story.pod(900, "ns", "pod", phase="Failed", since=0)
+    assert billed(story) == [(100, 800, 1)]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"removed": True},
+        {"phase": "Succeeded", "finished_at": 200},
+        {"deletion_at": 200, "grace_seconds": 0},
+    ],
+)
+def test_a_pod_that_an_etcd_restore_brings_back_is_charged_again(story, ending):
+    story.pod(100, "ns", "pod")
+    story.pod(200, "ns", "pod", **ending)
+    story.pod(900, "ns", "pod", since=800)
+    assert billed(story) == [(100, 200, 1), (900, FOREVER, 1)]
+
+
+def test_a_pod_that_an_etcd_restore_unbinds_is_no_longer_charged(story):
+    story.pod(100, "ns", "pod")
+    story.pod(900, "ns", "pod", node="", phase="Pending", since=800)
+    assert billed(story) == [(100, 800, 1)]
+
+
+@pytest.fixture
+def api(monkeypatch):
+    monkeypatch.setattr(watching, "time", Clock)
+    return Api(Loop(), random.Random(0))
+
+
+def news_until(api, kind, version, count=1):
+    async def read():
+        news = []
+        source = Source(PODS, decode_object)
+        async with aclosing(follow(Client(api), source, seconds=5, version=version)) as stream:
+            async with asyncio.timeout(600):
+                while sum(isinstance(each, kind) for each in news) < count:
+                    news.append(await anext(stream))
+        return news
+
+    return api.loop.play(read())
+
+
+def test_a_watch_that_times_out_within_a_backlog_is_no_evidence(api):
+    for number in range(30):
+        api.put("pods", {"metadata": {"name": str(number)}})
+    api.loop.now, api.pace = 100, 1
+    news = news_until(api, CaughtUp, "100")
+    assert sum(len(each.items) for each in news if isinstance(each, Changes)) == 30
+
+
+def test_a_rewind_is_noticed_even_if_no_request_failed(api):
+    def restore():
+        api.break_watches("early")
+        api.version = 150
+
+    api.version = 200
+    api.loop.at(7, restore)
+    assert news_until(api, ListBegan, "200")[-1] == ListBegan()
+
+
+def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():
+    run = Run(0)
+    run._strike = lambda: None
+    run.loop.at(5, run.world.drop_crd, "podgroups")
+    run.loop.at(30, run.crash, 60)
+    run.loop.at(45, run.world.add_crd, "podgroups")
+    run.faults["by hand"] = 1
+    run.play()
+    gaps = [gap for each in run.partitions for gap in each.gaps]
+    assert any(start <= START + 45 and end >= START + 90 for start, end in gaps)

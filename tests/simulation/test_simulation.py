@@ -1,0 +1,136 @@
+"""The guarantees hold for a few hundred seeds, and the checkers notice when a safeguard is gone."""
+
+import inspect
+import logging
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from queueledger.domain.fold import Fold
+from queueledger.ledger.partitions import lock_position
+from queueledger.projector import batches
+from queueledger.reconciler.tree.records import NamespaceRecord
+from tests.simulation import accounting, queues
+from tests.simulation.checker import ViolationError
+from tests.simulation.loop import START
+from tests.simulation.stores import Log, Partition
+
+
+@pytest.fixture(autouse=True)
+def quietly():
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.fixture
+def cut_out(monkeypatch):
+    """Replace one piece of a production function's source, which must be there."""
+
+    def cut(owner, name, old, new):
+        function = getattr(owner, name)
+        source = textwrap.dedent(inspect.getsource(function))
+        assert source.count(old) == 1
+        made = {}
+        exec(source.replace(old, new), function.__globals__, made)
+        monkeypatch.setattr(owner, name, made[name])
+
+    return cut
+
+
+def play(subject, seeds):
+    for seed in range(seeds):
+        subject.Run(seed).play()
+
+
+@pytest.mark.parametrize(("subject", "seeds"), [("ledger", 250), ("queues", 40)])
+def test_the_guarantees_hold(subject, seeds):
+    command = [sys.executable, "-m", "tests.simulation", subject, f"--seeds={seeds}"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_seed_gives_the_same_log_again():
+    first, second = accounting.Run(13), accounting.Run(13)
+    assert first.play() == second.play()
+    assert first.faults
+    assert first.log.entries == second.log.entries
+
+
+def test_removing_deduplication_is_caught(cut_out):
+    cut_out(
+        Fold, "_observe", "(seen.listing, version) <= (record.listing, record.version)", "False"
+    )
+    with pytest.raises(ViolationError, match="billed"):
+        play(accounting, 100)
+
+
+@pytest.mark.parametrize("survives", [["position", "events"], ["events"]], ids=["early", "late"])
+def test_removing_the_offset_transaction_is_caught(monkeypatch, survives):
+    """An offset that commits before its effects loses them, and one that commits after repeats."""
+
+    def roll_back(self, before):
+        vars(self).update({name: rows for name, rows in before.items() if name not in survives})
+
+    monkeypatch.setattr(Partition, "roll_back", roll_back)
+    with pytest.raises(ViolationError):
+        play(accounting, 20)
+
+
+def test_removing_the_offset_check_is_caught(cut_out):
+    cut_out(batches, "project", "entry.offset >= position.next_offset", "True")
+    with pytest.raises(ViolationError, match="not the log"):
+        play(accounting, 5)
+
+
+def test_removing_the_leader_fence_is_caught(monkeypatch, cut_out):
+    """The log's fence and the fold's epochs each keep out a deposed leader, so both must go."""
+    monkeypatch.setattr(Log, "is_fenced", lambda *_: False)
+    cut_out(Fold, "_is_deposed", "return epoch < mark.epoch", "return False")
+    with pytest.raises(ViolationError):
+        play(accounting, 150)
+
+
+def test_removing_the_record_of_shares_is_caught(cut_out):
+    cut_out(NamespaceRecord, "advance", "in shares_of(grants).items()", "in ()")
+    with pytest.raises(ViolationError, match="oversubscribed"):
+        play(queues, 30)
+
+
+def test_removing_compare_and_swap_is_caught(monkeypatch):
+    monkeypatch.setattr(queues.WritableApi, "conflicts", lambda *_: False)
+    with pytest.raises(ViolationError):
+        play(queues, 60)
+
+
+@pytest.fixture(params=[13, 26, 78])
+def played(request):
+    run = accounting.Run(request.param)
+    run.play()
+    return run
+
+
+async def test_the_real_database_agrees_with_its_stand_in(played, ledger):
+    for number, entries in enumerate(played.log.entries):
+        for start in range(0, len(entries), 20):
+            async with ledger.database.writing() as driver:
+                position = await lock_position(driver, number)
+                await batches.project(driver, number, position, entries[start : start + 20])
+    records = {row[-1] for each in played.partitions for row in each.records.values()}
+    assert {record for (record,) in await ledger.query("SELECT record FROM records")} == records
+    gaps = await ledger.query("SELECT DISTINCT start_at, end_at FROM gaps ORDER BY 1, 2")
+    assert gaps == played.books.gaps
+    holdings = sorted((uid, held.start, held.end) for uid, held in played.books.holdings)
+    assert sorted(await ledger.query("SELECT holder, start_at, end_at FROM holdings")) == holdings
+    end = played.books.through
+    for basis in ("allocated", "reserved", "guaranteed"):
+        expected = sum(
+            sum(held.resources.values()) * max(min(held.end, end) - held.start, 0)
+            for _, held in played.books.holdings
+            if held.account.basis == basis
+        )
+        usage = await ledger.measure([START - 60, end], basis=basis)
+        assert sum(total for each in usage.values() for [total] in each.values()) == expected
