@@ -14,7 +14,9 @@ import pytest
 
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import (
+    BUDGETS,
     CRDS,
+    EVENTS,
     LEASES,
     MUTATING_WEBHOOKS,
     NAMESPACE_QUEUES,
@@ -26,9 +28,11 @@ from queueledger.cluster.resources import (
     SECRETS,
     Resource,
 )
+from queueledger.doctor.examination import Examination
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.installation.certificates import self_signed
 from queueledger.sandbox.stand_ins import StandInQueueController
+from queueledger.settings import Settings
 from tests.acceptance import test_pipeline as pipeline
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique
 from tests.support.queues import ALLOWED, refusal
@@ -96,9 +100,13 @@ async def check_installation(release, cluster):
     assert await pipeline.usage(release, "early", **window) == {"early": {GPU: "7200"}}
 
 
-async def doctor(release, *arguments):
-    _, out, _ = await release.cli("doctor", "-o", "json", *arguments, check=False)
-    return json.loads(out)
+async def doctor(env, **flags):
+    """In this process, to spare a start; with the settings that `env` holds."""
+    given = {name: env.get(f"QUEUELEDGER_{name.upper()}") for name in Settings.model_fields}
+    given = {name: value for name, value in given.items() if value}
+    examination = Examination(Settings(**given | flags, kubeconfig=env["KUBECONFIG"]))
+    await examination.run()
+    return [{"check": name, **finding._asdict()} for name, finding in examination.findings]
 
 
 def results(findings, check):
@@ -135,7 +143,7 @@ class TestOnePod:
 
     async def test_a_new_pod_opens_the_volume_of_one_that_crashed(self, release, cluster):
         await release.remove(release.pods[0], crash=True)
-        findings = await doctor(release)
+        findings = await doctor(release.env)
         assert results(findings, "webhook") == ["failed"]
         assert results(findings, "installation") == results(findings, "permissions") == ["ok"]
         # As if it had expired, to spare the wait.
@@ -212,7 +220,7 @@ class TestADeploymentForEachRole:
         postgres = SecuredPostgres(tmp_path_factory.mktemp("postgres"), durable=False)
         async with AsyncExitStack() as held:
             await asyncio.gather(*map(held.enter_async_context, (kafka, postgres)))
-            await postgres.secure()
+            await asyncio.gather(kafka.secure(), postgres.secure())
             yield kafka, postgres
 
     @pytest.fixture(scope="class")
@@ -227,6 +235,10 @@ class TestADeploymentForEachRole:
         kafka, postgres = stores
         tls = "sslmode=verify-full&sslrootcert=/etc/queueledger/database/ca.crt&connect_timeout=5"
         authorities = [each.authority.read_text() for each in stores]
+        client = {
+            "tls_crt": kafka.client.certificate.read_text(),
+            "tls_key": kafka.client.key.read_text(),
+        }
         values = {
             "database": {
                 "secret": await create_secret(cluster, "db", url=f"{postgres.url}?{tls}"),
@@ -234,10 +246,10 @@ class TestADeploymentForEachRole:
             },
             "kafka": {
                 "bootstrap": kafka.secured,
-                "mechanism": "PLAIN",
                 "username": kafka.user,
                 "passwordSecret": await create_secret(cluster, "kafka", password=kafka.password),
                 "caSecret": await create_secret(cluster, "kafka-ca", ca_crt=authorities[0]),
+                "clientSecret": await create_secret(cluster, "kafka-client", **client),
             },
             "settings": {"trace_ratio": 1, "log_level": "DEBUG"},
             "monitoring": {"otlpEndpoint": receiver.url, "dashboard": True},
@@ -269,7 +281,22 @@ class TestADeploymentForEachRole:
             ),
         )
         await release.get("why", podgroup=group)
-        await release.get("budgets")
+        await release.get("state", at=instant_text(at(0.5)))
+
+    async def test_so_do_imports_closes_and_budgets(self, release, cluster):
+        sheet = f"name,namespace,queue,start,end,{GPU}\nold,early,default,2026-01-01,2026-01-02,1"
+        for path, options in (
+            ("imports", {"content": sheet}),
+            ("closes", {"params": {"month": "2026-01"}}),
+        ):
+            answer = await release.request("POST", f"/api/v1/{path}", **options)
+            assert answer.is_success, answer.text
+        assert "48.00" in json.dumps(await release.get("statements/2026-01"))
+
+        spec = {"tenant": "early", "period": "Year", "limits": {"hours": {GPU: "0.001"}}}
+        await cluster.create(BUDGETS, {"metadata": {"name": "early"}, "spec": spec})
+        await eventually(lambda: cluster.list(EVENTS, fieldSelector="involvedObject.kind=Budget"))
+        assert [row["name"] for row in (await release.get("budgets"))["rows"]] == ["early"]
 
     async def test_one_change_is_one_connected_trace(self, release, cluster, receiver):
         group = await submit(cluster)
@@ -355,19 +382,18 @@ class TestADeploymentForEachRole:
         await submit(cluster, "later")
 
     async def test_doctor_passes_and_names_a_wrong_password(self, release, stores):
-        [projector] = release.running("projector")
-        wrong = "--kafka-password=not-the-password-at-all"
+        [api] = release.running("api")
         inside, outside, refused = await asyncio.gather(
-            projector.exec("doctor", "-o", "json"),
-            doctor(release),
-            projector.exec("doctor", wrong, check=False),
+            doctor(api.env),
+            doctor(release.env),
+            doctor(api.env, kafka_password="not-the-password-at-all"),
         )
-        assert results(json.loads(inside), "topic") == ["ok", "warning"]
-        assert results(json.loads(inside), "lag") == ["ok", "ok"]
+        assert results(inside, "topic") == ["ok", "warning"]
+        assert results(inside, "lag") == ["ok", "ok"]
         assert results(outside, "permissions") == ["ok"] * 5
         assert results(outside, "webhook") == ["ok"]
-        assert "Invalid username or password" in refused
-        assert "not-the-password" not in refused
+        assert "invalid credentials" in str(refused)
+        assert "not-the-password" not in str(refused)
 
     async def test_without_the_stores_scheduling_goes_on(self, release, cluster, stores):
         assert "forbidden" not in release.logs()
@@ -386,3 +412,20 @@ class TestADeploymentForEachRole:
         kafka, postgres = stores
         for secret in (kafka.password, re.search(":([^:]+)@", postgres.url)[1]):
             assert secret not in release.logs()
+
+    async def test_an_upgrade_leaves_volcanos_own_crd_alone(self, release, cluster):
+        def upgrade(**options):
+            arguments = "upgrade", "queueledger", CHART, "--dry-run=server"
+            return release.helm(*arguments, values=release.values, **options)
+
+        crd = await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)
+        schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+        del schema["properties"]["status"]["properties"]["mirror"]
+        kept = {"metadata": {"annotations": crd["metadata"].pop("annotations")}}
+        await cluster.replace(CRDS, crd)
+        assert "kubectl annotate crd" in await upgrade(check=False)
+
+        await cluster.patch(CRDS, NAMESPACE_QUEUES.crd_name, kept)
+        rendered = await upgrade()
+        assert "native mode" in rendered
+        assert f"name: {NAMESPACE_QUEUES.crd_name}" not in rendered

@@ -1,7 +1,10 @@
 """Kafka and PostgreSQL as production has them, and a receiver of OTLP."""
 
+import asyncio
+import hashlib
 import os
 import pwd
+import struct
 from contextlib import asynccontextmanager
 
 import asyncpg
@@ -17,7 +20,7 @@ from queueledger.sandbox.kafka import Kafka
 
 
 class SecuredKafka(Kafka):
-    """`secured` takes SASL over TLS."""
+    """`secured` takes only SCRAM over mutual TLS."""
 
     user, password = "ledger", "kafka-pass-7c1f0d2e9a"
 
@@ -35,15 +38,36 @@ class SecuredKafka(Kafka):
         for name in ("listeners", "advertised.listeners"):
             self._properties[name] += f",SASL_SSL://{self.secured}"
         self._properties["listener.security.protocol.map"] += ",SASL_SSL:SASL_SSL"
-        module = "org.apache.kafka.common.security.plain.PlainLoginModule"
+        self.client = loopback_certificate(directory, "client")
+        listener = "listener.name.sasl_ssl"
         self._properties |= {
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": str(directory / "broker.pem"),
-            "sasl.enabled.mechanisms": "PLAIN",
-            "listener.name.sasl_ssl.plain.sasl.jaas.config": (
-                f'{module} required user_{self.user}="{self.password}";'
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": str(self.client.certificate),
+            f"{listener}.ssl.client.auth": "required",
+            "sasl.enabled.mechanisms": "SCRAM-SHA-512",
+            f"{listener}.scram-sha-512.sasl.jaas.config": (
+                "org.apache.kafka.common.security.scram.ScramLoginModule required;"
             ),
         }
+
+    async def secure(self):
+        """Add the user with AlterUserScramCredentials, which aiokafka lacks."""
+
+        def compact(value):
+            return bytes([len(value) + 1]) + value
+
+        salt, rounds = os.urandom(16), 4096
+        salted = hashlib.pbkdf2_hmac("sha512", self.password.encode(), salt, rounds)
+        user = compact(self.user.encode()) + struct.pack(">bi", 2, rounds)
+        header = struct.pack(">hhihb", 51, 0, 1, -1, 0)
+        request = header + b"\1\2" + user + compact(salt) + compact(salted) + b"\0\0"
+        reader, writer = await asyncio.open_connection(LOOPBACK, self.port)
+        writer.write(struct.pack(">i", len(request)) + request)
+        answer = await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+        writer.close()
+        assert self.user.encode() + b"\0\0" in answer
 
 
 class SecuredPostgres(Postgres):

@@ -8,7 +8,7 @@ What a pod is given, by the roles that it runs: `settings`, the `secrets` among 
 {{- $kafka := $values.kafka }}
 {{- $settings := dict "host" "0.0.0.0" "log_format" "json" }}
 {{- range $name, $value := $values.settings }}
-  {{- $_ := set $settings $name (kindIs "slice" $value | ternary (join "," $value) (toString $value)) }}
+  {{- $_ := set $settings $name (kindIs "float64" $value | ternary (toJson $value) (join "," $value)) }}
 {{- end }}
 {{- $_ := mergeOverwrite $settings (dict
   "cluster_name" $values.clusterName "timezone" $values.timezone
