@@ -41,8 +41,10 @@ class KafkaLog:
     async def term(self, cluster: str) -> AsyncIterator["_KafkaTerm"]:
         async with producing(self.topic, f"collector.{cluster}") as producer:
             # Read after fencing, so that the earlier term can add nothing more.
-            checkpoint = await self._read_checkpoint(cluster.encode())
-            yield _KafkaTerm(self.topic, producer, cluster.encode(), checkpoint)
+            saved = await self._read_checkpoint(cluster.encode())
+            reached = {saved.partition: saved.offset} if saved else {}
+            checkpoint = saved.checkpoint if saved else None
+            yield _KafkaTerm(self.topic, producer, cluster.encode(), checkpoint, reached)
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
         async with producing(self.topic, f"append.{uuid.uuid4()}") as producer, deadline("writing"):
@@ -51,7 +53,7 @@ class KafkaLog:
             await producer.commit_transaction()
         return last_offsets
 
-    async def _read_checkpoint(self, key: bytes) -> bytes | None:
+    async def _read_checkpoint(self, key: bytes) -> _Saved | None:
         saved = await self._last_saved(key)
         if saved is None or saved.partition >= self.partitions:
             return None
@@ -63,7 +65,7 @@ class KafkaLog:
                     consumer, partition, saved.offset, saved.offset + 1
                 ):
                     if hashlib.sha256(record.value or b"").digest() == saved.digest:
-                        return saved.checkpoint
+                        return saved
         return None
 
     async def _last_saved(self, key: bytes) -> _Saved | None:
@@ -92,12 +94,15 @@ class _KafkaTerm:
     producer: AIOKafkaProducer
     key: bytes
     checkpoint: bytes | None
+    _reached: dict[int, int]
+    """The last offset that is known to be taken, by partition."""
     _last: tuple[int, int, bytes] | None = None
 
     async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
         async with deadline("writing"):
             await self.producer.begin_transaction()
             last_offsets = await send(self.producer, self.topic.name, messages)
+            self._advance(messages, last_offsets)
             if messages:
                 partition, _, payload = messages[-1]
                 self._last = partition, last_offsets[partition], hashlib.sha256(payload).digest()
@@ -106,6 +111,13 @@ class _KafkaTerm:
                 saved = self._last and msgspec.json.encode(_Saved(checkpoint, *self._last))
                 await self.producer.send_and_wait(self.topic.checkpoints, saved, self.key, 0)
             await self.producer.commit_transaction()
+
+    def _advance(self, messages: Sequence[Message], last_offsets: dict[int, int]) -> None:
+        """A broker lets a producer carry on in a re-created topic, as if nothing had been lost."""
+        for partition, sent in by_partition(messages).items():
+            if last_offsets[partition] - len(sent) < self._reached.get(partition, -1):
+                raise LogError(f"the topic {self.topic.name} was re-created or truncated")
+        self._reached |= last_offsets
 
 
 @asynccontextmanager
