@@ -1,13 +1,17 @@
 """Connections to PostgreSQL."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self, TypeAlias, cast
 
 import asyncpg
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import event
+from sqlalchemy.engine import AdaptedConnection
+from sqlalchemy.exc import DBAPIError, InvalidatePoolError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+from sqlalchemy.pool import ConnectionPoolEntry
 
 if TYPE_CHECKING:
     Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -25,6 +29,7 @@ DATABASE_ERRORS = (
 """What an outage of the database can raise."""
 
 STATEMENT_SECONDS = 120
+_PING_SECONDS = 5
 
 _SETTINGS = {
     "application_name": "queueledger",
@@ -34,6 +39,17 @@ _SETTINGS = {
     # A paused projector must not keep its partition locked from its successor.
     "idle_in_transaction_session_timeout": "30s",
 }
+
+
+def _ping(connection: AdaptedConnection, entry: ConnectionPoolEntry, _proxy: object) -> None:
+    """SQLAlchemy's own ping would wait minutes for each pooled connection that has gone silent."""
+    if entry.info.get("used"):
+        try:
+            connection.run_async(lambda driver: driver.execute("SELECT 1", timeout=_PING_SECONDS))
+        except DATABASE_ERRORS as error:
+            connection.driver_connection.terminate()
+            raise InvalidatePoolError from error
+    entry.info["used"] = True
 
 
 class Database:
@@ -48,9 +64,9 @@ class Database:
             pool_size=8,
             max_overflow=12,
             pool_timeout=20,
-            pool_pre_ping=True,
             hide_parameters=True,
         )
+        event.listen(self.engine.sync_engine, "checkout", _ping)
 
     @classmethod
     @asynccontextmanager
@@ -93,4 +109,9 @@ class Database:
                 "'enable_seqscan', 'enable_hashjoin', 'enable_mergejoin', 'enable_bitmapscan'"
                 "]) AS name"
             )
-            yield cast(Driver, (await connection.get_raw_connection()).driver_connection)
+            try:
+                yield cast(Driver, (await connection.get_raw_connection()).driver_connection)
+            except (TimeoutError, asyncio.CancelledError):
+                # If the connection has gone silent, a rollback would wait for as long again.
+                await connection.invalidate()
+                raise
