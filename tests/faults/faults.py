@@ -1,0 +1,221 @@
+"""The faults. Each undoes its own damage as far as a machine would, and leaves the rest."""
+
+import asyncio
+import os
+import shutil
+import signal
+import time
+from collections.abc import Callable
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import NamedTuple
+
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+
+from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS
+from queueledger.embedded.process import Process
+from queueledger.log.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
+from queueledger.sandbox.contents import install_crds
+from queueledger.settings import Role
+from tests.faults.workload import TENANTS, insist
+from tests.support.waiting import eventually
+
+
+class Fault(NamedTuple):
+    component: str
+    """Faults of one component take turns, and those of different ones overlap."""
+    share: int
+    """Of a hundred faults."""
+    inject: Callable
+
+
+@contextmanager
+def _paused(process):
+    def send(number):
+        with suppress(ProcessLookupError):
+            if process.running:
+                os.kill(process.pid, number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
+
+
+async def _copy(source, target):
+    """With owners, which PostgreSQL checks."""
+    shutil.rmtree(target, ignore_errors=True)
+    await Process("cp", ["cp", "-a", source, target], None).run()
+
+
+async def _victim(run, rng, role):
+    replica = rng.choice(run.rig.of(role))
+    replica = run.rig.leaders.get(role, replica)
+    await eventually(lambda: replica.process.running)
+    return replica.process
+
+
+async def kill(role, run, rng):
+    await (await _victim(run, rng, role)).kill()
+
+
+async def pause(role, run, rng):
+    """For less than a Lease, for more, or for more than Kafka's session."""
+    with _paused(await _victim(run, rng, role)):
+        await asyncio.sleep(rng.choice(run.plan.pauses))
+
+
+async def restart(name, run, rng):
+    server = getattr(run.rig, name)
+    await rng.choice([server.kill, server.stop])()
+    await asyncio.sleep(rng.uniform(0, 2))
+    await server.start()
+
+
+async def silence(name, run, _rng):
+    run.rig.proxies[name].silence()
+
+
+async def compact(run, _rng):
+    await run.history.compact()
+
+
+@asynccontextmanager
+async def _flat_out(run):
+    run.workload.flat_out = True
+    try:
+        yield
+    finally:
+        run.workload.flat_out = False
+
+
+async def restore_etcd(run, rng):
+    rig, backup = run.rig, run.rig.folder / "etcd-backup"
+    data = rig.etcd.directory / "data"
+    saved_at = time.time()
+    with _paused(rig.etcd.process):
+        await _copy(data, backup)
+    await asyncio.sleep(rng.uniform(3, 10))
+    await run.workload.stop()
+    await rig.api_server.kill()
+    lost_at = time.time()
+    run.history.require_whole()
+    await run.history.stop()
+    await rig.queue_controller.stop()
+    await rig.etcd.kill()
+    await _copy(backup, data)
+    await rig.etcd.start()
+    # What the backup holds may never have been seen to change.
+    await run.history.start(since=saved_at)
+    await rig.api_server.start()
+    await rig.queue_controller.start()
+    for holder in run.truth.values():
+        holder.exact &= holder.changes[-1].latest < run.checked_through
+    run.workload.lost(("allocated", "reserved"), lost_at, lost_at, observed=False)
+    await run.workload.adopt(saved_at)
+    await run.workload.start()
+
+
+async def recreate_crd(resource, run, _rng):
+    cluster = run.rig.cluster
+    await run.workload.stop()
+    crd = await insist(lambda: cluster.get(CRDS, resource.crd_name))
+    began = time.time()
+    await cluster.delete(CRDS, resource.crd_name)
+    # A NamespaceQueue stays until its PodGroups have gone.
+    for tenant in TENANTS if resource is NAMESPACE_QUEUES else ():
+        await insist(partial(cluster.request, "DELETE", POD_GROUPS.path(tenant)))
+    await eventually(lambda: cluster.get(CRDS, resource.crd_name), None, seconds=180)
+    run.workload.lost(("reserved",), began, time.time(), observed=True)
+    await asyncio.sleep(2)
+    kept = {key: crd["metadata"].get(key, {}) for key in ("name", "labels", "annotations")}
+    await install_crds(cluster, [{**crd, "metadata": kept, "status": {}}])
+    await run.workload.adopt(began)
+    await run.workload.start()
+
+
+async def recreate_topic(run, rng):
+    """By an administrator's script, or else by whoever asks for it first."""
+    settings = run.rig.site.settings
+    admin = AIOKafkaAdminClient(bootstrap_servers=run.rig.kafka.bootstrap)
+    run.topic_was_lost = True
+    try:
+        await admin.start()
+        # The last events are lost with it.
+        with (
+            _paused(run.rig.of("projector")[0].process),
+            _paused(run.rig.of("projector")[-1].process),
+        ):
+            await asyncio.sleep(4)
+            await admin.delete_topics([settings.kafka_topic])
+        if rng.random() < 0.7:
+            topic = NewTopic(settings.kafka_topic, settings.partitions, 1, None, KEEP_FOR_EVER)
+            await admin.create_topics([topic])
+    finally:
+        await admin.close()
+
+
+async def restore_database(run, _rng):
+    """To the backup that the last such fault made, or else to one a few seconds old."""
+    postgres, folder = run.rig.postgres, run.rig.folder
+    data, old, new = postgres.directory / "data", folder / "backup", folder / "backup-new"
+    if not old.exists():
+        await postgres.stop()
+        await _copy(data, old)
+        await postgres.start()
+        await asyncio.sleep(5)
+    await postgres.stop()
+    await _copy(data, new)
+    await _copy(old, data)
+    shutil.rmtree(old)
+    new.rename(old)
+    await postgres.start()
+
+
+async def fill_disk(name, run, _rng):
+    server = getattr(run.rig, name)
+    ballast = server.directory / "ballast"
+
+    def fill():
+        with suppress(OSError), ballast.open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(2**20))
+
+    async with _flat_out(run):
+        for _ in range(8):
+            await asyncio.to_thread(fill)
+            await asyncio.sleep(1)
+    ballast.unlink()
+    await server.start()
+
+
+async def long_kafka_outage(run, _rng):
+    """Longer than a write is waited for, and the changes of pods are forgotten meanwhile."""
+    await run.rig.kafka.kill()
+    async with _flat_out(run):
+        await asyncio.sleep(DEADLINE_SECONDS + 5)
+    async with run.turns["kubernetes"]:
+        await run.history.compact()
+    await run.rig.kafka.start()
+
+
+FAULTS = {
+    **{f"kill-{role}": Fault(role, 5, partial(kill, role)) for role in map(str, Role)},
+    **{f"pause-{role}": Fault(role, 6, partial(pause, role)) for role in map(str, Role)},
+    "restart-kubernetes": Fault("kubernetes", 4, partial(restart, "api_server")),
+    "restart-postgres": Fault("postgres", 6, partial(restart, "postgres")),
+    "restart-kafka": Fault("kafka", 3, partial(restart, "kafka")),
+    "silence-kubernetes": Fault("network", 3, partial(silence, "kubernetes")),
+    "silence-postgres": Fault("network", 3, partial(silence, "postgres")),
+    "silence-kafka": Fault("network", 2, partial(silence, "kafka")),
+    "compact-etcd": Fault("kubernetes", 9, compact),
+    "restore-etcd": Fault("kubernetes", 2, restore_etcd),
+    "recreate-podgroups": Fault("kubernetes", 2, partial(recreate_crd, POD_GROUPS)),
+    "recreate-namespacequeues": Fault("kubernetes", 1, partial(recreate_crd, NAMESPACE_QUEUES)),
+    "recreate-topic": Fault("kafka", 2, recreate_topic),
+    "restore-postgres": Fault("postgres", 4, restore_database),
+    "fill-postgres": Fault("postgres", 2, partial(fill_disk, "postgres")),
+    "fill-kafka": Fault("kafka", 1, partial(fill_disk, "kafka")),
+    "long-kafka-outage": Fault("kafka", 1, long_kafka_outage),
+}
