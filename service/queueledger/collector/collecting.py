@@ -5,6 +5,7 @@ both at once. So a heartbeat or checkpoint never claims more than the write that
 failure ends the term, and the next resumes from the checkpoint.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -18,6 +19,7 @@ from queueledger.cluster.watching import Changes, Page, follow
 from queueledger.collector.kinds import Catalogue
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.tracking import Progress, Tracker
+from queueledger.collector.witness import Witness
 from queueledger.domain.errors import FatalError
 from queueledger.domain.events import Heartbeat
 from queueledger.log.contract import Log, Term
@@ -32,19 +34,30 @@ class Checkpoint(msgspec.Struct):
     watches: dict[str, Progress] = {}
     identity: str = ""
     """The UID of the cluster's kube-system namespace."""
+    witnessed: int = 0
+    """The version of the witness's Lease."""
 
 
 async def run_collector(
-    cluster: Cluster, log: Log, settings: Settings, on_working: Callable[[], None] = lambda: None
+    cluster: Cluster,
+    log: Log,
+    settings: Settings,
+    on_working: Callable[[], None] = lambda: None,
+    *,
+    witness: Witness | None = None,
 ) -> None:
     system = await cluster.get(NAMESPACES, "kube-system")
     async with log.term(settings.cluster_name) as term:
         collector = Collector(cluster, settings, log.partitions, term.checkpoint, time.time())
         if system:
             collector.identify(system["metadata"]["uid"], settings.cluster_name)
+        if witness:
+            await witness.read()
+            collector.consult(witness)
         on_working()
         await together(
             collector.publish(term),
+            collector.keep_witness(),
             *(collector.follow(tracker) for tracker in collector.trackers.values()),
         )
 
@@ -57,6 +70,9 @@ class Collector:
         # The clock keeps epochs growing even when the checkpoint is lost.
         self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
         self._identity = checkpoint.identity
+        self._witnessed = checkpoint.witnessed
+        self._witness: Witness | None = None
+        self._has_saved = asyncio.Event()
         self._cluster = cluster
         self._seconds = settings.watch_seconds
         self._catalogue = Catalogue(cluster, settings)
@@ -82,9 +98,23 @@ class Collector:
             )
         self._identity = identity
 
+    def consult(self, witness: Witness) -> None:
+        """After a restore of etcd, the saved versions belong to a history that is gone."""
+        self._witness = witness
+        if witness.version < self._witnessed:
+            for tracker in self.trackers.values():
+                tracker.progress.version = None
+
+    async def keep_witness(self) -> None:
+        if self._witness:
+            # Writing it destroys the evidence of a restore, so what followed from that goes first.
+            await self._has_saved.wait()
+            await self._witness.keep(self._seconds)
+
     def checkpoint(self) -> bytes:
         watches = {name: tracker.progress for name, tracker in self.trackers.items()}
-        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity))
+        witnessed = self._witness.version if self._witness else 0
+        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, witnessed))
 
     def beat(self, now: float) -> None:
         """Put out a heartbeat if every watch has moved far enough since the last."""
@@ -111,11 +141,11 @@ class Collector:
                 await self.outbox.room()
 
     async def publish(self, term: Term) -> None:
-        first = True
         while True:
             messages, due = await self.outbox.take()
             with continued("publish", [self.outbox.trace.taken], events=len(messages)):
                 # The first write saves the epoch, which the next term must exceed.
-                await term.publish(messages, self.checkpoint() if due or first else None)
+                due = due or not self._has_saved.is_set()
+                await term.publish(messages, self.checkpoint() if due else None)
             PUBLISHED.add(len(messages))
-            first = False
+            self._has_saved.set()

@@ -7,6 +7,7 @@ from itertools import product
 
 from queueledger.cluster.client import ApiError, Cluster, Object
 from queueledger.cluster.resources import ACCESS_REVIEWS, LEASES, Resource
+from queueledger.collector import witness
 from queueledger.doctor.findings import Check, Finding, Result
 from queueledger.installation.files import bindings, manifests
 from queueledger.settings import Role, Settings
@@ -71,7 +72,8 @@ def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
     ]
     leases = {"apiGroups": [LEASES.group], "resources": [LEASES.plural]}
     for role in {Role.COLLECTOR, Role.RECONCILER}.intersection(roles):
-        named = {"resourceNames": [f"queueledger-{role}"], "verbs": ["get", "update"]}
+        held = [f"queueledger-{role}", *([witness.NAME] if role is Role.COLLECTOR else [])]
+        named = {"resourceNames": held, "verbs": ["get", "update"]}
         rules += [leases | named, leases | {"verbs": ["create"]}]
     for rule in rules:
         names = rule.get("resourceNames", [""])

@@ -18,6 +18,7 @@ from queueledger.api.probes import probes
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.lease import Election
 from queueledger.collector.collecting import run_collector
+from queueledger.collector.witness import Witness
 from queueledger.console.app import add_console
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
@@ -147,7 +148,9 @@ class _Service:
             raise await self._stores.embedded.exited()
 
     async def _collector(self) -> None:
-        part = partial(run_collector, self._cluster, self._stores.log, self._settings)
+        cluster, settings = self._cluster, self._settings
+        witness = Witness(cluster, settings.namespace)
+        part = partial(run_collector, cluster, self._stores.log, settings, witness=witness)
         direct = self._stores.topic is None
         await self._lead(
             Role.COLLECTOR, partial(self._keep, Role.COLLECTOR, part, needs_database=direct)

@@ -8,6 +8,9 @@
   {{- if has . (list "collector" "reconciler") }}
     {{- $leases = append $leases (print "queueledger-" .) }}
   {{- end }}
+  {{- if eq . "collector" }}
+    {{- $leases = append $leases "queueledger-witness" }}
+  {{- end }}
 {{- end }}
 ---
 apiVersion: v1
