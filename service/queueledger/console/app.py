@@ -65,7 +65,10 @@ async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
     """In place of the page, so that a shared URL is still there after signing in."""
     # A link from another site comes without the cookie. Asked for again from here, it has it.
     retry = request.headers.get("sec-fetch-site") == "cross-site" and COOKIE not in request.cookies
-    return await render("sign_in.html", reason=str(error), retry=retry)
+    status = HTTPStatus.OK if retry else HTTPStatus.UNAUTHORIZED
+    response = await render("sign_in.html", status, reason=str(error), retry=retry)
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 async def _show_problem(request: Request, error: Exception) -> Response:

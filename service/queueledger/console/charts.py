@@ -63,11 +63,13 @@ class Chart:
         self._cuts = boundaries(*self._span(usage), step, self._zone)
         self.gaps = [self._span(gap) for gap in usage["gaps"]]
         self.columns = [
-            {"title": self._local(start, _TITLES[step]), "from": start, "to": end}
+            {
+                "title": self._local(start, _TITLES[step]),
+                "from": instant_text(start),
+                "to": instant_text(end),
+            }
             for start, end in pairwise(self._cuts)
         ]
-        for column in self.columns:
-            column.update({edge: instant_text(column[edge]) for edge in ("from", "to")})
         self.series = self._series(usage["rows"], leaders)
         self.colours = {series.name: series.colour for series in self.series}
 

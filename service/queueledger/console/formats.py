@@ -7,6 +7,8 @@ from fractions import Fraction
 from typing import Any
 from zoneinfo import ZoneInfo
 
+from dateutil.relativedelta import relativedelta
+
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.quantities import NANO, parse_quantity, quantity_text
@@ -38,7 +40,8 @@ def quantity(text: str | None) -> str:
 
 
 def resource_name(resource: str) -> str:
-    return hours_unit(resource).removesuffix("-hours").removesuffix(" GiB")
+    name = hours_unit(resource).removesuffix("-hours").removesuffix(" GiB")
+    return "Memory" if name == "memory" else name
 
 
 def by_interest(resources: Collection[str]) -> list[str]:
@@ -57,19 +60,16 @@ def month_name(month: str) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return NOTHING
-    minutes, whole = divmod(int(seconds), 60)
-    if minutes >= 24 * 60:
-        return f"{minutes // (24 * 60)}d {minutes // 60 % 24}h"
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60}m"
-    return f"{minutes}m {whole}s" if minutes else f"{whole}s"
+    span = relativedelta(seconds=int(seconds))
+    counts = {"d": span.days, "h": span.hours, "m": span.minutes, "s": span.seconds}
+    return " ".join([f"{count}{unit}" for unit, count in counts.items() if count][:2]) or "0s"
 
 
 def meter(**values: Fraction | Decimal | str | int | None) -> dict[str, float | None]:
     """Where to draw each value, in percent of a bar whose end is the largest."""
     known = {name: Fraction(value) for name, value in values.items() if value is not None}
     end = max(known.values(), default=0) or 1
-    places = {name: round(float(max(100 * value / end, 0)), 2) for name, value in known.items()}
+    places = {name: round(float(100 * value / end), 2) for name, value in known.items()}
     return {name: places.get(name) for name in values}
 
 

@@ -1,6 +1,7 @@
 """The tree at any instant, and an object's changes."""
 
 from collections import defaultdict
+from decimal import Decimal
 
 from fastapi import APIRouter, Response
 
@@ -22,8 +23,11 @@ async def history(visit: WithVisit) -> Response:
     visit.offset(), visit.offset("jobs")
     state = await visit.get("state", visit.chosen("at", "known-at", "namespace", "cluster"))
     at, latest = (parse_instant(state[name], visit.zone) for name in ("at", "complete_through"))
+    choice = resource_choice(state["queues"], visit["resource"])
+    held = (Decimal(queue["allocated"].get(choice["resource"], 0)) for queue in state["queues"])
     return await visit.show(
         state=state,
+        most=max(held, default=0),
         queues=_depth_first(state["queues"]),
         at=at,
         earliest=min(latest - _SLIDER_SECONDS, at),
@@ -31,7 +35,7 @@ async def history(visit: WithVisit) -> Response:
         instant_text=instant_text,
         size=QUEUE_ROWS,
         job_size=_JOB_ROWS,
-        **resource_choice(state["queues"], visit["resource"]),
+        **choice,
     )
 
 

@@ -47,8 +47,8 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
     question, offset = _question(visit), visit.offset()
     if visit["tz"]:
         visit.zone = zone_named(visit["tz"])
-    edges = (visit[name] or None for name in ("from", "to", "month"))
-    step = step_for(*window(*edges, visit.zone, int(time.time())))
+    start, end, month = (visit[name] or None for name in ("from", "to", "month"))
+    step = step_for(*window(start, end, month, visit.zone, int(time.time())))
     # Jobs and pods are too many to colour.
     stack = "node-class" if question["by"] in ("job", "pod") else question["by"]
     found, steps = await asyncio.gather(
@@ -94,6 +94,8 @@ def _question(visit: Visit) -> Document:
     by = visit["by"] or "tenant"
     if "," in by:
         raise InputError("by: the console groups by one thing at a time")
+    if taken := visit.chosen("step", "limit", "page"):
+        raise InputError(f"{min(taken)}: the console chooses this itself")
     given = {name: values for name, values in visit.chosen().items() if name not in _OF_THE_PAGE}
     return {**given, "by": by}
 
