@@ -38,6 +38,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=200, help="how many")
     parser.add_argument("--round", type=int, default=20, help="faults between two checks")
+    parser.add_argument("--lease", type=int, default=3, help="seconds; more for a busy machine")
     kinds = {"nargs": "+", "choices": FAULTS, "metavar": "KIND"}
     parser.add_argument("--only", default=list(FAULTS), help=", ".join(FAULTS), **kinds)
     parser.add_argument("--without", default=[], help="fill-* mount a tmpfs, as root", **kinds)
@@ -46,7 +47,8 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="queueledger-faults-"))
     print(f"Logs, progress.log and report.json are in {folder}", flush=True)
     logging.basicConfig(filename=folder / "driver.log")
-    plan = Plan(given.seed, rounds_of(given.seed, given.faults, given.round, names), ROLES)
+    rounds = rounds_of(given.seed, given.faults, given.round, names)
+    plan = Plan(given.seed, rounds, ROLES, given.lease)
     finished = []
 
     async def run():

@@ -30,7 +30,7 @@ class Fault(NamedTuple):
 
 
 @contextmanager
-def _paused(process):
+def paused(process):
     def send(number):
         with suppress(ProcessLookupError):
             if process.running:
@@ -50,9 +50,10 @@ async def _copy(source, target):
 
 
 async def _victim(run, rng, role):
-    replica = rng.choice(run.rig.of(role))
-    replica = run.rig.leaders.get(role, replica)
-    await eventually(lambda: replica.process.running)
+    """The leader, if the role has one, and never a process that has yet to begin its work."""
+    chosen = rng.choice(run.rig.of(role))
+    while not await (replica := run.rig.leaders.get(role, chosen)).answers("/healthz"):
+        await asyncio.sleep(1)
     return replica.process
 
 
@@ -62,7 +63,7 @@ async def kill(role, run, rng):
 
 async def pause(role, run, rng):
     """For less than a Lease, for more, or for more than Kafka's session."""
-    with _paused(await _victim(run, rng, role)):
+    with paused(await _victim(run, rng, role)):
         await asyncio.sleep(rng.choice(run.plan.pauses))
 
 
@@ -94,7 +95,7 @@ async def restore_etcd(run, rng):
     rig, backup = run.rig, run.rig.folder / "etcd-backup"
     data = rig.etcd.directory / "data"
     saved_at = time.time()
-    with _paused(rig.etcd.process):
+    with paused(rig.etcd.process):
         await _copy(data, backup)
     await asyncio.sleep(rng.uniform(3, 10))
     await run.workload.stop()
@@ -122,7 +123,7 @@ async def recreate_crd(resource, run, _rng):
     await run.workload.stop()
     crd = await insist(lambda: cluster.get(CRDS, resource.crd_name))
     began = time.time()
-    await cluster.delete(CRDS, resource.crd_name)
+    await insist(lambda: cluster.delete(CRDS, resource.crd_name))
     # A NamespaceQueue stays until its PodGroups have gone.
     for tenant in TENANTS if resource is NAMESPACE_QUEUES else ():
         await insist(partial(cluster.request, "DELETE", POD_GROUPS.path(tenant)))
@@ -144,8 +145,8 @@ async def recreate_topic(run, rng):
         await admin.start()
         # The last events are lost with it.
         with (
-            _paused(run.rig.of("projector")[0].process),
-            _paused(run.rig.of("projector")[-1].process),
+            paused(run.rig.of("projector")[0].process),
+            paused(run.rig.of("projector")[-1].process),
         ):
             await asyncio.sleep(4)
             await admin.delete_topics([settings.kafka_topic])

@@ -37,9 +37,7 @@ class ProxiedKafka(Kafka):
 
 
 class Rig:
-    """`roles` names each process. `small_disks` puts both stores on a tmpfs, which needs root."""
-
-    def __init__(self, folder, roles, note, *, small_disks):
+    def __init__(self, folder, plan, note):
         self.folder = folder
         self.etcd = Etcd(folder / "etcd", durable=False)
         # Without their cache, the history of pods ends at etcd's last compaction.
@@ -59,9 +57,8 @@ class Rig:
         self.wanted = None
         self.peak_megabytes = Counter()
         self.peak_files = Counter()
-        self._roles = roles
+        self._plan = plan
         self._note = note
-        self._small_disks = small_disks
         self._read = Counter()
         self._held = AsyncExitStack()
 
@@ -76,7 +73,7 @@ class Rig:
 
     async def _start(self):
         held = self._held
-        for store in (self.postgres, self.kafka) if self._small_disks else ():
+        for store in (self.postgres, self.kafka) if self._plan.fills_disks else ():
             store.directory.mkdir(parents=True)
             options = ["-t", "tmpfs", "-o", "size=400m,mode=700", "tmpfs", store.directory]
             subprocess.run(["mount", *options], check=True)
@@ -88,12 +85,12 @@ class Rig:
         await together(self.postgres.start(), self.kafka.start(), self._start_cluster())
         kubeconfig = self.folder / "proxied-kubeconfig"
         kubeconfig.write_text(self._proxied(self.api_server.kubeconfig.read_text(), "kubernetes"))
-        for role in self._roles:
+        for role in self._plan.roles:
             replica = self.site.service(
                 roles=[role],
                 database_url=self._proxied(self.postgres.url, "postgres"),
                 kafka_bootstrap=f"{LOOPBACK}:{self.kafka.proxy.port}",
-                lease_seconds=3,
+                lease_seconds=self._plan.lease_seconds,
                 refresh_seconds=5,
             )
             replica.env["KUBECONFIG"] = str(kubeconfig)

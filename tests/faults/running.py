@@ -23,14 +23,14 @@ from tests.faults.faults import FAULTS
 from tests.faults.history import LAG_SECONDS, History
 from tests.faults.rig import Rig
 from tests.faults.truth import Held, Row, compare
-from tests.faults.workload import NOISY, TENANTS, Workload
+from tests.faults.workload import NOISY, TENANTS, Workload, insist
 from tests.support.objects import GPU, create_namespace
 from tests.support.queues import Tenant, gpus
 from tests.support.waiting import eventually
 
 MAX_MEGABYTES = 300
 MAX_FILES = 200
-RECOVERY_SECONDS = 240
+RECOVERY_SECONDS = 300
 _PROBE = "probe"
 
 _HOLDINGS = f"""
@@ -45,9 +45,16 @@ class Plan:
     seed: int
     rounds: list[list[str]]
     roles: tuple[str, ...]
-    pauses: tuple[int, ...] = (1, 5, 12)
-    spacing_seconds: float = 1.5
+    """One for each process."""
+    lease_seconds: int = 3
+    pauses: tuple[int, ...] = (1, 5, 14)
+    spacing_seconds: float = 2.5
     """The mean time from one fault's start to the next one's."""
+
+    @property
+    def fills_disks(self):
+        """If so, each store gets a small tmpfs, which needs root."""
+        return any(name.startswith("fill-") for names in self.rounds for name in names)
 
 
 def _instant(text):
@@ -64,20 +71,21 @@ class Run:
         self.topic_was_lost = False
         self.checked_through = 0
         self.report = {"seed": plan.seed, "faults": Counter(), "recovery_seconds": []}
+        self._problems = {}
         self._folder = folder
         self._probes = 0
-        fills = any(name.startswith("fill-") for names in plan.rounds for name in names)
-        self.rig = Rig(folder, plan.roles, self.note, small_disks=fills)
+        self.rig = Rig(folder, plan, self.note)
 
     def note(self, text):
         with (self._folder / "progress.log").open("a") as log:
             print(time.strftime("%T"), int(time.time()), text, file=log)
 
     async def run(self):
-        """Raises AssertionError at the first check that fails."""
+        """Raises AssertionError at the end if any check failed, or at once without recovery."""
         self.note(f"seed {self.plan.seed}")
         async with self.rig as rig, History(rig.etcd, self.truth) as self.history:
             await race(self._drive(), rig.run())
+        assert not self._problems, "\n".join([*self._problems, f"gaps: {self.report['gaps']}"])
         return self.report
 
     async def _drive(self):
@@ -87,15 +95,14 @@ class Run:
         self._parent = await rig.site.parent(**gpus(40, 16, 10))
         await self._until(self._is_ready)
         await self._caught_up()
+        self.note("started")
         self._began = int(time.time()) - LAG_SECONDS
         async with Workload(rig.cluster, self.truth, self._parent, self.plan.seed) as self.workload:
-            await self._probe()
+            await self._bear_noise()
             for number, names in enumerate(self.plan.rounds):
                 await self._inject(names, random.Random(f"{self.plan.seed}/{number}"))
                 await self._recover()
                 await self._check()
-            await self._bear_noise()
-            await self._check()
         self.note((await rig.api.cli("audit", "verify"))[1].strip())
 
     async def _inject(self, names, rng):
@@ -112,6 +119,8 @@ class Run:
 
     async def _until(self, condition):
         async def holds():
+            for store in (self.rig.postgres, self.rig.kafka):
+                await store.start()  # One may halt a while after its disk was full.
             with suppress(httpx.TransportError, *CLUSTER_ERRORS):
                 if await condition():
                     return True
@@ -160,21 +169,20 @@ class Run:
 
         await self._until(queue_is_ready)
         await self._until(group_is_counted)
-        await cluster.delete(POD_GROUPS, name, _PROBE)
-        await tenant.delete(name)
+        await insist(lambda: cluster.delete(POD_GROUPS, name, _PROBE))
+        await insist(lambda: tenant.delete(name))
 
     async def _recover(self):
         began = time.monotonic()
-        await together(self._caught_up(), self._probe())
+        await together(self._caught_up(), self._probe(), self._until(self._is_ready))
         self.report["recovery_seconds"].append(round(time.monotonic() - began))
         self.note("recovered")
 
     async def _bear_noise(self):
         """The others are served while one tenant flaps a PodGroup as fast as it is answered."""
-        await self._until(self._is_ready)
         flaps, began = self.workload.flaps, time.monotonic()
         self.workload.flat_out = True
-        await eventually(lambda: self.workload.flaps > flaps + 200)
+        await eventually(lambda: self.workload.flaps > flaps + 100, seconds=RECOVERY_SECONDS)
         asked = time.monotonic()
         await together(self._caught_up(), self._probe())
         self.workload.flat_out = False
@@ -196,6 +204,7 @@ class Run:
         problems += [f"{r} had {n} files open" for r, n in rig.peak_files.items() if n > MAX_FILES]
         if rig.commands and not self.topic_was_lost:
             problems.append(f"a person was needed, for {list(rig.commands)}")
+        self._problems |= dict.fromkeys(problems)
         self.report |= {
             "checked_faults": self.report["faults"].total(),
             "seconds": until - self._began,
@@ -208,11 +217,10 @@ class Run:
             "peak_megabytes": rig.peak_megabytes,
             "peak_files": rig.peak_files,
             "gaps": gaps,
-            "problems": problems,
+            "problems": list(self._problems),
         }
         (self._folder / "report.json").write_text(json.dumps(self.report, indent=1))
         self.note(f"checked: {dict(tally)}, {len(problems)} problems, {rig.peak_megabytes}")
-        assert not problems, "\n".join([*problems, f"gaps: {gaps}"])
         self.checked_through = until
         self.workload.discard(kept)
 

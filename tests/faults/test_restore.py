@@ -1,0 +1,77 @@
+"""A restore of etcd that the collector is away for, until the versions have caught up."""
+
+import shutil
+import time
+from functools import partial
+
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.informer import version_of
+from queueledger.cluster.resources import CONFIG_MAPS, PODS
+from queueledger.collector.collecting import run_collector
+from queueledger.collector.witness import Witness
+from queueledger.domain.instants import FOREVER
+from queueledger.sandbox.api_server import ApiServer
+from queueledger.sandbox.contents import populate
+from queueledger.sandbox.etcd import Etcd
+from queueledger.settings import Settings
+from tests.faults.faults import paused
+from tests.support.objects import GPU, pod
+from tests.support.queues import Part
+from tests.support.waiting import eventually
+
+
+async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_path):
+    async def running():
+        rows = await ledger.query(f"SELECT name FROM holdings WHERE end_at = {FOREVER}")
+        return sorted(name for (name,) in rows)
+
+    async def watermark():
+        return (await ledger.query("SELECT min(through) FROM marks"))[0][0] or 0
+
+    async def passes(moment):
+        return await watermark() > moment
+
+    async def write():
+        body = {"metadata": {"namespace": "default", "generateName": "filler-"}}
+        return version_of(await cluster.create(CONFIG_MAPS, body))
+
+    data, backup = tmp_path / "etcd" / "data", tmp_path / "backup"
+    async with (
+        Etcd(data.parent) as etcd,
+        ApiServer(tmp_path / "kube-apiserver", etcd) as server,
+        Cluster.connect(server.kubeconfig) as cluster,
+    ):
+        await populate(cluster)
+        settings, witness = Settings(watch_seconds=1), Witness(cluster, "default")
+        collector = Part(partial(run_collector, cluster, ledger.log, settings, witness=witness))
+        await cluster.create(PODS, pod("default", "saved", {GPU: "1"}))
+        await collector.start()
+        await eventually(running, ["saved"])
+        with paused(etcd.process):
+            shutil.copytree(data, backup)
+        for _ in range(200):  # More than a starting API server writes.
+            await write()
+        await cluster.create(PODS, pod("default", "lost", {GPU: "1"}))
+        await eventually(partial(passes, time.time() + 1))
+        assert await running() == ["lost", "saved"]
+        await collector.stop()
+        height, lost_at = await write(), time.time()
+
+        await server.kill()
+        await etcd.kill()
+        shutil.rmtree(data)
+        backup.rename(data)
+        await etcd.start()
+        await server.start()
+        while await write() < height:
+            pass
+        # So that the cache of pods passes that height too.
+        await cluster.create(PODS, pod("default", "new", {GPU: "1"}))
+        await collector.start()
+        try:
+            await eventually(partial(passes, time.time()))
+        finally:
+            await collector.stop()
+    assert await running() == ["new", "saved"]
+    [(end,)] = await ledger.query("SELECT end_at FROM holdings WHERE name = 'lost'")
+    assert end <= lost_at
