@@ -138,7 +138,7 @@ class Partition:
             and key[1] not in listing.alive
         }
 
-    async def save_records(self, _partition, records):
+    async def save_records(self, _partition, records, _new=()):
         self._write()
         for r in records:
             self.records[r.key] = r.kind, r.namespace, r.link, r.until, encode_record(r)

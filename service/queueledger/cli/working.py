@@ -1,6 +1,5 @@
 """Running a long job on the stores: a progress bar, a clean stop, and errors in plain words."""
 
-import gc
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -26,8 +25,6 @@ def work(job: Coroutine[Any, Any, T], if_stopped: str = "stopped") -> T:
 
     # A rebuild meets every quarantined event again; `audit quarantine` lists them.
     configure_logging("ERROR")
-    # A batch is many small objects with no cycles, which the default would walk again and again.
-    gc.set_threshold(200_000)
     try:
         run_until_signalled(run())
     except DATABASE_ERRORS as error:

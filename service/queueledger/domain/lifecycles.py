@@ -5,6 +5,7 @@ begins is begun when it was seen. So a gap can undercharge but never overcharge.
 """
 
 from bisect import bisect_right
+from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -50,8 +51,15 @@ def level_of(fact: Fact) -> Level:
 
 
 def _held(quantities: dict[str, str], field: str) -> Resources:
-    resources = parse_resources(quantities, field)
-    return resources if all(resources.values()) else {k: v for k, v in resources.items() if v}
+    # Most events repeat a few small requests. A tenant's huge one must not be kept.
+    parse = _parse_held if len(quantities) <= 16 else _parse_held.__wrapped__
+    return parse(tuple(quantities.items()), field)
+
+
+@lru_cache(maxsize=1024)
+def _parse_held(quantities: tuple[tuple[str, str], ...], field: str) -> Resources:
+    resources = parse_resources(dict(quantities), field)
+    return {name: amount for name, amount in resources.items() if amount}
 
 
 def observe(record: Record, sighting: Sighting) -> None:

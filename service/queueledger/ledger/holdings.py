@@ -40,9 +40,10 @@ DELETE FROM holdings WHERE ctid = ANY (ARRAY(
 
 _ROLL_UP = f"""
 INSERT INTO rollups AS old (tier, bucket, account, resource, step, moment)
-SELECT tier, bucket, account, resource, sum(step::numeric), sum(moment::numeric)
-FROM unnest($1::int4[], $2::int8[], $3::text[], $4::text[], $5::text[])
-    AS hourly (account, hour, resource, step, moment),
+SELECT tier, bucket, account, resource, sum(step), sum(moment)
+FROM unnest(
+    $1::text[], $2::text::int4[], $3::text::int8[], $4::text::numeric[], $5::text::numeric[]
+) AS hourly (resource, account, hour, step, moment),
 LATERAL (VALUES
     ({Tier.HOUR}, hour),
     ({Tier.DAY}, hour - hour % 86400),
@@ -108,13 +109,15 @@ class HoldingChanges:
                 for record, held in self._come
             ]
             await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
-        # As text, since the driver would turn each integer into a Decimal first.
         sums = [
-            (ids[account], hour, resource, str(step), str(moment))
+            (resource, ids[account], hour, step, moment)
             for account, hour, resource, step, moment in self._steps
         ]
         if sums:
-            await driver.execute(_ROLL_UP, *columns_of(sums))
+            resources, *numbers = columns_of(sums)
+            # As array literals, since the driver would make a Decimal of each number first.
+            literals = (f"{{{_encode(column)[1:-1].decode()}}}" for column in numbers)
+            await driver.execute(_ROLL_UP, resources, *literals)
 
 
 async def _account_ids(driver: Driver, accounts: Collection[Account]) -> dict[Account, int]:

@@ -1,6 +1,6 @@
 """Reading and writing the fold's state."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
 from queueledger.domain.events import Gap, Listing
 from queueledger.domain.facts import PodGroupFact
@@ -28,8 +28,13 @@ LATERAL (
 ) AS found
 """
 
-_SAVE = """
-INSERT INTO records (partition, cluster, uid, kind, namespace, link, until, queue, phase, record)
+_COLUMNS = [
+    *("partition", "cluster", "uid", "kind", "namespace"),
+    *("link", "until", "queue", "phase", "record"),
+]
+
+_SAVE = f"""
+INSERT INTO records ({", ".join(_COLUMNS)})
 SELECT $1, * FROM unnest(
     $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[], $8::text[],
     $9::text[], $10::bytea[]
@@ -79,15 +84,24 @@ async def keys_missing(driver: Driver, partition: int, cluster: str, listing: Li
     return {(cluster, uid) for uid in {row[0] for row in rows}.difference(listing.alive)}
 
 
-async def save_records(driver: Driver, partition: int, records: Iterable[Record]) -> None:
-    rows = []
+async def save_records(
+    driver: Driver, partition: int, records: Iterable[Record], new: Container[Key] = ()
+) -> None:
+    """Those known to be `new` go by COPY, which costs less."""
+    added: list[tuple[object, ...]] = []
+    others: list[tuple[object, ...]] = []
     for record in records:
-        fact = record.fact
+        fact, key = record.fact, record.key
         queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
-        place = record.cluster, record.uid, record.kind, record.namespace, record.link
-        rows.append((*place, record.until, queue, phase, encode_record(record)))
-    if rows:
-        await driver.execute(_SAVE, partition, *columns_of(rows))
+        place = record.kind, record.namespace, record.link, record.until, queue, phase
+        if key in new:
+            added.append((partition, *key, *place, encode_record(record)))
+        else:
+            others.append((*key, *place, encode_record(record)))
+    if added:
+        await driver.copy_records_to_table("records", records=added, columns=_COLUMNS)
+    if others:
+        await driver.execute(_SAVE, partition, *columns_of(others))
 
 
 async def load_marks(driver: Driver, partition: int) -> dict[str, Mark]:

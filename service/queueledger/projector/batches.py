@@ -86,6 +86,7 @@ async def fold_batch(
         await records.load_records(driver, keys),
         {cluster: msgspec.structs.replace(mark) for cluster, mark in marks.items()},
     )
+    stored = set(fold.records)
 
     causes, surveyor = {}, Surveyor(fold)
     for number, reading in enumerate(readings, sequence + 1):
@@ -104,7 +105,8 @@ async def fold_batch(
 
     affected = sorted(await records.keys_selected(driver, fold.affected()) - fold.changed.keys())
     await _derive(driver, fold.changed.values(), unsaved=fold.changed.values())
-    await records.save_records(driver, partition, fold.changed.values())
+    new = fold.changed.keys() - stored
+    await records.save_records(driver, partition, fold.changed.values(), new)
     # A change of tenant can reach every pod of a large namespace, so these go in parts.
     for start in range(0, len(affected), BATCH_EVENTS):
         holders = await records.load_records(driver, affected[start : start + BATCH_EVENTS])

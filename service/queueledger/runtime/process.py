@@ -1,6 +1,7 @@
 """Running a long-lived command as the whole process."""
 
 import asyncio
+import gc
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -25,4 +26,7 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
+    # Modules and batches are many objects without cycles, which the default walks too often.
+    gc.freeze()
+    gc.set_threshold(50_000)
     uvloop.run(main())
