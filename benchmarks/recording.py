@@ -14,6 +14,8 @@ from functools import cache
 import yaml
 from aiohttp import web
 
+from queueledger.cluster.client import ApiError, Cluster
+from queueledger.cluster.credentials import load_credentials
 from queueledger.cluster.resources import PODS
 from queueledger.embedded.process import LOOPBACK, free_port, is_listening
 from tests.support.objects import GPU, create_namespace, pod, pod_status, set_pod_status
@@ -55,7 +57,7 @@ def stamped(line, number, version, namespaces):
     for old, new in (
         (metadata["uid"], str(uuid.UUID(int=number * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128))),
         (f'"resourceVersion":"{metadata["resourceVersion"]}"', f'"resourceVersion":"{version}"'),
-        (NAMESPACE, f"ns-{number // 10 % namespaces}"),
+        (NAMESPACE, f"team-{number // 10 % namespaces}"),
         (NAME, f"pod-{number}"),
         (GROUP, f"job-{number // 10}"),
         (NODE, f"node-{number % 5000}"),
@@ -69,7 +71,7 @@ def _metadata(line):
     return json.loads(line)["object"]["metadata"]
 
 
-def _serve(port, lines, listed, watched, namespaces):
+def _serve(port, lines, listed, watched, namespaces, real):
     changes = b"".join(
         stamped(line, listed + number, 2 + number * len(lines) + step, namespaces)
         for number in range(watched)
@@ -83,8 +85,28 @@ def _serve(port, lines, listed, watched, namespaces):
         more = {"creationTimestamp": "2026-01-01T00:00:00Z", "labels": {f"{GPU}.product": "H100"}}
         return json.dumps({"metadata": metadata | more}).encode()
 
+    async def forward(request):
+        if "cluster" not in clients:
+            clients["cluster"] = Cluster(await load_credentials(real))
+        options = {"headers": {"Accept": request.headers["Accept"]}, "seconds": 120}
+        body = await request.json() if request.can_read_body else None
+        try:
+            given = await clients["cluster"].open(request.method, request.path_qs, body, **options)
+        except ApiError as error:
+            return web.Response(status=error.status)
+        async with given:
+            response = web.StreamResponse()
+            await response.prepare(request)
+            async for chunk in given.content.iter_any():
+                await response.write(chunk)
+        return response
+
     async def answer(request):
         plural, query = request.path.rpartition("/")[2], request.query
+        if real and not request.path.startswith(("/api/v1/pods", "/api/v1/nodes")):
+            return await forward(request)
+        if plural == "kube-system":
+            return web.Response(status=404)
         if plural.startswith("node-"):
             return web.Response(body=node(plural.removeprefix("node-")))
         if query.get("watch", "").lower() != "true":
@@ -106,16 +128,19 @@ def _serve(port, lines, listed, watched, namespaces):
         await asyncio.sleep(int(query["timeoutSeconds"]))
         return response
 
-    app = web.Application()
-    app.router.add_get("/{path:.*}", answer)
+    app, clients = web.Application(), {}
+    app.router.add_route("*", "/{path:.*}", answer)
     web.run_app(app, host=LOOPBACK, port=port, print=None, handler_cancellation=True)
 
 
 @asynccontextmanager
-async def replaying(folder, lines, *, listed=0, watched=0, namespaces=500):
-    """A kubeconfig for a cluster that has `listed` running pods and sees `watched` come and go."""
+async def replaying(folder, lines, *, listed=0, watched=0, namespaces=500, real=None):
+    """A kubeconfig for a cluster that has `listed` running pods and sees `watched` come and go.
+
+    All but its pods and nodes are those of the `real` kubeconfig, if one is given.
+    """
     port = free_port()
-    arguments = port, lines, listed, watched, namespaces
+    arguments = port, lines, listed, watched, namespaces, real
     server = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
     server.start()
     config = {
