@@ -7,6 +7,7 @@ from contextlib import aclosing
 import pytest
 
 from queueledger.cluster import watching
+from queueledger.cluster.client import ApiError
 from queueledger.cluster.resources import PODS
 from queueledger.cluster.watching import CaughtUp, Changes, ListBegan, Source, decode_object, follow
 from queueledger.domain.events import Entry
@@ -121,13 +122,13 @@ def api(monkeypatch):
     return Api(Loop(), random.Random(0))
 
 
-def news_until(api, kind, version, count=1):
+def news_until(api, kind, version, selector=""):
     async def read():
         news = []
-        source = Source(PODS, decode_object)
+        source = Source(PODS, decode_object, field_selector=selector)
         async with aclosing(follow(Client(api), source, seconds=5, version=version)) as stream:
             async with asyncio.timeout(600):
-                while sum(isinstance(each, kind) for each in news) < count:
+                while not (news and isinstance(news[-1], kind)):
                     news.append(await anext(stream))
         return news
 
@@ -150,6 +151,16 @@ def test_a_rewind_is_noticed_even_if_no_request_failed(api):
     api.version = 200
     api.loop.at(7, restore)
     assert news_until(api, ListBegan, "200")[-1] == ListBegan()
+
+
+def test_a_watch_of_one_name_resumes_without_the_right_to_list_the_others(api, monkeypatch):
+    def page(plural, wanted, params):
+        if params.get("fieldSelector") != "metadata.name=one":
+            raise ApiError(403, "forbidden")
+        return Api._page(api, plural, wanted, params)
+
+    monkeypatch.setattr(api, "_page", page)
+    assert news_until(api, CaughtUp, "100", "metadata.name=one")[-1].at // 1 == START + 5
 
 
 def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():

@@ -41,8 +41,8 @@ def cut_out(monkeypatch):
     return cut
 
 
-def play(subject, seeds):
-    for seed in range(seeds):
+def play(subject, seeds, first=0):
+    for seed in range(first, first + seeds):
         subject.Run(seed).play()
 
 
@@ -86,12 +86,14 @@ def test_removing_the_offset_check_is_caught(cut_out):
         play(accounting, 5)
 
 
-def test_removing_the_leader_fence_is_caught(monkeypatch, cut_out):
-    """The log's fence and the fold's epochs each keep out a deposed leader, so both must go."""
+@pytest.mark.parametrize("epochs_too", [False, True])
+def test_removing_the_leader_fence_is_caught(monkeypatch, cut_out, epochs_too):
+    """The fold's epochs cannot be caught alone: behind the log's fence they have nothing to do."""
     monkeypatch.setattr(Log, "is_fenced", lambda *_: False)
-    cut_out(Fold, "_is_deposed", "return epoch < mark.epoch", "return False")
-    with pytest.raises(ViolationError):
-        play(accounting, 150)
+    if epochs_too:
+        cut_out(Fold, "_is_deposed", "return epoch < mark.epoch", "return False")
+    with pytest.raises(ViolationError, match="billed"):
+        play(accounting, 200, first=55)
 
 
 def test_removing_the_record_of_shares_is_caught(cut_out):

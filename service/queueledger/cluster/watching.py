@@ -171,10 +171,12 @@ def _history_is_lost(error: Exception) -> bool:
 
 
 async def _newest_version(cluster: Cluster, source: Source[T], ours: str) -> str:
+    # RBAC may allow only the one name. Any other selector would make the server search for a match.
+    by_name = source.field_selector.startswith("metadata.name=")
     page = await cluster.request(
         "GET",
         source.resource.path(source.namespace),
-        params={"limit": "1"},
+        params=source.params(limit="1") if by_name else {"limit": "1"},
         headers={"Accept": _METADATA_ONLY.format("List")},
     )
     newest: str = page["metadata"]["resourceVersion"]
