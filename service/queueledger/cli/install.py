@@ -15,6 +15,7 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.installation import install as installing
 from queueledger.installation import uninstall as uninstalling
 from queueledger.installation.certificates import certificate_folder
+from queueledger.installation.repair import repair_crds
 from queueledger.settings import Settings
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ def install(
     *,
     webhook_url: str | None = None,
     service: str = installing.SERVICE,
+    crds_only: Annotated[bool, Parameter(negative=())] = False,
     flags: SettingsFlags = None,
 ) -> None:
     """Install the CRDs, roles, policies and webhooks, for use without Helm.
@@ -34,8 +36,14 @@ def install(
         Where the API server reaches `run` outside the cluster, such as https://10.0.0.5:8443.
     service
         Without a URL: the Service, in --namespace, whose port 443 leads to the admission port.
+    crds_only
+        Only put back the CRDs, after one was deleted by mistake.
     """
     settings = settings_from(flags)
+    if crds_only:
+        _on_cluster(settings, repair_crds)
+        print("The CRDs are in place. Apply again any objects that were deleted with one.")
+        return
     mode = _on_cluster(
         settings,
         lambda cluster: installing.install(cluster, settings, url=webhook_url, service=service),

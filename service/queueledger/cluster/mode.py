@@ -31,3 +31,8 @@ class ModeInformer(Informer):
     @property
     def mode(self) -> Mode:
         return mode_of(self.get(NAMESPACE_QUEUES.crd_name))
+
+    @property
+    def is_going(self) -> bool:
+        crd = self.get(NAMESPACE_QUEUES.crd_name)
+        return crd is not None and "deletionTimestamp" in crd["metadata"]

@@ -109,11 +109,9 @@ class TreeWatch:
     def mirroring(self) -> bool:
         """Whether the NamespaceQueue CRD is ours, all our kinds are listed, and none is going."""
         kinds = (self.namespace_queues, self.queues, self.trees, self.records)
-        crd = self.crd.get(NAMESPACE_QUEUES.crd_name)
         return (
-            crd is not None
-            and self.crd.mode is Mode.MIRROR
-            and "deletionTimestamp" not in crd["metadata"]
+            self.crd.mode is Mode.MIRROR
+            and not self.crd.is_going
             and all(informer.served for informer in kinds)
         )
 

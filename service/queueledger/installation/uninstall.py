@@ -63,7 +63,7 @@ async def uninstall(
     saved = await _save(cluster, backup) if ours else 0
     await _delete(cluster, manifests("webhooks"))
     if ours:
-        await _remove_namespace_queues(cluster)
+        await remove_namespace_queues(cluster)
     kept = await _remove_idle_mirrors(cluster)
     policies = manifests("policies")
     await _delete(
@@ -115,7 +115,7 @@ async def _save(cluster: Cluster, backup: Path) -> int:
     return len(ordered)
 
 
-async def _remove_namespace_queues(cluster: Cluster) -> None:
+async def remove_namespace_queues(cluster: Cluster) -> None:
     """The CRD goes first, since that makes a running reconciler stand down."""
     await cluster.delete(CRDS, NAMESPACE_QUEUES.crd_name)
     for _ in range(_DEADLINE_SECONDS * 2):

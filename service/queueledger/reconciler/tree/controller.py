@@ -72,9 +72,15 @@ class _Controller(TreeListener):
         """A kind that becomes served has no object to announce it."""
         seen = None
         while True:
-            now = (self._active, self._watch.crd.mode)
+            now = (self._active, self._watch.crd.mode, self._watch.crd.is_going)
             if now != seen:
                 self.everything_changed()
+                if self._watch.crd.mode is Mode.MIRROR and self._watch.crd.is_going:
+                    logger.warning(
+                        "the NamespaceQueue CRD is being deleted, so the mirrors are left as they "
+                        "are. Unless you are uninstalling, run `queueledger install --crds-only` "
+                        "and apply the NamespaceQueues again."
+                    )
                 if self._watch.crd.mode is Mode.NATIVE and self._watch.mirrors:
                     logger.warning(
                         "Volcano now owns NamespaceQueues; the mirrors (Queues named nq.* and "
