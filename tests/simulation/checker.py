@@ -83,6 +83,11 @@ class Checker:
 
     def _check_holder(self, life):
         is_pod = life.first.plural == "pods"
+        starts = [change.write for change in life.holds if change.value]
+        if is_pod and starts[1:] and min(self._seen[life.first.uid], default=0) >= starts[1]:
+            # Nothing tells a pod that is first seen after a restore from one that never ended.
+            self.tally["pods first seen after a restore"] += 1
+            return
         group = self._group_of(life) if is_pod else life
         home = self._world.lives[life.home]
         queues = self._seconds(group.owner) if group else ["(none)"] * self._end
