@@ -120,7 +120,7 @@ async def follow(
 ) -> AsyncGenerator[News[T], None]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
-    absent = in_contact = level = False
+    absent = in_contact = level = resuming = False
     while True:
         started = time.time()
         try:
@@ -137,10 +137,11 @@ async def follow(
             if version and not (in_contact and level):
                 goal = await _newest_version(cluster, source, version)
                 if not in_contact:
+                    resuming = True
                     yield Resumed(goal, started)
             in_contact, level = True, False
             step = (
-                _watch(cluster, source, version, seconds, goal)
+                _watch(cluster, source, version, seconds, goal, resuming)
                 if version
                 else _listing(cluster, source)
             )
@@ -151,7 +152,7 @@ async def follow(
                     yield news
                     if isinstance(news, CaughtUp | ListEnded):
                         at = news.at if isinstance(news, CaughtUp) else news.began_at
-                        level = time.time() - at < _LEVEL_SECONDS
+                        level, resuming = time.time() - at < _LEVEL_SECONDS, False
             failures = 0
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
             in_contact = False
@@ -227,7 +228,7 @@ async def _listing(cluster: Cluster, source: Source[T]) -> AsyncGenerator[News[T
 
 
 async def _watch(
-    cluster: Cluster, source: Source[T], version: str, seconds: int, goal: str
+    cluster: Cluster, source: Source[T], version: str, seconds: int, goal: str, resuming: bool
 ) -> AsyncGenerator[News[T], None]:
     """The server ends a watch on time even in the middle of a backlog, which `goal` is the end of.
 
@@ -248,6 +249,11 @@ async def _watch(
     async with await cluster.open(
         "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
     ) as response:
+        if resuming and int(version) < int(goal):
+            # A stalled etcd sends neither the backlog nor word of its loss, so silence counts only
+            # if it was answering while there was time for them.
+            await _newest_version(cluster, source, version)
+            short_of_goal = due_at - time.time() < seconds / 4
         while True:
             if not (chunk := response.content.read_nowait()) and not response.content.at_eof():
                 chunk = await response.content.readany()
