@@ -16,8 +16,9 @@ from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.embedded.process import Process
 from queueledger.log.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
 from queueledger.sandbox.contents import install_crds
+from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.settings import Role
-from tests.faults.workload import TENANTS, insist
+from tests.faults.workload import insist
 from tests.support.waiting import eventually
 
 
@@ -118,29 +119,34 @@ async def restore_etcd(run, rng):
     await run.workload.start()
 
 
-async def recreate_crd(resource, run, _rng):
-    cluster = run.rig.cluster
+async def recreate_pod_groups(run, _rng):
+    cluster, name = run.rig.cluster, POD_GROUPS.crd_name
     await run.workload.stop()
-    crd = await insist(lambda: cluster.get(CRDS, resource.crd_name))
     began = time.time()
-    await insist(lambda: cluster.delete(CRDS, resource.crd_name))
-    # A NamespaceQueue stays until its PodGroups have gone.
-    for tenant in TENANTS if resource is NAMESPACE_QUEUES else ():
-        await insist(partial(cluster.request, "DELETE", POD_GROUPS.path(tenant)))
-    await eventually(lambda: cluster.get(CRDS, resource.crd_name), None, seconds=180)
+    await insist(lambda: cluster.delete(CRDS, name))
+    await eventually(lambda: cluster.get(CRDS, name), None)
     run.workload.lost(("reserved",), began, time.time(), observed=True)
     await asyncio.sleep(2)
-    kept = {key: crd["metadata"].get(key, {}) for key in ("name", "labels", "annotations")}
-    await install_crds(cluster, [{**crd, "metadata": kept, "status": {}}])
+    await install_crds(cluster, VOLCANO_CRDS)
     await run.workload.adopt(began)
     await run.workload.start()
+
+
+async def recreate_namespace_queues(run, _rng):
+    """The deletion waits for the command that the reconciler names. Tenants then apply again."""
+    cluster, name = run.rig.cluster, NAMESPACE_QUEUES.crd_name
+    command = "install --crds-only"
+    run.expected_commands.add(command)
+    before = run.rig.commands[command]
+    await insist(lambda: cluster.delete(CRDS, name))
+    await eventually(lambda: run.rig.commands[command] > before, seconds=300)
 
 
 async def recreate_topic(run, rng):
     """By an administrator's script, or else by whoever asks for it first."""
     settings = run.rig.site.settings
     admin = AIOKafkaAdminClient(bootstrap_servers=run.rig.kafka.bootstrap)
-    run.topic_was_lost = True
+    run.expected_commands.add("rebuild --topic")
     try:
         await admin.start()
         # The last events are lost with it.
@@ -212,8 +218,8 @@ FAULTS = {
     "silence-kafka": Fault("network", 2, partial(silence, "kafka")),
     "compact-etcd": Fault("kubernetes", 9, compact),
     "restore-etcd": Fault("kubernetes", 2, restore_etcd),
-    "recreate-podgroups": Fault("kubernetes", 2, partial(recreate_crd, POD_GROUPS)),
-    "recreate-namespacequeues": Fault("kubernetes", 1, partial(recreate_crd, NAMESPACE_QUEUES)),
+    "recreate-podgroups": Fault("kubernetes", 2, recreate_pod_groups),
+    "recreate-namespacequeues": Fault("kubernetes", 1, recreate_namespace_queues),
     "recreate-topic": Fault("kafka", 2, recreate_topic),
     "restore-postgres": Fault("postgres", 4, restore_database),
     "fill-postgres": Fault("postgres", 2, partial(fill_disk, "postgres")),

@@ -54,7 +54,7 @@ class Rig:
         self.leaders = {}
         self.commands = Counter()
         """Those that a message named and that were then run with success."""
-        self.wanted = None
+        self.wanted = set()
         self.peak_megabytes = Counter()
         self.peak_files = Counter()
         self._plan = plan
@@ -137,8 +137,7 @@ class Rig:
             await asyncio.sleep(1 if status < 0 else 5)
 
     def _read_logs(self):
-        """Note who leads, and return the command that a new message names, if any does."""
-        command = None
+        """Note who leads, and the commands that new messages name."""
         for replica in self.replicas:
             with replica.log.open("rb") as log:
                 log.seek(self._read[replica])
@@ -146,21 +145,19 @@ class Rig:
             self._read[replica] += len(text)
             if re.search(rb"(?<!stopped )leading queueledger-", text):
                 self.leaders[replica.roles[0]] = replica
-            if named := _COMMAND.search(text.decode(errors="replace")):
-                command = named[1]
-        return command
+            self.wanted.update(_COMMAND.findall(text.decode(errors="replace")))
 
     async def _operate(self):
         while True:
             await asyncio.sleep(0.5)
-            self.wanted = self._read_logs() or self.wanted
-            if self.wanted:
-                status, out, err = await self.api.cli(*self.wanted.split(), check=False)
-                self._note(f"ran `queueledger {self.wanted}`: {(out or err).strip()[-300:]}")
-                self._read_logs()  # What was said meanwhile was about the same trouble.
+            self._read_logs()
+            for command in sorted(self.wanted):
+                status, out, err = await self.api.cli(*command.split(), check=False)
+                self._note(f"ran `queueledger {command}`: {(out or err).strip()[-300:]}")
+                self._read_logs()  # What named it meanwhile was about the same trouble.
                 if status == 0:
-                    self.commands[self.wanted] += 1
-                    self.wanted = None
+                    self.commands[command] += 1
+                    self.wanted.remove(command)
 
     async def _measure(self):
         while True:

@@ -68,7 +68,7 @@ class Run:
         self.plan = plan
         self.truth = {}
         self.turns = defaultdict(asyncio.Lock)
-        self.topic_was_lost = False
+        self.expected_commands = set()
         self.checked_through = 0
         self.report = {"seed": plan.seed, "faults": Counter(), "recovery_seconds": []}
         self._problems = {}
@@ -93,11 +93,13 @@ class Run:
         for name in (*TENANTS, NOISY, _PROBE):
             await create_namespace(rig.cluster, name, f"tenant-{name}")
         self._parent = await rig.site.parent(**gpus(40, 16, 10))
+        # Too small for all that the tenants ask of it.
+        parents = self._parent, await rig.site.parent(**gpus(14, 9, 4))
         await self._until(self._is_ready)
         await self._caught_up()
         self.note("started")
         self._began = int(time.time()) - LAG_SECONDS
-        async with Workload(rig.cluster, self.truth, self._parent, self.plan.seed) as self.workload:
+        async with Workload(rig.cluster, self.truth, parents, self.plan.seed) as self.workload:
             await self._bear_noise()
             for number, names in enumerate(self.plan.rounds):
                 await self._inject(names, random.Random(f"{self.plan.seed}/{number}"))
@@ -202,8 +204,7 @@ class Run:
         problems += departures + [f"{f} at {at}" for f, at in self.history.invalid.items()]
         problems += [f"{r} took {n} MB" for r, n in rig.peak_megabytes.items() if n > MAX_MEGABYTES]
         problems += [f"{r} had {n} files open" for r, n in rig.peak_files.items() if n > MAX_FILES]
-        if rig.commands and not self.topic_was_lost:
-            problems.append(f"a person was needed, for {list(rig.commands)}")
+        problems += [f"`{c}` was needed" for c in rig.commands.keys() - self.expected_commands]
         self._problems |= dict.fromkeys(problems)
         self.report |= {
             "checked_faults": self.report["faults"].total(),

@@ -36,12 +36,12 @@ async def insist(write):
 
 
 class Workload(Service):
-    def __init__(self, cluster, truth, parent, seed):
+    def __init__(self, cluster, truth, parents, seed):
         self.flaps = 0
         self.flat_out = False
         self._cluster = cluster
         self._truth = truth
-        self._parent = parent
+        self._parent, self._lab_parent = parents
         self._random = random.Random(seed)
         self._numbers = itertools.count()
         self._kept = []
@@ -190,7 +190,7 @@ class Workload(Service):
 
     async def _one_edit(self, namespace):
         cluster, rng = self._cluster, self._random
-        name, parent = rng.choice([("lab", self._parent), ("lab-a", "lab"), ("lab-b", "lab")])
+        name, parent = rng.choice([("lab", self._lab_parent), ("lab-a", "lab"), ("lab-b", "lab")])
         action = rng.choice(["apply"] * 4 + ["delete"] * 2 + ["submit", "withdraw", "withdraw"])
         if action == "apply":
             spec = {"parent": parent, **random_limits(rng, [GPU])}
