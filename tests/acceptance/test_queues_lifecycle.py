@@ -117,7 +117,7 @@ async def test_a_closed_queue_drains_before_it_can_be_deleted(site, parent):
     await team.delete("main")
     await team.vanishes("main")
     assert await team.mirrors() == {}
-    assert await site.admin.get(QUEUE_GRANTS, team.name) is None
+    assert not (await site.admin.get(QUEUE_GRANTS, team.name))["status"].get("grants")
 
 
 async def test_the_finalizer_drains_and_never_evicts(site, parent):

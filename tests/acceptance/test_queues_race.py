@@ -93,6 +93,7 @@ async def status_matches_mirrors(site, team):
 
 
 async def leftovers(site, teams):
-    found = [*await site.admin.list(NAMESPACE_QUEUES), *await site.admin.list(QUEUE_GRANTS)]
+    found = await site.admin.list(NAMESPACE_QUEUES)
+    found += [each for each in await site.admin.list(QUEUE_GRANTS) if each["status"].get("grants")]
     found += [tree for tree in await site.admin.list(QUEUE_TREES) if tree["status"].get("shares")]
     return found + [name for team in teams for name in await team.mirrors()]

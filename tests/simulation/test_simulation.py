@@ -53,6 +53,11 @@ def test_the_guarantees_hold(subject, seeds):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.parametrize("seed", [95, 108])
+def test_a_leader_whose_watches_are_behind_brings_no_withdrawn_grant_back(seed):
+    assert queues.Run(seed).play()["mirror writes"]
+
+
 def test_a_seed_gives_the_same_log_again():
     first, second = accounting.Run(13), accounting.Run(13)
     assert first.play() == second.play()

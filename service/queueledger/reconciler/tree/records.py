@@ -69,16 +69,17 @@ class NamespaceRecord:
         self.grants, self._written = grants, True
 
     async def release(self) -> None:
-        """Give back what the grants no longer need. The mirrors must equal them by now."""
+        """Give back what the grants no longer need. The mirrors must equal them by now.
+
+        An empty record stays. Without it, a leader whose watches are behind would take the record
+        for lost, and bring withdrawn grants back from the mirrors that it still sees.
+        """
         needed = shares_of(self.grants)
         for queue, entry in list(self._shares.items()):
             if Limits.of_texts(entry) != needed.get(queue):
                 if not self._written:
                     await self.rewrite(self.grants)
                 await self._set_share(queue, needed.get(queue))
-        if self._read and not self.grants:
-            await self._records.grants.delete(self._read)
-            self._read = None
 
     async def _set_share(
         self, queue: str, share: Limits | None, grows_from: Limits | None = None
