@@ -100,6 +100,14 @@ async def test_native_mode_leaves_volcanos_queues_alone():
     assert not names & {"namespacequeues.scheduling.volcano.sh", "workloads.queueledger.io"}
 
 
+async def test_a_further_cluster_can_have_prices_and_gets_no_webhook():
+    objects = await render(example("further-cluster"))
+    crds = {name for kind, name in objects if kind == "CustomResourceDefinition"}
+    assert crds == {"ratecards.queueledger.io"}
+    assert {name for kind, name in objects if kind == "ClusterRole"} == {"queueledger-collector"}
+    assert not [each for each in objects.values() if "webhooks" in each]
+
+
 async def test_the_compose_file_is_valid_and_listens_only_on_loopback(tmp_path):
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
     command = [await find(COMPOSE), "-f", ROOT / "docker-compose.yml", "config", "--format=json"]

@@ -1,14 +1,16 @@
 {{- /* Everything under files/, which `queueledger install` applies too. */}}
 {{- $mirror := eq (include "queueledger.mode" .) "mirror" }}
 {{- $config := splitList "/" .Values.schedulerConfig | last | quote }}
+{{- /* Only a cluster's own cards price its usage, and no month closes while any is unpriced. */}}
+{{- $forCollector := list "queueledger-collector" "ratecards.queueledger.io" "queueledger-authors" }}
 {{- range $path, $_ := .Files.Glob "files/*/*.yaml" }}
 {{- $folder := dir $path | base }}
 {{- $forMirrors := or (has $folder (list "policies" "webhooks")) (eq $path "files/crds/namespacequeues.yaml") }}
-{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) (or (not $.Values.collectorOnly) (eq $folder "roles")) }}
+{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) }}
 {{- range regexSplit "(?m)^---$" ($.Files.Get $path | replace "volcano-scheduler-configmap" $config) -1 }}
 {{- $object := fromYaml . }}
 {{- if $object.Error }}{{ fail (printf "%s: %s" $path $object.Error) }}{{ end }}
-{{- if or (not $.Values.collectorOnly) (eq $object.metadata.name "queueledger-collector") }}
+{{- if or (not $.Values.collectorOnly) (has $object.metadata.name $forCollector) }}
 {{- $added := dict "labels" (include "queueledger.labels" $ | fromYaml) }}
 {{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. */}}
 {{- if and (has $folder (list "crds" "policies")) (ne $object.metadata.name "queueledger-required") }}
