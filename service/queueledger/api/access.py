@@ -44,6 +44,8 @@ class Access:
         self._callers: TTLCache[bytes, Caller] = TTLCache(4096, CACHE_SECONDS)
         self._verdicts: TTLCache[tuple[object, ...], bool] = TTLCache(100_000, CACHE_SECONDS)
         self._reviewers = asyncio.Semaphore(_REVIEWERS)
+        # Anyone can send tokens, and the Leases are renewed over the same 100 connections.
+        self._authenticators = asyncio.Semaphore(_REVIEWERS)
         # Live, not from the ledger: a ledger that is behind still has a namespace's last tenant.
         self.namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
 
@@ -52,7 +54,8 @@ class Access:
             raise UnauthenticatedError("send a Kubernetes token as `Authorization: Bearer <token>`")
         key = hashlib.sha256(token.encode()).digest()
         if (caller := self._callers.get(key)) is None:
-            review = await self._cluster.create(TOKEN_REVIEWS, {"spec": {"token": token}})
+            async with self._authenticators:
+                review = await self._cluster.create(TOKEN_REVIEWS, {"spec": {"token": token}})
             if not review["status"].get("authenticated"):
                 raise UnauthenticatedError(
                     "Kubernetes does not accept this token; it may have expired"

@@ -10,7 +10,7 @@ from sqlalchemy import event
 from sqlalchemy.engine import AdaptedConnection
 from sqlalchemy.exc import DBAPIError, InvalidatePoolError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
-from sqlalchemy.ext.asyncio import AsyncConnection, create_async_engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
 if TYPE_CHECKING:
@@ -58,7 +58,12 @@ class Database:
     def __init__(self, url: str | Callable[[], str], *, schema: str | None = None) -> None:
         self.url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
-        self.engine = create_async_engine(
+        self.engine = self._pool()
+        # Apart, so that many slow questions cannot keep the projector from a connection.
+        self._writers = self._pool()
+
+    def _pool(self) -> AsyncEngine:
+        engine = create_async_engine(
             "postgresql+asyncpg://",
             async_creator=self.connect,
             pool_size=8,
@@ -66,7 +71,8 @@ class Database:
             pool_timeout=20,
             hide_parameters=True,
         )
-        event.listen(self.engine.sync_engine, "checkout", _ping)
+        event.listen(engine.sync_engine, "checkout", _ping)
+        return engine
 
     @classmethod
     @asynccontextmanager
@@ -79,6 +85,7 @@ class Database:
             yield database
         finally:
             await database.engine.dispose()
+            await database._writers.dispose()
 
     async def connect(self) -> Driver:
         """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
@@ -101,7 +108,7 @@ class Database:
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[Driver]:
         """A transaction on the driver itself, which COPY needs."""
-        async with self.engine.begin() as connection:
+        async with self._writers.begin() as connection:
             # This also sends the BEGIN, which SQLAlchemy defers. Every write looks rows up by key,
             # but the statistics of a young or fast-growing table suggest scanning it.
             await connection.exec_driver_sql(
