@@ -5,7 +5,14 @@ from urllib.parse import urlsplit
 
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.mode import Mode, mode_of
-from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, NAMESPACES, QUEUES, SECRETS
+from queueledger.cluster.resources import (
+    CONFIG_MAPS,
+    CRDS,
+    NAMESPACE_QUEUES,
+    NAMESPACES,
+    QUEUES,
+    SECRETS,
+)
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
 from queueledger.domain.tree.mirrors import mirror_of
@@ -46,6 +53,9 @@ async def install(
         else await _certificate_in_secret(cluster, settings.namespace, host)
     )
     for body in bodies:
+        for rule in body.get("rules", ()):
+            if rule["resources"] == [CONFIG_MAPS.plural]:
+                rule["resourceNames"] = [settings.scheduler_config.partition("/")[2]]
         for webhook in body.get("webhooks", ()):
             path = webhook["clientConfig"]["service"]["path"]
             target = {"name": service, "namespace": settings.namespace, "path": path}
