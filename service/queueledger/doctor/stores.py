@@ -84,7 +84,7 @@ async def lag(database: Database, settings: Settings) -> Check:
             fix = f"{start}; if it is gone for good, run `queueledger clusters retire {name}`"
             yield Finding(Result.FAILED, f"{name} is incomplete {since}", fix)
     if quarantined:
-        fix = "the projector's log names their objects"
+        fix = "`queueledger audit quarantine` lists them"
         yield Finding(Result.WARNING, f"{quarantined} events are quarantined", fix)
 
 

@@ -143,8 +143,8 @@ class Process:
                 return
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.wait(), self.stop_deadline_s)
+            # Before Python 3.12, `wait_for` can swallow a cancellation that comes with the exit.
+            await asyncio.wait([asyncio.wrap_future(self._exit)], timeout=self.stop_deadline_s)
 
     def _launch(self) -> None:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND

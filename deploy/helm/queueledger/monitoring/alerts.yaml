@@ -58,7 +58,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Events were quarantined in the last hour, so some usage may be missing.
-          description: The projector's log names the first object and cause of each batch.
+          description: "`queueledger audit quarantine` lists them with their causes."
       - alert: QueueledgerWritesRefused
         expr: >-
           sum by (resource, code)

@@ -38,7 +38,7 @@ def causes_of(tree: Tree, group: Group, pods: Sequence[PodFact]) -> list[Cause]:
     phase = group.fact.phase
     if phase not in (*WAITING, "Unknown"):
         return [Cause(Reason.NOT_WAITING, f"It is {phase}.")]
-    causes = []
+    causes: list[Cause] = []
     if node := tree.queue_of(group.namespace, group.fact.queue):
         causes += _queue_faults(tree, node)
         causes += _shortages(node, group, pods)
