@@ -37,6 +37,7 @@ async def pages(http):
     tenant = f"usage?month={MONTH}&tenant=team-000"
     return {
         "Overview": f"?month={MONTH}",
+        "  charting all 200 tenants": f"?month={MONTH}&chart=all",
         "Queues": "queues",
         "Usage by tenant": f"usage?month={MONTH}",
         "  in another zone": f"usage?month={MONTH}&tz=Asia/Kathmandu",

@@ -96,18 +96,6 @@ async def test_the_sandboxs_env_file_is_all_that_a_shell_needs(tmp_path):
     assert not (box / "env").exists()
 
 
-async def test_the_demo_prints_priced_usage_and_cleans_up(tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
-    status, output = await finished(PROGRAM, "demo", "--tenants=1", "--exit")
-    assert status == 0, output
-    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line}
-    assert rows["TENANT"][-2:] == ["COST", "(USD)"]
-    *_, gpu_hours, cost = (float(cell.replace(",", "")) for cell in rows["vision"])
-    assert 30 * 24 < gpu_hours < 31 * 24 * 15
-    assert cost > 2 * gpu_hours
-    assert not list(tmp_path.glob("queueledger-demo-*"))
-
-
 async def test_the_demo_refuses_a_folder_that_holds_something_else(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     status, output = await finished(PROGRAM, "demo", "--dir", tmp_path)

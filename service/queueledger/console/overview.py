@@ -8,9 +8,8 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.api.questions import MAX_PAGE
-from queueledger.console.charts import Chart
 from queueledger.console.months import month_after, this_month
-from queueledger.console.usage import lead_measure, ranked
+from queueledger.console.usage import charted, lead_measure, ranked
 from queueledger.console.visits import Document, WithVisit
 from queueledger.domain.budgets import State
 from queueledger.domain.instants import instant_text
@@ -30,12 +29,11 @@ async def overview(visit: WithVisit, backend: WithBackend) -> Response:
         # Early in a month its own days would make no chart.
         first = datetime.now(visit.zone).date() - timedelta(_RECENT_DAYS - 1)
         days = {"from": first.isoformat()}
-    usage, daily, budgets = await asyncio.gather(
+    usage, budgets = await asyncio.gather(
         visit.get("usage", month=month, by="tenant", limit=MAX_PAGE),
-        visit.get("usage", days, by="tenant", step="day", limit=MAX_PAGE),
         visit.get("budgets"),
     )
-    measure = lead_measure(usage if usage["rows"] else daily, visit["show"])
+    measure = lead_measure(usage, visit["show"])
     rows = ranked(usage["rows"], measure)
     leaders = [row["tenant"] for row in rows]
     fresh = instant_text(int(time.time()) - backend.settings.behind_seconds)
@@ -45,9 +43,8 @@ async def overview(visit: WithVisit, backend: WithBackend) -> Response:
         later=month_after(month, visit.zone) if month < current else None,
         recent_days=_RECENT_DAYS if month == current else None,
         usage=usage,
-        daily=daily,
         rows=rows,
-        chart=await asyncio.to_thread(Chart, daily, "tenant", "day", measure, leaders),
+        **await charted(visit, {**days, "by": "tenant", "step": "day"}, measure, leaders),
         budgets=sorted(budgets["rows"], key=_concern, reverse=True),
         behind=(usage["complete_through"] or "") < min(fresh, usage["to"]),
     )

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.api.questions import DIMENSIONS, MAX_PAGE
-from queueledger.console.charts import COST, Chart, measured, step_for
+from queueledger.console.charts import COST, NAMED_SERIES, Chart, measured, step_for
 from queueledger.console.formats import by_interest
 from queueledger.console.visits import Document, Visit, WithVisit, download
 from queueledger.domain.errors import InputError
@@ -24,6 +24,8 @@ from queueledger.ledger.usage import LABEL_PREFIX
 router = APIRouter()
 
 _ROWS = 50
+_CROWD = 20
+_NAMED = ("tenant", "namespace", "queue")
 _GROUPINGS = [name.replace("_", "-") for name in DIMENSIONS]
 _BELOW = {
     "cluster": "tenant",
@@ -32,7 +34,7 @@ _BELOW = {
     "queue": "job",
     "job": "pod",
 }
-_OF_THE_PAGE = ("offset", "show")
+_OF_THE_PAGE = ("offset", "show", "chart")
 """Every other parameter is the API's, which refuses those that it does not know."""
 
 
@@ -49,25 +51,22 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
         visit.zone = zone_named(visit["tz"])
     start, end, month = (visit[name] or None for name in ("from", "to", "month"))
     step = step_for(*window(start, end, month, visit.zone, int(time.time())))
-    # Jobs and pods are too many to colour.
-    stack = "node-class" if question["by"] in ("job", "pod") else question["by"]
-    found, steps = await asyncio.gather(
-        visit.get("usage", question, limit=MAX_PAGE),
-        visit.get("usage", question, by=stack, step=step, limit=MAX_PAGE),
-    )
+    found = await visit.get("usage", question, limit=MAX_PAGE)
     (dimension,), measure = found["by"], lead_measure(found, visit["show"])
     rows = await asyncio.to_thread(ranked, found["rows"], measure)
-    leaders = [row[dimension] for row in rows] if steps["by"] == found["by"] else []
+    stacked = {**question, "step": step}
+    leaders = [row[dimension] for row in rows]
+    if dimension in ("job", "pod"):  # They are too many to colour.
+        stacked["by"], leaders = "node-class", []
     return await visit.show(
         usage=found,
-        steps=steps,
         dimension=dimension,
         largest=rows[0] if rows else None,
         rows=[
             (row, _closer(visit, question["by"], row[dimension])) for row in rows[offset:][:_ROWS]
         ],
         size=_ROWS,
-        chart=await asyncio.to_thread(Chart, steps, steps["by"][0], step, measure, leaders),
+        **await charted(visit, stacked, measure, leaders),
     )
 
 
@@ -77,6 +76,19 @@ async def usage_csv(visit: WithVisit) -> Response:
     if found["next_page"]:
         raise InputError(f"that is over {MAX_PAGE:,} rows; use `queueledger usage -o csv`")
     return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
+
+
+async def charted(visit: Visit, question: Document, measure: str, leaders: list[str]) -> Document:
+    """Among very many, the largest would be slivers under the rest, so they are charted alone."""
+    by = question["by"]
+    crowded = len(leaders) > _CROWD and by in _NAMED and "subtree" not in question
+    if crowded and visit["chart"] != "all":
+        question = {**question, by: leaders[:NAMED_SERIES]}
+    steps = await visit.get("usage", question, limit=MAX_PAGE)
+    chart = await asyncio.to_thread(
+        Chart, steps, steps["by"][0], question["step"], measure, leaders
+    )
+    return {"steps": steps, "chart": chart, "crowd": len(leaders) if crowded else None}
 
 
 def lead_measure(usage: Document, wanted: str) -> str:
