@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 from queueledger.domain.errors import FatalError
@@ -36,6 +37,12 @@ async def _never_silent(part: Awaitable[object]) -> None:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("a library cancelled its caller") from error
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,8 @@ from queueledger.audit import past
 from queueledger.audit.past import known_at
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.domain.lifecycles import MAX_LEVELS
-from queueledger.ledger.digest import driver_of, table_digests
+from queueledger.ledger.database import driver_of
+from queueledger.ledger.digest import table_digests
 from queueledger.ledger.events import positions
 from queueledger.ledger.usage import Question, measure
 from tests.audit.support import execute, record, unruly

@@ -13,7 +13,7 @@ from queueledger.cluster.resources import (
     QUEUES,
     Resource,
 )
-from queueledger.domain.tree.reading import condition_of
+from queueledger.domain.conditions import condition_of
 from queueledger.embedded.process import free_port
 from queueledger.installation.install import install
 from queueledger.reconciler.tree import run_tree

@@ -1,7 +1,7 @@
 """The admission role."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from queueledger.admission.billing import review_billing
@@ -21,13 +21,8 @@ async def run_admission(
     on_working: Callable[[], None] = lambda: None,
     *,
     gates: Sequence[Gate] = (),
-    handlers: Mapping[str, Handler] | None = None,
 ) -> None:
-    """Run until cancelled.
-
-    `gates` may refuse new workloads in NamespaceQueues. `handlers` are further webhooks, by the
-    path that their entry in the webhook manifests names.
-    """
+    """Run until cancelled. `gates` may refuse new workloads in NamespaceQueues."""
     watch = TreeWatch(cluster, settings)
     workloads = Workloads(cluster, watch, gates)
     routes: dict[str, Handler] = {
@@ -36,7 +31,6 @@ async def run_admission(
         "/mirrors": workloads.check_mirror,
         "/namespacequeues": NamespaceQueues(cluster, watch).check,
         "/billing": partial(review_billing, cluster),
-        **(handlers or {}),
     }
     folder = certificate_folder(settings)
     async with asyncio.TaskGroup() as tasks:

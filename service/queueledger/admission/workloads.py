@@ -9,10 +9,10 @@ from queueledger.cluster.informer import Informer
 from queueledger.cluster.mode import Mode
 from queueledger.cluster.resources import NAMESPACES
 from queueledger.cluster.tree_watch import TreeWatch
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.references import NAMESPACE_PREFIX, ledger_queue, mirror_name
 from queueledger.domain.tree.decision import decide
 from queueledger.domain.tree.model import CLOSED, CLOSING, OPEN, children, lineage
-from queueledger.domain.tree.reading import condition_of
 
 DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
 

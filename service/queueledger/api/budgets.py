@@ -8,7 +8,7 @@ from pydantic import AliasGenerator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.cluster.client import ApiError
+from queueledger.cluster.client import list_if_served
 from queueledger.cluster.resources import BUDGETS
 from queueledger.domain.budgets import Period, State, summary_for
 
@@ -68,11 +68,6 @@ async def budgets(backend: WithBackend, caller: WithCaller) -> BudgetList:
     """The Budgets of the tenants and queues of the namespaces that the caller may see."""
     visible = await backend.access.visible(caller)
     tenures = None if visible is None else visible.values()
-    try:
-        found = await backend.cluster.list(BUDGETS)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        found = []  # The CRD is not installed.
+    found = await list_if_served(backend.cluster, BUDGETS)
     summaries = (summary_for(budget, tenures, int(time.time())) for budget in found)
     return BudgetList(rows=[BudgetRow.model_validate(each) for each in summaries if each])

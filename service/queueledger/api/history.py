@@ -16,7 +16,7 @@ from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.records import Record
-from queueledger.ledger.completeness import complete_through, gaps_within
+from queueledger.ledger.completeness import complete_through, gap_documents, gaps_within
 
 router = APIRouter(tags=["history"])
 
@@ -121,10 +121,7 @@ async def read_state(
         "at": instant_text(at),
         "complete_through": instant_text(through),
         **knowledge,
-        "gaps": [
-            {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
-            for cluster, start, end in gaps
-        ],
+        "gaps": gap_documents(gaps),
         "queues": [_queue(*key, queue) for key, queue in state.queues.items()],
         "jobs": [_job(key, job) for key, job in state.jobs.items()],
     }

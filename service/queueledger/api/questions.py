@@ -20,7 +20,12 @@ from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, window
 from queueledger.domain.rating import PricingError
-from queueledger.ledger.completeness import complete_through, gaps_within, quarantined_count
+from queueledger.ledger.completeness import (
+    complete_through,
+    gap_documents,
+    gaps_within,
+    quarantined_count,
+)
 from queueledger.ledger.lineage import Lineage, load_lineage
 from queueledger.ledger.usage import LABEL_PREFIX, Question
 
@@ -146,10 +151,7 @@ async def asking(
             "tz": zone.key,
             **known,
             "complete_through": None if watermark is None else instant_text(through),
-            "gaps": [
-                {"cluster": cluster, "from": instant_text(first), "to": instant_text(last)}
-                for cluster, first, last in await gaps_within(ledger, start, end, clusters)
-            ],
+            "gaps": gap_documents(await gaps_within(ledger, start, end, clusters)),
             "quarantined": await quarantined_count(ledger) if visible is None else None,
         }
         try:

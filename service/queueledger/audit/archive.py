@@ -31,8 +31,8 @@ from queueledger.audit.chains import (
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.events import Serial
 from queueledger.domain.facts import Data, Short, Time
-from queueledger.ledger.database import Database
-from queueledger.ledger.digest import driver_of, ledger_digest
+from queueledger.ledger.database import Database, driver_of
+from queueledger.ledger.digest import ledger_digest
 from queueledger.ledger.events import PAGE_BYTES, PAGE_EVENTS, Stored, pages, positions
 from queueledger.ledger.partitions import Position
 

@@ -19,8 +19,7 @@ from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS
 from queueledger.domain.records import ARCHIVE, Record
-from queueledger.ledger.database import Driver
-from queueledger.ledger.digest import driver_of
+from queueledger.ledger.database import Driver, driver_of
 from queueledger.ledger.events import Stored, events_about, events_under, load_landmarks
 from queueledger.ledger.objects import records_of
 

@@ -17,8 +17,8 @@ from queueledger.audit.undoing import Undoing
 from queueledger.domain.chain import GENESIS
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.ledger.database import Database, Driver
-from queueledger.ledger.digest import DIGESTED, driver_of
+from queueledger.ledger.database import Database, Driver, driver_of, scans
+from queueledger.ledger.digest import DIGESTED
 from queueledger.ledger.events import Cut, cut_known_at, cut_of, events_at, pages, positions
 from queueledger.projector.batches import fold_batch, read_all
 
@@ -81,22 +81,15 @@ async def _go_back(driver: Driver, cut: Cut, limit: int | None) -> None:
     schema = await driver.fetchval("SELECT quote_ident(current_schema())")
     await _hide_later_events(driver, schema, cut)
     # As in any write: the tables are young, so their statistics mislead.
-    await _plan_scans(driver, "off")
+    await driver.execute(scans("off"))
     if undo:
         await _shadow(driver, schema, ("records", "holdings", "rollups", "marks", "gaps"))
         await Undoing(driver, schema).back_to(cut, now)
     else:
         await _shadow(driver, schema, DIGESTED)
         await _fold_to(driver, cut)
-    await _plan_scans(driver, "on")
+    await driver.execute(scans("on"))
     await driver.execute("DISCARD PLANS")
-
-
-async def _plan_scans(driver: Driver, value: str) -> None:
-    scans = ["enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable_bitmapscan"]
-    await driver.execute(
-        "SELECT set_config(name, $2, true) FROM unnest($1::text[]) name", scans, value
-    )
 
 
 async def _hide_later_events(driver: Driver, schema: str, cut: Cut) -> None:

@@ -15,8 +15,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.facts import CloseFact
 from queueledger.ledger.beside import DERIVED, LOG, SCHEMA, Beside, BusyError
 from queueledger.ledger.changes import announce
-from queueledger.ledger.database import Database, Driver
-from queueledger.ledger.digest import LONG_SECONDS, driver_of
+from queueledger.ledger.database import LONG_SECONDS, Database, Driver, driver_of
 from queueledger.ledger.events import cut_of, events_at, events_under, pages, positions
 from queueledger.ledger.partitions import Feed, Position
 from queueledger.log.reading import entry_of, offsets_of, read_between

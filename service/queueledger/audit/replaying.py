@@ -19,8 +19,8 @@ from queueledger.billing.closing import compute_closing
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.facts import CloseFact
-from queueledger.ledger.database import Database
-from queueledger.ledger.digest import driver_of, ledger_digest
+from queueledger.ledger.database import Database, driver_of
+from queueledger.ledger.digest import ledger_digest
 from queueledger.ledger.events import Cut, cut_of, events_at, events_under
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate

@@ -13,8 +13,8 @@ from queueledger.domain.holdings import Basis, Origin, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources, total
 from queueledger.domain.records import Record
-from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
-from queueledger.ledger.digest import driver_of
+from queueledger.domain.references import MIRROR_PREFIXES
+from queueledger.ledger.database import driver_of
 from queueledger.ledger.events import events_about, namespaces_with
 from queueledger.ledger.lineage import Lineage
 from queueledger.ledger.objects import records_of
@@ -90,7 +90,7 @@ async def state_at(
         for record, fact in await _facts_at(connection, found, at)
         if isinstance(fact, NamespaceQueueFact | QueueFact)
         # The ledger knows a mirror by its NamespaceQueue.
-        and (record.namespace or not record.name.startswith((LEAF_PREFIX, PARENT_PREFIX)))
+        and (record.namespace or not record.name.startswith(MIRROR_PREFIXES))
     }
 
     lineage = Lineage({key: queue.parent for key, queue in queues.items()})

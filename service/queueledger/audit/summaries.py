@@ -9,7 +9,8 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from queueledger.audit.chains import points_of
 from queueledger.domain.instants import instant_text
 from queueledger.ledger.completeness import quarantined_count
-from queueledger.ledger.digest import combined, driver_of, table_digests
+from queueledger.ledger.database import driver_of
+from queueledger.ledger.digest import combined, table_digests
 from queueledger.ledger.events import positions
 from queueledger.ledger.tables import events, quarantine
 

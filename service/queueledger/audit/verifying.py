@@ -23,8 +23,8 @@ from queueledger.audit.rebuilding import Follower
 from queueledger.billing.statements import closes
 from queueledger.domain.events import Entry
 from queueledger.ledger.beside import DERIVED, SCHEMA, Beside
-from queueledger.ledger.database import Database, Driver
-from queueledger.ledger.digest import DIGESTED, LONG_SECONDS, driver_of, rows_query, unreadable_row
+from queueledger.ledger.database import LONG_SECONDS, Database, Driver, driver_of
+from queueledger.ledger.digest import DIGESTED, rows_query, unreadable_row
 from queueledger.ledger.events import Stored, pages, positions
 from queueledger.ledger.partitions import Position
 from queueledger.log.reading import entry_of, offsets_of, read_between

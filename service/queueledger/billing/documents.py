@@ -15,6 +15,7 @@ from queueledger.domain.facts import CloseFact, Line
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.text import spreadsheet_text
 from queueledger.domain.units import hours_of, hours_unit
+from queueledger.ledger.completeness import gap_documents
 
 _TEMPLATES = Environment(
     loader=PackageLoader("queueledger.billing"), autoescape=True, undefined=StrictUndefined
@@ -51,10 +52,7 @@ def document(closing: Closing, *, lines: bool = True) -> dict[str, Any]:
     ]
     return {
         **close_document(close),
-        "gaps": [
-            {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
-            for cluster, start, end in close.gaps
-        ],
+        "gaps": gap_documents(close.gaps),
         "quarantined": close.quarantined,
         "cut": list(map(msgspec.structs.asdict, close.cut)),
         "total": closing.total(),

@@ -16,6 +16,7 @@ from queueledger.audit.chains import Anchor, FlawError, Progress
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.audit.vouchers import parse_head, read_voucher
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Several
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.cli.output import (
@@ -26,7 +27,8 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
-from queueledger.cli.working import progress_bar, work
+from queueledger.cli.progress import progress_bar
+from queueledger.cli.working import work
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
@@ -132,7 +134,7 @@ def verify(
     /,
     *,
     against: Against = None,
-    head: Annotated[list[str] | None, Parameter(negative=())] = None,
+    head: Several = None,
     ledger: bool = True,
     flags: SettingsFlags = None,
 ) -> None:

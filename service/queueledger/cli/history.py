@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Several
 from queueledger.cli.output import (
     Output,
     print_csv,
@@ -15,8 +16,6 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.quantities import parse_resources, quantity_texts
-
-Several = Annotated[list[str] | None, Parameter(negative=())]
 
 _OBJECT = ("cluster", "kind", "namespace", "name", "uid")
 _CHANGE = ("time", "earliest", "recorded", "action", "author", "author_source")

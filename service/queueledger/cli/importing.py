@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
 from cyclopts import Parameter
-from rich.console import Console
 from rich.progress import Progress
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Switch
 from queueledger.cli.output import print_json, terminal_text
+from queueledger.cli.progress import bars
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.units import hours_of, hours_unit
 
@@ -23,7 +24,7 @@ def import_(
     file: Annotated[Path, Parameter(allow_leading_hyphen=True)],
     /,
     *,
-    dry_run: Annotated[bool, Parameter(negative=())] = False,
+    dry_run: Switch = False,
     tz: str | None = None,
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     decimal: Literal["point", "comma"] | None = None,
@@ -54,15 +55,13 @@ def import_(
     """
     options = {"tz": tz, "date_order": date_order, "decimal": decimal, "dst": dst}
     params = {**options, "encoding": encoding, "dry_run": dry_run, "progress": True}
-    console = Console(stderr=True)
     with ExitStack() as stack:
         try:
             source = sys.stdin.buffer if str(file) == "-" else stack.enter_context(file.open("rb"))
         except OSError as error:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
         size = file.stat().st_size if str(file) != "-" and file.is_file() else None
-        bar = Progress(console=console, transient=True, disable=not console.is_terminal)
-        result = _send(client, source, size, params, stack.enter_context(bar))
+        result = _send(client, source, size, params, stack.enter_context(bars()))
     if output == "json":
         print_json(result)
     else:

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TypeVar
 
-from cyclopts import Parameter
-
+from queueledger.cli.flags import Switch
 from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.cluster.client import CLUSTER_ERRORS, Cluster
 from queueledger.cluster.mode import Mode
@@ -25,7 +24,7 @@ def install(
     *,
     webhook_url: str | None = None,
     service: str = installing.SERVICE,
-    crds_only: Annotated[bool, Parameter(negative=())] = False,
+    crds_only: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
     """Install the CRDs, roles, policies and webhooks, for use without Helm.
@@ -62,7 +61,7 @@ def install(
 def uninstall(
     *,
     backup: Path | None = None,
-    mirrors_only: Annotated[bool, Parameter(negative=())] = False,
+    mirrors_only: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
     """Remove what `install` added, and the NamespaceQueues. Running workloads carry on.

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Several
 from queueledger.cli.output import (
     Output,
     print_csv,
@@ -33,7 +34,7 @@ def queues(
     queue: str | None = None,
     *,
     namespace: Namespace = None,
-    resource: Annotated[list[str] | None, Parameter(negative=())] = None,
+    resource: Several = None,
     offset: int | None = None,
     limit: int | None = None,
     output: Output = "table",

@@ -8,15 +8,15 @@ from cyclopts import Parameter
 from queueledger.audit import rebuilding
 from queueledger.audit.archive import verify_archive
 from queueledger.audit.restoring import restore_topic
+from queueledger.cli.flags import Switch
 from queueledger.cli.options import SettingsFlags, settings_from
-from queueledger.cli.working import progress_bar, work
+from queueledger.cli.progress import progress_bar
+from queueledger.cli.working import work
 from queueledger.domain.errors import InputError
 from queueledger.log.topic import Topic
 from queueledger.runtime.stores import topic_of
 from queueledger.runtime.visiting import visit
 from queueledger.settings import Settings
-
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 def rebuild(

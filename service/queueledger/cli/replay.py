@@ -16,9 +16,11 @@ from queueledger.audit import replaying
 from queueledger.audit.archive import Archive
 from queueledger.audit.chains import FlawError
 from queueledger.audit.vouchers import Voucher, read_voucher
+from queueledger.cli.flags import Switch
 from queueledger.cli.options import settings_from
 from queueledger.cli.output import print_note, terminal_text
-from queueledger.cli.working import progress_bar, work
+from queueledger.cli.progress import progress_bar
+from queueledger.cli.working import work
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
 from queueledger.ledger.database import Database
@@ -35,7 +37,7 @@ def replay(
     /,
     *command: str,
     against: Annotated[list[Path] | None, Parameter(negative=())] = None,
-    serve: Annotated[bool, Parameter(negative=())] = False,
+    serve: Switch = False,
     scratch: Path | None = None,
 ) -> None:
     """Rebuild an archive in a scratch database, and recompute each closed month's statements.

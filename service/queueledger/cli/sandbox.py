@@ -6,12 +6,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from queueledger.cli.flags import Switch
 from queueledger.demo.preparing import env_file, installed
 from queueledger.runtime.process import run_until_signalled
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.telemetry.logs import configure_logging
-
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 def sandbox(

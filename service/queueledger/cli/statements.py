@@ -8,6 +8,7 @@ from urllib.parse import quote
 from cyclopts import Parameter
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Several, Switch
 from queueledger.cli.output import (
     Output,
     print_csv,
@@ -16,7 +17,6 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
-from queueledger.cli.usage import Several, Switch
 from queueledger.domain.units import hours_of, hours_unit
 
 Document = Mapping[str, Any]

@@ -7,13 +7,11 @@ from cyclopts import Parameter
 
 from queueledger.cli import usage_tables
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import Several, Switch
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.output import Output, print_json
 from queueledger.domain.errors import InputError
 from queueledger.domain.periods import Step
-
-Several = Annotated[list[str] | None, Parameter(negative=())]
-Switch = Annotated[bool, Parameter(negative=())]
 
 _PAGE = 100_000
 

@@ -48,6 +48,14 @@ CLUSTER_ERRORS = (ApiError, aiohttp.ClientError, OSError)
 """All that a request can raise. `TimeoutError` is an `OSError`."""
 
 
+def lost_race(error: BaseException) -> bool:
+    """Whether the object was changed or removed since it was read."""
+    return isinstance(error, ApiError) and error.status in (
+        HTTPStatus.CONFLICT,
+        HTTPStatus.NOT_FOUND,
+    )
+
+
 def _is_passing(error: BaseException) -> bool:
     return isinstance(error, ApiError) and error.passing
 
@@ -200,6 +208,16 @@ class Cluster:
         except ApiError as error:
             if error.status != HTTPStatus.NOT_FOUND:
                 raise
+
+
+async def list_if_served(cluster: Cluster, resource: Resource, namespace: str = "") -> list[Object]:
+    """A kind whose CRD is not installed has no objects."""
+    try:
+        return await cluster.list(resource, namespace)
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return []
+        raise
 
 
 def _typed(resource: Resource, body: Object) -> Object:

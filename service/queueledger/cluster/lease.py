@@ -20,6 +20,11 @@ from queueledger.cluster.resources import LEASES, NAMESPACES
 logger = logging.getLogger(__name__)
 
 
+def lease_time() -> str:
+    """Now, as a Lease spells it."""
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 class Election:
     def __init__(self, cluster: Cluster, namespace: str, name: str, *, seconds: int) -> None:
         self.leading = False
@@ -107,7 +112,7 @@ class Election:
         return bool(stood_still > spec.get("leaseDurationSeconds", self._seconds))
 
     def _spec(self, before: Object) -> Object:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        now = lease_time()
         if before.get("holderIdentity") == self._identity:
             return {**before, "renewTime": now}
         return {

@@ -24,6 +24,10 @@ def mode_of(crd: Object | None) -> Mode:
     return Mode.NATIVE
 
 
+async def read_mode(cluster: Cluster) -> Mode:
+    return mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name))
+
+
 class ModeInformer(Informer):
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster, CRDS, field_selector=f"metadata.name={NAMESPACE_QUEUES.crd_name}")

@@ -1,4 +1,4 @@
-"""Which queues PodGroups are in."""
+"""Which queues PodGroups are in, and which would take one."""
 
 from collections.abc import Iterable
 
@@ -24,3 +24,15 @@ async def queues_in_use(cluster: Cluster, namespace: str = "") -> set[str]:
 def busy_among(namespace: str, names: Iterable[str], in_use: set[str]) -> set[str]:
     """Those of a namespace's NamespaceQueues whose leaf mirror is in use."""
     return {name for name in names if mirror_name(namespace, name) in in_use} if in_use else set()
+
+
+async def try_submitting(cluster: Cluster, namespace: str, queue: str) -> Object:
+    """What admission makes of a PodGroup in this queue, by a dry run. A refusal is raised."""
+    probe = {
+        "apiVersion": POD_GROUPS.api_version,
+        "kind": POD_GROUPS.kind,
+        "metadata": {"generateName": "probe-", "namespace": namespace},
+        "spec": {"queue": queue, "minMember": 1},
+    }
+    path = POD_GROUPS.path(namespace)
+    return await cluster.request("POST", path, probe, params={"dryRun": "All"})

@@ -13,6 +13,7 @@ from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.demo import objects, scenario
 from queueledger.demo.preparing import until
 from queueledger.demo.scenario import Job, Tenant
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import Instant
 from queueledger.sandbox.contents import ensure
 from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
@@ -102,8 +103,7 @@ async def _remove(cluster: Cluster, namespace: str, job: str, pods: int = 1) -> 
 
 
 def _is_ready(queue: Object) -> bool:
-    conditions = queue.get("status", {}).get("conditions", [])
-    return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+    return condition_of(queue.get("status", {}), "Ready").get("status") == "True"
 
 
 async def _each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from queueledger.cluster.client import ApiError, Cluster
 from queueledger.cluster.mode import Mode
-from queueledger.cluster.resources import POD_GROUPS
+from queueledger.cluster.pod_groups import try_submitting
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.references import PARENT_PREFIX
 from queueledger.embedded.process import LOOPBACK, free_port, write_private
@@ -81,14 +81,8 @@ async def until(done: Callable[[], Awaitable[bool]], what: str, pause: float = 0
 
 async def _guarded(cluster: Cluster) -> bool:
     """The API server compiles a policy a moment after it is stored."""
-    probe = {
-        "apiVersion": POD_GROUPS.api_version,
-        "kind": POD_GROUPS.kind,
-        "metadata": {"generateName": "probe-"},
-        "spec": {"queue": f"{PARENT_PREFIX}default.probe"},
-    }
     try:
-        await cluster.request("POST", POD_GROUPS.path("default"), probe, params={"dryRun": "All"})
+        await try_submitting(cluster, "default", f"{PARENT_PREFIX}default.probe")
     except ApiError as error:
         return "ValidatingAdmissionPolicy" in error.message
     return False

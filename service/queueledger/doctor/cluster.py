@@ -4,7 +4,8 @@ import re
 from http import HTTPStatus
 
 from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.mode import Mode, read_mode
+from queueledger.cluster.pod_groups import try_submitting
 from queueledger.cluster.resources import (
     CONFIG_MAPS,
     CRDS,
@@ -54,7 +55,7 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
 
 
 async def scheduler(cluster: Cluster, settings: Settings) -> Check:
-    if await _mode(cluster) is Mode.NATIVE:
+    if await read_mode(cluster) is Mode.NATIVE:
         yield Finding(Result.OK, "accounting works with any configuration")
         return
     namespace, _, name = settings.scheduler_config.partition("/")
@@ -64,14 +65,14 @@ async def scheduler(cluster: Cluster, settings: Settings) -> Check:
         yield Finding(Result.OK, "Volcano 1.14 or later, with the capacity plugin's hierarchy")
         return
     cause, _, fix = obstacle.partition("; ")
-    if await _mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
+    if await read_mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
         yield Finding(Result.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
     else:
         yield Finding(Result.WARNING, f"only accounting works: {cause}", fix)
 
 
 async def installation(cluster: Cluster) -> Check:
-    mode = await _mode(cluster)
+    mode = await read_mode(cluster)
     if mode is Mode.ABSENT:
         yield Finding(Result.WARNING, "nothing is installed, so only accounting works", _INSTALL)
         return
@@ -96,19 +97,12 @@ async def installation(cluster: Cluster) -> Check:
 
 async def webhook(cluster: Cluster) -> Check:
     """Asks the API server to call it, since that is the path that must work."""
-    if await _mode(cluster) is not Mode.MIRROR:
+    if await read_mode(cluster) is not Mode.MIRROR:
         yield Finding(Result.SKIPPED, "workloads pass through none in this mode")
         return
-    probe = {
-        "apiVersion": POD_GROUPS.api_version,
-        "kind": POD_GROUPS.kind,
-        "metadata": {"generateName": "doctor-"},
-        "spec": {"queue": "namespace/queueledger-doctor"},
-    }
     try:
-        path = POD_GROUPS.path("default")
-        answer = await cluster.request("POST", path, probe, params={"dryRun": "All"})
-        reached = answer["spec"] != probe["spec"] and "/" not in answer["spec"]["queue"]
+        answer = await try_submitting(cluster, "default", "namespace/queueledger-doctor")
+        reached = "/" not in answer["spec"]["queue"]
     except ApiError as error:
         reached = 'queueledger.io" denied' in error.message
         if "failed calling webhook" in error.message:
@@ -126,7 +120,3 @@ def _webhook_fix(message: str) -> str:
     if "x509" in message:
         return f"its caBundle does not match its certificate; {_INSTALL}"
     return "see that an admission pod is ready, and that the control plane may reach its port 8443"
-
-
-async def _mode(cluster: Cluster) -> Mode:
-    return mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name))

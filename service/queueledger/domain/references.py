@@ -12,6 +12,7 @@ NAMESPACE_PREFIX = "namespace/"
 CLUSTER_PREFIX = "cluster/"
 LEAF_PREFIX = "nq."
 PARENT_PREFIX = "nqp."
+MIRROR_PREFIXES = (LEAF_PREFIX, PARENT_PREFIX)
 
 TENANT_LABEL = "queueledger.io/tenant"
 AUTHOR_ANNOTATION = "queueledger.io/author"

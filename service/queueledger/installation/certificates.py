@@ -21,10 +21,10 @@ def certificate_folder(settings: Settings) -> Path:
     return settings.admission_cert_dir or settings.data_dir / "admission"
 
 
-def self_signed(*hosts: str) -> tuple[bytes, bytes]:
+def self_signed(*hosts: str, name: str = "queueledger") -> tuple[bytes, bytes]:
     """A certificate and its key, in PEM. Clients take the certificate as its own authority."""
     key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "queueledger")])
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     now = datetime.now(UTC)
     certificate = (
         x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())

@@ -3,7 +3,7 @@
 import asyncio
 
 from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.mode import Mode, read_mode
 from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES
 from queueledger.domain.errors import QueueledgerError
 from queueledger.installation.files import MANAGER, manifests
@@ -13,7 +13,7 @@ _ESTABLISH_SECONDS = 60
 
 async def install_crds(cluster: Cluster) -> Mode:
     """Apply every CRD and wait until it is served. Volcano's own NamespaceQueue CRD is kept."""
-    native = mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)) is Mode.NATIVE
+    native = await read_mode(cluster) is Mode.NATIVE
     applied = [
         await cluster.apply(CRDS, crd, manager=MANAGER)
         for crd in manifests("crds")

@@ -4,17 +4,16 @@ import base64
 from urllib.parse import urlsplit
 
 from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.mode import Mode, read_mode
 from queueledger.cluster.resources import (
     CONFIG_MAPS,
     CRDS,
-    NAMESPACE_QUEUES,
     NAMESPACES,
     QUEUES,
     SECRETS,
 )
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.references import LEAF_PREFIX, MIRROR_PREFIXES, PARENT_PREFIX
 from queueledger.domain.tree.mirrors import mirror_of
 from queueledger.embedded.process import write_private
 from queueledger.installation.certificates import (
@@ -39,7 +38,7 @@ async def install(
     443 of `service` in the settings' namespace, with the certificate in a Secret beside it.
     """
     host = _host_of(url) if url else f"{service}.{settings.namespace}.svc"
-    if mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)) is not Mode.NATIVE:
+    if await read_mode(cluster) is not Mode.NATIVE:
         await _check_names_are_free(cluster)
     mode = await install_crds(cluster)
     if await cluster.get(NAMESPACES, settings.namespace) is None:
@@ -81,7 +80,7 @@ async def _check_names_are_free(cluster: Cluster) -> None:
     taken = [
         name
         for queue in await cluster.list(QUEUES)
-        if (name := queue["metadata"]["name"]).startswith((LEAF_PREFIX, PARENT_PREFIX))
+        if (name := queue["metadata"]["name"]).startswith(MIRROR_PREFIXES)
         and mirror_of(queue) is None
     ]
     if taken:

@@ -2,14 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 
 import tenacity
 import yaml
 
-from queueledger.cluster.client import ApiError, Cluster, Object
-from queueledger.cluster.mode import Mode, mode_of
+from queueledger.cluster.client import ApiError, Cluster, Object, list_if_served, lost_race
+from queueledger.cluster.mode import Mode, read_mode
 from queueledger.cluster.pod_groups import queues_in_use
 from queueledger.cluster.resources import (
     CRDS,
@@ -22,7 +21,6 @@ from queueledger.cluster.resources import (
     QUEUE_TREES,
     QUEUES,
     SECRETS,
-    Resource,
 )
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.tree.mirrors import mirror_of, plan
@@ -55,7 +53,7 @@ async def uninstall(
 
     `mirrors_only` leaves accounting in place, for when Volcano has taken NamespaceQueues over.
     """
-    ours = mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)) is Mode.MIRROR
+    ours = await read_mode(cluster) is Mode.MIRROR
     if ours and mirrors_only:
         raise QueueledgerError(
             "the NamespaceQueue CRD is still queueledger's; its mirrors are live"
@@ -119,7 +117,7 @@ async def remove_namespace_queues(cluster: Cluster) -> None:
     """The CRD goes first, since that makes a running reconciler stand down."""
     await cluster.delete(CRDS, NAMESPACE_QUEUES.crd_name)
     for _ in range(_DEADLINE_SECONDS * 2):
-        for queue in await _listed(cluster, NAMESPACE_QUEUES):
+        for queue in await list_if_served(cluster, NAMESPACE_QUEUES):
             await _drop_finalizer(cluster, queue["metadata"])
         if await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name) is None:
             return
@@ -137,24 +135,24 @@ async def _drop_finalizer(cluster: Cluster, metadata: Object) -> None:
             NAMESPACE_QUEUES, metadata["name"], change, namespace=metadata["namespace"]
         )
     except ApiError as error:
-        if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+        if not lost_race(error):
             raise
 
 
 async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
-    found = filter(None, map(mirror_of, await _listed(cluster, QUEUES)))
+    found = filter(None, map(mirror_of, await list_if_served(cluster, QUEUES)))
     mirrors = {mirror.name: mirror for mirror in found}
     if not mirrors:
         return []
     in_use = await queues_in_use(cluster)
     in_use |= {
         job.get("spec", {}).get("queue")
-        for job in await _listed(cluster, JOBS)
+        for job in await list_if_served(cluster, JOBS)
         if job.get("status", {}).get("state", {}).get("phase") not in _ENDED
     }
     in_use |= {
         cron_job["spec"]["jobTemplate"].get("spec", {}).get("queue")
-        for cron_job in await _listed(cluster, CRON_JOBS)
+        for cron_job in await list_if_served(cluster, CRON_JOBS)
     }
     kept = {name for used in in_use & mirrors.keys() for name in lineage(mirrors, used)[:-1]}
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
@@ -171,15 +169,6 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
 async def _delete_queue(cluster: Cluster, name: str) -> None:
     """Volcano's webhook refuses until its own copy shows the children gone."""
     await cluster.delete(QUEUES, name)
-
-
-async def _listed(cluster: Cluster, resource: Resource) -> list[Object]:
-    try:
-        return await cluster.list(resource)
-    except ApiError as error:
-        if error.status == HTTPStatus.NOT_FOUND:
-            return []
-        raise
 
 
 async def _delete(cluster: Cluster, bodies: list[Object]) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import asyncpg
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.ledger.database import Database, Driver
-from queueledger.ledger.digest import DIGESTED, LONG_SECONDS
+from queueledger.ledger.database import LONG_SECONDS, Database, Driver
+from queueledger.ledger.digest import DIGESTED
 from queueledger.ledger.tables import metadata
 
 SCHEMA = "queueledger_rebuild"

@@ -1,12 +1,12 @@
 """How far the ledger can be trusted: watermarks, gaps and quarantined events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import Instant, instant_text
 from queueledger.ledger.tables import gaps, marks, partitions, quarantine
 
 
@@ -75,6 +75,13 @@ async def gaps_within(
         else:
             merged.append(gap)
     return merged
+
+
+def gap_documents(found: Iterable[tuple[str, Instant, Instant]]) -> list[dict[str, str]]:
+    return [
+        {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
+        for cluster, start, end in found
+    ]
 
 
 async def quarantined_count(connection: AsyncConnection) -> int:

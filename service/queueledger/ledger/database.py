@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast
 
 import asyncpg
 from sqlalchemy import event
@@ -29,6 +29,8 @@ DATABASE_ERRORS = (
 """What an outage of the database can raise."""
 
 STATEMENT_SECONDS = 120
+LONG_SECONDS = 86_400
+"""The limit on a statement that reads a whole table."""
 _PING_SECONDS = 5
 
 _SETTINGS = {
@@ -39,6 +41,16 @@ _SETTINGS = {
     # A paused projector must not keep its partition locked from its successor.
     "idle_in_transaction_session_timeout": "30s",
 }
+
+
+async def driver_of(connection: AsyncConnection) -> Driver:
+    return cast(Driver, (await connection.get_raw_connection()).driver_connection)
+
+
+def scans(value: Literal["on", "off"]) -> str:
+    """The statement that allows or forbids reading whole tables, for one transaction."""
+    names = ["enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable_bitmapscan"]
+    return f"SELECT set_config(name, '{value}', true) FROM unnest(ARRAY{names}) AS name"
 
 
 def _ping(connection: AdaptedConnection, entry: ConnectionPoolEntry, _proxy: object) -> None:
@@ -111,13 +123,9 @@ class Database:
         async with self._writers.begin() as connection:
             # This also sends the BEGIN, which SQLAlchemy defers. Every write looks rows up by key,
             # but the statistics of a young or fast-growing table suggest scanning it.
-            await connection.exec_driver_sql(
-                "SELECT set_config(name, 'off', true) FROM unnest(ARRAY["
-                "'enable_seqscan', 'enable_hashjoin', 'enable_mergejoin', 'enable_bitmapscan'"
-                "]) AS name"
-            )
+            await connection.exec_driver_sql(scans("off"))
             try:
-                yield cast(Driver, (await connection.get_raw_connection()).driver_connection)
+                yield await driver_of(connection)
             except (TimeoutError, asyncio.CancelledError):
                 # If the connection has gone silent, a rollback would wait for as long again.
                 await connection.invalidate()

@@ -5,17 +5,14 @@ on how they came in: account ids, offsets, the order of rows and keys, and rollu
 """
 
 from hashlib import sha256
-from typing import cast
 
 import asyncpg
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.ledger.database import Driver
+from queueledger.ledger.database import LONG_SECONDS
+from queueledger.ledger.database import driver_of as driver_of
 from queueledger.ledger.tables import ACCOUNT_FIELDS
-
-LONG_SECONDS = 86_400
-"""The limit on a statement that reads a whole table."""
 
 _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
 # A left join, so that a row whose account is gone still counts.
@@ -43,10 +40,6 @@ _ROWS = {
     "quarantine": ("partition, sequence, cause", ""),
 }
 DIGESTED = tuple(_ROWS)
-
-
-async def driver_of(connection: AsyncConnection) -> Driver:
-    return cast(Driver, (await connection.get_raw_connection()).driver_connection)
 
 
 def rows_query(table: str, schema: str = "") -> str:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from queueledger.domain.events import Entry
 from queueledger.domain.instants import Instant
 from queueledger.domain.landmarks import Landmark, decode_landmark, encode_landmark
-from queueledger.ledger.database import Driver
-from queueledger.ledger.digest import LONG_SECONDS
+from queueledger.ledger.database import LONG_SECONDS, Driver
 from queueledger.ledger.partitions import Position
 
 PAGE_EVENTS = 5000

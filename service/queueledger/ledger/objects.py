@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import ARRAY, Text, any_, literal, select
+from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.records import Record, decode_record
-from queueledger.ledger.tables import records
+from queueledger.ledger.tables import among, records
 
 
 async def records_of(
@@ -19,10 +19,10 @@ async def records_of(
 ) -> list[Record]:
     """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
     query = select(records.c.record).where(
-        records.c.namespace == any_(literal(list(namespaces), ARRAY(Text))), records.c.kind == kind
+        among(records.c.namespace, namespaces), records.c.kind == kind
     )
     if names is not None:
-        query = query.where(records.c.link == any_(literal(list(names), ARRAY(Text))))
+        query = query.where(among(records.c.link, names))
     if prefix:
         query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
     found = map(decode_record, await connection.scalars(query))

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from sqlalchemy import ARRAY, Text, any_, cast, func, literal, select, true
+from sqlalchemy import Text, cast, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.facts import PodGroupFact
 from queueledger.domain.holdings import Basis
 from queueledger.domain.quantities import Resources
 from queueledger.domain.steps import Tier
-from queueledger.ledger.tables import IS_LIVE, accounts, records, rollups
+from queueledger.ledger.tables import IS_LIVE, accounts, among, records, rollups
 
 PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 
@@ -31,7 +31,6 @@ async def standings(
     connection: AsyncConnection, cluster: str, namespaces: Collection[str] | None = None
 ) -> dict[str, dict[str, Standing]]:
     """By namespace, then queue, for the queues that have PodGroups or hold anything."""
-    names = any_(literal(list(namespaces or ()), ARRAY(Text)))
     found: dict[str, dict[str, Standing]] = defaultdict(lambda: defaultdict(Standing))
 
     groups = (
@@ -40,7 +39,7 @@ async def standings(
             IS_LIVE,
             records.c.kind == PodGroupFact.kind,
             records.c.cluster == cluster,
-            true() if namespaces is None else records.c.namespace == names,
+            among(records.c.namespace, namespaces),
         )
         .group_by(records.c.namespace, records.c.queue, records.c.phase)
     )
@@ -57,7 +56,7 @@ async def standings(
             rollups.c.tier == Tier.YEAR,
             accounts.c.cluster == cluster,
             accounts.c.basis == Basis.ALLOCATED,
-            true() if namespaces is None else accounts.c.namespace == names,
+            among(accounts.c.namespace, namespaces),
         )
         .group_by(*place)
         .having(level != 0)

@@ -4,12 +4,15 @@
 other table is derived from the log.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     Identity,
     Index,
     Integer,
@@ -21,7 +24,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    any_,
+    literal,
     text,
+    true,
 )
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
@@ -35,6 +41,11 @@ _TEXT = Text(collation="C")
 
 IS_LIVE = text(f"until = {FOREVER}")
 """For `records`. Spelled out, because a bound parameter cannot match the partial index."""
+
+
+def among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
+    """None allows any. The values go as one array, so that there is no limit on their number."""
+    return true() if values is None else column == any_(literal(list(values), ARRAY(Text)))
 
 
 def _columns(**types: TypeEngine[Any] | type[TypeEngine[Any]]) -> list[Column[Any]]:

@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
-from sqlalchemy import ARRAY, ColumnElement, Text, any_, literal, select, true
+from sqlalchemy import ColumnElement, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.facts import (
@@ -19,7 +18,7 @@ from queueledger.domain.facts import (
 from queueledger.domain.instants import Instant
 from queueledger.domain.outlook.lines import Group
 from queueledger.domain.records import Record, decode_record
-from queueledger.ledger.tables import IS_LIVE, records
+from queueledger.ledger.tables import IS_LIVE, among, records
 
 
 class QueueRecord(Data):
@@ -55,14 +54,12 @@ class Live:
     cluster: str
 
     async def queues(self) -> list[bytes]:
-        return await self._records(
-            _among(records.c.kind, [QueueFact.kind, NamespaceQueueFact.kind])
-        )
+        return await self._records(among(records.c.kind, [QueueFact.kind, NamespaceQueueFact.kind]))
 
     async def namespaces(self, names: Collection[str]) -> list[Record]:
         kind = records.c.kind == NamespaceFact.kind
         return list(
-            map(decode_record, await self._records(kind, _among(records.c.namespace, names)))
+            map(decode_record, await self._records(kind, among(records.c.namespace, names)))
         )
 
     async def groups(
@@ -74,9 +71,9 @@ class Live:
     ) -> list[bytes]:
         return await self._records(
             records.c.kind == PodGroupFact.kind,
-            _among(records.c.namespace, namespaces),
-            _among(records.c.queue, queues),
-            _among(records.c.phase, phases),
+            among(records.c.namespace, namespaces),
+            among(records.c.queue, queues),
+            among(records.c.phase, phases),
         )
 
     async def groups_called(self, name: str, namespaces: Iterable[str] | None) -> list[Group]:
@@ -84,7 +81,7 @@ class Live:
         link = records.c.link
         found = await self._records(
             records.c.kind == PodGroupFact.kind,
-            _among(records.c.namespace, namespaces),
+            among(records.c.namespace, namespaces),
             (link == name) | ((link > f"{name}-") & (link < f"{name}.")),
         )
         return [group for group in map(decode_group, found) if name in (group.name, group.fact.job)]
@@ -100,7 +97,3 @@ class Live:
     async def _records(self, *conditions: ColumnElement[bool]) -> list[bytes]:
         query = select(records.c.record).where(IS_LIVE, records.c.cluster == self.cluster)
         return list(await self.connection.scalars(query.where(*conditions)))
-
-
-def _among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
-    return true() if values is None else column == any_(literal(list(values), ARRAY(Text)))

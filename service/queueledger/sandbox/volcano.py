@@ -10,9 +10,11 @@ from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
 from queueledger.cluster.resources import (
     CRON_JOBS,
     JOBS,
+    MUTATING_WEBHOOKS,
     NAMESPACE_QUEUES,
     POD_GROUPS,
     QUEUES,
+    VALIDATING_WEBHOOKS,
     Resource,
 )
 from queueledger.embedded.errors import ServerError
@@ -29,14 +31,7 @@ from queueledger.sandbox.crds import definition
 from queueledger.sandbox.group import Group
 
 _OWNER_LABEL = "app.kubernetes.io/managed-by"
-_ADMISSION = "admissionregistration.k8s.io/v1"
-_CONFIGURATIONS = {
-    verb: Resource(_ADMISSION, kind, f"{kind.lower()}s")
-    for verb, kind in [
-        ("mutate", "MutatingWebhookConfiguration"),
-        ("validate", "ValidatingWebhookConfiguration"),
-    ]
-}
+_CONFIGURATIONS = {"mutate": MUTATING_WEBHOOKS, "validate": VALIDATING_WEBHOOKS}
 
 # The hooks that Volcano's chart installs by default for the kinds we have.
 _HOOKS = (

@@ -12,9 +12,9 @@ from queueledger.admission.budgets import BudgetGate
 from queueledger.admission.reviews import Kind, Review, User
 from queueledger.cluster.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.domain.budgets import LEASE
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.facts import NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
-from queueledger.domain.tree.reading import condition_of
 from queueledger.ledger.database import Database
 from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets.writing import Budgets

@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 
-from queueledger.domain.references import CLUSTER_PREFIX, LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.references import (
+    CLUSTER_PREFIX,
+    MIRROR_PREFIXES,
+)
 from queueledger.domain.tree.model import (
     ALLOWED_NAMESPACES,
     ROOT,
@@ -28,7 +31,7 @@ def authorization(name: str, requests: Mapping[str, Request], around: Surroundin
             f"NamespaceQueue {top} does not exist in namespace {around.namespace}; create it, "
             f"or write cluster/{top} for a cluster Queue",
         )
-    if queue == ROOT or queue.startswith((LEAF_PREFIX, PARENT_PREFIX)):
+    if queue == ROOT or queue.startswith(MIRROR_PREFIXES):
         return Finding(
             Reason.INVALID_PARENT,
             f"{top} cannot be a parent; name a Queue that an administrator has opted in",

@@ -89,7 +89,3 @@ def grant_of(recorded: Json) -> Grant:
 
 def grant_record(grant: Grant) -> dict[str, Any]:
     return {"parent": grant.parent, **grant.limits.texts(), **terms_spec(grant.terms)}
-
-
-def condition_of(status: Json, kind: str) -> dict[str, Any]:
-    return next((each for each in status.get("conditions", ()) if each["type"] == kind), {})

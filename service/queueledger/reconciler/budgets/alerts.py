@@ -10,6 +10,7 @@ import time
 from http import HTTPStatus
 
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.events import event_about
 from queueledger.cluster.resources import BUDGETS, EVENTS
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.telemetry.metrics import BUDGET_ALERTS
@@ -33,24 +34,13 @@ class Alerts:
         """Whether the alert is out, by this call or an earlier one."""
         name, now = budget["metadata"]["name"], instant_text(int(time.time()))
         message = f"{threshold}% of the Budget {name} was used at {instant_text(at)}"
+        reason = "BudgetExhausted" if threshold == 100 else "BudgetThresholdReached"
         event = {
             "metadata": {
                 "namespace": _NAMESPACE,
                 "name": f"{name[:200].rstrip('.-')}.{key}.{threshold}",
             },
-            "involvedObject": {
-                "apiVersion": BUDGETS.api_version,
-                "kind": BUDGETS.kind,
-                "name": name,
-                "uid": budget["metadata"]["uid"],
-            },
-            "type": "Warning",
-            "reason": "BudgetExhausted" if threshold == 100 else "BudgetThresholdReached",
-            "message": message,
-            "source": {"component": "queueledger"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
+            **event_about(BUDGETS, budget, "Warning", reason, message, now),
         }
         try:
             await self._cluster.create(EVENTS, event)

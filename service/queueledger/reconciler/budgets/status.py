@@ -7,9 +7,9 @@ from fractions import Fraction
 from queueledger.billing.budgets import Assessment
 from queueledger.cluster.client import Object
 from queueledger.domain.budgets import COST, State
+from queueledger.domain.conditions import next_condition
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.money import money_text
-from queueledger.domain.tree.reading import condition_of
 from queueledger.domain.units import hours_text, hours_unit
 
 _MAX_PERCENT = 10**9
@@ -115,15 +115,6 @@ def _limit(name: str, found: Assessment) -> Object:
 def _conditions(obj: Object, findings: Mapping[str, Finding], now: Instant) -> list[Object]:
     shown = obj.get("status", {})
     conditions = {each["type"]: each for each in shown.get("conditions", ())}
-    for kind, (holds, reason, message) in findings.items():
-        before = condition_of(shown, kind)
-        since = before["lastTransitionTime"] if before.get("status") == holds else instant_text(now)
-        conditions[kind] = {
-            "type": kind,
-            "status": holds,
-            "reason": reason,
-            "message": message,
-            "observedGeneration": obj["metadata"]["generation"],
-            "lastTransitionTime": since,
-        }
+    for kind, finding in findings.items():
+        conditions[kind] = next_condition(obj, kind, *finding, instant_text(now))
     return list(conditions.values())

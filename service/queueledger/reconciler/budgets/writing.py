@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from http import HTTPStatus
+from datetime import datetime
 
 from queueledger.billing.budgets import Assessment, Assessor
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
 from queueledger.cluster.informer import Informer
+from queueledger.cluster.lease import lease_time
 from queueledger.cluster.resources import BUDGETS, LEASES, NAMESPACES
 from queueledger.domain.budgets import (
     LEASE,
@@ -34,7 +34,7 @@ from queueledger.ledger.database import DATABASE_ERRORS, Database
 from queueledger.reconciler.budgets import status as statuses
 from queueledger.reconciler.budgets.alerts import Alerts
 from queueledger.settings import Settings
-from queueledger.supervision import describe, together
+from queueledger.supervision import describe, together, wait_at_most
 from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
 
 logger = logging.getLogger(__name__)
@@ -99,9 +99,7 @@ class Budgets:
                 self._edited.clear()
                 await self.reconcile(int(time.time()))
                 await asyncio.sleep(0.1)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._settings.watch_seconds):
-                        await self._edited.wait()
+                await wait_at_most(self._edited, self._settings.watch_seconds)
 
         with (
             BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
@@ -225,8 +223,7 @@ class Budgets:
             body = {"metadata": metadata, "status": status}
             self.budgets.remember(await self._cluster.replace(BUDGETS, body, "status"))
         except CLUSTER_ERRORS as error:
-            raced = HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND
-            if not (isinstance(error, ApiError) and error.status in raced):
+            if not lost_race(error):
                 logger.warning("cannot write the Budget %s: %s", metadata["name"], error)
 
     async def _vouch(self, readings: list[_Reading], now: Instant) -> None:
@@ -246,7 +243,7 @@ class Budgets:
         lease = {
             "metadata": {"namespace": self._settings.namespace, "name": LEASE},
             "spec": {
-                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+                "renewTime": lease_time(),
                 "leaseDurationSeconds": self._settings.behind_seconds,
             },
         }

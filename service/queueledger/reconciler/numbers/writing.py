@@ -10,13 +10,11 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
-from http import HTTPStatus
 from itertools import starmap
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
 from queueledger.cluster.informer import Informer, key_of
 from queueledger.cluster.mode import Mode, ModeInformer
 from queueledger.cluster.resources import BUDGETS, NAMESPACE_QUEUES, NAMESPACE_USAGES, NAMESPACES
@@ -37,7 +35,7 @@ from queueledger.reconciler.numbers.figures import (
 )
 from queueledger.reconciler.numbers.month import month_to_date
 from queueledger.settings import Settings
-from queueledger.supervision import together
+from queueledger.supervision import together, wait_at_most
 from queueledger.telemetry.tracing import MAX_LINKS, continued, traceparent_of
 
 logger = logging.getLogger(__name__)
@@ -177,9 +175,7 @@ class _Numbers:
                 self._boundary, served = boundary, self._usages.served
                 self._mark_all()
             await asyncio.sleep(0.1)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(1 if boundary is None else settings.watch_seconds):
-                    await self._check_now.wait()
+            await wait_at_most(self._check_now, 1 if boundary is None else settings.watch_seconds)
 
     async def _passes(
         self, marked: Marked, write: Callable[[set[str], Instant], Awaitable[None]], pause: int
@@ -282,10 +278,7 @@ class _Numbers:
                 with continued("write status", causes, namespace=namespace):
                     await write()
         except CLUSTER_ERRORS as error:
-            raced = isinstance(error, ApiError) and error.status in (
-                HTTPStatus.CONFLICT,
-                HTTPStatus.NOT_FOUND,
-            )
+            raced = lost_race(error)
             if not raced:
                 logger.warning("cannot write the numbers of %s: %s", namespace, error)
             asyncio.get_running_loop().call_later(1 if raced else 5, marked.add, namespace)

@@ -4,12 +4,11 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from http import HTTPStatus
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, lost_race
 from queueledger.cluster.mode import Mode
 from queueledger.cluster.tree_watch import TreeListener, TreeWatch
-from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.references import MIRROR_PREFIXES
 from queueledger.reconciler.tree.events import Announcer
 from queueledger.reconciler.tree.namespaces import NamespaceReconciler, Outcome
 from queueledger.reconciler.tree.occupancy import Occupancy
@@ -23,7 +22,6 @@ logger = logging.getLogger(__name__)
 _WORKERS = 8
 _FIRST_RETRY_SECONDS = 0.02
 _LAST_RETRY_SECONDS = 10
-_RACES = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
 
 async def run_tree(
@@ -108,7 +106,7 @@ class _Controller(TreeListener):
         touched = set(self._working)
         for name in names:
             touched |= self._attached.get(name, set())
-            if name.startswith((LEAF_PREFIX, PARENT_PREFIX)):
+            if name.startswith(MIRROR_PREFIXES):
                 touched |= self._waiting
         self._wake(touched)
 
@@ -158,7 +156,7 @@ class _Controller(TreeListener):
         except StaleError:
             return False
         except CLUSTER_ERRORS as error:
-            if not (isinstance(error, ApiError) and error.status in _RACES):
+            if not lost_race(error):
                 logger.warning("reconciling the queues of %s failed: %r", namespace, error)
             return False
         except Exception:

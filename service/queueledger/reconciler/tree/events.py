@@ -5,9 +5,10 @@ import logging
 from contextlib import suppress
 
 from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.cluster.events import event_about
 from queueledger.cluster.resources import EVENTS, NAMESPACE_QUEUES
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.tree.model import Reason
-from queueledger.domain.tree.reading import condition_of
 
 logger = logging.getLogger(__name__)
 
@@ -46,18 +47,7 @@ class Announcer:
                 "generateName": f"{metadata['name'].split('.')[0][:40]}-",
                 "namespace": metadata["namespace"],
             },
-            "involvedObject": {
-                "apiVersion": NAMESPACE_QUEUES.api_version,
-                "kind": NAMESPACE_QUEUES.kind,
-                **{field: metadata[field] for field in ("namespace", "name", "uid")},
-            },
-            "type": kind,
-            "reason": reason,
-            "message": message,
-            "source": {"component": "queueledger"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
+            **event_about(NAMESPACE_QUEUES, queue, kind, reason, message, now),
         }
         with suppress(asyncio.QueueFull):
             self._backlog.put_nowait(event)

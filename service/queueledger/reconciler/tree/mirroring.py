@@ -1,8 +1,6 @@
 """Writing one namespace's mirrors."""
 
-from http import HTTPStatus
-
-from queueledger.cluster.client import ApiError, Cluster, Object
+from queueledger.cluster.client import ApiError, Cluster, Object, lost_race
 from queueledger.cluster.pod_groups import queues_in_use
 from queueledger.cluster.resources import QUEUES
 from queueledger.cluster.tree_watch import TreeWatch
@@ -84,7 +82,7 @@ class Mirroring:
                 }
                 await self._queues.put(None, {"metadata": metadata, "spec": mirror.spec()})
         except ApiError as error:
-            if error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            if lost_race(error):
                 raise
             raise _RefusedError(f"writing Queue {name} failed: {error.message}") from error
 

@@ -9,21 +9,21 @@ import asyncio
 import logging
 import math
 import time
-from contextlib import suppress
 from datetime import datetime
 from http import HTTPStatus
 
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.cluster.informer import Informer
-from queueledger.cluster.pod_groups import queue_of
+from queueledger.cluster.pod_groups import queue_of, try_submitting
 from queueledger.cluster.resources import POD_GROUPS, POLICIES, QUEUE_TREES
 from queueledger.domain.instants import instant_of, instant_text
-from queueledger.domain.references import LEAF_PREFIX, PARENT_PREFIX
+from queueledger.domain.references import MIRROR_PREFIXES
 from queueledger.domain.tree.model import ROOT
 from queueledger.installation.seal import SEAL_MARK, SEAL_POLICY, seal_policy, sealed_in
 from queueledger.reconciler.tree.occupancy import Occupancy
 from queueledger.reconciler.tree.records import Records
 from queueledger.settings import Settings
+from queueledger.supervision import wait_at_most
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ class Sealer:
                 if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
                     logger.warning("sealing opted-in Queues failed: %r", error)
                 wait = 1
-            with suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    await self.changed.wait()
+            await wait_at_most(self.changed, wait)
 
     async def _seal(self) -> bool:
         """Whether nothing is left to wait for."""
@@ -66,7 +64,7 @@ class Sealer:
         wanted = watch.cluster_queues.keys() & watch.mirrors_under.keys()
         if not watch.unsupported:
             wanted |= watch.opted_in
-        wanted = {name for name in wanted if not name.startswith((LEAF_PREFIX, PARENT_PREFIX))}
+        wanted = {name for name in wanted if not name.startswith(MIRROR_PREFIXES)}
         for name in wanted:
             if watch.trees.get(name) is None:
                 await self._records.trees.put(None, {"metadata": {"name": name}, "status": {}})
@@ -120,16 +118,8 @@ class Sealer:
         return {**since, "open": True}
 
     async def _bites(self, queue: str) -> bool:
-        namespace = self._settings.namespace
-        probe = {
-            "apiVersion": POD_GROUPS.api_version,
-            "kind": POD_GROUPS.kind,
-            "metadata": {"generateName": "seal-probe-", "namespace": namespace},
-            "spec": {"queue": queue, "minMember": 1},
-        }
         try:
-            path = POD_GROUPS.path(namespace)
-            await self._cluster.request("POST", path, probe, params={"dryRun": "All"})
+            await try_submitting(self._cluster, self._settings.namespace, queue)
         except ApiError as error:
             if SEAL_MARK in error.message:
                 return True

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from queueledger.cluster.client import Object
+from queueledger.domain.conditions import next_condition
 from queueledger.domain.quantities import quantity_texts
 from queueledger.domain.tree.model import Finding, Grant, Reason, Verdict
-from queueledger.domain.tree.reading import condition_of
 
 _AUTHORIZED = {
     Reason.NAMESPACE_ALLOWED: "True",
@@ -25,17 +25,7 @@ def status_of(
     queue: Object, verdict: Verdict, grant: Grant | None, mirror: str | None, now: str
 ) -> Object:
     def condition(kind: str, holds: str, finding: Finding) -> Object:
-        before = condition_of(queue["status"], kind)
-        return {
-            "type": kind,
-            "status": holds,
-            "reason": finding.reason.value,
-            "message": finding.message,
-            "observedGeneration": queue["metadata"]["generation"],
-            "lastTransitionTime": (
-                before["lastTransitionTime"] if before.get("status") == holds else now
-            ),
-        }
+        return next_condition(queue, kind, holds, finding.reason.value, finding.message, now)
 
     authorized, ready = verdict.authorized, verdict.ready
     status: Object = {

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
-from http import HTTPStatus
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
 from queueledger.cluster.informer import Informer
 from queueledger.cluster.resources import Resource
 from queueledger.embedded.process import Service
@@ -15,7 +14,6 @@ logger = logging.getLogger(__name__)
 Step = tuple[Callable[..., Awaitable[None]], tuple[Hashable, ...]]
 
 _RETRY_S = 1
-_LOST_RACE = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
 
 
 class StandIn(Service):
@@ -76,7 +74,7 @@ class StandIn(Service):
             try:
                 await action(*arguments)
             except CLUSTER_ERRORS as error:
-                if not (isinstance(error, ApiError) and error.status in _LOST_RACE):
+                if not lost_race(error):
                     logger.warning("%s will try again: %r", type(self).__name__, error)
                 self._later(_RETRY_S, action, *arguments)
             except Exception:  # One odd object must not stop the work on all the others.

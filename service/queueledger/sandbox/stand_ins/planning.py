@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from queueledger.cluster.client import Object
 from queueledger.cluster.informer import Key, key_of
+from queueledger.cluster.pod_groups import queue_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import (
     NANO,
@@ -15,7 +16,7 @@ from queueledger.domain.quantities import (
     remainder,
     total,
 )
-from queueledger.sandbox.stand_ins.queues import queue_of, state_of
+from queueledger.sandbox.stand_ins.queues import state_of
 
 GROUP_NAME = "scheduling.k8s.io/group-name"
 """A pod's annotation: its PodGroup."""

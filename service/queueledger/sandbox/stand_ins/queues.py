@@ -2,14 +2,11 @@
 
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer, Key, key_of
+from queueledger.cluster.pod_groups import queue_of
 from queueledger.cluster.resources import COMMANDS, POD_GROUPS, QUEUES
 from queueledger.sandbox.stand_ins.base import StandIn
 
 _WANTED = {"OpenQueue": "Open", "CloseQueue": "Closing"}
-
-
-def queue_of(group: Object) -> str:
-    return str(group.get("spec", {}).get("queue") or "default")
 
 
 def state_of(queue: Object) -> str:
