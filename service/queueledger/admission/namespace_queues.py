@@ -5,7 +5,7 @@ from dataclasses import replace
 from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.pod_groups import busy_among, queues_in_use
-from queueledger.cluster.resources import NAMESPACES
+from queueledger.cluster.resources import NAMESPACE_QUEUES, NAMESPACES
 from queueledger.cluster.tree_watch import TreeWatch
 from queueledger.domain.tree.decision import bounded, decide
 from queueledger.domain.tree.model import Reason, Request, children, is_cluster, subtree
@@ -52,6 +52,8 @@ class NamespaceQueues:
                 f"{Reason.REQUIRES_DRAIN}: set spec.state to Closed and wait until "
                 "status.state is Closed, then change spec.parent"
             )
+        if await self._parent_is_unseen(namespace, request.parent):
+            return ALLOW
         parents = [each.parent for each in requests.values()]
         parents += [each.parent for each in grants.values()]
         decision = decide(requests, grants, watch.surroundings(namespace, parents, busy))
@@ -63,6 +65,12 @@ class NamespaceQueues:
         if refusal.reason in _PASSING or (same and before and before.invalid == request.invalid):
             return Answer(warnings=[message])
         return Answer(message)
+
+    async def _parent_is_unseen(self, namespace: str, parent: str) -> bool:
+        """One file often holds a parent and its child. The reconciler will judge the child."""
+        if is_cluster(parent) or parent in self._watch.requests.get(namespace, {}):
+            return False
+        return await self._cluster.get(NAMESPACE_QUEUES, parent, namespace) is not None
 
     async def _check_delete(self, namespace: str, request: Request) -> Answer:
         name = request.name

@@ -5,10 +5,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
 from typing import TypeVar
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
 from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.demo import objects, scenario
 from queueledger.demo.preparing import until
@@ -34,19 +33,9 @@ _ARRIVALS = "eval-"
 async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -> None:
     """Namespaces, Nodes, prices and queues; returns when every queue takes work."""
 
-    async def admitted(creation: objects.Creation) -> bool:
-        try:
-            await cluster.create(*creation)
-        except ApiError as error:
-            # On a busy machine, admission can be slow to learn of the parent.
-            if "ParentNotFound" in error.message:
-                return False
-            raise
-        return True
-
     async def settle(tenant: Tenant) -> None:
         for creation in objects.tenants_own(tenant):
-            await until(partial(admitted, creation), f"the queues of {tenant.name} to be admitted")
+            await cluster.create(*creation)
 
     async def ready() -> bool:
         return all(map(_is_ready, await cluster.list(NAMESPACE_QUEUES)))
