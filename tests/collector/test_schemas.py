@@ -100,6 +100,14 @@ async def test_facts_and_usage_on_volcanos_schema(shared_data, bare, ledger, ver
     await bare.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/pod")
 
 
+async def test_a_shortened_mirror_name_without_the_crd_stops_nothing(cluster, ledger):
+    namespace, queue = await create_namespace(cluster, unique("ns")), "nq." + "x" * 60
+    await create_group(cluster, namespace, "odd", queue)
+    await run_pod(cluster, namespace, "pod", {GPU: "1"}, at(0), at(1), group="odd")
+    async with collecting(cluster, ledger):
+        await eventually(lambda: ledger.gpu_hours("queue", namespace=namespace), {queue: 1})
+
+
 async def create_queue(cluster):
     spec = {
         "weight": 3,

@@ -227,6 +227,14 @@ async def test_a_pod_keeps_its_first_group_whatever_the_tenant_edits(ledger, sto
     assert await ledger.gpu_hours("queue", end=at(4)) == {"default": 4}
 
 
+async def test_the_group_that_a_pod_was_bound_in_counts_not_one_it_named_before(ledger, story):
+    story.group(at(0), "ns", "cheap", "free")
+    story.pod(at(0), "ns", "pod", group="cheap", node="", phase="Pending")
+    story.ran(at(1), at(2), "ns", "pod", group="job")
+    await ledger.tell(story)
+    assert await ledger.gpu_hours("queue") == {"default": 1}
+
+
 async def test_a_pod_has_no_queue_until_its_group_arrives(ledger, story):
     story.ran(at(1), at(2), "ns", "pod", group="later")
     await ledger.tell(story)

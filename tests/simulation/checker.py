@@ -200,10 +200,21 @@ class Checker:
                 return min(ceil(end + 0.2) - int(at), PATIENCE)
         return 0
 
+    def _binding(self, pod):
+        return next((change.write for change in pod.holds if change.value), FOREVER)
+
+    def _binding_was_seen(self, pod):
+        return self._binding(pod) in self._seen[pod.first.uid] and not self._world.restored
+
+    def _namesakes(self, pod):
+        """The PodGroups of the name that the pod gave when it was bound."""
+        names = [change.value for change in pod.owner if change.write <= self._binding(pod)]
+        return self._groups[pod.first.namespace, names[-1]]
+
     def _group_of(self, pod):
         """The one alive at the pod's creation, else the first to appear in its life."""
         born, gone = pod.holds[0].at, min(pod.removals, default=FOREVER)
-        for group in self._groups[pod.first.namespace, pod.first.owner]:
+        for group in self._namesakes(pod):
             if min(group.removals, default=FOREVER) > born and group.holds[0].at < gone:
                 return group
         return None
@@ -222,10 +233,10 @@ class Checker:
 
     def _group_is_in_doubt(self, pod, group):
         """Whether what was seen leaves open which PodGroup the pod was created in."""
-        namesakes = self._groups[pod.first.namespace, pod.first.owner]
+        namesakes = self._namesakes(pod)
         born = pod.holds[0].at
         return (
-            (len(pod.owner) > 1 and self._is_unseen(pod, pod.owner, 0))
+            (len(pod.owner) > 1 and not self._binding_was_seen(pod))
             or (group and not self._seen[group.first.uid])
             or (group and not self._final and group.first.created >= self._end - self._skew)
             or any(

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from queueledger.cluster import resources
-from queueledger.cluster.client import Cluster
+from queueledger.cluster.client import Cluster, list_if_served
 from queueledger.cluster.mode import Mode, mode_of
 from queueledger.cluster.resources import Resource
 from queueledger.cluster.watching import Source
@@ -89,7 +89,9 @@ class Catalogue:
             for item in items:
                 if type(item) is Custom and self._is_unresolved(item):
                     namespace = item.metadata.namespace
-                    found = await self._cluster.list(resources.NAMESPACE_QUEUES, namespace)
+                    found = await list_if_served(
+                        self._cluster, resources.NAMESPACE_QUEUES, namespace
+                    )
                     self._names_in(namespace).update(each["metadata"]["name"] for each in found)
         elif kind.source.resource is resources.NAMESPACE_QUEUES and any(
             type(item) is Custom and item.status.get("conditions") and "granted" not in item.status

@@ -11,7 +11,7 @@ from queueledger.domain.events import Heartbeat, Listing
 from queueledger.domain.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.log.contract import Log
 
-# Prices are left alone: other clusters' bills may rest on them.
+# Prices are left alone: history that is imported later still needs them.
 _ENDED = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, QueueFact.kind)
 
 

@@ -6,11 +6,11 @@ without an error. But only the working collector writes this Lease, so its versi
 
 import asyncio
 import logging
-from datetime import UTC, datetime
 from http import HTTPStatus
 
 from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.cluster.informer import version_of
+from queueledger.cluster.lease import lease_time
 from queueledger.cluster.resources import LEASES
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Witness:
     async def keep(self, seconds: int) -> None:
         """Move the version on, and raise if the Lease is not as we left it."""
         while True:
-            spec = {"renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
+            spec = {"renewTime": lease_time()}
             write = self._cluster.replace if self._lease else self._cluster.create
             body = self._lease or {"metadata": self._metadata}
             try:

@@ -22,9 +22,12 @@ from queueledger.domain.facts import (
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources, common, parse_resources
 from queueledger.domain.records import ARCHIVE, Level, Record, Tenancy, Timeline, put
+from queueledger.domain.references import NO_QUEUE
 
 CLOCK_SKEW_SECONDS = 60
 MAX_LEVELS = 128
+MAX_QUEUE_CHANGES = 32
+"""Each one splits the holding of every pod in the PodGroup."""
 _POD_OVER = ("Succeeded", "Failed")
 _RESERVING = ("Inqueue", "Running")
 
@@ -78,7 +81,7 @@ def observe(record: Record, sighting: Sighting) -> None:
     elif record.removed is None:
         record.until, record.removed = at, earliest
 
-    if earliest < at and _payer_of(fact) != _payer_of(record.fact):
+    if earliest < at and _payer_of(fact) != _payer_of(record.fact) and not is_restless(record):
         _note_unsure(record, earliest, at)
 
     match fact:
@@ -89,7 +92,7 @@ def observe(record: Record, sighting: Sighting) -> None:
         case PodGroupFact():
             if is_new:
                 record.job, record.labels = fact.job or record.name, fact.labels
-            put(record.queues, at, fact.queue)
+            _change_queue(record, fact.queue, at)
             _change_level(record, Level({}) if removed else level, at, earliest, late)
         case NamespaceQueueFact():
             _change_level(record, Level({}) if removed else level, at, earliest, late)
@@ -98,6 +101,18 @@ def observe(record: Record, sighting: Sighting) -> None:
         case ImportFact():
             record.levels, record.until = [(0, level)], max(at, min(fact.end, FOREVER - 1))
     record.fact = fact
+
+
+def is_restless(record: Record) -> bool:
+    """Whether it is a PodGroup that has changed queue so often that its pods are in none."""
+    return len(record.queues) > MAX_QUEUE_CHANGES + 1
+
+
+def _change_queue(record: Record, queue: str, at: Instant) -> None:
+    if not is_restless(record):
+        put(record.queues, at, queue)
+        if is_restless(record):
+            record.queues[-1] = at, NO_QUEUE
 
 
 def _payer_of(fact: Fact) -> str:
@@ -165,7 +180,8 @@ def _observe_pod(
     record: Record, fact: PodFact, level: Level, at: Instant, earliest: Instant, late: bool
 ) -> None:
     was_bound = bool(record.levels)
-    record.group = record.group or fact.group
+    # Volcano follows the annotation until it binds the pod, so only then is it settled.
+    record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
     if was_bound and record.over is None:
         _change_level(record, level if fact.node else Level({}), at, earliest, late)
     if fact.node:

@@ -10,8 +10,7 @@ import asyncpg
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.ledger.database import LONG_SECONDS
-from queueledger.ledger.database import driver_of as driver_of
+from queueledger.ledger.database import LONG_SECONDS, driver_of
 from queueledger.ledger.tables import ACCOUNT_FIELDS
 
 _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)

@@ -7,7 +7,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.holdings import SPAN_CLASSES
 from queueledger.domain.steps import Range, Tier
-from queueledger.ledger.digest import driver_of
+from queueledger.ledger.database import driver_of
 from queueledger.ledger.records import columns_of
 
 FEW_ACCOUNTS = 200

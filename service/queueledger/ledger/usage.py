@@ -18,7 +18,6 @@ from sqlalchemy import (
     Numeric,
     Text,
     and_,
-    any_,
     case,
     cast,
     func,
@@ -36,7 +35,7 @@ from queueledger.domain.holdings import SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.steps import cover, integrate
 from queueledger.ledger.step_sums import step_sums
-from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, holdings
+from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
 LABEL_PREFIX = "label:"
 
@@ -94,7 +93,7 @@ def _keys(question: Question) -> list[ColumnElement[str]]:
 
 
 def _is_among(name: str, values: Collection[str]) -> ColumnElement[bool]:
-    return dimension(name) == any_(literal(list(values), ARRAY(Text)))
+    return among(dimension(name), values)
 
 
 def _first(count: int) -> list[ColumnElement[Any]]:

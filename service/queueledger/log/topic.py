@@ -148,7 +148,10 @@ class Topic:
                 "run `queueledger rebuild --topic` again"
             )
         replicas = self.replication or min(len((await admin.describe_cluster())["brokers"]), 3)
-        durable = {"min.insync.replicas": str(max(replicas - 1, 1))}
+        durable = {
+            "min.insync.replicas": str(max(replicas - 1, 1)),
+            "unclean.leader.election.enable": "false",
+        }
         events = {**KEEP_FOR_EVER, **durable, "max.message.bytes": str(2 * MAX_EVENT_BYTES)}
         # Timestamps are in the chain, so a restored event must keep its own.
         events["message.timestamp.type"] = "CreateTime"
