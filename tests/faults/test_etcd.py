@@ -1,12 +1,15 @@
-"""A restore of etcd that the collector is away for, until the versions have caught up."""
+"""Faults of etcd that hide themselves from a watch."""
 
+import asyncio
 import shutil
 import time
+from contextlib import aclosing
 from functools import partial
 
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.informer import version_of
 from queueledger.cluster.resources import CONFIG_MAPS, PODS
+from queueledger.cluster.watching import Changes, Resumed, Source, decode_object, follow
 from queueledger.collector.collecting import run_collector
 from queueledger.collector.witness import Witness
 from queueledger.domain.instants import FOREVER
@@ -21,6 +24,8 @@ from tests.support.waiting import eventually
 
 
 async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_path):
+    """The collector is away until the versions have passed their old height."""
+
     async def running():
         rows = await ledger.query(f"SELECT name FROM holdings WHERE end_at = {FOREVER}")
         return sorted(name for (name,) in rows)
@@ -75,3 +80,20 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
     assert await running() == ["new", "saved"]
     [(end,)] = await ledger.query("SELECT end_at FROM holdings WHERE name = 'lost'")
     assert end <= lost_at
+
+
+async def test_a_watch_that_resumes_on_a_stalled_etcd_is_not_caught_up(etcd, new_api_server):
+    async with (
+        new_api_server(crds=(), flags=["--watch-cache-sizes=pods#0"]) as server,
+        Cluster.connect(server.kubeconfig) as cluster,
+    ):
+        seen = await cluster.create(PODS, pod("default", "seen", {}))
+        await cluster.create(PODS, pod("default", "missed", {}))
+        source = Source(PODS, decode_object)
+        stream = follow(cluster, source, seconds=1, version=str(version_of(seen)))
+        async with aclosing(stream):
+            assert isinstance(await anext(stream), Resumed)
+            with paused(etcd.process):
+                news = asyncio.ensure_future(anext(stream))
+                await asyncio.sleep(2)
+            assert isinstance(await news, Changes)
