@@ -17,12 +17,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import AdjustmentFact, CloseFact, CutPoint, Line, StatementFact
+from queueledger.domain.facts import AdjustmentFact, CloseFact, CutPoint, Line, Short, StatementFact
 from queueledger.domain.holdings import Basis, Origin
 from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.money import minor_text, parse_minor
 from queueledger.domain.periods import month_window
-from queueledger.domain.quantities import decimal_text
+from queueledger.domain.quantities import check_decimal, decimal_text
 from queueledger.domain.rating import Prices, one_currency
 from queueledger.domain.units import hours_text, hours_unit
 from queueledger.ledger.completeness import (
@@ -40,7 +40,7 @@ _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
 
 
 class _AdjustmentSpec(msgspec.Struct, forbid_unknown_fields=True):
-    tenant: str
+    tenant: Short
     month: str
     amount: str
     reason: str
@@ -255,6 +255,7 @@ async def _add_adjustments(
             spec = msgspec.convert(fact.spec, _AdjustmentSpec)
             if spec.month > close.month:
                 continue
+            check_decimal(spec.amount)
             line = Line(
                 *("adjustment", spec.month, close.start, close.end, spec.amount, record.cluster),
                 adjustment=record.name,

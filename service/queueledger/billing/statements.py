@@ -1,13 +1,16 @@
 """Closed months and their statements, as the ledger has them from the log."""
 
+import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from queueledger.domain.errors import InputError
 from queueledger.domain.facts import CloseFact, Line, StatementFact
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.money import minor_text, parse_minor
+from queueledger.domain.soundness import check_line
 from queueledger.ledger.objects import records_of
 
 
@@ -51,7 +54,20 @@ async def statements_of(
         statement = whole.setdefault(part.tenant, StatementFact(part.tenant, []))
         statement.lines += part.lines
         statement.tenures += part.tenures
+    await asyncio.to_thread(_check, close, whole.values())
     return list(whole.values())
+
+
+def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
+    """Here and not in the fold, where setting a part aside would leave a smaller bill."""
+    for statement in statements:
+        try:
+            for line in statement.lines:
+                check_line(line, close.currency)
+        except InputError as error:
+            raise InputError(
+                f"the statement of {statement.tenant} for {close.month} is damaged: {error}"
+            ) from None
 
 
 def may_read(statement: StatementFact, visible: Collection[Tenure]) -> bool:

@@ -4,7 +4,7 @@ A holder's holdings are a pure function of its own record and those of its Names
 PodGroup and its child queues. When one of these changes, they are derived again.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
@@ -18,7 +18,7 @@ from queueledger.domain.facts import (
 from queueledger.domain.holdings import NO_JOB, Account, Basis, Holding, Origin, Tenure
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS, pod_interval
-from queueledger.domain.quantities import remainder, total
+from queueledger.domain.quantities import Resources, remainder
 from queueledger.domain.records import (
     ARCHIVE,
     Level,
@@ -182,6 +182,8 @@ class Attribution:
                 continue
             if chosen is None or group.created <= pod.created or chosen.until == pod.created:
                 chosen = group
+            else:
+                break
         return chosen
 
     def _own_guarantee(self, queue: Record) -> Timeline[Level]:
@@ -193,12 +195,18 @@ class Attribution:
             if child.uid != queue.uid and child.until >= queue.created
         ]
         first = queue.levels[0][0]
-        times = {at for record in (queue, *children) for at, _ in record.levels if at >= first}
+        changes: dict[Instant, Counter[str]] = defaultdict(Counter)
+        for child in children:
+            before: Resources = {}
+            for at, level in child.levels:
+                change = changes[max(at, first)]
+                change.subtract(before)
+                change.update(before := level.resources if level.queue == name else {})
         estimates = {at for at, level in queue.levels if level.estimated}
         own: Timeline[Level] = []
-        for at in sorted(times):
-            levels = (value_at(child.levels, at) for child in children if child.levels[0][0] <= at)
-            taken = total(level.resources for level in levels if level.queue == name)
+        taken: Counter[str] = Counter()
+        for at in sorted({*changes, *(at for at, _ in queue.levels)}):
+            taken.update(changes.get(at))
             left = remainder(value_at(queue.levels, at).resources, taken)
             put(own, at, Level(left, name, at in estimates))
         return own

@@ -23,8 +23,17 @@ from queueledger.domain.events import (
 )
 from queueledger.domain.facts import NamespaceFact, NamespaceQueueFact, PodFact, PodGroupFact
 from queueledger.domain.instants import FOREVER, Instant, instant_of
-from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS, Sighting, archive, observe
+from queueledger.domain.lifecycles import (
+    CLOCK_SKEW_SECONDS,
+    MAX_QUEUE_CHANGES,
+    Sighting,
+    archive,
+    is_restless,
+    observe,
+)
 from queueledger.domain.records import Record, Selection
+from queueledger.domain.references import NO_QUEUE
+from queueledger.domain.soundness import check_fact
 
 
 class Mark(msgspec.Struct):
@@ -98,12 +107,17 @@ class Fold:
         if since == 0:
             # A collector that has lost its checkpoint does not know how far the log had come.
             since = self.marks.get(cluster, Mark()).through or 0
+        was_restless = is_restless(record)
         try:
             self._change(record, Sighting(seen.fact, seen.removed, at, since))
         except InputError as error:
             raise InputError(f"{_title(record)}: {error}") from None
         record.listing, record.version = seen.listing, version
-        return f"{_title(record)}: {'; '.join(seen.problems)}" if seen.problems else None
+        problems = seen.problems
+        if not was_restless and is_restless(record):
+            cause = f"its queue changed more than {MAX_QUEUE_CHANGES} times"
+            problems = [f"{cause}, so its pods are charged under {NO_QUEUE} from now", *problems]
+        return f"{_title(record)}: {'; '.join(problems)}" if problems else None
 
     def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
         alive = set(listing.alive)
@@ -136,6 +150,7 @@ class Fold:
         if record.kind == PodFact.kind:
             observe(record, sighting)
         else:
+            check_fact(sighting.fact)
             before = record.seen, record.until, record.queues[-1:], record.tenancies[-1:]
             parents = [level.queue for _, level in record.levels[-1:]]
             observe(record, sighting)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from queueledger.domain.errors import InputError
+from queueledger.domain.quantities import check_decimal
 
 # ISO 4217's minor units, where they are not two digits.
 _PLACES = {
@@ -48,7 +49,7 @@ def money_text(cost: Fraction, currency: str) -> str:
 
 
 def parse_minor(text: str, currency: str) -> int:
-    minor = Fraction(text) * minor_units(currency)
+    minor = Fraction(check_decimal(text)) * minor_units(currency)
     if minor.denominator != 1:
         raise InputError(f"{text} has more decimals than {currency} has")
     return minor.numerator

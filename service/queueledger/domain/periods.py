@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
+from functools import lru_cache
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -19,6 +20,7 @@ def month_of(instant: Instant, zone: ZoneInfo) -> str:
     return datetime.fromtimestamp(instant, zone).strftime("%Y-%m")
 
 
+@lru_cache(maxsize=256)
 def month_window(month: str, zone: ZoneInfo) -> tuple[Instant, Instant]:
     match = re.fullmatch(r"([0-9]{4})-(0[1-9]|1[0-2])", month)
     if match is None or int(match[1]) not in _YEARS:

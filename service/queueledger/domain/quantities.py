@@ -25,6 +25,14 @@ _QUANTITY = re.compile(
     r"(?P<number>[+-]?(?:[0-9]{1,64}(?:\.[0-9]{0,64})?|\.[0-9]{1,64}))"
     r"(?:(?P<binary>[KMGTPE]i)|[eE](?P<exponent>[+-]?[0-9]{1,3})|(?P<decimal>[numkMGTPE]))?"
 )
+_DECIMAL = re.compile(r"[+-]?[0-9]{1,100}(\.[0-9]{1,64})?")
+
+
+def check_decimal(text: str) -> str:
+    """`Fraction` and `Decimal` alone would also take `1/0`, `NaN` or `1e999999999`."""
+    if not _DECIMAL.fullmatch(text):
+        raise InputError(f"{text[:80]!r} is not a decimal number")
+    return text
 
 
 @lru_cache(maxsize=16384)

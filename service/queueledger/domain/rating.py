@@ -24,8 +24,8 @@ class PricingError(InputError):
 
 
 class _RateSpec(Data, forbid_unknown_fields=True):
-    resource: str
-    per_hour: Annotated[str, Meta(pattern=r"^[0-9]{1,15}(\.[0-9]{1,15})?$")]
+    resource: Annotated[str, Meta(min_length=1)]
+    per_hour: Annotated[str, Meta(pattern=r"^[0-9]{1,15}(\.[0-9]{1,15})?\Z")]
     unit: str | int | None = None
     basis: Basis = Basis.ALLOCATED
     node_class: str = ""
@@ -37,7 +37,7 @@ class _Dated(Data):
 
 
 class _CardSpec(_Dated, forbid_unknown_fields=True):
-    currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}$")]
+    currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
     rates: list[_RateSpec]
 
 
