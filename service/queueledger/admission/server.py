@@ -47,7 +47,12 @@ async def _handle(handler: Handler, request: web.Request) -> web.Response:
     began = time.monotonic()
     try:
         body = await respond(handler, await request.read())
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise web.HTTPBadRequest(text=f"not an AdmissionReview: {error}") from None
+    except (LookupError, TypeError, AttributeError) as error:
+        # The API server never sends these, and takes a 400 for a failure as it would a 500.
+        cause = f"{request.path} cannot read the kind or object of this review: {error!r}"[:500]
+        logger.warning(cause)
+        raise web.HTTPBadRequest(text=cause) from None
     ADMISSION.record(time.monotonic() - began, {"webhook": request.path})
     return web.Response(body=body, content_type="application/json")

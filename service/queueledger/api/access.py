@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer
@@ -23,10 +23,16 @@ CACHE_SECONDS = 10
 MAX_TOKEN_LENGTH = 16384
 
 _REVIEWERS = 16
+_MAX_STRANGERS = 256
+_PENALTY_SECONDS = 0.2
 
 
 class UnauthenticatedError(QueueledgerError):
     """The caller is not known."""
+
+
+class BusyError(QueueledgerError):
+    """The caller should try again shortly."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +50,10 @@ class Access:
         self._callers: TTLCache[bytes, Caller] = TTLCache(4096, CACHE_SECONDS)
         self._verdicts: TTLCache[tuple[object, ...], bool] = TTLCache(100_000, CACHE_SECONDS)
         self._reviewers = asyncio.Semaphore(_REVIEWERS)
+        # A token that has been accepted before does not wait behind a flood of bad ones.
+        self._familiar: LRUCache[bytes, bool] = LRUCache(16384)
+        self._door = asyncio.Semaphore(_REVIEWERS)
+        self._strangers = 0
         # Anyone can send tokens, and the Leases are renewed over the same 100 connections.
         self._authenticators = asyncio.Semaphore(_REVIEWERS)
         # Live, not from the ledger: a ledger that is behind still has a namespace's last tenant.
@@ -53,15 +63,34 @@ class Access:
         if not token or len(token) > MAX_TOKEN_LENGTH:
             raise UnauthenticatedError("send a Kubernetes token as `Authorization: Bearer <token>`")
         key = hashlib.sha256(token.encode()).digest()
+        if key in self._familiar:
+            return await self._review(token, key)
+        if self._strangers >= _MAX_STRANGERS:
+            raise BusyError("too many unknown tokens are waiting to be checked; try again shortly")
+        self._strangers += 1
+        try:
+            async with self._door:
+                try:
+                    return await self._review(token, key)
+                except UnauthenticatedError:
+                    # Keeping its place is what bounds the rate of reviews that bad tokens cost.
+                    await asyncio.sleep(_PENALTY_SECONDS)
+                    raise
+        finally:
+            self._strangers -= 1
+
+    async def _review(self, token: str, key: bytes) -> Caller:
         if (caller := self._callers.get(key)) is None:
             async with self._authenticators:
                 review = await self._cluster.create(TOKEN_REVIEWS, {"spec": {"token": token}})
             if not review["status"].get("authenticated"):
+                self._familiar.pop(key, None)
                 raise UnauthenticatedError(
                     "Kubernetes does not accept this token; it may have expired"
                 )
             user = review["status"]["user"]
             caller = self._callers[key] = Caller(user["username"], user, key)
+            self._familiar[key] = True
         return caller
 
     async def may(self, caller: Caller, verb: str, resource: str, namespace: str = "") -> bool:

@@ -11,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from queueledger.api import audit, budgets, history, imports, queues, statements, status, usage
-from queueledger.api.access import UnauthenticatedError
+from queueledger.api.access import BusyError, UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
 from queueledger.cluster.client import ApiError
@@ -38,6 +38,7 @@ _REFUSALS = {
     UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
     ForbiddenError: HTTPStatus.FORBIDDEN,
     NotFoundError: HTTPStatus.NOT_FOUND,
+    BusyError: HTTPStatus.TOO_MANY_REQUESTS,
 }
 _OUTAGES: dict[type[Exception], str] = {
     **dict.fromkeys(DATABASE_ERRORS, "the ledger"),

@@ -141,7 +141,7 @@ async def asking(
         through = min(watermark or 0, pinned or watermark or 0)
         cuts = boundaries(start, min(end, through), step, zone)
         question = Question(cuts, by, {**filters, "basis": [basis]}, tenures)
-        lineage = await load_lineage(ledger) if selection.subtree else None
+        lineage = await load_lineage(ledger, visible) if selection.subtree else None
         if lineage and selection.queue:
             below = lineage.below(selection.queue)
             question = replace(question, filters={**question.filters, "queue": below})

@@ -1,10 +1,11 @@
 """The queue tree, the waiting lines, and why a PodGroup waits."""
 
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
 
-from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
+from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.outlook.answers import MAX_PAGE, Outlook
 from queueledger.outlook.reports import PendingReport, QueuesReport, WhyReport
 from queueledger.outlook.scheduling import read_scheduling
@@ -21,11 +22,13 @@ Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 
 
 async def _outlook(
-    backend: WithBackend, caller: WithCaller, ledger: WithSnapshot, namespace: Namespace = ""
-) -> Outlook:
+    backend: WithBackend, caller: WithCaller, namespace: Namespace = ""
+) -> AsyncIterator[Outlook]:
+    """Kubernetes is asked first, so that nobody holds a connection while waiting to be refused."""
     tenures = await backend.access.visible(caller, [namespace] if namespace else ())
     scheduling = await read_scheduling(backend.cluster, backend.settings.scheduler_config)
-    return await Outlook.open(ledger, backend.settings.cluster_name, scheduling, tenures)
+    async with backend.database.snapshot() as ledger:
+        yield await Outlook.open(ledger, backend.settings.cluster_name, scheduling, tenures)
 
 
 WithOutlook = Annotated[Outlook, Depends(_outlook, scope="function")]

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from queueledger.api.access import UnauthenticatedError
+from queueledger.api.access import BusyError, UnauthenticatedError
 from queueledger.cluster.client import CLUSTER_ERRORS
 from queueledger.console import history, overview, queues, signing_in, statements, usage
 from queueledger.console.visits import COOKIE, ROOT, RefusedError, render
@@ -40,7 +40,14 @@ def add_console(api: FastAPI) -> None:
     console.mount("/static", StaticFiles(packages=[("queueledger.console", "static")]))
     console.middleware("http")(_add_headers)
     console.add_exception_handler(UnauthenticatedError, _ask_to_sign_in)
-    for kind in (RefusedError, InputError, HTTPException, *DATABASE_ERRORS, *CLUSTER_ERRORS):
+    for kind in (
+        RefusedError,
+        InputError,
+        BusyError,
+        HTTPException,
+        *DATABASE_ERRORS,
+        *CLUSTER_ERRORS,
+    ):
         console.add_exception_handler(kind, _show_problem)
     api.include_router(signing_in.api_router, prefix="/api/v1")
     for path in ("/", ROOT):
@@ -77,6 +84,8 @@ async def _show_problem(request: Request, error: Exception) -> Response:
         status, detail = error.status, str(error)
     elif isinstance(error, InputError):
         status, detail = HTTPStatus.BAD_REQUEST, str(error)
+    elif isinstance(error, BusyError):
+        status, detail = HTTPStatus.TOO_MANY_REQUESTS, str(error)
     elif isinstance(error, HTTPException):
         status, detail = error.status_code, "the console has no such page"
     else:

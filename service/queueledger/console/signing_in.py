@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
-from queueledger.api.access import UnauthenticatedError
+from queueledger.api.access import BusyError, UnauthenticatedError
 from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.console import sessions
 from queueledger.console.visits import COOKIE, ROOT, render
@@ -49,7 +49,7 @@ async def sign_in(request: Request, backend: WithBackend) -> Response:
             return _refusal("This link has been used, or has expired.")
     try:
         caller = await backend.access.authenticate(token)
-    except UnauthenticatedError as error:
+    except (UnauthenticatedError, BusyError) as error:
         return _refusal(f"{error}.")
     await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
     secret = await sessions.deposit(backend.database, "cookie", caller.name, token)

@@ -76,7 +76,10 @@ class Visit:
     """What that form offers."""
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
-        answer = await self.api.get(path, params=_given(params))
+        try:
+            answer = await self.api.get(path, params=_given(params))
+        except httpx.InvalidURL as error:
+            raise InputError(f"the address cannot be used: {error}") from None
         if not answer.is_success:
             raise RefusedError(answer.status_code, str(answer.json()["detail"]))
         return answer

@@ -29,8 +29,12 @@ class Lineage:
         return sorted(tops | {key[1] for key in self.parents if tops.intersection(self.path(*key))})
 
 
-async def load_lineage(connection: AsyncConnection) -> Lineage:
-    namespaces = (await connection.scalars(select(accounts.c.namespace).distinct())).all()
+async def load_lineage(
+    connection: AsyncConnection, visible: Collection[str] | None = None
+) -> Lineage:
+    """`visible` limits it to these namespaces, since a PodGroup can name another's queue."""
+    used = select(accounts.c.namespace).distinct()
+    namespaces = list(await connection.scalars(used) if visible is None else visible)
     parents = {}
     for record in (
         *await records_of(connection, QueueFact.kind),

@@ -122,7 +122,8 @@ class Outlook:
         group = await self._find(name, namespace)
         tree, _ = await self._tree(await standings(self.live.connection, self.live.cluster))
         if waiting := group.fact.phase in WAITING:
-            (place,) = await self._places(tree, [group])
+            # While a removal is missing, a namesake of the same second can be in line too.
+            place, *_ = await self._places(tree, [group])
         else:
             (alone,) = line_up(tree, [group], self.scheduling.priorities)
             place = Place(group, alone.queue, alone.priority)

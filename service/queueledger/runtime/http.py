@@ -13,6 +13,8 @@ from queueledger.domain.errors import FatalError
 from queueledger.installation.serving import ServingCertificate
 from queueledger.supervision import together
 
+_MAX_HEAD_BYTES = 2**18
+
 
 class _Server(uvicorn.Server):
     @contextmanager
@@ -45,6 +47,9 @@ async def _serve(app: FastAPI, listener: socket.socket, tls: ServingCertificate 
     config = uvicorn.Config(
         app,
         lifespan="off",
+        # The other parser, httptools, keeps headers of any size, before any token is checked.
+        http="h11",
+        h11_max_incomplete_event_size=_MAX_HEAD_BYTES,
         log_config=None,
         access_log=False,
         server_header=False,
