@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Each has servers of its own, and spends much of its time waiting for them.
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo test lint format
@@ -7,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/queueledger demo --kafka
 
 test: .venv/installed
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
