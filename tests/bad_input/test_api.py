@@ -19,6 +19,7 @@ from hypothesis import given
 from queueledger.billing.closer import messages
 from queueledger.billing.closing import compute_closing
 from queueledger.cluster.resources import NAMESPACES
+from queueledger.console import history, overview, queues, statements, usage
 from queueledger.console.visits import COOKIE
 from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
@@ -119,9 +120,6 @@ def operations(document):
 
 
 def pages():
-    # Not at the top: pygal adds an import hook that would break the collection of later tests.
-    from queueledger.console import history, overview, queues, statements, usage
-
     modules = history, overview, queues, statements, usage
     return [f"/console{route.path}" for module in modules for route in module.router.routes]
 

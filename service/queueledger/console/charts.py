@@ -1,6 +1,7 @@
 """Usage over time as stacked bars. Pygal draws them; the page's style sheet colours them."""
 
 import math
+import sys
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from queueledger.console.visits import Document
 from queueledger.domain.instants import DAY, Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, parse_instant
 from queueledger.domain.units import hours_of
+
+# pygal's hook for map plugins lacks `find_spec`, which breaks tools that walk the import hooks.
+sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, pygal.PluginImportFixer)]
 
 COST = "cost"
 """What a chart measures, if not a resource."""
