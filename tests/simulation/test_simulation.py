@@ -53,6 +53,10 @@ def test_the_guarantees_hold(subject, seeds):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_a_pod_that_a_restore_brings_back_bound_is_not_charged_for_its_absence():
+    assert accounting.Run(456).play()["in a gap"]
+
+
 @pytest.mark.parametrize("seed", [95, 108])
 def test_a_leader_whose_watches_are_behind_brings_no_withdrawn_grant_back(seed):
     assert queues.Run(seed).play()["mirror writes"]

@@ -174,11 +174,11 @@ class World:
         deadline = None if grace in OVERFLOWING else now + grace
         self._write(replace(pod, deleted=now, grace=grace, deadline=deadline))
         if deadline:
-            self._loop.at(deadline, self._expire, pod.uid)
+            self._loop.at(deadline, self._expire, pod.uid, self._last_write)
 
-    def _expire(self, uid):
+    def _expire(self, uid, deletion):
         if thing := self.things.get(uid):
-            self._note(thing, self.lives[uid].holds[-1].write, present=True, dated=True)
+            self._note(thing, deletion, present=True, dated=True)
 
     def _trick(self, _):
         pod = self._pick([t for t in self._all("pods") if t.phase in ("Pending", "Running")])
@@ -231,7 +231,7 @@ class World:
             self._loop.at(again, lambda: self._create("namespaces", "", name, owner=tenant))
 
     def _write(self, thing, *, remove=False, dated=True):
-        number = next(self._numbers)
+        number = self._last_write = next(self._numbers)
         self.things[thing.uid] = thing
         if remove:
             del self.things[thing.uid]

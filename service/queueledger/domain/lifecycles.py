@@ -86,9 +86,15 @@ def observe(record: Record, sighting: Sighting) -> None:
 
     match fact:
         case PodFact():
+            gone = record.over if late and is_back and not record.levels else None
             if late and (is_back or _is_rewound(record.fact, fact)):
                 _revive(record, at)
             _observe_pod(record, fact, level, at, earliest, late)
+            if gone is not None and record.levels:
+                # It was bound without our seeing it, and we know that it was then away.
+                del record.levels[1:]
+                put(record.levels, gone, Level({}, estimated=True))
+                put(record.levels, at, level)
         case PodGroupFact():
             if is_new:
                 record.job, record.labels = fact.job or record.name, fact.labels
