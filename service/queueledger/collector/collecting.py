@@ -28,6 +28,11 @@ from queueledger.supervision import together
 from queueledger.telemetry.metrics import PUBLISHED
 from queueledger.telemetry.tracing import continued
 
+# A small batch costs the log and the ledger nearly as much as a large one, so under steady change
+# they are spaced out. A change after a quiet spell goes at once.
+_PUBLISH_SECONDS = 0.06
+_FULL_BATCH = 500
+
 
 class Checkpoint(msgspec.Struct):
     epoch: int = 0
@@ -143,9 +148,12 @@ class Collector:
     async def publish(self, term: Term) -> None:
         while True:
             messages, due = await self.outbox.take()
+            began = time.time()
             with continued("publish", [self.outbox.trace.taken], events=len(messages)):
                 # The first write saves the epoch, which the next term must exceed.
                 due = due or not self._has_saved.is_set()
                 await term.publish(messages, self.checkpoint() if due else None)
             PUBLISHED.add(len(messages))
             self._has_saved.set()
+            if len(messages) < _FULL_BATCH:
+                await asyncio.sleep(min(began + _PUBLISH_SECONDS - time.time(), _PUBLISH_SECONDS))
