@@ -2,14 +2,18 @@ PYTHON ?= python3
 # Each has servers of its own, and spends much of its time waiting for them.
 WORKERS ?= 3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint format
+.PHONY: demo test test-all lint format
 
 demo: .venv/installed
 	$(BIN)/queueledger demo --kafka
 
 test: .venv/installed
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(TESTS)
+	$(PYTEST) -m "not slow" $(TESTS)
+
+test-all: .venv/installed
+	$(PYTEST) $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ The trace is a slice of HeliosData (CC BY 4.0; Hu et al., SC '21).
 import asyncio
 import csv
 
+import pytest
+
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import POD_GROUPS
 from tests.support.objects import GPU, create_group, create_namespace, run_pod
@@ -35,6 +37,7 @@ async def gpu_seconds(service, by="tenant"):
     return {row[by]: row["usage"][GPU] for row in report["rows"]}
 
 
+@pytest.mark.slow
 async def test_the_trace_comes_out_exactly(
     shared_data, new_api_server, kafka, topic, database_url, tmp_path
 ):

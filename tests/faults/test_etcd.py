@@ -6,6 +6,8 @@ import time
 from contextlib import aclosing
 from functools import partial
 
+import pytest
+
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.informer import version_of
 from queueledger.cluster.resources import CONFIG_MAPS, PODS
@@ -21,6 +23,8 @@ from tests.faults.faults import paused
 from tests.support.objects import GPU, pod
 from tests.support.queues import Part
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_path):

@@ -11,6 +11,8 @@ from queueledger.log.topic import Topic
 from tests.faults.proxy import Proxy
 from tests.support.story import PARTITIONS, Story, at
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 async def proxied(postgres, database_url):
