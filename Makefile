@@ -2,7 +2,8 @@ PYTHON ?= python3
 # Each has servers of its own, and spends much of its time waiting for them.
 WORKERS ?= 3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+# The order of a set of strings is part of what a seeded test must repeat.
+PYTEST := PYTHONHASHSEED=0 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-all lint format
 

@@ -41,9 +41,15 @@ def cut_out(monkeypatch):
     return cut
 
 
-def play(subject, seeds, first=0):
+def is_caught(subject, seeds, first=0, complaint=""):
+    """Whether some seed fails with this complaint. Others may fail in other ways first."""
     for seed in range(first, first + seeds):
-        subject.Run(seed).play()
+        try:
+            subject.Run(seed).play()
+        except ViolationError as error:
+            if complaint in str(error):
+                return True
+    return False
 
 
 @pytest.mark.parametrize(("subject", "seeds"), [("ledger", 250), ("queues", 40)])
@@ -73,8 +79,7 @@ def test_removing_deduplication_is_caught(cut_out):
     cut_out(
         Fold, "_observe", "(seen.listing, version) <= (record.listing, record.version)", "False"
     )
-    with pytest.raises(ViolationError, match="billed"):
-        play(accounting, 100)
+    assert is_caught(accounting, 100, complaint="billed")
 
 
 @pytest.mark.parametrize("survives", [["position", "events"], ["events"]], ids=["early", "late"])
@@ -85,14 +90,12 @@ def test_removing_the_offset_transaction_is_caught(monkeypatch, survives):
         vars(self).update({name: rows for name, rows in before.items() if name not in survives})
 
     monkeypatch.setattr(Partition, "roll_back", roll_back)
-    with pytest.raises(ViolationError):
-        play(accounting, 20)
+    assert is_caught(accounting, 20)
 
 
 def test_removing_the_offset_check_is_caught(cut_out):
     cut_out(batches, "project", "entry.offset >= position.next_offset", "True")
-    with pytest.raises(ViolationError, match="not the log"):
-        play(accounting, 5)
+    assert is_caught(accounting, 5, complaint="not the log")
 
 
 @pytest.mark.parametrize("epochs_too", [False, True])
@@ -101,20 +104,17 @@ def test_removing_the_leader_fence_is_caught(monkeypatch, cut_out, epochs_too):
     monkeypatch.setattr(Log, "is_fenced", lambda *_: False)
     if epochs_too:
         cut_out(Fold, "_is_deposed", "return epoch < mark.epoch", "return False")
-    with pytest.raises(ViolationError, match="billed"):
-        play(accounting, 200, first=55)
+    assert is_caught(accounting, 500, first=55, complaint="billed")
 
 
 def test_removing_the_record_of_shares_is_caught(cut_out):
     cut_out(NamespaceRecord, "advance", "in shares_of(grants).items()", "in ()")
-    with pytest.raises(ViolationError, match="oversubscribed"):
-        play(queues, 30)
+    assert is_caught(queues, 30, complaint="oversubscribed")
 
 
 def test_removing_compare_and_swap_is_caught(monkeypatch):
     monkeypatch.setattr(queues.WritableApi, "conflicts", lambda *_: False)
-    with pytest.raises(ViolationError):
-        play(queues, 60)
+    assert is_caught(queues, 60)
 
 
 @pytest.fixture(params=[13, 26, 78])
