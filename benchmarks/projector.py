@@ -93,7 +93,6 @@ async def main(pods):
     messages, pods = churn(pods)
     with scratch() as folder:
         async with Sandbox(folder, kafka=True) as sandbox:
-            await sandbox.api_server.stop()
             topic = Topic(sandbox.kafka.bootstrap, "benchmark", PARTITIONS)
             for start in range(0, len(messages), 50_000):
                 await KafkaLog(topic).append(messages[start : start + 50_000])
