@@ -199,6 +199,20 @@ class Cluster:
         path = resource.path(namespace, name, subresource)
         return await self.request("PATCH", path, patch, headers={"Content-Type": content_type})
 
+    async def drop_finalizer(self, resource: Resource, metadata: Object, finalizer: str) -> Object:
+        """From the object whose `metadata` was read; it is a lost race if that has changed.
+
+        A write that empties the finalizers is checked first and deletes afterwards. Only a PUT's
+        UID guards that second step: a PATCH would delete whatever has the name by then.
+        """
+        whole = await self.request("GET", _path_of(resource, {"metadata": metadata}, ""))
+        whole["metadata"] |= {
+            "uid": metadata["uid"],
+            "resourceVersion": metadata["resourceVersion"],
+            "finalizers": [each for each in metadata["finalizers"] if each != finalizer],
+        }
+        return await self.replace(resource, whole)
+
     async def delete(
         self, resource: Resource, name: str, namespace: str = "", **options: object
     ) -> None:

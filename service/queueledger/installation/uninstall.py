@@ -128,20 +128,16 @@ async def remove_namespace_queues(cluster: Cluster) -> None:
 async def _drop_finalizer(cluster: Cluster, metadata: Object) -> None:
     if FINALIZER not in metadata.get("finalizers", ()):
         return
-    others = [each for each in metadata["finalizers"] if each != FINALIZER]
-    change = {"metadata": {"resourceVersion": metadata["resourceVersion"], "finalizers": others}}
     try:
-        await cluster.patch(
-            NAMESPACE_QUEUES, metadata["name"], change, namespace=metadata["namespace"]
-        )
+        await cluster.drop_finalizer(NAMESPACE_QUEUES, metadata, FINALIZER)
     except ApiError as error:
         if not lost_race(error):
             raise
 
 
 async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
-    found = filter(None, map(mirror_of, await list_if_served(cluster, QUEUES)))
-    mirrors = {mirror.name: mirror for mirror in found}
+    queues = {each["metadata"]["name"]: each for each in await list_if_served(cluster, QUEUES)}
+    mirrors = {mirror.name: mirror for mirror in map(mirror_of, queues.values()) if mirror}
     if not mirrors:
         return []
     in_use = await queues_in_use(cluster)
@@ -156,7 +152,7 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
     }
     kept = {name for used in in_use & mirrors.keys() for name in lineage(mirrors, used)[:-1]}
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
-        await _delete_queue(cluster, mirror.name)
+        await _delete_queue(cluster, queues[mirror.name]["metadata"])
     return sorted(kept)
 
 
@@ -166,9 +162,9 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
     stop=tenacity.stop_after_delay(10),
     reraise=True,
 )
-async def _delete_queue(cluster: Cluster, name: str) -> None:
+async def _delete_queue(cluster: Cluster, metadata: Object) -> None:
     """Volcano's webhook refuses until its own copy shows the children gone."""
-    await cluster.delete(QUEUES, name)
+    await cluster.delete(QUEUES, metadata["name"], preconditions={"uid": metadata["uid"]})
 
 
 async def _delete(cluster: Cluster, bodies: list[Object]) -> None:

@@ -108,9 +108,9 @@ class NamespaceReconciler:
         now = instant_text(int(time.time()))
         for name, queue in queues.items():
             if "deletionTimestamp" not in queue["metadata"]:
-                queue = await self._set_finalizer(queue, present=True)
+                queue = await self._protect(queue)
             elif name not in targets and name not in actual:
-                await self._set_finalizer(queue, present=False)
+                await self._let_go(queue)
                 continue
             finding = self._mirror_finding(targets[name], trouble) if name in targets else None
             verdict = with_mirror(decision.verdicts[name], finding)
@@ -136,15 +136,20 @@ class NamespaceReconciler:
             return Finding(Reason.MIRROR_PENDING, message)
         return None
 
-    async def _set_finalizer(self, queue: Object, *, present: bool) -> Object:
+    async def _let_go(self, queue: Object) -> None:
+        if FINALIZER in queue["metadata"].get("finalizers", ()):
+            self._watch.namespace_queues.remember(
+                await self._cluster.drop_finalizer(NAMESPACE_QUEUES, queue["metadata"], FINALIZER)
+            )
+
+    async def _protect(self, queue: Object) -> Object:
         metadata = queue["metadata"]
         finalizers = metadata.get("finalizers", [])
-        if (FINALIZER in finalizers) == present:
+        if FINALIZER in finalizers:
             return queue
-        others = [each for each in finalizers if each != FINALIZER]
         change = {
             "resourceVersion": metadata["resourceVersion"],
-            "finalizers": [*others, FINALIZER] if present else others,
+            "finalizers": [*finalizers, FINALIZER],
         }
         written = await self._cluster.patch(
             NAMESPACE_QUEUES,

@@ -49,12 +49,10 @@ class StandInGarbageCollector(StandIn):
         if (obj := self._workloads[kind].objects.get(key)) is None:
             return
         metadata = obj["metadata"]
-        namespace, name = key
+        namespace, _ = key
         if _FOREGROUND in metadata.get("finalizers", ()) and "deletionTimestamp" in metadata:
             # Carry on as a background deletion: the dependents go once their owner has.
-            finalizers = [other for other in metadata["finalizers"] if other != _FOREGROUND]
-            patch = {"finalizers": finalizers, "resourceVersion": metadata["resourceVersion"]}
-            await self._cluster.patch(kind, name, {"metadata": patch}, namespace=namespace)
+            await self._cluster.drop_finalizer(kind, metadata, _FOREGROUND)
         elif "ownerReferences" in metadata and "deletionTimestamp" not in metadata:
             for owner in metadata["ownerReferences"]:
                 if await self._may_exist(owner, namespace):
@@ -74,8 +72,11 @@ class StandInGarbageCollector(StandIn):
         )
 
     async def _empty(self, name: str) -> None:
-        namespace = self._namespaces.get(name)
-        if not namespace or namespace["status"]["phase"] != "Terminating":
+        if not _is_terminating(self._namespaces.get(name)):
+            return
+        # Our copy may still show one that is gone, and whose name a new namespace has taken.
+        namespace = await self._cluster.get(NAMESPACES, name)
+        if namespace is None or not _is_terminating(namespace):
             return
         emptied = True
         for kind in await self._namespaced_kinds():
@@ -97,3 +98,7 @@ class StandInGarbageCollector(StandIn):
             for kind in listing["resources"]
             if kind["namespaced"] and "deletecollection" in kind["verbs"]
         ]
+
+
+def _is_terminating(namespace: Object | None) -> bool:
+    return namespace is not None and namespace["status"]["phase"] == "Terminating"

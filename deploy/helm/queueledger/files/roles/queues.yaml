@@ -37,7 +37,10 @@ rules:
     resources: [queues]
     verbs: [create, update, delete]
   - apiGroups: [scheduling.volcano.sh]
-    resources: [namespacequeues, namespacequeues/status]
+    resources: [namespacequeues]
+    verbs: [patch, update]
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [namespacequeues/status]
     verbs: [patch]
   # Only ever as a dry run, to see that a seal holds.
   - apiGroups: [scheduling.volcano.sh]
