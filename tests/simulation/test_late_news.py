@@ -67,6 +67,16 @@ def test_nobody_pays_while_it_is_unknown_whose_a_namespace_was(story):
     assert billed(story, by="tenant") == [(100, 200, "vision"), (900, FOREVER, "speech")]
 
 
+def test_a_change_in_the_second_of_the_first_sighting_leaves_the_past(story):
+    story.namespace(900, "old", "vision", created=100)
+    story.group(900, "old", "job", "dear", created=100)
+    story.pod(900, "old", "pod", created=100, scheduled_at=100)
+    story.namespace(900, "old", "speech", created=100)
+    story.group(900, "old", "job", "cheap", created=100)
+    assert billed(story, by="tenant") == [(100, 900, "vision"), (900, FOREVER, "speech")]
+    assert billed(story, by="queue") == [(100, 900, "dear"), (900, FOREVER, "cheap")]
+
+
 def test_no_queue_is_charged_while_it_is_unknown_which_one_a_job_was_in(story):
     story.group(100, "ns", "job", "dear", gpus=1)
     story.pod(100, "ns", "pod", group="job")

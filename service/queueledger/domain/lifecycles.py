@@ -7,7 +7,6 @@ begins is begun when it was seen. So a gap can undercharge but never overcharge.
 from bisect import bisect_right
 from functools import lru_cache
 from operator import itemgetter
-from typing import NamedTuple
 
 import msgspec
 
@@ -21,7 +20,7 @@ from queueledger.domain.facts import (
 )
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources, common, parse_resources
-from queueledger.domain.records import ARCHIVE, Level, Record, Tenancy, Timeline, put
+from queueledger.domain.records import ARCHIVE, Level, Record, Tenancy, Timeline, V, put
 from queueledger.domain.references import NO_QUEUE
 
 CLOCK_SKEW_SECONDS = 60
@@ -32,7 +31,7 @@ _POD_OVER = ("Succeeded", "Failed")
 _RESERVING = ("Inqueue", "Running")
 
 
-class Sighting(NamedTuple):
+class Sighting(msgspec.Struct, gc=False):
     fact: Fact
     removed: bool
     at: Instant
@@ -67,7 +66,7 @@ def _parse_held(quantities: tuple[tuple[str, str], ...], field: str) -> Resource
 
 def observe(record: Record, sighting: Sighting) -> None:
     """Bring `record` up to date, or raise and leave it as it was."""
-    fact, removed, at, since = sighting
+    fact, removed, at, since = msgspec.structs.astuple(sighting)
     level = level_of(fact)
     is_new = record.seen == 0
     record.seen = at = max(at, record.seen, record.created, 1)
@@ -103,7 +102,7 @@ def observe(record: Record, sighting: Sighting) -> None:
         case NamespaceQueueFact():
             _change_level(record, Level({}) if removed else level, at, earliest, late)
         case NamespaceFact():
-            put(record.tenancies, at, Tenancy(fact.tenant, fact.labels))
+            _change_payer(record.tenancies, at, Tenancy(fact.tenant, fact.labels))
         case ImportFact():
             record.levels, record.until = [(0, level)], max(at, min(fact.end, FOREVER - 1))
     record.fact = fact
@@ -116,9 +115,14 @@ def is_restless(record: Record) -> bool:
 
 def _change_queue(record: Record, queue: str, at: Instant) -> None:
     if not is_restless(record):
-        put(record.queues, at, queue)
+        _change_payer(record.queues, at, queue)
         if is_restless(record):
             record.queues[-1] = at, NO_QUEUE
+
+
+def _change_payer(timeline: Timeline[V], at: Instant, value: V) -> None:
+    """The first value stands for all earlier time, so a change in its second must not replace it."""
+    put(timeline, at if timeline else 0, value)
 
 
 def _payer_of(fact: Fact) -> str:
