@@ -114,6 +114,7 @@ class Partition:
         self._write()
         self.events += entries
         self.position = Position(entries[-1].offset + 1, position.sequence + len(entries), b"")
+        return self.position
 
     async def load_records(self, keys):
         return [decode_record(self.records[key][-1]) for key in sorted(keys) if key in self.records]

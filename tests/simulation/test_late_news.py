@@ -70,7 +70,7 @@ def test_nobody_pays_while_it_is_unknown_whose_a_namespace_was(story):
 def test_a_change_in_the_second_of_the_first_sighting_leaves_the_past(story):
     story.namespace(900, "old", "vision", created=100)
     story.group(900, "old", "job", "dear", created=100)
-    story.pod(900, "old", "pod", created=100, scheduled_at=100)
+    story.pod(900, "old", "pod", group="job", created=100, scheduled_at=100)
     story.namespace(900, "old", "speech", created=100)
     story.group(900, "old", "job", "cheap", created=100)
     assert billed(story, by="tenant") == [(100, 900, "vision"), (900, FOREVER, "speech")]

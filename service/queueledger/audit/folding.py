@@ -9,7 +9,7 @@ from queueledger.domain.events import Entry
 from queueledger.ledger.database import Database
 from queueledger.ledger.events import Cut, page_after, positions
 from queueledger.ledger.partitions import append_events
-from queueledger.projector.batches import fold_batch, read_all, subjects_of
+from queueledger.projector.batches import Folding, read_all, subjects_of
 from queueledger.supervision import together
 
 # Larger than the projector's: a pod that starts and ends within one batch is written once.
@@ -87,4 +87,6 @@ class Folder:
                 )
             elif wrong and not self.mislabelled:
                 self.mislabelled = place(partition, wrong[0][0].offset, wrong[0][0].sequence)
-            await fold_batch(driver, partition, after, readings)
+            folding = Folding(driver, partition, after)
+            await folding.add(readings)
+            await folding.save()

@@ -20,7 +20,7 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.ledger.database import Database, Driver, driver_of, scans
 from queueledger.ledger.digest import DIGESTED
 from queueledger.ledger.events import Cut, cut_known_at, cut_of, events_at, pages, positions
-from queueledger.projector.batches import fold_batch, read_all
+from queueledger.projector.batches import Folding, read_all
 
 MAX_EVENTS = 1_000_000
 """The most that one question to the service may undo or fold."""
@@ -128,7 +128,8 @@ async def _shadow(driver: Driver, schema: str, tables: Collection[str]) -> None:
 
 async def _fold_to(driver: Driver, cut: Cut) -> None:
     for partition, sequence in cut.items():
+        folding = Folding(driver, partition, 0)
         async for page in pages(driver, partition, 0, sequence):
-            readings = read_all([row.entry for row in page])
-            await fold_batch(driver, partition, page[0].sequence - 1, readings)
+            await folding.add(read_all([row.entry for row in page]))
+        await folding.save()
     await driver.execute("ANALYZE pg_temp.records, pg_temp.holdings, pg_temp.rollups")

@@ -5,6 +5,7 @@ any batch size or restart gives the same records.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import msgspec
 
@@ -50,6 +51,7 @@ class Fold:
 
     def __init__(self, records: Iterable[Record], marks: dict[str, Mark]) -> None:
         self.records = {record.key: record for record in records}
+        """More may be added between events."""
         self.marks = marks
         self.changed: dict[tuple[str, str], Record] = {}
         self.gaps: list[tuple[str, Gap]] = []
@@ -86,7 +88,7 @@ class Fold:
     def _is_deposed(self, event: Event) -> bool:
         if not event.epoch:
             return False
-        epoch, mark = _number(event.epoch, "epoch"), self._mark(event.source)
+        epoch, mark = _epoch(event.epoch), self._mark(event.source)
         if epoch > mark.epoch:
             mark.epoch = epoch
         return epoch < mark.epoch
@@ -107,14 +109,14 @@ class Fold:
         if since == 0:
             # A collector that has lost its checkpoint does not know how far the log had come.
             since = self.marks.get(cluster, Mark()).through or 0
-        was_restless = is_restless(record)
+        may_turn_restless = record.queues and not is_restless(record)
         try:
             self._change(record, Sighting(seen.fact, seen.removed, at, since))
         except InputError as error:
             raise InputError(f"{_title(record)}: {error}") from None
         record.listing, record.version = seen.listing, version
         problems = seen.problems
-        if not was_restless and is_restless(record):
+        if may_turn_restless and is_restless(record):
             cause = f"its queue changed more than {MAX_QUEUE_CHANGES} times"
             problems = [f"{cause}, so its pods are charged under {NO_QUEUE} from now", *problems]
         return f"{_title(record)}: {'; '.join(problems)}" if problems else None
@@ -157,7 +159,7 @@ class Fold:
             self._spread(record, parents, *before)
             if past := archive(record):
                 self.records[past.key] = self.changed[past.key] = past
-        key = record.key
+        key = record.cluster, record.uid
         self.records[key] = self.changed[key] = record
 
     def _spread(
@@ -199,6 +201,11 @@ def _number(text: str, field: str) -> int:
     if not (text.isascii() and text.isdecimal()):
         raise InputError(f"{field} {text!r} is not a number")
     return int(text)
+
+
+@lru_cache(maxsize=64)
+def _epoch(text: str) -> int:
+    return _number(text, "epoch")
 
 
 def _title(record: Record) -> str:

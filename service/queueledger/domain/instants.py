@@ -16,7 +16,8 @@ DAY = 24 * HOUR
 
 def instant_of(moment: datetime) -> Instant:
     """The instant of a zoned time, held within 1970 and `FOREVER`."""
-    return min(max(int(moment.timestamp()), 0), FOREVER)
+    instant = int(moment.timestamp())
+    return 0 if instant < 0 else FOREVER if instant > FOREVER else instant
 
 
 def moment_of(instant: Instant) -> datetime:

@@ -31,13 +31,13 @@ class Surveyor:
     """Applies events to a fold, and notes which of them are landmarks."""
 
     def __init__(self, fold: Fold) -> None:
-        self._fold = fold
+        self.fold = fold
         self._epochs = {cluster: str(mark.epoch) for cluster, mark in fold.marks.items()}
         self.landmarks: dict[int, Landmark] = {}
         """By sequence."""
 
     def apply(self, sequence: int, event: Event) -> str | None:
-        fold, cluster = self._fold, event.source
+        fold, cluster = self.fold, event.source
         if type(event) is ObjectEvent and event.epoch in (self._epochs.get(cluster), ""):
             return fold.apply(event)
 
@@ -55,7 +55,7 @@ class Surveyor:
         return cause
 
     def _alive(self) -> set[tuple[str, str]]:
-        return {key for key, record in self._fold.records.items() if record.until == FOREVER}
+        return {key for key, record in self.fold.records.items() if record.until == FOREVER}
 
 
 def _is_routine(event: Event, mark: Mark | None) -> bool:

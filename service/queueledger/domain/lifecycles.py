@@ -121,7 +121,7 @@ def _change_queue(record: Record, queue: str, at: Instant) -> None:
 
 
 def _change_payer(timeline: Timeline[V], at: Instant, value: V) -> None:
-    """The first value stands for all earlier time, so a change in its second must not replace it."""
+    """The first value stands for all earlier time, so no change may replace it."""
     put(timeline, at if timeline else 0, value)
 
 

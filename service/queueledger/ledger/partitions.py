@@ -88,7 +88,7 @@ async def append_events(
     position: Position,
     entries: Sequence[Entry],
     subjects: Sequence[str | None],
-) -> None:
+) -> Position:
     """Chain and store every entry, repeats and unreadable ones too: the table is the log's copy."""
     _, sequence, head = position
     rows = []
@@ -98,7 +98,9 @@ async def append_events(
         rows.append((sequence, offset, recorded_ms, partition, head, payload, subject))
     columns = ["sequence", "log_offset", "recorded_ms", "partition", "chain", "payload", "subject"]
     await driver.copy_records_to_table("events", records=rows, columns=columns)
+    reached = Position(entries[-1].offset + 1, sequence, head)
     await driver.execute(
         "UPDATE partitions SET next_offset = $2, sequence = $3, head = $4 WHERE partition = $1",
-        *(partition, entries[-1].offset + 1, sequence, head),
+        *(partition, *reached),
     )
+    return reached

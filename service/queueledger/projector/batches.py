@@ -7,6 +7,7 @@ batches. So a crash at any point, or a second projector on the partition, change
 import logging
 import time
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 
 import msgspec
 
@@ -20,7 +21,7 @@ from queueledger.domain.events import (
     read_event,
     subject_of,
 )
-from queueledger.domain.fold import Fold
+from queueledger.domain.fold import Fold, Mark
 from queueledger.domain.landmarks import Surveyor
 from queueledger.domain.records import Record
 from queueledger.ledger import changes, records
@@ -33,7 +34,9 @@ from queueledger.telemetry.tracing import continued
 
 logger = logging.getLogger(__name__)
 
-BATCH_EVENTS = 5000
+PART_EVENTS = 2000
+"""So many are decoded at a time, which bounds memory and how long other work must wait."""
+BATCH_RECORDS = 4000
 
 Reading = Event | str
 """An event, or why its payload could not be read."""
@@ -55,63 +58,100 @@ def subjects_of(readings: Sequence[Reading]) -> list[str | None]:
 
 async def project(
     driver: Driver, partition: int, position: Position, entries: Sequence[Entry]
-) -> list[Reading]:
+) -> None:
     """Store and fold the entries that follow `position`, which the caller has locked."""
     entries = [entry for entry in entries if entry.offset >= position.next_offset]
     if not entries:
-        return []
+        return
     began = time.monotonic()
-    readings = read_all(entries)
-    subjects = subjects_of(readings)
-    causes = (r.traceparent for r in readings if type(r) is ObjectEvent)
-    with continued("project", causes, partition=partition, events=len(entries)):
-        await append_events(driver, partition, position, entries, subjects)
-        changed = await fold_batch(driver, partition, position.sequence, readings)
-        await changes.announce(driver, changed)
+    folding = Folding(driver, partition, position.sequence)
+    with ExitStack() as span:
+        for start in range(0, len(entries), PART_EVENTS):
+            part = entries[start : start + PART_EVENTS]
+            readings = read_all(part)
+            if not start:
+                causes = (r.traceparent for r in readings if type(r) is ObjectEvent)
+                span.enter_context(
+                    continued("project", causes, partition=partition, events=len(entries))
+                )
+            position = await append_events(driver, partition, position, part, subjects_of(readings))
+            await folding.add(readings)
+        await folding.save()
+        await changes.announce(driver, folding.namespaces)
     PROJECTED.add(len(entries))
     PROJECTION.record(time.monotonic() - began)
-    return readings
 
 
-async def fold_batch(
-    driver: Driver, partition: int, sequence: int, readings: Sequence[Reading]
-) -> set[tuple[str, str]]:
-    """Update the derived tables with the events after `sequence`; return the namespaces changed."""
-    keys = {(r.source, r.data.uid) for r in readings if type(r) is ObjectEvent}
-    for reading in readings:
-        if type(reading) is ListingEvent:
-            keys |= await records.keys_missing(driver, partition, reading.source, reading.data)
-    marks = await records.load_marks(driver, partition)
-    fold = Fold(
-        await records.load_records(driver, keys),
-        {cluster: msgspec.structs.replace(mark) for cluster, mark in marks.items()},
-    )
-    stored = set(fold.records)
+class Folding:
+    """Updates the derived tables with the events after `sequence`, within one transaction.
 
-    causes, surveyor = {}, Surveyor(fold)
-    for number, reading in enumerate(readings, sequence + 1):
-        if cause := reading if isinstance(reading, str) else surveyor.apply(number, reading):
-            causes[number] = cause
-    if causes:
-        first = next(iter(causes.values()))
-        logger.warning("quarantined %d in partition %d, first: %s", len(causes), partition, first)
+    Records stay in memory until `save`, so a pod that starts and ends meanwhile is written once.
+    """
 
-    await records.save_quarantined(driver, partition, causes)
-    await save_landmarks(driver, partition, surveyor.landmarks)
-    await records.save_gaps(driver, fold.gaps)
-    for cluster, mark in fold.marks.items():
-        if mark != marks.get(cluster):
-            await records.save_mark(driver, partition, cluster, mark)
+    def __init__(
+        self, driver: Driver, partition: int, sequence: int, most_records: int = BATCH_RECORDS
+    ) -> None:
+        self.namespaces: set[tuple[str, str]] = set()
+        """Those that have changed, each with its cluster."""
+        self._driver, self._partition, self._sequence = driver, partition, sequence
+        self._most_records = most_records
+        self._surveyor: Surveyor | None = None
+        self._stored_marks: dict[str, Mark] = {}
+        self._stored: set[records.Key] = set()
 
-    affected = sorted(await records.keys_selected(driver, fold.affected()) - fold.changed.keys())
-    await _derive(driver, fold.changed.values(), unsaved=fold.changed.values())
-    new = fold.changed.keys() - stored
-    await records.save_records(driver, partition, fold.changed.values(), new)
-    # A change of tenant can reach every pod of a large namespace, so these go in parts.
-    for start in range(0, len(affected), BATCH_EVENTS):
-        holders = await records.load_records(driver, affected[start : start + BATCH_EVENTS])
-        await records.save_records(driver, partition, await _derive(driver, holders))
-    return {(record.cluster, record.namespace) for record in fold.changed.values()}
+    async def add(self, readings: Sequence[Reading]) -> None:
+        surveyor = self._surveyor = self._surveyor or await self._begin()
+        await self._load(surveyor.fold, readings)
+        causes = {}
+        for number, reading in enumerate(readings, self._sequence + 1):
+            if cause := reading if isinstance(reading, str) else surveyor.apply(number, reading):
+                causes[number] = cause
+        self._sequence += len(readings)
+        if causes:
+            found = len(causes), self._partition, next(iter(causes.values()))
+            logger.warning("quarantined %d in partition %d, first: %s", *found)
+            await records.save_quarantined(self._driver, self._partition, causes)
+        if len(surveyor.fold.records) >= self._most_records:
+            await self.save()
+
+    async def _begin(self) -> Surveyor:
+        marks = self._stored_marks = await records.load_marks(self._driver, self._partition)
+        self._stored = set()
+        return Surveyor(Fold((), {name: msgspec.structs.replace(m) for name, m in marks.items()}))
+
+    async def _load(self, fold: Fold, readings: Sequence[Reading]) -> None:
+        driver = self._driver
+        keys = {(r.source, r.data.uid) for r in readings if type(r) is ObjectEvent}
+        for listing in (r for r in readings if type(r) is ListingEvent):
+            keys |= await records.keys_missing(
+                driver, self._partition, listing.source, listing.data
+            )
+        for record in await records.load_records(driver, keys.difference(fold.records)):
+            fold.records[key := record.key] = record
+            self._stored.add(key)
+
+    async def save(self) -> None:
+        if not self._surveyor:
+            return
+        driver, partition, fold = self._driver, self._partition, self._surveyor.fold
+        await save_landmarks(driver, partition, self._surveyor.landmarks)
+        self._surveyor = None
+        await records.save_gaps(driver, fold.gaps)
+        for cluster, mark in fold.marks.items():
+            if mark != self._stored_marks.get(cluster):
+                await records.save_mark(driver, partition, cluster, mark)
+
+        changed = fold.changed
+        affected = sorted(await records.keys_selected(driver, fold.affected()) - changed.keys())
+        await _derive(driver, changed.values(), unsaved=changed.values())
+        await records.save_records(
+            driver, partition, changed.values(), changed.keys() - self._stored
+        )
+        # A change of tenant can reach every pod of a large namespace, so these go in parts.
+        for start in range(0, len(affected), BATCH_RECORDS):
+            holders = await records.load_records(driver, affected[start : start + BATCH_RECORDS])
+            await records.save_records(driver, partition, await _derive(driver, holders))
+        self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
 
 
 async def _derive(

@@ -1,9 +1,10 @@
 """Projecting from Kafka. The consumer group shares out partitions; the database holds offsets."""
 
+import asyncio
 import time
 from collections.abc import Callable, Collection
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, ConsumerRecord, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
 
 from queueledger.domain.errors import FatalError
@@ -12,12 +13,14 @@ from queueledger.ledger.database import Database
 from queueledger.ledger.partitions import last_entry, lock_position
 from queueledger.log.reading import entry_of
 from queueledger.log.topic import Topic, deadline
-from queueledger.projector.batches import BATCH_EVENTS, project
+from queueledger.projector.batches import PART_EVENTS, project
 from queueledger.supervision import together
 from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
 _POLL_MS = 1000
 _SILENCE_SECONDS = 15
+_ROUND_BYTES = 40 * 2**20
+_ENTRY_BYTES = 200
 
 
 async def run_projector(
@@ -30,6 +33,7 @@ async def run_projector(
         session_timeout_ms=9000,
         heartbeat_interval_ms=1500,
         metadata_max_age_ms=10_000,
+        max_partition_fetch_bytes=2**19,
     ) as consumer:
         projector = _Projector(topic, database, consumer)
         with CONSUMER_LAG.showing(lambda: projector.lag):
@@ -70,7 +74,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
                 heard_at = time.monotonic()
             try:
                 wait_ms = _POLL_MS if self._assignments else 20
-                batches = await self._consumer.getmany(timeout_ms=wait_ms, max_records=20_000)
+                batches = await self._gather(wait_ms)
             except (OffsetOutOfRangeError, NoOffsetForPartitionError):
                 batches, placed = {}, -1
             # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
@@ -82,6 +86,20 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             if placed == self._assignments:
                 await together(*(self._take(*item) for item in batches.items()))
                 self._measure_lag()
+
+    async def _gather(self, wait_ms: int) -> dict[TopicPartition, list[Entry]]:
+        """What has arrived, within a budget. The larger a batch, the less each event costs."""
+        batches: dict[TopicPartition, list[Entry]] = {}
+        size = 0
+        while size < _ROUND_BYTES and (
+            found := await self._consumer.getmany(timeout_ms=wait_ms, max_records=PART_EVENTS)
+        ):
+            wait_ms = 0
+            for partition, records in found.items():
+                batches.setdefault(partition, []).extend(map(entry_of, records))
+                size += sum(record.serialized_value_size + _ENTRY_BYTES for record in records)
+            await asyncio.sleep(0)
+        return batches
 
     def _measure_lag(self) -> None:
         """A last offset that is only the transaction's marker does not count."""
@@ -130,20 +148,19 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         async with deadline("reading offsets"):
             return bool((await self._consumer.end_offsets([partition]))[partition] <= last.offset)
 
-    async def _take(self, partition: TopicPartition, records: list[ConsumerRecord]) -> None:
-        entries = [entry_of(record) for record in records]
+    async def _take(self, partition: TopicPartition, entries: list[Entry]) -> None:
         if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
             raise _replaced(partition, expected)
-        for start in range(0, len(entries), BATCH_EVENTS):
-            batch = entries[start : start + BATCH_EVENTS]
-            async with self._database.writing() as driver:
-                position = await lock_position(driver, partition.partition)
-                if position.next_offset < self._read_from[partition]:
-                    # The database has been restored to an earlier state under us.
-                    self._assignments += 1
-                    return
-                await project(driver, partition.partition, position, batch)
-            self._read_from[partition] = batch[-1].offset + 1
+        if not entries:
+            return
+        async with self._database.writing() as driver:
+            position = await lock_position(driver, partition.partition)
+            if position.next_offset < self._read_from[partition]:
+                # The database has been restored to an earlier state under us.
+                self._assignments += 1
+                return
+            await project(driver, partition.partition, position, entries)
+        self._read_from[partition] = entries[-1].offset + 1
 
 
 def _name(partition: TopicPartition) -> str:
