@@ -18,7 +18,7 @@ from queueledger.cluster.resources import (
 from queueledger.sandbox.contents import SCHEDULER_CONFIG, add_nodes
 from queueledger.sandbox.stand_ins import StandInScheduler
 from tests.support.objects import GPU, pod
-from tests.support.queues import gpus, job, refusal
+from tests.support.queues import gpus, group_of, job, refusal
 from tests.support.waiting import eventually
 
 
@@ -134,6 +134,30 @@ async def test_the_finalizer_drains_and_never_evicts(site, parent):
     assert await team.mirrors() == {}
 
 
+async def test_a_job_that_restarts_keeps_its_queue_and_gets_its_pod_group_back(site, parent):
+    team = await site.tenant()
+    mirror = (await team.ready("main", parent))["mirror"]
+    admitted = await team.client.create(JOBS, job(team.name, "train", "namespace/main"))
+    group = group_of(admitted)
+    await team.edit("main", state="Closed")
+    await team.reaches("main", "QueueClosing")
+    assert "must be closed and drained" in await refusal(team.delete("main"))
+    await team.withdraw(await site.admin.create(POD_GROUPS, group))
+    second = {**group, "metadata": group["metadata"] | {"name": "second"}}
+    imagined = group_of({**admitted, "metadata": admitted["metadata"] | {"uid": "other"}})
+    for forged in (second, imagined):
+        assert "is closed" in await refusal(site.admin.create(POD_GROUPS, forged))
+    async with site.admission.stopped():
+        await team.delete("main")
+    await (await site.tenant()).ready("later", parent)
+    assert list(await team.mirrors()) == [mirror]
+    await team.withdraw(await site.admin.create(POD_GROUPS, group))
+    done = {"status": {"state": {"phase": "Completed"}}}
+    await site.admin.patch(JOBS, "train", done, namespace=team.name, subresource="status")
+    await team.vanishes("main")
+    assert await team.mirrors() == {}
+
+
 async def test_a_revoked_namespace_drains_and_then_loses_its_grant(site):
     team = await site.tenant()
     parent = await site.parent(f"other, {team.name}", **gpus(4, 4, 4))
@@ -239,10 +263,10 @@ async def test_a_workload_that_beats_a_recorded_withdrawal_keeps_its_mirror(site
     mirror = (await team.ready("main", parent))["mirror"]
     uid = (await site.admin.get(QUEUES, mirror))["metadata"]["uid"]
     async with site.reconciler.stopped(), site.admission.stopped():
+        group = await team.submit(mirror)
         await team.delete("main")
         # As a reconciler leaves things that dies between the record and the mirror.
         await site.admin.patch(QUEUE_GRANTS, team.name, {"status": {"grants": {"main": None}}})
-        group = await team.submit(mirror)
     await team.reaches("main", "QueueClosing")
     assert (await site.admin.get(QUEUES, mirror))["metadata"]["uid"] == uid
     await team.withdraw(group)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import yaml
 
-from queueledger.cluster.resources import JOBS, POD_GROUPS, PODS, QUEUES
+from queueledger.cluster.resources import COMMANDS, JOBS, POD_GROUPS, PODS, QUEUES
 from queueledger.domain.quantities import parse_resources
 from queueledger.embedded.postgres import Postgres
 from queueledger.sandbox.contents import SCHEDULER_CONFIG
@@ -14,7 +14,7 @@ from queueledger.sandbox.stand_ins import StandInKubelet
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
 from tests.support.objects import GPU, pod
 from tests.support.queue_checker import Checker
-from tests.support.queues import QUEUE_ANNOTATION, Site, gpus, job
+from tests.support.queues import QUEUE_ANNOTATION, Site, gpus, group_of, job
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(
@@ -152,6 +152,30 @@ async def test_a_plain_pod_reaches_its_queue_by_annotation(site, team):
 
     await eventually(bound)
     assert [g["spec"]["queue"] for g in await site.admin.list(POD_GROUPS, team.name)] == [mirror]
+
+
+async def test_a_job_restarts_in_a_closing_queue(site, team):
+    await team.ready("main", await site.parent())
+    admitted = await team.client.create(JOBS, job(team.name, "train", "namespace/main"))
+    await eventually(lambda: held(team), {"train": 1})
+    await team.edit("main", state="Closed")
+    await team.reaches("main", "QueueClosing")
+
+    async def uids(kind):
+        return {each["metadata"]["uid"] for each in await site.admin.list(kind, team.name)}
+
+    groups, pods = await uids(POD_GROUPS), await uids(PODS)
+    (target,) = group_of(admitted)["metadata"]["ownerReferences"]
+    metadata = {"namespace": team.name, "name": "restart"}
+    command = {"metadata": metadata, "action": "RestartJob", "target": target}
+    await site.admin.create(COMMANDS, command)
+
+    async def runs_anew():
+        renewed = await uids(POD_GROUPS) - groups and await uids(PODS) - pods
+        return renewed and await held(team) == {"train": 1}
+
+    await eventually(runs_anew, seconds=45)
+    assert (await team.condition("main"))["reason"] == "QueueClosing"
 
 
 async def test_volcano_accepts_a_tree_being_resized_both_ways_at_once(site, team):

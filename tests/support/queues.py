@@ -61,6 +61,18 @@ def job(namespace, name, queue, replicas=1, *, each=1, **spec):
     }
 
 
+def group_of(admitted):
+    """The PodGroup that Volcano's controller makes for a Job."""
+    name, uid = admitted["metadata"]["name"], admitted["metadata"]["uid"]
+    owner = {"apiVersion": admitted["apiVersion"], "kind": "Job", "name": name, "uid": uid}
+    metadata = {
+        "namespace": admitted["metadata"]["namespace"],
+        "name": f"{name}-{uid}",
+        "ownerReferences": [{**owner, "controller": True}],
+    }
+    return {"metadata": metadata, "spec": {"minMember": 1, "queue": admitted["spec"]["queue"]}}
+
+
 async def refusal(request):
     """The message with which the API server refuses a request; empty if it does not."""
     try:

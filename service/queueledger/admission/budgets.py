@@ -11,7 +11,7 @@ from datetime import datetime
 from queueledger.admission.reviews import Review
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer
-from queueledger.cluster.resources import BUDGETS, JOBS, LEASES, NAMESPACES, QUEUES
+from queueledger.cluster.resources import BUDGETS, LEASES, NAMESPACES, QUEUES
 from queueledger.domain.budgets import LEASE, State, state_of
 from queueledger.domain.references import tenant_of
 from queueledger.settings import Settings
@@ -26,8 +26,6 @@ class BudgetGate:
         self._leases = Informer(
             cluster, LEASES, namespace=settings.namespace, field_selector=f"metadata.name={LEASE}"
         )
-        volcano_namespace = settings.scheduler_config.partition("/")[0]
-        self._volcano = f"system:serviceaccount:{volcano_namespace}:"
 
     async def run(self) -> None:
         informers = self._budgets, self._namespaces, self._queues, self._leases
@@ -35,7 +33,7 @@ class BudgetGate:
 
     def __call__(self, review: Review, queues: Sequence[str]) -> str | None:
         now = int(time.time())
-        if not self._is_vouched_for(now) or self._continues_a_job(review):
+        if not self._is_vouched_for(now):
             return None
         namespace = self._namespaces.get(review.namespace)
         tenant = namespace and tenant_of(review.namespace, namespace["metadata"].get("labels"))
@@ -57,15 +55,6 @@ class BudgetGate:
             <= spec.get("leaseDurationSeconds", 0)
             for lease in self._leases.objects.values()
             if "renewTime" in (spec := lease.get("spec", {}))
-        )
-
-    def _continues_a_job(self, review: Review) -> bool:
-        """Volcano makes a Job's PodGroup anew at each restart; refusing that would end the Job."""
-        owners = (review.object or {}).get("metadata", {}).get("ownerReferences") or ()
-        return (
-            review.kind.kind == "PodGroup"
-            and review.user_info.username.startswith(self._volcano)
-            and any((o["apiVersion"], o["kind"]) == (JOBS.api_version, JOBS.kind) for o in owners)
         )
 
     def _up_to_the_root(self, queues: Sequence[str]) -> list[str]:

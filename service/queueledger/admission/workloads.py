@@ -7,6 +7,7 @@ from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer
 from queueledger.cluster.mode import Mode
+from queueledger.cluster.pod_groups import continues_a_job
 from queueledger.cluster.resources import NAMESPACES
 from queueledger.cluster.tree_watch import TreeWatch
 from queueledger.domain.conditions import condition_of
@@ -36,6 +37,7 @@ class Workloads:
         self.namespaces = Informer(
             cluster, NAMESPACES, label_selector=DEFAULT_QUEUE_LABEL, metadata_only=True
         )
+        self._cluster = cluster
         self._watch = watch
         self._gates = gates
 
@@ -58,6 +60,16 @@ class Workloads:
 
     async def check_mirror(self, review: Review) -> Answer:
         """For a workload that names a mirror, by itself or after `resolve`."""
+        answer = self._check_mirror(review)
+        if (
+            answer.refusal
+            and review.kind.kind == "PodGroup"
+            and await continues_a_job(self._cluster, review.namespace, review.object or {})
+        ):
+            return ALLOW
+        return answer
+
+    def _check_mirror(self, review: Review) -> Answer:
         queue = _queue_in(review, review.object)
         known = self._watch.requests.get(review.namespace, ())
         namespace, _, name = ledger_queue(review.namespace, queue, known).rpartition("/")

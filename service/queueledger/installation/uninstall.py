@@ -13,7 +13,6 @@ from queueledger.cluster.pod_groups import queues_in_use
 from queueledger.cluster.resources import (
     CRDS,
     CRON_JOBS,
-    JOBS,
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
     POLICIES,
@@ -31,7 +30,6 @@ from queueledger.installation.seal import SEAL_POLICY
 from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600
-_ENDED = ("Completed", "Failed", "Terminated")
 # Prices, budgets and adjustments stay: deleting them would change the bills.
 _DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES)
 # These keep workloads off the parents of the mirrors that are left.
@@ -141,11 +139,6 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
     if not mirrors:
         return []
     in_use = await queues_in_use(cluster)
-    in_use |= {
-        job.get("spec", {}).get("queue")
-        for job in await list_if_served(cluster, JOBS)
-        if job.get("status", {}).get("state", {}).get("phase") not in _ENDED
-    }
     in_use |= {
         cron_job["spec"]["jobTemplate"].get("spec", {}).get("queue")
         for cron_job in await list_if_served(cluster, CRON_JOBS)

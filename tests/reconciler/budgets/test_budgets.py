@@ -9,18 +9,17 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from queueledger.admission.budgets import BudgetGate
-from queueledger.admission.reviews import Kind, Review, User
 from queueledger.cluster.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.domain.budgets import LEASE
 from queueledger.domain.conditions import condition_of
-from queueledger.domain.facts import NamespaceQueueFact, QueueFact
+from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
 from queueledger.ledger.database import Database
 from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets.writing import Budgets
 from tests.support.money import card, rate
 from tests.support.objects import GPU, unique
-from tests.support.queues import job, refusal
+from tests.support.queues import group_of, job, refusal
 from tests.support.story import MARCH, Story, at
 from tests.support.waiting import eventually
 from tests.support.writes import writes
@@ -195,6 +194,86 @@ async def test_a_queue_counts_its_subtree_but_no_earlier_tenant(scene):
     assert status["namespaces"] == [{"name": team.name, "uid": uid, "tenant": team.name}]
 
 
+def granted(parent, mirror="nq.mirror"):
+    return NamespaceQueueFact(parent=parent, granted=Grant(parent), mirror=mirror)
+
+
+@pytest.mark.parametrize("move", ["edited", "created again", "parent edited"])
+async def test_spend_stays_under_the_parent_that_it_was_made_under(scene, move):
+    story, old, new = (
+        scene.story,
+        await scene.budget(10, queue="old"),
+        await scene.budget(queue="new"),
+    )
+    story.see(at(0), "a", "top", granted("old"))
+    story.see(at(0), "a", "leaf", granted("a/top"))
+    first = list(story.messages)
+    scene.running(at(0), "a", 2, "a/leaf")
+    await scene.advance(at(2), await scene.leader())
+    # Asking for another parent moves nothing, unless it is granted.
+    story.see(at(3), "a", "top", NamespaceQueueFact(parent="new"))
+    if move == "created again":
+        story.see(at(6), "a", "leaf", granted("a/top"), removed=True)
+        story.see(at(6), "a", "leaf", granted("new"), uid="again")
+    else:
+        story.see(at(6), "a", "leaf" if move == "edited" else "top", granted("new"))
+    story.messages += first
+    for now, spent in (at(8), "4.00"), (at(9), "6.00"):
+        await scene.advance(now)
+        before, after = await scene.status(old), await scene.status(new)
+        assert figures(before) == [("12.00", "12.00", "GPU-hours")]
+        assert figures(after) == [(spent, "1476.00", "GPU-hours")]
+        assert [each["exhaustedAt"] for each in (before, after)] == [
+            instant_text(at(hours)) for hours in (5, 56)
+        ]
+        await scene.leader()
+
+
+async def test_a_queue_that_keeps_moving_counts_for_the_rest_of_the_period(scene):
+    name = await scene.budget(1000, queue="even")
+    for hour in range(200):
+        scene.story.see(at(hour), "a", "leaf", granted("odd" if hour % 2 else "even"))
+    scene.running(at(0), "a", 1, "a/leaf")
+    await scene.advance(at(200), await scene.leader())
+    assert figures(await scene.status(name))[0][0] == f"{32 + 200 - 64}.00"
+
+
+async def test_block_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(scene):
+    team, story = await scene.site.tenant(), scene.story
+    names = [
+        await scene.budget(1, action="Block", **whose)
+        for whose in ({"tenant": team.name}, {"queue": "default"})
+    ]
+    scene.running(at(0), team.name, 8)
+    await scene.leader()
+
+    async def shown(now):
+        await scene.advance(now)
+        found = [await scene.status(name) for name in names]
+        return [(each["state"], condition_of(each, "Blocking")["reason"]) for each in found]
+
+    idle, blocking = ("Exhausted", "NothingToBlock"), ("Blocking", "LimitReached")
+    story.see(at(0), team.name, "native", granted("default", mirror=""))
+    assert await shown(at(1)) == [idle, idle]
+    story.see(at(1), team.name, "own", granted("research"))
+    assert await shown(at(2)) == [blocking, idle]
+    story.see(at(2), team.name, "own", granted("default"))
+    assert await shown(at(3)) == [blocking, blocking]
+    story.see(at(3), team.name, "own", granted("default"), removed=True)
+    assert await shown(at(4)) == [idle, idle]
+
+
+async def test_invented_resources_cannot_make_a_status_too_large_to_write(scene):
+    name = await scene.budget(tenant="vision", limits={"cost": "1"})
+    card(scene.story, "standard", rate())
+    invented = {f"{'x' * 240}.io/r{n}": "1" for n in range(4000)}
+    scene.running(at(0), "vision", 1, requests={GPU: "1"})
+    scene.story.ran(at(0), at(1), "vision", "odd", requests=invented)
+    await scene.advance(at(2), await scene.leader())
+    status = await scene.status(name)
+    assert (status["state"], len(status["unpriced"])) == ("Exhausted", 20)
+
+
 @pytest.fixture
 async def gate(scene):
     gate = BudgetGate(scene.site.writer, scene.site.settings)
@@ -212,6 +291,7 @@ async def test_block_refuses_new_work_only_while_the_ledger_vouches_for_it(scene
     for each in (team, neighbour):
         await each.ready("train", parent)
     running = await team.submit("namespace/train")
+    admitted = await team.client.create(JOBS, job(team.name, "old", "namespace/train"))
     name = await scene.budget(1, tenant=tenant, period="Year", action="Block")
     scene.story.namespace(MARCH, team.name, tenant)
     scene.running(MARCH, team.name, 10**6)
@@ -232,11 +312,9 @@ async def test_block_refuses_new_work_only_while_the_ledger_vouches_for_it(scene
     edit = {"spec": {"minMember": 2}}
     await team.client.patch(POD_GROUPS, running["metadata"]["name"], edit, namespace=team.name)
 
-    owned = {"metadata": {"ownerReferences": [{"apiVersion": JOBS.api_version, "kind": "Job"}]}}
-    for account, refused in (("volcano-system:volcano-controllers", False), ("default:me", True)):
-        user = User(f"system:serviceaccount:{account}")
-        review = Review("", Kind("PodGroup"), "CREATE", team.name, user, owned)
-        assert bool(gate(review, ["default"])) is refused
+    await site.admin.create(POD_GROUPS, group_of(admitted))
+    imagined = group_of({**admitted, "metadata": admitted["metadata"] | {"uid": "other"}})
+    assert "is used up" in await refusal(site.admin.create(POD_GROUPS, imagined))
 
     # The reconciler dies: the status still says Blocking, but its Lease runs out.
     lapse = {"spec": {"renewTime": "2026-01-01T00:00:00.000000Z"}}

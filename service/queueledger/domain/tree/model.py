@@ -131,7 +131,7 @@ class Surroundings:
     anchors: Mapping[str, Anchor]
     """By reference (`cluster/<name>`), those that exist."""
     busy: Container[str] = frozenset()
-    """The NamespaceQueues that unfinished PodGroups name."""
+    """The NamespaceQueues that unfinished PodGroups or Jobs name."""
     foreign: Container[str] = frozenset()
     """The names of Queues that are not mirrors."""
     unsupported: str = ""

@@ -53,11 +53,12 @@ class _Controller(TreeListener):
     async def run(self, on_working: Callable[[], None]) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch.run())
-            for informer in (self._occupancy.informer, self._sealer.policy):
+            informers = (self._occupancy.pod_groups, self._occupancy.jobs, self._sealer.policy)
+            for informer in informers:
                 tasks.create_task(informer.run())
             await self._watch.synced()
-            await self._occupancy.informer.synced.wait()
-            await self._sealer.policy.synced.wait()
+            for informer in informers:
+                await informer.synced.wait()
             self._started = True
             tasks.create_task(self._announcer.run())
             tasks.create_task(self._sealer.run())
@@ -90,7 +91,7 @@ class _Controller(TreeListener):
 
     @property
     def _active(self) -> bool:
-        return self._watch.mirroring and self._occupancy.informer.served
+        return self._watch.mirroring and self._occupancy.pod_groups.served
 
     def namespace_changed(self, namespace: str) -> None:
         if self._started and namespace not in self._dirty:

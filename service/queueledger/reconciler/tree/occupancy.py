@@ -1,12 +1,13 @@
-"""A live count of the PodGroups in each queue."""
+"""A live count of the PodGroups and Volcano Jobs in each queue."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer
-from queueledger.cluster.pod_groups import is_unfinished, queue_of
-from queueledger.cluster.resources import POD_GROUPS
+from queueledger.cluster.pod_groups import is_unfinished, is_unfinished_job, queue_of
+from queueledger.cluster.resources import JOBS, POD_GROUPS
 from queueledger.domain.references import LEAF_PREFIX
 
 
@@ -14,26 +15,31 @@ class Occupancy:
     """`changed` is called with a namespace when one of its mirrors fills or drains."""
 
     def __init__(self, cluster: Cluster, changed: Callable[[str], None]) -> None:
-        self.informer = Informer(cluster, POD_GROUPS, trim=_trim)
+        self.pod_groups = Informer(cluster, POD_GROUPS, trim=partial(_trim, is_unfinished))
+        self.jobs = Informer(cluster, JOBS, trim=partial(_trim, is_unfinished_job))
         self.groups: Counter[str] = Counter()
-        """By queue, in any phase."""
+        """PodGroups by queue, in any phase."""
         self._unfinished: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._changed = changed
-        self.informer.subscribe(self._on_change)
+        self.pod_groups.subscribe(self._on_group)
+        self.jobs.subscribe(self._on_workload)
 
     def in_use(self, namespace: str) -> set[str]:
         return set(self._unfinished.get(namespace, ()))
 
-    def _on_change(self, before: Object | None, after: Object | None) -> None:
+    def _on_group(self, before: Object | None, after: Object | None) -> None:
+        for group, step in ((before, -1), (after, 1)):
+            if group:
+                _count(self.groups, group["queue"], step)
+        self._on_workload(before, after)
+
+    def _on_workload(self, before: Object | None, after: Object | None) -> None:
         namespace = (after or before or {})["metadata"]["namespace"]
         unfinished = self._unfinished[namespace]
         in_use = set(unfinished)
-        for group, step in ((before, -1), (after, 1)):
-            if group:
-                queue = queue_of(group)
-                _count(self.groups, queue, step)
-                if queue.startswith(LEAF_PREFIX) and is_unfinished(group):
-                    _count(unfinished, queue, step)
+        for workload, step in ((before, -1), (after, 1)):
+            if workload and workload["unfinished"] and workload["queue"].startswith(LEAF_PREFIX):
+                _count(unfinished, workload["queue"], step)
         if not unfinished:
             del self._unfinished[namespace]
         if in_use != unfinished.keys():
@@ -46,10 +52,10 @@ def _count(counts: Counter[str], key: str, step: int) -> None:
         del counts[key]
 
 
-def _trim(group: Object) -> Object:
-    metadata = group["metadata"]
+def _trim(unfinished: Callable[[Object], bool], workload: Object) -> Object:
+    metadata = workload["metadata"]
     return {
         "metadata": {field: metadata[field] for field in ("namespace", "name", "resourceVersion")},
-        "spec": {"queue": queue_of(group)},
-        "status": {"phase": group.get("status", {}).get("phase")},
+        "queue": queue_of(workload),
+        "unfinished": unfinished(workload),
     }
