@@ -39,7 +39,7 @@ async def test_no_workload_reaches_a_queue_with_children_even_while_we_are_down(
     team = await site.tenant()
     await team.ready("top", parent)
     await team.ready("leaf", "top")
-    await team.submit("namespace/leaf", "moved")
+    await team.submit("default", "moved")
     assert "has children" in await refusal(team.submit("namespace/top"))
     async with site.admission.stopped(), site.reconciler.stopped():
         for queue in (f"nqp.{team.name}.top", bare(parent), "root"):
@@ -237,7 +237,7 @@ async def test_a_used_mirror_outlives_a_forced_deletion(site, parent):
     async with site.admission.stopped(), site.reconciler.stopped():
         await team.delete("main")
         forced = {"metadata": {"finalizers": None}}
-        await team.client.patch(NAMESPACE_QUEUES, "main", forced, namespace=team.name)
+        await site.admin.patch(NAMESPACE_QUEUES, "main", forced, namespace=team.name)
     await (await site.tenant()).ready("later", parent)
     assert await team.get("main") is None
     assert list(await team.mirrors()) == [mirror]

@@ -256,10 +256,7 @@ class Run:
             wanted = [granted, queue["spec"]] if reasons["Ready"] == "Ready" else [granted]
             for each, kind in itertools.product(wanted, ("capability", "deserved")):
                 require(each.get(kind, {}) == mirror.get(kind, {}), f"{key}: {kind} differs")
-        # A queue can be deleted before it has its finalizer, and its mirror then drains alone.
-        busy = {group["spec"]["queue"] for group in objects["podgroups"].values()}
-        parents = {queue["spec"].get("parent") for queue in objects["queues"].values()}
-        require(mirrors.keys() <= busy | parents, f"mirrors of nothing: {sorted(mirrors)}")
+        require(not mirrors, f"mirrors of nothing: {sorted(mirrors)}")
 
 
 def _limits(capability, deserved, guarantee):

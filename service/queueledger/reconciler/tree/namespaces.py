@@ -72,6 +72,9 @@ class NamespaceReconciler:
         busy = busy_among(namespace, {*requests, *record.grants}, in_use)
         decision = decide(requests, record.grants, watch.surroundings(namespace, parents, busy))
 
+        # A guarantee is charged to its NamespaceQueue, which must not vanish from under it.
+        for name in sorted(decision.grants.keys() - record.grants.keys()):
+            queues[name] = await self._protect(queues[name])
         await record.advance(decision.grants)
         try:
             trouble = await self._mirroring.carry_out(
