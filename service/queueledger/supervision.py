@@ -1,6 +1,7 @@
 """Keeping the parts of the service running through outages, and saying how they are."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -14,6 +15,12 @@ logger = logging.getLogger(__name__)
 _STEADY_SECONDS = 10
 _MAX_BACKOFF_SECONDS = 5
 _FATAL_RETRY_SECONDS = 15
+
+
+def collect_garbage_seldom() -> None:
+    """Modules and batches are many objects without cycles, which the default walks too often."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 async def together(*parts: Coroutine[Any, Any, object]) -> None:

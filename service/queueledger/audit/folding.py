@@ -4,16 +4,15 @@ import asyncio
 from collections.abc import Iterable, Sequence
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.chains import Anchor, Chain, Progress, place
+from queueledger.audit.chains import Chain, Progress, place
 from queueledger.domain.events import Entry
-from queueledger.ledger.database import Database
-from queueledger.ledger.events import Cut, page_after, positions
+from queueledger.ledger.database import Database, Driver
+from queueledger.ledger.events import Cut, Stored, pages, positions
 from queueledger.ledger.partitions import append_events
 from queueledger.projector.batches import Folding, read_all, subjects_of
 from queueledger.supervision import together
 
-# Larger than the projector's: a pod that starts and ends within one batch is written once.
-_BATCH_EVENTS = 20_000
+_BATCH_EVENTS = 50_000
 _PARTITIONS_AT_ONCE = 3
 # Nothing rests on these commits until a later one, which flushes them too.
 _HURRY = "SET LOCAL synchronous_commit = off"
@@ -27,14 +26,12 @@ async def store(database: Database, partition: int, entries: Sequence[Entry]) ->
         await append_events(driver, partition, position, entries, subjects_of(read_all(entries)))
 
 
-async def store_archive(
-    database: Database, archive: Archive, anchors: Sequence[Anchor], progress: Progress
-) -> None:
+async def store_archive(database: Database, archive: Archive, progress: Progress) -> None:
     """Into an empty event table. Each page is written while the next is being read."""
-    pages = archive.pages(anchors, progress)
-    page = next(pages, None)
+    reading = archive.pages((), progress)
+    page = next(reading, None)
     while page:
-        following = asyncio.ensure_future(asyncio.to_thread(next, pages, None))
+        following = asyncio.ensure_future(asyncio.to_thread(next, reading, None))
         try:
             await store(database, page[0].partition, [row.entry for row in page])
         finally:
@@ -72,21 +69,26 @@ class Folder:
         partition, after = chain.partition, chain.sequence
         async with self._database.writing() as driver:
             await driver.execute(_HURRY)
-            page = await page_after(driver, partition, after, through, _BATCH_EVENTS)
-            if not page:
-                raise chain.flaw(f"the log ends here, but it should have {through} events")
-            for row in page:
-                chain.take(row)
-            readings = read_all([row.entry for row in page])
-            pairs = zip(page, subjects_of(readings), strict=True)
-            wrong = [(row, subject) for row, subject in pairs if row.subject != subject]
-            if wrong and self.relabel:
-                await driver.executemany(
-                    "UPDATE events SET subject = $3 WHERE partition = $1 AND sequence = $2",
-                    [(partition, row.sequence, subject) for row, subject in wrong],
-                )
-            elif wrong and not self.mislabelled:
-                self.mislabelled = place(partition, wrong[0][0].offset, wrong[0][0].sequence)
             folding = Folding(driver, partition, after)
-            await folding.add(readings)
+            async for page in pages(driver, partition, after, min(through, after + _BATCH_EVENTS)):
+                for row in page:
+                    chain.take(row)
+                readings = read_all([row.entry for row in page])
+                await self._check_subjects(driver, page, subjects_of(readings))
+                await folding.add(readings)
+            if chain.sequence == after:
+                raise chain.flaw(f"the log ends here, but it should have {through} events")
             await folding.save()
+
+    async def _check_subjects(
+        self, driver: Driver, page: Sequence[Stored], subjects: Sequence[str | None]
+    ) -> None:
+        wrong = [(row, due) for row, due in zip(page, subjects, strict=True) if row.subject != due]
+        if wrong and self.relabel:
+            await driver.executemany(
+                "UPDATE events SET subject = $3 WHERE partition = $1 AND sequence = $2",
+                [(row.partition, row.sequence, due) for row, due in wrong],
+            )
+        elif wrong and not self.mislabelled:
+            row = wrong[0][0]
+            self.mislabelled = place(row.partition, row.offset, row.sequence)

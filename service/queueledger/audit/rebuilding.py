@@ -211,7 +211,7 @@ async def _load(beside: Beside, source: Topic | Path, progress: Progress) -> Non
                 f"{source} has {len(archive.header.cut)} partitions and this ledger {count}; "
                 f"restore it to an empty database with --partitions {len(archive.header.cut)}"
             )
-        return await store_archive(beside.database, archive, (), progress)
+        return await store_archive(beside.database, archive, progress)
 
 
 async def _load_topic(database: Database, topic: Topic, progress: Progress) -> None:

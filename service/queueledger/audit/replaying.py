@@ -1,8 +1,10 @@
 """Replaying an archive into an empty database, and proving its statements on the way."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,18 +12,18 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chains import Anchor, Progress, no_progress, place
-from queueledger.audit.folding import Folder, store_archive
-from queueledger.audit.history import MAX_EVENTS
 from queueledger.audit.past import at_cut
-from queueledger.audit.refolding import observations
+from queueledger.audit.refolding import event_of
+from queueledger.audit.spooling import Spool
 from queueledger.billing import documents
 from queueledger.billing.closing import compute_closing
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.errors import InputError
+from queueledger.domain.events import ObjectEvent
 from queueledger.domain.facts import CloseFact
 from queueledger.ledger.database import Database, driver_of
 from queueledger.ledger.digest import ledger_digest
-from queueledger.ledger.events import Cut, cut_of, events_at, events_under
+from queueledger.ledger.events import Cut, Stored, cut_of, events_at
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
 
@@ -29,6 +31,7 @@ Document = dict[str, Any]
 """A month's statements, as `queueledger statement -o json` prints them."""
 
 _MAX_DIFFERENCES = 20
+_MAX_CLOSES = 10_000
 
 
 class Proof(NamedTuple):
@@ -48,24 +51,23 @@ async def replay(
     database: Database,
     anchors: Sequence[Anchor] = (),
     progress: Progress = no_progress,
+    scratch: Path | None = None,
 ) -> Replayed:
     """`database` must be empty. It ends up holding the archive's ledger."""
     ends = archive.header.ends
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
-    await store_archive(database, archive, anchors, progress)
-
-    folder, recomputed = Folder(database, ends, progress), {}
-    for close in await _closes_on_the_log(database):
-        cut = _cut_of(close)
-        reached = {partition: chain.sequence for partition, chain in folder.chains.items()}
-        if cut.keys() == ends.keys() and all(
-            reached[at] <= cut[at] <= ends[at].sequence for at in cut
-        ):
-            await folder.fold_to(cut, archive.size)
-            async with database.snapshot() as connection:
-                recomputed[close.id] = await _recompute(connection, close)
-    await folder.fold_to(cut_of(ends))
+    recomputed = {}
+    with Spool.open(database, len(ends), scratch) as spool:
+        for close in await _read(archive.pages(anchors, progress), spool):
+            cut = _cut_of(close)
+            if cut.keys() == ends.keys() and all(
+                spool.reached[at] <= cut[at] <= ends[at].sequence for at in cut
+            ):
+                await spool.project_to(cut, archive.size, progress)
+                async with database.snapshot() as connection:
+                    recomputed[close.id] = await _recompute(connection, close)
+        await spool.project_to(cut_of(ends), archive.size, progress)
     async with database.engine.begin() as connection:
         await connection.exec_driver_sql("ANALYZE")
 
@@ -85,12 +87,17 @@ async def replay(
     return Replayed(digest, proofs, flaws)
 
 
-async def _closes_on_the_log(database: Database) -> list[CloseFact]:
-    """Winners and losers, in the order of their cuts."""
-    async with database.snapshot() as connection:
-        rows = await events_under(await driver_of(connection), CloseFact.kind, MAX_EVENTS)
-    facts = (event.data.fact for _, event in observations(rows))
-    found = [fact for fact in facts if isinstance(fact, CloseFact)]
+async def _read(pages: Iterable[list[Stored]], spool: Spool) -> list[CloseFact]:
+    """Spool the pages. Returns their closes, winners and losers, in the order of their cuts."""
+    found: list[CloseFact] = []
+    hint = f'"{CloseFact.kind}"'.encode()
+    for page in pages:
+        spool.add(page)
+        for event in (event_of(row) for row in page if hint in row.payload):
+            if type(event) is ObjectEvent and isinstance(event.data.fact, CloseFact):
+                found.append(event.data.fact)
+        del found[_MAX_CLOSES:]
+        await asyncio.sleep(0)  # For Ctrl-C.
     return sorted(found, key=lambda close: sum(_cut_of(close).values()))
 
 

@@ -77,7 +77,7 @@ async def _replay(
         Database.open(server.url) as database,
     ):
         with progress_bar() as progress:
-            replayed = await replaying.replay(archive, database, anchors, progress)
+            replayed = await replaying.replay(archive, database, anchors, progress, folder)
         lines, flaws = _report(archive, replayed, vouchers)
         for line in (*lines, *(f"FAILED: {flaw}" for flaw in flaws)):
             print(terminal_text(line), file=sys.stderr if command or serve else sys.stdout)

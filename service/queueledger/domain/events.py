@@ -152,7 +152,7 @@ def write_event(
 
 def read_event(payload: bytes) -> Event:
     # PostgreSQL cannot store NUL in text. An escaped backslash before "u0000" is no NUL.
-    if b"\\u0000" in payload and b"\\u0000" in payload.replace(b"\\\\", b""):
+    if b"\\" in payload and b"\\u0000" in payload.replace(b"\\\\", b""):
         raise InputError("the event holds a NUL character")
     try:
         event: Event = _decode(payload)

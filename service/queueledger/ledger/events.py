@@ -39,7 +39,7 @@ SELECT {_COLUMNS} FROM (
         - length(payload) AS before
     FROM (
         SELECT * FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3
-        ORDER BY sequence LIMIT $4
+        ORDER BY sequence LIMIT {PAGE_EVENTS}
     ) AS page
 ) AS sized WHERE before < {PAGE_BYTES} ORDER BY sequence
 """
@@ -54,11 +54,9 @@ def cut_of(found: Mapping[int, Position]) -> Cut:
     return {partition: position.sequence for partition, position in found.items()}
 
 
-async def page_after(
-    driver: Driver, partition: int, after: int, through: int, count: int = PAGE_EVENTS
-) -> list[Stored]:
+async def page_after(driver: Driver, partition: int, after: int, through: int) -> list[Stored]:
     """The first events in (`after`, `through`]: few enough to hold in memory."""
-    return list(map(Stored._make, await driver.fetch(_PAGE, partition, after, through, count)))
+    return list(map(Stored._make, await driver.fetch(_PAGE, partition, after, through)))
 
 
 async def pages(

@@ -57,14 +57,18 @@ def subjects_of(readings: Sequence[Reading]) -> list[str | None]:
 
 
 async def project(
-    driver: Driver, partition: int, position: Position, entries: Sequence[Entry]
+    driver: Driver,
+    partition: int,
+    position: Position,
+    entries: Sequence[Entry],
+    most_records: int = BATCH_RECORDS,
 ) -> None:
     """Store and fold the entries that follow `position`, which the caller has locked."""
     entries = [entry for entry in entries if entry.offset >= position.next_offset]
     if not entries:
         return
     began = time.monotonic()
-    folding = Folding(driver, partition, position.sequence)
+    folding = Folding(driver, partition, position.sequence, most_records)
     with ExitStack() as span:
         for start in range(0, len(entries), PART_EVENTS):
             part = entries[start : start + PART_EVENTS]

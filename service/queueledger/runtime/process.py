@@ -1,13 +1,14 @@
 """Running a long-lived command as the whole process."""
 
 import asyncio
-import gc
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
 import uvloop
+
+from queueledger.supervision import collect_garbage_seldom
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
@@ -26,7 +27,5 @@ def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
-    # Modules and batches are many objects without cycles, which the default walks too often.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    collect_garbage_seldom()
     uvloop.run(main())

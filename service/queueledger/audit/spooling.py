@@ -1,0 +1,123 @@
+"""Projecting an archive on every core.
+
+An archive holds one partition after another, but a close's cut runs across them all. So its pages
+are first checked and laid out as files, from which processes project the partitions side by side.
+"""
+
+import asyncio
+import logging
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import msgspec
+import uvloop
+
+from queueledger.audit.chains import Progress
+from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.events import Entry
+from queueledger.ledger.database import Database
+from queueledger.ledger.events import Cut, Stored
+from queueledger.ledger.partitions import lock_position
+from queueledger.projector.batches import project
+from queueledger.supervision import collect_garbage_seldom, together
+
+_TASK_BYTES = 32 * 2**20
+_TASK_RECORDS = 20_000
+_MOST_WORKERS = 8
+
+_decode = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+class _Page(NamedTuple):
+    path: Path
+    first: int
+    last: int
+    size: int
+
+
+class Spool:
+    def __init__(self, folder: Path, workers: ProcessPoolExecutor, url: str, count: int) -> None:
+        self.reached: Cut = dict.fromkeys(range(count), 0)
+        self._pages: dict[int, deque[_Page]] = {at: deque() for at in self.reached}
+        self._folder, self._workers, self._url = folder, workers, url
+
+    @classmethod
+    @contextmanager
+    def open(cls, database: Database, partitions: int, scratch: Path | None) -> Iterator[Self]:
+        count = min(partitions, os.cpu_count() or 1, _MOST_WORKERS)
+        workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve)
+        with tempfile.TemporaryDirectory(prefix="queueledger-spool-", dir=scratch) as folder:
+            try:
+                # Each starts a process, which then loads while the archive is being read.
+                for _ in range(count):
+                    workers.submit(int)
+                yield cls(Path(folder), workers, database.address, partitions)
+            except BrokenProcessPool:
+                raise QueueledgerError("a worker was killed; is there enough memory?") from None
+            finally:
+                workers.shutdown(cancel_futures=True)
+
+    def add(self, page: Sequence[Stored]) -> None:
+        """The next events of a partition."""
+        partition, first = page[0].partition, page[0].sequence
+        path = self._folder / f"{partition}-{first}"
+        size = path.write_bytes(msgspec.msgpack.encode([row[2:5] for row in page]))
+        self._pages[partition].append(_Page(path, first, page[-1].sequence, size))
+
+    async def project_to(self, cut: Cut, total: int, progress: Progress) -> None:
+        async def run(partition: int) -> None:
+            while self.reached[partition] < cut[partition]:
+                await self._project_some(partition, cut[partition])
+                progress("folding", sum(self.reached.values()), total)
+
+        await together(*map(run, self.reached))
+
+    async def _project_some(self, partition: int, through: int) -> None:
+        waiting, pages, size = self._pages[partition], [], 0
+        for page in waiting:
+            if page.first > through or size > _TASK_BYTES:
+                break
+            pages.append(page)
+            size += page.size
+        through = min(through, pages[-1].last)
+        task = self._workers.submit(_project, self._url, partition, pages, through)
+        await asyncio.wrap_future(task)
+        self.reached[partition] = through
+        while waiting and waiting[0].last <= through:
+            waiting.popleft().path.unlink()
+
+
+def _serve() -> None:
+    """A worker leaves Ctrl-C and all reporting to its parent, and does not outlive it."""
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    logging.disable(logging.WARNING)
+    threading.Thread(target=follow, daemon=True).start()
+    collect_garbage_seldom()
+
+
+def _project(url: str, partition: int, pages: Sequence[_Page], through: int) -> None:
+    entries = [entry for page in pages for entry in _decode(page.path.read_bytes())]
+    del entries[through - pages[0].first + 1 :]
+
+    async def run() -> None:
+        async with Database.open(url) as database, database.writing() as driver:
+            position = await lock_position(driver, partition)
+            await project(driver, partition, position, entries, _TASK_RECORDS)
+
+    uvloop.run(run())
