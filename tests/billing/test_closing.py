@@ -185,3 +185,53 @@ async def test_a_close_records_the_cut_that_it_read(books):
     before = await books.ledger.query(query)
     close, _ = await close_month(books.ledger.database, books.ledger.log, "2026-03", "UTC", "sam")
     assert list(map(msgspec.structs.astuple, close.cut)) == before
+
+
+def unreadable(message):
+    return message._replace(payload=message.payload.replace(b"object.v1", b"object.v9"))
+
+
+@pytest.mark.parametrize(
+    ("lost", "harmed", "spared"), [(0, "a", "b"), (1, "b", "a"), (2, "b", "a")]
+)
+async def test_a_statement_that_lacks_a_part_is_refused(books, monkeypatch, lost, harmed, spared):
+    monkeypatch.setattr(closer, "PART_LINES", 1)
+    for namespace in "b1", "b2":
+        books.namespace(at(0), namespace, "b")
+        books.ran(at(0), at(1), namespace, "pod")
+    await books.settle()
+    march = await books.draft("2026-03", "march")
+    sent = list(messages(march))
+    sent[lost] = unreadable(sent[lost])
+    await books.ledger.log.append(sent)
+    cause = f"statement of {harmed} for 2026-03 is incomplete.*audit quarantine"
+    async with books.ledger.database.snapshot() as connection:
+        for tenants in None, [harmed]:
+            with pytest.raises(InputError, match=cause):
+                await statements_of(connection, march.close, tenants)
+        [whole] = await statements_of(connection, march.close, [spared])
+    assert whole in march.statements
+    # What is missing would be billed again, as a correction.
+    with pytest.raises(InputError, match=cause):
+        await books.close("2026-04")
+
+
+async def test_no_month_closes_while_an_earlier_close_is_unreadable(books):
+    await books.settle()
+    march, april = await books.draft("2026-03", "march"), await books.draft("2026-04", "april")
+    april.close.number = 2
+    await books.ledger.log.append([*map(unreadable, messages(march)), *messages(april)])
+    with pytest.raises(InputError, match="an earlier close is missing"):
+        await books.draft("2026-05", "may")
+
+
+async def test_one_catch_all_rate_ends_any_number_of_invented_resources(books):
+    books.ran(at(0), at(1), "b", "odd", requests={f"x.io/r{n:02}": "1" for n in range(25)})
+    cause = 'and 5 more.*RateCard standard.*{resource: "\\*", perHour: "0"}'
+    with pytest.raises(InputError, match=cause):
+        await books.close("2026-03")
+    card(books, "standard", rate(per_hour="10"), time=at(APRIL + 1), removed=True)
+    card(books, "standard", rate(per_hour="10"), rate("*", "0"), time=at(APRIL + 1), uid="again")
+    books.ran(at(0), at(1), "c", "odder", requests={"x.io/new": "1", "hugepages-3Mi": "3Mi"})
+    amounts = await books.close("2026-03")
+    assert (amounts["a"], amounts["c"]) == ([("usage", "100.00")], [("usage", "0.00")] * 2)

@@ -72,3 +72,14 @@ def test_money_has_its_currencys_decimals():
     half = Fraction("2.0005") + Fraction("0.5045")
     assert [money_text(half, code) for code in ("USD", "JPY", "KWD")] == ["2.51", "3", "2.505"]
     assert minor_text(-5, "USD") == "-0.05"
+
+
+def test_the_catch_all_is_the_last_resort_and_counts_bytes_in_gib():
+    rates = rate("cpu", "1"), rate("*", "2"), rate("*", "3", queue="spot")
+    card = read_card("c", card_spec(*rates))
+    asked = [("cpu", "spot"), ("x.io/y", "spot"), ("x.io/y", "q"), ("memory", "q")]
+    found = [card.rate(resource, "allocated", queue, "") for resource, queue in asked]
+    assert [f"{r.per_hour}/{r.unit}" for r in found] == ["1/1", "3/1", "2/1", "2/1Gi"]
+    assert found[3].price * 2**30 == found[2].price
+    assert card.rate("x.io/y", "reserved", "q", "") is None
+    assert "takes no unit" in read_card("c", card_spec(rate("*", unit="2"))).problem

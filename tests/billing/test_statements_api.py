@@ -8,6 +8,7 @@ import pytest
 
 from queueledger.api.statements import Statements
 from queueledger.cluster.resources import CLUSTER_ROLES, NAMESPACES, Resource
+from queueledger.domain.events import Message
 from queueledger.installation.files import MANAGER, manifests
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
@@ -42,6 +43,7 @@ async def service(postgres, api_server, cluster, tmp_path_factory):
         story.namespace(at(0), name, tenant, uid=uid)
         story.ran(at(6), at(6) + 1200, name, "pod", requests={GPU: "1", "memory": "3Gi"})
     adjustment(story, "credit", "speech", "2026-03", "-20", REASON)
+    story.messages.append(Message(1, b"", b"not an event"))
     story.heartbeat(at(2000))
     folder = tmp_path_factory.mktemp("statements")
     zone = "America/New_York"
@@ -99,6 +101,14 @@ async def test_a_dry_run_closes_nothing(service):
     assert (response.status_code, "is not closed" in response.text) == (404, True)
     misspelt = {"month": "2026-04", "dryrun": "true"}
     assert (await service.request("POST", "/api/v1/closes", params=misspelt)).status_code == 400
+
+
+async def test_a_tenants_statement_tells_nothing_of_the_quarantine(service, cluster):
+    assert (await service.get("statements/2026-03"))["quarantined"] == 1
+    own = await service.get("statements/2026-03", token=await tenant_token(cluster, ONE, TWO))
+    assert (own["quarantined"], len(own["cut"])) == (None, 4)
+    # As finance would print it, to send it on.
+    assert await service.get("statements/2026-03", tenant="vision") == own
 
 
 async def test_a_tenant_reads_only_its_own_statement_and_only_all_of_it(service, cluster):

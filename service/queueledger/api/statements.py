@@ -27,7 +27,6 @@ CLOSES = "closes"
 """The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
 
 _FORMATS = {
-    "json": (lambda closing: msgspec.json.encode(documents.document(closing)), "application/json"),
     "csv": (documents.as_csv, "text/csv"),
     "focus": (documents.as_focus, "text/csv"),
     "html": (documents.as_html, "text/html"),
@@ -89,7 +88,8 @@ class Closes(Model):
 
 class Statements(Close):
     gaps: list[Gap]
-    quarantined: int
+    quarantined: int | None
+    """Null unless the answer is for every tenant."""
     cut: list[Cut]
     total: Decimal
     """Of the statements in this answer."""
@@ -124,7 +124,7 @@ async def create_close(
         except UnconfirmedError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)
-    return await asyncio.to_thread(documents.document, closing, lines=False)
+    return await asyncio.to_thread(documents.document, closing, lines=False, overall=True)
 
 
 @router.get("/closes", response_model=Closes)
@@ -171,6 +171,13 @@ async def statements(
         found = [each for each in found if each not in hidden]
         gaps = [gap for gap in close.gaps if gap[0] == backend.settings.cluster_name]
         close = msgspec.structs.replace(close, gaps=gaps)
-    render, media_type = _FORMATS[options.output]
-    body = await asyncio.to_thread(render, Closing(close, found))
+    closing = Closing(close, found)
+    body, media_type = await asyncio.to_thread(_render, closing, options.output, tenants is None)
     return Response(body, media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})
+
+
+def _render(closing: Closing, output: str, overall: bool) -> tuple[str | bytes, str]:
+    if output == "json":
+        return msgspec.json.encode(documents.document(closing, overall=overall)), "application/json"
+    render, media_type = _FORMATS[output]
+    return render(closing), media_type

@@ -58,7 +58,9 @@ def read_voucher(path: Path) -> Voucher:
             f"{path} is not the JSON of `statement -o json` or `audit digest -o json` ({error})"
         ) from None
     anchors = [Anchor(p.partition, p.sequence, bytes.fromhex(p.head), str(path)) for p in saved.cut]
-    return Voucher(str(path), anchors, {"statements": [], **document} if saved.month else None)
+    # The count is no part of any bill, and a tenant's copy lacks it.
+    statement = {"statements": [], **document, "quarantined": None}
+    return Voucher(str(path), anchors, statement if saved.month else None)
 
 
 def parse_head(text: str) -> Anchor:

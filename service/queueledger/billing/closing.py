@@ -15,7 +15,7 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
-from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.billing.statements import UNREADABLE, Closing, closes, statements_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.facts import AdjustmentFact, CloseFact, CutPoint, Line, Short, StatementFact
 from queueledger.domain.holdings import Basis, Origin
@@ -23,7 +23,7 @@ from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.money import minor_text, parse_minor
 from queueledger.domain.periods import month_window
 from queueledger.domain.quantities import check_decimal, decimal_text
-from queueledger.domain.rating import Prices, one_currency
+from queueledger.domain.rating import ANY, Card, Prices, one_currency
 from queueledger.domain.units import hours_text, hours_unit
 from queueledger.ledger.completeness import (
     complete_through,
@@ -37,6 +37,7 @@ from queueledger.ledger.usage import Question
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
 _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
+_MAX_NAMED = 20
 
 
 class _AdjustmentSpec(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,6 +75,8 @@ async def compute_closing(connection: AsyncConnection, month: str, zone: str) ->
     The close's id, time and author are left for whoever puts it on the log.
     """
     earlier = await closes(connection)
+    if earlier and earlier[-1].number != len(earlier):
+        raise InputError(f"cannot close {month}: an earlier close is missing: {UNREADABLE}")
     start, end = _window(month, zone, earlier)
     await _check_complete(connection, month, end)
     prices = await load_prices(connection)
@@ -100,7 +103,9 @@ async def compute_closing(connection: AsyncConnection, month: str, zone: str) ->
             now = await _billable(connection, past.month, past.start, past.end, prices, _PAYER)
             _add_corrections(drafts, close, past, now, billed)
     await _add_adjustments(connection, drafts, close, billed)
-    return Closing(close, drafts.statements())
+    statements = drafts.statements()
+    close.sizes = {statement.tenant: statement.size for statement in statements}
+    return Closing(close, statements)
 
 
 def _window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
@@ -144,20 +149,36 @@ async def _billable(
     bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
     question = Question([start, end], by, {"basis": sorted(bases)})
     found = await charges(connection, question, end, prices)
-    unpriced: Counter[tuple[str, str]] = Counter()
-    for item in found.items:
-        if item.rate is None and item.key[1] == Basis.ALLOCATED:
-            unpriced[item.key[2], item.resource] += item.amount
+    unpriced = [item for item in found.items if not item.rate and item.key[1] == Basis.ALLOCATED]
     if unpriced:
-        amounts = (
-            f"{hours_text(resource, amount)} {hours_unit(resource)} in the cluster {cluster}"
-            for (cluster, resource), amount in sorted(unpriced.items())[:20]
-        )
-        raise InputError(
-            f"cannot close: usage in {month} is unpriced: {', '.join(amounts)}. A RateCard must "
-            f'cover it from {instant_text(start)}, with perHour "0" for what is free'
-        )
+        raise InputError(f"cannot close: usage in {month} is unpriced: {_lack(unpriced, prices)}")
     return Charges(found.currency, [item for item in found.items if item.rate])
+
+
+def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
+    """What has no rate, and what to do about it."""
+    sums: Counter[tuple[str, str]] = Counter()
+    for item in unpriced:
+        sums[item.key[2], item.resource] += item.amount
+    amounts = [
+        f"{hours_text(resource, amount)} {hours_unit(resource)} in the cluster {cluster}"
+        for (cluster, resource), amount in sorted(sums.items())[:_MAX_NAMED]
+    ]
+    if len(sums) > _MAX_NAMED:
+        amounts.append(f"and {len(sums) - _MAX_NAMED:,} more")
+    steps: dict[Card | None, str] = {}
+    for at, cluster in sorted({(item.start, item.key[2]) for item in unpriced}):
+        card = prices.card_at(cluster, at)
+        step = (
+            f"replace the RateCard {card.name}, keeping its validFrom"
+            if card
+            else f"create a RateCard that is valid from {instant_text(at)}"
+        )
+        steps.setdefault(card, step)
+    return (
+        f"{', '.join(amounts)}. To price it, {' and '.join(steps.values())}. The rate "
+        f'{{resource: "{ANY}", perHour: "0"}} makes everything that has no other rate free'
+    )
 
 
 def _add_usage(drafts: _Drafts, close: CloseFact, used: Charges) -> None:

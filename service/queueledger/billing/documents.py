@@ -39,7 +39,8 @@ def close_document(close: CloseFact) -> dict[str, Any]:
     }
 
 
-def document(closing: Closing, *, lines: bool = True) -> dict[str, Any]:
+def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> dict[str, Any]:
+    """Only an `overall` one, which is not for any tenant, tells of the quarantine."""
     close = closing.close
     statements = [
         {
@@ -53,7 +54,7 @@ def document(closing: Closing, *, lines: bool = True) -> dict[str, Any]:
     return {
         **close_document(close),
         "gaps": gap_documents(close.gaps),
-        "quarantined": close.quarantined,
+        "quarantined": close.quarantined if overall else None,
         "cut": list(map(msgspec.structs.asdict, close.cut)),
         "total": closing.total(),
         "statements": statements,

@@ -13,6 +13,12 @@ from queueledger.domain.money import minor_text, parse_minor
 from queueledger.domain.soundness import check_line
 from queueledger.ledger.objects import records_of
 
+UNREADABLE = (
+    "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
+    "unreadable ones; after an upgrade run `queueledger audit retry`, "
+    "else rebuild from a sound copy"
+)
+
 
 class Closing(NamedTuple):
     close: CloseFact
@@ -54,6 +60,11 @@ async def statements_of(
         statement = whole.setdefault(part.tenant, StatementFact(part.tenant, []))
         statement.lines += part.lines
         statement.tenures += part.tenures
+    for tenant in close.sizes if tenants is None else close.sizes.keys() & tenants:
+        if tenant not in whole or whole[tenant].size != close.sizes[tenant]:
+            raise InputError(
+                f"the statement of {tenant} for {close.month} is incomplete: {UNREADABLE}"
+            )
     await asyncio.to_thread(_check, close, whole.values())
     return list(whole.values())
 

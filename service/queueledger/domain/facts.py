@@ -184,6 +184,10 @@ class StatementFact(_Fact):
     """The cluster and UID of each namespace whose usage it tells of."""
     part: int = 0
 
+    @property
+    def size(self) -> int:
+        return len(self.lines) + len(self.tenures)
+
 
 class CutPoint(Data):
     """How much of one partition a close had read."""
@@ -209,6 +213,8 @@ class CloseFact(_Fact):
     quarantined: int = 0
     closed: Time = 0
     author: str = ""
+    sizes: dict[Short, int] = {}
+    """By tenant, the `size` of its statement, which shows whether a part has been lost."""
 
 
 Fact = (

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from fractions import Fraction
+from functools import cached_property
 from itertools import product
 from typing import Annotated, Any
 
@@ -16,7 +17,10 @@ from queueledger.domain.facts import Data
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import FOREVER, HOUR, Instant, instant_of, instant_text
 from queueledger.domain.quantities import parse_quantity
-from queueledger.domain.units import is_bytes
+from queueledger.domain.units import GIB, is_bytes
+
+ANY = "*"
+"""The resource of a rate for whatever has no other: tenants can invent names without end."""
 
 
 class PricingError(InputError):
@@ -49,6 +53,11 @@ class Rate:
     price: Fraction
     """Of one nano-unit for one second."""
 
+    @cached_property
+    def per_gib(self) -> "Rate":
+        """A rate for `ANY` as it applies to bytes."""
+        return Rate(self.card, self.per_hour, "1Gi", self.price / GIB)
+
 
 @dataclass(frozen=True, eq=False)
 class Card:
@@ -62,9 +71,10 @@ class Card:
     """Why it cannot be used. It still takes its turn, so that no older price stands in for it."""
 
     def rate(self, resource: str, basis: str, queue: str, node_class: str) -> Rate | None:
-        for place in ((queue, node_class), (queue, ""), ("", node_class), ("", "")):
-            if found := self.rates.get((resource, basis, *place)):
-                return found
+        for name in (resource, ANY):
+            for place in ((queue, node_class), (queue, ""), ("", node_class), ("", "")):
+                if found := self.rates.get((name, basis, *place)):
+                    return found.per_gib if name == ANY and is_bytes(resource) else found
         return None
 
     def terms(self) -> object:
@@ -87,6 +97,8 @@ def _rates(card: str, specs: Iterable[_RateSpec]) -> dict[tuple[str, str, str, s
     for spec in specs:
         if spec.unit is None and is_bytes(spec.resource):
             raise InputError(f"the rate for {spec.resource} needs a unit, such as 1Gi")
+        if spec.unit is not None and spec.resource == ANY:
+            raise InputError(f"the rate for {ANY} takes no unit: it is for 1, or for 1Gi of bytes")
         unit = "1" if spec.unit is None else str(spec.unit)
         if not (size := parse_quantity(unit)):
             raise InputError(f"the unit of the rate for {spec.resource} is zero")

@@ -63,11 +63,15 @@ spec:
                           has(self.unit) || !(self.resource in ['memory', 'ephemeral-storage'] ||
                           self.resource.startsWith('hugepages-'))
                         message: a resource that is counted in bytes needs a unit, such as 1Gi
+                      - rule: "!has(self.unit) || self.resource != '*'"
+                        message: "the rate for * takes no unit: it is for 1, or for 1Gi of bytes"
                       - rule: self.basis == 'allocated' || self.nodeClass == ''
                         message: only allocated usage has a node class
                     properties:
                       resource:
-                        description: As pods request it, such as cpu or nvidia.com/mig-1g.10gb.
+                        description: >-
+                          As pods request it, such as cpu or nvidia.com/mig-1g.10gb, or "*" for
+                          whatever no other rate matches.
                         type: string
                         minLength: 1
                         maxLength: 317
