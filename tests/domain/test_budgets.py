@@ -55,6 +55,13 @@ def test_a_status_lapses_with_its_period_or_an_edit():
     assert state_of(blocking(generation=2), at(0)) is State.UNKNOWN
 
 
+def test_a_block_that_had_nothing_to_guard_is_acted_on_but_not_shown():
+    budget = blocking(tenant="lab", action="Block")
+    budget["status"]["state"] = "Exhausted"
+    assert state_of(budget, at(0)) is State.BLOCKING
+    assert summary_for(budget, None, at(0))["state"] == "Exhausted"
+
+
 def test_a_tenant_sees_the_figures_of_its_own_budgets_only():
     lab, heir = Tenure("test", "uid-1", "lab"), Tenure("test", "uid-1", "heir")
     for spec in ({"tenant": "lab"}, {"queue": "vision/train"}):

@@ -4,27 +4,58 @@ The forecast is no guess at a trend: it is the spend at the period's end if ever
 held now stays held, at the prices that will apply.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import pairwise
+from typing import NamedTuple
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Spend, load_prices, priced
-from queueledger.domain.budgets import COST, Amounts, Budget, Window
+from queueledger.domain.budgets import COST, Amounts, Budget, State, Window
+from queueledger.domain.facts import NamespaceQueueFact
 from queueledger.domain.holdings import Basis, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.rating import Prices, PricingError
-from queueledger.ledger.lineage import Lineage, load_lineage
+from queueledger.ledger.ancestry import Ancestry, Stays
+from queueledger.ledger.objects import records_of
 from queueledger.ledger.usage import Question
 
 _BY = ("tenant", "namespace_uid", "queue", "basis")
 _PROBES = 16
+_MAX_UNPRICED = 20
+"""Tenants can invent resources, and a status that is too large would never be written."""
 
-_Part = tuple[tuple[str, ...], list[Spend]]
-"""The values of `_BY`, and the spend before and after the watermark."""
+
+class _Part(NamedTuple):
+    key: tuple[str, ...]
+    """The values of the question's `by`, which ends with the basis."""
+    start: Instant
+    spend: Spend
+
+
+class _Source(NamedTuple):
+    """Usage that counts toward a Budget at these times."""
+
+    question: Question
+    stays: Stays
+
+    async def parts(
+        self, connection: AsyncConnection, cuts: Sequence[Instant], now: Instant, prices: Prices
+    ) -> tuple[list[_Part], str | None]:
+        """From the first cut to the last, split at each; and the currency."""
+        edges = [edge for stay in self.stays for edge in stay]
+        cuts = sorted({*cuts, *(edge for edge in edges if cuts[0] < edge < cuts[-1])})
+        found = await priced(connection, replace(self.question, boundaries=cuts), now, prices)
+        return [
+            _Part(key, start, spend)
+            for key, spends in found.spends.items()
+            for start, spend in zip(cuts, spends, strict=False)
+            if spend.usage and bisect_right(edges, start) % 2
+        ], found.currency
 
 
 @dataclass(frozen=True)
@@ -34,12 +65,13 @@ class Assessment:
     through: Instant
     spent: Amounts
     forecast: Amounts
+    state: State
     currency: str | None
     unpriced: list[str]
-    """The resources that a limit in money has had to leave out."""
+    """The first of the resources that a limit in money has had to leave out."""
     namespaces: dict[str, Tenure]
     """For a queue: its own namespace, or the present tenures that have used it."""
-    question: Question
+    sources: Sequence[_Source]
     prices: Prices
 
     async def reached(self, connection: AsyncConnection, percent: int) -> Instant | None:
@@ -50,11 +82,11 @@ class Assessment:
         low, high = self.window.start, self.through if is_past else self.window.end
         while high - low > 1:
             probes = sorted({low + (high - low) * n // _PROBES for n in range(_PROBES + 1)})
-            cuts = sorted({self.window.start, *probes})
-            question = replace(self.question, boundaries=cuts)
-            found = (await priced(connection, question, self.through, self.prices)).spends.items()
-            for count, (before, at) in enumerate(pairwise(cuts), 1):
-                if at == high or self.budget.percent(_amounts(found, count)) >= percent:
+            cuts, parts = sorted({self.window.start, *probes}), []
+            for source in self.sources:
+                parts += (await source.parts(connection, cuts, self.through, self.prices))[0]
+            for before, at in pairwise(cuts):
+                if at == high or self.budget.percent(_amounts(parts, at)) >= percent:
                     low, high = max(low, before), at
                     break
         return high
@@ -64,11 +96,14 @@ class Assessment:
 class _Survey:
     """All spend in a window, since one query for all Budgets costs far less than one each."""
 
+    cuts: list[Instant]
     prices: Prices
     currency: str | None = None
     problem: PricingError | None = None
     by_tenant: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
     by_queue: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
+    below: dict[str, dict[Stays, list[str]]] = field(default_factory=lambda: defaultdict(dict))
+    """For each queue, the used ones of its subtree, by when they were in it."""
 
 
 class Assessor:
@@ -81,17 +116,20 @@ class Assessor:
         through: Instant,
         budgets: Collection[Budget],
         tenures: Mapping[str, Tenure],
+        ancestry: Ancestry,
     ) -> None:
+        """If a Budget names a queue, `ancestry` must have followed this snapshot."""
         self._connection = connection
         self._through = through
         self._cluster = cluster
         self._tenures = tenures
+        self._ancestry = ancestry
         self._names = {(t.namespace_uid, t.tenant): name for name, t in tenures.items()}
         self._filters: dict[str, Sequence[str]] = {"cluster": [cluster]}
         if all(budget.tenant for budget in budgets):
             self._filters["tenant"] = sorted({budget.tenant for budget in budgets})
-        self._lineage: Lineage | None = None
         self._surveys: dict[Window, _Survey] = {}
+        self._guarded: set[tuple[str, str]] | None = None
 
     async def assess(self, budget: Budget, window: Window) -> Assessment:
         """Raises `PricingError` for a limit in money while the RateCards conflict."""
@@ -100,69 +138,105 @@ class Assessor:
         survey, in_money = self._surveys[window], COST in budget.limits
         if survey.problem and in_money:
             raise survey.problem
-        filters: dict[str, Sequence[str]] = {"cluster": [self._cluster]}
-        own = None
+        prices = survey.prices if in_money else Prices({})
         if budget.tenant:
             parts, names = survey.by_tenant[budget.tenant], set()
-            filters["tenant"] = [budget.tenant]
+            sources = [self._source("tenant", [budget.tenant], (window,))]
         else:
-            parts = survey.by_queue[budget.queue]
-            filters["queue"] = sorted({key[2] for key, _ in parts})
-            names = {self._names.get((key[1], key[0]), "") for key, _ in parts}
-        if budget.namespace:
-            # What an earlier tenant of the namespace spent is not this one's to see or answer for.
-            names = {budget.namespace}
-            own = [self._tenures[name] for name in names & self._tenures.keys()]
-            parts = [p for p in parts if self._names.get((p[0][1], p[0][0])) == budget.namespace]
+            parts, sources = await self._subtree(budget, window, prices)
+            names = {budget.namespace} if budget.namespace else set(map(self._home, parts))
         unpriced = {
             resource
-            for key, spends in parts
+            for key, _, spend in parts
             if in_money and key[-1] == Basis.ALLOCATED
-            for spend in spends
             for resource in spend.unpriced
         }
         through = min(self._through, window.end)
+        state = budget.state(spent := _amounts(parts, through))
+        if state is State.BLOCKING and not await self._guards_a_queue(budget):
+            state = State.EXHAUSTED
         return Assessment(
-            *(budget, window, through),
-            spent=_amounts(parts, int(through > window.start)),
-            forecast=_amounts(parts, 2),
+            *(budget, window, through, spent),
+            forecast=_amounts(parts, window.end),
+            state=state,
             currency=survey.currency or self._currency(survey.prices, window),
-            unpriced=sorted(unpriced),
+            unpriced=sorted(unpriced)[:_MAX_UNPRICED],
             namespaces={name: self._tenures[name] for name in names & self._tenures.keys()},
-            question=Question((), ("basis",), filters, own),
-            prices=survey.prices if in_money else Prices({}),
+            sources=sources,
+            prices=prices,
         )
+
+    def _source(
+        self, dimension: str, values: list[str], stays: Stays, own: list[Tenure] | None = None
+    ) -> _Source:
+        filters = {"cluster": [self._cluster], dimension: values}
+        return _Source(Question((), ("basis",), filters, own), stays)
+
+    def _home(self, part: _Part) -> str:
+        return self._names.get((part.key[1], part.key[0]), "")
+
+    async def _subtree(
+        self, budget: Budget, window: Window, prices: Prices
+    ) -> tuple[list[_Part], list[_Source]]:
+        survey, own, parts, sources = self._surveys[window], None, [], []
+        if budget.namespace:
+            # What an earlier tenant of the namespace spent is not this one's to see or answer for.
+            own = [self._tenures[name] for name in {budget.namespace} & self._tenures.keys()]
+        for stays, queues in survey.below[budget.queue].items():
+            sources.append(source := self._source("queue", queues, stays, own))
+            if stays == (window,):
+                parts += [part for queue in queues for part in survey.by_queue[queue]]
+            else:
+                moved = _Source(replace(source.question, by=_BY), stays)
+                found, _ = await moved.parts(self._connection, survey.cuts, self._through, prices)
+                parts += found
+        return [p for p in parts if own is None or self._home(p) == budget.namespace], sources
+
+    async def _guards_a_queue(self, budget: Budget) -> bool:
+        """Whether it covers a mirrored NamespaceQueue, which is all that admission guards."""
+        if self._guarded is None:
+            self._guarded, now = set(), Window(self._through, self._through + 1)
+            kind, namespaces = NamespaceQueueFact.kind, list(self._tenures)
+            for record in await records_of(self._connection, kind, namespaces=namespaces):
+                is_mirrored = isinstance(record.fact, NamespaceQueueFact) and record.fact.mirror
+                if is_mirrored and record.removed is None and record.cluster == self._cluster:
+                    above = self._ancestry.stays(f"{record.namespace}/{record.name}", now)
+                    self._guarded.update(("", queue) for queue in above)
+                    self._guarded.add((self._tenures[record.namespace].tenant, ""))
+        return (budget.tenant, budget.queue) in self._guarded
 
     def _currency(self, prices: Prices, window: Window) -> str | None:
         cards = prices.cards.get(self._cluster, ())
         return next((card.currency for card in cards if card.removed > window.start), None)
 
     async def _survey(self, window: Window) -> _Survey:
-        cuts = sorted({*window, min(self._through, window.end)})
-        question = Question(cuts, _BY, self._filters)
-        survey = _Survey(await load_prices(self._connection))
+        connection, through = self._connection, self._through
+        cuts = sorted({*window, min(through, window.end)})
+        everything = _Source(Question((), _BY, self._filters), (window,))
+        survey = _Survey(cuts, await load_prices(connection))
         try:
-            found = await priced(self._connection, question, self._through, survey.prices)
+            parts, survey.currency = await everything.parts(
+                connection, cuts, through, survey.prices
+            )
         except PricingError as error:
             survey.problem = error
-            found = await priced(self._connection, question, self._through, Prices({}))
-        survey.currency = found.currency
-        if self._lineage is None and "tenant" not in self._filters:
-            self._lineage = await load_lineage(self._connection)
-        for part in found.spends.items():
-            tenant, _, queue, _ = part[0]
+            parts, _ = await everything.parts(connection, cuts, through, Prices({}))
+        for part in parts:
+            tenant, _, queue, _ = part.key
             survey.by_tenant[tenant].append(part)
-            for above in self._lineage.path(self._cluster, queue) if self._lineage else ():
-                survey.by_queue[above].append(part)
+            survey.by_queue[queue].append(part)
+        for queue in survey.by_queue:
+            for above, stays in self._ancestry.stays(queue, window).items():
+                survey.below[above].setdefault(stays, []).append(queue)
         return survey
 
 
-def _amounts(parts: Iterable[_Part], periods: int) -> Amounts:
-    """The sum of the first periods. Hours are those allocated; money is whatever has a rate."""
+def _amounts(parts: Iterable[_Part], until: Instant) -> Amounts:
+    """Hours are those allocated; money is whatever has a rate."""
     hours: dict[str, int] = defaultdict(int)
     cost = Fraction(0)
-    for key, spends in parts:
-        for spend in spends[:periods]:
+    for key, start, spend in parts:
+        if start < until:
             cost += spend.cost
             for resource, amount in spend.usage.items() if key[-1] == Basis.ALLOCATED else ():
                 hours[resource] += amount

@@ -110,6 +110,13 @@ def window_at(at: Instant, period: Period, zone: ZoneInfo) -> Window:
 
 
 def state_of(budget: Mapping[str, Any], now: Instant) -> State:
+    """The state to act on. A new NamespaceQueue is guarded before the status knows of it."""
+    shown = _state_shown(budget, now)
+    blocks = shown is State.EXHAUSTED and budget["spec"].get("action") == "Block"
+    return State.BLOCKING if blocks else shown
+
+
+def _state_shown(budget: Mapping[str, Any], now: Instant) -> State:
     """A status says nothing once its spec has been edited or its period is over."""
     status = budget.get("status", {})
     current = status.get("observedGeneration") == budget["metadata"]["generation"]
@@ -140,6 +147,6 @@ def summary_for(
     return {
         "name": budget["metadata"]["name"],
         **{key: spec[key] for key in ("tenant", "queue", "period", "action") if key in spec},
-        "state": state_of(budget, now).value,
+        "state": _state_shown(budget, now).value,
         **{key: status[key] for key in shown if key in status},
     }

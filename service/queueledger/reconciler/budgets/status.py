@@ -40,7 +40,7 @@ def alerts_due(obj: Object, found: Assessment) -> list[int]:
 
 def measured(obj: Object, found: Assessment, now: Instant) -> Object:
     """Without `exhaustedAt` and new alerts, which take a search."""
-    budget, state = found.budget, found.budget.state(found.spent)
+    budget, state = found.budget, found.state
     used = budget.percent(found.spent)
     reached = [threshold for threshold in budget.thresholds if threshold <= used]
     status: Object = {
@@ -62,18 +62,19 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
     }
     within = "False", "WithinBudget", ""
     left_out = f"no rate for {', '.join(found.unpriced)}, so the cost leaves that out"
-    blocking = f"new workloads in NamespaceQueues are refused until {status['to']}"
+    refused = f"new workloads are refused until {status['to']}, but only in NamespaceQueues"
+    unguarded = "it covers no mirrored NamespaceQueue, and on other queues Block only alerts"
+    blocking = {
+        State.BLOCKING: ("True", "LimitReached", refused),
+        State.EXHAUSTED: ("False", "NothingToBlock", unguarded),
+    }
     findings = {
         "Ready": ("True", "Unpriced", left_out) if found.unpriced else ("True", "Measured", ""),
         "ThresholdReached": (
             ("True", "ThresholdReached", f"{reached[-1]}% is used") if reached else within
         ),
         "Exhausted": ("True", "LimitReached", "") if used >= 100 else within,
-        "Blocking": (
-            ("True", "LimitReached", blocking)
-            if state is State.BLOCKING
-            else (within if budget.blocks else ("False", "WarnOnly", ""))
-        ),
+        "Blocking": blocking.get(state, within) if budget.blocks else ("False", "WarnOnly", ""),
     }
     return {**status, "conditions": _conditions(obj, findings, now)}
 

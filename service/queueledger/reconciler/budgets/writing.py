@@ -29,6 +29,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant, instant_of, instant_text, zone_named
 from queueledger.domain.rating import PricingError
+from queueledger.ledger.ancestry import Ancestry
 from queueledger.ledger.completeness import complete_through
 from queueledger.ledger.database import DATABASE_ERRORS, Database
 from queueledger.reconciler.budgets import status as statuses
@@ -83,6 +84,7 @@ class Budgets:
         self._prepared = prepared
         self._zone = zone_named(settings.timezone)
         self._alerts = Alerts(cluster)
+        self._ancestry = Ancestry(settings.cluster_name)
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
         self._trouble = ""
@@ -130,7 +132,7 @@ class Budgets:
                 return
             for reading in readings:
                 await self._show(reading, now)
-        except DATABASE_ERRORS as error:
+        except (*DATABASE_ERRORS, InputError) as error:  # The latter if there is too much.
             if self._trouble != (trouble := describe(error)):
                 logger.warning("cannot measure Budgets: %s", trouble)
             self._trouble = trouble
@@ -158,7 +160,11 @@ class Budgets:
             through = await complete_through(connection, [name])
             if through is None or now - through > self._settings.behind_seconds:
                 return None
-            assessor = Assessor(connection, name, through, budgets.values(), tenures)
+            if any(budget.queue for budget in budgets.values()):
+                await self._ancestry.follow(connection)
+            assessor = Assessor(
+                connection, name, through, budgets.values(), tenures, self._ancestry
+            )
             for index, budget in budgets.items():
                 try:
                     await self._assess(assessor, budget, readings[index], through)
