@@ -40,6 +40,10 @@ _REFUSALS = {
     NotFoundError: HTTPStatus.NOT_FOUND,
     BusyError: HTTPStatus.TOO_MANY_REQUESTS,
 }
+_HEADERS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
+}
 _OUTAGES: dict[type[Exception], str] = {
     **dict.fromkeys(DATABASE_ERRORS, "the ledger"),
     **dict.fromkeys((LogError, FatalError), "the log"),
@@ -76,8 +80,7 @@ def build_app(
 
 async def _refused(_request: Request, error: Exception) -> JSONResponse:
     code = next(_REFUSALS[kind] for kind in type(error).__mro__ if kind in _REFUSALS)
-    headers = {"WWW-Authenticate": "Bearer"} if code is HTTPStatus.UNAUTHORIZED else None
-    return JSONResponse({"detail": str(error)}, code, headers)
+    return JSONResponse({"detail": str(error)}, code, _HEADERS.get(code))
 
 
 async def _invalid(request: Request, error: Exception) -> JSONResponse:

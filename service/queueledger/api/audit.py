@@ -31,11 +31,11 @@ router = APIRouter(prefix="/audit", tags=["audit"], dependencies=[Depends(_audit
 
 
 @router.get("/archive", response_class=StreamingResponse)
-async def archive(backend: WithBackend) -> StreamingResponse:
+async def archive(backend: WithBackend, caller: WithCaller) -> StreamingResponse:
     """The whole log, as gzipped JSON Lines. Needs `get` on `auditlogs.queueledger.io`."""
     chunks = write_archive(backend.database)
     # The header first, so that an outage is still an error status.
-    async with _digesting:
+    async with backend.digests.take(caller), _digesting:
         first = await anext(chunks)
 
     async def body() -> AsyncIterator[bytes]:
@@ -56,7 +56,11 @@ async def digest(
 ) -> dict[str, Any]:
     """The ledger's digest, and the cut of the log that it follows from."""
     zone = zone_named(backend.settings.timezone)
-    async with _digesting, snapshot_known_at(backend, caller, known_at, zone) as (ledger, known):
+    async with (
+        backend.digests.take(caller),
+        _digesting,
+        snapshot_known_at(backend, caller, known_at, zone) as (ledger, known),
+    ):
         return {**await digest_document(ledger), **known}
 
 

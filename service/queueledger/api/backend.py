@@ -1,7 +1,7 @@
 """What the routes work with, and how they ask for it."""
 
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -9,6 +9,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.api.access import Access, Caller
+from queueledger.api.turns import Turns
 from queueledger.cluster.client import Cluster
 from queueledger.ledger.database import Database
 from queueledger.log.contract import Log
@@ -22,6 +23,10 @@ class Backend:
     database: Database
     log: Log
     access: Access
+    # Under half of the readers' pool. A page of the console asks up to three questions at once.
+    requests: Turns = field(default_factory=lambda: Turns("requests", running=8, most=32))
+    refolds: Turns = field(default_factory=lambda: Turns("known-at questions", running=1, most=6))
+    digests: Turns = field(default_factory=lambda: Turns("digests", running=1, most=6))
 
 
 async def _backend(request: Request) -> Backend:
@@ -37,11 +42,14 @@ _bearer = HTTPBearer(auto_error=False, description="A Kubernetes bearer token.")
 async def _caller(
     backend: WithBackend,
     credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-) -> Caller:
-    return await backend.access.authenticate(credentials.credentials if credentials else "")
+) -> AsyncIterator[Caller]:
+    caller = await backend.access.authenticate(credentials.credentials if credentials else "")
+    async with backend.requests.take(caller):
+        yield caller
 
 
 WithCaller = Annotated[Caller, Depends(_caller)]
+"""It has its turn until the answer has been sent."""
 
 
 async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[AsyncConnection]:

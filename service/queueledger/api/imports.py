@@ -15,6 +15,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
+from queueledger.api.access import BusyError
 from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.billing.importing.cells import ClockChange, DateOrder, DecimalMark, Spelling
 from queueledger.billing.importing.importer import Importer, Outcome, UnfinishedError
@@ -106,9 +107,7 @@ async def _receive(request: Request) -> tuple[BinaryIO, ExitStack]:
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise InputError("send the file itself as the body, not a form (curl --data-binary @FILE)")
     if len(_files) >= MAX_AT_ONCE:
-        raise HTTPException(
-            HTTPStatus.TOO_MANY_REQUESTS, f"{MAX_AT_ONCE} imports are running; try again after them"
-        )
+        raise BusyError(f"{MAX_AT_ONCE} imports are running; try again after them")
     with ExitStack() as stack:
         try:
             file: BinaryIO = stack.enter_context(tempfile.TemporaryFile())

@@ -38,5 +38,9 @@ async def snapshot_known_at(
         return
     instant = parse_instant(text, zone)
     log_read(caller, f"the ledger as known at {instant_text(instant)}")
-    async with _going_back, known_at(backend.database, instant) as known:
+    async with (
+        backend.refolds.take(caller),
+        _going_back,
+        known_at(backend.database, instant) as known,
+    ):
         yield known.ledger, {"known_at": instant_text(instant), "final": known.is_final}
