@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import asyncpg
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.ledger.database import LONG_SECONDS, Database, Driver
+from queueledger.ledger.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver
 from queueledger.ledger.digest import DIGESTED
 from queueledger.ledger.tables import metadata
 
@@ -18,6 +18,11 @@ DERIVED = ("accounts", *DIGESTED)
 LOG = ("partitions", "events")
 
 _AUDIT_LOCK = 0x716C_7262
+_GIVING_WAY = (
+    asyncpg.QueryCanceledError,
+    asyncpg.DeadlockDetectedError,
+    asyncpg.LockNotAvailableError,
+)
 
 _GRANTS = """
 SELECT format('GRANT %s ON %s.%I TO %s', privilege_type, $2::text, relname,
@@ -51,6 +56,8 @@ class Beside:
     tables: Sequence[str]
     database: Database
     """In which `tables` are the new ones, and the rest the live ones."""
+    holder: Driver
+    """Of the lock that keeps other rebuilds away."""
 
     @classmethod
     @asynccontextmanager
@@ -64,9 +71,11 @@ class Beside:
                     wanted = [metadata.tables[name] for name in tables]
                     async with database.engine.begin() as connection:
                         await connection.run_sync(metadata.create_all, wanted, checkfirst=False)
-                    yield cls(live, schema, tables, database)
+                    yield cls(live, schema, tables, database, driver)
             finally:
-                await driver.execute(drop)
+                # Without the lock, the schema may be another rebuild's.
+                if not driver.is_closed():
+                    await driver.execute(drop)
 
     @asynccontextmanager
     async def writers_paused(self) -> AsyncIterator[Driver]:
@@ -80,19 +89,36 @@ class Beside:
         async with self.database.writing() as driver:
             await driver.execute(f"ANALYZE {', '.join(self.tables)}", timeout=LONG_SECONDS)
 
+    async def _lock_everything(self, driver: Driver) -> None:
+        """Every table, so that no reader sees some of each ledger."""
+        live = ", ".join((*LOG, *DERIVED))
+        new = ", ".join(f"{SCHEMA}.{table}" for table in self.tables)
+        # Autovacuum gives way only to a wait of `deadlock_timeout`, by default 1 s. The first lock
+        # waits so long, and stops no reader. The second is given up sooner, so that in a deadlock
+        # it is we who give way and never a query.
+        for seconds, tables, mode, obstacle in (
+            (10, f"{live}, {new}", "SHARE UPDATE EXCLUSIVE", "a VACUUM or an index build is using"),
+            (0.7, live, "ACCESS EXCLUSIVE", "a long query or a backup is reading"),
+        ):
+            try:
+                await driver.execute(
+                    f"SET LOCAL statement_timeout = '{seconds}s'; LOCK {tables} IN {mode} MODE;"
+                    "SET LOCAL statement_timeout = 0"
+                )
+            except _GIVING_WAY:
+                raise BusyError(f"{obstacle} the ledger") from None
+
     async def switch(self, driver: Driver, *, keep: bool) -> str | None:
         """Within `writers_paused`. Returns the schema in which the former tables remain, if any."""
         former = time.strftime("queueledger_before_%Y%m%d_%H%M%S", time.gmtime())
-        # Every table, so that no reader sees some of each ledger. The wait is shorter than
-        # PostgreSQL's for a deadlock, so it is we who give way and never a query.
-        everything = ", ".join((*LOG, *DERIVED))
+        await self._lock_everything(driver)
         try:
-            await driver.execute(
-                "SET LOCAL statement_timeout = '700ms';"
-                f"LOCK {everything} IN ACCESS EXCLUSIVE MODE; SET LOCAL statement_timeout = 0"
-            )
-        except (asyncpg.QueryCanceledError, asyncpg.DeadlockDetectedError):
-            raise BusyError("a long query or a backup is reading the ledger") from None
+            await self.holder.execute("SELECT 1")
+        except DATABASE_ERRORS:
+            raise QueueledgerError(
+                "the rebuild has lost its lock, so another may have replaced its tables; "
+                "nothing was changed, and it can be run again"
+            ) from None
         for (grant,) in await driver.fetch(_GRANTS, list(self.tables), SCHEMA):
             await driver.execute(grant)
         await driver.execute(f"CREATE SCHEMA {former}")

@@ -31,16 +31,34 @@ DATABASE_ERRORS = (
 STATEMENT_SECONDS = 120
 LONG_SECONDS = 86_400
 """The limit on a statement that reads a whole table."""
+_CONNECT_SECONDS = 10
 _PING_SECONDS = 5
 
 _SETTINGS = {
-    "application_name": "queueledger",
     "timezone": "UTC",
     # Compiling costs more than any of our queries.
     "jit": "off",
     # A paused projector must not keep its partition locked from its successor.
     "idle_in_transaction_session_timeout": "30s",
+    # A writer waits for a lock, and must then see what its holder has committed.
+    "default_transaction_isolation": "read committed",
+    # The digest hashes rows as text.
+    "bytea_output": "hex",
+    # Advisory locks last as long as the session, and a listener holds back the queue of
+    # notifications. So a session must outlive idleness, but not a client that is gone.
+    "idle_session_timeout": "0",
+    "tcp_keepalives_idle": "30",
+    "tcp_user_timeout": "120s",
 }
+# A statement, since poolers refuse start-up parameters that they do not know. A close or an
+# import that has been acknowledged must be on disk, whatever the server's default.
+_CONFIGURE = """
+SELECT set_config(name, value, false) FROM (
+    SELECT * FROM unnest($1::text[], $2::text[])
+    UNION ALL
+    SELECT 'synchronous_commit', 'local' WHERE current_setting('synchronous_commit') = 'off'
+) AS settings (name, value)
+"""
 
 
 async def driver_of(connection: AsyncConnection) -> Driver:
@@ -99,12 +117,26 @@ class Database:
             await database.engine.dispose()
             await database._writers.dispose()
 
+    @property
+    def address(self) -> str:
+        return self.url if isinstance(self.url, str) else self.url()
+
     async def connect(self) -> Driver:
         """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
-        url = self.url if isinstance(self.url, str) else self.url()
-        return await asyncpg.connect(
-            url, timeout=10, command_timeout=STATEMENT_SECONDS, server_settings=self._settings
+        url = self.address
+        driver: Driver = await asyncpg.connect(
+            url,
+            timeout=_CONNECT_SECONDS,
+            command_timeout=STATEMENT_SECONDS,
+            server_settings={"application_name": "queueledger"},
         )
+        try:
+            names, values = zip(*self._settings.items(), strict=True)
+            await driver.execute(_CONFIGURE, names, values, timeout=_CONNECT_SECONDS)
+        except BaseException:
+            driver.terminate()
+            raise
+        return driver
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator[AsyncConnection]:
@@ -115,6 +147,10 @@ class Database:
             )
             # The best plan depends on the window and filters, which a generic one cannot see.
             await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+            # A close works for long between two statements, and keeps no writer waiting.
+            await connection.exec_driver_sql(
+                "SET LOCAL idle_in_transaction_session_timeout = '10min'"
+            )
             yield connection
 
     @asynccontextmanager

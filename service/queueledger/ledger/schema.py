@@ -43,5 +43,8 @@ def _upgrade(connection: Connection) -> None:
 async def migrate(database: Database) -> None:
     """Upgrade in one transaction. Alembic takes no lock, and replicas start together."""
     async with database.engine.begin() as connection:
+        # Otherwise one tenant's name for a queue could be refused, and stop its whole partition.
+        if (encoding := await connection.scalar(text("SHOW server_encoding"))) != "UTF8":
+            raise FatalError(f"the database's encoding is {encoding}; create it with ENCODING UTF8")
         await connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
         await connection.run_sync(_upgrade)
