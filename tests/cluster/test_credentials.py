@@ -107,3 +107,31 @@ async def test_a_throttled_request_is_sent_again_when_the_server_says(api_server
     finally:
         await runner.cleanup()
     assert waits == [7, 30]
+
+
+@pytest.mark.parametrize(("exempt", "reached"), [("", "proxy"), (LOOPBACK, "server")])
+async def test_the_proxy_variables_count_and_netrc_does_not(
+    api_server, tmp_path, monkeypatch, exempt, reached
+):
+    ports = {"proxy": free_port(), "server": free_port()}
+
+    async def answer(request):
+        port = request.transport.get_extra_info("sockname")[1]
+        return web.json_response({"port": port, "token": request.headers["Authorization"]})
+
+    (tmp_path / "netrc").write_text("default login somebody password something\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("http_proxy", f"http://{LOOPBACK}:{ports['proxy']}")
+    monkeypatch.setenv("no_proxy", exempt)
+    runner = web.ServerRunner(web.Server(answer))
+    await runner.setup()
+    for port in ports.values():
+        await web.TCPSite(runner, LOOPBACK, port).start()
+    url = f"http://{LOOPBACK}:{ports['server']}"
+    try:
+        async with Cluster.connect(
+            kubeconfig_with(api_server, tmp_path, {"token": "t"}, url)
+        ) as client:
+            assert await client.request("GET", "/") == {"port": ports[reached], "token": "Bearer t"}
+    finally:
+        await runner.cleanup()

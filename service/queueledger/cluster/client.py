@@ -10,6 +10,8 @@ from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -75,9 +77,18 @@ async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     return ApiError(response.status, message, min(int(wait), 30) if wait.isdecimal() else 1)
 
 
+def _proxy_for(url: str) -> str | None:
+    """As `HTTPS_PROXY` and `NO_PROXY` say."""
+    parts = urlsplit(url)
+    return None if proxy_bypass(parts.hostname or "") else getproxies().get(parts.scheme)
+
+
 class Cluster:
     def __init__(self, configuration: Configuration) -> None:
         self.configuration = configuration
+        # Left to aiohttp, each request would visit a thread twice, for the proxy and for .netrc.
+        configuration.trust_env = False
+        self._proxy = configuration.proxy or _proxy_for(str(configuration.host))
         self._session = RESTClientObject(configuration).pool_manager
 
     @classmethod
@@ -114,7 +125,7 @@ class Cluster:
             headers=sent,
             data=None if body is None else msgspec.json.encode(body),
             timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
-            proxy=self.configuration.proxy,
+            proxy=self._proxy,
             server_hostname=self.configuration.tls_server_name,
         )
         if method != "GET" and (resource := _RESOURCE.match(path)):
