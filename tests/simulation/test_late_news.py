@@ -153,6 +153,16 @@ def test_a_watch_that_times_out_within_a_backlog_is_no_evidence(api):
     assert sum(len(each.items) for each in news if isinstance(each, Changes)) == 30
 
 
+def test_a_first_watch_that_reaches_the_newest_version_is_evidence_at_once(api):
+    for number in range(3):
+        api.put("pods", {"metadata": {"name": str(number)}})
+    api.loop.now = 100
+    news = news_until(api, CaughtUp, "100")
+    assert sum(len(each.items) for each in news if isinstance(each, Changes)) == 3
+    assert news[-1].at // 1 == START + 100
+    assert api.loop.now < 102
+
+
 def test_a_rewind_is_noticed_even_if_no_request_failed(api):
     def restore():
         api.break_watches("early")

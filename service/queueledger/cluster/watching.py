@@ -121,6 +121,9 @@ async def follow(
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
     absent = in_contact = level = resuming = False
+    # Reaching the newest version is proof enough for the first watch. A later one must run its
+    # time, in which the collector's witness would notice a restored etcd.
+    starting = version is not None
     while True:
         started = time.time()
         try:
@@ -153,9 +156,12 @@ async def follow(
                     if isinstance(news, CaughtUp | ListEnded):
                         at = news.at if isinstance(news, CaughtUp) else news.began_at
                         level, resuming = time.time() - at < _LEVEL_SECONDS, False
-            failures = 0
+                    elif starting and version and int(version) >= int(goal):
+                        starting = False
+                        yield CaughtUp(started)
+            failures, starting = 0, False
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
-            in_contact = False
+            in_contact = starting = False
             if _history_is_lost(error):
                 version = None
             else:
