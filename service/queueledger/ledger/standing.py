@@ -3,20 +3,34 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cache
 
-from sqlalchemy import Text, cast, func, select
+from sqlalchemy import (
+    ARRAY,
+    ColumnElement,
+    Executable,
+    Table,
+    Text,
+    any_,
+    bindparam,
+    cast,
+    func,
+    null,
+    select,
+    union_all,
+)
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.facts import PodGroupFact
 from queueledger.domain.holdings import Basis
 from queueledger.domain.quantities import Resources
 from queueledger.domain.steps import Tier
-from queueledger.ledger.tables import IS_LIVE, accounts, among, records, rollups
+from queueledger.ledger.tables import IS_LIVE, accounts, records, rollups
 
 PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 
 
-@dataclass
+@dataclass(slots=True)
 class Standing:
     counts: Counter[str] = field(default_factory=Counter)
     allocated: Resources = field(default_factory=dict)
@@ -32,35 +46,38 @@ async def standings(
 ) -> dict[str, dict[str, Standing]]:
     """By namespace, then queue, for the queues that have PodGroups or hold anything."""
     found: dict[str, dict[str, Standing]] = defaultdict(lambda: defaultdict(Standing))
+    given = {"cluster": cluster, "namespaces": list(namespaces or ())}
+    rows = await connection.execute(_query(everywhere=namespaces is None), given)
+    for namespace, queue, phase, resource, amount in rows.all():
+        if resource is None:
+            found[namespace][queue].counts[counted_as(phase)] += int(amount)
+        else:
+            found[namespace][queue].allocated[resource] = int(amount)
+    return {namespace: dict(queues) for namespace, queues in found.items()}
 
+
+@cache
+def _query(*, everywhere: bool) -> Executable:
+    """One statement, so that it needs no transaction. Building it costs more than running it."""
+
+    def wanted(table: Table) -> list[ColumnElement[bool]]:
+        among = table.c.namespace == any_(bindparam("namespaces", type_=ARRAY(Text)))
+        return [table.c.cluster == bindparam("cluster"), *([] if everywhere else [among])]
+
+    group = records.c.namespace, records.c.queue, records.c.phase
     groups = (
-        select(records.c.namespace, records.c.queue, records.c.phase, func.count())
-        .where(
-            IS_LIVE,
-            records.c.kind == PodGroupFact.kind,
-            records.c.cluster == cluster,
-            among(records.c.namespace, namespaces),
-        )
-        .group_by(records.c.namespace, records.c.queue, records.c.phase)
+        select(*group, null(), cast(func.count(), Text))
+        .where(IS_LIVE, records.c.kind == PodGroupFact.kind, *wanted(records))
+        .group_by(*group)
     )
-    for namespace, queue, phase, count in await connection.execute(groups):
-        found[namespace][queue].counts[counted_as(phase)] += count
-
     # The sum of every step ever taken is the level now.
     level = func.sum(rollups.c.step)
-    place = accounts.c.namespace, accounts.c.queue, rollups.c.resource
+    place = accounts.c.namespace, accounts.c.queue
     held = (
-        select(*place, cast(level, Text))
+        select(*place, null(), rollups.c.resource, cast(level, Text))
         .join_from(accounts, rollups, rollups.c.account == accounts.c.id)
-        .where(
-            rollups.c.tier == Tier.YEAR,
-            accounts.c.cluster == cluster,
-            accounts.c.basis == Basis.ALLOCATED,
-            among(accounts.c.namespace, namespaces),
-        )
-        .group_by(*place)
+        .where(rollups.c.tier == Tier.YEAR, accounts.c.basis == Basis.ALLOCATED, *wanted(accounts))
+        .group_by(*place, rollups.c.resource)
         .having(level != 0)
     )
-    for namespace, queue, resource, amount in await connection.execute(held):
-        found[namespace][queue].allocated[resource] = int(amount)
-    return {namespace: dict(queues) for namespace, queues in found.items()}
+    return union_all(groups, held)

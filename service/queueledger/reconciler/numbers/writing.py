@@ -1,8 +1,9 @@
 """Keeping the numbers in the cluster equal to the ledger's.
 
 A change marks its namespace, and a pass takes all that are marked, so a burst costs one write an
-object. Counts and allocation on NamespaceQueues go out at once. Usage and NamespaceUsage, which
-cost more and matter less, go out at most once a watch period.
+object. Counts and allocation on NamespaceQueues go out at once, and no namespace waits for
+another's pass to end. Usage and NamespaceUsage, which cost more and matter less, go out a
+namespace at a time, spread over a watch period.
 """
 
 import asyncio
@@ -10,12 +11,11 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import starmap
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
-from queueledger.cluster.informer import Informer, key_of
+from queueledger.cluster.informer import Informer, Key, key_of
 from queueledger.cluster.mode import Mode, ModeInformer
 from queueledger.cluster.resources import BUDGETS, NAMESPACE_QUEUES, NAMESPACE_USAGES, NAMESPACES
 from queueledger.domain.budgets import summary_for
@@ -24,7 +24,7 @@ from queueledger.domain.instants import Instant
 from queueledger.ledger.changes import listen
 from queueledger.ledger.completeness import complete_through
 from queueledger.ledger.database import Database
-from queueledger.ledger.standing import standings
+from queueledger.ledger.standing import Standing, standings
 from queueledger.reconciler.numbers.figures import (
     QUEUE_FIELDS,
     Figures,
@@ -33,10 +33,11 @@ from queueledger.reconciler.numbers.figures import (
     differs,
     subtrees,
 )
+from queueledger.reconciler.numbers.marks import Marked
 from queueledger.reconciler.numbers.month import month_to_date
 from queueledger.settings import Settings
-from queueledger.supervision import together, wait_at_most
-from queueledger.telemetry.tracing import MAX_LINKS, continued, traceparent_of
+from queueledger.supervision import together
+from queueledger.telemetry.tracing import continued
 
 logger = logging.getLogger(__name__)
 
@@ -44,34 +45,9 @@ MANAGER = "queueledger-ledger"
 CURRENT = "current"
 
 _WRITERS = 8
-
-
-class Marked:
-    """Namespaces that need a pass."""
-
-    def __init__(self) -> None:
-        self._names: set[str] = set()
-        self._any = asyncio.Event()
-        self._causes: dict[str, list[str]] = {}
-        self.taken_causes: dict[str, list[str]] = {}
-        """By namespace, the sampled traces behind the marks that were taken last."""
-
-    def trace(self, name: str) -> None:
-        """Count the current span among the causes of this namespace's next pass."""
-        if cause := traceparent_of():
-            self._causes[name] = [*self._causes.get(name, ()), cause][:MAX_LINKS]
-
-    def add(self, *names: str) -> None:
-        self._names.update(names)
-        if names:
-            self._any.set()
-
-    async def take(self) -> set[str]:
-        await self._any.wait()
-        self._any.clear()
-        names, self._names = self._names, set()
-        self.taken_causes, self._causes = self._causes, {}
-        return names
+_SLICE = 20
+"""Namespaces whose usage is read at once."""
+_BEHIND_POLL_SECONDS = 0.2
 
 
 async def run_numbers(
@@ -97,9 +73,11 @@ class _Numbers:
         self._months: dict[str, MonthToDate] = {}
         self._boundary: Instant | None = None
         """The refresh boundary that usage is shown as of; None while the ledger is behind."""
-        self._check_now = asyncio.Event()
         self._quick, self._slow = Marked(), Marked()
         self._writers = asyncio.Semaphore(_WRITERS)
+        self._to_write: asyncio.Queue[tuple[str, dict[str, Standing]]] = asyncio.Queue()
+        self._sending: dict[Key, Object] = {}
+        """The numbers on their way to each queue, whose coming back calls for no new pass."""
 
     async def run(self, on_working: Callable[[], None]) -> None:
         self._queues.subscribe(self._queue_changed)
@@ -119,8 +97,9 @@ class _Numbers:
             await together(
                 listen(self._database, listening, self._ledger_changed),
                 self._follow_watermark(),
-                self._passes(self._quick, self._write_queues, 0),
-                self._passes(self._slow, self._write_usage, self._settings.watch_seconds),
+                self._quick_passes(),
+                *(self._write_queues() for _ in range(_WRITERS)),
+                self._slow_passes(),
             )
 
         await together(work(), *(informer.run() for informer in informers))
@@ -137,8 +116,6 @@ class _Numbers:
             self._mark(namespace)
             self._quick.trace(namespace)
             self._slow.trace(namespace)
-        if self._boundary is None:
-            self._check_now.set()
 
     def _queue_changed(self, before: Object | None, after: Object | None) -> None:
         namespace, name = key_of(after or before or {})
@@ -146,7 +123,13 @@ class _Numbers:
             self._queues_in[namespace][name] = after
         else:
             del self._queues_in[namespace][name]
-        self._quick.add(namespace)
+        if not (
+            before
+            and after
+            and _numbers_of(after) == self._sending.get((namespace, name))
+            and _place_of(before) == _place_of(after)
+        ):
+            self._quick.add(namespace)
 
     def _usage_changed(self, before: Object | None, after: Object | None) -> None:
         self._slow.add(key_of(after or before or {})[0])
@@ -165,7 +148,6 @@ class _Numbers:
     async def _follow_watermark(self) -> None:
         settings, served = self._settings, self._usages.served
         while True:
-            self._check_now.clear()
             async with self._database.snapshot() as connection:
                 through = await complete_through(connection, [settings.cluster_name])
             boundary = None
@@ -174,18 +156,9 @@ class _Numbers:
             if (boundary, self._usages.served) != (self._boundary, served):
                 self._boundary, served = boundary, self._usages.served
                 self._mark_all()
-            await asyncio.sleep(0.1)
-            await wait_at_most(self._check_now, 1 if boundary is None else settings.watch_seconds)
-
-    async def _passes(
-        self, marked: Marked, write: Callable[[set[str], Instant], Awaitable[None]], pause: int
-    ) -> None:
-        while True:
-            names = await marked.take()
-            # Dropping the marks is safe: everything is marked when the ledger catches up.
-            if self._boundary is not None:
-                await write(names, self._boundary)
-                await asyncio.sleep(pause)
+            await asyncio.sleep(
+                _BEHIND_POLL_SECONDS if boundary is None else settings.watch_seconds
+            )
 
     def _tenures(self, names: Iterable[str]) -> dict[str, Tenure]:
         return {
@@ -194,36 +167,46 @@ class _Numbers:
             if (namespace := self._namespaces.get(name))
         }
 
-    async def _figures(
-        self, connection: AsyncConnection, names: set[str], refresh: set[str], boundary: Instant
-    ) -> dict[str, Figures]:
-        """The figures of those namespaces that still exist, with usage read anew for `refresh`."""
-        if tenures := self._tenures(refresh):
-            months = await month_to_date(connection, tenures, boundary, self._settings.timezone)
-            # A namespace may have changed hands during the query.
-            for name, tenure in self._tenures(months).items():
-                if tenure == tenures[name] and months[name] != self._months.get(name):
-                    if name in self._months:
-                        self._quick.add(name)
-                    self._months[name] = months[name]
-        now = await standings(connection, self._settings.cluster_name, names)
-        known = names & self._months.keys()
-        return {name: Figures(now.get(name, {}), self._months[name]) for name in known}
-
-    async def _write_queues(self, names: set[str], boundary: Instant) -> None:
-        names = {name for name in names if self._queues_in.get(name)}
-        if not names or self._mode.mode is not Mode.MIRROR:
-            return
+    async def _read_months(self, names: Iterable[str], boundary: Instant) -> dict[str, MonthToDate]:
+        """For those namespaces that still exist."""
+        if not (tenures := self._tenures(names)):
+            return {}
         async with self._database.snapshot() as connection:
-            found = await self._figures(connection, names, names - self._months.keys(), boundary)
-        writes = []
-        for namespace, figures in found.items():
-            queues = self._queues_in[namespace]
-            for name, subtree in subtrees(namespace, queues).items():
-                status, wanted = queues[name]["status"], figures.of(subtree)
-                if differs({key: status[key] for key in QUEUE_FIELDS if key in status}, wanted):
-                    writes.append(self._write_queue(queues[name], wanted))
-        await together(*writes)
+            months = await month_to_date(connection, tenures, boundary, self._settings.timezone)
+        # A namespace may have changed hands during the query.
+        same = (name for name, now in self._tenures(months).items() if now == tenures[name])
+        return {name: months[name] for name in same}
+
+    async def _quick_passes(self) -> None:
+        # With a connection of its own and no transaction, a pass is one round trip.
+        async with self._database.engine.connect() as connection:
+            await connection.execution_options(isolation_level="AUTOCOMMIT")
+            while True:
+                await self._quick_pass(connection, await self._quick.take())
+
+    async def _quick_pass(self, connection: AsyncConnection, names: set[str]) -> None:
+        found = {name for name in names if self._queues_in.get(name)}
+        # Dropping the marks is safe: everything is marked when the ledger catches up.
+        if not found or self._boundary is None or self._mode.mode is not Mode.MIRROR:
+            self._quick.done(*names)
+            return
+        unread = [name for name in found if name not in self._months]
+        self._months |= await self._read_months(unread, self._boundary)
+        now = await standings(connection, self._settings.cluster_name, found)
+        for name in found:
+            self._to_write.put_nowait((name, now.get(name, {})))
+        self._quick.done(*names - found)
+
+    async def _write_queues(self) -> None:
+        while True:
+            namespace, now = await self._to_write.get()
+            if self._boundary is not None and (month := self._months.get(namespace)):
+                queues, figures, writes = self._queues_in[namespace], Figures(now, month), []
+                for name, subtree in subtrees(namespace, queues).items():
+                    if differs(_numbers_of(queues[name]), wanted := figures.of(subtree)):
+                        writes.append(self._write_queue(queues[name], wanted))
+                await together(*writes)
+            self._quick.done(namespace)
 
     async def _write_queue(self, queue: Object, status: Object) -> None:
         # The version keeps this from landing on another queue of the same name.
@@ -243,21 +226,41 @@ class _Numbers:
                 )
             )
 
+        self._sending[key_of(queue)] = status
         await self._attempt(write, metadata["namespace"], self._quick)
+        del self._sending[key_of(queue)]
 
-    async def _write_usage(self, names: set[str], boundary: Instant) -> None:
+    async def _slow_passes(self) -> None:
+        while True:
+            names = sorted(await self._slow.take())
+            began, period = time.monotonic(), self._settings.watch_seconds
+            for start in range(0, len(names), _SLICE):
+                part = names[start : start + _SLICE]
+                if self._boundary is not None:
+                    await self._refresh(part, self._boundary)
+                    due = began + period * (start + len(part)) / len(names)
+                    await asyncio.sleep(due - time.monotonic())
+            self._slow.done(*names)
+
+    async def _refresh(self, names: list[str], boundary: Instant) -> None:
+        """A namespace at a time, so that counts never wait behind a whole cluster's usage."""
+        tenures = self._tenures(names)
+        months = await self._read_months(names, boundary)
         async with self._database.snapshot() as connection:
-            found = await self._figures(connection, names, names, boundary)
-        writes = []
-        for name, tenure in self._tenures(found if self._usages.served else ()).items():
-            shown, wanted = self._usages.get(CURRENT, name), found[name].of_namespace(tenure.tenant)
+            now = await standings(connection, self._settings.cluster_name, months)
+        for name, month in months.items():
+            if self._tenures([name]).get(name) != (tenure := tenures[name]):
+                continue
+            moved, self._months[name] = self._months.get(name, month) != month, month
+            shown = self._usages.get(CURRENT, name)
+            wanted = Figures(now.get(name, {}), month).of_namespace(tenure.tenant)
             wanted |= budgets_of(tenure, self._budgets.objects.values(), int(time.time()))
             ending = "deletionTimestamp" in self._namespaces.objects["", name]["metadata"]
-            if differs(shown.get("status"), wanted) if shown else wanted["queues"] and not ending:
-                writes.append((name, wanted))
-        # Few at a time, so that the writes to queues do not wait behind them.
-        for start in range(0, len(writes), _WRITERS // 4):
-            await together(*starmap(self._write_namespace, writes[start : start + _WRITERS // 4]))
+            due = differs(shown.get("status"), wanted) if shown else wanted["queues"] and not ending
+            if due and self._usages.served:
+                await self._write_namespace(name, wanted)
+            if moved:
+                await self._quick.passed(name)
 
     async def _write_namespace(self, namespace: str, status: Object) -> None:
         async def write() -> None:
@@ -274,8 +277,7 @@ class _Numbers:
         """One namespace's failure must not hold up the others, so it is only marked again."""
         try:
             async with self._writers:
-                causes = marked.taken_causes.get(namespace, ())
-                with continued("write status", causes, namespace=namespace):
+                with continued("write status", marked.causes_of(namespace), namespace=namespace):
                     await write()
         except CLUSTER_ERRORS as error:
             raced = lost_race(error)
@@ -284,8 +286,18 @@ class _Numbers:
             asyncio.get_running_loop().call_later(1 if raced else 5, marked.add, namespace)
 
 
+def _numbers_of(queue: Object) -> Object:
+    return {key: value for key, value in queue["status"].items() if key in QUEUE_FIELDS}
+
+
+def _place_of(queue: Object) -> tuple[Object, Object | None]:
+    return queue["spec"], queue["status"].get("granted")
+
+
 def _slim_queue(queue: Object) -> Object:
     status = queue.get("status", {})
+    if "granted" in status:
+        status["granted"] = {"parent": status["granted"].get("parent")}
     return {
         "metadata": {
             key: queue["metadata"][key] for key in ("namespace", "name", "resourceVersion")
