@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,21 +12,28 @@ from queueledger.domain.instants import DAY, FOREVER
 from queueledger.domain.quantities import NANO
 from queueledger.ledger.completeness import gaps_within, quarantined_count, watermarks
 from queueledger.ledger.database import Database
-from queueledger.ledger.standing import PHASES, standings
+from queueledger.ledger.standing import PHASES, Standing, standings
 from queueledger.settings import Settings
 from queueledger.telemetry import metrics
 from queueledger.telemetry.metrics import Gauge, Reading
+
+_Standings = dict[str, dict[str, Standing]]
 
 
 async def run_figures(
     database: Database, settings: Settings, on_working: Callable[[], None]
 ) -> None:
+    cluster = settings.cluster_name
     readings: dict[Gauge, list[Reading]] = {}
+    now: _Standings = {}
     with ExitStack() as shown:
+        # There are tens of thousands of these, so they are spelled out only for a scrape.
+        shown.enter_context(metrics.ALLOCATED.showing(lambda: _allocated(cluster, now)))
+        shown.enter_context(metrics.POD_GROUPS.showing(lambda: _groups(cluster, now)))
         while True:
             async with database.snapshot() as connection:
                 fresh = await _completeness(connection)
-                fresh |= await _queues(connection, settings.cluster_name)
+                now = await standings(connection, cluster)
             new = fresh.keys() - readings.keys()
             readings.update(fresh)
             for gauge in new:
@@ -49,16 +56,20 @@ async def _completeness(connection: AsyncConnection) -> dict[Gauge, list[Reading
     }
 
 
-async def _queues(connection: AsyncConnection, cluster: str) -> dict[Gauge, list[Reading]]:
-    allocated: list[Reading] = []
-    groups: list[Reading] = []
-    for namespace, queues in (await standings(connection, cluster)).items():
+def _allocated(cluster: str, now: _Standings) -> Iterator[Reading]:
+    for place, standing in _places(cluster, now):
+        for resource, amount in standing.allocated.items():
+            yield amount / NANO, {**place, "resource": resource}
+
+
+def _groups(cluster: str, now: _Standings) -> Iterator[Reading]:
+    for place, standing in _places(cluster, now):
+        for phase in PHASES:
+            yield standing.counts[phase], {**place, "phase": phase}
+
+
+def _places(cluster: str, now: _Standings) -> Iterator[tuple[dict[str, str], Standing]]:
+    for namespace, queues in now.items():
         for queue, standing in queues.items():
             # Not `namespace`, which Prometheus gives to the pod that it scrapes.
-            place = {"cluster": cluster, "workload_namespace": namespace, "queue": queue}
-            allocated += (
-                (amount / NANO, {**place, "resource": resource})
-                for resource, amount in standing.allocated.items()
-            )
-            groups += ((standing.counts[phase], {**place, "phase": phase}) for phase in PHASES)
-    return {metrics.ALLOCATED: allocated, metrics.POD_GROUPS: groups}
+            yield {"cluster": cluster, "workload_namespace": namespace, "queue": queue}, standing

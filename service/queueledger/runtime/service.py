@@ -12,14 +12,12 @@ from fastapi import FastAPI
 from queueledger.admission import run_admission
 from queueledger.admission.budgets import BudgetGate
 from queueledger.api.access import Access
-from queueledger.api.app import build_app
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.lease import Election
 from queueledger.collector.collecting import run_collector
 from queueledger.collector.witness import Witness
-from queueledger.console.app import add_console
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
 from queueledger.projector.consuming import run_projector
@@ -46,21 +44,31 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
         stores = await held.enter_async_context(Stores.open(settings))
         service = _Service(settings, set(roles), cluster, stores)
-        app = build_app(service.supervisor, service.backend)
-        if service.backend:
-            add_console(app)
+        supervisor, backend = service.supervisor, service.backend
+        app = _api_app(supervisor, backend) if backend else _probes_app(supervisor)
         servers = [(app, listener, settings.cert_dir)]
         if settings.metrics_port is not None:
             private = http.listen(settings.host, settings.metrics_port, "--metrics-port")
-            servers.append((_metrics_app(service.supervisor), held.enter_context(private), None))
+            app = _probes_app(supervisor, tenant_metrics=True)
+            servers.append((app, held.enter_context(private), None))
         port = listener.getsockname()[1]
         logger.info("running %s on %s:%d", ", ".join(roles), settings.host, port)
         await together(service.run(), *starmap(http.serve, servers))
 
 
-def _metrics_app(supervisor: Supervisor) -> FastAPI:
+def _api_app(supervisor: Supervisor, backend: Backend) -> FastAPI:
+    # The other roles are spared the time and memory that these take.
+    from queueledger.api.app import build_app
+    from queueledger.console.app import add_console
+
+    app = build_app(supervisor, backend)
+    add_console(app)
+    return app
+
+
+def _probes_app(supervisor: Supervisor, *, tenant_metrics: bool = False) -> FastAPI:
     app = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
-    app.include_router(probes(supervisor, tenant_metrics=True))
+    app.include_router(probes(supervisor, tenant_metrics=tenant_metrics))
     return app
 
 
