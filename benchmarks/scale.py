@@ -6,6 +6,7 @@ collector gets pods and nodes from a recording.
 
 import argparse
 import asyncio
+import operator
 import time
 from contextlib import AsyncExitStack
 
@@ -17,8 +18,7 @@ from benchmarks.queues import Bench
 from benchmarks.recording import record_life, replaying
 from queueledger.cluster.resources import NAMESPACE_QUEUES
 from queueledger.sandbox.sandbox import Sandbox
-from queueledger.sandbox.stand_ins import StandInQueueController
-from queueledger.settings import Role
+from queueledger.settings import Role, Settings
 from tests.support.objects import GPU, create_group
 from tests.support.queues import Site, gpus
 from tests.support.waiting import eventually
@@ -45,60 +45,69 @@ async def allocated(cluster):
     return sum(int(top["status"].get("allocated", {}).get(GPU, 0)) for top in tops)
 
 
-async def measure(services):
+async def measure(services, period):
+    """Over one refresh period: its quietest stretch is idleness, and the rest is the refresh."""
     pids = {role: service.process.pid for role, service in services.items()}
-    before = {role: cpu_seconds(pid) for role, pid in pids.items()}
-    await asyncio.sleep(IDLE_SECONDS)
-    return [
-        (
-            *(role, megabytes(pid), peak_megabytes(pid)),
-            100 * (cpu_seconds(pid) - before[role]) / IDLE_SECONDS,
-        )
-        for role, pid in pids.items()
-    ]
+    spent = {role: [] for role in pids}
+    for _ in range(period + 1):
+        for role, pid in pids.items():
+            spent[role].append(cpu_seconds(pid))
+        await asyncio.sleep(1)
+    rows = []
+    for role, cpu in spent.items():
+        idle = min(map(operator.sub, cpu[IDLE_SECONDS:], cpu)) / IDLE_SECONDS
+        refresh = cpu[-1] - cpu[0] - idle * period
+        usual = idle + refresh / Settings().refresh_seconds
+        memory = megabytes(pids[role]), peak_megabytes(pids[role])
+        rows.append((role, *memory, 100 * idle, refresh, 100 * usual))
+    return rows
 
 
-async def main(pods, queues):
-    namespaces = queues // QUEUES_EACH
+async def prepared(held, sizes):
+    """The sandbox and its roles, of which only admission and the reconciler have started."""
+    namespaces = sizes.queues // QUEUES_EACH
+    folder = held.enter_context(scratch())
+    sandbox = await held.enter_async_context(Sandbox(folder, kafka=True, durable=False))
+    lines = await record_life(sandbox.cluster)
+    site = await held.enter_async_context(Site(sandbox.api_server, folder))
+    settings = {
+        "database_url": sandbox.postgres.url,
+        "kafka_bootstrap": sandbox.kafka.bootstrap,
+        "watch_seconds": None,
+        "refresh_seconds": sizes.refresh,
+    }
+    services = {role: site.service(roles=[role], **settings) for role in Role}
+    for role in (Role.ADMISSION, Role.RECONCILER):
+        await held.enter_async_context(services[role])
+    bench = Bench(site, await site.parent(**gpus(10**6, 10**6, 10**6)))
+    await race(fill(site, bench, namespaces, sizes.pods), bench.informer.run())
+    replay = replaying(
+        folder, lines, listed=sizes.pods, namespaces=namespaces, real=sandbox.kubeconfig
+    )
+    services[Role.COLLECTOR].env["KUBECONFIG"] = str(await held.enter_async_context(replay))
+    return sandbox, services
+
+
+async def main(sizes):
     async with AsyncExitStack() as held:
-        folder = held.enter_context(scratch())
-        sandbox = await held.enter_async_context(Sandbox(folder, kafka=True, durable=False))
-        lines = await record_life(sandbox.cluster)
-        site = await held.enter_async_context(Site(sandbox.api_server, folder))
-        settings = {
-            "database_url": sandbox.postgres.url,
-            "kafka_bootstrap": sandbox.kafka.bootstrap,
-            "watch_seconds": None,
-            # So that no refresh falls within the idle time.
-            "refresh_seconds": 86400,
-        }
-        services = {role: site.service(roles=[role], **settings) for role in Role}
-        async with StandInQueueController(site.admin):
-            for role in (Role.ADMISSION, Role.RECONCILER):
-                await held.enter_async_context(services[role])
-            bench = Bench(site, await site.parent(**gpus(10**6, 10**6, 10**6)))
-            await race(fill(site, bench, namespaces, pods), bench.informer.run())
-        replay = replaying(
-            folder, lines, listed=pods, namespaces=namespaces, real=sandbox.kubeconfig
-        )
-        services[Role.COLLECTOR].env["KUBECONFIG"] = str(await held.enter_async_context(replay))
+        sandbox, services = await prepared(held, sizes)
         started = time.perf_counter()
         for role in (Role.COLLECTOR, Role.PROJECTOR, Role.API):
             await held.enter_async_context(services[role])
-        await eventually(lambda: allocated(sandbox.cluster), pods, seconds=900)
+        await eventually(lambda: allocated(sandbox.cluster), sizes.pods, seconds=900)
         seconds = time.perf_counter() - started
         for path in ("usage", "queues", "pending"):
             await services[Role.API].get(path)
-        await asyncio.sleep(IDLE_SECONDS)
-        rows = await measure(services)
-    print(f"{pods:,} pods and {queues:,} queues; adopted and shown in status in {seconds:.0f} s")
-    header = ["role", "MB", "peak MB", "idle, % of a core"]
-    print(tabulate(rows, header, floatfmt=("", ".0f", ".0f", ".1f")))
+        rows = await measure(services, sizes.refresh)
+    print(f"{sizes.pods:,} pods and {sizes.queues:,} queues; in status after {seconds:.0f} s")
+    header = ["role", "MB", "peak MB", "idle, % of a core", "a refresh, CPU s"]
+    header += ["%, at the default refresh"]
+    print(tabulate(rows, header, floatfmt=("", ".0f", ".0f", ".1f", ".1f", ".1f")))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=150_000)
     parser.add_argument("--queues", type=int, default=5000)
-    sizes = parser.parse_args()
-    uvloop.run(main(sizes.pods, sizes.queues))
+    parser.add_argument("--refresh", type=int, default=90, help="seconds; more on a busy machine")
+    uvloop.run(main(parser.parse_args()))

@@ -9,18 +9,28 @@ import asyncio
 import copy
 import random
 import time
-from collections import defaultdict, deque
-from contextlib import asynccontextmanager
+from collections import Counter, defaultdict, deque
+from contextlib import asynccontextmanager, nullcontext
 
 import uvloop
 from tabulate import tabulate
 
-from benchmarks.common import cpu_seconds, each, peak_megabytes, percentile, race, scratch
+from benchmarks.common import (
+    cpu_seconds,
+    each,
+    family_cpu_seconds,
+    peak_megabytes,
+    percentile,
+    race,
+    scratch,
+)
 from queueledger.cluster.informer import Informer, key_of
 from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUES
+from queueledger.domain.conditions import condition_of
 from queueledger.embedded.process import Process, free_port
 from queueledger.installation.crds import install_crds
 from queueledger.installation.install import install
+from queueledger.ledger.standing import PHASES
 from queueledger.sandbox import contents
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.sandbox import Sandbox
@@ -51,6 +61,8 @@ def native_crds():
 
 
 class Peer:
+    down_seconds = 0
+
     def __init__(self, sandbox, program, lifted):
         self.name = f"Volcano, {'rate limit lifted' if lifted else 'defaults'}"
         self._sandbox = sandbox
@@ -68,11 +80,19 @@ class Peer:
         await install_crds(self._sandbox.cluster)
         return {"spec": {"parent": "root", "allowedNamespaces": ["*"]}}
 
+    def admitting(self):
+        return nullcontext()
+
+    def stores(self):
+        return []
+
+    async def ready(self):
+        pass
+
     @asynccontextmanager
-    async def running(self, admission_only=False):
+    async def running(self):
         process = Process("Volcano", self._command, self._sandbox.directory / "controller.log")
-        if not admission_only:
-            await process.start(lambda: asyncio.sleep(0, True))
+        await process.start(lambda: asyncio.sleep(0, True))
         try:
             yield process.pid
         finally:
@@ -81,6 +101,7 @@ class Peer:
 
 class Ours:
     name = "queueledger"
+    down_seconds = Settings().behind_seconds
 
     def __init__(self, sandbox):
         self._sandbox = sandbox
@@ -96,13 +117,30 @@ class Ours:
             "spec": {"parent": "root"},
         }
 
+    def admitting(self):
+        return self._service(["admission"])
+
+    def stores(self):
+        return [self._sandbox.postgres.process.pid, self._sandbox.kafka.process.pid]
+
+    async def ready(self):
+        await self._running.caught_up()
+
     @asynccontextmanager
-    async def running(self, admission_only=False):
+    async def running(self):
+        self._running = service = self._service([])
+        await service.start("/healthz")
+        try:
+            yield service.process.pid
+        finally:
+            await service.stop()
+
+    def _service(self, roles):
         sandbox = self._sandbox
-        service = Service(
+        return Service(
             sandbox.api_server,
             sandbox.directory,
-            roles=["admission"] if admission_only else [],
+            roles=roles,
             database_url=sandbox.postgres.url,
             kafka_bootstrap=sandbox.kafka.bootstrap,
             namespace="queueledger-system",
@@ -111,11 +149,6 @@ class Ours:
             seal_seconds=1,
             **self._settings,
         )
-        await service.start("/readyz" if admission_only else "/healthz")
-        try:
-            yield service.process.pid
-        finally:
-            await service.stop()
 
 
 class Trial:
@@ -123,12 +156,14 @@ class Trial:
         self.sandbox, self.cluster, self.side, self.sizes = sandbox, sandbox.cluster, side, sizes
         self.namespaces = [f"ns-{number}" for number in range(sizes.queues)]
         self.groups = [(ns, f"job-{n}") for n in range(sizes.each) for ns in self.namespaces]
+        random.Random(1).shuffle(self.groups)
+        self.running = Counter()
         self.queues = Informer(self.cluster, NAMESPACE_QUEUES)
 
     async def until_all(self, test):
         def done():
-            statuses = [queue.get("status", {}) for queue in self.queues.objects.values()]
-            return len(statuses) == len(self.namespaces) and all(map(test, statuses))
+            queues = ((name, self.queues.get(QUEUE, name) or {}) for name in self.namespaces)
+            return all(test(name, queue.get("status", {})) for name, queue in queues)
 
         await eventually(done, seconds=600)
 
@@ -142,66 +177,74 @@ class Trial:
             metadata, spec = {"namespace": name, "name": QUEUE}, {"parent": "cluster/pool"}
             await cluster.create(NAMESPACE_QUEUES, {"metadata": metadata, "spec": spec})
 
-        async with StandInQueueController(cluster):
-            async with self.side.running(admission_only=True):
-                await each(tenant, self.namespaces)
-            async with self.side.running():
-                await self.until_all(
-                    lambda status: (
-                        {"type": "Ready", "status": "True"}
-                        in [
-                            {k: c[k] for k in ("type", "status")}
-                            for c in status.get("conditions", ())
-                        ]
-                    )
-                )
-        async with self.side.running(admission_only=True):
+        async with StandInQueueController(cluster), self.side.running():
+            await self.side.ready()
+            await each(tenant, self.namespaces)
+            await self.until_all(
+                lambda _, status: condition_of(status, "Ready").get("status") == "True"
+            )
+        # Long enough, at any size, for queueledger to have to prove its ledger current again.
+        stopped = asyncio.ensure_future(asyncio.sleep(self.side.down_seconds))
+        async with self.side.admitting():
             await each(
                 lambda key: create_group(cluster, *key, f"namespace/{QUEUE}", "Pending"),
                 self.groups,
             )
+        await stopped
+
+    async def until_right(self):
+        def right(namespace, status):
+            running = self.running[namespace]
+            shown = {phase: status[phase] for phase in PHASES if status.get(phase)}
+            return shown == +Counter(running=running, pending=self.sizes.each - running)
+
+        await self.until_all(right)
 
     async def measure(self):
         await self.prepare()
         started = time.perf_counter()
         async with self.side.running() as pid:
-            await self.until_all(lambda status: status.get("pending") == self.sizes.each)
+            await self.until_right()
             start_seconds = time.perf_counter() - started
             await asyncio.sleep(15)
-            cpu, written = cpu_seconds(pid), await writes(self.sandbox.api_server)
-            delays = await self.churn()
-            await asyncio.sleep(5)
-            own = await writes(self.sandbox.api_server) - written - len(delays)
-            cost = own / len(delays), cpu_seconds(pid) - cpu, peak_megabytes(pid)
-        return (
-            self.side.name,
-            start_seconds,
-            percentile(delays, 0.5),
-            percentile(delays, 0.99),
-            *cost,
-        )
+            return self.side.name, start_seconds, *await self.under_churn(pid)
+
+    async def under_churn(self, pid):
+        def spent():
+            return cpu_seconds(pid), sum(map(family_cpu_seconds, self.side.stores()))
+
+        cpu, written = spent(), await writes(self.sandbox.api_server)
+        delays = await self.churn()
+        await asyncio.sleep(6)  # For the writes that queueledger puts off.
+        cpu = [after - before for before, after in zip(cpu, spent(), strict=True)]
+        own = await writes(self.sandbox.api_server) - written - len(delays)
+        await self.until_right()
+        times = (percentile(delays, fraction) for fraction in (0.5, 0.99))
+        return *times, own / len(delays), *cpu, peak_megabytes(pid)
 
     async def churn(self):
         """Set PodGroups Running at a steady rate, and time each until its queue counts it."""
-        sent, counted, delays = defaultdict(deque), defaultdict(int), []
+        delays, patch = [], {"status": {"phase": "Running"}}
+        sent = defaultdict(deque)
 
         def changed(_, queue):
             namespace = key_of(queue)[0]
-            while counted[namespace] < queue["status"].get("running", 0):
-                counted[namespace] += 1
+            uncounted = self.running[namespace] - queue["status"].get("running", 0)
+            while len(sent[namespace]) > max(uncounted, 0):
                 delays.append(time.perf_counter() - sent[namespace].popleft())
 
         self.queues.subscribe(changed)
-        chosen = random.Random(1).sample(self.groups, self.sizes.rate * self.sizes.seconds)
-        started, patch = time.perf_counter(), {"status": {"phase": "Running"}}
+        count, started = self.sizes.rate * self.sizes.seconds, time.perf_counter()
         async with asyncio.TaskGroup() as requests:
-            for number, (namespace, name) in enumerate(chosen):
+            for number in range(count):
+                namespace, name = self.groups.pop()
                 await asyncio.sleep(started + number / self.sizes.rate - time.perf_counter())
+                self.running[namespace] += 1
                 sent[namespace].append(time.perf_counter())
                 requests.create_task(
                     self.cluster.patch(POD_GROUPS, name, patch, namespace=namespace)
                 )
-        await eventually(lambda: len(delays), len(chosen), seconds=600)
+        await eventually(lambda: len(delays), count, seconds=600)
         return delays
 
 
@@ -220,8 +263,9 @@ async def main(sizes):
                 trial = Trial(sandbox, side, sizes)
                 rows.append(await race(trial.measure(), trial.queues.run()))
     print(f"{sizes.queues} queues, {sizes.queues * sizes.each:,} PodGroups, {sizes.rate} changes/s")
-    header = ["", "start, s", "p50, s", "p99, s", "writes a change", "CPU, s", "peak MB"]
-    print(tabulate(rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".0f")))
+    header = ["", "start, s", "p50, s", "p99, s", "writes a change"]
+    header += ["CPU, s", "stores' CPU, s", "peak MB"]
+    print(tabulate(rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".1f", ".0f")))
 
 
 if __name__ == "__main__":
