@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import DAY, FOREVER, month_start, zone_named
 from queueledger.domain.quantities import NANO
-from queueledger.domain.steps import Tier
+from queueledger.domain.steps import ALL_QUEUES, Tier
 from queueledger.ledger.tables import ACCOUNT_FIELDS
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -44,6 +44,14 @@ SELECT $1, tenant, tenant, 'Namespace-' || tenant || '-' || tenant, tenant || '/
 FROM generate_series(0, $3::int - 1) AS q, generate_series(0, 1) AS side,
     LATERAL (SELECT 'team-' || lpad((q * $2::int / $3)::text, 3, '0')) AS names (tenant)
 ORDER BY q, side
+"""
+_SHARED_FIELDS = ", ".join(name for name in ACCOUNT_FIELDS if name != "queue")
+_SHARED_ACCOUNTS = f"""
+INSERT INTO accounts ({_SHARED_FIELDS}, queue) SELECT DISTINCT {_SHARED_FIELDS}, '' FROM accounts
+"""
+_SHARED = f"""
+JOIN accounts AS own ON own.id = account JOIN accounts AS shared USING ({_SHARED_FIELDS})
+WHERE shared.queue = ''
 """
 
 
@@ -106,6 +114,11 @@ def _rollups():
         )
         finer = f"by_{tier.name}"
         parts.append(f"SELECT {tier}, * FROM {finer}")
+        if tier in ALL_QUEUES:
+            parts.append(
+                f"SELECT {ALL_QUEUES[tier]}, bucket, min(hour), shared.id, resource, sum(step),"
+                f" sum(moment) FROM {finer} {_SHARED} GROUP BY 2, 4, 5"
+            )
     return (
         f"WITH {', '.join(tiers)} "
         "INSERT INTO rollups (tier, bucket, account, resource, step, moment)"
@@ -141,6 +154,7 @@ async def fill(ledger, shape):
     try:
         await run("SET work_mem = '512MB'; SET maintenance_work_mem = '1GB'")
         await run(_ACCOUNTS, shape.cluster, shape.tenants, shape.queues)
+        await run(_SHARED_ACCOUNTS)
         indexes = await driver.fetch(_INDEXES)
         for drop, _ in indexes:
             await run(drop)

@@ -27,6 +27,12 @@ class Tier(IntEnum):
     DAY = 2
     MONTH = 3
     YEAR = 4
+    MONTH_OF_ALL_QUEUES = 5
+    YEAR_OF_ALL_QUEUES = 6
+
+
+ALL_QUEUES = {Tier.MONTH: Tier.MONTH_OF_ALL_QUEUES, Tier.YEAR: Tier.YEAR_OF_ALL_QUEUES}
+"""The same sums again, under the account that has no queue. Most questions need no more."""
 
 
 class Steps:

@@ -42,14 +42,22 @@ _ROLL_UP = f"""
 INSERT INTO rollups AS old (tier, bucket, account, resource, step, moment)
 SELECT tier, bucket, account, resource, sum(step), sum(moment)
 FROM unnest(
-    $1::text[], $2::text::int4[], $3::text::int8[], $4::text::numeric[], $5::text::numeric[]
-) AS hourly (resource, account, hour, step, moment),
+    $1::text[], $2::text::int4[], $3::text::int4[], $4::text::int8[], $5::text::numeric[],
+    $6::text::numeric[]
+) AS hourly (resource, own, shared, hour, step, moment),
+LATERAL (
+    SELECT date_part('epoch', date_trunc('month', to_timestamp(hour)))::int8,
+        date_part('epoch', date_trunc('year', to_timestamp(hour)))::int8
+    OFFSET 0
+) AS calendar (month, year),
 LATERAL (VALUES
-    ({Tier.HOUR}, hour),
-    ({Tier.DAY}, hour - hour % 86400),
-    ({Tier.MONTH}, date_part('epoch', date_trunc('month', to_timestamp(hour)))::int8),
-    ({Tier.YEAR}, date_part('epoch', date_trunc('year', to_timestamp(hour)))::int8)
-) AS tiers (tier, bucket)
+    ({Tier.HOUR}, hour, own),
+    ({Tier.DAY}, hour - hour % 86400, own),
+    ({Tier.MONTH}, month, own),
+    ({Tier.YEAR}, year, own),
+    ({Tier.MONTH_OF_ALL_QUEUES}, month, shared),
+    ({Tier.YEAR_OF_ALL_QUEUES}, year, shared)
+) AS tiers (tier, bucket, account)
 GROUP BY tier, bucket, account, resource
 ORDER BY tier, bucket, account
 ON CONFLICT (tier, bucket, account, resource)
@@ -92,7 +100,8 @@ class HoldingChanges:
         accounts = {holding.account for _, holding in (*self._gone, *self._come)}
         if not accounts:
             return
-        ids = await _account_ids(driver, accounts)
+        shared = {account: msgspec.structs.replace(account, queue="") for account in accounts}
+        ids = await _account_ids(driver, {*accounts, *shared.values()})
         if self._gone:
             keys = [
                 (ids[held.account], span_class(held.start, held.end), held.start, record.uid)
@@ -110,7 +119,7 @@ class HoldingChanges:
             ]
             await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
         sums = [
-            (resource, ids[account], hour, step, moment)
+            (resource, ids[account], ids[shared[account]], hour, step, moment)
             for account, hour, resource, step, moment in self._steps
         ]
         if sums:

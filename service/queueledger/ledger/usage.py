@@ -28,12 +28,12 @@ from sqlalchemy import (
     tuple_,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
-from sqlalchemy.types import TypeEngine
+from sqlalchemy.types import NullType, TypeEngine
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
-from queueledger.domain.steps import cover, integrate
+from queueledger.domain.steps import ALL_QUEUES, cover, integrate
 from queueledger.ledger.step_sums import step_sums
 from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
@@ -159,9 +159,11 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
 async def _from_rollups(connection: AsyncConnection, question: Question, horizon: Instant) -> Usage:
     # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
     keys = _keys(question)
-    query = select(*keys, func.array_agg(accounts.c.id)).where(*conditions(question))
+    query = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
+        *conditions(question)
+    )
     groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
-    members = {int(id): number for number, group in enumerate(groups) for id in group[-1] or ()}
+    members = {id: number for number, group in enumerate(groups) for id in group[-1] or ()}
     if not members:
         return {}
     periods = len(question.boundaries) - 1
@@ -171,6 +173,8 @@ async def _from_rollups(connection: AsyncConnection, question: Question, horizon
         found = await _from_rollups(connection, whole, horizon)
         _check_size(sum(map(len, found.values())) * periods)
     ranges = cover(question.boundaries, horizon)
+    if not ("queue" in (*question.by, *question.filters) or any(question.apart.get("queue", ()))):
+        ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
     rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
     _check_size(len(rows))
     sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
