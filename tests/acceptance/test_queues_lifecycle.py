@@ -1,5 +1,7 @@
 """A tenant's queues from creation to deletion. The first six are Volcano's own scenarios."""
 
+import asyncio
+
 import pytest
 
 from queueledger.cluster.client import ApiError
@@ -111,7 +113,9 @@ async def test_a_closed_queue_drains_before_it_can_be_deleted(site, parent):
     assert (await team.reaches("main", "QueueClosed"))["state"] == "Closed"
 
     async def reasons():
-        return {event["reason"] for event in await site.admin.list(EVENTS, team.name)}
+        events = await site.admin.list(EVENTS, team.name)
+        # That one is announced only where the mirror is slow to open.
+        return {event["reason"] for event in events} - {"MirrorPending"}
 
     await eventually(reasons, {"Ready", "QueueClosing", "QueueClosed", "LifecycleStateChanged"})
     await team.delete("main")
@@ -229,6 +233,11 @@ async def test_drift_is_repaired_and_a_settled_tree_is_not_written(site, parent)
         await eventually(team.mirrors, wanted)
     await site.admin.delete(QUEUES, mirror)
     await eventually(team.mirrors, wanted)
+
+    async def is_open():
+        return (await site.admin.get(QUEUES, mirror)).get("status", {}).get("state") == "Open"
+
+    await eventually(is_open)
     await eventually(lambda: refusal(team.submit("namespace/main")), "")
 
     async def versions():
@@ -244,11 +253,20 @@ async def test_drift_is_repaired_and_a_settled_tree_is_not_written(site, parent)
     assert await versions() == before
 
 
-async def test_lost_records_are_rebuilt_from_the_mirrors(site):
+async def test_lost_records_are_rebuilt_from_the_mirrors(site, monkeypatch):
     holder, newcomer = await site.tenant(), await site.tenant()
     parent = await site.parent(**gpus(deserved=8))
     mirror = (await holder.ready("main", parent, **gpus(deserved=5)))["mirror"]
     uid = (await site.admin.get(QUEUES, mirror))["metadata"]["uid"]
+    replace = site.writer.replace
+
+    async def slow_to_restore(resource, body):
+        status = body["status"] if resource == QUEUE_TREES else {}
+        if holder.name in status.get("shares", {}):
+            await asyncio.sleep(0.5)
+        return await replace(resource, body)
+
+    monkeypatch.setattr(site.writer, "replace", slow_to_restore)
     async with site.reconciler.stopped(), site.admission.stopped():
         await site.admin.delete(QUEUE_GRANTS, holder.name)
         await site.admin.delete(QUEUE_TREES, parent.removeprefix("cluster/"))

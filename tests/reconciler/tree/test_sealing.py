@@ -17,8 +17,13 @@ async def test_no_child_is_made_until_the_seal_holds_and_the_wait_is_over(site, 
     await site.allow(queue, "*")
     await team.create("main", f"cluster/{queue}")
     await team.reaches("main", "ParentNotReady")
+
+    async def explained():
+        return "is not in force" in (await team.condition("main"))["message"]
+
+    await eventually(explained)
     await asyncio.sleep(1.5)
-    assert "is not in force" in (await team.condition("main"))["message"]
+    assert await explained()
 
     await install(site.admin, site.settings, url=site.url)
     mirror = await site.admin.get(QUEUES, (await team.reaches("main", "Ready"))["mirror"])

@@ -101,6 +101,7 @@ class Sealer:
             self.policy.remember(written)
 
     async def _progress(self, queue: str, status: Object) -> Object:
+        recorded = status.get("shares", {}).keys()
         if "sealedAt" not in status:
             if not await self._bites(queue):
                 return {"message": f"the policy {SEAL_POLICY} is not in force yet"}
@@ -110,6 +111,10 @@ class Sealer:
         if self._settings.seal_seconds and time.time() < due:
             opens = instant_text(math.ceil(due))
             return {**since, "message": f"it was opted in just now, and opens at {opens}"}
+        # After the record was lost, what is held must be back in it before more is granted.
+        holders = {each.namespace for each in self._watch.mirrors_under.get(queue, {}).values()}
+        if holders - recorded:
+            return {**since, "message": "the shares of its children are being recorded again"}
         if self._occupancy.groups[queue] or queue in map(
             queue_of, await self._cluster.list(POD_GROUPS)
         ):
