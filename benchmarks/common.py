@@ -1,7 +1,9 @@
 """What the benchmarks of the pipeline share."""
 
 import asyncio
+import statistics
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -36,6 +38,16 @@ def megabytes(pid):
 def peak_megabytes(pid):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+async def timed(repeats, call, *arguments, **options):
+    """The median time after one run to warm up, and the last result."""
+    times = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        result = await call(*arguments, **options)
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[1:]), result
 
 
 async def each(action, items, workers=8):

@@ -12,12 +12,8 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.common import scratch
 from benchmarks.large_ledger import Shape
-from benchmarks.usage import serve
-from queueledger.embedded.postgres import Postgres
-from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.etcd import Etcd
+from benchmarks.serving import client_of, servers
 from tests.console.browser import ABSENT, CHROMIUM, chromium, follow_link
 
 GOAL_MS = 1000
@@ -66,11 +62,8 @@ async def load(page, url, repeats):
 
 async def main(holdings, months, keep, repeats):
     async with AsyncExitStack() as stack:
-        enter, folder = stack.enter_async_context, stack.enter_context(scratch())
-        postgres = await enter(Postgres(keep or folder / "pg", durable=False))
-        etcd = await enter(Etcd(folder / "etcd", durable=False))
-        api_server = await enter(ApiServer(folder / "kube", etcd))
-        http, _ = await serve(stack, postgres, api_server, folder, holdings, months)
+        serve, enter = await servers(stack, keep), stack.enter_async_context
+        http = await enter(client_of(await serve(holdings, months)))
         if not (await http.get("/api/v1/closes")).json()["closes"]:
             (await http.post("/api/v1/closes", params={"month": MONTH})).raise_for_status()
         page = await (await enter(chromium())).new_page()

@@ -5,30 +5,21 @@ It builds two ledgers, one with a tenth of the holdings, and checks that the ans
 
 import argparse
 import asyncio
-import statistics
-import tempfile
-import time
 from contextlib import AsyncExitStack
 from fractions import Fraction
 from pathlib import Path
 
 import asyncpg
-import httpx
 from tabulate import tabulate
 
-from benchmarks.large_ledger import Shape, fill
+from benchmarks.common import timed
+from benchmarks.large_ledger import Shape
+from benchmarks.serving import NOW, client_of, servers
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import month_window
 from queueledger.domain.quantities import NANO
-from queueledger.embedded.postgres import Postgres
-from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.etcd import Etcd
 from tests.support.objects import GPU
-from tests.support.service import Service
-from tests.support.story import Ledger
 
-NOW = 1_795_096_661
-"""2026-11-19T13:57:41Z, well into a month and an hour."""
 CASES = [
     (month, zone)
     for month in ("2026-07", "2026-10", "2026-11")
@@ -59,46 +50,16 @@ def check(page, sums):
     assert cents == {row["tenant"]: Fraction(row["cost"]) * 100 for row in rows}
 
 
-async def timed(repeats, call, *arguments, **options):
-    """The median time after one run to warm up, and the last result."""
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        result = await call(*arguments, **options)
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:]), result
-
-
-async def serve(stack, postgres, api_server, folder, holdings, months):
-    """A client of the API over a ledger of this size, and a connection to that ledger."""
-    name = f"ledger_{holdings}_{months}"
-    admin = await asyncpg.connect(postgres.url)
-    if not await admin.fetchval("SELECT true FROM pg_database WHERE datname = $1", name):
-        print(f"Building a ledger of {holdings:,} holdings.", flush=True)
-        await admin.execute("DROP DATABASE IF EXISTS building")
-        await admin.execute("CREATE DATABASE building")
-        async with Ledger.open(postgres.url_of("building")) as ledger:
-            await fill(ledger, Shape(holdings, months, now=NOW))
-        await admin.execute(f"ALTER DATABASE building RENAME TO {name}")
-    await admin.close()
-    url = postgres.url_of(name)
-    service = Service(api_server, folder, roles=["api"], database_url=url)
-    await stack.enter_async_context(service)
-    headers = {"Authorization": f"Bearer {api_server.token}"}
-    http = httpx.AsyncClient(base_url=service.url, headers=headers, trust_env=False, timeout=120)
-    direct = await asyncpg.connect(url, server_settings={"plan_cache_mode": "force_custom_plan"})
-    stack.push_async_callback(direct.close)
-    return await stack.enter_async_context(http), direct
-
-
 async def main(holdings, months, keep):
     async with AsyncExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        postgres = await stack.enter_async_context(Postgres(keep or folder / "pg", durable=False))
-        etcd = await stack.enter_async_context(Etcd(folder / "etcd", durable=False))
-        api_server = await stack.enter_async_context(ApiServer(folder / "kube", etcd))
-        small, _ = await serve(stack, postgres, api_server, folder, holdings // 10, months)
-        large, direct = await serve(stack, postgres, api_server, folder, holdings, months)
+        serve, enter = await servers(stack, keep), stack.enter_async_context
+        small = await enter(client_of(await serve(holdings // 10, months)))
+        large = await enter(client_of(service := await serve(holdings, months)))
+        direct = await asyncpg.connect(
+            service.env["QUEUELEDGER_DATABASE_URL"],
+            server_settings={"plan_cache_mode": "force_custom_plan"},
+        )
+        stack.push_async_callback(direct.close)
         rows = []
         for month, zone in CASES:
             start, end = month_window(month, zone_named(zone))

@@ -47,12 +47,6 @@ STARTED = int(time.time()) - 2 * HOUR
 
 
 @pytest.fixture(scope="module")
-async def server(new_api_server):
-    async with new_api_server() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 async def cluster(server):
     async with Cluster.connect(server.kubeconfig) as client, StandInQueueController(client):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}

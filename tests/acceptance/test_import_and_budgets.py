@@ -11,10 +11,8 @@ import time
 import pytest
 
 from queueledger.api.imports import MAX_BYTES
-from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import BUDGETS, NAMESPACE_USAGES
 from queueledger.domain.instants import instant_text
-from queueledger.installation.crds import install_crds
 from tests.support.objects import GPU, create_namespace, run_pod, tenant_token, unique
 from tests.support.service import Service
 from tests.support.waiting import eventually
@@ -22,19 +20,6 @@ from tests.support.writes import writes
 
 SEPTEMBER = 1_598_918_400
 HEADER = "name,namespace,queue,start,end,nvidia.com/gpu"
-
-
-@pytest.fixture(scope="module")
-async def server(new_api_server):
-    async with new_api_server() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-async def cluster(server):
-    async with Cluster.connect(server.kubeconfig) as client:
-        await install_crds(client)
-        yield client
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import (
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
@@ -15,7 +14,6 @@ from queueledger.cluster.resources import (
     QUEUES,
 )
 from queueledger.domain.instants import DAY, HOUR, instant_text
-from queueledger.installation.crds import install_crds
 from tests.support.objects import (
     GPU,
     create_group,
@@ -35,19 +33,6 @@ from tests.support.waiting import eventually
 from tests.support.writes import writes
 
 MARCH = {"month": "2026-03"}
-
-
-@pytest.fixture(scope="module")
-async def server(new_api_server):
-    async with new_api_server() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-async def cluster(server):
-    async with Cluster.connect(server.kubeconfig) as client:
-        await install_crds(client)
-        yield client
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """Calling the API. Kept light, since every listing command imports it."""
 
-import asyncio
 import ipaddress
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -47,7 +46,7 @@ class Client:
             ) from error
 
     def bearer_token(self) -> str:
-        return (self.token or asyncio.run(_kubeconfig_token())).strip()
+        return (self.token or _kubeconfig_token()).strip()
 
     def _http(self) -> httpx.Client:
         url = httpx.URL(self.server)
@@ -80,10 +79,12 @@ def _detail(answer: httpx.Response) -> str:
     return f"the server answered {answer.status_code} {answer.reason_phrase}"
 
 
-async def _kubeconfig_token() -> str:
-    from queueledger.cluster.credentials import load_credentials  # Most of a second.
+def _kubeconfig_token() -> str:
+    import asyncio
 
-    credentials = await load_credentials(None)
+    from queueledger.cluster.credentials import load_credentials  # Half a second.
+
+    credentials = asyncio.run(load_credentials(None))
     scheme, _, token = credentials.api_key.get("BearerToken", "").partition(" ")
     if scheme.lower() != "bearer":
         raise InputError(

@@ -1,16 +1,23 @@
 """The `queueledger` command. Commands are imported on use, so that starting stays quick."""
 
 import sys
-from importlib.metadata import version
 
 from cyclopts import App
 
 from queueledger.domain.errors import QueueledgerError
 
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("queueledger")
+
+
 app = App(
     name="queueledger",
     help="Tenant-owned queues and an exact usage ledger for Volcano clusters.",
-    version=lambda: version("queueledger"),
+    version=_version,
+    help_format="plaintext",  # Loading a Markdown renderer would double the time.
 )
 
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
@@ -43,6 +50,8 @@ for _name, _target, _help in _COMMANDS:
 
 
 def main() -> None:
+    # httpx would load its own command line, which costs more than the rest of it.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
         app()
     except QueueledgerError as error:

@@ -20,7 +20,7 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_csv(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(sys.stdout)
     writer.writerow(map(spreadsheet_text, header))
     writer.writerows(map(spreadsheet_text, row) for row in rows)

@@ -16,7 +16,7 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.errors import InputError
-from queueledger.domain.quantities import parse_quantity, quantity_text
+from queueledger.domain.units import duration_text, readable_quantity
 
 Row = Mapping[str, Any]
 Namespace = Annotated[str | None, Parameter(name=["--namespace", "-n"])]
@@ -152,9 +152,9 @@ def why(
     else:
         story = f"{group['namespace']}/{group['name']} is {group['phase']} in {group['queue']}"
         if group["waited_seconds"] is not None:
-            story += f" and has waited {_duration(group['waited_seconds'])}"
+            story += f" and has waited {duration_text(group['waited_seconds'])}"
         if group["sla_breached"]:
-            story += f", past its SLA of {_duration(group['sla_seconds'])}"
+            story += f", past its SLA of {duration_text(group['sla_seconds'])}"
         if group["line"]:
             story += f". It is about number {group['position']} of {group['line_length']}"
             story += f" in the line for {group['line']}"
@@ -189,7 +189,7 @@ def _tree_lines(row: Row, first: Row, resources: list[str]) -> Iterator[list[obj
     lead = [name, state, row["weight"], counts["running"], counts["pending"] + counts["inqueue"]]
     shown = [each for each in resources if any(each in (row[kind] or ()) for kind in _AMOUNTS)]
     for resource in shown:
-        amounts = [_quantity((row[kind] or {}).get(resource)) for kind in _AMOUNTS]
+        amounts = [readable_quantity((row[kind] or {}).get(resource)) for kind in _AMOUNTS]
         amounts[0] = amounts[0] or "0"
         if row["headroom"] is not None:
             amounts[-1] = amounts[-1] or "no limit"
@@ -202,7 +202,7 @@ def _tree_lines(row: Row, first: Row, resources: list[str]) -> Iterator[list[obj
 
 
 def _waiting_cells(row: Row) -> list[object]:
-    sla = "" if row["sla_seconds"] is None else _duration(row["sla_seconds"])
+    sla = "" if row["sla_seconds"] is None else duration_text(row["sla_seconds"])
     return [
         row["line"] or "-",
         f"{row['position']}/{row['line_length']}" if row["line"] else "-",
@@ -210,9 +210,9 @@ def _waiting_cells(row: Row) -> list[object]:
         row["queue"],
         row["phase"],
         row["priority"],
-        _duration(row["waited_seconds"]),
+        duration_text(row["waited_seconds"]),
         f"{sla} BREACHED" if row["sla_breached"] else sla,
-        ", ".join(f"{name}={_quantity(amount)}" for name, amount in row["needs"].items()),
+        ", ".join(f"{name}={readable_quantity(amount)}" for name, amount in row["needs"].items()),
     ]
 
 
@@ -229,21 +229,3 @@ def _resources(rows: list[Row], kinds: tuple[str, ...] | list[str]) -> list[str]
 
 def _ready(row: Row) -> Row:
     return next((each for each in row["conditions"] if each["type"] == "Ready"), {})
-
-
-def _quantity(amount: str | None) -> str:
-    try:
-        return "" if amount is None else quantity_text(parse_quantity(amount))
-    except InputError:  # A sum can be beyond what any one quantity may be.
-        return str(amount)
-
-
-def _duration(seconds: float) -> str:
-    """The two largest units, as kubectl shows ages."""
-    parts: list[str] = []
-    left = int(seconds)
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
-        count, left = divmod(left, size)
-        if count or parts:
-            parts.append(f"{count}{unit}" if count else "")
-    return "".join(parts[:2]) or "0s"

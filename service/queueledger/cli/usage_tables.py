@@ -1,17 +1,20 @@
 """The answers about usage as tables and CSV, in the units that people read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any
 from zoneinfo import ZoneInfo
 
 from queueledger.cli.output import print_csv, print_note, print_table
-from queueledger.domain.quantities import parse_quantity, quantity_text
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.units import hours_of, hours_unit, readable_quantity
+from queueledger.domain.usage_sheet import (
+    SHEET_PLACES,
+    Document,
+    columns_of,
+    hours_in,
+    names_of,
+    usage_sheet,
+)
 
-Document = Mapping[str, Any]
-
-_CSV_PLACES = 6
 _PARTS = {
     "unpriced": "Unpriced, and not in the cost",
     "estimated": "Estimated, because an end was lost in a gap",
@@ -21,29 +24,23 @@ _WAITS = ("mean", "median", "p95", "longest")
 
 
 def show_usage(document: Document, as_csv: bool) -> None:
-    total, names = document["total"], _names(document)
-    places = _CSV_PLACES if as_csv else 2
-    # A table's notes give these parts in total; a CSV file has to stand alone.
-    parts = ["usage", *(_PARTS if as_csv else ())]
-    columns = [(part, resource) for part in parts for resource in total[part]]
+    if as_csv:
+        header, *sheet = usage_sheet(document)
+        return print_csv(header, sheet)
+    total, names, columns = document["total"], names_of(document), columns_of(document, ["usage"])
 
     def figures(row: Document) -> list[object]:
-        hours = [hours_of(name, row[part].get(name, "0"), places) for part, name in columns]
-        if as_csv:
-            return [*hours, row["cost"], document["currency"]]
         flags = ", ".join(part for part in _PARTS if row[part])
-        return [*hours, row["cost"] or "-", flags]
+        return [*hours_in(row, columns), row["cost"] or "-", flags]
 
-    titles = [f"{part} {hours_unit(name)}".removeprefix("usage ") for part, name in columns]
     rows = [[*_cells(document, row, names, as_csv), *figures(row)] for row in document["rows"]]
-    if as_csv:
-        print_csv([*names, *titles, "cost", "currency"], rows)
-    elif rows:
-        if len(rows) > 1:
-            rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
+    if len(rows) > 1:
+        rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
+    if rows:
         flagged = "INCLUDES" if any(total[part] for part in _PARTS) else ""
-        header = [*map(_title, names), *titles, _cost_title(document), flagged]
-        print_table(header, rows, range(len(names), len(header) - 1))
+        titles = [*map(_title, names), *columns.values(), _cost_title(document), flagged]
+        print_table(titles, rows, range(len(names), len(titles) - 1))
+    return None
 
 
 def show_intervals(document: Document, as_csv: bool) -> None:
@@ -56,8 +53,8 @@ def show_intervals(document: Document, as_csv: bool) -> None:
         rows.append(
             [
                 *_cells(document, row, names, as_csv),
-                quantity_text(parse_quantity(row["held"])),
-                hours_of(row["resource"], row["usage"], _CSV_PLACES if as_csv else 2),
+                readable_quantity(row["held"]),
+                hours_of(row["resource"], row["usage"], SHEET_PLACES if as_csv else 2),
                 *(rate.get(field) for field in ("card", "per_hour", "unit")),
                 row["cost"] or ("" if as_csv else "unpriced"),
             ]
@@ -72,7 +69,7 @@ def show_intervals(document: Document, as_csv: bool) -> None:
 
 
 def show_waits(document: Document, as_csv: bool) -> None:
-    names = _names(document)
+    names = names_of(document)
     rows = [
         [
             *_cells(document, row, names, as_csv),
@@ -104,11 +101,6 @@ def show_notes(document: Document, costed: bool) -> None:
         print_note(f"Gaps in the record: {len(gaps)}, the last from {first} to {last}.")
     if count := document["quarantined"]:
         print_note(f"Quarantined events, whose usage may be missing: {count}.")
-
-
-def _names(document: Document) -> list[str]:
-    stepped = any("from" in row for row in document["rows"][:1])
-    return [*(("from", "to") if stepped else ()), *document["by"]]
 
 
 def _cells(document: Document, row: Document, names: Sequence[str], as_csv: bool) -> list[str]:

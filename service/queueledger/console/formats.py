@@ -7,12 +7,10 @@ from fractions import Fraction
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from dateutil.relativedelta import relativedelta
-
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
-from queueledger.domain.quantities import NANO, parse_quantity, quantity_text
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.quantities import NANO, parse_quantity
+from queueledger.domain.units import duration_text, hours_of, hours_unit, readable_quantity
 
 NOTHING = "\N{EN DASH}"
 
@@ -35,8 +33,7 @@ def amount(text: str | None) -> Fraction | None:
 
 
 def quantity(text: str | None) -> str:
-    units = amount(text)
-    return text or NOTHING if units is None else quantity_text(int(units * NANO))
+    return readable_quantity(text) or NOTHING
 
 
 def resource_name(resource: str) -> str:
@@ -58,11 +55,7 @@ def month_name(month: str) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return NOTHING
-    span = relativedelta(seconds=int(seconds))
-    counts = {"d": span.days, "h": span.hours, "m": span.minutes, "s": span.seconds}
-    return " ".join([f"{count}{unit}" for unit, count in counts.items() if count][:2]) or "0s"
+    return NOTHING if seconds is None else duration_text(seconds, " ")
 
 
 def meter(**values: Fraction | Decimal | str | int | None) -> dict[str, float | None]:

@@ -18,7 +18,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
 from queueledger.domain.text import spreadsheet_text
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.usage_sheet import usage_sheet
 from queueledger.ledger.usage import LABEL_PREFIX
 
 router = APIRouter()
@@ -125,16 +125,8 @@ def _closer(visit: Visit, by: str, value: str) -> str | None:
 
 
 def _sheet(usage: Document) -> str:
-    """The columns of `queueledger usage -o csv`."""
-    parts = ("usage", "unpriced", "estimated", "imported")
-    columns = [(part, resource) for part in parts for resource in usage["total"][part]]
-    titles = [f"{part} {hours_unit(name)}".removeprefix("usage ") for part, name in columns]
-    table = [[*usage["by"], *titles, "cost", "currency"]]
-    for row in usage["rows"]:
-        hours = (hours_of(name, row[part].get(name, "0"), 6) for part, name in columns)
-        table.append([*map(row.get, usage["by"]), *hours, row["cost"], usage["currency"]])
     text = io.StringIO()
-    csv.writer(text).writerows(map(spreadsheet_text, row) for row in table)
+    csv.writer(text).writerows(map(spreadsheet_text, row) for row in usage_sheet(usage))
     return text.getvalue()
 
 

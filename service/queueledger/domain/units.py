@@ -1,9 +1,10 @@
-"""Usage in the units that people read: resource-hours, with bytes counted in GiB."""
+"""Figures in the units that people read. Usage is in resource-hours, with bytes counted in GiB."""
 
 from fractions import Fraction
 
-from queueledger.domain.instants import HOUR
-from queueledger.domain.quantities import NANO
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import DAY, HOUR
+from queueledger.domain.quantities import NANO, parse_quantity, quantity_text
 
 GIB = 2**30
 
@@ -32,3 +33,22 @@ def hours_of(resource: str, unit_seconds: str, places: int = 2) -> str:
 def hours_unit(resource: str) -> str:
     short = {"cpu": "CPU", "nvidia.com/gpu": "GPU"}.get(resource, resource)
     return f"{short} GiB-hours" if is_bytes(resource) else f"{short}-hours"
+
+
+def readable_quantity(amount: str | None) -> str:
+    """A decimal in base units, as a manifest would have it."""
+    try:
+        return "" if amount is None else quantity_text(parse_quantity(amount))
+    except InputError:  # A sum can be beyond what any one quantity may be.
+        return str(amount)
+
+
+def duration_text(seconds: float, between: str = "") -> str:
+    """The two largest units, as kubectl shows ages."""
+    parts: list[str] = []
+    left = int(seconds)
+    for unit, size in (("d", DAY), ("h", HOUR), ("m", 60), ("s", 1)):
+        count, left = divmod(left, size)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return between.join(filter(None, parts[:2])) or "0s"

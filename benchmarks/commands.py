@@ -1,0 +1,71 @@
+"""Each command that asks the ledger, as a user runs it, at one size and at ten times that.
+
+The ledgers are those of `benchmarks.usage`, by default over three years, with skewed tenants and
+year-long pods. Times include starting the command.
+"""
+
+import argparse
+import asyncio
+import shlex
+import subprocess
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from tabulate import tabulate
+
+from benchmarks.common import timed
+from benchmarks.large_ledger import Shape
+from benchmarks.serving import servers
+from tests.support.service import PROGRAM
+
+LAST = "--month 2026-10"
+SMALL = f"usage {LAST} --tenant team-100"
+COMMANDS = [
+    "--help",
+    SMALL,
+    f"usage {LAST}",
+    f"usage {LAST} --by queue --subtree",
+    f"usage {LAST} --step day --tz Asia/Kathmandu -o csv",
+    "usage --from 2023-01-01 --to 2026-11-01 --step month -o csv",
+    f"usage {LAST} --by label:project",
+    f"usage {LAST} --queue team-100/queue-500 --by job",
+    f"usage {LAST} --queue team-000/queue-0 --by job",
+    f"usage {LAST} --queue team-100/queue-500 --intervals",
+    "state --at 2026-10-15T12:00:00Z",
+    "history namespacequeue/team-000/queue-0",
+    "close 2026-10 --dry-run",
+    "statement 2026-09",
+    "statement 2026-09 -o focus",
+]
+CLOSED = [f"2026-{month:02}" for month in range(1, 10)]
+"""Closed first, since a close checks each earlier one for corrections."""
+
+
+async def measure(service):
+    closed = {close["month"] for close in (await service.get("closes"))["closes"]}
+    for month in (month for month in CLOSED if month not in closed):
+        await service.cli("close", month)
+    seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
+    with_kubeconfig = {"env": service.env, "capture_output": True, "check": True}
+    command = [PROGRAM, *shlex.split(SMALL)]
+    seconds[f"{SMALL}, with the kubeconfig's token"], _ = await timed(
+        3, asyncio.to_thread, subprocess.run, command, **with_kubeconfig
+    )
+    return seconds
+
+
+async def main(holdings, months, keep):
+    async with AsyncExitStack() as stack:
+        serve = await servers(stack, keep)
+        small, large = [await measure(await serve(n, months)) for n in (holdings // 10, holdings)]
+    rows = [(line, small[line], large[line], large[line] / small[line]) for line in small]
+    header = ["", f"seconds at {holdings // 10:,}", f"at {holdings:,}", "ratio"]
+    print(tabulate(rows, header, floatfmt=".2f"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--holdings", type=int, default=Shape.holdings)
+    parser.add_argument("--months", type=int, default=36, help="12 or more")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the ledgers")
+    asyncio.run(main(**vars(parser.parse_args())))

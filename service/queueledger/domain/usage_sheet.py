@@ -1,0 +1,42 @@
+"""An answer about usage as columns of hours, for the command line and the console alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from queueledger.domain.units import hours_of, hours_unit
+
+Document = Mapping[str, Any]
+Column = tuple[str, str]
+"""A part of the answer, such as `usage` or `estimated`, and a resource."""
+
+SHEET_PLACES = 6
+_PARTS = ("usage", "unpriced", "estimated", "imported")
+
+
+def names_of(document: Document) -> list[str]:
+    """The columns that say what a row is about."""
+    stepped = any("from" in row for row in document["rows"][:1])
+    return [*(("from", "to") if stepped else ()), *document["by"]]
+
+
+def columns_of(document: Document, parts: Sequence[str]) -> dict[Column, str]:
+    """Each with its title."""
+    return {
+        (part, resource): f"{part} {hours_unit(resource)}".removeprefix("usage ")
+        for part in parts
+        for resource in document["total"][part]
+    }
+
+
+def hours_in(row: Document, columns: Mapping[Column, str], places: int = 2) -> list[str]:
+    return [hours_of(resource, row[part].get(resource, "0"), places) for part, resource in columns]
+
+
+def usage_sheet(document: Document) -> list[list[object]]:
+    """The header, then the rows. A file has to stand alone, so it has every part."""
+    names, columns = names_of(document), columns_of(document, _PARTS)
+    rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency"]]
+    for row in document["rows"]:
+        hours = hours_in(row, columns, SHEET_PLACES)
+        rows.append([*map(row.get, names), *hours, row["cost"], document["currency"]])
+    return rows
