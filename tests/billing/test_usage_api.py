@@ -322,3 +322,17 @@ async def test_the_openapi_document_describes_the_question_and_the_answer(scene)
         each["name"] for each in operation["parameters"]
     }
     assert "cost" in document["components"]["schemas"]["UsageRow"]["properties"]
+
+
+async def test_rows_sort_by_cost_or_a_resource_across_pages(scene):
+    card(scene, "card", rate(per_hour="1"), rate("cpu", "1"))
+    for name, gpus, cpus in ("a", 1, 1), ("b", 3, 1), ("c", 2, 9):
+        scene.namespace(at(0), name)
+        scene.pod(at(0), name, "pod", gpus, requests={GPU: str(gpus), "cpu": str(cpus)})
+    await scene.tell(1)
+    assert list(await scene.costs(sort="cost")) == ["c", "b", "a"]
+    assert list(await scene.costs(sort=GPU)) == ["b", "c", "a"]
+    assert list(await scene.costs(sort="cost", cost=False)) == ["b", "c", "a"]
+    first = await scene.get(sort="cost", limit=2)
+    assert await scene.costs(sort="cost", page=first["next_page"]) == {"a": "2.00"}
+    assert (await scene.cli("--sort", "cpu"))[0].splitlines()[1].startswith("c ")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.api.questions import Asking, Names, Selection, asking, dimensions
+from queueledger.api.questions import Asking, Name, Names, Selection, asking, dimensions
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
 from queueledger.billing.intervals import interval_charges
 from queueledger.billing.pricing import Charge, load_prices
@@ -40,7 +40,8 @@ class Grouping(Selection):
 
 
 class CostedGrouping(Costed, Grouping):
-    pass
+    sort: Name | None = None
+    """`cost` or a resource: the largest first. Default: by name."""
 
 
 @router.get("", response_model=UsagePage)
@@ -57,6 +58,8 @@ async def usage(
 
 
 def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report) -> Response:
+    if wanted.sort:
+        found = found.ranked(wanted.sort)
     rows = [
         {**_group(asked, wanted, period, key), **_figures(tally, found.currency)}
         for (period, key), tally in found.rows[asked.page]

@@ -23,8 +23,7 @@ def interval_charges(holdings: Iterable[Held], basis: str, prices: Prices) -> Ch
         after = bisect_right(times, first)
         cuts = pairwise([first, *times[after : bisect_left(times, last)], last])
         for index, (start, end) in enumerate(cuts, after - 1):
-            card = rater.card(cluster, times[index])
             for resource, amount in sorted(resources.items()):
-                rate = card.rate(resource, basis, queue, node_class) if card else None
+                rate = rater.rate(times[index], resource, cluster, basis, queue, node_class)
                 items.append(Charge(place, 0, start, end, resource, amount * (end - start), rate))
     return Charges(rater.currency(), items)

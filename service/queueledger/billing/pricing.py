@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cache
 from math import lcm
 from typing import NamedTuple
 
+import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.facts import RateCardFact
@@ -20,7 +22,7 @@ from queueledger.ledger.objects import records_of
 from queueledger.ledger.usage import Question, Usage, measure
 
 
-class Charge(NamedTuple):
+class Charge(msgspec.Struct, gc=False):
     """The usage of one resource at one price."""
 
     key: tuple[str, ...]
@@ -63,16 +65,20 @@ class Rater:
     """Finds rates, and remembers the cards that it took them from."""
 
     def __init__(self, prices: Prices) -> None:
-        self._prices = prices
-        self._cards: dict[tuple[str, Instant], Card | None] = {}
+        self._cards: set[Card] = set()
+        self._card_at = cache(prices.card_at)
+        self.rate = cache(self._rate)
 
-    def card(self, cluster: str, at: Instant) -> Card | None:
-        if (cluster, at) not in self._cards:
-            self._cards[cluster, at] = self._prices.card_at(cluster, at)
-        return self._cards[cluster, at]
+    def _rate(
+        self, at: Instant, resource: str, cluster: str, basis: str, queue: str, node_class: str
+    ) -> Rate | None:
+        if (card := self._card_at(cluster, at)) is None:
+            return None
+        self._cards.add(card)
+        return card.rate(resource, basis, queue, node_class)
 
     def currency(self) -> str | None:
-        return one_currency(filter(None, self._cards.values()))
+        return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
 
 
 async def load_prices(connection: AsyncConnection) -> Prices:
@@ -111,13 +117,12 @@ def _rate(
     rater, items = Rater(prices), []
     # Sorted, so that rounding breaks ties in the same way every time.
     for names in sorted(usage):
-        key, (cluster, basis, queue, node_class) = names[:-4], names[-4:]
+        key, place = names[:-4], names[-4:]
         for resource, amounts in sorted(usage[names].items()):
             for index, amount in enumerate(amounts):
                 if amount:
                     start, end = cuts[index], cuts[index + 1]
-                    card = rater.card(cluster, start)
-                    rate = card.rate(resource, basis, queue, node_class) if card else None
+                    rate = rater.rate(start, resource, *place)
                     items.append(Charge(key, periods[index], start, end, resource, amount, rate))
     return Charges(rater.currency(), items)
 
@@ -146,7 +151,7 @@ async def priced(
     """
     found = await charges(connection, question, horizon, prices or await load_prices(connection))
     spends: dict[tuple[str, ...], list[Spend]] = {}
-    for key, period, _, _, resource, amount, rate in found.items:
+    for key, period, _, _, resource, amount, rate in map(msgspec.structs.astuple, found.items):
         if key not in spends:
             spends[key] = [Spend() for _ in question.boundaries[1:]]
         spend = spends[key][period]

@@ -3,9 +3,10 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charges, charges
@@ -13,20 +14,20 @@ from queueledger.domain.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.domain.rating import Prices
+from queueledger.domain.units import by_interest
 from queueledger.ledger.lineage import Lineage
 from queueledger.ledger.usage import Question
 
 _OBSERVED, _ESTIMATED = Origin.OBSERVED.value, Origin.ESTIMATED.value
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(msgspec.Struct, gc=False):
     """Amounts are nano-unit-seconds; the other three are parts of `usage`."""
 
-    usage: Resources = field(default_factory=dict)
-    unpriced: Resources = field(default_factory=dict)
-    estimated: Resources = field(default_factory=dict)
-    imported: Resources = field(default_factory=dict)
+    usage: Resources = {}
+    unpriced: Resources = {}
+    estimated: Resources = {}
+    imported: Resources = {}
     cost: int | None = None
     """In minor units. None while nothing in it has a price."""
 
@@ -47,6 +48,17 @@ class Report(NamedTuple):
     """In order of period, then of the values of `by`."""
     total: Tally
 
+    def ranked(self, measure: str) -> "Report":
+        """The largest first in each period: by a resource if one is named, else by cost."""
+        foremost = next(iter(by_interest(self.total.usage)), "")
+
+        def order(row: tuple[tuple[int, object], Tally]) -> tuple[int, ...]:
+            (period, _), tally = row
+            sizes = tally.usage.get(measure, 0), tally.cost or 0, tally.usage.get(foremost, 0)
+            return period, -sizes[0], -sizes[1], -sizes[2]
+
+        return self._replace(rows=sorted(self.rows, key=order))
+
 
 async def report(
     connection: AsyncConnection,
@@ -65,11 +77,12 @@ def _tally(found: Charges, question: Question, lineage: Lineage | None) -> Repor
     rows: dict[tuple[int, tuple[str, ...]], Tally] = defaultdict(Tally)
     total = Tally()
     costs = found.rounded(item.key[-2] for item in found.items)
-    for (key, period, _, _, resource, amount, rate), cost in zip(found.items, costs, strict=True):
-        part = resource, amount, key[-1], cost if rate else None
+    for item, cost in zip(found.items, costs, strict=True):
+        key = item.key
+        part = item.resource, item.amount, key[-1], cost if item.rate else None
         total.add(*part)
         for names in _above(key[:-3], key[-3], question, lineage) if lineage else (key[:-3],):
-            rows[period, names].add(*part)
+            rows[item.period, names].add(*part)
     return Report(found.currency, sorted(rows.items()), total)
 
 

@@ -43,6 +43,7 @@ def usage(
     known_at: str | None = None,
     by: Several = None,
     step: Step | None = None,
+    sort: str | None = None,
     basis: Literal["allocated", "reserved", "guaranteed"] | None = None,
     subtree: Switch = False,
     cost: bool = True,
@@ -70,6 +71,8 @@ def usage(
         cluster, tenant, namespace, queue, job, pod, node-class or label:KEY; several with commas.
     step
         A row for each local hour, day, week or month.
+    sort
+        cost or a resource: the largest first. Default: by name.
     basis
         What counts as held: bound pods (the default), admitted PodGroups, or queues' guarantees.
     subtree
@@ -81,15 +84,15 @@ def usage(
     waits
         Show how long jobs waited to start, instead of usage.
     """
-    if intervals and (waits or by or step):
-        raise InputError("--intervals cannot be combined with --waits, --by or --step")
-    if waits and basis:
-        raise InputError("--waits cannot be combined with --basis")
+    if intervals and (waits or by or step or sort):
+        raise InputError("--intervals cannot be combined with --waits, --by, --step or --sort")
+    if waits and (basis or sort):
+        raise InputError("--waits cannot be combined with --basis or --sort")
     params = {
         **{name.replace("_", "-"): values for name, values in asdict(filters).items()},
         **{"from": start, "to": to, "month": month, "tz": tz, "by": by, "step": step},
         **{"basis": basis, "subtree": subtree, "cost": None if waits else cost, "limit": _PAGE},
-        "known-at": known_at,
+        **{"known-at": known_at, "sort": sort},
     }
     path, show = "usage", usage_tables.show_usage
     if intervals:

@@ -1,6 +1,6 @@
 """The API's figures and times as people read them. Nothing here changes a figure."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -10,7 +10,13 @@ from zoneinfo import ZoneInfo
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.quantities import NANO, parse_quantity
-from queueledger.domain.units import duration_text, hours_of, hours_unit, readable_quantity
+from queueledger.domain.units import (
+    by_interest,
+    duration_text,
+    hours_of,
+    hours_unit,
+    readable_quantity,
+)
 
 NOTHING = "\N{EN DASH}"
 
@@ -39,11 +45,6 @@ def quantity(text: str | None) -> str:
 def resource_name(resource: str) -> str:
     name = hours_unit(resource).removesuffix("-hours").removesuffix(" GiB")
     return "Memory" if name == "memory" else name
-
-
-def by_interest(resources: Collection[str]) -> list[str]:
-    """GPUs first, then other devices, then the rest."""
-    return sorted(set(resources), key=lambda name: ("gpu" not in name, "/" not in name, name))
 
 
 def moment(text: str | None, zone: ZoneInfo, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

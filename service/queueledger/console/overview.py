@@ -7,7 +7,6 @@ from datetime import datetime, timedelta
 from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
-from queueledger.api.questions import MAX_PAGE
 from queueledger.console.months import month_after, this_month
 from queueledger.console.usage import charted, lead_measure, ranked
 from queueledger.console.visits import Document, WithVisit
@@ -30,12 +29,10 @@ async def overview(visit: WithVisit, backend: WithBackend) -> Response:
         first = datetime.now(visit.zone).date() - timedelta(_RECENT_DAYS - 1)
         days = {"from": first.isoformat()}
     usage, budgets = await asyncio.gather(
-        visit.get("usage", month=month, by="tenant", limit=MAX_PAGE),
+        ranked(visit, {"month": month, "by": "tenant"}),
         visit.get("budgets"),
     )
     measure = lead_measure(usage, visit["show"])
-    rows = ranked(usage["rows"], measure)
-    leaders = [row["tenant"] for row in rows]
     fresh = instant_text(int(time.time()) - backend.settings.behind_seconds)
     return await visit.show(
         month=month,
@@ -43,8 +40,8 @@ async def overview(visit: WithVisit, backend: WithBackend) -> Response:
         later=month_after(month, visit.zone) if month < current else None,
         recent_days=_RECENT_DAYS if month == current else None,
         usage=usage,
-        rows=rows,
-        **await charted(visit, {**days, "by": "tenant", "step": "day"}, measure, leaders),
+        rows=usage["rows"],
+        **await charted(visit, {**days, "by": "tenant", "step": "day"}, measure, usage),
         budgets=sorted(budgets["rows"], key=_concern, reverse=True),
         behind=(usage["complete_through"] or "") < min(fresh, usage["to"]),
     )

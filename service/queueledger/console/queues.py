@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from fastapi import APIRouter, Response
 
-from queueledger.console.formats import by_interest
 from queueledger.console.visits import Document, WithVisit
+from queueledger.domain.units import by_interest
 
 router = APIRouter()
 

@@ -11,13 +11,13 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.api.questions import DIMENSIONS, MAX_PAGE
-from queueledger.console.charts import COST, NAMED_SERIES, Chart, measured, step_for
-from queueledger.console.formats import by_interest
+from queueledger.console.charts import COST, NAMED_SERIES, Chart, step_for
 from queueledger.console.visits import Document, Visit, WithVisit, download
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
 from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.units import by_interest
 from queueledger.domain.usage_sheet import usage_sheet
 from queueledger.ledger.usage import LABEL_PREFIX
 
@@ -51,13 +51,11 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
         visit.zone = zone_named(visit["tz"])
     start, end, month = (visit[name] or None for name in ("from", "to", "month"))
     step = step_for(*window(start, end, month, visit.zone, int(time.time())))
-    found = await visit.get("usage", question, limit=MAX_PAGE)
-    (dimension,), measure = found["by"], lead_measure(found, visit["show"])
-    rows = await asyncio.to_thread(ranked, found["rows"], measure)
+    found = await ranked(visit, question, min(offset + _ROWS, MAX_PAGE))
+    (dimension,), measure, rows = found["by"], lead_measure(found, visit["show"]), found["rows"]
     stacked = {**question, "step": step}
-    leaders = [row[dimension] for row in rows]
     if dimension in ("job", "pod"):  # They are too many to colour.
-        stacked["by"], leaders = "node-class", []
+        stacked["by"] = "node-class"
     return await visit.show(
         usage=found,
         dimension=dimension,
@@ -66,7 +64,8 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
             (row, _closer(visit, question["by"], row[dimension])) for row in rows[offset:][:_ROWS]
         ],
         size=_ROWS,
-        **await charted(visit, stacked, measure, leaders),
+        listed=min(found["row_count"], MAX_PAGE),
+        **await charted(visit, stacked, measure, found),
     )
 
 
@@ -78,17 +77,18 @@ async def usage_csv(visit: WithVisit) -> Response:
     return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
 
 
-async def charted(visit: Visit, question: Document, measure: str, leaders: list[str]) -> Document:
+async def charted(visit: Visit, question: Document, measure: str, ranking: Document) -> Document:
     """Among very many, the largest would be slivers under the rest, so they are charted alone."""
-    by = question["by"]
-    crowded = len(leaders) > _CROWD and by in _NAMED and "subtree" not in question
+    by, (dimension,), count = question["by"], ranking["by"], ranking["row_count"]
+    leaders = [] if dimension in ("job", "pod") else [row[dimension] for row in ranking["rows"]]
+    crowded = count > _CROWD and by in _NAMED and "subtree" not in question
     if crowded and visit["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
     steps = await visit.get("usage", question, limit=MAX_PAGE)
     chart = await asyncio.to_thread(
         Chart, steps, steps["by"][0], question["step"], measure, leaders
     )
-    return {"steps": steps, "chart": chart, "crowd": len(leaders) if crowded else None}
+    return {"steps": steps, "chart": chart, "crowd": count if crowded else None}
 
 
 def lead_measure(usage: Document, wanted: str) -> str:
@@ -98,15 +98,16 @@ def lead_measure(usage: Document, wanted: str) -> str:
     return wanted if wanted in offered else next(iter(offered), COST)
 
 
-def ranked(rows: list[Document], measure: str) -> list[Document]:
-    return sorted(rows, key=lambda row: -measured(row, measure))
+async def ranked(visit: Visit, question: Document, count: int = _ROWS) -> Document:
+    """The answer with only its largest rows."""
+    return await visit.get("usage", question, sort=visit["show"] or COST, limit=count)
 
 
 def _question(visit: Visit) -> Document:
     by = visit["by"] or "tenant"
     if "," in by:
         raise InputError("by: the console groups by one thing at a time")
-    if taken := visit.chosen("step", "limit", "page"):
+    if taken := visit.chosen("step", "sort", "limit", "page"):
         raise InputError(f"{min(taken)}: the console chooses this itself")
     given = {name: values for name, values in visit.chosen().items() if name not in _OF_THE_PAGE}
     return {**given, "by": by}

@@ -1,6 +1,7 @@
 """Instants: whole seconds since 1970 UTC, the resolution of Kubernetes' own timestamps."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from queueledger.domain.errors import InputError
@@ -24,6 +25,7 @@ def moment_of(instant: Instant) -> datetime:
     return datetime.fromtimestamp(instant, UTC)
 
 
+@lru_cache(maxsize=1024)
 def instant_text(instant: Instant) -> str:
     return moment_of(instant).strftime("%Y-%m-%dT%H:%M:%SZ")
 

@@ -63,15 +63,16 @@ def parse_resources(quantities: Mapping[str, object] | None, field: str) -> Reso
     return resources
 
 
-@lru_cache(maxsize=16384)
 def decimal_text(amount: int) -> str:
     """An amount in base units (cores, bytes, devices), as a plain decimal."""
-    whole, fraction = divmod(abs(amount), NANO)
-    return f"{'-' if amount < 0 else ''}{whole}.{fraction:09}".rstrip("0").rstrip(".")
+    whole, fraction = divmod(amount, NANO)
+    if not fraction:
+        return str(whole)
+    return f"-{decimal_text(-amount)}" if amount < 0 else f"{whole}.{fraction:09}".rstrip("0")
 
 
 def decimal_texts(resources: Resources) -> dict[str, str]:
-    return {name: decimal_text(resources[name]) for name in sorted(resources)}
+    return {name: decimal_text(resources[name]) for name in sorted(resources)} if resources else {}
 
 
 def quantity_text(amount: int) -> str:

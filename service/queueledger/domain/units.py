@@ -1,6 +1,7 @@
 """Figures in the units that people read. Usage is in resource-hours, with bytes counted in GiB."""
 
-from fractions import Fraction
+from collections.abc import Collection
+from decimal import Decimal
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import DAY, HOUR
@@ -27,12 +28,18 @@ def hours_text(resource: str, amount_seconds: int, places: int = 2) -> str:
 
 def hours_of(resource: str, unit_seconds: str, places: int = 2) -> str:
     """The same, from the decimal string of an answer or a statement."""
-    return hours_text(resource, int(Fraction(unit_seconds) * NANO), places)
+    numerator, denominator = Decimal(unit_seconds).as_integer_ratio()
+    return hours_text(resource, numerator * NANO // denominator, places)
 
 
 def hours_unit(resource: str) -> str:
     short = {"cpu": "CPU", "nvidia.com/gpu": "GPU"}.get(resource, resource)
     return f"{short} GiB-hours" if is_bytes(resource) else f"{short}-hours"
+
+
+def by_interest(resources: Collection[str]) -> list[str]:
+    """GPUs first, then other devices, then the rest."""
+    return sorted(set(resources), key=lambda name: ("gpu" not in name, "/" not in name, name))
 
 
 def readable_quantity(amount: str | None) -> str:

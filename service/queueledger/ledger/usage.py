@@ -163,7 +163,9 @@ async def _from_rollups(connection: AsyncConnection, question: Question, horizon
         *conditions(question)
     )
     groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
-    members = {id: number for number, group in enumerate(groups) for id in group[-1] or ()}
+    members: dict[Any, int] = {
+        id: number for number, group in enumerate(groups) for id in group[-1] or ()
+    }
     if not members:
         return {}
     periods = len(question.boundaries) - 1
