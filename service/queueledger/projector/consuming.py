@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 
 from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import NoOffsetForPartitionError, OffsetOutOfRangeError
@@ -21,6 +22,7 @@ _POLL_MS = 1000
 _SILENCE_SECONDS = 15
 _ROUND_BYTES = 40 * 2**20
 _ENTRY_BYTES = 200
+_LARGE_EVENTS = 200
 
 
 async def run_projector(
@@ -50,6 +52,8 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         self._expected: dict[TopicPartition, Entry] = {}
         """The last stored event, which is read again to prove that the topic is the same."""
         self._assignments = 0
+        self._large = asyncio.Semaphore(2)
+        """Two large batches keep both us and the database busy. More would only take memory."""
         self.lag: list[Reading] = []
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
@@ -86,6 +90,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             if placed == self._assignments:
                 await together(*(self._take(*item) for item in batches.items()))
                 self._measure_lag()
+            del batches  # Or two rounds would be in memory at once.
 
     async def _gather(self, wait_ms: int) -> dict[TopicPartition, list[Entry]]:
         """What has arrived, within a budget. The larger a batch, the less each event costs."""
@@ -153,7 +158,8 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             raise _replaced(partition, expected)
         if not entries:
             return
-        async with self._database.writing() as driver:
+        turn = self._large if len(entries) > _LARGE_EVENTS else nullcontext()
+        async with turn, self._database.writing() as driver:
             position = await lock_position(driver, partition.partition)
             if position.next_offset < self._read_from[partition]:
                 # The database has been restored to an earlier state under us.
