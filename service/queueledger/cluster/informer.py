@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import aclosing
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 
@@ -25,6 +27,7 @@ Listener = Callable[[Object | None, Object | None], None]
 """Called with the object before and after a change; None where it did not exist."""
 
 _WATCH_SECONDS = 30
+_SHARED_LENGTH = 100
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -119,4 +122,17 @@ class Informer:
     def _slim(self, obj: Object) -> Object:
         obj["metadata"].pop("managedFields", None)
         obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
-        return self._trim(obj)
+        slim: Object = _compact(self._trim(obj))
+        return slim
+
+
+_shared = lru_cache(4096)(str)
+
+
+def _compact(value: Any) -> Any:
+    """An equal value whose common strings, such as kinds, states and messages, are kept once."""
+    if type(value) is str:
+        return _shared(value) if len(value) <= _SHARED_LENGTH else value
+    if type(value) is dict:
+        return {_shared(key): _compact(each) for key, each in value.items()}
+    return [_compact(each) for each in value] if type(value) is list else value

@@ -77,13 +77,12 @@ def budgets_of(tenure: Tenure, budgets: Iterable[Object], now: Instant) -> Objec
     return {"budget": states[-1], "budgets": shown} if shown else {}
 
 
-def subtrees(namespace: str, queues: Mapping[str, Object]) -> dict[str, list[str]]:
-    """For each NamespaceQueue by name, the ledger's names of itself and all below it."""
-    parents = {}
-    for name, queue in queues.items():
-        granted = queue.get("status", {}).get("granted", {})
-        parent = granted.get("parent") or queue.get("spec", {}).get("parent", "")
-        parents[f"{namespace}/{name}"] = ledger_parent(namespace, parent)
+def subtrees(namespace: str, references: Mapping[str, str]) -> dict[str, list[str]]:
+    """From each NamespaceQueue's parent, the ledger's names of itself and all below it."""
+    parents = {
+        f"{namespace}/{name}": ledger_parent(namespace, parent)
+        for name, parent in references.items()
+    }
     below: dict[str, list[str]] = {queue: [] for queue in parents}
     for name in parents:
         above, passed = name, set()

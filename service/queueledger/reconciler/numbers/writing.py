@@ -12,12 +12,14 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 
+import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
 from queueledger.cluster.informer import Informer, Key, key_of
 from queueledger.cluster.mode import Mode, ModeInformer
 from queueledger.cluster.resources import BUDGETS, NAMESPACE_QUEUES, NAMESPACE_USAGES, NAMESPACES
+from queueledger.cluster.watching import decode_object
 from queueledger.domain.budgets import summary_for
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant
@@ -67,7 +69,7 @@ class _Numbers:
         self._mode = ModeInformer(cluster)
         self._namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
         self._queues = Informer(cluster, NAMESPACE_QUEUES, trim=_slim_queue)
-        self._usages = Informer(cluster, NAMESPACE_USAGES)
+        self._usages = Informer(cluster, NAMESPACE_USAGES, trim=_slim_usage)
         self._budgets = Informer(cluster, BUDGETS)
         self._queues_in: dict[str, dict[str, Object]] = defaultdict(dict)
         self._months: dict[str, MonthToDate] = {}
@@ -88,7 +90,7 @@ class _Numbers:
         informers = self._mode, self._namespaces, self._queues, self._usages, self._budgets
 
         def listening() -> None:
-            self._mark_all()
+            self._mark(*(name for _, name in self._namespaces.objects))
             on_working()
 
         async def work() -> None:
@@ -108,9 +110,6 @@ class _Numbers:
         self._quick.add(*namespaces)
         self._slow.add(*namespaces)
 
-    def _mark_all(self) -> None:
-        self._mark(*(name for _, name in self._namespaces.objects))
-
     def _ledger_changed(self, cluster: str, namespace: str) -> None:
         if cluster == self._settings.cluster_name and namespace:
             self._mark(namespace)
@@ -126,8 +125,8 @@ class _Numbers:
         if not (
             before
             and after
-            and _numbers_of(after) == self._sending.get((namespace, name))
-            and _place_of(before) == _place_of(after)
+            and _shown(after) == self._sending.get((namespace, name))
+            and before["parent"] == after["parent"]
         ):
             self._quick.add(namespace)
 
@@ -154,8 +153,10 @@ class _Numbers:
             if through and time.time() - through <= settings.behind_seconds:
                 boundary = through - through % settings.refresh_seconds
             if (boundary, self._usages.served) != (self._boundary, served):
+                # Counts have been following each change, unless the ledger was behind.
+                mark = self._mark if self._boundary is None else self._slow.add
                 self._boundary, served = boundary, self._usages.served
-                self._mark_all()
+                mark(*(name for _, name in self._namespaces.objects))
             await asyncio.sleep(
                 _BEHIND_POLL_SECONDS if boundary is None else settings.watch_seconds
             )
@@ -191,7 +192,8 @@ class _Numbers:
             self._quick.done(*names)
             return
         unread = [name for name in found if name not in self._months]
-        self._months |= await self._read_months(unread, self._boundary)
+        for name, month in (await self._read_months(unread, self._boundary)).items():
+            self._months.setdefault(name, month)  # A slow pass may have read a later one.
         now = await standings(connection, self._settings.cluster_name, found)
         for name in found:
             self._to_write.put_nowait((name, now.get(name, {})))
@@ -202,8 +204,9 @@ class _Numbers:
             namespace, now = await self._to_write.get()
             if self._boundary is not None and (month := self._months.get(namespace)):
                 queues, figures, writes = self._queues_in[namespace], Figures(now, month), []
-                for name, subtree in subtrees(namespace, queues).items():
-                    if differs(_numbers_of(queues[name]), wanted := figures.of(subtree)):
+                parents = {name: queue["parent"] for name, queue in queues.items()}
+                for name, subtree in subtrees(namespace, parents).items():
+                    if differs(_shown(queues[name]), wanted := figures.of(subtree)):
                         writes.append(self._write_queue(queues[name], wanted))
                 await together(*writes)
             self._quick.done(namespace)
@@ -213,7 +216,7 @@ class _Numbers:
         metadata = queue["metadata"]
 
         async def write() -> None:
-            if "usage" in queue["status"] and "usage" not in status:
+            if "usage" in _shown(queue) and "usage" not in status:
                 # An apply cannot remove a field that somebody else has set.
                 patch = {"metadata": metadata, "status": {"usage": None}}
                 place = {"namespace": metadata["namespace"], "subresource": "status"}
@@ -256,7 +259,7 @@ class _Numbers:
             wanted = Figures(now.get(name, {}), month).of_namespace(tenure.tenant)
             wanted |= budgets_of(tenure, self._budgets.objects.values(), int(time.time()))
             ending = "deletionTimestamp" in self._namespaces.objects["", name]["metadata"]
-            due = differs(shown.get("status"), wanted) if shown else wanted["queues"] and not ending
+            due = differs(_shown(shown), wanted) if shown else wanted["queues"] and not ending
             if due and self._usages.served:
                 await self._write_namespace(name, wanted)
             if moved:
@@ -286,22 +289,22 @@ class _Numbers:
             asyncio.get_running_loop().call_later(1 if raced else 5, marked.add, namespace)
 
 
-def _numbers_of(queue: Object) -> Object:
-    return {key: value for key, value in queue["status"].items() if key in QUEUE_FIELDS}
+def _shown(obj: Object) -> Object:
+    return decode_object(obj["shown"])
 
 
-def _place_of(queue: Object) -> tuple[Object, Object | None]:
-    return queue["spec"], queue["status"].get("granted")
+def _slim(obj: Object, shown: Object) -> Object:
+    """Numbers are kept as JSON, in a fifth of the memory."""
+    metadata = {key: obj["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
+    return {"metadata": metadata, "shown": msgspec.json.encode(shown)}
+
+
+def _slim_usage(usage: Object) -> Object:
+    return _slim(usage, usage.get("status", {}))
 
 
 def _slim_queue(queue: Object) -> Object:
     status = queue.get("status", {})
-    if "granted" in status:
-        status["granted"] = {"parent": status["granted"].get("parent")}
-    return {
-        "metadata": {
-            key: queue["metadata"][key] for key in ("namespace", "name", "resourceVersion")
-        },
-        "spec": {"parent": queue.get("spec", {}).get("parent", "")},
-        "status": {key: status[key] for key in (*QUEUE_FIELDS, "granted") if key in status},
-    }
+    parent = status.get("granted", {}).get("parent") or queue.get("spec", {}).get("parent", "")
+    numbers = {key: status[key] for key in QUEUE_FIELDS if key in status}
+    return {**_slim(queue, numbers), "parent": parent}
