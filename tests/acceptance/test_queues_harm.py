@@ -12,6 +12,7 @@ from queueledger.cluster.resources import (
     NAMESPACE_QUEUES,
     POD_GROUPS,
     PODS,
+    QUEUE_GRANTS,
     QUEUES,
 )
 from queueledger.domain.references import mirror_name
@@ -120,6 +121,39 @@ async def test_of_two_that_ask_at_once_for_5_of_8_exactly_one_is_granted(site):
                 await asyncio.gather(*(team.vanishes("main") for team in teams))
     finally:
         await rival.stop()
+
+
+async def test_a_leader_frozen_after_recording_a_grant_does_not_bring_it_back(site, monkeypatch):
+    team, parent = await site.tenant(), await site.parent(**gpus(deserved=8))
+    mirror = (await team.ready("main", parent, **gpus(deserved=2)))["mirror"]
+    frozen, thawed, replace = asyncio.Event(), asyncio.Event(), site.writer.replace
+
+    async def freezing(resource, body):
+        written = await replace(resource, body)
+        ours = resource == QUEUE_GRANTS and body["metadata"]["name"] == team.name
+        if ours and not frozen.is_set():
+            frozen.set()
+            await thawed.wait()
+        return written
+
+    async def generation():
+        return (await site.admin.get(QUEUES, mirror))["metadata"]["generation"]
+
+    monkeypatch.setattr(site.writer, "replace", freezing)
+    await team.edit("main", **gpus(deserved=5))
+    await eventually(frozen.is_set)
+    await team.edit("main", **gpus(deserved=1))
+    successor = site.new_reconciler()
+    await successor.start()
+    try:
+        await team.reaches("main", "Ready")
+    finally:
+        await successor.stop()
+    before = await generation()
+    thawed.set()
+    await team.edit("main", state="Closed")
+    await team.reaches("main", "QueueClosed")
+    assert await generation() == before
 
 
 async def test_the_sum_counts_the_administrators_children_and_omitted_means_none(site):

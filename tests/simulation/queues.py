@@ -15,6 +15,8 @@ from msgspec.json import decode, encode
 
 from queueledger.cluster import watching
 from queueledger.cluster.client import ApiError
+from queueledger.domain.tree.mirrors import mirror_of, mirrors_for
+from queueledger.domain.tree.reading import grant_of
 from queueledger.installation.seal import SEAL_MARK, SEAL_POLICY, sealed_in
 from queueledger.reconciler.tree import namespaces, run_tree, sealing
 from queueledger.settings import Settings
@@ -71,6 +73,9 @@ class WritableApi(Api):
             self.writes["lost races"] += 1
             raise ApiError(409, "conflict")
         require(plural != "queues" or name.startswith(("nq.", "nqp.")), f"{name} was written")
+        if plural == "queues" and method == "POST" and self.is_refused_by_volcano(body):
+            self.writes["late creations refused"] += 1
+            raise ApiError(403, "denied by Volcano's webhook")
         self.writes["mirror writes" if plural == "queues" else "other writes"] += 1
         self.after_write()
         if method == "DELETE":
@@ -83,6 +88,22 @@ class WritableApi(Api):
         return any(
             asked.get(key, metadata[key]) != metadata[key] for key in ("uid", "resourceVersion")
         )
+
+    def is_refused_by_volcano(self, queue):
+        """Only its webhook can stop the late creation of a withdrawn mirror that does not fit.
+
+        It checks every other write too, but is left out there so as to hide no fault of ours.
+        """
+        mirror = mirror_of(queue)
+        record = self.objects["queuegrants"].get(("", mirror.namespace))
+        if record is None:
+            return False
+        grants = {name: grant_of(each) for name, each in record["status"]["grants"].items()}
+        withdrawn = mirrors_for(mirror.namespace, grants).get(mirror.name) != mirror
+        return withdrawn and bool(faults_in(self.specs() | {mirror.name: queue["spec"]}))
+
+    def specs(self):
+        return {name: queue["spec"] for (_, name), queue in self.objects["queues"].items()}
 
     def is_sealed(self, queue):
         policy = self.objects["validatingadmissionpolicies"].get(("", SEAL_POLICY))
@@ -103,9 +124,8 @@ class WritableApi(Api):
         return obj
 
     def check(self):
-        specs = {name: queue["spec"] for (_, name), queue in self.objects["queues"].items()}
         occupied = {group["spec"]["queue"] for group in self.objects["podgroups"].values()}
-        if faults := faults_in(specs, occupied):
+        if faults := faults_in(self.specs(), occupied):
             # Raised outside the request, where the reconciler would take it for its own failure.
             self.loop.at(0, require, False, f"at {self.loop.now:.3f}: {faults}")
 

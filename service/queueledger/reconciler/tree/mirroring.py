@@ -8,11 +8,10 @@ from queueledger.domain.tree.mirrors import (
     MANAGED_BY,
     MIRROR_OF,
     Mirror,
-    Plan,
     mirrors_for,
     plan,
 )
-from queueledger.domain.tree.model import Grants
+from queueledger.reconciler.tree.records import NamespaceRecord
 from queueledger.reconciler.tree.writing import StaleError, Writer
 
 
@@ -30,14 +29,16 @@ class Mirroring:
         self._watch = watch
         self._queues = Writer(cluster, QUEUES, watch.queues)
 
-    def prepare(self, namespace: str, grants: Grants) -> tuple[Plan, dict[str, Object]]:
-        """The steps to take, and the Queues that they were planned from."""
-        actual = self._watch.mirrors.get(namespace, {})
-        steps = plan(actual, mirrors_for(namespace, grants))
-        return steps, {name: self._watch.queues.objects["", name] for name in actual if steps}
-
-    async def carry_out(self, namespace: str, steps: Plan, read: dict[str, Object]) -> str:
+    async def carry_out(self, record: NamespaceRecord) -> str:
         """Returns why a write was refused; empty if the mirrors now equal the grants."""
+        namespace = record.namespace
+        actual = self._watch.mirrors.get(namespace, {})
+        steps = plan(actual, mirrors_for(namespace, record.grants))
+        if not steps:
+            return ""
+        read = {name: self._watch.queues.objects["", name] for name in actual}
+        # Even after our own write to the record: we may have been frozen and deposed since.
+        await record.confirm()
         leaves = {mirror.name for mirror in steps.remove if mirror.is_leaf}
         if leaves and leaves & await queues_in_use(self._cluster, namespace):
             raise InUseError

@@ -77,9 +77,7 @@ class NamespaceReconciler:
             queues[name] = await self._protect(queues[name])
         await record.advance(decision.grants)
         try:
-            trouble = await self._mirroring.carry_out(
-                namespace, *self._mirroring.prepare(namespace, record.grants)
-            )
+            trouble = await self._mirroring.carry_out(record)
         except InUseError:
             raise StaleError from None
         if not trouble:
@@ -93,12 +91,8 @@ class NamespaceReconciler:
 
     async def _finish(self, namespace: str, record: NamespaceRecord) -> None:
         """Doing a former leader's writes before deciding anew makes its late ones conflict."""
-        steps, read = self._mirroring.prepare(namespace, record.grants)
-        if not steps:
-            return
-        await record.confirm()
         try:
-            await self._mirroring.carry_out(namespace, steps, read)
+            await self._mirroring.carry_out(record)
         except InUseError:
             await record.rewrite(grants_in(self._watch.mirrors.get(namespace, {})))
 

@@ -36,7 +36,7 @@ class NamespaceRecord:
     def __init__(self, records: Records, namespace: str) -> None:
         self._records = records
         self._watch = watch = records.watch
-        self._namespace = namespace
+        self.namespace = namespace
         self._read = watch.records.get(namespace)
         self._shares = dict(watch.shares.get(namespace, {}))
         self._written = False
@@ -44,7 +44,7 @@ class NamespaceRecord:
 
     async def confirm(self) -> None:
         """Kinds are watched apart, so mirrors that differ may only be newer than our record."""
-        fresh = await self._records.cluster.get(QUEUE_GRANTS, self._namespace)
+        fresh = await self._records.cluster.get(QUEUE_GRANTS, self.namespace)
         if (fresh and version_of(fresh)) != (self._read and version_of(self._read)):
             raise StaleError
 
@@ -64,7 +64,7 @@ class NamespaceRecord:
     async def rewrite(self, grants: Grants) -> None:
         recorded = {name: grant_record(grant) for name, grant in grants.items()}
         status = {"revision": secrets.token_hex(4), "grants": recorded}
-        body = {"metadata": {"name": self._namespace}, "status": status}
+        body = {"metadata": {"name": self.namespace}, "status": status}
         self._read = await self._records.grants.put(self._read, body)
         self.grants, self._written = grants, True
 
@@ -87,18 +87,18 @@ class NamespaceRecord:
         async with self._records.turns[queue]:
             tree = self._watch.trees.get(queue)
             shares = dict(tree["status"].get("shares", {})) if tree else {}
-            if tree is None or shares.pop(self._namespace, None) != self._shares.get(queue):
+            if tree is None or shares.pop(self.namespace, None) != self._shares.get(queue):
                 raise StaleError
             if share is not None:
                 if grows_from is not None and not self._has_room(queue, share, grows_from):
                     raise StaleError
-                shares[self._namespace] = {**share.texts(), "revision": secrets.token_hex(4)}
+                shares[self.namespace] = {**share.texts(), "revision": secrets.token_hex(4)}
             body = {"metadata": {}, "status": {**tree["status"], "shares": shares}}
             await self._records.trees.put(tree, body)
-            self._shares[queue] = shares.get(self._namespace, {})
+            self._shares[queue] = shares.get(self.namespace, {})
 
     def _has_room(self, queue: str, share: Limits, held: Limits) -> bool:
-        anchor = self._watch.anchor(queue, self._namespace)
+        anchor = self._watch.anchor(queue, self.namespace)
         if anchor is None or anchor.unsealed:
             return False
         return widest(anchor.queue.limits.less(anchor.taken), held).covers(share)
