@@ -60,9 +60,7 @@ async def at_cut(database: Database, cut: Cut) -> AsyncIterator[AsyncConnection]
 
 @asynccontextmanager
 async def _scratch(database: Database) -> AsyncIterator[tuple[AsyncConnection, Driver]]:
-    async with database.engine.connect() as connection:
-        await connection.execution_options(isolation_level="REPEATABLE READ")
-        await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+    async with database.snapshot(scratch=True) as connection:
         yield connection, await driver_of(connection)
 
 

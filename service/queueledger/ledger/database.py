@@ -59,6 +59,12 @@ SELECT set_config(name, value, false) FROM (
     SELECT 'synchronous_commit', 'local' WHERE current_setting('synchronous_commit') = 'off'
 ) AS settings (name, value)
 """
+_READING = (
+    # The best plan depends on the window and filters, which a generic one cannot see.
+    "SET LOCAL plan_cache_mode = force_custom_plan",
+    # A close works for long between two statements, and keeps no writer waiting.
+    "SET LOCAL idle_in_transaction_session_timeout = '10min'",
+)
 
 
 async def driver_of(connection: AsyncConnection) -> Driver:
@@ -139,18 +145,14 @@ class Database:
         return driver
 
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[AsyncConnection]:
-        """Reads that all see the ledger at one moment."""
+    async def snapshot(self, *, scratch: bool = False) -> AsyncIterator[AsyncConnection]:
+        """Reads that all see the ledger at one moment. `scratch` allows temporary tables."""
         async with self.engine.connect() as connection:
             await connection.execution_options(
-                isolation_level="REPEATABLE READ", postgresql_readonly=True
+                isolation_level="REPEATABLE READ", postgresql_readonly=not scratch
             )
-            # The best plan depends on the window and filters, which a generic one cannot see.
-            await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
-            # A close works for long between two statements, and keeps no writer waiting.
-            await connection.exec_driver_sql(
-                "SET LOCAL idle_in_transaction_session_timeout = '10min'"
-            )
+            for setting in _READING:
+                await connection.exec_driver_sql(setting)
             yield connection
 
     @asynccontextmanager
