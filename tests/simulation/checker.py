@@ -84,7 +84,8 @@ class Checker:
     def _check_holder(self, life):
         is_pod = life.first.plural == "pods"
         starts = [change.write for change in life.holds if change.value]
-        if is_pod and starts[1:] and min(self._seen[life.first.uid], default=0) >= starts[1]:
+        back = min([*starts[1:], *life.returns], default=FOREVER)
+        if is_pod and min(self._seen[life.first.uid], default=0) >= back:
             # Nothing tells a pod that is first seen after a restore from one that never ended.
             self.tally["pods first seen after a restore"] += 1
             return

@@ -57,6 +57,8 @@ class Life:
     """The UID of its Namespace."""
     node: str = ""
     removals: list = field(default_factory=list)
+    returns: list = field(default_factory=list)
+    """The writes by which a restore brought it back from its removal."""
     holds: list = field(default_factory=list)
     gpus: list = field(default_factory=list)
     owner: list = field(default_factory=list)
@@ -232,6 +234,8 @@ class World:
 
     def _write(self, thing, *, remove=False, dated=True):
         number = self._last_write = next(self._numbers)
+        if thing.uid not in self.things and self.lives[thing.uid].removals:
+            self.lives[thing.uid].returns.append(number)
         self.things[thing.uid] = thing
         if remove:
             del self.things[thing.uid]
