@@ -180,7 +180,7 @@ def test_a_watch_of_one_name_resumes_without_the_right_to_list_the_others(api, m
         return Api._page(api, plural, wanted, params)
 
     monkeypatch.setattr(api, "_page", page)
-    assert news_until(api, CaughtUp, "100", "metadata.name=one")[-1].at // 1 == START + 5
+    assert news_until(api, CaughtUp, "100", "metadata.name=one")[-1].at // 1 == START + 3 + 5
 
 
 def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():

@@ -26,6 +26,8 @@ MAX_LINE_BYTES = 16 * 2**20
 _MAX_BACKOFF_SECONDS = 5
 # A reader that is further behind than this asks the server how far it has to go.
 _LEVEL_SECONDS = 2
+# The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
+_FIRST_SECONDS = 3
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
@@ -143,8 +145,9 @@ async def follow(
                     resuming = True
                     yield Resumed(goal, started)
             in_contact, level = True, False
+            length = min(seconds, _FIRST_SECONDS) if starting else seconds
             step = (
-                _watch(cluster, source, version, seconds, goal, resuming)
+                _watch(cluster, source, version, length, goal, resuming)
                 if version
                 else _listing(cluster, source)
             )
@@ -152,6 +155,8 @@ async def follow(
                 async for news in step:
                     if isinstance(news, ListEnded | Changes):
                         version = news.version
+                    if isinstance(news, CaughtUp) and length < seconds:
+                        break  # Silence counts only if it lasts a whole watch.
                     yield news
                     if isinstance(news, CaughtUp | ListEnded):
                         at = news.at if isinstance(news, CaughtUp) else news.began_at
