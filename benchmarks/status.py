@@ -1,7 +1,8 @@
 """From a PodGroup's change to its queue's status: the Kafka path against Volcano's controller.
 
 The peer is the NamespaceQueue controller of Volcano's pull request 5590, from VOLCANO_BIN_DIR.
-queueledger has no client rate limit, so the peer also runs with its own lifted.
+queueledger has no client rate limit, so the peer also runs with its own lifted. Both use our
+NamespaceQueue CRD. A delay runs from sending the change, so it includes our admission policies.
 """
 
 import argparse
@@ -211,7 +212,8 @@ class Trial:
 
     async def under_churn(self, pid):
         def spent():
-            return cpu_seconds(pid), sum(map(family_cpu_seconds, self.side.stores()))
+            stores = sum(map(family_cpu_seconds, self.side.stores()))
+            return cpu_seconds(pid), stores, cpu_seconds(self.sandbox.api_server.process.pid)
 
         cpu, written = spent(), await writes(self.sandbox.api_server)
         delays = await self.churn()
@@ -264,8 +266,12 @@ async def main(sizes):
                 rows.append(await race(trial.measure(), trial.queues.run()))
     print(f"{sizes.queues} queues, {sizes.queues * sizes.each:,} PodGroups, {sizes.rate} changes/s")
     header = ["", "start, s", "p50, s", "p99, s", "writes a change"]
-    header += ["CPU, s", "stores' CPU, s", "peak MB"]
-    print(tabulate(rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".1f", ".0f")))
+    header += ["CPU, s", "of its stores", "of the API server", "peak MB"]
+    print(
+        tabulate(
+            rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".1f", ".1f", ".0f")
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -50,6 +50,8 @@ _WRITERS = 8
 _SLICE = 20
 """Namespaces whose usage is read at once."""
 _BEHIND_POLL_SECONDS = 0.2
+_GIVE_WAY = 4
+_MAX_GIVE_WAY_SECONDS = 0.2
 
 
 async def run_numbers(
@@ -272,7 +274,11 @@ class _Numbers:
                 await self._cluster.apply(NAMESPACE_USAGES, body, manager=MANAGER)
             )
 
+        began = time.monotonic()
         await self._attempt(write, namespace, self._slow)
+        if self._sending:
+            # Give way to the counts, and the more so the busier the API server is.
+            await asyncio.sleep(min(_GIVE_WAY * (time.monotonic() - began), _MAX_GIVE_WAY_SECONDS))
 
     async def _attempt(
         self, write: Callable[[], Awaitable[None]], namespace: str, marked: Marked
