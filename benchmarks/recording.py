@@ -4,10 +4,12 @@ The local API server writes a few hundred pods a second, far fewer than a collec
 """
 
 import asyncio
+import itertools
 import json
 import multiprocessing
 import time
 import uuid
+from collections import defaultdict
 from contextlib import asynccontextmanager
 from functools import cache
 
@@ -18,6 +20,7 @@ from queueledger.cluster.client import ApiError, Cluster
 from queueledger.cluster.credentials import load_credentials
 from queueledger.cluster.resources import PODS
 from queueledger.embedded.process import LOOPBACK, free_port, is_listening
+from queueledger.supervision import wait_at_most
 from tests.support.objects import GPU, create_namespace, pod, pod_status, set_pod_status
 from tests.support.waiting import eventually
 
@@ -71,27 +74,79 @@ def _metadata(line):
     return json.loads(line)["object"]["metadata"]
 
 
-def _serve(port, lines, listed, watched, namespaces, real):
-    changes = b"".join(
-        stamped(line, listed + number, 2 + number * len(lines) + step, namespaces)
-        for number in range(watched)
-        for step, line in enumerate(lines)
-    )
-    running = json.dumps(json.loads(lines[RUNNING])["object"], separators=(",", ":")).encode()
-    template = b'{"object":%s}' % running
+def lives(lines, numbers, namespaces):
+    """The lines of these pods' whole lives. The first has version 2, as a list has 1."""
+    for index, (number, line) in enumerate(itertools.product(numbers, lines)):
+        yield stamped(line, number, 2 + index, namespaces)
 
-    def node(number):
-        metadata = {"name": f"node-{number}", "uid": f"node-{number}", "resourceVersion": "1"}
-        more = {"creationTimestamp": "2026-01-01T00:00:00Z", "labels": {f"{GPU}.product": "H100"}}
-        return json.dumps({"metadata": metadata | more}).encode()
 
-    async def forward(request):
-        if "cluster" not in clients:
-            clients["cluster"] = Cluster(await load_credentials(real))
+def _node(number):
+    metadata = {"name": f"node-{number}", "uid": f"node-{number}", "resourceVersion": "1"}
+    more = {"creationTimestamp": "2026-01-01T00:00:00Z", "labels": {f"{GPU}.product": "H100"}}
+    return json.dumps({"metadata": metadata | more}).encode()
+
+
+class _Replay:
+    def __init__(self, lines, listed, watched, namespaces, real, kinds):
+        self._listed, self._namespaces, self._real, self._kinds = listed, namespaces, real, kinds
+        running = json.dumps(json.loads(lines[RUNNING])["object"], separators=(",", ":")).encode()
+        self._template = b'{"object":%s}' % running
+        self._history = defaultdict(list)
+        self._history["pods"] += lives(lines, range(listed, listed + watched), namespaces)
+        self._grown = asyncio.Event()
+        self._cluster = None
+
+    async def answer(self, request):
+        plural = request.path.rpartition("/")[2]
+        if request.path.startswith("/tell/"):
+            self._history[plural] += (await request.content.read()).splitlines(keepends=True)
+            self._grown.set()
+            self._grown = asyncio.Event()
+            return web.Response()
+        if plural.startswith("node-"):
+            return web.Response(body=_node(plural.removeprefix("node-")))
+        if self._real and plural not in self._kinds:
+            return await self._forward(request)
+        if plural == "kube-system":
+            return web.Response(status=404)
+        if request.query.get("watch", "").lower() == "true":
+            return await self._watch(request, self._history[plural])
+        return web.Response(body=self._page(plural, request.query))
+
+    def _page(self, plural, query):
+        count = {"pods": self._listed, "nodes": 5000}.get(plural, 0)
+        start = int(query.get("continue", 0))
+        end = min(start + int(query.get("limit", count)), count)
+        items = [
+            _node(n)
+            if plural == "nodes"
+            else stamped(self._template, n, 1, self._namespaces)[10:-1]
+            for n in range(start, end)
+        ]
+        # A request for one item asks only how far the history goes.
+        version = 1 + (len(self._history[plural]) if query.get("limit") == "1" else 0)
+        metadata = {"resourceVersion": str(version), "continue": str(end) if end < count else ""}
+        return b'{"metadata":%s,"items":[%s]}' % (json.dumps(metadata).encode(), b",".join(items))
+
+    async def _watch(self, request, history):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        sent = int(request.query["resourceVersion"]) - 1
+        due = time.time() + int(request.query["timeoutSeconds"])
+        while (left := due - time.time()) > 0:
+            if some := history[sent : sent + 18]:
+                await response.write(b"".join(some))
+                sent += len(some)
+            else:
+                await wait_at_most(self._grown, left)
+        return response
+
+    async def _forward(self, request):
+        self._cluster = self._cluster or Cluster(await load_credentials(self._real))
         options = {"headers": {"Accept": request.headers["Accept"]}, "seconds": 120}
         body = await request.json() if request.can_read_body else None
         try:
-            given = await clients["cluster"].open(request.method, request.path_qs, body, **options)
+            given = await self._cluster.open(request.method, request.path_qs, body, **options)
         except ApiError as error:
             return web.Response(status=error.status)
         async with given:
@@ -101,46 +156,24 @@ def _serve(port, lines, listed, watched, namespaces, real):
                 await response.write(chunk)
         return response
 
-    async def answer(request):
-        plural, query = request.path.rpartition("/")[2], request.query
-        if real and not request.path.startswith(("/api/v1/pods", "/api/v1/nodes")):
-            return await forward(request)
-        if plural == "kube-system":
-            return web.Response(status=404)
-        if plural.startswith("node-"):
-            return web.Response(body=node(plural.removeprefix("node-")))
-        if query.get("watch", "").lower() != "true":
-            count = {"pods": listed, "nodes": 5000}.get(plural, 0)
-            start = int(query.get("continue", 0))
-            end = min(start + int(query.get("limit", count)), count)
-            items = [
-                node(n) if plural == "nodes" else stamped(template, n, 1, namespaces)[10:-1]
-                for n in range(start, end)
-            ]
-            metadata = {"resourceVersion": "1", **({"continue": str(end)} if end < count else {})}
-            body = b'{"metadata":%s,"items":[%s]}'
-            return web.Response(body=body % (json.dumps(metadata).encode(), b",".join(items)))
-        response = web.StreamResponse()
-        await response.prepare(request)
-        if plural == "pods" and query.get("resourceVersion") == "1":
-            for start in range(0, len(changes), 2**16):
-                await response.write(changes[start : start + 2**16])
-        await asyncio.sleep(int(query["timeoutSeconds"]))
-        return response
 
-    app, clients = web.Application(), {}
-    app.router.add_route("*", "/{path:.*}", answer)
+def _serve(port, *arguments):
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", _Replay(*arguments).answer)
     web.run_app(app, host=LOOPBACK, port=port, print=None, handler_cancellation=True)
 
 
 @asynccontextmanager
-async def replaying(folder, lines, *, listed=0, watched=0, namespaces=500, real=None):
+async def replaying(
+    folder, lines, *, listed=0, watched=0, namespaces=500, real=None, kinds=("pods", "nodes")
+):
     """A kubeconfig for a cluster that has `listed` running pods and sees `watched` come and go.
 
-    All but its pods and nodes are those of the `real` kubeconfig, if one is given.
+    All but these `kinds` are those of the `real` kubeconfig, if one is given. Lines posted to
+    /tell/PLURAL are added to that kind's history, in which versions count up from 2.
     """
     port = free_port()
-    arguments = port, lines, listed, watched, namespaces, real
+    arguments = port, lines, listed, watched, namespaces, real, kinds
     server = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
     server.start()
     config = {
