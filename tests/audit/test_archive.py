@@ -194,6 +194,21 @@ async def test_a_bill_from_an_edited_ledger_does_not_follow_from_the_log(
     assert not any(flaw.startswith("2026-03") for flaw in flaws)
 
 
+async def test_an_incomplete_statement_spoils_only_its_month(postgres, ledger, tmp_path):
+    story = await billed_march(ledger)
+    story.ran(at(750), at(752), "ns", "april")
+    story.heartbeat(at(1500))
+    await ledger.tell(story)
+    async with ledger.database.snapshot() as connection:
+        april = await compute_closing(connection, "2026-04", "UTC")
+    april.close.id = "april"
+    await ledger.log.append(list(messages(april))[1:])
+    _, [march], [flaw] = await replayed(postgres, await export(ledger.database, tmp_path / "a"))
+    assert (march.stated.close.month, march.differences) == ("2026-03", [])
+    assert flaw.startswith("2026-04: ")
+    assert "incomplete" in flaw
+
+
 async def test_a_replay_finds_a_recomputed_chain_by_the_close_within(postgres, lines, tmp_path):
     retime(lines, worker(lines))
     flaws = (await replayed(postgres, rewrite(tmp_path / "a", lines, rechain=True))).flaws

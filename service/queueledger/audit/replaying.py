@@ -52,13 +52,14 @@ async def replay(
     anchors: Sequence[Anchor] = (),
     progress: Progress = no_progress,
     scratch: Path | None = None,
+    workers: int | None = None,
 ) -> Replayed:
     """`database` must be empty. It ends up holding the archive's ledger."""
     ends = archive.header.ends
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
     recomputed = {}
-    with Spool.open(database, len(ends), scratch) as spool:
+    with Spool.open(database, len(ends), scratch, workers) as spool:
         for close in await _read(archive.pages(anchors, progress), spool):
             cut = _cut_of(close)
             if cut.keys() == ends.keys() and all(
@@ -73,9 +74,14 @@ async def replay(
 
     async with database.snapshot() as connection:
         digest = await ledger_digest(connection)
-        stated = [Closing(c, await statements_of(connection, c)) for c in await closes(connection)]
+        stated, flaws = [], []
+        for close in await closes(connection):
+            try:
+                stated.append(Closing(close, await statements_of(connection, close)))
+            except InputError as error:
+                flaws.append(f"{close.month}: {error}")
     proofs = [await _prove(database, each, recomputed.get(each.close.id)) for each in stated]
-    flaws = [
+    flaws += [
         f"{proof.stated.close.month}: {cause}" for proof in proofs for cause in proof.differences
     ]
     # Another version may keep other things in its ledger, and so have another digest.

@@ -23,7 +23,7 @@ import msgspec
 import uvloop
 
 from queueledger.audit.chains import Progress
-from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.events import Entry
 from queueledger.ledger.database import Database
 from queueledger.ledger.events import Cut, Stored
@@ -53,25 +53,26 @@ class Spool:
 
     @classmethod
     @contextmanager
-    def open(cls, database: Database, partitions: int, scratch: Path | None) -> Iterator[Self]:
-        count = min(partitions, os.cpu_count() or 1, _MOST_WORKERS)
-        workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve)
-        with tempfile.TemporaryDirectory(prefix="queueledger-spool-", dir=scratch) as folder:
-            try:
-                # Each starts a process, which then loads while the archive is being read.
-                for _ in range(count):
-                    workers.submit(int)
-                yield cls(Path(folder), workers, database.address, partitions)
-            except BrokenProcessPool:
-                raise QueueledgerError("a worker was killed; is there enough memory?") from None
-            finally:
-                workers.shutdown(cancel_futures=True)
+    def open(
+        cls, database: Database, partitions: int, scratch: Path | None, most: int | None
+    ) -> Iterator[Self]:
+        count = min(partitions, most or min(os.cpu_count() or 1, _MOST_WORKERS))
+        with (
+            tempfile.TemporaryDirectory(prefix="queueledger-spool-", dir=scratch) as folder,
+            _workers(count) as workers,
+        ):
+            yield cls(Path(folder), workers, database.address, partitions)
 
     def add(self, page: Sequence[Stored]) -> None:
         """The next events of a partition."""
         partition, first = page[0].partition, page[0].sequence
         path = self._folder / f"{partition}-{first}"
-        size = path.write_bytes(msgspec.msgpack.encode([row[2:5] for row in page]))
+        try:
+            size = path.write_bytes(msgspec.msgpack.encode([row[2:5] for row in page]))
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self._folder}: {error.strerror}; --scratch chooses another disk"
+            ) from None
         self._pages[partition].append(_Page(path, first, page[-1].sequence, size))
 
     async def project_to(self, cut: Cut, total: int, progress: Progress) -> None:
@@ -97,15 +98,34 @@ class Spool:
             waiting.popleft().path.unlink()
 
 
+@contextmanager
+def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+    others = set(multiprocessing.active_children())
+    workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve)
+    try:
+        # Each starts a process, which inherits the mask and so leaves Ctrl-C to us.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        for _ in range(count):
+            workers.submit(int)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        yield workers
+    except BrokenProcessPool:
+        raise QueueledgerError("a worker was killed; if memory is short, try --workers 1") from None
+    finally:
+        # Whatever they are still doing is not wanted.
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+        workers.shutdown(cancel_futures=True)
+
+
 def _serve() -> None:
-    """A worker leaves Ctrl-C and all reporting to its parent, and does not outlive it."""
+    """A worker leaves all reporting to its parent, and does not outlive it."""
 
     def follow() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.disable(logging.WARNING)
     threading.Thread(target=follow, daemon=True).start()
     collect_garbage_seldom()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from queueledger.api.offline import offline_app
 from queueledger.audit import replaying
@@ -29,7 +29,7 @@ from queueledger.settings import Settings
 
 _QUESTIONS = ("usage", "statement", "history", "state")
 # Nothing else reads this database, and it is thrown away.
-_SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0", "synchronous_commit": "off"}
+_SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0"}
 
 
 def replay(
@@ -39,6 +39,7 @@ def replay(
     against: Annotated[list[Path] | None, Parameter(negative=())] = None,
     serve: Switch = False,
     scratch: Path | None = None,
+    workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
 ) -> None:
     """Rebuild an archive in a scratch database, and recompute each closed month's statements.
 
@@ -54,6 +55,8 @@ def replay(
         Then answer such commands on loopback until stopped.
     scratch
         Where to put the scratch database, which is removed at the end. Default: TMPDIR.
+    workers
+        How many processes fold the partitions. Default: one for each core, up to 8.
     """
     if command and (serve or command[0] not in _QUESTIONS):
         raise InputError(f"give --serve, or after `--` one of {', '.join(_QUESTIONS)}")
@@ -63,13 +66,18 @@ def replay(
     except OSError as error:
         raise InputError(f"cannot use {scratch or 'TMPDIR'}: {error.strerror}") from None
     with folder, Archive.open(file) as archive:
-        flaws = work(_replay(archive, Path(folder.name), vouchers, command, serve))
+        flaws = work(_replay(archive, Path(folder.name), workers, vouchers, command, serve))
     if flaws:
         raise FlawError("the archive does not bear out all that was stated; see above")
 
 
 async def _replay(
-    archive: Archive, folder: Path, vouchers: list[Voucher], command: Sequence[str], serve: bool
+    archive: Archive,
+    folder: Path,
+    workers: int | None,
+    vouchers: list[Voucher],
+    command: Sequence[str],
+    serve: bool,
 ) -> bool:
     anchors = [anchor for voucher in vouchers for anchor in voucher.anchors]
     async with (
@@ -77,7 +85,7 @@ async def _replay(
         Database.open(server.url) as database,
     ):
         with progress_bar() as progress:
-            replayed = await replaying.replay(archive, database, anchors, progress, folder)
+            replayed = await replaying.replay(archive, database, anchors, progress, folder, workers)
         lines, flaws = _report(archive, replayed, vouchers)
         for line in (*lines, *(f"FAILED: {flaw}" for flaw in flaws)):
             print(terminal_text(line), file=sys.stderr if command or serve else sys.stdout)
