@@ -26,6 +26,8 @@ from queueledger.ledger.usage import Question
 
 _BY = ("tenant", "namespace_uid", "queue", "basis")
 _PROBES = 16
+MAX_MOVES = 100
+"""Below one queue in one window, since each costs a query. Further queues count throughout."""
 _MAX_UNPRICED = 20
 """Tenants can invent resources, and a status that is too large would never be written."""
 
@@ -227,7 +229,9 @@ class Assessor:
             survey.by_queue[queue].append(part)
         for queue in survey.by_queue:
             for above, stays in self._ancestry.stays(queue, window).items():
-                survey.below[above].setdefault(stays, []).append(queue)
+                known = survey.below[above]
+                is_exact = stays in known or len(known) < MAX_MOVES
+                known.setdefault(stays if is_exact else (window,), []).append(queue)
         return survey
 
 

@@ -238,6 +238,17 @@ async def test_a_queue_that_keeps_moving_counts_for_the_rest_of_the_period(scene
     assert figures(await scene.status(name))[0][0] == f"{32 + 200 - 64}.00"
 
 
+async def test_queues_past_the_limit_of_moves_count_for_the_whole_period(scene, monkeypatch):
+    monkeypatch.setattr("queueledger.billing.budgets.MAX_MOVES", 2)
+    name = await scene.budget(1000, queue="old")
+    for hour in 1, 2, 3:
+        scene.story.see(at(0), "a", f"leaf-{hour}", granted("old"))
+        scene.story.see(at(hour), "a", f"leaf-{hour}", granted("new"))
+        scene.running(at(0), "a", 1, f"a/leaf-{hour}")
+    await scene.advance(at(10), await scene.leader())
+    assert figures(await scene.status(name))[0][0] == f"{1 + 2 + 10}.00"
+
+
 async def test_block_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(scene):
     team, story = await scene.site.tenant(), scene.story
     names = [
