@@ -333,6 +333,7 @@ async def test_rows_sort_by_cost_or_a_resource_across_pages(scene):
     assert list(await scene.costs(sort="cost")) == ["c", "b", "a"]
     assert list(await scene.costs(sort=GPU)) == ["b", "c", "a"]
     assert list(await scene.costs(sort="cost", cost=False)) == ["b", "c", "a"]
+    assert "nvidia.com/gpu" in await scene.refusal(sort="gpu")
     first = await scene.get(sort="cost", limit=2)
     assert await scene.costs(sort="cost", page=first["next_page"]) == {"a": "2.00"}
     assert (await scene.cli("--sort", "cpu"))[0].splitlines()[1].startswith("c ")

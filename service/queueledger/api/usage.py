@@ -11,6 +11,7 @@ from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
 from queueledger.billing.intervals import interval_charges
 from queueledger.billing.pricing import Charge, load_prices
 from queueledger.billing.reports import Report, Tally, report
+from queueledger.domain.budgets import COST
 from queueledger.domain.errors import InputError
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import instant_text
@@ -18,6 +19,7 @@ from queueledger.domain.money import minor_text
 from queueledger.domain.periods import Step
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.rating import Prices
+from queueledger.domain.units import is_bytes
 from queueledger.ledger import details
 
 router = APIRouter(prefix="/usage", tags=["usage"])
@@ -50,6 +52,8 @@ async def usage(
 ) -> Response:
     """Usage and cost in a window, within the namespaces that the caller may see."""
     by = dimensions(wanted.by)
+    if (sort := wanted.sort) and not (sort in (COST, "cpu") or is_bytes(sort) or "/" in sort):
+        raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
     async with asking(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
         lineage = asked.lineage if "queue" in by else None
         prices = await wanted.prices(asked)

@@ -10,6 +10,7 @@ import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charges, charges
+from queueledger.domain.budgets import COST
 from queueledger.domain.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
@@ -50,11 +51,16 @@ class Report(NamedTuple):
 
     def ranked(self, measure: str) -> "Report":
         """The largest first in each period: by a resource if one is named, else by cost."""
+        resource = None if measure == COST else measure
         foremost = next(iter(by_interest(self.total.usage)), "")
 
         def order(row: tuple[tuple[int, object], Tally]) -> tuple[int, ...]:
             (period, _), tally = row
-            sizes = tally.usage.get(measure, 0), tally.cost or 0, tally.usage.get(foremost, 0)
+            sizes = (
+                tally.usage.get(resource, 0) if resource else 0,
+                tally.cost or 0,
+                tally.usage.get(foremost, 0),
+            )
             return period, -sizes[0], -sizes[1], -sizes[2]
 
         return self._replace(rows=sorted(self.rows, key=order))
