@@ -8,7 +8,7 @@ import pytest
 from queueledger.audit.rebuilding import rebuild
 from queueledger.domain.errors import FatalError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
-from queueledger.ledger.beside import DERIVED, Beside, BusyError, sole_use
+from queueledger.ledger.beside import DERIVED, Beside, HeldError, sole_use
 from queueledger.ledger.database import Database
 from queueledger.ledger.schema import migrate
 from tests.audit.support import billed_march, digest_of
@@ -84,7 +84,7 @@ async def test_the_switch_gives_way_under_a_short_lock_timeout(ledger, database_
         ledger.database.snapshot() as reader,
     ):
         await reader.exec_driver_sql("TABLE holdings")
-        with pytest.raises(BusyError):
+        with pytest.raises(HeldError):
             await switch(beside)
 
 

@@ -13,6 +13,7 @@ from queueledger.cluster.client import Cluster, Object
 from queueledger.cluster.informer import Informer
 from queueledger.cluster.resources import BUDGETS, LEASES, NAMESPACES, QUEUES
 from queueledger.domain.budgets import LEASE, State, state_of
+from queueledger.domain.lineage import upward
 from queueledger.domain.references import tenant_of
 from queueledger.settings import Settings
 from queueledger.supervision import together
@@ -58,10 +59,8 @@ class BudgetGate:
         )
 
     def _up_to_the_root(self, queues: Sequence[str]) -> list[str]:
-        line = list(queues)
-        while (queue := self._queues.get(line[-1])) and queue["parent"] not in line:
-            line.append(queue["parent"])
-        return line
+        above = upward(queues[-1], lambda name: (self._queues.get(name) or {}).get("parent"))
+        return [*queues[:-1], *above]
 
 
 def _slim_queue(queue: Object) -> Object:

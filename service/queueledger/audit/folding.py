@@ -39,7 +39,7 @@ async def store_archive(database: Database, archive: Archive, progress: Progress
         page = following.result()
 
 
-class Folder:
+class Refolder:
     """Folds a database's event table into its derived tables, checking the chain on the way."""
 
     def __init__(self, database: Database, partitions: Iterable[int], progress: Progress) -> None:
@@ -55,8 +55,8 @@ class Folder:
     def done(self) -> int:
         return sum(chain.sequence for chain in self.chains.values())
 
-    async def fold_to(self, cut: Cut, total: int | None = None) -> None:
-        total = total or sum(cut.values())
+    async def fold_to(self, cut: Cut) -> None:
+        total = sum(cut.values())
         await together(*(self._fold(chain, cut[at], total) for at, chain in self.chains.items()))
 
     async def _fold(self, chain: Chain, through: int, total: int) -> None:

@@ -9,11 +9,11 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chains import FlawError, Progress, no_progress
-from queueledger.audit.folding import Folder, store, store_archive
+from queueledger.audit.folding import Refolder, store, store_archive
 from queueledger.domain.chain import GENESIS
 from queueledger.domain.errors import InputError
 from queueledger.domain.facts import CloseFact
-from queueledger.ledger.beside import DERIVED, LOG, SCHEMA, Beside, BusyError
+from queueledger.ledger.beside import DERIVED, LOG, SCHEMA, Beside, HeldError
 from queueledger.ledger.changes import announce
 from queueledger.ledger.database import LONG_SECONDS, Database, Driver, driver_of
 from queueledger.ledger.events import cut_of, events_at, events_under, pages, positions
@@ -76,7 +76,7 @@ async def rebuild(
         await follower.catch_up()
         await beside.analyse()
         async for attempt in AsyncRetrying(
-            retry=retry_if_exception_type(BusyError),
+            retry=retry_if_exception_type(HeldError),
             stop=stop_after_delay(_PATIENCE_SECONDS),
             wait=wait_random(0.5, 3),
             reraise=True,
@@ -89,7 +89,7 @@ async def rebuild(
 class Follower:
     """Keeps the ledger that is being built in step with the live one."""
 
-    def __init__(self, beside: Beside, folder: Folder) -> None:
+    def __init__(self, beside: Beside, folder: Refolder) -> None:
         self.folder = folder
         self.is_adrift = False
         """Set to stop following, and fold only the events that were loaded."""
@@ -99,7 +99,7 @@ class Follower:
 
     @classmethod
     async def of(cls, beside: Beside, progress: Progress) -> "Follower":
-        return cls(beside, Folder(beside.database, await _positions(beside.live), progress))
+        return cls(beside, Refolder(beside.database, await _positions(beside.live), progress))
 
     async def catch_up(self) -> None:
         while await self._step() > _CLOSE_ENOUGH:

@@ -8,6 +8,7 @@ from sqlalchemy import func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit.history import Sight, lives_of
+from queueledger.domain.events import subject_of
 from queueledger.domain.facts import Fact, NamespaceQueueFact, QueueFact
 from queueledger.domain.holdings import Basis, Origin, Tenure
 from queueledger.domain.instants import Instant
@@ -127,7 +128,7 @@ async def _facts_at(
     alive = [record for record in records if record.created <= at < record.until]
     facts = [(record, record.fact) for record in alive if record.seen <= at]
     changed = {record.key: record for record in alive if record.seen > at}
-    subjects = sorted({f"{r.kind}/{r.namespace}/{r.name}" for r in changed.values()})
+    subjects = sorted({subject_of(r) for r in changed.values()})
     driver = await driver_of(connection)
     for start in range(0, len(subjects), _SUBJECTS_AT_ONCE):
         rows = await events_about(driver, subjects[start : start + _SUBJECTS_AT_ONCE])

@@ -13,7 +13,7 @@ import msgspec
 from queueledger.audit.refolding import event_of, observations, steps_for
 from queueledger.domain.attribution import Attribution, context_needed
 from queueledger.domain.errors import FatalError
-from queueledger.domain.events import HeartbeatEvent
+from queueledger.domain.events import HeartbeatEvent, subject_of
 from queueledger.domain.fold import Fold, Mark
 from queueledger.domain.landmarks import Landmark
 from queueledger.domain.records import Record, decode_record, encode_record
@@ -122,7 +122,7 @@ class Undoing:
         """Save the records as they were at the cut, and note who depended on their changes."""
         if not present:
             return
-        subjects = {r.key: f"{r.kind}/{r.namespace}/{r.name}" for r in present}
+        subjects = {r.key: subject_of(r) for r in present}
         async with self._present():
             rows = await events_about(self._driver, set(subjects.values()))
             own = [

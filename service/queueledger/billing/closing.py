@@ -7,22 +7,20 @@ Nothing here reads a clock or a setting, so replaying the log up to a close's cu
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from fractions import Fraction
-from typing import NamedTuple
 
-import msgspec
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
-from queueledger.billing.statements import UNREADABLE, Closing, closes, statements_of
+from queueledger.billing.statements import UNREADABLE, Closing, closes
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import AdjustmentFact, CloseFact, CutPoint, Line, Short, StatementFact
+from queueledger.domain.facts import CloseFact, CutPoint, Line
 from queueledger.domain.holdings import Basis, Origin
 from queueledger.domain.instants import Instant, instant_text, zone_named
-from queueledger.domain.money import minor_text, parse_minor
+from queueledger.domain.money import minor_text
 from queueledger.domain.periods import month_window
-from queueledger.domain.quantities import check_decimal, decimal_text
+from queueledger.domain.quantities import decimal_text
 from queueledger.domain.rating import ANY, Card, Prices, one_currency
 from queueledger.domain.units import hours_text, hours_unit
 from queueledger.ledger.completeness import (
@@ -31,42 +29,12 @@ from queueledger.ledger.completeness import (
     quarantined_count,
     watermarks,
 )
-from queueledger.ledger.objects import records_of
 from queueledger.ledger.tables import partitions
 from queueledger.ledger.usage import Question
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
 _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
 _MAX_NAMED = 20
-
-
-class _AdjustmentSpec(msgspec.Struct, forbid_unknown_fields=True):
-    tenant: Short
-    month: str
-    amount: str
-    reason: str
-
-
-class _Billed(NamedTuple):
-    """What the earlier closes have billed."""
-
-    amounts: dict[str, Counter[str]]
-    """For usage and its corrections: by month, then tenant."""
-    tenures: dict[tuple[str, str], set[tuple[str, str]]]
-    """By month and tenant."""
-    adjustments: set[tuple[str, ...]]
-
-
-class _Drafts:
-    def __init__(self) -> None:
-        self.lines: dict[str, list[Line]] = defaultdict(list)
-        self.tenures: dict[str, set[tuple[str, str]]] = defaultdict(set)
-
-    def statements(self) -> list[StatementFact]:
-        return [
-            StatementFact(tenant, lines, sorted(self.tenures[tenant]))
-            for tenant, lines in sorted(self.lines.items())
-        ]
 
 
 async def compute_closing(connection: AsyncConnection, month: str, zone: str) -> Closing:
@@ -95,14 +63,14 @@ async def compute_closing(connection: AsyncConnection, month: str, zone: str) ->
         quarantined=await quarantined_count(connection),
     )
 
-    drafts = _Drafts()
+    drafts = Drafts()
     await asyncio.to_thread(_add_usage, drafts, close, used)
-    billed = await _billed(connection, earlier)
+    billed = await already_billed(connection, earlier)
     for past in sorted(earlier, key=lambda past: past.month):
         if past.month < month:
             now = await _billable(connection, past.month, past.start, past.end, prices, _PAYER)
-            _add_corrections(drafts, close, past, now, billed)
-    await _add_adjustments(connection, drafts, close, billed)
+            add_corrections(drafts, close, past, now, billed)
+    await add_adjustments(connection, drafts, close, billed)
     statements = drafts.statements()
     close.sizes = {statement.tenant: statement.size for statement in statements}
     return Closing(close, statements)
@@ -181,7 +149,7 @@ def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
     )
 
 
-def _add_usage(drafts: _Drafts, close: CloseFact, used: Charges) -> None:
+def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
     """A line for each place, resource and rate."""
     groups: dict[tuple[object, ...], list[tuple[Charge, int]]] = defaultdict(list)
     costs = used.rounded(item.key[:2] for item in used.items)
@@ -217,85 +185,3 @@ def _usage_line(close: CloseFact, group: Sequence[tuple[Charge, int]]) -> Line:
         per_hour=first.rate.per_hour,
         unit=first.rate.unit,
     )
-
-
-async def _billed(connection: AsyncConnection, earlier: Sequence[CloseFact]) -> _Billed:
-    billed = _Billed(defaultdict(Counter), defaultdict(set), set())
-
-    def add(past: CloseFact, statements: Sequence[StatementFact]) -> None:
-        for statement in statements:
-            tenant = statement.tenant
-            for line in statement.lines:
-                if line.type == "adjustment":
-                    billed.adjustments.add(_identity(tenant, line))
-                else:
-                    billed.amounts[line.month][tenant] += parse_minor(line.amount, past.currency)
-            billed.tenures[past.month, tenant].update(statement.tenures)
-
-    for past in earlier:
-        await asyncio.to_thread(add, past, await statements_of(connection, past))
-    return billed
-
-
-def _add_corrections(
-    drafts: _Drafts, close: CloseFact, past: CloseFact, now: Charges, billed: _Billed
-) -> None:
-    """What a closed month costs by today's ledger, less all that has been billed for it."""
-    due: Counter[str] = Counter()
-    tenures = defaultdict(set)
-    for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
-        tenant, _, cluster, uid = item.key
-        due[tenant] += cost
-        tenures[tenant].add((cluster, uid))
-    paid = billed.amounts[past.month]
-    changed = sorted(tenant for tenant in {*due, *paid} if due[tenant] != paid[tenant])
-    currencies = {past.currency, now.currency or past.currency, *([close.currency] * bool(changed))}
-    if len(currencies) > 1:
-        raise InputError(
-            f"cannot close {close.month}: correcting {past.month}, which was billed in "
-            f"{past.currency}, would mix {' and '.join(sorted(currencies))}"
-        )
-    for tenant in changed:
-        right, before, amount = (
-            minor_text(minor, close.currency)
-            for minor in (due[tenant], paid[tenant], due[tenant] - paid[tenant])
-        )
-        reason = f"recomputed as {right}, of which {before} was billed"
-        line = Line("correction", past.month, past.start, past.end, amount, reason=reason)
-        drafts.lines[tenant].append(line)
-        drafts.tenures[tenant] |= tenures[tenant] | billed.tenures[past.month, tenant]
-
-
-async def _add_adjustments(
-    connection: AsyncConnection, drafts: _Drafts, close: CloseFact, billed: _Billed
-) -> None:
-    for record in await records_of(connection, AdjustmentFact.kind):
-        if record.removed is not None or not isinstance(fact := record.fact, AdjustmentFact):
-            continue
-        try:
-            spec = msgspec.convert(fact.spec, _AdjustmentSpec)
-            if spec.month > close.month:
-                continue
-            check_decimal(spec.amount)
-            line = Line(
-                *("adjustment", spec.month, close.start, close.end, spec.amount, record.cluster),
-                adjustment=record.name,
-                author=fact.author,
-                reason=spec.reason,
-            )
-            if spec.month != close.month:
-                line.start, line.end = month_window(spec.month, zone_named(close.zone))
-            if (identity := _identity(spec.tenant, line)) in billed.adjustments:
-                continue
-            line.amount = minor_text(parse_minor(spec.amount, close.currency), close.currency)
-        except ValueError as error:
-            raise InputError(
-                f"cannot close {close.month}: the Adjustment {record.name} cannot be used: {error}"
-            ) from None
-        billed.adjustments.add(identity)
-        drafts.lines[spec.tenant].append(line)
-
-
-def _identity(tenant: str, line: Line) -> tuple[str, ...]:
-    """Not the UID: an Adjustment that is restored or applied again must not be billed again."""
-    return line.cluster, line.adjustment, tenant, line.month, str(Fraction(line.amount))

@@ -1,8 +1,5 @@
 """Statements as JSON, CSV, FOCUS and printable HTML."""
 
-import csv
-import io
-from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +10,7 @@ from queueledger.billing import focus
 from queueledger.billing.statements import Closing
 from queueledger.domain.facts import CloseFact, Line
 from queueledger.domain.instants import instant_text, zone_named
-from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.text import csv_text
 from queueledger.domain.units import hours_of, hours_unit
 from queueledger.ledger.completeness import gap_documents
 
@@ -83,19 +80,11 @@ def as_csv(closing: Closing) -> str:
         for statement in closing.statements
         for line in statement.lines
     )
-    return _csv([*header, *_TERMS, "amount", "currency"], rows)
+    return csv_text([*header, *_TERMS, "amount", "currency"], rows)
 
 
 def as_focus(closing: Closing) -> str:
-    return _csv(focus.COLUMNS, focus.focus_rows(closing))
-
-
-def _csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    writer.writerows(map(spreadsheet_text, row) for row in rows)
-    return text.getvalue()
+    return csv_text(focus.COLUMNS, focus.focus_rows(closing))
 
 
 def as_html(closing: Closing) -> str:

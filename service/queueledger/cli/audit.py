@@ -1,9 +1,8 @@
-"""`queueledger audit`: export, verify, digest and quarantine."""
+"""`queueledger audit`: export, verify, digest, quarantine and retry."""
 
 import os
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +15,7 @@ from queueledger.audit.chains import Anchor, FlawError, Progress
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.audit.vouchers import parse_head, read_voucher
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.files import new_file
 from queueledger.cli.flags import Several
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.options import SettingsFlags, settings_from
@@ -78,7 +78,7 @@ def export(
     """
     settings = _stores_if_meant(via, flags, client)
     with progress_bar() as progress:
-        with _new_file(file) as write:
+        with new_file(file) as write:
             if settings:
                 work(_export(settings, write, progress))
             else:
@@ -97,35 +97,6 @@ async def _export(settings: Settings, write: Callable[[bytes], None], progress: 
     async with visit(settings) as stores:
         async for chunk in write_archive(stores.database, progress):
             write(chunk)
-
-
-@contextmanager
-def _new_file(path: Path) -> Iterator[Callable[[bytes], None]]:
-    """It appears whole or not at all, readable by its owner alone."""
-    if path.exists():
-        raise InputError(f"{path} exists, and an earlier archive is evidence; choose another name")
-
-    @contextmanager
-    def writing() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-    def write(chunk: bytes) -> None:
-        with writing():
-            draft.write(chunk)
-
-    with writing():
-        descriptor, name = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
-    try:
-        with writing(), os.fdopen(descriptor, "wb") as draft:
-            yield write
-            draft.flush()
-            os.fsync(descriptor)
-            Path(name).rename(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
 
 
 @app.command

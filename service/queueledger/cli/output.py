@@ -1,6 +1,5 @@
 """Listings as a table, JSON or CSV. Users' text stays text in each."""
 
-import csv
 import json
 import re
 import sys
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.text import csv_text
 
 Output = Annotated[Literal["table", "json", "csv"], Parameter(name=["--output", "-o"])]
 
@@ -21,9 +20,7 @@ def print_json(document: object) -> None:
 
 
 def print_csv(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    writer = csv.writer(sys.stdout)
-    writer.writerow(map(spreadsheet_text, header))
-    writer.writerows(map(spreadsheet_text, row) for row in rows)
+    sys.stdout.write(csv_text(header, rows))
 
 
 def print_table(

@@ -9,9 +9,9 @@ from queueledger.domain.units import hours_of, hours_unit, readable_quantity
 from queueledger.domain.usage_sheet import (
     SHEET_PLACES,
     Document,
-    columns_of,
     hours_in,
     names_of,
+    titled_columns,
     usage_sheet,
 )
 
@@ -27,7 +27,11 @@ def show_usage(document: Document, as_csv: bool) -> None:
     if as_csv:
         header, *sheet = usage_sheet(document)
         return print_csv(header, sheet)
-    total, names, columns = document["total"], names_of(document), columns_of(document, ["usage"])
+    total, names, columns = (
+        document["total"],
+        names_of(document),
+        titled_columns(document, ["usage"]),
+    )
 
     def figures(row: Document) -> list[object]:
         flags = ", ".join(part for part in _PARTS if row[part])

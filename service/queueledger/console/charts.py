@@ -16,6 +16,7 @@ import pygal
 from markupsafe import Markup
 
 from queueledger.console.visits import Document
+from queueledger.domain.budgets import COST
 from queueledger.domain.instants import DAY, Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, parse_instant
 from queueledger.domain.units import hours_of
@@ -23,8 +24,6 @@ from queueledger.domain.units import hours_of
 # pygal's hook for map plugins lacks `find_spec`, which breaks tools that walk the import hooks.
 sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, pygal.PluginImportFixer)]
 
-COST = "cost"
-"""What a chart measures, if not a resource."""
 NAMED_SERIES = 7
 
 _LONGEST: dict[Step, int] = {"hour": 3 * DAY, "day": 93 * DAY, "week": 550 * DAY}

@@ -1,8 +1,6 @@
 """Usage for any window, grouping and basis, from tenants down to pods."""
 
 import asyncio
-import csv
-import io
 import time
 from functools import cache
 from zoneinfo import available_timezones
@@ -11,12 +9,13 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.api.questions import DIMENSIONS, MAX_PAGE
-from queueledger.console.charts import COST, NAMED_SERIES, Chart, step_for
+from queueledger.console.charts import NAMED_SERIES, Chart, step_for
 from queueledger.console.visits import Document, Visit, WithVisit, download
+from queueledger.domain.budgets import COST
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
-from queueledger.domain.text import spreadsheet_text
+from queueledger.domain.text import csv_text
 from queueledger.domain.units import by_interest
 from queueledger.domain.usage_sheet import usage_sheet
 from queueledger.ledger.usage import LABEL_PREFIX
@@ -126,9 +125,8 @@ def _closer(visit: Visit, by: str, value: str) -> str | None:
 
 
 def _sheet(usage: Document) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(spreadsheet_text, row) for row in usage_sheet(usage))
-    return text.getvalue()
+    header, *rows = usage_sheet(usage)
+    return csv_text(header, rows)
 
 
 @cache

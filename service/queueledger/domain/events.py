@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.facts import Data, Fact, Name, Short, Time
+from queueledger.domain.records import Record
 
 Serial = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -168,6 +169,6 @@ def route(cluster: str, namespace: str, partitions: int) -> tuple[int, bytes]:
     return zlib.crc32(key) % partitions, key
 
 
-def subject_of(observation: Observation) -> str:
+def subject_of(seen: Observation | Record) -> str:
     """What `history` looks an object up by."""
-    return f"{observation.fact.kind}/{observation.namespace}/{observation.name}"
+    return f"{seen.fact.kind}/{seen.namespace}/{seen.name}"

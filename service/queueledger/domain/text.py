@@ -1,6 +1,10 @@
 """Keeping users' text as text where it could be taken for something else."""
 
+import csv
+import io
 import re
+from collections.abc import Iterable
+from itertools import chain
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
@@ -10,3 +14,9 @@ def spreadsheet_text(value: object) -> str:
     text = "" if value is None else str(value)
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
+
+
+def csv_text(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_text, row) for row in chain([header], rows))
+    return text.getvalue()

@@ -19,7 +19,7 @@ def names_of(document: Document) -> list[str]:
     return [*(("from", "to") if stepped else ()), *document["by"]]
 
 
-def columns_of(document: Document, parts: Sequence[str]) -> dict[Column, str]:
+def titled_columns(document: Document, parts: Sequence[str]) -> dict[Column, str]:
     """Each with its title."""
     return {
         (part, resource): f"{part} {hours_unit(resource)}".removeprefix("usage ")
@@ -34,7 +34,7 @@ def hours_in(row: Document, columns: Mapping[Column, str], places: int = 2) -> l
 
 def usage_sheet(document: Document) -> list[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
-    names, columns = names_of(document), columns_of(document, _PARTS)
+    names, columns = names_of(document), titled_columns(document, _PARTS)
     rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency"]]
     for row in document["rows"]:
         hours = hours_in(row, columns, SHEET_PLACES)

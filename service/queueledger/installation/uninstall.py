@@ -22,6 +22,7 @@ from queueledger.cluster.resources import (
     SECRETS,
 )
 from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.lineage import upward
 from queueledger.domain.tree.mirrors import mirror_of, plan
 from queueledger.domain.tree.model import FINALIZER, lineage
 from queueledger.installation.files import manifests, resource_of
@@ -80,12 +81,9 @@ async def _save(cluster: Cluster, backup: Path) -> int:
     queues = await cluster.list(NAMESPACE_QUEUES)
     by_key = {(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in queues}
     ordered: dict[tuple[str, str], Object] = {}
+    parents = {key: (key[0], each["spec"]["parent"]) for key, each in by_key.items()}
     for key in by_key:
-        line = []
-        while key in by_key and key not in line:
-            line.append(key)
-            key = (key[0], by_key[key]["spec"]["parent"])
-        ordered |= {each: by_key[each] for each in reversed(line)}
+        ordered |= {at: by_key[at] for at in reversed(upward(key, parents.get)) if at in by_key}
     if ordered:
         fields = ("namespace", "name", "labels", "annotations")
         documents = (

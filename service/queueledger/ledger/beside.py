@@ -32,7 +32,7 @@ WHERE oid = ANY ($1::text[]::regclass[])
 """
 
 
-class BusyError(QueueledgerError):
+class HeldError(QueueledgerError):
     """A reader held the live tables."""
 
 
@@ -106,7 +106,7 @@ class Beside:
                     "SET LOCAL statement_timeout = 0"
                 )
             except _GIVING_WAY:
-                raise BusyError(f"{obstacle} the ledger") from None
+                raise HeldError(f"{obstacle} the ledger") from None
 
     async def switch(self, driver: Driver, *, keep: bool) -> str | None:
         """Within `writers_paused`. Returns the schema in which the former tables remain, if any."""

@@ -7,6 +7,7 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.facts import NamespaceQueueFact, QueueFact
+from queueledger.domain.lineage import upward
 from queueledger.ledger.objects import records_of
 from queueledger.ledger.tables import accounts
 
@@ -18,10 +19,7 @@ class Lineage:
 
     def path(self, cluster: str, queue: str) -> list[str]:
         """The queue and its ancestors, nearest first."""
-        path = [queue]
-        while (parent := self.parents.get((cluster, path[-1]))) and parent not in path:
-            path.append(parent)
-        return path
+        return upward(queue, lambda name: self.parents.get((cluster, name)))
 
     def below(self, queues: Collection[str]) -> list[str]:
         """These queues and all of their descendants."""

@@ -114,7 +114,7 @@ class Folding:
         if causes:
             found = len(causes), self._partition, next(iter(causes.values()))
             logger.warning("quarantined %d in partition %d, first: %s", *found)
-            await records.save_quarantined(self._driver, self._partition, causes)
+        await records.save_quarantined(self._driver, self._partition, causes)
         if len(surveyor.fold.records) >= self._most_records:
             await self.save()
 

@@ -71,7 +71,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         placed = 0
         heard_at = time.monotonic()
         while True:
-            if placed != self._assignments:
+            if placed != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
                 placed = self._assignments
                 await self._place(placed)
                 on_working()

@@ -10,6 +10,7 @@ from queueledger.cluster.client import Object
 from queueledger.domain.budgets import State, summary_for
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant, instant_text
+from queueledger.domain.lineage import upward
 from queueledger.domain.money import money_text
 from queueledger.domain.quantities import quantity_texts, total
 from queueledger.domain.references import ledger_parent
@@ -85,11 +86,9 @@ def subtrees(namespace: str, references: Mapping[str, str]) -> dict[str, list[st
     }
     below: dict[str, list[str]] = {queue: [] for queue in parents}
     for name in parents:
-        above, passed = name, set()
-        while above in parents and above not in passed:
-            passed.add(above)
-            below[above].append(name)
-            above = parents[above]
+        for above in upward(name, parents.get):
+            if above in below:
+                below[above].append(name)
     return {name.partition("/")[2]: names for name, names in below.items()}
 
 

@@ -1,0 +1,131 @@
+"""What a close adds for earlier months: corrections and Adjustments, each billed once."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.billing.pricing import Charges
+from queueledger.billing.statements import statements_of
+from queueledger.domain.errors import InputError
+from queueledger.domain.facts import AdjustmentFact, CloseFact, Line, Short, StatementFact
+from queueledger.domain.instants import zone_named
+from queueledger.domain.money import minor_text, parse_minor
+from queueledger.domain.periods import month_window
+from queueledger.domain.quantities import check_decimal
+from queueledger.ledger.objects import records_of
+
+
+class _AdjustmentSpec(msgspec.Struct, forbid_unknown_fields=True):
+    tenant: Short
+    month: str
+    amount: str
+    reason: str
+
+
+class Billed(NamedTuple):
+    """What the earlier closes have billed."""
+
+    amounts: dict[str, Counter[str]]
+    """For usage and its corrections: by month, then tenant."""
+    tenures: dict[tuple[str, str], set[tuple[str, str]]]
+    """By month and tenant."""
+    adjustments: set[tuple[str, ...]]
+
+
+class Drafts:
+    def __init__(self) -> None:
+        self.lines: dict[str, list[Line]] = defaultdict(list)
+        self.tenures: dict[str, set[tuple[str, str]]] = defaultdict(set)
+
+    def statements(self) -> list[StatementFact]:
+        return [
+            StatementFact(tenant, lines, sorted(self.tenures[tenant]))
+            for tenant, lines in sorted(self.lines.items())
+        ]
+
+
+async def already_billed(connection: AsyncConnection, earlier: Sequence[CloseFact]) -> Billed:
+    billed = Billed(defaultdict(Counter), defaultdict(set), set())
+
+    def add(past: CloseFact, statements: Sequence[StatementFact]) -> None:
+        for statement in statements:
+            tenant = statement.tenant
+            for line in statement.lines:
+                if line.type == "adjustment":
+                    billed.adjustments.add(_identity(tenant, line))
+                else:
+                    billed.amounts[line.month][tenant] += parse_minor(line.amount, past.currency)
+            billed.tenures[past.month, tenant].update(statement.tenures)
+
+    for past in earlier:
+        await asyncio.to_thread(add, past, await statements_of(connection, past))
+    return billed
+
+
+def add_corrections(
+    drafts: Drafts, close: CloseFact, past: CloseFact, now: Charges, billed: Billed
+) -> None:
+    """What a closed month costs by today's ledger, less all that has been billed for it."""
+    due: Counter[str] = Counter()
+    tenures = defaultdict(set)
+    for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
+        tenant, _, cluster, uid = item.key
+        due[tenant] += cost
+        tenures[tenant].add((cluster, uid))
+    paid = billed.amounts[past.month]
+    changed = sorted(tenant for tenant in {*due, *paid} if due[tenant] != paid[tenant])
+    currencies = {past.currency, now.currency or past.currency, *([close.currency] * bool(changed))}
+    if len(currencies) > 1:
+        raise InputError(
+            f"cannot close {close.month}: correcting {past.month}, which was billed in "
+            f"{past.currency}, would mix {' and '.join(sorted(currencies))}"
+        )
+    for tenant in changed:
+        right, before, amount = (
+            minor_text(minor, close.currency)
+            for minor in (due[tenant], paid[tenant], due[tenant] - paid[tenant])
+        )
+        reason = f"recomputed as {right}, of which {before} was billed"
+        line = Line("correction", past.month, past.start, past.end, amount, reason=reason)
+        drafts.lines[tenant].append(line)
+        drafts.tenures[tenant] |= tenures[tenant] | billed.tenures[past.month, tenant]
+
+
+async def add_adjustments(
+    connection: AsyncConnection, drafts: Drafts, close: CloseFact, billed: Billed
+) -> None:
+    for record in await records_of(connection, AdjustmentFact.kind):
+        if record.removed is not None or not isinstance(fact := record.fact, AdjustmentFact):
+            continue
+        try:
+            spec = msgspec.convert(fact.spec, _AdjustmentSpec)
+            if spec.month > close.month:
+                continue
+            check_decimal(spec.amount)
+            line = Line(
+                *("adjustment", spec.month, close.start, close.end, spec.amount, record.cluster),
+                adjustment=record.name,
+                author=fact.author,
+                reason=spec.reason,
+            )
+            if spec.month != close.month:
+                line.start, line.end = month_window(spec.month, zone_named(close.zone))
+            if (identity := _identity(spec.tenant, line)) in billed.adjustments:
+                continue
+            line.amount = minor_text(parse_minor(spec.amount, close.currency), close.currency)
+        except ValueError as error:
+            raise InputError(
+                f"cannot close {close.month}: the Adjustment {record.name} cannot be used: {error}"
+            ) from None
+        billed.adjustments.add(identity)
+        drafts.lines[spec.tenant].append(line)
+
+
+def _identity(tenant: str, line: Line) -> tuple[str, ...]:
+    """Not the UID: an Adjustment that is restored or applied again must not be billed again."""
+    return line.cluster, line.adjustment, tenant, line.month, str(Fraction(line.amount))
