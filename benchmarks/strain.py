@@ -108,7 +108,7 @@ async def outage(sandbox, collector, session, lines, pods):
         await eventually(ended, pods, seconds=600)
     print(
         f"the collector: {before:.0f} MB; at most {during:.0f} MB with {len(backlog) / 1e6:.0f} MB "
-        f"waiting, and {peak_megabytes(collector):.0f} MB until all {pods:,} pods were in the ledger"
+        f"waiting, and {peak_megabytes(collector):.0f} MB until all {pods:,} pods were recorded"
     )
 
 
