@@ -29,8 +29,10 @@ from queueledger.telemetry.metrics import PUBLISHED
 from queueledger.telemetry.tracing import continued
 
 # A small batch costs the log and the ledger nearly as much as a large one, so under steady change
-# they are spaced out. A change after a quiet spell goes at once.
-_PUBLISH_SECONDS = 0.06
+# they are spaced out, and further when the log is slow. A change after a quiet spell goes at once.
+_MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.06, 0.25
+_SPACING = 6
+"""From one publication's start to the next, as a multiple of the time that it took."""
 _FULL_BATCH = 500
 
 
@@ -156,4 +158,6 @@ class Collector:
             PUBLISHED.add(len(messages))
             self._has_saved.set()
             if len(messages) < _FULL_BATCH:
-                await asyncio.sleep(min(began + _PUBLISH_SECONDS - time.time(), _PUBLISH_SECONDS))
+                took = max(time.time() - began, 0)
+                spacing = min(max(_SPACING * took, _MIN_SPACING_SECONDS), _MAX_SPACING_SECONDS)
+                await asyncio.sleep(spacing - took)
