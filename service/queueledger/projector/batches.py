@@ -34,7 +34,7 @@ from queueledger.telemetry.tracing import continued
 
 logger = logging.getLogger(__name__)
 
-PART_EVENTS = 2000
+PART_EVENTS = 1000
 """So many are decoded at a time, which bounds memory and how long other work must wait."""
 BATCH_RECORDS = 4000
 

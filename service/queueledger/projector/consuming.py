@@ -88,7 +88,9 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             elif batches:
                 heard_at = time.monotonic()
             if placed == self._assignments:
-                await together(*(self._take(*item) for item in batches.items()))
+                # The longest first, or it would end the round alone.
+                order = sorted(batches, key=lambda at: -len(batches[at]))
+                await together(*(self._take(at, batches[at]) for at in order))
                 self._measure_lag()
             del batches  # Or two rounds would be in memory at once.
 
