@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
+from sqlalchemy.schema import DDL, CreateIndex, DropIndex, ExecutableDDLElement
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chains import Anchor, Progress, no_progress, place
@@ -21,11 +22,13 @@ from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.events import ObjectEvent
 from queueledger.domain.facts import CloseFact
-from queueledger.ledger.database import Database, driver_of
-from queueledger.ledger.digest import ledger_digest
+from queueledger.ledger.database import LONG_SECONDS, Database, driver_of
+from queueledger.ledger.digest import DIGESTED, combined, table_digest
 from queueledger.ledger.events import Cut, Stored, cut_of, events_at
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
+from queueledger.ledger.tables import events, metadata
+from queueledger.supervision import together
 
 Document = dict[str, Any]
 """A month's statements, as `queueledger statement -o json` prints them."""
@@ -58,6 +61,9 @@ async def replay(
     ends = archive.header.ends
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
+    # A scratch database need not survive a crash, and folding looks up no event.
+    unlogged = (DDL(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
+    await _execute(database, *unlogged, *map(DropIndex, events.indexes))
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
         for close in await _read(archive.pages(anchors, progress), spool):
@@ -69,11 +75,9 @@ async def replay(
                 async with database.snapshot() as connection:
                     recomputed[close.id] = await _recompute(connection, close)
         await spool.project_to(cut_of(ends), archive.size, progress)
-    async with database.engine.begin() as connection:
-        await connection.exec_driver_sql("ANALYZE")
+    digest = await _finish(database)
 
     async with database.snapshot() as connection:
-        digest = await ledger_digest(connection)
         stated, flaws = [], []
         for close in await closes(connection):
             try:
@@ -91,6 +95,26 @@ async def replay(
             f"exported, but its log gives {digest}; run `queueledger audit verify` on it"
         )
     return Replayed(digest, proofs, flaws)
+
+
+async def _finish(database: Database) -> str:
+    """Make the ledger fit for questions, and return its digest. Nothing writes to it any more."""
+    digests = {}
+
+    async def hash_rows(table: str) -> None:
+        async with database.snapshot() as connection:
+            digests[table] = await table_digest(connection, table)
+
+    indexes = (CreateIndex(index) for index in events.indexes)
+    await together(_execute(database, *indexes, DDL("ANALYZE")), *map(hash_rows, DIGESTED))
+    return combined(digests)
+
+
+async def _execute(database: Database, *statements: ExecutableDDLElement) -> None:
+    async with database.writing() as driver:
+        for statement in statements:
+            text = str(statement.compile(database.engine.sync_engine))
+            await driver.execute(text, timeout=LONG_SECONDS)
 
 
 async def _read(pages: Iterable[list[Stored]], spool: Spool) -> list[CloseFact]:

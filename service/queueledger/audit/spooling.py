@@ -45,8 +45,13 @@ class _Page(NamedTuple):
     size: int
 
 
+class _Workers(NamedTuple):
+    pool: ProcessPoolExecutor
+    size: int
+
+
 class Spool:
-    def __init__(self, folder: Path, workers: ProcessPoolExecutor, url: str, count: int) -> None:
+    def __init__(self, folder: Path, workers: _Workers, url: str, count: int) -> None:
         self.reached: Cut = dict.fromkeys(range(count), 0)
         self._pages: dict[int, deque[_Page]] = {at: deque() for at in self.reached}
         self._folder, self._workers, self._url = folder, workers, url
@@ -76,12 +81,20 @@ class Spool:
         self._pages[partition].append(_Page(path, first, page[-1].sequence, size))
 
     async def project_to(self, cut: Cut, total: int, progress: Progress) -> None:
-        async def run(partition: int) -> None:
-            while self.reached[partition] < cut[partition]:
+        def left(partition: int) -> int:
+            return cut[partition] - self.reached[partition]
+
+        idle = set(self.reached)
+
+        async def work() -> None:
+            # The longest first, or it would be left to finish alone.
+            while idle and left(partition := max(idle, key=left)):
+                idle.remove(partition)
                 await self._project_some(partition, cut[partition])
+                idle.add(partition)
                 progress("folding", sum(self.reached.values()), total)
 
-        await together(*map(run, self.reached))
+        await together(*(work() for _ in range(self._workers.size)))
 
     async def _project_some(self, partition: int, through: int) -> None:
         waiting, pages, size = self._pages[partition], [], 0
@@ -91,7 +104,7 @@ class Spool:
             pages.append(page)
             size += page.size
         through = min(through, pages[-1].last)
-        task = self._workers.submit(_project, self._url, partition, pages, through)
+        task = self._workers.pool.submit(_project, self._url, partition, pages, through)
         await asyncio.wrap_future(task)
         self.reached[partition] = through
         while waiting and waiting[0].last <= through:
@@ -99,7 +112,7 @@ class Spool:
 
 
 @contextmanager
-def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
+def _workers(count: int) -> Iterator[_Workers]:
     others = set(multiprocessing.active_children())
     workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve)
     try:
@@ -108,7 +121,7 @@ def _workers(count: int) -> Iterator[ProcessPoolExecutor]:
         for _ in range(count):
             workers.submit(int)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield workers
+        yield _Workers(workers, count)
     except BrokenProcessPool:
         raise QueueledgerError("a worker was killed; if memory is short, try --workers 1") from None
     finally:

@@ -56,3 +56,5 @@ def main() -> None:
         app()
     except QueueledgerError as error:
         sys.exit(f"queueledger: {error}")
+    except KeyboardInterrupt:  # While a command is being imported.
+        sys.exit(130)

@@ -29,7 +29,7 @@ from queueledger.settings import Settings
 
 _QUESTIONS = ("usage", "statement", "history", "state")
 # Nothing else reads this database, and it is thrown away.
-_SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0"}
+_SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0", "autovacuum": "off"}
 
 
 def replay(

@@ -51,25 +51,26 @@ def rows_query(table: str, schema: str = "") -> str:
 
 
 async def table_digests(connection: AsyncConnection) -> dict[str, str]:
+    return {table: await table_digest(connection, table) for table in DIGESTED}
+
+
+async def table_digest(connection: AsyncConnection, table: str) -> str:
     """The server sorts and hashes the rows, in 4,096 groups, so none of them comes here."""
     driver = await driver_of(connection)
-    digests = {}
-    for table in DIGESTED:
-        query = f"""
-            SELECT sha256(coalesce(string_agg(part, '' ORDER BY number), '')) FROM (
-                SELECT get_byte(hash, 0) * 16 + get_byte(hash, 1) / 16 AS number,
-                    sha256(string_agg(hash, '' ORDER BY hash)) AS part
-                FROM (
-                    SELECT sha256(convert_to(line, 'UTF8')) AS hash
-                    FROM ({rows_query(table)}) AS lines OFFSET 0
-                ) AS hashes GROUP BY 1
-            ) AS parts
-        """
-        try:
-            digests[table] = (await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
-        except asyncpg.DataError as error:
-            raise QueueledgerError(unreadable_row(table, error)) from error
-    return digests
+    query = f"""
+        SELECT sha256(coalesce(string_agg(part, '' ORDER BY number), '')) FROM (
+            SELECT get_byte(hash, 0) * 16 + get_byte(hash, 1) / 16 AS number,
+                sha256(string_agg(hash, '' ORDER BY hash)) AS part
+            FROM (
+                SELECT sha256(convert_to(line, 'UTF8')) AS hash
+                FROM ({rows_query(table)}) AS lines OFFSET 0
+            ) AS hashes GROUP BY 1
+        ) AS parts
+    """
+    try:
+        return bytes(await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
+    except asyncpg.DataError as error:
+        raise QueueledgerError(unreadable_row(table, error)) from error
 
 
 def unreadable_row(table: str, error: asyncpg.DataError) -> str:
