@@ -134,7 +134,7 @@ class Fold:
                 and listing.after < record.uid
                 and (listing.through is None or record.uid <= listing.through)
             ):
-                self._change(record, Sighting(record.fact, True, at, since))
+                self._change(record, Sighting(record.fact, True, at, since, vanished=True))
                 record.listing, record.version = listing.listing, -1
 
     def _note_gap(self, cluster: str, gap: Gap) -> None:

@@ -36,6 +36,8 @@ class Sighting(msgspec.Struct, gc=False):
     removed: bool
     at: Instant
     since: Instant | None
+    vanished: bool = False
+    """Whether it was found missing, so that `fact` need not have been its last."""
 
 
 def level_of(fact: Fact) -> Level:
@@ -66,7 +68,7 @@ def _parse_held(quantities: tuple[tuple[str, str], ...], field: str) -> Resource
 
 def observe(record: Record, sighting: Sighting) -> None:
     """Bring `record` up to date, or raise and leave it as it was."""
-    fact, removed, at, since = msgspec.structs.astuple(sighting)
+    fact, removed, at, since, vanished = msgspec.structs.astuple(sighting)
     level = level_of(fact)
     is_new = record.seen == 0
     record.seen = at = max(at, record.seen, record.created, 1)
@@ -80,8 +82,10 @@ def observe(record: Record, sighting: Sighting) -> None:
     elif record.removed is None:
         record.until, record.removed = at, earliest
 
-    if earliest < at and _payer_of(fact) != _payer_of(record.fact) and not is_restless(record):
-        _note_unsure(record, earliest, at)
+    if earliest < at and not is_restless(record):
+        may_have_changed_hands = vanished and isinstance(fact, NamespaceFact)
+        if may_have_changed_hands or _payer_of(fact) != _payer_of(record.fact):
+            _note_unsure(record, earliest, at)
 
     match fact:
         case PodFact():
