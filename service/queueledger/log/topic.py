@@ -18,6 +18,7 @@ from queueledger.log.contract import MAX_EVENT_BYTES, LogError
 DEADLINE_SECONDS = 30
 
 KEEP_FOR_EVER = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+_IF_REMADE = "If a broker made it anew after a deletion, run `queueledger rebuild --topic`"
 _CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
 
 
@@ -107,13 +108,13 @@ class Topic:
             raise FatalError(
                 f"the topic {self.name} has {len(partitions)} partitions, but "
                 f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change. "
-                "If the broker made the topic by itself after a deletion, delete it again"
+                f"{_IF_REMADE}"
             )
         for key, value in KEEP_FOR_EVER.items():
             if config.get(key) != value:
                 raise FatalError(
                     f"the topic {self.name} has {key}={config.get(key)}, so it would lose "
-                    f"events; set {key}={value} on it"
+                    f"events; set {key}={value} on it. {_IF_REMADE}"
                 )
 
     async def require(self) -> None:
