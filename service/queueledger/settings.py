@@ -152,6 +152,12 @@ class Settings(BaseSettings):
         return found + ([self.kafka_password.get_secret_value()] if self.kafka_password else [])
 
     @property
+    def scheduler_config_key(self) -> tuple[str, str]:
+        """Its namespace and name."""
+        namespace, _, name = self.scheduler_config.partition("/")
+        return namespace, name
+
+    @property
     def behind_seconds(self) -> int:
         """The ledger is behind when its watermark is older: 30 s more than a healthy one can be."""
         return 30 + 3 * self.watch_seconds

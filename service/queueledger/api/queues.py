@@ -26,7 +26,7 @@ async def _outlook(
 ) -> AsyncIterator[Outlook]:
     """Kubernetes is asked first, so that nobody holds a connection while waiting to be refused."""
     tenures = await backend.access.visible(caller, [namespace] if namespace else ())
-    scheduling = await read_scheduling(backend.cluster, backend.settings.scheduler_config)
+    scheduling = await read_scheduling(backend.cluster, *backend.settings.scheduler_config_key)
     async with backend.database.snapshot() as ledger:
         yield await Outlook.open(ledger, backend.settings.cluster_name, scheduling, tenures)
 

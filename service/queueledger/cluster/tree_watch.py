@@ -73,7 +73,7 @@ class TreeWatch:
         self._cluster_children: dict[str, dict[str, ClusterQueue]] = {}
         self._taken: defaultdict[str, Limits] = defaultdict(Limits)
 
-        namespace, _, name = settings.scheduler_config.partition("/")
+        namespace, name = settings.scheduler_config_key
         self.crd = ModeInformer(cluster)
         self.namespace_queues = Informer(cluster, NAMESPACE_QUEUES, trim=_without_numbers)
         self.queues = Informer(cluster, QUEUES, trim=_without_numbers)

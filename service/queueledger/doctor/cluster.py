@@ -37,7 +37,7 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
     if await cluster.get(CRDS, POD_GROUPS.crd_name) is None:
         yield Finding(Result.FAILED, "the cluster has no PodGroup CRD", "install Volcano")
         return
-    namespace = settings.scheduler_config.partition("/")[0]
+    namespace = settings.scheduler_config_key[0]
     images = [
         container["image"].rpartition("/")[2]
         for deployment in await cluster.list(_DEPLOYMENTS, namespace)
@@ -58,7 +58,7 @@ async def scheduler(cluster: Cluster, settings: Settings) -> Check:
     if await read_mode(cluster) is Mode.NATIVE:
         yield Finding(Result.OK, "accounting works with any configuration")
         return
-    namespace, _, name = settings.scheduler_config.partition("/")
+    namespace, name = settings.scheduler_config_key
     config = await cluster.get(CONFIG_MAPS, name, namespace)
     crd = await cluster.get(CRDS, QUEUES.crd_name)
     if not (obstacle := unsupported(crd, config, settings.scheduler_config)):

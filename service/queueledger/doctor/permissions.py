@@ -83,6 +83,6 @@ def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
             resource, _, subresource = path.partition("/")
             namespace = settings.namespace if resource == LEASES.plural else ""
             if resource == "configmaps":
-                namespace, _, name = settings.scheduler_config.partition("/")
+                namespace, name = settings.scheduler_config_key
             place = {"namespace": namespace, "name": name, "subresource": subresource}
             yield {"group": group, "resource": resource, "verb": verb, **place}

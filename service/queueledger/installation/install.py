@@ -54,7 +54,7 @@ async def install(
     for body in bodies:
         for rule in body.get("rules", ()):
             if rule["resources"] == [CONFIG_MAPS.plural]:
-                rule["resourceNames"] = [settings.scheduler_config.partition("/")[2]]
+                rule["resourceNames"] = [settings.scheduler_config_key[1]]
         for webhook in body.get("webhooks", ()):
             path = webhook["clientConfig"]["service"]["path"]
             target = {"name": service, "namespace": settings.namespace, "path": path}

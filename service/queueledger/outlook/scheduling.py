@@ -16,9 +16,8 @@ class Scheduling:
     hierarchical: bool = True
 
 
-async def read_scheduling(cluster: Cluster, scheduler_config: str) -> Scheduling:
+async def read_scheduling(cluster: Cluster, namespace: str, name: str) -> Scheduling:
     """Without the scheduler's ConfigMap, parents' limits are taken to bind."""
-    namespace, _, name = scheduler_config.partition("/")
     config = await cluster.get(CONFIG_MAPS, name, namespace)
     classes = await cluster.list(PRIORITY_CLASSES)
     return Scheduling(
