@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+from sqlalchemy import TextClause, text
 from sqlalchemy.ext.asyncio import AsyncConnection
-from sqlalchemy.schema import DDL, CreateIndex, DropIndex, ExecutableDDLElement
+from sqlalchemy.schema import CreateIndex, DropIndex, ExecutableDDLElement
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chains import Anchor, Progress, no_progress, place
@@ -62,7 +63,7 @@ async def replay(
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
     # A scratch database need not survive a crash, and folding looks up no event.
-    unlogged = (DDL(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
+    unlogged = (text(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
     await _execute(database, *unlogged, *map(DropIndex, events.indexes))
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
@@ -106,15 +107,15 @@ async def _finish(database: Database) -> str:
             digests[table] = await table_digest(connection, table)
 
     indexes = (CreateIndex(index) for index in events.indexes)
-    await together(_execute(database, *indexes, DDL("ANALYZE")), *map(hash_rows, DIGESTED))
+    await together(_execute(database, *indexes, text("ANALYZE")), *map(hash_rows, DIGESTED))
     return combined(digests)
 
 
-async def _execute(database: Database, *statements: ExecutableDDLElement) -> None:
+async def _execute(database: Database, *statements: TextClause | ExecutableDDLElement) -> None:
     async with database.writing() as driver:
         for statement in statements:
-            text = str(statement.compile(database.engine.sync_engine))
-            await driver.execute(text, timeout=LONG_SECONDS)
+            sql = str(statement.compile(database.engine.sync_engine))
+            await driver.execute(sql, timeout=LONG_SECONDS)
 
 
 async def _read(pages: Iterable[list[Stored]], spool: Spool) -> list[CloseFact]:
