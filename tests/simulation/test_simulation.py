@@ -67,6 +67,10 @@ def test_nobody_pays_for_the_unseen_end_of_a_namespace_that_changed_hands():
     assert accounting.Run(1363).play()["in a gap"]
 
 
+def test_a_pause_just_before_a_watch_does_not_hide_its_backlog():
+    assert accounting.Run(8217).play()["in a gap"]
+
+
 @pytest.mark.parametrize("seed", [95, 108])
 def test_a_leader_whose_watches_are_behind_brings_no_withdrawn_grant_back(seed):
     assert queues.Run(seed).play()["mirror writes"]

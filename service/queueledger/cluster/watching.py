@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -94,6 +94,13 @@ class Resumed:
 News = ListBegan | Page[T] | ListEnded | Changes[T] | CaughtUp | Resumed
 
 
+class _Goal(NamedTuple):
+    """Whoever reaches this version has every change up to this time."""
+
+    version: str
+    at: float
+
+
 class _Metadata(msgspec.Struct):
     version: str = msgspec.field(name="resourceVersion", default="")
     token: str = msgspec.field(name="continue", default="")
@@ -122,7 +129,8 @@ async def follow(
 ) -> AsyncGenerator[News[T], None]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
-    absent = in_contact = level = resuming = False
+    absent = in_contact = resuming = False
+    level_at = 0.0
     # Reaching the newest version is proof enough for the first watch. A later one must run its
     # time, in which the collector's witness would notice a restored etcd.
     starting = version is not None
@@ -138,13 +146,13 @@ async def follow(
                 await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
                 continue
             absent = False
-            goal = "0"
-            if version and not (in_contact and level):
-                goal = await _newest_version(cluster, source, version)
+            goal = _Goal("0", level_at)
+            if version and not (in_contact and started - level_at < _LEVEL_SECONDS):
+                goal = _Goal(await _newest_version(cluster, source, version), started)
                 if not in_contact:
                     resuming = True
-                    yield Resumed(goal, started)
-            in_contact, level = True, False
+                    yield Resumed(*goal)
+            in_contact, level_at = True, 0.0
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
             step = (
                 _watch(cluster, source, version, length, goal, resuming)
@@ -159,9 +167,9 @@ async def follow(
                         break  # Silence counts only if it lasts a whole watch.
                     yield news
                     if isinstance(news, CaughtUp | ListEnded):
-                        at = news.at if isinstance(news, CaughtUp) else news.began_at
-                        level, resuming = time.time() - at < _LEVEL_SECONDS, False
-                    elif starting and version and int(version) >= int(goal):
+                        level_at = news.at if isinstance(news, CaughtUp) else news.began_at
+                        resuming = False
+                    elif starting and version and int(version) >= int(goal.version):
                         starting = False
                         yield CaughtUp(started)
             failures, starting = 0, False
@@ -239,7 +247,7 @@ async def _listing(cluster: Cluster, source: Source[T]) -> AsyncGenerator[News[T
 
 
 async def _watch(
-    cluster: Cluster, source: Source[T], version: str, seconds: int, goal: str, resuming: bool
+    cluster: Cluster, source: Source[T], version: str, seconds: int, goal: _Goal, resuming: bool
 ) -> AsyncGenerator[News[T], None]:
     """The server ends a watch on time even in the middle of a backlog, which `goal` is the end of.
 
@@ -260,7 +268,9 @@ async def _watch(
     async with await cluster.open(
         "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
     ) as response:
-        if resuming and int(version) < int(goal):
+        # After a pause, a backlog that the goal knows nothing of may have built up behind it.
+        reach = goal.at if time.time() - goal.at > 2 * _LEVEL_SECONDS else due_at
+        if resuming and int(version) < int(goal.version):
             # A stalled etcd sends neither the backlog nor word of its loss, so silence counts only
             # if it was answering while there was time for them.
             await _newest_version(cluster, source, version)
@@ -277,12 +287,14 @@ async def _watch(
             for news in read_lines(source, whole):
                 if isinstance(news, ApiError):
                     raise news
-                short_of_goal = int(news.version) < int(goal) and bool(news.items or short_of_goal)
+                short_of_goal = int(news.version) < int(goal.version) and bool(
+                    news.items or short_of_goal
+                )
                 yield news
             await asyncio.sleep(0)
     # A server that shuts down or drops a slow reader also ends the stream cleanly, but early.
     if not (tail or short_of_goal) and drained_at is not None and time.time() >= due_at:
-        yield CaughtUp(min(drained_at, due_at))
+        yield CaughtUp(min(drained_at, reach))
     else:
         await asyncio.sleep(0.05)
 
