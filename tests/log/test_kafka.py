@@ -107,7 +107,7 @@ async def test_a_recreated_topic_stops_the_projector_and_voids_the_checkpoint(lo
     async with projecting(log, ledger.database) as projector:
         await eventually(ledger.gpu_hours, {"ns": 2})
         await delete(log)
-        with pytest.raises(FatalError, match=r"re-created|the broker made the topic by itself"):
+        with pytest.raises(FatalError, match="`queueledger rebuild --topic`"):
             await asyncio.wait_for(projector, 60)
     await delete(log)
     await asyncio.sleep(0.5)
