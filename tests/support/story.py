@@ -3,7 +3,15 @@
 import itertools
 from contextlib import asynccontextmanager
 
-from queueledger.domain.events import Heartbeat, Listing, Message, Observation, route, write_event
+from queueledger.domain.events import (
+    RULES,
+    Heartbeat,
+    Listing,
+    Message,
+    Observation,
+    route,
+    write_event,
+)
 from queueledger.domain.facts import NamespaceFact, PodFact, PodGroupFact
 from queueledger.domain.instants import HOUR, moment_of
 from queueledger.domain.quantities import NANO
@@ -30,6 +38,7 @@ class Story:
         self.cluster = cluster
         self.messages = []
         self.epoch = self.listing = 1
+        self.rules = RULES
         self._versions = itertools.count(1)
         self._created = {}
 
@@ -58,7 +67,7 @@ class Story:
             namespace=namespace,
             listing=self.listing,
             resource_version=str(next(self._versions)),
-            **fields,
+            **{"rules": self.rules, **fields},
         )
         self.put(observation, time, namespace)
 

@@ -19,7 +19,7 @@ from queueledger.cluster.watching import (
 from queueledger.collector.kinds import Catalogue, Item, Kind, Undecodable
 from queueledger.collector.metadata import Metadata, clean
 from queueledger.collector.outbox import Outbox
-from queueledger.domain.events import Gap, Listing, Observation, Unreadable
+from queueledger.domain.events import RULES, Gap, Listing, Observation, Unreadable
 from queueledger.domain.facts import Fact
 from queueledger.domain.instants import Instant, instant_of
 
@@ -137,6 +137,7 @@ class Tracker:
             since=since,
             manager=metadata.last_manager(),
             problems=problems,
+            rules=RULES,
         )
         self._outbox.put(observation, namespace, time)
         return True

@@ -14,6 +14,9 @@ from queueledger.domain.records import Record
 
 Serial = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
+RULES = 2
+"""The accounting rules of today's collector. Those of version 0.1 are 1."""
+
 
 class Observation(Data):
     """An object as it was seen."""
@@ -34,6 +37,8 @@ class Observation(Data):
     """The field manager that wrote last."""
     problems: list[str] = []
     """The fields that were left out of the fact, and why."""
+    rules: Serial = 1
+    """An event is always folded by the rules it was recorded under, so its bill never changes."""
 
 
 class Listing(Data):

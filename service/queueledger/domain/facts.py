@@ -116,6 +116,8 @@ class NamespaceFact(_Fact):
 
 class NodeFact(_Fact):
     node_class: Short = ""
+    byte_resources: list[Name] = []
+    """What it offers in bytes, as `units.offered_in_bytes` tells from its capacity."""
 
 
 class _SpecFact(_Fact):
@@ -215,6 +217,8 @@ class CloseFact(_Fact):
     author: str = ""
     sizes: dict[Short, int] = {}
     """By tenant, the `size` of its statement, which shows whether a part has been lost."""
+    byte_resources: list[Name] | None = None
+    """The resources that it took to be counted in bytes. None in a close by version 0.1."""
 
 
 Fact = (

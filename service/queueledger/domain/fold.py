@@ -99,7 +99,7 @@ class Fold:
         if record is None:
             kind = seen.fact.kind
             record = Record(
-                cluster, seen.uid, kind, seen.namespace, seen.name, seen.created, seen.fact
+                cluster, seen.uid, kind, seen.namespace, seen.name, seen.created, seen.fact, seen.rules
             )
         elif (seen.listing, version) <= (record.listing, record.version):
             return None

@@ -47,6 +47,8 @@ class Record(Data):
     created: Instant
     fact: Fact
     """The last one seen."""
+    rules: int = 1
+    """The accounting rules of its first event."""
     listing: int = -1
     version: int = -1
     seen: Instant = 0

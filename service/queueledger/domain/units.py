@@ -5,13 +5,21 @@ from decimal import Decimal
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import DAY, HOUR
-from queueledger.domain.quantities import NANO, parse_quantity, quantity_text
+from queueledger.domain.quantities import NANO, Resources, parse_quantity, quantity_text
 
 GIB = 2**30
+
+# A node with 16 cards of 1 TiB, counted in MiB, is still below it.
+_LEAST_OFFERED_BYTES = 32 * 2**20 * NANO
 
 
 def is_bytes(resource: str) -> bool:
     return resource in ("memory", "ephemeral-storage") or resource.startswith("hugepages-")
+
+
+def offered_in_bytes(capacity: Resources) -> list[str]:
+    """Kubernetes gives quantities no unit, but nothing else is offered in such numbers."""
+    return sorted(name for name, amount in capacity.items() if amount >= _LEAST_OFFERED_BYTES)
 
 
 def hour_of(resource: str) -> int:
