@@ -100,8 +100,10 @@ class Settings(BaseSettings):
     partitions: int = Field(4, ge=1, le=256)
     """Partitions of the log. It must not change once there are events."""
 
-    scheduler_names: CommaList = Field(["volcano"], min_length=1)
-    """Account for the pods of these schedulers; * accounts for every pod."""
+    scheduler_names: CommaList = Field(["*"], min_length=1)
+    """Account only for the pods of these schedulers; * accounts for every pod."""
+    gpu_reservation_namespaces: CommaList = Field(["kai-resource-reservation", "runai-reservation"])
+    """Namespaces whose pods only reserve GPUs for pods that share them. Those GPUs are free."""
     node_class_label: str = "nvidia.com/gpu.product"
     """The node label that gives a pod its node class."""
     labels: CommaList = Field(["team", "project", "cost-center", "app.kubernetes.io/name"])
@@ -143,6 +145,9 @@ class Settings(BaseSettings):
     """DEBUG, INFO, WARNING or ERROR."""
     log_format: Literal["text", "json"] = "text"
     """JSON lines carry trace ids."""
+
+    def accounts_for(self, scheduler: str) -> bool:
+        return "*" in self.scheduler_names or scheduler in self.scheduler_names
 
     def secrets(self) -> list[str]:
         """What must never be shown."""

@@ -328,4 +328,4 @@ async def test_a_topic_that_is_not_this_ledgers_is_left_alone(ledger, log):
     with pytest.raises(InputError, match="Is this the ledger's own topic"):
         await restore_topic(ledger.database, log.topic, "test")
     assert [e.payload async for e in topic_entries(log.topic, 0)] == [b"someone else's record"]
-    assert await ledger.query("SELECT DISTINCT fed_by FROM partitions") == [("direct",)]
+    assert await ledger.query("SELECT DISTINCT feed FROM partitions") == [("direct",)]

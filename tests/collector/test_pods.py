@@ -3,9 +3,12 @@
 import msgspec
 import pytest
 
+from queueledger.collector.nodes import NodeInfo
 from queueledger.collector.pods import Pod, pod_fact
 from queueledger.domain.instants import instant_text
+from queueledger.settings import Settings
 
+SETTINGS = Settings(labels=["team"])
 METADATA = {"name": "p", "uid": "u", "resourceVersion": "1", "creationTimestamp": instant_text(1)}
 
 
@@ -27,7 +30,7 @@ def waiting(name):
 
 def fact_of(spec, status=None, metadata=None):
     body = {"metadata": METADATA | (metadata or {}), "spec": spec, "status": status or {}}
-    return pod_fact(msgspec.convert(body, Pod), "", ["team"], [])
+    return pod_fact(msgspec.convert(body, Pod), NodeInfo(), "", SETTINGS, [])
 
 
 @pytest.mark.parametrize(

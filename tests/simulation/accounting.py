@@ -23,12 +23,12 @@ from tests.simulation.world import CUSTOM, World
 
 PARTITIONS = 2
 RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
-_BILLED = ("pods", "namespaces", *CUSTOM)
+_BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
 
 @cache
 def _settings():
-    return Settings(cluster_name="test", watch_seconds=WATCH_SECONDS, scheduler_names=["volcano"])
+    return Settings(cluster_name="test", watch_seconds=WATCH_SECONDS)
 
 
 class Run:
@@ -79,7 +79,7 @@ class Run:
                 # Small enough for a small world to reach.
                 (outbox, "MAX_WAITING", chance.choice([3, 5000])),
                 (tracking, "LISTING_UIDS", chance.choice([2, 5000])),
-                # The five idle watches would double a run's cost.
+                # The four idle watches would double a run's cost.
                 (Catalogue, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
             ):
                 stack.enter_context(patch.object(owner, name, value))
@@ -97,6 +97,7 @@ class Run:
             loop.at(second + 0.1 + chance.random() * 0.4, self.world.act)
         for _ in range(chance.choice([0, 1, 2, 3, 4, 6, 9])):
             loop.at(chance.uniform(RECORDING, LAST_FAULT), self._strike)
+        loop.at(chance.uniform(1, LAST_ACT), self.world.put_node, "late")
         self._start_collector()
         try:
             await asyncio.sleep(chance.uniform(20, LAST_ACT))
@@ -181,7 +182,7 @@ class Run:
         self.api.break_watches(how, self.chance.choice([None, *_BILLED]))
 
     def delay(self, seconds):
-        plural = self.chance.choice([*_BILLED, "nodes"])
+        plural = self.chance.choice([*_BILLED, "queues"])
         self.api.delays[plural] = self.chance.choice([0.8, 3, 7, 12])
         self._calm_at += self.api.delays[plural]
         self._later(seconds, self.api.delays.pop, plural, None)

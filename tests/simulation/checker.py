@@ -8,7 +8,7 @@ from math import ceil
 
 from queueledger.domain.instants import FOREVER
 from tests.simulation.loop import START
-from tests.simulation.world import GPU, NODE_CLASSES
+from tests.simulation.world import DEVICE, GPU, MISSING_QUEUE, NODE_CLASSES
 
 WATCH_SECONDS = 5
 PATIENCE = WATCH_SECONDS + 8
@@ -34,6 +34,15 @@ def _merged(stretches, join=0):
     return merged
 
 
+def _real_queues(group):
+    """In a queue that does not exist, a PodGroup is charged to the last one that did."""
+    timeline = []
+    for change in group.owner:
+        is_missing = change.value == MISSING_QUEUE
+        timeline.append(change._replace(value=timeline[-1].value) if is_missing else change)
+    return timeline
+
+
 class Checker:
     """`delayed` is when delivery was held up, and `seen` the writes that reached the log."""
 
@@ -45,16 +54,25 @@ class Checker:
         self._in_gap = {second for start, end in self._gaps for second in range(start, end)}
         self._groups = world.by_name("podgroups")
         self._billed = defaultdict(lambda: [None] * self._end)
+        self._devices = defaultdict(lambda: [0] * self._end)
         self.tally = Counter()
 
     def check(self):
         self._read_books()
-        families = defaultdict(list)
+        families, sharers = defaultdict(list), defaultdict(list)
         for life in self._world.lives.values():
             if life.first.plural == "namespacequeues":
                 families[life.home].append(life)
-            elif life.first.plural != "namespaces":
+            elif life.first.plural in ("pods", "podgroups"):
                 self._check_holder(life)
+                if life.first.claim:
+                    sharers[life.first.namespace, life.first.claim].append(life)
+                else:
+                    require(
+                        not any(self._devices[life.first.uid]), f"{life.first.uid} has no claim"
+                    )
+        for pods in sharers.values():
+            self._check_claim(pods)
         for family in families.values():
             self._check_guarantees(family)
         return self.tally
@@ -64,7 +82,8 @@ class Checker:
         summed = Counter()
         for uid, held in self._books.holdings:
             account, life = held.account, self._world.lives[uid.partition("#")[0]]
-            summed[account, GPU] += held.resources[GPU] * (held.end - held.start)
+            for resource, amount in held.resources.items():
+                summed[account, resource] += amount * (held.end - held.start)
             start, end = max(held.start - START, 0), min(held.end - START, self._end)
             if start >= end:
                 continue
@@ -74,24 +93,25 @@ class Checker:
             require(place == true_place or not self._final, f"{uid} is filed under {place}")
             billed = self._billed[life.first.uid]
             require(not any(billed[start:end]), f"{uid} is billed twice within {start}..{end}")
-            gpus = held.resources[GPU] / 10**9
+            gpus = held.resources.get(GPU, 0) / 10**9 * (4 if life.node == "hami" else 1)
+            devices = held.resources.get(DEVICE, 0) / 10**9
+            self._devices[life.first.uid][start:end] = [devices] * (end - start)
             billed[start:end] = [(gpus, account.tenant, account.queue)] * (end - start)
             if account.origin == "estimated" and held.end != FOREVER and self._final:
+                if life.node == "slow":  # Its clock says that it ended before it began.
+                    continue
                 near = {end + offset for offset in range(-self._skew - 1, self._skew + 1)}
                 require(near & self._in_gap or end < self._since, f"{uid}: an estimate, no gap")
         require(summed == self._books.rolled_up, "the rollups differ from the holdings")
 
     def _check_holder(self, life):
         is_pod = life.first.plural == "pods"
-        starts = [change.write for change in life.holds if change.value]
-        back = min([*starts[1:], *life.returns], default=FOREVER)
-        if is_pod and min(self._seen[life.first.uid], default=0) >= back:
-            # Nothing tells a pod that is first seen after a restore from one that never ended.
+        if is_pod and self._is_first_seen_after_a_restore(life):
             self.tally["pods first seen after a restore"] += 1
             return
         group = self._group_of(life) if is_pod else life
         home = self._world.lives[life.home]
-        queues = self._seconds(group.owner) if group else ["(none)"] * self._end
+        queues = self._seconds(_real_queues(group)) if group else ["(none)"] * self._end
         holds, gpus = self._seconds(life.holds, 0), self._seconds(life.gpus)
         truths = zip(holds, gpus, self._seconds(home.owner), queues, strict=True)
         for second, (billed, truth) in enumerate(
@@ -110,6 +130,37 @@ class Checker:
                 require(tenant in self._allowed(home, home.owner, second), f"wrong tenant: {what}")
                 if not (is_pod and self._group_is_in_doubt(life, group)):
                     require(queue in self._queues(group, second), f"wrong queue: {what}")
+
+    def _check_claim(self, pods):
+        """While any pod of one claim holds it, its devices are on exactly one of their bills."""
+        if any(map(self._is_first_seen_after_a_restore, pods)):
+            return
+        bills = [self._devices[pod.first.uid] for pod in pods]
+        rows = [(p, self._seconds(p.holds, 0), self._seconds(p.claims)) for p in pods if p.claims]
+        for second in range(self._since, self._end):
+            billed = [each[second] for each in bills if each[second]]
+            truth = max((holds[second] * devices[second] for _, holds, devices in rows), default=0)
+            if not (billed or truth):
+                continue
+            if billed == [truth]:
+                self.tally["claimed"] += 1
+                continue
+            what = f"the claim of {pods[0].first.uid} at {second}: billed {billed}, truth {truth}"
+            # Within the bounds, one pod's end may overlap the start of another with other devices.
+            may_hold = [
+                (self._allowed(pod, pod.holds, second, 0), devices[second])
+                for pod, _, devices in rows
+            ]
+            certain = {devices for holds, devices in may_hold if holds == {1}}
+            doubtful = [devices for holds, devices in may_hold if len(holds) > 1]
+            least = max(certain, default=0)
+            self._check_amount(sum(billed), range(least, least + sum(doubtful) + 1), second, what)
+
+    def _is_first_seen_after_a_restore(self, pod):
+        """Nothing tells such a pod from one that never ended."""
+        starts = [change.write for change in pod.holds if change.value]
+        back = min([*starts[1:], *pod.returns], default=FOREVER)
+        return min(self._seen[pod.first.uid], default=0) >= back
 
     def _check_amount(self, amount, allowed, second, what):
         require(amount <= max(allowed), f"overcharged: {what}")
@@ -223,10 +274,10 @@ class Checker:
     def _queues(self, group, second):
         if group is None:
             return {"(none)"}
-        timeline = group.owner
+        timeline = _real_queues(group)
         unseen = any(self._is_unseen(group, timeline, index) for index in range(len(timeline)))
         if unseen:
-            return {change.value for change in timeline}
+            return {change.value for change in group.owner}
         # A pod that is older than its PodGroup takes the queue that this had when first seen.
         sighted = [c.value for c in timeline if self._may_precede(c.at, timeline[0].at)]
         early = sighted if second < timeline[0].at else ()

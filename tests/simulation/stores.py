@@ -119,30 +119,33 @@ class Partition:
     async def load_records(self, keys):
         return [decode_record(self.records[key][-1]) for key in sorted(keys) if key in self.records]
 
-    async def keys_selected(self, selections):
+    async def keys_selected(self, _partition, selections):
         return {
             key
             for _, namespace, kind, link, since in selections
             for key, row in self.records.items()
-            if row[0] == kind and row[1] == namespace and link in (None, row[2]) and row[3] >= since
+            if row[0] == kind and row[3] >= since
+            if (row[1] == namespace and link in (None, row[2])) or ("", row[4]) == (namespace, link)
         }
 
-    async def load_selected(self, selections):
-        return await self.load_records(await self.keys_selected(selections))
+    async def load_selected(self, partition, selections):
+        return await self.load_records(await self.keys_selected(partition, selections))
 
     async def keys_missing(self, _partition, _cluster, listing):
         return {
             key
-            for key, (kind, _, _, until, _) in self.records.items()
+            for key, (kind, _, _, until, *_) in self.records.items()
             if (kind, until) == (listing.kind, FOREVER)
             and listing.after < key[1] <= (listing.through or key[1])
             and key[1] not in listing.alive
         }
 
-    async def save_records(self, _partition, records, _new=()):
+    async def save_records(self, _partition, records, new=()):
         self._write()
+        assert self.records.keys().isdisjoint(new)
         for r in records:
-            self.records[r.key] = r.kind, r.namespace, r.link, r.until, encode_record(r)
+            place = r.kind, r.namespace, r.link, r.until, r.unclassed_node or False
+            self.records[r.key] = *place, encode_record(r)
 
     async def load_marks(self, _partition):
         return dict(self.marks)

@@ -13,7 +13,12 @@ from typing import NamedTuple
 from tests.simulation.loop import START
 
 GPU = "nvidia.com/gpu"
-NODE_CLASSES = {"node-1": "H100", "node-2": "L4"}
+DEVICE = "deviceclass/gpu.nvidia.com"
+NODE_CLASSES = {"node-1": "H100", "node-2": "L4", "late": "A10", "hami": "T4", "slow": "V100"}
+"""`late` gets its label during the run, `hami` shares its cards, and `slow` has a wrong clock."""
+CARD_MIB = 16384
+QUEUES = ("q1", "q2", "q3")
+MISSING_QUEUE = "no-such-queue"
 CUSTOM = ("podgroups", "namespacequeues")
 # Go adds a grace period as int64 nanoseconds: the first lands in 1759, the second a second on.
 OVERFLOWING = (10**10, 18_446_744_075)
@@ -46,6 +51,13 @@ class Thing:
     grace: int = 0
     deadline: int | None = None
     """The first honest one."""
+    scheduler: str = "volcano"
+    claim: str = ""
+    """The name of a pod's ResourceClaim."""
+    users: tuple = ()
+    """The pods that a ResourceClaim is reserved for."""
+    granted: int = CARD_MIB // 4
+    """The memory of each card that a pod's annotation claims. On `hami` it gets a quarter."""
 
 
 @dataclass
@@ -62,6 +74,8 @@ class Life:
     holds: list = field(default_factory=list)
     gpus: list = field(default_factory=list)
     owner: list = field(default_factory=list)
+    claims: list = field(default_factory=list)
+    """The devices that were reserved for a pod. Only a restore gives it a second reservation."""
 
 
 class World:
@@ -73,9 +87,11 @@ class World:
         self._numbers = itertools.count(1)
         self._backup = None
         self._spared = set()
-        for name, node_class in NODE_CLASSES.items():
-            node = self._metadata(Thing("nodes", name, "", name, -99), 0)
-            api.put("nodes", {"metadata": node | {"labels": {f"{GPU}.product": node_class}}})
+        for name in NODE_CLASSES:
+            self.put_node(name, labelled=name != "late")
+        for name in QUEUES:
+            queue = self._metadata(Thing("queues", name, "", name, -99), 0)
+            api.put("queues", {"metadata": queue})
         self._reusable = [self._create("namespaces", "", name, owner=name) for name in "abe"]
         self._acts = [
             *[self._new_pod, self._advance_pod, self._advance_pod] * 3,
@@ -86,6 +102,16 @@ class World:
     def act(self):
         if self._loop.now >= self._api.down_until:
             self._chance.choice(self._acts)(self._chance.choice("aabe"))
+            self._release_claims()
+
+    def put_node(self, name, *, labelled=True):
+        node = self._metadata(Thing("nodes", name, "", name, -99), 0)
+        node["labels"] = {f"{GPU}.product": NODE_CLASSES[name]} if labelled else {}
+        if name == "hami":
+            node["annotations"] = {
+                "hami.io/node-nvidia-register": f"a,10,{CARD_MIB},100,T4,0,true:"
+            }
+        self._api.put("nodes", {"metadata": node})
 
     def drop_crd(self, plural):
         for thing in self._all(plural):
@@ -145,7 +171,34 @@ class World:
         pick = self._chance.choice
         node = pick(["", "", "", *NODE_CLASSES])
         fields = {"gpus": pick([1, 2, 4]), "owner": pick(["j1", "j1", "j2", ""]), "node": node}
-        self._create("pods", namespace, f"pod-{next(self._numbers)}", **fields)
+        fields["scheduler"] = pick(["volcano", "volcano", "default-scheduler"])
+        name = f"pod-{next(self._numbers)}"
+        if not node:  # Only a scheduler allocates a claim.
+            fields["claim"] = pick(["", "shared", "shared", f"{name}-gpus"])
+        self._create("pods", namespace, name, **fields)
+
+    def _allocate(self, pod):
+        """As the scheduler does just before it binds the pod."""
+        claim = self._claim_named(pod.namespace, pod.claim)
+        if claim is None:
+            claim = self._create("resourceclaims", pod.namespace, pod.claim)
+        # With alternatives, each allocation can differ from the last.
+        gpus = claim.gpus or self._chance.choice([1, 2, 2])
+        self._write(replace(claim, gpus=gpus, users=(*claim.users, pod.uid)))
+        self.lives[pod.uid].claims.append(Change(self._loop.now, gpus, self._last_write))
+
+    def _release_claims(self):
+        """As the controller does when a pod has ended."""
+        running = {t.uid for t in self._all("pods") if t.phase in ("Pending", "Running")}
+        for claim in self._all("resourceclaims"):
+            users = tuple(uid for uid in claim.users if uid in running)
+            if users != claim.users:
+                claim = self._write(replace(claim, users=users, gpus=claim.gpus if users else 0))
+                if not users and (claim.name != "shared" or self._chance.random() < 0.3):
+                    self._write(claim, remove=True)
+
+    def _claim_named(self, namespace, name):
+        return next((t for t in self._all("resourceclaims", namespace) if t.name == name), None)
 
     def _advance_pod(self, _):
         if (pod := self._pick(self._all("pods"))) is None:
@@ -153,12 +206,17 @@ class World:
         now, luck = self._now, self._chance.random()
         if not pod.node:
             node = self.lives[pod.uid].node or self._chance.choice(list(NODE_CLASSES))
+            if pod.claim:
+                self._allocate(pod)
             self._write(replace(pod, node=node, scheduled=now))
         elif pod.phase == "Pending":
             # The kubelet adds PodScheduled to a pod that was created with its node.
             self._write(replace(pod, phase="Running", scheduled=pod.scheduled or now))
-        elif pod.phase != "Running" or (pod.deadline is not None and now >= pod.deadline):
+        elif pod.phase != "Running":
             self._write(pod, remove=True)
+        elif pod.deadline is not None and now >= pod.deadline:
+            # A node that has rebooted gives the time of the reboot as the pod's end.
+            self._write(replace(pod, phase="Succeeded", finished=now), remove=luck < 0.5)
         elif luck < 0.4:
             self._write(replace(pod, phase="Succeeded", finished=now))
         elif luck < 0.6:
@@ -184,7 +242,9 @@ class World:
 
     def _trick(self, _):
         pod = self._pick([t for t in self._all("pods") if t.phase in ("Pending", "Running")])
-        if pod and pod.node and self._chance.random() < 0.7:
+        if pod and pod.node == "hami":
+            self._write(replace(pod, granted=1))
+        elif pod and pod.node and self._chance.random() < 0.7:
             self._write(replace(pod, gpus=self._chance.choice([1, 2, 3, 4])))
         elif pod and pod.owner:
             self._write(replace(pod, owner=self._chance.choice(["j1", "j2", "free"])))
@@ -197,7 +257,7 @@ class World:
             [
                 *({"phase": pick(["Pending", "Inqueue", "Running", "Completed"])},) * 2,
                 {"gpus": pick([1, 2, 4])},
-                {"owner": pick(["q1", "q2", "q3"])},
+                {"owner": pick([*QUEUES, MISSING_QUEUE])},
                 None,
             ]
         )
@@ -241,6 +301,7 @@ class World:
             del self.things[thing.uid]
             self.lives[thing.uid].removals.append(self._loop.now)
         dated = dated and not (remove or self.restored) and thing.phase != "Failed"
+        dated = dated and not (thing.node == "slow" and thing.phase == "Succeeded")
         self._note(thing, number, present=not remove, dated=dated and thing.plural == "pods")
         body = _BODIES[thing.plural](thing)
         metadata = self._metadata(thing, number) | body.get("metadata", {})
@@ -293,6 +354,9 @@ def _pod(pod):
     metadata = {"annotations": {"scheduling.k8s.io/group-name": pod.owner} if pod.owner else {}}
     container = {"name": "main", "resources": {"requests": {GPU: str(pod.gpus)}}}
     status = {"phase": pod.phase}
+    if pod.node == "hami":
+        container["resources"]["requests"] |= {f"{GPU}mem": str(CARD_MIB // 4)}
+        metadata["annotations"]["hami.io/vgpu-devices-allocated"] = f"a,NVIDIA,{pod.granted},0:;"
     if pod.deleted is not None:
         nanoseconds = (pod.grace * 10**9 + 2**63) % 2**64 - 2**63
         metadata["deletionTimestamp"] = stamp(pod.deleted + nanoseconds // 10**9)
@@ -301,14 +365,29 @@ def _pod(pod):
         bound = {"type": "PodScheduled", "status": "True"}
         status["conditions"] = [bound | {"lastTransitionTime": stamp(pod.scheduled)}]
     if pod.finished is not None:
-        state = {"terminated": {"finishedAt": stamp(pod.finished)}}
+        state = {"terminated": {"finishedAt": stamp(pod.finished - 3600 * (pod.node == "slow"))}}
         status["containerStatuses"] = [{"name": "main", "state": state}]
-    spec = {"containers": [container], "nodeName": pod.node, "schedulerName": "volcano"}
+    spec = {"containers": [container], "nodeName": pod.node, "schedulerName": pod.scheduler}
+    if pod.claim:
+        spec["resourceClaims"] = [{"name": "gpus", "resourceClaimName": pod.claim}]
     return {"metadata": metadata, "spec": spec, "status": status}
+
+
+def _claim(claim):
+    options = [{"name": name, "deviceClassName": DEVICE.partition("/")[2]} for name in "12"]
+    results = [{"request": f"gpus/{claim.gpus}"}] * claim.gpus
+    users = [{"resource": "pods", "uid": uid} for uid in claim.users]
+    return {
+        "spec": {"devices": {"requests": [{"name": "gpus", "firstAvailable": options}]}},
+        "status": {"allocation": {"devices": {"results": results}}, "reservedFor": users}
+        if results
+        else {},
+    }
 
 
 _BODIES = {
     "pods": _pod,
+    "resourceclaims": _claim,
     "namespaces": lambda t: {"metadata": {"labels": {"queueledger.io/tenant": t.owner}}},
     "podgroups": lambda t: {
         "spec": {"queue": t.owner, "minResources": {GPU: str(t.gpus)}},

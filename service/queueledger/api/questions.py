@@ -27,9 +27,9 @@ from queueledger.ledger.completeness import (
     quarantined_count,
 )
 from queueledger.ledger.lineage import Lineage, load_lineage
-from queueledger.ledger.usage import LABEL_PREFIX, Question
+from queueledger.ledger.usage import LABEL_PREFIX, POD_LABEL, Question
 
-DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "job", "pod", "node_class")
+DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
 MAX_PAGE = 100_000
 MAX_DIMENSIONS = 16
 
@@ -56,11 +56,15 @@ class Selection(BaseModel):
     tenant: Names = []
     namespace: Names = []
     queue: Names = []
+    workload: Names = []
+    """A top-level owner, as Kind/name."""
     job: Names = []
     pod: Names = []
     node_class: Names = Field([], alias="node-class")
     label: Names = []
     """As key=value."""
+    pod_label: Names = Field([], alias="pod-label")
+    """The same, with the pod's value where its Namespace has the label too."""
     subtree: bool = False
     """Count the queues below a queue as part of it."""
     limit: int = Field(10_000, ge=1, le=MAX_PAGE)
@@ -70,11 +74,12 @@ class Selection(BaseModel):
 
     def filters(self) -> dict[str, list[str]]:
         found = defaultdict(list, {n: getattr(self, n) for n in DIMENSIONS if getattr(self, n)})
-        for label in self.label:
-            key, equals, value = label.partition("=")
-            if not (key and equals):
-                raise InputError(f"label: {label!r} is not key=value")
-            found[LABEL_PREFIX + key].append(value)
+        for prefix, labels in ((LABEL_PREFIX, self.label), (POD_LABEL, self.pod_label)):
+            for label in labels:
+                key, equals, value = label.partition("=")
+                if not (key and equals):
+                    raise InputError(f"{prefix} {label!r} is not key=value")
+                found[prefix + key].append(value)
         return dict(found)
 
 
@@ -82,10 +87,12 @@ def dimensions(by: Sequence[str]) -> list[str]:
     names = []
     for given in (part.strip() for each in by for part in each.split(",")):
         name = "node_class" if given == "node-class" else given
-        if name not in DIMENSIONS and not (name.startswith(LABEL_PREFIX) and name != LABEL_PREFIX):
+        kind, _, key = name.partition(":")
+        if name not in DIMENSIONS and not (key and f"{kind}:" in (LABEL_PREFIX, POD_LABEL)):
             known = ", ".join(DIMENSIONS).replace("_", "-")
-            raise InputError(f"by: {given!r} is not one of {known}, label:<key>")
-        names.append(name)
+            raise InputError(f"by: {given!r} is not one of {known}, label:<key>, pod-label:<key>")
+        # Two namespaces may each have a workload of one name.
+        names += ["namespace", name] if name == "workload" else [name]
     if len(names) > MAX_DIMENSIONS:
         raise InputError(f"by: more than {MAX_DIMENSIONS} dimensions")
     return list(dict.fromkeys(names))
@@ -126,7 +133,7 @@ async def asking(
         selection.start, selection.to, selection.month, zone, min(pinned or now, now)
     )
     filters = selection.filters()
-    for key in (name.removeprefix(LABEL_PREFIX) for name in (*by, *filters) if ":" in name):
+    for key in (name.partition(":")[2] for name in (*by, *filters) if ":" in name):
         if key not in backend.settings.labels:
             recorded = ", ".join(backend.settings.labels) or "none"
             raise InputError(

@@ -36,7 +36,8 @@ class Costed(Selection):
 
 class Grouping(Selection):
     by: Names = ["tenant"]
-    """cluster, tenant, namespace, queue, job, pod, node-class or label:<key>; one or several."""
+    """One or several of cluster, tenant, namespace, queue, workload, job, pod, node-class,
+    label:<key> and pod-label:<key>."""
     step: Step | None = None
     """A row for each local hour, day, week or month."""
 

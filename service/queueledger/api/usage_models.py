@@ -65,6 +65,7 @@ class Grouped(Model):
     tenant: str | None = None
     namespace: str | None = None
     queue: str | None = None
+    workload: str | None = None
     job: str | None = None
     pod: str | None = None
     node_class: str | None = None

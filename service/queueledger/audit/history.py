@@ -13,12 +13,18 @@ from queueledger.audit.refolding import Step, observations, steps_for
 from queueledger.domain.attribution import Attribution
 from queueledger.domain.errors import InputError
 from queueledger.domain.events import ObjectEvent, Observation
-from queueledger.domain.facts import Fact, NamespaceFact, NamespaceQueueFact, PodFact, PodGroupFact
+from queueledger.domain.facts import (
+    Fact,
+    NamespaceFact,
+    NamespaceQueueFact,
+    PodFact,
+    PodGroupFact,
+    ResourceClaimFact,
+)
 from queueledger.domain.fold import Fold
 from queueledger.domain.holdings import Tenure
-from queueledger.domain.instants import Instant
-from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS
-from queueledger.domain.records import ARCHIVE, Record
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
+from queueledger.domain.records import Record
 from queueledger.ledger.database import Driver, driver_of
 from queueledger.ledger.events import Stored, events_about, events_under, load_landmarks
 from queueledger.ledger.objects import records_of
@@ -27,7 +33,7 @@ MAX_EVENTS = 200_000
 """The most events that one question about history may read."""
 
 KINDS: tuple[str, ...] = tuple(fact.kind for fact in get_args(Fact))
-TENANTS_KINDS = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind)
+TENANTS_KINDS = (PodFact.kind, ResourceClaimFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind)
 _NAMESPACED = (*TENANTS_KINDS, "Import")
 _SPELLINGS = {
     **{spelling: kind for kind in KINDS for spelling in (kind.lower(), f"{kind.lower()}s")},
@@ -189,7 +195,7 @@ def _live_through(steps: Iterable[Step]) -> Iterable[Life]:
         fold.changed.clear()
         step.apply(fold)
         for record in fold.changed.values():
-            if step.stored is None or record.kind == ARCHIVE:
+            if step.stored is None or record.kind != record.fact.kind:
                 continue
             seen = step.event.data if type(step.event) is ObjectEvent else None
             since = seen.since if seen else record.removed

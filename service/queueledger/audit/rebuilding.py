@@ -66,7 +66,7 @@ async def rebuild(
             if follower.graft:
                 # The topic lacks the archive's events, and its offsets mean nothing any more.
                 await driver.execute(
-                    "UPDATE partitions SET fed_by = $1 WHERE fed_by = $2",
+                    "UPDATE partitions SET feed = $1 WHERE feed = $2",
                     Feed.RESTORING,
                     Feed.KAFKA,
                 )
@@ -198,8 +198,8 @@ async def _positions(database: Database) -> dict[int, Position]:
 async def _load(beside: Beside, source: Topic | Path, progress: Progress) -> None:
     async with beside.database.writing() as driver:
         await driver.execute(
-            "INSERT INTO partitions (partition, fed_by, next_offset, sequence, head)"
-            f" SELECT partition, fed_by, 0, 0, $1 FROM {beside.live_schema}.partitions",
+            "INSERT INTO partitions (partition, feed, next_offset, sequence, head)"
+            f" SELECT partition, feed, 0, 0, $1 FROM {beside.live_schema}.partitions",
             GENESIS,
         )
         count = len(await positions(driver))

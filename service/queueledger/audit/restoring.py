@@ -86,7 +86,7 @@ class _Restorer:
         await self._check_table()
         shape = await replacing.shape_of(self.topic)
         surveys = await self._survey(shape, renumber=False)
-        feed = await self.driver.fetchval("SELECT fed_by FROM partitions")
+        feed = await self.driver.fetchval("SELECT feed FROM partitions")
         in_step = surveys and all(each.is_complete and not each.has_moved for each in surveys)
         if in_step and feed == Feed.KAFKA and not shape.is_marked:
             return Restored(0, 0, was_whole=True)
@@ -137,7 +137,7 @@ class _Restorer:
         async with self.database.writing() as driver:
             await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
             await driver.execute(
-                "UPDATE partitions SET fed_by = $1, next_offset = coalesce(("
+                "UPDATE partitions SET feed = $1, next_offset = coalesce(("
                 " SELECT log_offset + 1 FROM events"
                 " WHERE (partition, sequence) = (partitions.partition, partitions.sequence)), 0)",
                 feed,

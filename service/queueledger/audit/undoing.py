@@ -7,6 +7,7 @@ derived again. The results go to temporary tables, which views then lay over the
 
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 
 import msgspec
 
@@ -16,7 +17,7 @@ from queueledger.domain.errors import FatalError
 from queueledger.domain.events import HeartbeatEvent, subject_of
 from queueledger.domain.fold import Fold, Mark
 from queueledger.domain.landmarks import Landmark
-from queueledger.domain.records import Record, decode_record, encode_record
+from queueledger.domain.records import ARCHIVE, Key, Record, decode_record, encode_record
 from queueledger.ledger import records, tables
 from queueledger.ledger.database import Driver
 from queueledger.ledger.events import (
@@ -28,7 +29,8 @@ from queueledger.ledger.events import (
     pages,
 )
 from queueledger.ledger.holdings import HoldingChanges
-from queueledger.ledger.records import Key, columns_of
+from queueledger.ledger.records import columns_of
+from queueledger.projector.batches import dependants_of
 
 _KEYS = "unnest($1::text[], $2::text[]) AS given (cluster, uid)"
 
@@ -138,15 +140,18 @@ class Undoing:
             since = Fold((decode_record(encode_record(record)) for record in past), before.marks)
             for step in (step for step in steps if step.sequence > cut):
                 step.apply(since)
-            dependants = await records.keys_selected(self._driver, since.affected())
+            dependants = await dependants_of(self._driver, partition, since)
         for record in present:
             if since.records.get(record.key) != record:
                 raise FatalError(
                     f"the record of {subjects[record.key]} does not follow from its events; "
                     "run `queueledger audit verify`"
                 )
-        await self._withdraw(since.changed.keys() - subjects.keys())  # Archives made since.
-        await records.save_records(self._driver, partition, past)
+        # Archives, uses of claims and reservations change with their objects.
+        others = since.changed.keys() - subjects.keys()
+        await self._withdraw(others)
+        uses = [r for key, r in before.changed.items() if key in others and r.kind != ARCHIVE]
+        await records.save_records(self._driver, partition, [*past, *uses])
         if dependants:
             await self._driver.execute(
                 f"INSERT INTO dependants (cluster, uid) SELECT * FROM {_KEYS}"
@@ -170,26 +175,25 @@ class Undoing:
             *after,
         ):
             after = rows[-1][0], rows[-1][1]
-            holders = [decode_record(row[3]) for row in rows]
-            attribution = Attribution(await self._context(holders))
-            difference = HoldingChanges()
-            changed: dict[int, list[Record]] = {}
-            for row, holder in zip(rows, holders, strict=True):
-                if difference.replace(holder, attribution.holdings_of(holder)):
-                    changed.setdefault(row[2], []).append(holder)
-            await difference.save(self._driver)
-            for partition, found in changed.items():
-                await records.save_records(self._driver, partition, found)
+            partitions: dict[int, list[Record]] = {}
+            for _, _, partition, record in rows:
+                partitions.setdefault(partition, []).append(decode_record(record))
+            for partition, holders in partitions.items():
+                attribution = Attribution(await self._context(partition, holders))
+                difference = HoldingChanges()
+                changed = [h for h in holders if difference.replace(h, attribution.holdings_of(h))]
+                await difference.save(self._driver)
+                await records.save_records(self._driver, partition, changed)
 
-    async def _context(self, holders: list[Record]) -> list[Record]:
-        needed = context_needed(holders)
+    async def _context(self, partition: int, holders: list[Record]) -> list[Record]:
+        load = partial(records.load_selected, self._driver, partition, context_needed(holders))
         async with self._present():
-            context = {r.key: r for r in await records.load_selected(self._driver, needed)}
+            context = {r.key: r for r in await load()}
         if context:
             undone = f"SELECT cluster, uid FROM {_KEYS} JOIN undone USING (cluster, uid)"
             for cluster, uid in await self._driver.fetch(undone, *columns_of(context)):
                 del context[cluster, uid]
-        context |= {r.key: r for r in await records.load_selected(self._driver, needed)}
+        context |= {r.key: r for r in await load()}
         return list(context.values())
 
     async def _restore_marks(

@@ -24,11 +24,15 @@ class Filters:
     namespace: Annotated[Several, Parameter(alias="-n")] = None
     queue: Several = None
     """A cluster Queue, or NAMESPACE/NAME."""
+    workload: Several = None
+    """A top-level owner, such as CronJob/nightly."""
     job: Several = None
     pod: Several = None
     node_class: Several = None
     label: Several = None
     """As KEY=VALUE."""
+    pod_label: Several = None
+    """The same, with the pod's value where its Namespace has the label too."""
 
 
 _NO_FILTERS = Filters()
@@ -68,7 +72,8 @@ def usage(
     known_at
         Answer from only what had been recorded by this time.
     by
-        cluster, tenant, namespace, queue, job, pod, node-class or label:KEY; several with commas.
+        cluster, tenant, namespace, queue, workload, job, pod, node-class, label:KEY or
+        pod-label:KEY; several with commas.
     step
         A row for each local hour, day, week or month.
     sort

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -41,6 +41,8 @@ class Source(Generic[T]):
     field_selector: str = ""
     label_selector: str = ""
     metadata_only: bool = False
+    api_versions: tuple[str, ...] = ()
+    """For a built-in group that a cluster may lack: the versions that will do, the best first."""
 
     def params(self, **more: str) -> dict[str, str]:
         given = {"fieldSelector": self.field_selector, "labelSelector": self.label_selector, **more}
@@ -62,7 +64,7 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class ListEnded:
-    """What the pages did not hold does not exist. With no version, the kind has no CRD."""
+    """What the pages did not hold does not exist. With no version, the kind is not served."""
 
     version: str | None
     began_at: float
@@ -137,7 +139,13 @@ async def follow(
     while True:
         started = time.time()
         try:
-            if version is None and await _has_no_crd(cluster, source.resource):
+            served: Source[T] | None = source
+            if source.api_versions and not (version and in_contact):
+                served = await in_served_version(cluster, source)
+            elif version is None and await _has_no_crd(cluster, source.resource):
+                served = None
+            if served is None:
+                version = None
                 if not absent:
                     yield ListBegan()
                     yield ListEnded(None, started)
@@ -145,7 +153,7 @@ async def follow(
                 yield CaughtUp(started)
                 await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
                 continue
-            absent = False
+            source, absent = served, False
             goal = _Goal("0", level_at)
             if version and not (in_contact and started - level_at < _LEVEL_SECONDS):
                 goal = _Goal(await _newest_version(cluster, source, version), started)
@@ -204,6 +212,19 @@ async def _newest_version(cluster: Cluster, source: Source[T], ours: str) -> str
     if int(newest) < int(ours):
         raise ApiError(HTTPStatus.GONE, "resource versions have gone backward")
     return newest
+
+
+async def in_served_version(cluster: Cluster, source: Source[T]) -> Source[T] | None:
+    for version in source.api_versions:
+        resource = replace(source.resource, api_version=f"{source.resource.group}/{version}")
+        try:
+            await cluster.request("GET", resource.path(), params={"limit": "1"})
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            return replace(source, resource=resource)
+    return None
 
 
 async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:

@@ -15,7 +15,7 @@ import msgspec
 
 from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import NAMESPACES
-from queueledger.cluster.watching import Changes, Page, follow
+from queueledger.cluster.watching import CaughtUp, Changes, Page, follow
 from queueledger.collector.kinds import Catalogue
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.tracking import Progress, Tracker
@@ -85,12 +85,14 @@ class Collector:
         self._catalogue = Catalogue(cluster, settings)
         self._through = 0
         self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
+        # Version 0.1 saved the pods' position under "Pod" and the schedulers' names.
+        watches = {name.split()[0]: each for name, each in checkpoint.watches.items()}
         self.trackers = {
             name: Tracker(
                 kind,
                 self._catalogue,
                 self.outbox,
-                checkpoint.watches.get(name) or Progress(),
+                watches.get(name) or Progress(),
                 self._seconds,
             )
             for name, kind in self._catalogue.kinds().items()
@@ -134,8 +136,17 @@ class Collector:
             self.outbox.save_checkpoint()
 
     async def follow(self, tracker: Tracker) -> None:
-        source, version = tracker.kind.source, tracker.progress.version
-        stream = follow(self._cluster, source, seconds=self._seconds, version=version)
+        version = tracker.progress.version
+        if version and tracker.must_list:
+            # A list alone would lose whatever came and went while we were away.
+            await self._follow(tracker, version, until_caught_up=True)
+            version = None if tracker.must_list else tracker.progress.version
+        await self._follow(tracker, version)
+
+    async def _follow(
+        self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
+    ) -> None:
+        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
         async with aclosing(stream):
             async for news in stream:
                 if isinstance(news, Page):
@@ -146,6 +157,8 @@ class Collector:
                 tracker.take(news, now)
                 self.beat(now)
                 await self.outbox.room()
+                if until_caught_up and isinstance(news, CaughtUp):
+                    return
 
     async def publish(self, term: Term) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""The facts of every kind but Pod, from any version of Volcano's schemas."""
+"""The facts of Namespaces and custom resources, from any version of Volcano's schemas."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,21 +21,21 @@ from queueledger.domain.facts import (
     QueueFact,
     RateCardFact,
 )
-from queueledger.domain.references import AUTHOR_ANNOTATION, ledger_parent, ledger_queue, tenant_of
+from queueledger.domain.references import AUTHOR_ANNOTATION, ledger_parent, tenant_of
 
 # Volcano's controller leaves a queue's guarantee in force in these states.
 _NATIVE_GRANTED = ("Ready", "QueueClosing", "QueueClosed")
 
 
 def pod_group_fact(
-    group: Custom, namespace_queues: Iterable[str], labels: Iterable[str], problems: list[str]
+    group: Custom, queue: str, labels: Iterable[str], problems: list[str]
 ) -> PodGroupFact:
     metadata, spec = group.metadata, group.spec
-    controllers = [owner.name for owner in metadata.owner_references if owner.controller]
+    controller = metadata.controller()
     return PodGroupFact(
-        queue=ledger_queue(metadata.namespace, clean(spec.get("queue", "")), namespace_queues),
+        queue=queue,
         phase=clean(group.status.get("phase", ""), 63),
-        job=clean(controllers[0]) if controllers else metadata.name,
+        job=clean(controller.name) if controller else metadata.name,
         min_member=spec.get("minMember", 0),
         min_task_member={clean(k): v for k, v in spec.get("minTaskMember", {}).items()},
         min_resources=quantities_of(spec.get("minResources"), "spec.minResources", problems),

@@ -1,6 +1,6 @@
 """What the collector follows, and how each kind's objects become facts that stand alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,15 +8,25 @@ from typing import Any
 import msgspec
 
 from queueledger.cluster import resources
-from queueledger.cluster.client import Cluster, list_if_served
+from queueledger.cluster.client import Cluster
 from queueledger.cluster.mode import Mode, mode_of
 from queueledger.cluster.resources import Resource
 from queueledger.cluster.watching import Source
-from queueledger.collector import customs
+from queueledger.collector import claims, customs
+from queueledger.collector.claims import Claim, claim_fact
 from queueledger.collector.metadata import Custom, Metadata, Wire
+from queueledger.collector.nodes import Node, Nodes
+from queueledger.collector.owners import Owners
 from queueledger.collector.pods import Pod, pod_fact
-from queueledger.domain.facts import AdjustmentFact, BudgetFact, Fact, NodeFact, RateCardFact
-from queueledger.domain.references import is_shortened_leaf, ledger_queue
+from queueledger.collector.queue_names import QueueNames
+from queueledger.domain.events import RULES
+from queueledger.domain.facts import (
+    AdjustmentFact,
+    BudgetFact,
+    Fact,
+    NodeFact,
+    RateCardFact,
+)
 from queueledger.settings import Settings
 
 
@@ -25,7 +35,9 @@ class Undecodable(Wire):
     cause: str = ""
 
 
-Item = Pod | Custom | Undecodable
+Item = Pod | Node | Claim | Custom | Undecodable
+
+_QUEUE_KINDS = (resources.QUEUES, resources.NAMESPACE_QUEUES)
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,8 @@ class Kind:
     source: Source[Item]
     fact: Callable[[Any, list[str]], Fact]
     """From an object; what it must leave out is added to the list."""
+    scope: str = f"rules {RULES}"
+    """What is recorded of the kind. When this changes, every object must be seen again."""
 
     @property
     def name(self) -> str:
@@ -45,8 +59,9 @@ class Catalogue:
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         self._cluster = cluster
         self._settings = settings
-        self._node_classes: dict[str, str] = {}
-        self._queue_names: dict[str, set[str]] = {}
+        self._nodes = Nodes(cluster, settings.node_class_label)
+        self._owners = Owners(cluster)
+        self._queues = QueueNames(cluster)
         self._native = False
 
     def kinds(self) -> dict[str, Kind]:
@@ -56,15 +71,20 @@ class Catalogue:
         # One kind, one watch: a listing ends whatever it leaves out. A field selector cannot say
         # "or", so with several schedulers the other pods are dropped on this side.
         selector = f"spec.schedulerName={names[0]}" if len(names) == 1 and "*" not in names else ""
-        kinds = {
-            f"Pod {','.join(names)}": Kind(
-                Source(resources.PODS, _decoder(Pod), field_selector=selector), self._pod
-            )
-        }
+        pods = Source(resources.PODS, _decoder(Pod), field_selector=selector)
+        kinds = [
+            Kind(pods, self._pod, f"{Kind.scope}, schedulers {','.join(sorted(names))}"),
+            Kind(Source(resources.NODES, _decoder(Node)), self._node),
+            Kind(
+                Source(
+                    resources.RESOURCE_CLAIMS, _decoder(Claim), api_versions=claims.API_VERSIONS
+                ),
+                claim_fact,
+            ),
+        ]
         facts: dict[Resource, Callable[[Any, list[str]], Fact]] = {
             resources.NAMESPACES: lambda item, _: customs.namespace_fact(item, labels),
-            resources.NODES: self._node,
-            resources.QUEUES: lambda item, problems: customs.queue_fact(item, labels, problems),
+            resources.QUEUES: self._queue,
             resources.NAMESPACE_QUEUES: self._namespace_queue,
             resources.POD_GROUPS: self._pod_group,
             resources.RATE_CARDS: partial(_spec, RateCardFact),
@@ -73,26 +93,22 @@ class Catalogue:
         }
         for resource, fact in facts.items():
             source = Source(resource, _decoder(Custom), metadata_only=not resource.group)
-            kinds[resource.kind] = Kind(source, fact)
-        return kinds
+            kinds.append(Kind(source, fact))
+        return {kind.name: kind for kind in kinds}
 
     def accounts_for(self, item: Item) -> bool:
-        names = self._settings.scheduler_names
-        return type(item) is not Pod or item.spec.scheduler_name in names or "*" in names
+        return type(item) is not Pod or self._settings.accounts_for(item.spec.scheduler_name)
 
     async def look_up(self, kind: Kind, items: Sequence[Item]) -> None:
         """Ask the API server for whatever the items refer to that no watch has brought yet."""
         if kind.source.resource is resources.PODS:
-            nodes = {item.spec.node_name for item in items if type(item) is Pod}
-            await self._look_up_nodes(nodes - self._node_classes.keys() - {""})
+            pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
+            await self._nodes.look_up(pod.spec.node_name for pod in pods)
+            await self._owners.look_up(pod.metadata for pod in pods)
         elif kind.source.resource is resources.POD_GROUPS:
-            for item in items:
-                if type(item) is Custom and self._is_unresolved(item):
-                    namespace = item.metadata.namespace
-                    found = await list_if_served(
-                        self._cluster, resources.NAMESPACE_QUEUES, namespace
-                    )
-                    self._names_in(namespace).update(each["metadata"]["name"] for each in found)
+            groups = [item for item in items if type(item) is Custom]
+            await self._owners.look_up(group.metadata for group in groups)
+            await self._queues.look_up(groups)
         elif kind.source.resource is resources.NAMESPACE_QUEUES and any(
             type(item) is Custom and item.status.get("conditions") and "granted" not in item.status
             for item in items
@@ -102,43 +118,36 @@ class Catalogue:
 
     def forget(self, kind: Kind, removed: Metadata) -> None:
         if kind.source.resource is resources.NODES:
-            self._node_classes.pop(removed.name, None)
-        elif kind.source.resource is resources.NAMESPACES:
-            self._queue_names.pop(removed.name, None)
+            self._nodes.forget(removed.name)
+        elif kind.source.resource in _QUEUE_KINDS:
+            self._queues.forget(removed)
 
-    async def _look_up_nodes(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._node_classes:
-                node = await self._cluster.get(resources.NODES, name)
-                labels = node["metadata"].get("labels", {}) if node else {}
-                self._node_classes.setdefault(name, labels.get(self._settings.node_class_label, ""))
-
-    def _names_in(self, namespace: str) -> set[str]:
-        return self._queue_names.setdefault(namespace, set())
-
-    def _is_unresolved(self, group: Custom) -> bool:
-        namespace, queue = group.metadata.namespace, str(group.spec.get("queue", ""))
-        return (
-            is_shortened_leaf(queue)
-            and ledger_queue(namespace, queue, self._names_in(namespace)) == queue
-        )
+    def forget_all(self, kind: Kind) -> None:
+        """A list follows, and some objects may have gone unseen."""
+        if kind.source.resource in _QUEUE_KINDS:
+            self._queues.forget_all(kind.source.resource)
 
     def _pod(self, pod: Pod, problems: list[str]) -> Fact:
-        node_class = self._node_classes.get(pod.spec.node_name, "")
-        return pod_fact(pod, node_class, self._settings.labels, problems)
+        node, workload = self._nodes.get(pod.spec.node_name), self._owners.workload_of(pod.metadata)
+        return pod_fact(pod, node, workload, self._settings, problems)
 
-    def _node(self, node: Custom, _problems: list[str]) -> Fact:
-        node_class = node.metadata.labels.get(self._settings.node_class_label, "")
-        self._node_classes[node.metadata.name] = node_class
-        return NodeFact(node_class)
+    def _node(self, node: Node, _problems: list[str]) -> Fact:
+        return NodeFact(self._nodes.remember(node).node_class)
+
+    def _queue(self, queue: Custom, problems: list[str]) -> Fact:
+        self._queues.remember(queue.metadata)
+        return customs.queue_fact(queue, self._settings.labels, problems)
 
     def _namespace_queue(self, queue: Custom, problems: list[str]) -> Fact:
+        self._queues.remember(queue.metadata)
         return customs.namespace_queue_fact(queue, self._native, self._settings.labels, problems)
 
     def _pod_group(self, group: Custom, problems: list[str]) -> Fact:
-        shortened = is_shortened_leaf(group.spec.get("queue", ""))
-        names = self._names_in(group.metadata.namespace) if shortened else ()
-        return customs.pod_group_fact(group, names, self._settings.labels, problems)
+        queue, metadata = self._queues.ledger_name(group), group.metadata
+        fact = customs.pod_group_fact(group, queue, self._settings.labels, problems)
+        fact.queue_is_missing = self._queues.is_missing(group)
+        fact.workload = self._owners.workload_of(metadata) or f"{fact.kind}/{metadata.name}"
+        return fact
 
 
 def _spec(
@@ -147,7 +156,7 @@ def _spec(
     return customs.spec_fact(kind, item)
 
 
-def _decoder(shape: type[Pod | Custom]) -> Callable[[msgspec.Raw], Item]:
+def _decoder(shape: type[Pod | Node | Claim | Custom]) -> Callable[[msgspec.Raw], Item]:
     decode_whole = msgspec.json.Decoder(shape).decode
 
     def decode(raw: msgspec.Raw) -> Item:

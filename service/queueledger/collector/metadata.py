@@ -47,6 +47,9 @@ class Wire(msgspec.Struct, rename="camel", gc=False):
 
 class Owner(Wire):
     name: str
+    api_version: str = ""
+    kind: str = ""
+    uid: str = ""
     controller: bool = False
 
 
@@ -75,13 +78,19 @@ class Metadata(Wire):
         kept = sorted(_KEPT_ANNOTATIONS.intersection(self.annotations))
         return {key: clean(self.annotations[key], MAX_TEXT) for key in kept}
 
+    def controller(self) -> Owner | None:
+        for owner in self.owner_references:
+            if owner.controller:
+                return owner
+        return None
+
     def last_manager(self) -> str:
         latest = max(reversed(self.managed_fields), key=lambda entry: entry.time, default=None)
         return clean(latest.manager) if latest else ""
 
 
 class Custom(Wire):
-    """An object of any other kind than Pod. Schemas differ by version, so its body is untyped."""
+    """An object of a kind with no type of its own here. Its schema differs by version."""
 
     metadata: Metadata
     spec: dict[str, Any] = {}

@@ -1,15 +1,19 @@
 """A Pod's fact. Only the fields named here are decoded, so env and args never reach memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from datetime import datetime
 
+from queueledger.collector.gpu_sharing import GPU, PodShares, on_every_vgpu
 from queueledger.collector.metadata import GROUP_ANNOTATION, Metadata, Wire, clean, readable
+from queueledger.collector.nodes import NodeInfo
 from queueledger.domain.facts import PodFact, Texts
 from queueledger.domain.instants import Instant, instant_of
-from queueledger.domain.quantities import NANO, Resources, decimal_texts, largest, total
+from queueledger.domain.quantities import Resources, decimal_texts, largest, total
+from queueledger.domain.references import DEVICE_CLASS_PREFIX
+from queueledger.settings import Settings
 
-_VGPU_NUMBER = "volcano.sh/vgpu-number"
-_PER_VGPU = ("volcano.sh/vgpu-memory", "volcano.sh/vgpu-memory-percentage", "volcano.sh/vgpu-cores")
+# Asks for devices of a class as an extended resource.
+_IMPLICIT_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
 class Requirements(Wire):
@@ -22,12 +26,17 @@ class Container(Wire):
     restart_policy: str = ""
 
 
+class ClaimReference(Wire):
+    resource_claim_name: str = ""
+
+
 class Spec(Wire):
     containers: list[Container]
     init_containers: list[Container] = []
     node_name: str = ""
     scheduler_name: str = ""
     overhead: Texts = {}
+    resource_claims: list[ClaimReference] = []
     resources: Requirements | None = None
 
 
@@ -64,6 +73,10 @@ class Status(Wire):
     conditions: list[PodCondition] = []
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
+    resources: Requirements | None = None
+    allocated_resources: Texts = {}
+    resource_claim_statuses: list[ClaimReference] = []
+    extended_resource_claim_status: ClaimReference | None = None
 
 
 class Pod(Wire):
@@ -72,26 +85,69 @@ class Pod(Wire):
     status: Status
 
 
-def pod_fact(pod: Pod, node_class: str, labels: Iterable[str], problems: list[str]) -> PodFact:
+def pod_fact(
+    pod: Pod, node: NodeInfo, workload: str, settings: Settings, problems: list[str]
+) -> PodFact:
     metadata, status = pod.metadata, pod.status
-    deletion = metadata.deletion_timestamp
-    return PodFact(
-        requests=decimal_texts(effective_request(pod, problems)),
+    deletion, controller = metadata.deletion_timestamp, metadata.controller()
+    requests = effective_request(pod, on_every_vgpu, problems)
+    shares = _shares(pod, requests, node, settings) if pod.spec.node_name else {}
+    # A static pod's mirror takes the static pod's times, which an earlier mirror was charged for.
+    is_mirror = controller is not None and controller.kind == "Node"
+    fact = PodFact(
+        requests=decimal_texts(requests),
         group=clean(metadata.annotations.get(GROUP_ANNOTATION, "")),
         phase=clean(status.phase, 63),
         node=pod.spec.node_name,
-        node_class=node_class,
-        scheduled_at=_scheduled_at(status),
+        node_class=node.node_class,
+        scheduled_at=None if is_mirror else _scheduled_at(status),
         finished_at=_finished_at(pod) if status.phase in ("Succeeded", "Failed") else None,
         deletion_at=None if deletion is None else instant_of(deletion),
         grace_seconds=metadata.deletion_grace_period_seconds,
-        labels=metadata.kept_labels(labels),
+        labels=metadata.kept_labels(settings.labels),
         annotations=metadata.kept_annotations(),
+        shares=decimal_texts(shares),
+        controller=clean(controller.name) if controller else "",
+        workload=workload,
     )
+    if pod.spec.resource_claims or status.extended_resource_claim_status:
+        extended = status.extended_resource_claim_status or ClaimReference()
+        named = (*pod.spec.resource_claims, *status.resource_claim_statuses, extended)
+        fact.claims = sorted({each.resource_claim_name for each in named} - {""})
+        fact.extended_claim = extended.resource_claim_name
+    return fact
 
 
-def effective_request(pod: Pod, problems: list[str]) -> Resources:
-    """What the scheduler sets aside: the most that the pod needs at any one time, and overhead."""
+def _shares(pod: Pod, requests: Resources, node: NodeInfo, settings: Settings) -> Resources:
+    """What is charged in place of some requests. Zero charges nothing."""
+    metadata, spec = pod.metadata, pod.spec
+    # Such a pod only keeps a card for the pods that share it, and they pay.
+    if metadata.namespace in settings.gpu_reservation_namespaces and GPU in requests:
+        return {GPU: 0}
+    granted = requests
+    if PodShares.may_differ(node.sharing, metadata.annotations, requests):
+        shares = PodShares(node.sharing, metadata.annotations, spec.scheduler_name)
+        least = effective_request(pod, shares.of_container, [])
+        granted = shares.of_pod(least, len(spec.init_containers), len(spec.containers))
+    if pod.status.extended_resource_claim_status:
+        granted = total({_as_device_class(name): amount} for name, amount in granted.items())
+    if granted is requests:
+        return {}
+    names = {*granted, *requests}
+    return {name: granted.get(name, 0) for name in names if granted.get(name) != requests.get(name)}
+
+
+def _as_device_class(name: str) -> str:
+    return name.replace(_IMPLICIT_CLASS, DEVICE_CLASS_PREFIX)
+
+
+def effective_request(
+    pod: Pod, held: Callable[[Resources], Resources], problems: list[str]
+) -> Resources:
+    """What the scheduler sets aside: the most that the pod needs at any one time, and overhead.
+
+    `held` gives what one container holds for its request.
+    """
     spec, status = pod.spec, pod.status
     states = {
         each.name: each for each in status.container_statuses + status.init_container_statuses
@@ -101,18 +157,20 @@ def effective_request(pod: Pod, problems: list[str]) -> Resources:
         for condition in status.conditions
     )
 
-    def request(container: Container) -> Resources:
-        asked = container.resources.requests if container.resources else {}
-        field = f"spec.containers[{container.name}].resources.requests"
-        state = states.get(container.name)
+    def sized(asked: Texts, state: ContainerStatus | Status | None, field: str) -> Resources:
         if state is None or state.resources is None:
-            return _with_whole_vgpus(readable(asked, field, problems))
+            return readable(asked, field, problems)
         # During a resize it holds the larger of old and new. Only some resources can be resized.
         actual = [state.resources.requests, state.allocated_resources]
         if infeasible:
             asked = {name: value for name, value in asked.items() if name not in actual[0]}
         distinct = [asked, *(each for each in actual if each != asked)]
-        return _with_whole_vgpus(largest(readable(each, field, problems) for each in distinct))
+        return largest(readable(each, field, problems) for each in distinct)
+
+    def request(container: Container) -> Resources:
+        asked = container.resources.requests if container.resources else {}
+        field = f"spec.containers[{container.name}].resources.requests"
+        return held(sized(asked, states.get(container.name), field))
 
     sidecars: Resources = {}
     steps = []
@@ -124,18 +182,11 @@ def effective_request(pod: Pod, problems: list[str]) -> Resources:
     if steps:
         needed = largest([needed, *steps])
     if spec.resources:
-        needed |= readable(spec.resources.requests, "spec.resources.requests", problems)
+        whole = sized(spec.resources.requests, status, "spec.resources.requests")
+        needed |= {name: whole[name] for name in spec.resources.requests if name in whole}
     if spec.overhead:
         needed = total([needed, readable(spec.overhead, "spec.overhead", problems)])
     return needed
-
-
-def _with_whole_vgpus(request: Resources) -> Resources:
-    """vGPU memory and cores are asked for each vGPU, and held on each."""
-    count = request.get(_VGPU_NUMBER, 0) // NANO
-    if count <= 1:
-        return request
-    return request | {name: request[name] * count for name in _PER_VGPU if name in request}
 
 
 def _scheduled_at(status: Status) -> Instant | None:

@@ -20,7 +20,7 @@ from queueledger.collector.kinds import Catalogue, Item, Kind, Undecodable
 from queueledger.collector.metadata import Metadata, clean
 from queueledger.collector.outbox import Outbox
 from queueledger.domain.events import RULES, Gap, Listing, Observation, Unreadable
-from queueledger.domain.facts import Fact
+from queueledger.domain.facts import Fact, NodeClassFact, NodeFact
 from queueledger.domain.instants import Instant, instant_of
 
 LISTING_UIDS = 5000
@@ -36,7 +36,9 @@ class Progress(msgspec.Struct):
     through: Instant = 0
     """Every change up to this time has been put out."""
     absent: bool = False
-    """Whether the kind had no CRD at that time."""
+    """Whether the kind was not served at that time."""
+    scope: str = ""
+    """The kind's, at the last complete list."""
 
 
 class Tracker:
@@ -58,6 +60,11 @@ class Tracker:
         """For each object, a hash of the last fact put out."""
         self._listed: dict[int, list[str]] = {}
 
+    @property
+    def must_list(self) -> bool:
+        """Whether there may be objects, or fields of them, that have never been recorded."""
+        return self.progress.scope != self.kind.scope
+
     def take(self, news: News[Item], now: float) -> None:
         time = datetime.fromtimestamp(now, UTC)
         progress = self.progress
@@ -75,6 +82,7 @@ class Tracker:
                 progress.version = None
                 progress.listing = max(progress.listing + 1, int(now * 1000))
                 self._listed = defaultdict(list)
+                self._catalogue.forget_all(self.kind)
                 self._outbox.save_checkpoint()
             case Page(items):
                 for item in filter(self._catalogue.accounts_for, items):
@@ -84,7 +92,7 @@ class Tracker:
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
                 progress.version, self._missed_through = version, 0
-                progress.absent = version is None
+                progress.absent, progress.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
                 self._outbox.save_checkpoint()
 
@@ -101,6 +109,7 @@ class Tracker:
         late = (
             int(item.metadata.resource_version) <= self._missed_through
             or now - self._current_at > self._patience
+            or self.must_list
         )
         since = self.progress.through if late else None
         if self._observe(item, removed, time, since) and late and int(now) >= self._gap_end:
@@ -140,7 +149,17 @@ class Tracker:
             rules=RULES,
         )
         self._outbox.put(observation, namespace, time)
+        if type(fact) is NodeFact and not removed:
+            self._copy_class(observation, fact, time)
         return True
+
+    def _copy_class(self, node: Observation, fact: NodeFact, time: datetime) -> None:
+        """For pods that were bound before their node had a class, in whichever partition."""
+        for partition in range(self._outbox.partitions):
+            copy = msgspec.structs.replace(
+                node, uid=f"{node.uid}/{partition}", fact=NodeClassFact(fact.node_class)
+            )
+            self._outbox.put_in(partition, copy, time)
 
     def _fact_of(self, item: Item, problems: list[str]) -> Fact | Unreadable:
         if isinstance(item, Undecodable):
@@ -160,7 +179,9 @@ class Tracker:
         since = None if progress.absent and (is_prompt or not served) else progress.through
         for partition in range(self._outbox.partitions):
             for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):
-                listing = Listing(self.kind.name, progress.listing, alive, since, after, through)
+                listing = Listing(
+                    self.kind.name, progress.listing, alive, since, after, through, RULES
+                )
                 self._outbox.put_in(partition, listing, time)
         uids = (uid for listed in self._listed.values() for uid in listed)
         self._facts = {uid: self._facts[uid] for uid in uids}

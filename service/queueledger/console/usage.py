@@ -3,6 +3,7 @@
 import asyncio
 import time
 from functools import cache
+from itertools import product
 from zoneinfo import available_timezones
 
 from fastapi import APIRouter, Response
@@ -18,19 +19,22 @@ from queueledger.domain.periods import window
 from queueledger.domain.text import csv_text
 from queueledger.domain.units import by_interest
 from queueledger.domain.usage_sheet import usage_sheet
-from queueledger.ledger.usage import LABEL_PREFIX
+from queueledger.ledger.usage import LABEL_PREFIX, POD_LABEL
 
 router = APIRouter()
 
+_LABELS = (LABEL_PREFIX, POD_LABEL)
 _ROWS = 50
 _CROWD = 20
 _NAMED = ("tenant", "namespace", "queue")
+_MANY = ("workload", "job", "pod")
 _GROUPINGS = [name.replace("_", "-") for name in DIMENSIONS]
 _BELOW = {
     "cluster": "tenant",
     "tenant": "queue",
     "namespace": "queue",
     "queue": "job",
+    "workload": "job",
     "job": "pod",
 }
 _OF_THE_PAGE = ("offset", "show", "chart")
@@ -41,8 +45,8 @@ _OF_THE_PAGE = ("offset", "show", "chart")
 async def usage(visit: WithVisit, backend: WithBackend) -> Response:
     visit.template = "usage.html"
     visit.choices = {
-        "groupings": [*_GROUPINGS, *(LABEL_PREFIX + key for key in backend.settings.labels)],
-        "filters": [*_GROUPINGS, "label"],
+        "groupings": [*_GROUPINGS, *map("".join, product(_LABELS, backend.settings.labels))],
+        "filters": [*_GROUPINGS, "label", "pod-label"],
         "zones": await asyncio.to_thread(_zones),
     }
     question, offset = _question(visit), visit.offset()
@@ -51,16 +55,16 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
     start, end, month = (visit[name] or None for name in ("from", "to", "month"))
     step = step_for(*window(start, end, month, visit.zone, int(time.time())))
     found = await ranked(visit, question, min(offset + _ROWS, MAX_PAGE))
-    (dimension,), measure, rows = found["by"], lead_measure(found, visit["show"]), found["rows"]
+    dimension, measure, rows = found["by"][-1], lead_measure(found, visit["show"]), found["rows"]
     stacked = {**question, "step": step}
-    if dimension in ("job", "pod"):  # They are too many to colour.
+    if dimension in _MANY:  # They are too many to colour.
         stacked["by"] = "node-class"
     return await visit.show(
         usage=found,
         dimension=dimension,
         largest=rows[0] if rows else None,
         rows=[
-            (row, _closer(visit, question["by"], row[dimension])) for row in rows[offset:][:_ROWS]
+            (row, _closer(visit, question["by"], row, dimension)) for row in rows[offset:][:_ROWS]
         ],
         size=_ROWS,
         listed=min(found["row_count"], MAX_PAGE),
@@ -78,8 +82,8 @@ async def usage_csv(visit: WithVisit) -> Response:
 
 async def charted(visit: Visit, question: Document, measure: str, ranking: Document) -> Document:
     """Among very many, the largest would be slivers under the rest, so they are charted alone."""
-    by, (dimension,), count = question["by"], ranking["by"], ranking["row_count"]
-    leaders = [] if dimension in ("job", "pod") else [row[dimension] for row in ranking["rows"]]
+    by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
+    leaders = [] if dimension in _MANY else [row[dimension] for row in ranking["rows"]]
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
     if crowded and visit["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
@@ -112,16 +116,17 @@ def _question(visit: Visit) -> Document:
     return {**given, "by": by}
 
 
-def _closer(visit: Visit, by: str, value: str) -> str | None:
+def _closer(visit: Visit, by: str, row: Document, dimension: str) -> str | None:
     """The view of one row's parts."""
-    if by == "pod" or not value:
+    if by == "pod" or not (value := row[dimension]):
         return None
     below = _BELOW.get(by, "queue" if visit["tenant"] else "tenant")
-    if by.startswith(LABEL_PREFIX):
-        key = by.removeprefix(LABEL_PREFIX)
-        others = [each for each in visit.params.getlist("label") if not each.startswith(f"{key}=")]
-        return visit.here(by=below, label=[*others, f"{key}={value}"])
-    return visit.here({by.replace("_", "-"): value}, by=below)
+    if by.startswith(_LABELS):
+        kind, _, key = by.partition(":")
+        others = [each for each in visit.params.getlist(kind) if not each.startswith(f"{key}=")]
+        return visit.here({kind: [*others, f"{key}={value}"]}, by=below)
+    place = {"namespace": row["namespace"]} if by == "workload" else {}
+    return visit.here({**place, by.replace("_", "-"): value}, by=below)
 
 
 def _sheet(usage: Document) -> str:

@@ -5,6 +5,7 @@ from queueledger.doctor import cluster as in_cluster
 from queueledger.doctor import stores as in_stores
 from queueledger.doctor.findings import Check, Finding, Result, findings_of
 from queueledger.doctor.permissions import permissions
+from queueledger.doctor.scope import scope
 from queueledger.domain.errors import FatalError
 from queueledger.runtime.stores import topic_of
 from queueledger.runtime.visiting import visit
@@ -35,6 +36,7 @@ class Examination:
             for name, check in {
                 "volcano": in_cluster.volcano(cluster, settings),
                 "scheduler": in_cluster.scheduler(cluster, settings),
+                "scope": scope(cluster, settings),
                 "installation": in_cluster.installation(cluster),
                 "permissions": permissions(cluster, settings),
                 "webhook": in_cluster.webhook(cluster),

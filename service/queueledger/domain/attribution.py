@@ -1,26 +1,44 @@
 """From records to holdings: whose each second was.
 
 A holder's holdings are a pure function of its own record and those of its Namespace, its
-PodGroup and its child queues. When one of these changes, they are derived again.
+PodGroup, its node, its ResourceClaims and its child queues. When one of these changes, they are
+derived again.
 """
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import pairwise
+from operator import itemgetter
 
+import msgspec
+
+from queueledger.domain.claims import Claims, claim_context, uses_claims
 from queueledger.domain.facts import (
     ImportFact,
     NamespaceFact,
     NamespaceQueueFact,
+    NodeClassFact,
     PodFact,
     PodGroupFact,
 )
-from queueledger.domain.holdings import NO_JOB, Account, Basis, Holding, Origin, Tenure
-from queueledger.domain.instants import FOREVER, Instant
-from queueledger.domain.lifecycles import CLOCK_SKEW_SECONDS, pod_interval
+from queueledger.domain.holdings import (
+    NO_JOB,
+    POD_LABEL_PREFIX,
+    Account,
+    Basis,
+    Holding,
+    Origin,
+    Tenure,
+)
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
+from queueledger.domain.levels import Stretch, stretches_of
+from queueledger.domain.pod_lifecycle import bound_at, pod_interval
 from queueledger.domain.quantities import Resources, remainder
 from queueledger.domain.records import (
     ARCHIVE,
+    CLAIM_USE,
+    RESERVATION,
     Level,
     Record,
     Selection,
@@ -34,26 +52,46 @@ from queueledger.domain.references import NO_QUEUE
 
 HOLDER_KINDS = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, ImportFact.kind, ARCHIVE)
 
-Stretch = tuple[Instant, Instant, Level, Origin]
+MAX_POD_MOVES = 64
+"""Changes of queue that one pod follows. It stays in the last."""
 
 _NO_QUEUES: Timeline[str] = [(0, NO_QUEUE)]
+
+
+class _Subject(msgspec.Struct, gc=False):
+    """What all of one holder's holdings have in common."""
+
+    holder: Record
+    basis: Basis
+    job: str
+    workload: str = ""
+    node_class: str = ""
+    group: Record | None = None
+    """A pod's."""
 
 
 def context_needed(holders: Iterable[Record]) -> list[Selection]:
     """The records that the holders' holdings depend on."""
     needed: dict[tuple[str, str, str, str | None], Instant] = {}
-    key: tuple[str, str, str, str | None]
+
+    def need(cluster: str, namespace: str, kind: str, link: str | None, since: Instant) -> None:
+        key = cluster, namespace, kind, link
+        needed[key] = min(since, needed.get(key, FOREVER))
+
     for holder in holders:
         if not holder.levels:
             continue
-        needed[holder.cluster, holder.namespace, NamespaceFact.kind, ""] = 0
+        cluster, namespace = holder.cluster, holder.namespace
+        needed[cluster, namespace, NamespaceFact.kind, ""] = 0
         if holder.group:
-            key = holder.cluster, holder.namespace, PodGroupFact.kind, holder.group
+            need(cluster, namespace, PodGroupFact.kind, holder.group, holder.created)
         elif holder.kind == NamespaceQueueFact.kind:
-            key = holder.cluster, holder.namespace, holder.kind, None
-        else:
-            continue
-        needed[key] = min(holder.created, needed.get(key, FOREVER))
+            need(cluster, namespace, holder.kind, None, holder.created)
+        if holder.unclassed_node:
+            needed[cluster, "", NodeClassFact.kind, holder.unclassed_node] = 0
+        if uses_claims(holder):
+            for selection in claim_context(holder):
+                need(*selection)
     return [Selection(*key, since) for key, since in needed.items()]
 
 
@@ -64,6 +102,8 @@ class Attribution:
         self._namespaces: dict[tuple[str, str], list[Record]] = defaultdict(list)
         self._groups: dict[tuple[str, str, str], list[Record]] = defaultdict(list)
         self._children: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        self._nodes: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        self._claims = Claims()
         for record in sorted(context, key=lambda r: (r.created, r.until, r.uid)):
             if record.kind == PodGroupFact.kind:
                 self._groups[record.cluster, record.namespace, record.name].append(record)
@@ -72,6 +112,10 @@ class Attribution:
             elif record.kind == NamespaceQueueFact.kind:
                 for parent in {level.queue for _, level in record.levels}:
                     self._children[record.cluster, parent].append(record)
+            elif record.kind == NodeClassFact.kind:
+                self._nodes[record.cluster, record.name].append(record)
+            elif record.kind in (RESERVATION, CLAIM_USE):
+                self._claims.add(record)
 
     def holdings_of(self, holder: Record) -> list[Holding]:
         if not holder.levels:
@@ -82,16 +126,15 @@ class Attribution:
             case ImportFact() as fact:
                 return self._imported(holder, fact)
             case PodGroupFact():
-                levels, basis, job = holder.levels, Basis.RESERVED, holder.job
+                levels = holder.levels
+                subject = _Subject(holder, Basis.RESERVED, holder.job, holder.workload)
             case _:
-                levels, basis, job = self._own_guarantee(holder), Basis.GUARANTEED, NO_JOB
-        stretches = _less(_stretches(levels, 0, FOREVER, False), self._home_of(holder))
+                levels = self._own_guarantee(holder)
+                subject = _Subject(holder, Basis.GUARANTEED, NO_JOB)
         return [
             holding
-            for start, end, level, origin in stretches
-            for holding in self._split(
-                holder, start, end, level, [(0, level.queue)], basis, origin, job, holder.labels
-            )
+            for stretch in _less(stretches_of(levels, 0, FOREVER, False), self._home_of(holder))
+            for holding in self._split(subject, stretch, [(0, stretch[2].queue)])
         ]
 
     def tenure_of(self, record: Record, at: Instant) -> Tenure:
@@ -99,16 +142,23 @@ class Attribution:
         return Tenure(record.cluster, uid, value_at(tenancies, at).tenant)
 
     def _allocated(self, pod: Record) -> list[Holding]:
+        start, end, is_estimated = pod_interval(pod)
+        node_class = self._node_class_of(pod) if pod.unclassed_node else pod.node_class
+        subject = _Subject(pod, Basis.ALLOCATED, pod.job or NO_JOB, pod.workload, node_class)
+        queues = _NO_QUEUES
         if group := self._group_of(pod):
-            queues, job, labels = group.queues, group.job, group.labels | pod.labels
-        else:
-            queues, job, labels = _NO_QUEUES, NO_JOB, pod.labels
+            subject.group, subject.job, queues = group, group.job, group.queues
+            if pod.workload and not pod.job:  # It has no controller, so its PodGroup owns it.
+                subject.workload = group.workload
+            if len(queues) > MAX_POD_MOVES:
+                first = bisect_right(queues, start, key=itemgetter(0))
+                queues = queues[max(first - 1, 0) : first + MAX_POD_MOVES]
+        stretches: Iterable[Stretch] = stretches_of(pod.levels, start, end, is_estimated)
+        if uses_claims(pod):
+            stretches = self._claims.with_devices(pod, stretches)
         holdings = []
-        stretches = _less(_stretches(pod.levels, *pod_interval(pod)), self._home_of(pod))
-        for start, end, level, origin in _less(stretches, group):
-            holdings += self._split(
-                pod, start, end, level, queues, Basis.ALLOCATED, origin, job, labels
-            )
+        for stretch in _less(_less(stretches, self._home_of(pod)), group):
+            holdings += self._split(subject, stretch, queues)
         return holdings
 
     def _imported(self, row: Record, fact: ImportFact) -> list[Holding]:
@@ -125,21 +175,15 @@ class Attribution:
             holdings.append(Holding(account, start, end, row.name, resources, {}))
         return holdings
 
-    def _split(
-        self,
-        holder: Record,
-        start: Instant,
-        end: Instant,
-        level: Level,
-        queues: Timeline[str],
-        basis: Basis,
-        origin: Origin,
-        job: str,
-        labels: dict[str, str],
-    ) -> list[Holding]:
-        """One stretch, cut wherever its tenant or queue changed."""
+    def _split(self, subject: _Subject, stretch: Stretch, queues: Timeline[str]) -> list[Holding]:
+        """One stretch, cut wherever its tenant, queue or labels changed."""
+        start, end, level, origin = stretch
+        holder, group = subject.holder, subject.group
         uid, tenancies = self._namespace_of(holder)
         cuts = {*changes_within(tenancies, start, end), *changes_within(queues, start, end)}
+        for labelled in (holder, group):
+            if labelled and labelled.relabels:
+                cuts.update(changes_within(labelled.relabels, start, end))
         holdings = []
         for first, last in pairwise([start, *sorted(cuts), end]):
             tenancy = value_at(tenancies, first)
@@ -149,15 +193,25 @@ class Attribution:
                 holder.namespace,
                 uid,
                 value_at(queues, first),
-                holder.node_class,
-                basis,
+                subject.node_class,
+                subject.basis,
                 origin if last == end else Origin.OBSERVED,
             )
-            # The Namespace's labels are an administrator's, so they win over a tenant's.
-            holdings.append(
-                Holding(account, first, last, job, level.resources, labels | tenancy.labels)
-            )
+            labels = _labels(subject, tenancy, first)
+            held = Holding(account, first, last, subject.job, level.resources, labels)
+            held.workload = subject.workload
+            if group:
+                held.quota_offset = holder.quota_offset
+            holdings.append(held)
         return holdings
+
+    def _node_class_of(self, pod: Record) -> str:
+        """The class that its node had at binding or, if it had none yet, the first that it got."""
+        bound, namesakes = bound_at(pod), self._nodes[pod.cluster, pod.unclassed_node]
+        earlier = [node for node in namesakes if node.created <= bound]
+        latest = min(pod.until, bound + CLOCK_SKEW_SECONDS)
+        node = earlier[-1] if earlier else next((n for n in namesakes if n.created <= latest), None)
+        return value_at(node.node_classes, bound) if node and node.node_classes else ""
 
     def _namespace_of(self, holder: Record) -> tuple[str, Timeline[Tenancy]]:
         if home := self._home_of(holder):
@@ -212,16 +266,15 @@ class Attribution:
         return own
 
 
-def _stretches(
-    levels: Timeline[Level], start: Instant, end: Instant, end_is_estimated: bool
-) -> Iterator[Stretch]:
-    """The parts of [start, end) in which something was held."""
-    for index, (at, level) in enumerate(levels, 1):
-        until, estimated = end, end_is_estimated
-        if index < len(levels) and levels[index][0] < end:
-            until, estimated = levels[index][0], levels[index][1].estimated
-        if level.resources and max(at, start) < until:
-            yield max(at, start), until, level, Origin.ESTIMATED if estimated else Origin.OBSERVED
+def _labels(subject: _Subject, tenancy: Tenancy, at: Instant) -> dict[str, str]:
+    """The Namespace's labels are an administrator's, so they win over a tenant's."""
+    own: dict[str, str] = {}
+    for each in (subject.group, subject.holder):
+        if each:
+            own |= value_at(each.relabels, at) if each.relabels else each.labels
+    if subject.workload and own and tenancy.labels:
+        own |= {POD_LABEL_PREFIX + key: own[key] for key in tenancy.labels if key in own}
+    return own | tenancy.labels
 
 
 def _less(stretches: Iterable[Stretch], payer: Record | None) -> Iterable[Stretch]:

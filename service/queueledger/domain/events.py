@@ -51,6 +51,7 @@ class Listing(Data):
     """When the kind was last known whole, or 0 if never. None if nothing can have been missed."""
     after: str = ""
     through: str | None = None
+    rules: Serial = 1
 
 
 class Heartbeat(Data):

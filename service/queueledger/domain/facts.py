@@ -52,6 +52,23 @@ class PodFact(_Fact):
     grace_seconds: int = 0
     labels: Texts = {}
     annotations: Texts = {}
+    shares: Quantities = {}
+    """Its grant of shared GPUs. Each entry is charged in place of the request of that name."""
+    claims: list[Name] = []
+    """The names of its ResourceClaims."""
+    extended_claim: Name = ""
+    """The one among them that backs its extended resources, which `requests` has already."""
+    controller: Name = ""
+    workload: Name = ""
+    """Its top-level owner as `<kind>/<name>`, if it has a controller."""
+
+
+class ResourceClaimFact(_Fact):
+    requested: Quantities = {}
+    """What Volcano counts against a queue before it allocates the claim."""
+    allocated: Quantities = {}
+    reserved_for: list[Short] = []
+    """The UIDs of its pods. None are listed if it is reserved for anything else."""
 
 
 class PodGroupFact(_Fact):
@@ -66,6 +83,9 @@ class PodGroupFact(_Fact):
     conditions: list[Condition] = []
     labels: Texts = {}
     annotations: Texts = {}
+    queue_is_missing: bool = False
+    workload: Name = ""
+    """Its top-level owner, else itself, as `<kind>/<name>`."""
 
 
 class _QueueFact(_Fact):
@@ -118,6 +138,12 @@ class NodeFact(_Fact):
     node_class: Short = ""
     byte_resources: list[Name] = []
     """What it offers in bytes, as `units.offered_in_bytes` tells from its capacity."""
+
+
+class NodeClassFact(_Fact):
+    """A Node's class, copied to each partition, since the fold reads no other."""
+
+    node_class: Short = ""
 
 
 class _SpecFact(_Fact):
@@ -223,10 +249,12 @@ class CloseFact(_Fact):
 
 Fact = (
     PodFact
+    | ResourceClaimFact
     | PodGroupFact
     | QueueFact
     | NamespaceQueueFact
     | NamespaceFact
+    | NodeClassFact
     | NodeFact
     | RateCardFact
     | BudgetFact

@@ -10,6 +10,8 @@ from functools import lru_cache
 import msgspec
 
 from queueledger.domain.attribution import HOLDER_KINDS
+from queueledger.domain.claims import claim_uses, reservations
+from queueledger.domain.dependants import Before, Dependants
 from queueledger.domain.errors import InputError
 from queueledger.domain.events import (
     Event,
@@ -22,17 +24,10 @@ from queueledger.domain.events import (
     ObjectEvent,
     Observation,
 )
-from queueledger.domain.facts import NamespaceFact, NamespaceQueueFact, PodFact, PodGroupFact
+from queueledger.domain.facts import NamespaceFact, PodFact, ResourceClaimFact
 from queueledger.domain.instants import FOREVER, Instant, instant_of
-from queueledger.domain.lifecycles import (
-    CLOCK_SKEW_SECONDS,
-    MAX_QUEUE_CHANGES,
-    Sighting,
-    archive,
-    is_restless,
-    observe,
-)
-from queueledger.domain.records import Record, Selection
+from queueledger.domain.lifecycles import MAX_QUEUE_CHANGES, Sighting, archive, is_flapping, observe
+from queueledger.domain.records import Record
 from queueledger.domain.references import NO_QUEUE
 from queueledger.domain.soundness import check_fact
 
@@ -55,7 +50,7 @@ class Fold:
         self.marks = marks
         self.changed: dict[tuple[str, str], Record] = {}
         self.gaps: list[tuple[str, Gap]] = []
-        self._affected: dict[tuple[str, str, str, str | None], Instant] = {}
+        self.dependants = Dependants()
 
     def apply(self, event: Event) -> str | None:
         """Apply an event, and return what was wrong with it, if anything."""
@@ -78,10 +73,6 @@ class Fold:
             return str(error)
         return None
 
-    def affected(self) -> list[Selection]:
-        """The holders whose holdings may have changed without an event of their own."""
-        return [Selection(*key, since) for key, since in self._affected.items()]
-
     def _mark(self, cluster: str) -> Mark:
         return self.marks.get(cluster) or self.marks.setdefault(cluster, Mark())
 
@@ -99,7 +90,14 @@ class Fold:
         if record is None:
             kind = seen.fact.kind
             record = Record(
-                cluster, seen.uid, kind, seen.namespace, seen.name, seen.created, seen.fact, seen.rules
+                cluster,
+                seen.uid,
+                kind,
+                seen.namespace,
+                seen.name,
+                seen.created,
+                seen.fact,
+                seen.rules,
             )
         elif (seen.listing, version) <= (record.listing, record.version):
             return None
@@ -109,14 +107,14 @@ class Fold:
         if since == 0:
             # A collector that has lost its checkpoint does not know how far the log had come.
             since = self.marks.get(cluster, Mark()).through or 0
-        may_turn_restless = record.queues and not is_restless(record)
+        may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         try:
-            self._change(record, Sighting(seen.fact, seen.removed, at, since))
+            self._change(record, Sighting(seen.fact, seen.removed, at, since, seen.rules))
         except InputError as error:
             raise InputError(f"{_title(record)}: {error}") from None
         record.listing, record.version = seen.listing, version
         problems = seen.problems
-        if may_turn_restless and is_restless(record):
+        if may_leave_all_queues and is_flapping(record):
             cause = f"its queue changed more than {MAX_QUEUE_CHANGES} times"
             problems = [f"{cause}, so its pods are charged under {NO_QUEUE} from now", *problems]
         return f"{_title(record)}: {'; '.join(problems)}" if problems else None
@@ -126,6 +124,7 @@ class Fold:
         since = max(listing.since or 0, self._mark(cluster).through or 0)
         if listing.since is not None and not listing.after and 0 < since < at:
             self._note_gap(cluster, Gap(listing.kind, since, at))
+        rules = listing.rules
         for record in list(self.records.values()):
             if (
                 (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
@@ -134,11 +133,11 @@ class Fold:
                 and listing.after < record.uid
                 and (listing.through is None or record.uid <= listing.through)
             ):
-                self._change(record, Sighting(record.fact, True, at, since, vanished=True))
+                self._change(record, Sighting(record.fact, True, at, since, rules, vanished=True))
                 record.listing, record.version = listing.listing, -1
 
     def _note_gap(self, cluster: str, gap: Gap) -> None:
-        if gap.kind in (*HOLDER_KINDS, NamespaceFact.kind):
+        if gap.kind in (*HOLDER_KINDS, NamespaceFact.kind, ResourceClaimFact.kind):
             self.gaps.append((cluster, gap))
 
     def _advance(self, cluster: str, heartbeat: Heartbeat) -> None:
@@ -149,52 +148,33 @@ class Fold:
             mark.first = heartbeat.through
 
     def _change(self, record: Record, sighting: Sighting) -> None:
-        if record.kind == PodFact.kind:
+        fact = sighting.fact
+        if isinstance(fact, PodFact) and not fact.claims:
             observe(record, sighting)
+        elif isinstance(fact, PodFact | ResourceClaimFact):
+            self._change_with_claims(record, sighting)
         else:
-            check_fact(sighting.fact)
-            before = record.seen, record.until, record.queues[-1:], record.tenancies[-1:]
-            parents = [level.queue for _, level in record.levels[-1:]]
+            check_fact(fact)
+            before = Before.of(record)
             observe(record, sighting)
-            self._spread(record, parents, *before)
+            self.dependants.changed(record, before)
             if past := archive(record):
                 self.records[past.key] = self.changed[past.key] = past
         key = record.cluster, record.uid
         self.records[key] = self.changed[key] = record
 
-    def _spread(
-        self,
-        record: Record,
-        parents: list[str],
-        seen: Instant,
-        until: Instant,
-        queues: object,
-        tenancies: object,
-    ) -> None:
-        """Note who depends on what has just changed, and from what time."""
-        since = None
-        if seen == 0:
-            since = record.created - CLOCK_SKEW_SECONDS
-        elif until != record.until:
-            since = min(until, record.until)
-        elif (queues, tenancies) != (record.queues[-1:], record.tenancies[-1:]):
-            since = record.seen
-        if since is not None and record.unsure and record.unsure[-1][1] == record.seen:
-            since = min(since, record.unsure[-1][0])
-
-        if record.kind == NamespaceQueueFact.kind:
-            for parent in {*parents, *(level.queue for _, level in record.levels[-1:])}:
-                if parent.startswith(f"{record.namespace}/"):
-                    self._affect(record, record.kind, parent.partition("/")[2], 0)
-        elif since is not None and record.kind == PodGroupFact.kind:
-            self._affect(record, PodFact.kind, record.name, since)
-        elif since is not None and record.kind == NamespaceFact.kind:
-            for kind in HOLDER_KINDS:
-                self._affect(record, kind, None, since)
-
-    def _affect(self, record: Record, kind: str, link: str | None, since: Instant) -> None:
-        key = record.cluster, record.namespace, kind, link
-        self._affected[key] = min(since, self._affected.get(key, FOREVER))
+    def _change_with_claims(self, record: Record, sighting: Sighting) -> None:
+        """Uses and reservations follow from their pod's or claim's record, so none is loaded."""
+        derive = claim_uses if record.kind == PodFact.kind else reservations
+        before = derive(record)
+        observe(record, sighting)
+        ended = {
+            uid: msgspec.structs.replace(each, until=record.seen) for uid, each in before.items()
+        }
+        for uid, each in (ended | derive(record)).items():
+            if each != before.get(uid):
+                self.changed[each.key] = each
+                self.dependants.claim_changed(each, before.get(uid))
 
 
 def _number(text: str, field: str) -> int:

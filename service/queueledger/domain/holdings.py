@@ -11,6 +11,8 @@ from queueledger.domain.quantities import Resources
 from queueledger.domain.references import tenant_of
 
 NO_JOB = "(none)"
+POD_LABEL_PREFIX = "pod:"
+"""Among a holding's labels, marks a pod's value for a key that its Namespace has too."""
 
 
 class Basis(StrEnum):
@@ -52,13 +54,17 @@ class Tenure(NamedTuple):
         return cls(cluster, metadata["uid"], tenant_of(metadata["name"], metadata.get("labels")))
 
 
-class Holding(msgspec.Struct, array_like=True, gc=False):
+class Holding(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     account: Account
     start: Instant
     end: Instant
     job: str
     resources: Resources
     labels: dict[str, str]
+    workload: str = ""
+    """Empty where only the job is known."""
+    quota_offset: Resources = {}
+    """What the scheduler counts against the queue beyond `resources`; it may be negative."""
 
 
 def span_class(start: Instant, end: Instant) -> int:

@@ -13,6 +13,8 @@ FOREVER: Instant = 253_370_764_800
 
 HOUR = 3600
 DAY = 24 * HOUR
+CLOCK_SKEW_SECONDS = 60
+"""The most that two of a cluster's clocks may differ."""
 
 
 def instant_of(moment: datetime) -> Instant:

@@ -5,6 +5,7 @@ which is why the order between kinds cannot matter.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
@@ -21,6 +22,14 @@ Timeline = list[tuple[Instant, V]]
 
 ARCHIVE = "Archive"
 """The kind of a record that holds the early past of a PodGroup that changes very often."""
+CLAIM_USE = "ClaimUse"
+"""The kind of a record that says when one pod used a ResourceClaim, under that claim's name."""
+RESERVATION = "Reservation"
+"""The kind of a record that says which devices of a ResourceClaim were reserved for one pod."""
+
+Key = tuple[str, str]
+"""A record's cluster and UID."""
+Span = tuple[Instant, Instant]
 
 
 class Level(msgspec.Struct, array_like=True, gc=False):
@@ -63,13 +72,25 @@ class Record(Data):
     levels: Timeline[Level] = []
     queues: Timeline[str] = []
     tenancies: Timeline[Tenancy] = []
-    unsure: list[tuple[Instant, Instant]] = []
+    unsure: list[Span] = []
     """Stretches of a gap in which its tenant or queue changed, at a time that is not known."""
+    relabels: Timeline[dict[str, str]] = []
+    """Its labels, once they have changed."""
+    node_classes: Timeline[str] = []
+    spans: list[Span] = []
+    """Of a claim's use."""
+    reserved: dict[str, Instant] = {}
+    """A claim's consumers, each with the earliest time at which it can have become one."""
 
     # The first values seen, since a tenant can edit these.
     group: str = ""
     job: str = ""
+    workload: str = ""
+    shares: dict[str, str] = {}
+    quota_offset: Resources = {}
     node_class: str = ""
+    unclassed_node: str = ""
+    """A pod's node, if that had no class when the pod was bound."""
     labels: dict[str, str] = {}
     deadline: Instant | None = None
     """`FOREVER` if it was not to be believed."""
@@ -85,19 +106,22 @@ class Record(Data):
     """As last derived, to tell what a new derivation changes."""
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         return self.cluster, self.uid
 
     @property
     def link(self) -> str:
         """What related records find this one by."""
-        if isinstance(self.fact, PodFact):
+        if self.kind == PodFact.kind:
             return self.group
         return "" if isinstance(self.fact, NamespaceFact) else self.name
 
 
 class Selection(NamedTuple):
-    """The records of a kind in a namespace, with this link if given, not removed before `since`."""
+    """The records of a kind in a namespace, with this link if given, not removed before `since`.
+
+    Pods can be selected across namespaces too: with no namespace, `link` is their `unclassed_node`.
+    """
 
     cluster: str
     namespace: str
@@ -123,6 +147,13 @@ def put(timeline: Timeline[V], at: Instant, value: V) -> None:
 def value_at(timeline: Timeline[V], at: Instant) -> V:
     """The value in force at `at`; the first one reaches back for ever."""
     return timeline[max(bisect_right(timeline, at, key=_time) - 1, 0)][1]
+
+
+def without(spans: list[Span], holes: Iterable[Span]) -> list[Span]:
+    for first, last in holes:
+        parts = (((start, min(end, first)), (max(start, last), end)) for start, end in spans)
+        spans = [span for pair in parts for span in pair if span[0] < span[1]]
+    return spans
 
 
 def changes_within(timeline: Timeline[V], start: Instant, end: Instant) -> list[Instant]:

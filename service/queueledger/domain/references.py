@@ -14,6 +14,8 @@ LEAF_PREFIX = "nq."
 PARENT_PREFIX = "nqp."
 MIRROR_PREFIXES = (LEAF_PREFIX, PARENT_PREFIX)
 
+DEVICE_CLASS_PREFIX = "deviceclass/"
+
 TENANT_LABEL = "queueledger.io/tenant"
 AUTHOR_ANNOTATION = "queueledger.io/author"
 

@@ -19,12 +19,13 @@ _WITH_ACCOUNT = "LEFT JOIN {schema}accounts AS accounts ON accounts.id = account
 
 _ROWS = {
     "records": (
-        "partition, cluster, kind, namespace, uid, link, until, queue, phase,"
+        "partition, cluster, kind, namespace, uid, link, until, queue, phase, unclassed_node,"
         " convert_from(record, 'UTF8')::jsonb",
         "",
     ),
     "holdings": (
-        f"holder, name, start_at, end_at, span, job, resources, labels, {_ACCOUNT}",
+        "holder, name, start_at, end_at, span, job, resources, labels, workload, quota_offset,"
+        f" {_ACCOUNT}",
         _WITH_ACCOUNT,
     ),
     "rollups": (

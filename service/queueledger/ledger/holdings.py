@@ -5,6 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from queueledger.domain.holdings import Account, Holding, span_class
+from queueledger.domain.instants import FOREVER
 from queueledger.domain.records import Record
 from queueledger.domain.steps import Steps, Tier
 from queueledger.ledger.database import Driver
@@ -66,7 +67,7 @@ DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.mo
 
 _COLUMNS = [
     *("account", "span", "start_at", "holder"),
-    *("end_at", "name", "job", "resources", "labels"),
+    *("end_at", "name", "job", "resources", "labels", "workload", "quota_offset"),
 ]
 _encode = msgspec.json.Encoder().encode
 
@@ -114,6 +115,10 @@ class HoldingChanges:
                     *(ids[held.account], span_class(held.start, held.end), held.start, record.uid),
                     *(held.end, record.name, held.job),
                     *(_encode(held.resources).decode(), _encode(held.labels).decode()),
+                    held.workload or None,
+                    _encode(held.quota_offset).decode()
+                    if held.quota_offset and held.end == FOREVER
+                    else None,
                 )
                 for record, held in self._come
             ]

@@ -32,13 +32,13 @@ async def prepare_partitions(database: Database, count: int, feed: Feed) -> None
     """Create the partitions, or make sure that this is how they have always been fed."""
     async with database.writing() as driver:
         await driver.execute("LOCK partitions IN SHARE ROW EXCLUSIVE MODE")
-        rows = await driver.fetch("SELECT fed_by, sequence FROM partitions")
-        if len(rows) == count and rows[0]["fed_by"] == feed:
+        rows = await driver.fetch("SELECT feed, sequence FROM partitions")
+        if len(rows) == count and rows[0]["feed"] == feed:
             return
         if not any(row["sequence"] for row in rows):
             await driver.execute("DELETE FROM partitions")
             await driver.execute(
-                "INSERT INTO partitions (partition, fed_by, next_offset, sequence, head)"
+                "INSERT INTO partitions (partition, feed, next_offset, sequence, head)"
                 " SELECT generate_series(0, $1 - 1), $2, 0, 0, $3",
                 *(count, feed, GENESIS),
             )
@@ -59,8 +59,7 @@ async def prepare_partitions(database: Database, count: int, feed: Feed) -> None
 async def lock_position(driver: Driver, partition: int, feed: Feed | None = None) -> Position:
     """Whoever holds this lock is the partition's only writer, whatever Kafka's group thinks."""
     [(fed_by, *position)] = await driver.fetch(
-        "SELECT fed_by, next_offset, sequence, head FROM partitions"
-        " WHERE partition = $1 FOR UPDATE",
+        "SELECT feed, next_offset, sequence, head FROM partitions WHERE partition = $1 FOR UPDATE",
         partition,
     )
     if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:

@@ -5,42 +5,45 @@ from collections.abc import Collection, Container, Iterable, Sequence
 from queueledger.domain.events import Gap, Listing
 from queueledger.domain.facts import PodGroupFact
 from queueledger.domain.fold import Mark
-from queueledger.domain.records import Record, Selection, decode_record, encode_record
+from queueledger.domain.records import Key, Record, Selection, decode_record, encode_record
 from queueledger.ledger.database import Driver
 from queueledger.ledger.tables import IS_LIVE
-
-Key = tuple[str, str]
 
 # OFFSET 0 keeps each lookup a probe of the intended index, whatever the statistics say.
 _SELECTED = """
 SELECT found.*
-FROM unnest($1::text[], $2::text[], $3::text[], $4::text[], $5::int8[])
+FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::int8[])
     AS wanted (cluster, namespace, kind, link, since),
 LATERAL (
     SELECT {columns} FROM records
     WHERE namespace = wanted.namespace AND kind = wanted.kind AND link = wanted.link
-        AND until >= wanted.since AND cluster = wanted.cluster
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
     UNION ALL
     SELECT {columns} FROM records
     WHERE wanted.link IS NULL AND namespace = wanted.namespace AND kind = wanted.kind
-        AND until >= wanted.since AND cluster = wanted.cluster
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
+    UNION ALL
+    SELECT {columns} FROM records
+    WHERE wanted.namespace = '' AND wanted.kind = 'Pod' AND unclassed_node = wanted.link
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
     OFFSET 0
 ) AS found
 """
 
 _COLUMNS = [
     *("partition", "cluster", "uid", "kind", "namespace"),
-    *("link", "until", "queue", "phase", "record"),
+    *("link", "until", "queue", "phase", "unclassed_node", "record"),
 ]
 
 _SAVE = f"""
 INSERT INTO records ({", ".join(_COLUMNS)})
 SELECT $1, * FROM unnest(
     $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[], $8::text[],
-    $9::text[], $10::bytea[]
+    $9::text[], $10::text[], $11::bytea[]
 )
 ON CONFLICT (uid, cluster) DO UPDATE SET link = excluded.link, until = excluded.until,
-    queue = excluded.queue, phase = excluded.phase, record = excluded.record
+    queue = excluded.queue, phase = excluded.phase, unclassed_node = excluded.unclassed_node,
+    record = excluded.record
 """
 
 
@@ -60,17 +63,23 @@ async def load_records(driver: Driver, keys: Collection[Key]) -> list[Record]:
     return [decode_record(row[0]) for row in rows]
 
 
-async def load_selected(driver: Driver, selections: Sequence[Selection]) -> list[Record]:
+async def load_selected(
+    driver: Driver, partition: int, selections: Sequence[Selection]
+) -> list[Record]:
     if not selections:
         return []
-    rows = await driver.fetch(_SELECTED.format(columns="record"), *columns_of(selections))
+    query = _SELECTED.format(columns="record")
+    rows = await driver.fetch(query, partition, *columns_of(selections))
     return [decode_record(row[0]) for row in rows]
 
 
-async def keys_selected(driver: Driver, selections: Sequence[Selection]) -> set[Key]:
+async def keys_selected(
+    driver: Driver, partition: int, selections: Sequence[Selection]
+) -> set[Key]:
     if not selections:
         return set()
-    rows = await driver.fetch(_SELECTED.format(columns="cluster, uid"), *columns_of(selections))
+    query = _SELECTED.format(columns="cluster, uid")
+    rows = await driver.fetch(query, partition, *columns_of(selections))
     return {(cluster, uid) for cluster, uid in rows}
 
 
@@ -94,10 +103,11 @@ async def save_records(
         fact, key = record.fact, record.key
         queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
         place = record.kind, record.namespace, record.link, record.until, queue, phase
+        row = *key, *place, record.unclassed_node or None, encode_record(record)
         if key in new:
-            added.append((partition, *key, *place, encode_record(record)))
+            added.append((partition, *row))
         else:
-            others.append((*key, *place, encode_record(record)))
+            others.append(row)
     if added:
         await driver.copy_records_to_table("records", records=added, columns=_COLUMNS)
     if others:

@@ -9,6 +9,7 @@ from sqlalchemy import (
     ARRAY,
     ColumnElement,
     Executable,
+    Numeric,
     Table,
     Text,
     any_,
@@ -17,6 +18,7 @@ from sqlalchemy import (
     func,
     null,
     select,
+    true,
     union_all,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -25,7 +27,7 @@ from queueledger.domain.facts import PodGroupFact
 from queueledger.domain.holdings import Basis
 from queueledger.domain.quantities import Resources
 from queueledger.domain.steps import Tier
-from queueledger.ledger.tables import IS_LIVE, accounts, records, rollups
+from queueledger.ledger.tables import IS_LIVE, accounts, holdings, records, rollups
 
 PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 
@@ -34,7 +36,7 @@ PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 class Standing:
     counts: Counter[str] = field(default_factory=Counter)
     allocated: Resources = field(default_factory=dict)
-    """Like the scheduler's figure, it leaves out pods that are terminating."""
+    """As the scheduler counts: without terminating pods, and with shared GPUs as requested."""
 
 
 def counted_as(phase: str) -> str:
@@ -71,13 +73,25 @@ def _query(*, everywhere: bool) -> Executable:
         .group_by(*group)
     )
     # The sum of every step ever taken is the level now.
-    level = func.sum(rollups.c.step)
+    steps = select(*rollups.c["account", "resource", "step"]).where(rollups.c.tier == Tier.YEAR)
+    entries = func.jsonb_each(holdings.c.quota_offset).table_valued("key", "value").lateral()
+    offsets = (
+        select(holdings.c.account, entries.c.key, cast(entries.c.value, Numeric))
+        .join_from(holdings, entries, true())
+        .where(holdings.c.quota_offset.is_not(None))
+    )
     place = accounts.c.namespace, accounts.c.queue
+    own = accounts.c.basis == Basis.ALLOCATED, *wanted(accounts)
+    parts = union_all(
+        *(
+            each.add_columns(*place).join(accounts, accounts.c.id == account).where(*own)
+            for each, account in ((steps, rollups.c.account), (offsets, holdings.c.account))
+        )
+    ).subquery()
+    level = func.sum(parts.c.step)
     held = (
-        select(*place, null(), rollups.c.resource, cast(level, Text))
-        .join_from(accounts, rollups, rollups.c.account == accounts.c.id)
-        .where(rollups.c.tier == Tier.YEAR, accounts.c.basis == Basis.ALLOCATED, *wanted(accounts))
-        .group_by(*place, rollups.c.resource)
+        select(*parts.c["namespace", "queue"], null(), parts.c.resource, cast(level, Text))
+        .group_by(*parts.c["namespace", "queue", "resource"])
         .having(level != 0)
     )
     return union_all(groups, held)

@@ -57,7 +57,7 @@ partitions = Table(
     metadata,
     *_columns(
         partition=SmallInteger,
-        fed_by=_TEXT,
+        feed=_TEXT,
         next_offset=BigInteger,
         sequence=BigInteger,
         head=LargeBinary,
@@ -141,9 +141,16 @@ records = Table(
     # Set for PodGroups, so that counting them decodes no record.
     Column("queue", _TEXT),
     Column("phase", _TEXT),
+    Column("unclassed_node", _TEXT),
     PrimaryKeyConstraint("uid", "cluster"),
     Index("records_by_link", "namespace", "kind", "link", "until"),
     Index("records_alive", "kind", "namespace", postgresql_where=IS_LIVE),
+    Index(
+        "records_by_unclassed_node",
+        "unclassed_node",
+        "until",
+        postgresql_where=text("unclassed_node IS NOT NULL"),
+    ),
 )
 
 ACCOUNT_FIELDS = (
@@ -181,9 +188,15 @@ holdings = Table(
         resources=JSONB,
         labels=JSONB,
     ),
+    Column("workload", _TEXT),
+    # Only on holdings that have no end yet, which is all that a queue's `allocated` counts.
+    Column("quota_offset", JSONB),
     PrimaryKeyConstraint("account", "span", "start_at", "holder"),
     Index("holdings_by_start", "span", "start_at"),
     Index("holdings_by_end", "end_at"),
+    Index(
+        "holdings_with_quota_offset", "account", postgresql_where=text("quota_offset IS NOT NULL")
+    ),
 )
 
 rollups = Table(

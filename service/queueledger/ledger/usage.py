@@ -31,13 +31,15 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.types import NullType, TypeEngine
 
 from queueledger.domain.errors import InputError
-from queueledger.domain.holdings import SPAN_CLASSES, Tenure
+from queueledger.domain.holdings import POD_LABEL_PREFIX, SPAN_CLASSES, Tenure
 from queueledger.domain.instants import Instant
 from queueledger.domain.steps import ALL_QUEUES, cover, integrate
 from queueledger.ledger.step_sums import step_sums
 from queueledger.ledger.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
 LABEL_PREFIX = "label:"
+POD_LABEL = "pod-label:"
+"""As a label, but where the pod and its Namespace both have it, the pod's value wins."""
 
 MAX_FIGURES = 1_000_000
 """Groups x resources x periods in one answer."""
@@ -49,7 +51,7 @@ MAX_PODS = 250_000
 
 @dataclass(frozen=True)
 class Question:
-    """Dimensions are those of `Account`, and `job`, `pod` and `label:<key>`."""
+    """Dimensions are those of `Account`, `workload`, `job`, `pod` and labels."""
 
     boundaries: Sequence[Instant]
     """Increasing; usage is measured between each pair."""
@@ -79,6 +81,12 @@ def dimension(name: str) -> ColumnElement[str]:
         return accounts.c[name]
     if name.startswith(LABEL_PREFIX):
         return func.coalesce(holdings.c.labels[name.removeprefix(LABEL_PREFIX)].astext, "")
+    if name.startswith(POD_LABEL):
+        key = name.removeprefix(POD_LABEL)
+        own = holdings.c.labels[POD_LABEL_PREFIX + key].astext
+        return func.coalesce(own, dimension(LABEL_PREFIX + key))
+    if name == "workload":
+        return func.coalesce(holdings.c.workload, holdings.c.job)
     return holdings.c[{"job": "job", "pod": "name"}[name]]
 
 

@@ -128,12 +128,14 @@ class Outlook:
             (alone,) = line_up(tree, [group], self.scheduling.priorities)
             place = Place(group, alone.queue, alone.priority)
         reader = group.namespace if self.sight else None
+        pods = await self.live.pods_of(group)
+        claims = await self.live.claims_of(group.namespace, pods)
         causes = [
             # The name of a missing queue is the tenant's own word: changing it would tell.
             cause
             if cause.queue == group.fact.queue and not tree.queue_of(group.namespace, cause.queue)
             else replace(cause, message=retold(cause.message, tree, reader))
-            for cause in causes_of(tree, group, await self.live.pods_of(group))
+            for cause in causes_of(tree, group, pods, claims)
         ]
         row = WaitingRow.of(place, int(time.time()), waiting=waiting)
         return WhyReport(

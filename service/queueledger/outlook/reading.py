@@ -14,6 +14,7 @@ from queueledger.domain.facts import (
     PodFact,
     PodGroupFact,
     QueueFact,
+    ResourceClaimFact,
 )
 from queueledger.domain.instants import Instant
 from queueledger.domain.outlook.lines import Group
@@ -93,6 +94,19 @@ class Live:
             records.c.link == group.name,
         )
         return [_decode_pod(record).fact for record in found]
+
+    async def claims_of(
+        self, namespace: str, pods: Iterable[PodFact]
+    ) -> dict[str, ResourceClaimFact]:
+        if not (names := {name for pod in pods for name in pod.claims}):
+            return {}
+        found = await self._records(
+            records.c.kind == ResourceClaimFact.kind,
+            records.c.namespace == namespace,
+            among(records.c.link, names),
+        )
+        claims = map(decode_record, found)
+        return {each.name: each.fact for each in claims if type(each.fact) is ResourceClaimFact}
 
     async def _records(self, *conditions: ColumnElement[bool]) -> list[bytes]:
         query = select(records.c.record).where(IS_LIVE, records.c.cluster == self.cluster)

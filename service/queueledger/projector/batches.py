@@ -23,7 +23,7 @@ from queueledger.domain.events import (
 )
 from queueledger.domain.fold import Fold, Mark
 from queueledger.domain.landmarks import Surveyor
-from queueledger.domain.records import Record
+from queueledger.domain.records import Key, Record
 from queueledger.ledger import changes, records
 from queueledger.ledger.database import Driver
 from queueledger.ledger.events import save_landmarks
@@ -101,7 +101,7 @@ class Folding:
         self._most_records = most_records
         self._surveyor: Surveyor | None = None
         self._stored_marks: dict[str, Mark] = {}
-        self._stored: set[records.Key] = set()
+        self._stored: set[Key] = set()
 
     async def add(self, readings: Sequence[Reading]) -> None:
         surveyor = self._surveyor = self._surveyor or await self._begin()
@@ -146,23 +146,31 @@ class Folding:
                 await records.save_mark(driver, partition, cluster, mark)
 
         changed = fold.changed
-        affected = sorted(await records.keys_selected(driver, fold.affected()) - changed.keys())
-        await _derive(driver, changed.values(), unsaved=changed.values())
-        await records.save_records(
-            driver, partition, changed.values(), changed.keys() - self._stored
-        )
+        affected = sorted(await dependants_of(driver, partition, fold) - changed.keys())
+        await _derive(driver, partition, changed.values(), unsaved=changed.values())
+        # Uses of claims and reservations are never loaded, so they may be stored already.
+        new = (changed.keys() & fold.records.keys()) - self._stored
+        await records.save_records(driver, partition, changed.values(), new)
         # A change of tenant can reach every pod of a large namespace, so these go in parts.
         for start in range(0, len(affected), BATCH_RECORDS):
             holders = await records.load_records(driver, affected[start : start + BATCH_RECORDS])
-            await records.save_records(driver, partition, await _derive(driver, holders))
+            await records.save_records(driver, partition, await _derive(driver, partition, holders))
         self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
 
 
+async def dependants_of(driver: Driver, partition: int, fold: Fold) -> set[Key]:
+    """The stored holders whose holdings may have changed without an event of their own."""
+    dependants = fold.dependants
+    uses = await records.load_selected(driver, partition, dependants.claim_uses())
+    selected = await records.keys_selected(driver, partition, dependants.selections())
+    return selected | dependants.users(uses)
+
+
 async def _derive(
-    driver: Driver, holders: Collection[Record], unsaved: Collection[Record] = ()
+    driver: Driver, partition: int, holders: Collection[Record], unsaved: Collection[Record] = ()
 ) -> list[Record]:
     """Derive and save the holders' holdings; return the holders whose holdings changed."""
-    stored = await records.load_selected(driver, context_needed(holders))
+    stored = await records.load_selected(driver, partition, context_needed(holders))
     attribution = Attribution({record.key: record for record in (*stored, *unsaved)}.values())
     difference = HoldingChanges()
     changed = [h for h in holders if difference.replace(h, attribution.holdings_of(h))]

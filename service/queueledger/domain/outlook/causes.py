@@ -1,10 +1,10 @@
 """Why a PodGroup waits. A message names only its queue and that queue's ancestors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from queueledger.domain.facts import PodFact
+from queueledger.domain.facts import PodFact, ResourceClaimFact
 from queueledger.domain.outlook.lines import INQUEUE, WAITING, Group, needs_of
 from queueledger.domain.outlook.tree import Node, Tree
 from queueledger.domain.quantities import Resources, quantity_text, remainder, total
@@ -33,15 +33,17 @@ class Cause:
     resource: str | None = None
 
 
-def causes_of(tree: Tree, group: Group, pods: Sequence[PodFact]) -> list[Cause]:
-    """The most decisive first, and never none. `pods` are the group's."""
+def causes_of(
+    tree: Tree, group: Group, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
+) -> list[Cause]:
+    """The most decisive first, and never none. `pods` are the group's, and `claims` theirs."""
     phase = group.fact.phase
     if phase not in (*WAITING, "Unknown"):
         return [Cause(Reason.NOT_WAITING, f"It is {phase}.")]
     causes: list[Cause] = []
     if node := tree.queue_of(group.namespace, group.fact.queue):
         causes += _queue_faults(tree, node)
-        causes += _shortages(node, group, pods)
+        causes += _shortages(node, group, pods, claims)
     else:
         message = f"Its queue {group.fact.queue} does not exist; create it, or name another."
         causes.append(Cause(Reason.NOT_FOUND, message, group.fact.queue))
@@ -70,11 +72,18 @@ def _queue_faults(tree: Tree, node: Node) -> Iterator[Cause]:
         yield Cause(Reason.NOT_LEAF, message, node.name)
 
 
-def _shortages(node: Node, group: Group, pods: Sequence[PodFact]) -> Iterator[Cause]:
+def _shortages(
+    node: Node, group: Group, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
+) -> Iterator[Cause]:
     """For each resource, the queue in its chain that is furthest from having room."""
-    gang = needs_of(group.fact.min_resources) or _least_needs(pods, group.fact.min_member)
+    size = group.fact.min_member
+    gang = needs_of(group.fact.min_resources) or _least_needs(
+        [needs_of(pod.requests) for pod in pods], size
+    )
     bound = (pod for pod in pods if pod.node and pod.phase in ("Pending", "Running"))
     lacking = remainder(gang, total(needs_of(pod.requests) for pod in bound))
+    gang_devices, lacking_devices = _claimed(pods, claims, size)
+    gang, lacking = gang | gang_devices, lacking | lacking_devices
     for resource, amount in sorted(lacking.items()):
         # From the top, so that a tie goes to the ancestor that a limit is inherited from.
         chain = [each for each in node.chain() if resource in each.ceiling][::-1]
@@ -101,9 +110,19 @@ def _shortages(node: Node, group: Group, pods: Sequence[PodFact]) -> Iterator[Ca
             yield Cause(reason, message, fullest.name, resource)
 
 
-def _least_needs(pods: Sequence[PodFact], size: int) -> Resources:
+def _claimed(
+    pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact], size: int
+) -> tuple[Resources, Resources]:
+    """The devices that the gang claims, and those of them that its queue does not count yet."""
+    gang = sorted(pods, key=lambda pod: (not pod.node, len(pod.claims)))[: max(size, 1)]
+    names = {name for pod in gang for name in pod.claims if name != pod.extended_claim}
+    own = [claims[name] for name in names & claims.keys()]
+    needed = total(needs_of(claim.requested) for claim in own)
+    return needed, total(needs_of(claim.requested) for claim in own if not claim.allocated)
+
+
+def _least_needs(requests: Sequence[Resources], size: int) -> Resources:
     """Of each resource, the least that `size` of these pods ask for."""
-    requests = [needs_of(pod.requests) for pod in pods]
     return {
         name: sum(sorted(request.get(name, 0) for request in requests)[: max(size, 1)])
         for name in total(requests)

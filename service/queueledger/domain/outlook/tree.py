@@ -11,7 +11,7 @@ from enum import StrEnum
 
 from queueledger.domain.facts import Condition, NamespaceQueueFact, QueueFact
 from queueledger.domain.quantities import Resources, total
-from queueledger.domain.references import mirror_name
+from queueledger.domain.references import DEVICE_CLASS_PREFIX, mirror_name
 from queueledger.domain.tree.limits import Limits, tightest
 from queueledger.domain.tree.mirrors import MIRROR_OF
 from queueledger.domain.tree.model import CLOSING, ROOT
@@ -226,6 +226,8 @@ def _find_room(node: Node, promised: Mapping[str, Resources]) -> None:
             name: min(most, max(most - taken.get(name, 0), 0) + own.get(name, 0))
             for name, most in parent.ceiling.items()
         }
+        # Volcano keeps no claimed devices free for a sibling's guarantee.
+        share |= {k: most for k, most in parent.ceiling.items() if DEVICE_CLASS_PREFIX in k}
         node.headroom, node.limited_by = dict(parent.headroom), dict(parent.limited_by)
     node.ceiling = tightest([node.limits.capability, share])
     # The ledger does not count pods, so it cannot tell how many more would fit.

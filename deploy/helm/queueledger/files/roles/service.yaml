@@ -15,8 +15,14 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [list, watch]
   - apiGroups: [scheduling.volcano.sh]
-    resources: [queues, namespacequeues, podgroups]
+    resources: [queues]
+    verbs: [get, list, watch]
+  - apiGroups: [scheduling.volcano.sh]
+    resources: [namespacequeues, podgroups]
     verbs: [list, watch]
   - apiGroups: [queueledger.io]
     resources: [ratecards, budgets, adjustments]
@@ -24,6 +30,19 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get]
+  # The metadata of pods' controllers, to find the workload at the top.
+  - {verbs: [get], apiGroups: [""], resources: [pods]}
+  - {verbs: [get], apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets]}
+  - {verbs: [get], apiGroups: [argoproj.io], resources: [workflows]}
+  - {verbs: [get], apiGroups: [batch, batch.volcano.sh], resources: [jobs]}
+  - {verbs: [get], apiGroups: [jobset.x-k8s.io], resources: [jobsets]}
+  - verbs: [get]
+    apiGroups: [kubeflow.org]
+    resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
+  - {verbs: [get], apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets]}
+  - {verbs: [get], apiGroups: [ray.io], resources: [rayclusters, rayjobs]}
+  - {verbs: [get], apiGroups: [serving.knative.dev], resources: [configurations, revisions, services]}
+  - {verbs: [get], apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -1,0 +1,65 @@
+"""What the facts of pods need to know of their Nodes."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.resources import NODES
+from queueledger.collector.gpu_sharing import Sharing, sharing_of
+from queueledger.collector.metadata import Metadata, Wire, readable
+from queueledger.domain.facts import Texts
+from queueledger.domain.quantities import Resources
+
+# NVIDIA adds this to the product of a time-sliced card, whose share is charged at the card's rate.
+_SHARED_SUFFIX = "-SHARED"
+
+
+class Status(Wire):
+    capacity: Texts = {}
+
+
+class Node(Wire):
+    metadata: Metadata
+    status: Status | None = None
+
+    def capacity(self) -> Resources:
+        return readable(self.status.capacity if self.status else None, "status.capacity", [])
+
+
+class NodeInfo(NamedTuple):
+    node_class: str = ""
+    sharing: Sharing | None = None
+
+
+_UNKNOWN = NodeInfo()
+
+
+class Nodes:
+    def __init__(self, cluster: Cluster, class_label: str) -> None:
+        self._cluster = cluster
+        self._class_label = class_label
+        self._known: dict[str, NodeInfo] = {}
+
+    def get(self, name: str) -> NodeInfo:
+        return self._known.get(name, _UNKNOWN)
+
+    def remember(self, node: Node) -> NodeInfo:
+        labels = node.metadata.labels
+        info = self._known[node.metadata.name] = NodeInfo(
+            labels.get(self._class_label, "").removesuffix(_SHARED_SUFFIX),
+            sharing_of(labels, node.metadata.annotations, node.capacity()),
+        )
+        return info
+
+    def forget(self, name: str) -> None:
+        self._known.pop(name, None)
+
+    async def look_up(self, names: Iterable[str]) -> None:
+        """Those that the watch has not brought yet."""
+        for name in set(names).difference(self._known, [""]):
+            found = None if name in self._known else await self._cluster.get(NODES, name)
+            if found and name not in self._known:
+                self.remember(msgspec.convert(found, Node))
+            self._known.setdefault(name, _UNKNOWN)

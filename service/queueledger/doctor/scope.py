@@ -1,0 +1,71 @@
+"""What is held by pods that the collector has been told to leave out."""
+
+from collections import Counter
+from collections.abc import Collection
+
+import msgspec
+
+from queueledger.cluster.client import Cluster
+from queueledger.cluster.resources import NODES, PODS, RESOURCE_CLAIMS
+from queueledger.cluster.watching import Source, in_served_version, list_pages
+from queueledger.collector.claims import API_VERSIONS, Claim, claim_fact
+from queueledger.collector.nodes import Node, Nodes
+from queueledger.collector.pods import Pod, pod_fact
+from queueledger.doctor.findings import Check, Finding, Result
+from queueledger.domain.quantities import parse_resources, quantity_text
+from queueledger.domain.units import by_interest
+from queueledger.settings import Settings
+
+_HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_SHOWN = 6
+
+_Name = tuple[str, str]
+
+
+async def scope(cluster: Cluster, settings: Settings) -> Check:
+    if "*" in settings.scheduler_names:
+        yield Finding(Result.OK, "the pods of every scheduler are accounted for")
+        return
+    nodes = Nodes(cluster, settings.node_class_label)
+    async for page, _ in list_pages(cluster, Source(NODES, msgspec.json.Decoder(Node).decode)):
+        for node in page:
+            nodes.remember(node)
+    held: Counter[str] = Counter()
+    schedulers: Counter[str] = Counter()
+    claims: dict[bool, set[_Name]] = {True: set(), False: set()}
+    source = Source(PODS, msgspec.json.Decoder(Pod).decode, field_selector=_HOLDING)
+    async for pods, _ in list_pages(cluster, source):
+        for pod in pods:
+            fact = pod_fact(pod, nodes.get(pod.spec.node_name), "", settings, [])
+            is_billed = settings.accounts_for(pod.spec.scheduler_name)
+            named = set(fact.claims) - {fact.extended_claim}
+            claims[is_billed].update((pod.metadata.namespace, name) for name in named)
+            if not is_billed:
+                schedulers[pod.spec.scheduler_name] += 1
+                held.update(parse_resources(fact.requests | fact.shares, "requests"))
+    held += await _claimed(cluster, claims[False] - claims[True])
+
+    # Every device's name has a domain.
+    devices = [name for name in by_interest(held) if "/" in name][:_SHOWN]
+    amounts = ", ".join(f"{quantity_text(held[name])} {name}" for name in devices)
+    only = f"only the pods of {', '.join(settings.scheduler_names)} are accounted for"
+    if not devices:
+        yield Finding(Result.OK, f"{only}; the {schedulers.total():,} others hold no devices")
+        return
+    others = ", ".join(name for name, _ in schedulers.most_common(_SHOWN))
+    yield Finding(
+        Result.WARNING,
+        f"{only}; pods of {others} hold {amounts} that nobody is billed for",
+        "unset QUEUELEDGER_SCHEDULER_NAMES to account for every pod",
+    )
+
+
+async def _claimed(cluster: Cluster, names: Collection[_Name]) -> Counter[str]:
+    held: Counter[str] = Counter()
+    claims = Source(RESOURCE_CLAIMS, msgspec.json.Decoder(Claim).decode, api_versions=API_VERSIONS)
+    if names and (source := await in_served_version(cluster, claims)):
+        async for page, _ in list_pages(cluster, source):
+            for claim in page:
+                if (claim.metadata.namespace, claim.metadata.name) in names:
+                    held.update(parse_resources(claim_fact(claim, []).allocated, "allocated"))
+    return held
