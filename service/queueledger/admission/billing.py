@@ -1,20 +1,26 @@
-"""RateCards, Budgets and Adjustments: stamping their author, and refusing a conflicting card."""
+"""RateCards, Budgets and Adjustments: stamping their author, and refusing unsound specs."""
 
 from queueledger.admission.reviews import Answer, Review
 from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.resources import RATE_CARDS
+from queueledger.cluster.resources import BUDGETS, RATE_CARDS
+from queueledger.domain.budgets import misnamed_limit
 from queueledger.domain.rating import Card, conflict, read_card
 from queueledger.domain.references import AUTHOR_ANNOTATION
+from queueledger.domain.units import STANDARD, WELL_KNOWN, Units
 
 
 async def review_billing(cluster: Cluster, review: Review) -> Answer:
     new, old = review.object or {}, review.old_object
     if old is None and review.kind.kind == RATE_CARDS.kind:
-        others = map(_card, await cluster.list(RATE_CARDS))
-        if cause := conflict(_card(new), others):
+        # A card of version 0.1 is in force even with rates that now need a unit.
+        others = (_card(each, STANDARD) for each in await cluster.list(RATE_CARDS))
+        if cause := conflict(_card(new, WELL_KNOWN), others):
             return Answer(refusal=cause)
+    is_edited = not old or old.get("spec") != new.get("spec")
+    if is_edited and review.kind.kind == BUDGETS.kind and (cause := misnamed_limit(_hours(new))):
+        return Answer(refusal=cause)
     author: str | None = review.user_info.username
-    if old and old.get("spec") == new.get("spec"):
+    if old and not is_edited:
         author = _annotations(old).get(AUTHOR_ANNOTATION)
     stamped = {key: value for key, value in _annotations(new).items() if key != AUTHOR_ANNOTATION}
     if author:
@@ -22,8 +28,16 @@ async def review_billing(cluster: Cluster, review: Review) -> Answer:
     return Answer(patch=[{"op": "add", "path": "/metadata/annotations", "value": stamped}])
 
 
-def _card(card: Object) -> Card:
-    return read_card(card["metadata"].get("name", ""), card.get("spec"))
+def _card(card: Object, units: Units) -> Card:
+    return read_card(card["metadata"].get("name", ""), card.get("spec"), units=units)
+
+
+def _hours(budget: Object) -> Object:
+    """The schema is checked after this webhook, and refuses any other shape."""
+    match budget:
+        case {"spec": {"limits": {"hours": dict() as hours}}}:
+            return hours
+    return {}
 
 
 def _annotations(holder: Object) -> dict[str, str]:

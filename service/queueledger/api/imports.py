@@ -160,5 +160,6 @@ def _document(outcome: Outcome) -> dict[str, Any]:
         "from": outcome.start and instant_text(outcome.start),
         "to": outcome.end and instant_text(outcome.end),
         "usage": decimal_texts(dict(outcome.usage)),
+        "byte_resources": outcome.byte_resources,
         "ignored_columns": outcome.ignored_columns,
     }

@@ -93,6 +93,8 @@ class Statements(Close):
     cut: list[Cut]
     total: Decimal
     """Of the statements in this answer."""
+    byte_resources: list[str] | None = None
+    """Their resources that are counted in bytes. A close by version 0.1 has no such field."""
     statements: list[Statement]
 
 

@@ -19,8 +19,9 @@ from queueledger.domain.money import minor_text
 from queueledger.domain.periods import Step
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.rating import Prices
-from queueledger.domain.units import is_bytes
+from queueledger.domain.units import Units, is_resource
 from queueledger.ledger import details
+from queueledger.ledger.units import load_units
 
 router = APIRouter(prefix="/usage", tags=["usage"])
 
@@ -31,7 +32,8 @@ class Costed(Selection):
     """False leaves all usage unpriced, which works even while the RateCards conflict."""
 
     async def prices(self, asked: Asking) -> Prices:
-        return await load_prices(asked.ledger) if self.cost else Prices({})
+        units = await load_units(asked.ledger)
+        return await load_prices(asked.ledger, units) if self.cost else Prices({}, units)
 
 
 class Grouping(Selection):
@@ -52,16 +54,16 @@ async def usage(
 ) -> Response:
     """Usage and cost in a window, within the namespaces that the caller may see."""
     by = dimensions(wanted.by)
-    if (sort := wanted.sort) and not (sort in (COST, "cpu") or is_bytes(sort) or "/" in sort):
+    if (sort := wanted.sort) and not (sort == COST or is_resource(sort)):
         raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
     async with asking(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
         lineage = asked.lineage if "queue" in by else None
         prices = await wanted.prices(asked)
         found = await report(asked.ledger, asked.question, asked.through, prices, lineage)
-    return await asyncio.to_thread(_usage_page, asked, wanted, found)
+    return await asyncio.to_thread(_usage_page, asked, wanted, found, prices.units)
 
 
-def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report) -> Response:
+def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report, units: Units) -> Response:
     if wanted.sort:
         found = found.ranked(wanted.sort)
     rows = [
@@ -75,6 +77,7 @@ def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report) -> Respons
         currency=found.currency,
         rows=rows,
         total=_figures(found.total, found.currency),
+        byte_resources=units.bytes_among(found.total.usage),
     )
 
 
@@ -105,6 +108,7 @@ def _interval_page(
         currency=found.currency,
         rows=[_interval(item, _money(cost, found.currency)) for item, cost in lines[asked.page]],
         total=_figures(total, found.currency),
+        byte_resources=prices.units.bytes_among(total.usage),
     )
 
 

@@ -81,6 +81,8 @@ class UsagePage(Page):
     rows: list[UsageRow]
     total: Figures
     """Of all pages together."""
+    byte_resources: list[str]
+    """The resources in `total` that are counted in bytes."""
 
 
 class AppliedRate(Model):
@@ -115,6 +117,8 @@ class IntervalPage(Page):
     currency: str | None
     rows: list[IntervalRow]
     total: Figures
+    byte_resources: list[str]
+    """The resources in `total` that are counted in bytes."""
 
 
 class WaitRow(Grouped):

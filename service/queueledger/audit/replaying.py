@@ -23,12 +23,14 @@ from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.events import ObjectEvent
 from queueledger.domain.facts import CloseFact
+from queueledger.domain.units import WELL_KNOWN, recorded_units
 from queueledger.ledger.database import LONG_SECONDS, Database, driver_of
 from queueledger.ledger.digest import DIGESTED, combined, table_digest
 from queueledger.ledger.events import Cut, Stored, cut_of, events_at
 from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
 from queueledger.ledger.tables import events, metadata
+from queueledger.ledger.units import load_units
 from queueledger.supervision import together
 
 Document = dict[str, Any]
@@ -137,8 +139,14 @@ def _cut_of(close: CloseFact) -> Cut:
 
 
 async def _recompute(connection: AsyncConnection, close: CloseFact) -> Closing | str:
+    units = recorded_units(close.byte_resources)
+    if close.byte_resources is not None:
+        # A later version may know more names than the close did; the rest must be on the log.
+        known = (await load_units(connection)).names
+        if wrong := (units.names ^ known) - WELL_KNOWN.names:
+            return f"the close and the log differ on whether {min(wrong)} is counted in bytes"
     try:
-        return await compute_closing(connection, close.month, close.zone)
+        return await compute_closing(connection, close.month, close.zone, units)
     except InputError as error:
         return f"it could not have been closed at its cut: {error}"
 
@@ -164,7 +172,8 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
             ]
     if isinstance(recomputed, str):
         return Proof(stated, [*found, recomputed])
-    given = {name: getattr(close, name) for name in ("id", "closed", "author", "cut")}
+    taken = "id", "closed", "author", "cut", "byte_resources"
+    given = {name: getattr(close, name) for name in taken}
     due = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
     try:
         return Proof(

@@ -1,12 +1,14 @@
 """The statements of a month, as a function of the ledger alone.
 
 Nothing here reads a clock or a setting, so replaying the log up to a close's cut and calling
-`compute_closing` with its month and zone gives its statements again.
+`compute_closing` with its month, zone and units gives its statements again.
 """
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -22,7 +24,7 @@ from queueledger.domain.money import minor_text
 from queueledger.domain.periods import month_window
 from queueledger.domain.quantities import decimal_text
 from queueledger.domain.rating import ANY, Card, Prices, one_currency
-from queueledger.domain.units import hours_text, hours_unit
+from queueledger.domain.units import Units, recorded_units
 from queueledger.ledger.completeness import (
     complete_through,
     gaps_within,
@@ -37,17 +39,20 @@ _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
 _MAX_NAMED = 20
 
 
-async def compute_closing(connection: AsyncConnection, month: str, zone: str) -> Closing:
+async def compute_closing(
+    connection: AsyncConnection, month: str, zone: str, units: Units | None = None
+) -> Closing:
     """`connection` must be a snapshot. Raises `InputError` with the reason if it cannot close.
 
-    The close's id, time and author are left for whoever puts it on the log.
+    The close's id, time and author are left for whoever puts it on the log. `units` are
+    for proving a close; a new one takes those that the ledger knows.
     """
     earlier = await closes(connection)
     if earlier and earlier[-1].number != len(earlier):
         raise InputError(f"cannot close {month}: an earlier close is missing: {UNREADABLE}")
     start, end = _window(month, zone, earlier)
     await _check_complete(connection, month, end)
-    prices = await load_prices(connection)
+    prices = await load_prices(connection, units)
     used = await _billable(connection, month, start, end, prices, _DETAIL)
     last_cards = (prices.card_at(cluster, end - 1) for cluster in sorted(prices.cards))
     currency = used.currency or one_currency(filter(None, last_cards))
@@ -61,6 +66,7 @@ async def compute_closing(connection: AsyncConnection, month: str, zone: str) ->
         cut=[CutPoint(number, count, offset, head.hex()) for number, count, offset, head in cut],
         gaps=[(g.cluster, g.start, g.end) for g in await gaps_within(connection, start, end)],
         quarantined=await quarantined_count(connection),
+        byte_resources=sorted(prices.units.names),
     )
 
     drafts = Drafts()
@@ -68,7 +74,8 @@ async def compute_closing(connection: AsyncConnection, month: str, zone: str) ->
     billed = await already_billed(connection, earlier)
     for past in sorted(earlier, key=lambda past: past.month):
         if past.month < month:
-            now = await _billable(connection, past.month, past.start, past.end, prices, _PAYER)
+            its_own = replace(prices, units=recorded_units(past.byte_resources))
+            now = await _billable(connection, past.month, past.start, past.end, its_own, _PAYER)
             add_corrections(drafts, close, past, now, billed)
     await add_adjustments(connection, drafts, close, billed)
     statements = drafts.statements()
@@ -117,10 +124,21 @@ async def _billable(
     bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
     question = Question([start, end], by, {"basis": sorted(bases)})
     found = await charges(connection, question, end, prices)
-    unpriced = [item for item in found.items if not item.rate and item.key[1] == Basis.ALLOCATED]
+    card_at = cache(prices.card_at)
+    unpriced = [
+        item
+        for item in found.items
+        if not item.rate and (item.key[1] == Basis.ALLOCATED or _lacks_unit(item, card_at))
+    ]
     if unpriced:
         raise InputError(f"cannot close: usage in {month} is unpriced: {_lack(unpriced, prices)}")
     return Charges(found.currency, [item for item in found.items if item.rate])
+
+
+def _lacks_unit(item: Charge, card_at: Callable[[str, Instant], Card | None]) -> bool:
+    _, basis, cluster, *_ = item.key
+    card = card_at(cluster, item.start)
+    return card is not None and (item.resource, basis) in card.lacking_units
 
 
 def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
@@ -128,25 +146,30 @@ def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
     sums: Counter[tuple[str, str]] = Counter()
     for item in unpriced:
         sums[item.key[2], item.resource] += item.amount
+    units, card_at = prices.units, cache(prices.card_at)
     amounts = [
-        f"{hours_text(resource, amount)} {hours_unit(resource)} in the cluster {cluster}"
-        for (cluster, resource), amount in sorted(sums.items())[:_MAX_NAMED]
+        f"{units.hours_text(name, amount)} {units.hours_unit(name)} in the cluster {cluster}"
+        for (cluster, name), amount in sorted(sums.items())[:_MAX_NAMED]
     ]
     if len(sums) > _MAX_NAMED:
         amounts.append(f"and {len(sums) - _MAX_NAMED:,} more")
     steps: dict[Card | None, str] = {}
     for at, cluster in sorted({(item.start, item.key[2]) for item in unpriced}):
-        card = prices.card_at(cluster, at)
+        card = card_at(cluster, at)
         step = (
             f"replace the RateCard {card.name}, keeping its validFrom"
             if card
             else f"create a RateCard that is valid from {instant_text(at)}"
         )
         steps.setdefault(card, step)
-    return (
-        f"{', '.join(amounts)}. To price it, {' and '.join(steps.values())}. The rate "
-        f'{{resource: "{ANY}", perHour: "0"}} makes everything that has no other rate free'
-    )
+    if unitless := sorted({item.resource for item in unpriced if _lacks_unit(item, card_at)}):
+        hint = f"{unitless[0]} is counted in bytes, so its rate needs a unit, such as 1Gi"
+    else:
+        hint = (
+            f'The rate {{resource: "{ANY}", perHour: "0"}} makes everything that has no other '
+            "rate free"
+        )
+    return f"{', '.join(amounts)}. To price it, {' and '.join(steps.values())}. {hint}"
 
 
 def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:

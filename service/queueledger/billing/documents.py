@@ -11,13 +11,11 @@ from queueledger.billing.statements import Closing
 from queueledger.domain.facts import CloseFact, Line
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.text import csv_text
-from queueledger.domain.units import hours_of, hours_unit
 from queueledger.ledger.completeness import gap_documents
 
 _TEMPLATES = Environment(
     loader=PackageLoader("queueledger.billing"), autoescape=True, undefined=StrictUndefined
 )
-_TEMPLATES.globals.update(hours_of=hours_of, hours_unit=hours_unit)
 
 _PLACE = ("cluster", "namespace", "queue", "node_class", "basis", "resource")
 _HOURS = ("usage", "estimated", "imported")
@@ -54,8 +52,17 @@ def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> 
         "quarantined": close.quarantined if overall else None,
         "cut": list(map(msgspec.structs.asdict, close.cut)),
         "total": closing.total(),
+        **_byte_resources(closing),
         "statements": statements,
     }
+
+
+def _byte_resources(closing: Closing) -> dict[str, list[str]]:
+    """Left out for a close by version 0.1, whose document must stay as it was sent."""
+    if closing.close.byte_resources is None:
+        return {}
+    named = (line.resource for statement in closing.statements for line in statement.lines)
+    return {"byte_resources": closing.units.bytes_among(named)}
 
 
 def _line(line: Line) -> dict[str, str]:
@@ -67,6 +74,7 @@ def _line(line: Line) -> dict[str, str]:
 def as_csv(closing: Closing) -> str:
     header = ["statement", "tenant", "type", "month", "from", "to", *_PLACE]
     header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
+    hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
     rows = (
         [
             *(closing.reference(statement), statement.tenant, line.type, line.month),
@@ -92,5 +100,7 @@ def as_html(closing: Closing) -> str:
     return _TEMPLATES.get_template("statement.html").render(
         closing=closing,
         close=closing.close,
+        hours_of=closing.units.hours_of,
+        hours_unit=closing.units.hours_unit,
         local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",
     )

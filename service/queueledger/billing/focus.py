@@ -10,7 +10,7 @@ from queueledger.domain.facts import Line, StatementFact
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
-from queueledger.domain.units import is_bytes
+from queueledger.domain.units import Units
 
 _UNIT_PRICES = (
     *("ListUnitPrice", "ContractedUnitPrice"),
@@ -39,10 +39,11 @@ _EXACT = Context(prec=200)
 
 
 def focus_rows(closing: Closing) -> Iterator[list[str]]:
+    units, month = closing.units, closing.close.month
     for statement in closing.statements:
         for line in statement.lines:
             row = _common(closing, statement, line)
-            row |= _usage(line) if line.type == "usage" else _other(line, closing.close.month)
+            row |= _usage(line, units) if line.type == "usage" else _other(line, month)
             yield [row.get(column, "") for column in COLUMNS]
 
 
@@ -69,7 +70,7 @@ def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str,
     }
 
 
-def _usage(line: Line) -> dict[str, str]:
+def _usage(line: Line, units: Units) -> dict[str, str]:
     """The list cost is price x quantity, as FOCUS demands. Only the billed cost is rounded."""
     size = parse_quantity(line.unit)
     hours = Decimal(decimal_text(round(Fraction(line.usage) * NANO**2 / (size * HOUR))))
@@ -80,7 +81,7 @@ def _usage(line: Line) -> dict[str, str]:
         **dict.fromkeys(("ListCost", "ContractedCost"), _decimal(_EXACT.multiply(price, hours))),
         **dict.fromkeys(_UNIT_PRICES, _decimal(price)),
         **dict.fromkeys(("ConsumedQuantity", "PricingQuantity"), _decimal(hours)),
-        **dict.fromkeys(("ConsumedUnit", "PricingUnit"), _unit(line.resource, size)),
+        **dict.fromkeys(("ConsumedUnit", "PricingUnit"), _unit(line.resource, size, units)),
         "ChargeCategory": "Usage",
         "ChargeDescription": f"{line.resource} {held} in the queue {line.queue}",
         "ChargeFrequency": "Usage-Based",
@@ -109,9 +110,9 @@ def _other(line: Line, month: str) -> dict[str, str]:
     }
 
 
-def _unit(resource: str, size: int) -> str:
+def _unit(resource: str, size: int, units: Units) -> str:
     """FOCUS has no way to say 1024 of something an hour, so that is a block of `x_UnitSize`."""
-    names = _BYTES if is_bytes(resource) else {NANO: "Core" if resource == "cpu" else "Unit"}
+    names = _BYTES if units.is_bytes(resource) else {NANO: "Core" if resource == "cpu" else "Unit"}
     return f"{names.get(size, 'Block')}-Hours"
 
 

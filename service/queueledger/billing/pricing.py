@@ -18,7 +18,9 @@ from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.money import minor_units, share_out
 from queueledger.domain.quantities import Resources
 from queueledger.domain.rating import Card, Prices, Rate, one_currency, read_card
+from queueledger.domain.units import STANDARD, Units
 from queueledger.ledger.objects import records_of
+from queueledger.ledger.units import load_units
 from queueledger.ledger.usage import Question, Usage, measure
 
 
@@ -66,6 +68,7 @@ class Rater:
 
     def __init__(self, prices: Prices) -> None:
         self._cards: set[Card] = set()
+        self._units = prices.units
         self._card_at = cache(prices.card_at)
         self.rate = cache(self._rate)
 
@@ -75,20 +78,24 @@ class Rater:
         if (card := self._card_at(cluster, at)) is None:
             return None
         self._cards.add(card)
-        return card.rate(resource, basis, queue, node_class)
+        return card.rate(resource, basis, queue, node_class, self._units)
 
     def currency(self) -> str | None:
         return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
 
 
-async def load_prices(connection: AsyncConnection) -> Prices:
+async def load_prices(connection: AsyncConnection, units: Units | None = None) -> Prices:
+    """By default in the units that the ledger knows now."""
+    units = units or await load_units(connection)
     cards = defaultdict(list)
     for record in await records_of(connection, RateCardFact.kind):
         if isinstance(record.fact, RateCardFact):
             removed = FOREVER if record.removed is None else record.removed
-            card = read_card(record.name, record.fact.spec, record.created, removed)
+            # A card of version 0.1 keeps its meaning: its other rates without a unit are per 1.
+            own = STANDARD if record.rules == 1 else units
+            card = read_card(record.name, record.fact.spec, record.created, removed, own)
             cards[record.cluster].append(card)
-    return Prices(dict(cards))
+    return Prices(dict(cards), units)
 
 
 async def charges(

@@ -11,6 +11,7 @@ from queueledger.domain.facts import CloseFact, Line, StatementFact
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.money import minor_text, parse_minor
 from queueledger.domain.soundness import check_line
+from queueledger.domain.units import Units, recorded_units
 from queueledger.ledger.objects import records_of
 
 UNREADABLE = (
@@ -24,6 +25,10 @@ class Closing(NamedTuple):
     close: CloseFact
     statements: list[StatementFact]
     """Whole, and in order of tenant."""
+
+    @property
+    def units(self) -> Units:
+        return recorded_units(self.close.byte_resources)
 
     def total(self, lines: Iterable[Line] | None = None) -> str:
         """Of these lines, or else of every statement."""

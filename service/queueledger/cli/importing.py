@@ -15,7 +15,7 @@ from queueledger.cli.flags import Switch
 from queueledger.cli.output import print_json, terminal_text
 from queueledger.cli.progress import bars
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.units import units_of
 
 _CHUNK = 2**18
 
@@ -97,8 +97,9 @@ def _summary(result: dict[str, Any]) -> Iterator[str]:
     done = "Would import" if result["dry_run"] else "Imported"
     span = f", from {result['from']} to {result['to']}" if result["new"] else ""
     yield f"{done} {result['new']:,} of {result['rows']:,} rows{span}."
+    units = units_of(result)
     for resource, seconds in result["usage"].items():
-        yield f"  {hours_of(resource, seconds)} {hours_unit(resource)}"
+        yield f"  {units.hours_of(resource, seconds)} {units.hours_unit(resource)}"
     for key, what in (
         ("present", "Already in the ledger"),
         ("repeated", "Repeats of another row, counted once"),

@@ -17,7 +17,7 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.units import units_of
 
 Document = Mapping[str, Any]
 Format = Annotated[
@@ -104,9 +104,9 @@ def _row(document: Document, line: Document) -> list[str]:
     if line["type"] != "usage":
         note = line["reason"] + (f" (by {line['author']})" if "author" in line else "")
         return ["-", "-", f"{line['type']} for {line['month']}", "", "", line["amount"], note]
-    resource = line["resource"]
+    resource, units = line["resource"], units_of(document)
     notes = [
-        f"{hours_of(resource, line[part])} {part}"
+        f"{units.hours_of(resource, line[part])} {part}"
         for part in ("estimated", "imported")
         if line[part] != "0"
     ]
@@ -116,7 +116,7 @@ def _row(document: Document, line: Document) -> list[str]:
         line["queue"],
         f"{line['basis']} {resource}"
         + (f" on {line['node_class']}" if "node_class" in line else ""),
-        f"{hours_of(resource, line['usage'])} {hours_unit(resource)}",
+        f"{units.hours_of(resource, line['usage'])} {units.hours_unit(resource)}",
         line["per_hour"] + ("" if line["unit"] == "1" else f"/{line['unit']}"),
         line["amount"],
         ", ".join(notes),

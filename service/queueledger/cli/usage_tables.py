@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from queueledger.cli.output import print_csv, print_note, print_table
-from queueledger.domain.units import hours_of, hours_unit, readable_quantity
+from queueledger.domain.units import readable_quantity, units_of
 from queueledger.domain.usage_sheet import (
     SHEET_PLACES,
     Document,
@@ -32,10 +32,11 @@ def show_usage(document: Document, as_csv: bool) -> None:
         names_of(document),
         titled_columns(document, ["usage"]),
     )
+    units = units_of(document)
 
     def figures(row: Document) -> list[object]:
         flags = ", ".join(part for part in _PARTS if row[part])
-        return [*hours_in(row, columns), row["cost"] or "-", flags]
+        return [*hours_in(row, columns, units), row["cost"] or "-", flags]
 
     rows = [[*_cells(document, row, names, as_csv), *figures(row)] for row in document["rows"]]
     if len(rows) > 1:
@@ -51,14 +52,14 @@ def show_intervals(document: Document, as_csv: bool) -> None:
     names = ["from", "to", "namespace", "queue", "job", "pod", "node_class", "origin", "resource"]
     if as_csv:
         names[2:2] = ["cluster", "tenant"]
-    rows = []
+    rows, units = [], units_of(document)
     for row in document["rows"]:
         rate = row["rate"] or {}
         rows.append(
             [
                 *_cells(document, row, names, as_csv),
                 readable_quantity(row["held"]),
-                hours_of(row["resource"], row["usage"], SHEET_PLACES if as_csv else 2),
+                units.hours_of(row["resource"], row["usage"], SHEET_PLACES if as_csv else 2),
                 *(rate.get(field) for field in ("card", "per_hour", "unit")),
                 row["cost"] or ("" if as_csv else "unpriced"),
             ]
@@ -96,9 +97,12 @@ def show_notes(document: Document, costed: bool) -> None:
     print_note(
         f"{'From' if document['rows'] else 'Nothing from'} {span} {document['tz']}; {reach}."
     )
+    units = units_of(document)
     for part, title in _PARTS.items():
         if (amounts := document.get("total", {}).get(part)) and (costed or part != "unpriced"):
-            hours = (f"{hours_of(name, n)} {hours_unit(name)}" for name, n in amounts.items())
+            hours = (
+                f"{units.hours_of(name, n)} {units.hours_unit(name)}" for name, n in amounts.items()
+            )
             print_note(f"{title}: {', '.join(hours)}.")
     if gaps := document["gaps"]:
         first, last = (_local(document, gaps[-1][edge]) for edge in ("from", "to"))

@@ -19,7 +19,7 @@ from queueledger.console.visits import Document
 from queueledger.domain.budgets import COST
 from queueledger.domain.instants import DAY, Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, parse_instant
-from queueledger.domain.units import hours_of
+from queueledger.domain.units import Units, units_of
 
 # pygal's hook for map plugins lacks `find_spec`, which breaks tools that walk the import hooks.
 sys.meta_path[:] = [each for each in sys.meta_path if not isinstance(each, pygal.PluginImportFixer)]
@@ -41,10 +41,10 @@ def step_for(start: Instant, end: Instant) -> Step:
     return next((step for step, most in _LONGEST.items() if end - start <= most), "month")
 
 
-def measured(figures: Document, measure: str) -> Decimal:
+def measured(figures: Document, measure: str, units: Units) -> Decimal:
     if measure == COST:
         return Decimal(figures["cost"] or 0)
-    return Decimal(hours_of(measure, figures["usage"].get(measure, "0")))
+    return Decimal(units.hours_of(measure, figures["usage"].get(measure, "0")))
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class Chart:
     ) -> None:
         self.step, self.measure, self.dimension = step, measure, dimension
         self._zone: ZoneInfo = zone_named(usage["tz"])
+        self._units = units_of(usage)
         self._cuts = boundaries(*self._span(usage), step, self._zone)
         self.gaps = [self._span(gap) for gap in usage["gaps"]]
         self.columns = [
@@ -79,7 +80,8 @@ class Chart:
     def _series(self, rows: list[Document], leaders: Sequence[str]) -> list[Series]:
         places = {column["from"]: place for place, column in enumerate(self.columns)}
         cells = [
-            (row[self.dimension], places[row["from"]], measured(row, self.measure)) for row in rows
+            (row[self.dimension], places[row["from"]], measured(row, self.measure, self._units))
+            for row in rows
         ]
         totals: dict[str, Decimal] = defaultdict(Decimal)
         for name, _, value in cells:

@@ -13,9 +13,9 @@ from queueledger.domain.quantities import NANO, parse_quantity
 from queueledger.domain.units import (
     by_interest,
     duration_text,
-    hours_of,
-    hours_unit,
     readable_quantity,
+    short_name,
+    units_of,
 )
 
 NOTHING = "\N{EN DASH}"
@@ -26,8 +26,16 @@ def figure(text: str | int | Decimal | None) -> str:
     return NOTHING if text is None else f"{Decimal(text):,f}"
 
 
-def hours(amounts: Mapping[str, str], resource: str) -> str:
-    return figure(hours_of(resource, amounts.get(resource, "0")))
+def hours(amounts: Mapping[str, str], resource: str, answer: Mapping[str, Any]) -> str:
+    return figure(hours_of(resource, amounts.get(resource, "0"), answer))
+
+
+def hours_of(resource: str, unit_seconds: str, answer: Mapping[str, Any]) -> str:
+    return units_of(answer).hours_of(resource, unit_seconds)
+
+
+def hours_unit(resource: str, answer: Mapping[str, Any]) -> str:
+    return units_of(answer).hours_unit(resource)
 
 
 def amount(text: str | None) -> Fraction | None:
@@ -43,8 +51,7 @@ def quantity(text: str | None) -> str:
 
 
 def resource_name(resource: str) -> str:
-    name = hours_unit(resource).removesuffix("-hours").removesuffix(" GiB")
-    return "Memory" if name == "memory" else name
+    return "Memory" if resource == "memory" else short_name(resource)
 
 
 def moment(text: str | None, zone: ZoneInfo, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:

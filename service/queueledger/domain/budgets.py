@@ -1,6 +1,6 @@
 """Budgets: their limits and periods, and what each reader of a Budget's status may make of it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
 from enum import StrEnum
@@ -15,7 +15,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.facts import Data
 from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import Instant, instant_of, instant_text, month_start
-from queueledger.domain.units import hour_of
+from queueledger.domain.units import WELL_KNOWN, Units, is_resource
 
 COST = "cost"
 """The name of the limit in money. The others are named for their resource."""
@@ -62,6 +62,8 @@ class Budget:
     limits: Amounts
     thresholds: list[int]
     blocks: bool
+    units: Units
+    """Those in which its limits were read."""
 
     @property
     def namespace(self) -> str:
@@ -79,18 +81,32 @@ class Budget:
         return State.WARNING if any(percent >= at for at in self.thresholds) else State.OK
 
 
-def read_budget(spec: object) -> Budget:
+def misnamed_limit(resources: Iterable[str]) -> str | None:
+    """Why these cannot be the keys of `limits.hours`. Such a limit would never be reached."""
+    for name in resources:
+        if not is_resource(name):
+            return (
+                f"limits.hours: {name[:80]!r} is not a resource; "
+                "name resources as pods request them, such as nvidia.com/gpu"
+            )
+    return None
+
+
+def read_budget(spec: object, units: Units = WELL_KNOWN) -> Budget:
     try:
         read = msgspec.convert(spec, _Spec)
     except msgspec.ValidationError as error:
         raise InputError(str(error)) from None
-    limits = {name: Fraction(n) * hour_of(name) for name, n in sorted(read.limits.hours.items())}
+    hours = read.limits.hours
+    if cause := misnamed_limit(hours):
+        raise InputError(cause)
+    limits = {name: Fraction(hours[name]) * units.hour_of(name) for name in sorted(hours)}
     if read.limits.cost is not None:
         limits[COST] = Fraction(read.limits.cost)
     if bool(read.tenant) == bool(read.queue) or min(limits.values(), default=0) <= 0:
         raise InputError("a Budget needs either a tenant or a queue, and limits above zero")
-    thresholds = sorted(set(read.thresholds))
-    return Budget(read.tenant, read.queue, read.period, limits, thresholds, read.action == "Block")
+    thresholds, blocks = sorted(set(read.thresholds)), read.action == "Block"
+    return Budget(read.tenant, read.queue, read.period, limits, thresholds, blocks, units)
 
 
 class Window(NamedTuple):

@@ -116,8 +116,10 @@ class NamespaceFact(_Fact):
 
 class NodeFact(_Fact):
     node_class: Short = ""
-    byte_resources: list[Name] = []
-    """What it offers in bytes, as `units.offered_in_bytes` tells from its capacity."""
+
+
+class ResourceUnitFact(_Fact):
+    """A Node has offered the resource of this name in bytes. Cluster-scoped, and never removed."""
 
 
 class _SpecFact(_Fact):
@@ -218,7 +220,7 @@ class CloseFact(_Fact):
     sizes: dict[Short, int] = {}
     """By tenant, the `size` of its statement, which shows whether a part has been lost."""
     byte_resources: list[Name] | None = None
-    """The resources that it took to be counted in bytes. None in a close by version 0.1."""
+    """The `Units.names` that it was priced with. None in a close by version 0.1."""
 
 
 Fact = (
@@ -228,6 +230,7 @@ Fact = (
     | NamespaceQueueFact
     | NamespaceFact
     | NodeFact
+    | ResourceUnitFact
     | RateCardFact
     | BudgetFact
     | AdjustmentFact

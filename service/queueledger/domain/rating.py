@@ -17,7 +17,7 @@ from queueledger.domain.facts import Data
 from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import FOREVER, HOUR, Instant, instant_of, instant_text
 from queueledger.domain.quantities import parse_quantity
-from queueledger.domain.units import GIB, is_bytes
+from queueledger.domain.units import GIB, WELL_KNOWN, Units
 
 ANY = "*"
 """The resource of a rate for whatever has no other: tenants can invent names without end."""
@@ -52,6 +52,8 @@ class Rate:
     unit: str
     price: Fraction
     """Of one nano-unit for one second."""
+    lacks_unit: bool = False
+    """It is for bytes but does not say how many, so it prices nothing and `ANY` does not either."""
 
     @cached_property
     def per_gib(self) -> "Rate":
@@ -70,33 +72,56 @@ class Card:
     problem: str = ""
     """Why it cannot be used. It still takes its turn, so that no older price stands in for it."""
 
-    def rate(self, resource: str, basis: str, queue: str, node_class: str) -> Rate | None:
+    def rate(
+        self, resource: str, basis: str, queue: str, node_class: str, units: Units = WELL_KNOWN
+    ) -> Rate | None:
         for name in (resource, ANY):
             for place in ((queue, node_class), (queue, ""), ("", node_class), ("", "")):
                 if found := self.rates.get((name, basis, *place)):
-                    return found.per_gib if name == ANY and is_bytes(resource) else found
+                    if found.lacks_unit:
+                        return None
+                    return found.per_gib if name == ANY and units.is_bytes(resource) else found
         return None
 
+    @cached_property
+    def lacking_units(self) -> set[tuple[str, str]]:
+        """The resource and basis of each rate that lacks a unit."""
+        return {key[:2] for key, rate in self.rates.items() if rate.lacks_unit}
+
     def terms(self) -> object:
-        return self.problem, self.currency, {key: rate.price for key, rate in self.rates.items()}
+        prices = {key: (rate.price, rate.lacks_unit) for key, rate in self.rates.items()}
+        return self.problem, self.currency, prices
 
 
-def read_card(name: str, spec: object, created: Instant = 0, removed: Instant = FOREVER) -> Card:
+def read_card(
+    name: str,
+    spec: object,
+    created: Instant = 0,
+    removed: Instant = FOREVER,
+    units: Units = WELL_KNOWN,
+) -> Card:
+    """`units` are the resources whose rates need a unit."""
     valid_from = created
     try:
         valid_from = instant_of(msgspec.convert(spec, _Dated).valid_from)
         card = msgspec.convert(spec, _CardSpec)
-        return Card(name, valid_from, removed, card.currency, _rates(name, card.rates))
+        return Card(name, valid_from, removed, card.currency, _rates(name, card.rates, units))
     except (msgspec.ValidationError, InputError) as error:
         return Card(name, valid_from, removed, problem=str(error))
 
 
-def _rates(card: str, specs: Iterable[_RateSpec]) -> dict[tuple[str, str, str, str], Rate]:
+def _rates(
+    card: str, specs: Iterable[_RateSpec], units: Units
+) -> dict[tuple[str, str, str, str], Rate]:
     rates: dict[Any, Rate] = {}
     queues, classes = defaultdict(list), defaultdict(list)
     for spec in specs:
-        if spec.unit is None and is_bytes(spec.resource):
-            raise InputError(f"the rate for {spec.resource} needs a unit, such as 1Gi")
+        lacks_unit = spec.unit is None and units.is_bytes(spec.resource)
+        # A Node may first offer a resource after the card was made; that spoils no other rate.
+        if lacks_unit and WELL_KNOWN.is_bytes(spec.resource):
+            raise InputError(
+                f"{spec.resource} is counted in bytes, so its rate needs a unit, such as 1Gi"
+            )
         if spec.unit is not None and spec.resource == ANY:
             raise InputError(f"the rate for {ANY} takes no unit: it is for 1, or for 1Gi of bytes")
         unit = "1" if spec.unit is None else str(spec.unit)
@@ -105,7 +130,9 @@ def _rates(card: str, specs: Iterable[_RateSpec]) -> dict[tuple[str, str, str, s
         key = spec.resource, spec.basis.value, spec.queue, spec.node_class
         if key in rates:
             raise InputError(f"two rates for {spec.resource} match the same usage")
-        rates[key] = Rate(card, spec.per_hour, unit, Fraction(spec.per_hour) / (size * HOUR))
+        price = Fraction(spec.per_hour) / (size * HOUR)
+        # A free resource is free in any unit.
+        rates[key] = Rate(card, spec.per_hour, unit, price, lacks_unit and price > 0)
         if spec.queue and not spec.node_class:
             queues[key[:2]].append(spec.queue)
         if spec.node_class and not spec.queue:
@@ -141,6 +168,8 @@ class Prices:
     """Every card there has been, by cluster. A cluster's cards price its own usage only."""
 
     cards: Mapping[str, list[Card]]
+    units: Units = WELL_KNOWN
+    """What a rate for `ANY` prices by the GiB."""
 
     def changes(self, start: Instant, end: Instant) -> set[Instant]:
         """The instants within (start, end) at which a price may change."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from queueledger.domain.units import hours_of, hours_unit
+from queueledger.domain.units import Units, units_of
 
 Document = Mapping[str, Any]
 Column = tuple[str, str]
@@ -21,22 +21,26 @@ def names_of(document: Document) -> list[str]:
 
 def titled_columns(document: Document, parts: Sequence[str]) -> dict[Column, str]:
     """Each with its title."""
+    units = units_of(document)
     return {
-        (part, resource): f"{part} {hours_unit(resource)}".removeprefix("usage ")
+        (part, resource): f"{part} {units.hours_unit(resource)}".removeprefix("usage ")
         for part in parts
         for resource in document["total"][part]
     }
 
 
-def hours_in(row: Document, columns: Mapping[Column, str], places: int = 2) -> list[str]:
-    return [hours_of(resource, row[part].get(resource, "0"), places) for part, resource in columns]
+def hours_in(
+    row: Document, columns: Mapping[Column, str], units: Units, places: int = 2
+) -> list[str]:
+    return [units.hours_of(name, row[part].get(name, "0"), places) for part, name in columns]
 
 
 def usage_sheet(document: Document) -> list[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
     rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency"]]
+    units = units_of(document)
     for row in document["rows"]:
-        hours = hours_in(row, columns, SHEET_PLACES)
+        hours = hours_in(row, columns, units, SHEET_PLACES)
         rows.append([*map(row.get, names), *hours, row["cost"], document["currency"]])
     return rows

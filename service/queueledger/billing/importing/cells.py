@@ -13,7 +13,7 @@ from dateutil import parser
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
-from queueledger.domain.units import is_bytes
+from queueledger.domain.units import WELL_KNOWN, Units
 
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal["point", "comma"]
@@ -146,7 +146,9 @@ _LEAST_BYTES = 2**20 * NANO
 
 
 @lru_cache(maxsize=4096)
-def read_amount(text: str, resource: str, decimal: DecimalMark | None, delimiter: str) -> str:
+def read_amount(
+    text: str, resource: str, decimal: DecimalMark | None, delimiter: str, units: Units = WELL_KNOWN
+) -> str:
     """A Kubernetes quantity in base units, as a plain decimal."""
     parts = _AMOUNT.fullmatch(text) if len(text) <= MAX_CELL else None
     if parts is None or not re.search("[0-9]", parts[1]):
@@ -169,7 +171,8 @@ def read_amount(text: str, resource: str, decimal: DecimalMark | None, delimiter
         given = f" with a decimal {decimal}" if decimal else ""
         raise InputError(f"{quoted(text)} is not a number{given}")
     amount = parse_quantity(readings.pop() + suffix)
-    if is_bytes(resource) and 0 < amount < _LEAST_BYTES and suffix not in ("k", "Ki", "M", "Mi"):
+    is_tiny = 0 < amount < _LEAST_BYTES and suffix not in ("k", "Ki", "M", "Mi")
+    if is_tiny and units.is_bytes(resource):
         raise InputError(
             f"{quoted(text)} means {decimal_text(amount)} bytes; add its unit, such as Mi or Gi"
         )

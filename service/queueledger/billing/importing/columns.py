@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from queueledger.billing.importing.cells import quoted
 from queueledger.billing.importing.sheet import REQUIRED, heading
 from queueledger.domain.errors import InputError
+from queueledger.domain.units import STANDARD
 
 MAX_RESOURCES = 64
 
 _FIELDS = {heading(name): name for name in (*REQUIRED, "tenant", "node_class")}
-_BUILT_IN = {heading(name): name for name in ("cpu", "memory", "ephemeral-storage")}
+_BUILT_IN = {heading(name): name for name in ("cpu", *STANDARD.names) if "*" not in name}
 _HUGE_PAGES = re.compile(r"hugepages-([0-9]{1,6})([kmg])i", re.IGNORECASE)
 _EXTENDED = re.compile(r"([a-z0-9-]+(?:\.[a-z0-9-]+)+)/[a-z0-9][a-z0-9._-]{0,62}", re.IGNORECASE)
 _LOWER_CASE_DOMAINS = ("nvidia.com", "amd.com", "google.com", "volcano.sh")

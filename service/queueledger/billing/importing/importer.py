@@ -18,8 +18,10 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.events import Message, Observation, route, write_event
 from queueledger.domain.instants import FOREVER, Instant, moment_of
 from queueledger.domain.quantities import parse_quantity
+from queueledger.domain.units import Units
 from queueledger.ledger.completeness import gaps_within, watermarks
 from queueledger.ledger.database import DATABASE_ERRORS, Database
+from queueledger.ledger.units import load_units
 from queueledger.log.contract import Log, LogError
 
 BATCH_ROWS = 1000
@@ -49,6 +51,7 @@ class Outcome:
     start: Instant | None = None
     end: Instant | None = None
     usage: Counter[str] = field(default_factory=Counter)
+    byte_resources: list[str] = field(default_factory=list)
     ignored_columns: list[str] = field(default_factory=list)
 
 
@@ -64,8 +67,10 @@ class Importer:
 
     async def run(self, file: BinaryIO, spelling: Spelling, *, dry_run: bool = False) -> Outcome:
         outcome = Outcome()
+        async with self.database.snapshot() as connection:
+            units = await load_units(connection)
         async with Staging.open(self.database) as staging:
-            latest = await self._read(file, spelling, staging, outcome)
+            latest = await self._read(file, spelling, units, staging, outcome)
             self.progress = Progress("checking")
             distinct = await staging.drop_repeats()
             if not dry_run:
@@ -84,16 +89,17 @@ class Importer:
                 if dry_run:
                     raise
                 raise self._unfinished("the log or the ledger became unavailable") from error
+        outcome.byte_resources = units.bytes_among(outcome.usage)
         return outcome
 
     async def _read(
-        self, file: BinaryIO, spelling: Spelling, staging: Staging, outcome: Outcome
+        self, file: BinaryIO, spelling: Spelling, units: Units, staging: Staging, outcome: Outcome
     ) -> Instant:
         """Stage the rows that hold something; return the latest end. Threads keep the loop free."""
         self.progress.total = file.seek(0, io.SEEK_END)
         file.seek(0)
         sheet = await asyncio.to_thread(Sheet, file, spelling.encoding)
-        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()))
+        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units)
         outcome.ignored_columns = rows.columns.ignored
         latest, unread = 0, iter(rows)
         while batch := await asyncio.to_thread(_take, unread):

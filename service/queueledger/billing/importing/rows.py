@@ -15,6 +15,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.facts import ImportFact
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.references import CLUSTER_PREFIX, NO_QUEUE, ledger_queue
+from queueledger.domain.units import WELL_KNOWN, Units
 
 T = TypeVar("T")
 
@@ -48,12 +49,18 @@ class Rows:
     """`known` has the ledger's spellings of each `resource`, `tenant` and `node_class`."""
 
     def __init__(
-        self, sheet: Sheet, spelling: Spelling, known: Mapping[str, Collection[str]], now: Instant
+        self,
+        sheet: Sheet,
+        spelling: Spelling,
+        known: Mapping[str, Collection[str]],
+        now: Instant,
+        units: Units = WELL_KNOWN,
     ) -> None:
         self.columns = read_header(sheet.header, sheet.header_line, known.get("resource", ()))
         self._sheet = sheet
         self._spelling = spelling
         self._now = now
+        self._units = units
         self._exact = {name: set(known.get(name, ())) for name in ("tenant", "node_class")}
         self._folded = {
             name: {each.casefold(): each for each in sorted(values)}
@@ -116,7 +123,8 @@ class Rows:
         return instant
 
     def _amount(self, text: str, resource: str) -> str:
-        return read_amount(_plain(text), resource, self._spelling.decimal, self._sheet.delimiter)
+        decimal, delimiter = self._spelling.decimal, self._sheet.delimiter
+        return read_amount(_plain(text), resource, decimal, delimiter, self._units)
 
     def _label(self, text: str, column: str) -> str:
         """Case counts in a label's value, so a slip of case would bill a tenant of its own."""

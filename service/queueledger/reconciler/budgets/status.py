@@ -10,7 +10,6 @@ from queueledger.domain.budgets import COST, State
 from queueledger.domain.conditions import next_condition
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.money import money_text
-from queueledger.domain.units import hours_text, hours_unit
 
 _MAX_PERCENT = 10**9
 _MOVING = ("usedPercent", "forecastPercent", "limits")
@@ -98,15 +97,17 @@ def needs_writing(shown: Object, wanted: Object, boundary: Instant) -> bool:
 
 
 def _limit(name: str, found: Assessment) -> Object:
+    units = found.budget.units
+
     def text(amounts: Mapping[str, Fraction]) -> str:
         amount = amounts.get(name, Fraction(0))
         if name == COST:
             return money_text(amount, found.currency or "")
-        return hours_text(name, int(amount))
+        return units.hours_text(name, int(amount))
 
     return {
         "name": name,
-        "unit": (found.currency or "") if name == COST else hours_unit(name),
+        "unit": (found.currency or "") if name == COST else units.hours_unit(name),
         "limit": text(found.budget.limits),
         "spent": text(found.spent),
         "forecast": text(found.forecast),

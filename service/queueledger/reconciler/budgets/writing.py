@@ -32,6 +32,7 @@ from queueledger.domain.rating import PricingError
 from queueledger.ledger.ancestry import Ancestry
 from queueledger.ledger.completeness import complete_through
 from queueledger.ledger.database import DATABASE_ERRORS, Database
+from queueledger.ledger.units import load_units
 from queueledger.reconciler.budgets import status as statuses
 from queueledger.reconciler.budgets.alerts import Alerts
 from queueledger.settings import Settings
@@ -146,12 +147,6 @@ class Budgets:
         """None while the ledger is behind."""
         name = self._settings.cluster_name
         readings = [_Reading(obj) for obj in self.budgets.objects.values()]
-        budgets: dict[int, Budget] = {}
-        for index, reading in enumerate(readings):
-            try:
-                budgets[index] = read_budget(reading.obj["spec"])
-            except InputError as error:
-                reading.problem = "InvalidSpec", str(error)
         tenures = {
             namespace: Tenure.of(name, obj["metadata"])
             for (_, namespace), obj in self.namespaces.objects.items()
@@ -160,6 +155,13 @@ class Budgets:
             through = await complete_through(connection, [name])
             if through is None or now - through > self._settings.behind_seconds:
                 return None
+            units = await load_units(connection)
+            budgets: dict[int, Budget] = {}
+            for index, reading in enumerate(readings):
+                try:
+                    budgets[index] = read_budget(reading.obj["spec"], units)
+                except InputError as error:
+                    reading.problem = "InvalidSpec", str(error)
             if any(budget.queue for budget in budgets.values()):
                 await self._ancestry.follow(connection)
             assessor = Assessor(

@@ -14,7 +14,7 @@ from queueledger.domain.lineage import upward
 from queueledger.domain.money import money_text
 from queueledger.domain.quantities import quantity_texts, total
 from queueledger.domain.references import ledger_parent
-from queueledger.domain.units import hours_text
+from queueledger.domain.units import WELL_KNOWN, Units
 from queueledger.ledger.standing import PHASES, Standing
 
 QUEUE_FIELDS = (*PHASES, "allocated", "usage")
@@ -29,6 +29,7 @@ class MonthToDate:
     through: Instant
     by_queue: Mapping[str, Spend] = field(default_factory=dict)
     currency: str | None = None
+    units: Units = WELL_KNOWN
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class Figures:
             status["usage"] = {
                 "from": instant_text(self.month.start),
                 "through": instant_text(self.month.through),
-                "hours": {name: hours_text(name, usage[name]) for name in sorted(usage)},
+                "hours": {
+                    name: self.month.units.hours_text(name, usage[name]) for name in sorted(usage)
+                },
             }
             unpriced = total(spend.unpriced for spend in used)
             if unpriced:

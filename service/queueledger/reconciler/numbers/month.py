@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.billing.pricing import Spend, priced
+from queueledger.billing.pricing import Spend, load_prices, priced
 from queueledger.domain.holdings import Basis, Tenure
 from queueledger.domain.instants import Instant, month_start, zone_named
 from queueledger.domain.rating import Prices, PricingError
@@ -27,12 +27,15 @@ async def month_to_date(
         filters={"basis": [Basis.ALLOCATED], "namespace": list(tenures)},
         tenures=list(tenures.values()),
     )
+    prices = await load_prices(connection)
     try:
-        currency, spends = await priced(connection, question, through)
+        currency, spends = await priced(connection, question, through, prices)
     except PricingError as error:
         logger.warning("showing usage without cost: %s", error)
         currency, spends = await priced(connection, question, through, Prices({}))
     used: dict[str, dict[str, Spend]] = defaultdict(dict)
     for (namespace, queue), [spend] in spends.items():
         used[namespace][queue] = spend
-    return {name: MonthToDate(start, through, used[name], currency) for name in tenures}
+    return {
+        name: MonthToDate(start, through, used[name], currency, prices.units) for name in tenures
+    }

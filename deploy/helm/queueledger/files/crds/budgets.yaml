@@ -74,11 +74,6 @@ spec:
                       type: object
                       minProperties: 1
                       maxProperties: 32
-                      x-kubernetes-validations:
-                        - rule: >-
-                            self.all(name, name in ['cpu', 'memory', 'ephemeral-storage'] ||
-                            name.startsWith('hugepages-') || name.contains('/'))
-                          message: name resources as pods request them, such as nvidia.com/gpu
                       additionalProperties:
                         x-kubernetes-int-or-string: true
                         anyOf: [{type: integer}, {type: string}]

@@ -59,10 +59,6 @@ spec:
                     type: object
                     required: [resource, perHour]
                     x-kubernetes-validations:
-                      - rule: >-
-                          has(self.unit) || !(self.resource in ['memory', 'ephemeral-storage'] ||
-                          self.resource.startsWith('hugepages-'))
-                        message: a resource that is counted in bytes needs a unit, such as 1Gi
                       - rule: "!has(self.unit) || self.resource != '*'"
                         message: "the rate for * takes no unit: it is for 1, or for 1Gi of bytes"
                       - rule: self.basis == 'allocated' || self.nodeClass == ''
@@ -81,7 +77,9 @@ spec:
                         maxLength: 31
                         pattern: '^[0-9]{1,15}(\.[0-9]{1,15})?$'
                       unit:
-                        description: The quantity that costs perHour. By default 1.
+                        description: >-
+                          The quantity that costs perHour. By default 1, but a resource that is
+                          counted in bytes needs one, such as 1Gi.
                         x-kubernetes-int-or-string: true
                         anyOf: [{type: integer}, {type: string}]
                         minimum: 1
