@@ -37,7 +37,6 @@ def credit(month="2026-03"):
     ("rates", "cause"),
     [
         ([rate(), rate(per_hour="2", basis="allocated")], "Duplicate value"),
-        ([rate("memory")], "needs a unit"),
         ([rate("memory", unit="0")], "unit"),
         ([rate("memory", unit=0)], "unit"),
         ([rate(per_hour="-1")], "perHour"),
@@ -79,6 +78,8 @@ async def test_from_objects_to_status_and_a_statement(site, database_url, kafka,
         for other, cause in [
             (card_spec(rate()), "same validFrom"),
             (card_spec(rate(), valid_from=FUTURE, currency="EUR"), "cannot be mixed"),
+            (card_spec(rate("memory"), valid_from=FUTURE), "needs a unit"),
+            (card_spec(rate("kubernetes.io/batch-memory"), valid_from=FUTURE), "needs a unit"),
             (card_spec(*crossing, valid_from=FUTURE), "matches two rates equally well"),
         ]:
             assert cause in await refusal(admin.create(RATE_CARDS, body("other", other)))

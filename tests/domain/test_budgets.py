@@ -29,6 +29,7 @@ def test_periods_follow_the_local_calendar(period, start, end):
     [
         {"limits": {"cost": "1"}},
         {"tenant": "a", "limits": {}},
+        {"tenant": "a", "limits": {"hours": {"gpu": "5"}}},
         {"tenant": "a", "limits": {"cost": "0"}},
         {"tenant": "a", "limits": {"cost": "1e999999999"}},
     ],

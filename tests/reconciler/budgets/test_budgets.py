@@ -12,7 +12,7 @@ from queueledger.admission.budgets import BudgetGate
 from queueledger.cluster.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.domain.budgets import LEASE
 from queueledger.domain.conditions import condition_of
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact, ResourceUnitFact
 from queueledger.domain.instants import instant_text
 from queueledger.ledger.database import Database
 from queueledger.reconciler.budgets import alerts
@@ -78,6 +78,18 @@ async def scene(site, ledger):
 
 def figures(status):
     return [(each["spent"], each["forecast"], each["unit"]) for each in status["limits"]]
+
+
+async def test_a_limit_on_bytes_is_in_gib_hours(scene):
+    scratch = "example.com/scratch"
+    name = await scene.budget(tenant="vision", limits={"hours": {scratch: 100}})
+    scene.story.see(at(0), "", scratch, ResourceUnitFact())
+    scene.story.ran(at(0), at(1), "vision", "pod", requests={scratch: "16Gi"})
+    await scene.leader()
+    await scene.advance(at(2))
+    status = await scene.status(name)
+    assert (status["state"], status["usedPercent"]) == ("OK", 16)
+    assert figures(status) == [("16.00", "16.00", f"{scratch} GiB-hours")]
 
 
 async def test_a_running_job_alerts_once_at_each_threshold_without_any_event(scene):
@@ -368,6 +380,6 @@ async def test_block_refuses_new_work_only_while_the_ledger_vouches_for_it(scene
         ({"tenant": "a", "limits": {"hours": {"gpu": "5"}}}, "such as nvidia.com/gpu"),
     ],
 )
-async def test_the_schema_refuses_a_budget_that_would_never_alert(site, spec, cause):
+async def test_a_budget_that_would_never_alert_is_refused(site, spec, cause):
     body = {"metadata": {"name": "bad"}, "spec": {"limits": {"cost": "0.50"}, **spec}}
     assert cause in await refusal(site.admin.create(BUDGETS, body))
