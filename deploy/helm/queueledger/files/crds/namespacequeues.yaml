@@ -162,7 +162,7 @@ spec:
                     from: {type: string, format: date-time}
                     through: {type: string, format: date-time}
                     hours:
-                      description: Resource-hours, as decimals.
+                      description: Resource-hours, as decimals; GiB-hours for bytes.
                       type: object
                       additionalProperties: {type: string}
                     cost: {type: string, description: A decimal amount of the currency.}

@@ -56,7 +56,7 @@ spec:
                     from: {type: string, format: date-time}
                     through: {type: string, format: date-time}
                     hours:
-                      description: Resource-hours, as decimals.
+                      description: Resource-hours, as decimals; GiB-hours for bytes.
                       type: object
                       additionalProperties: {type: string}
                     cost: {type: string, description: A decimal amount of the currency.}
@@ -120,7 +120,7 @@ spec:
                           from: {type: string, format: date-time}
                           through: {type: string, format: date-time}
                           hours:
-                            description: Resource-hours, as decimals.
+                            description: Resource-hours, as decimals; GiB-hours for bytes.
                             type: object
                             additionalProperties: {type: string}
                           cost: {type: string, description: A decimal amount of the currency.}
