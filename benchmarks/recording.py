@@ -18,10 +18,10 @@ from aiohttp import web
 
 from queueledger.cluster.client import ApiError, Cluster
 from queueledger.cluster.credentials import load_credentials
-from queueledger.cluster.resources import PODS
+from queueledger.cluster.resources import JOBS, PODS
 from queueledger.embedded.process import LOOPBACK, free_port, is_listening
 from queueledger.supervision import wait_at_most
-from tests.support.objects import GPU, create_namespace, pod, pod_status, set_pod_status
+from tests.support.objects import GPU, create_namespace, owned_by, pod, pod_status, set_pod_status
 from tests.support.waiting import eventually
 
 NAMESPACE, NAME, GROUP, NODE = "recorded-ns", "recorded-pod", "recorded-job", "recorded-node"
@@ -35,6 +35,7 @@ async def record_life(cluster):
     requests = {"cpu": "8", "memory": "64Gi", GPU: "1"}
     body = pod(NAMESPACE, NAME, requests, group=GROUP, node="", restartPolicy="Never")
     body["metadata"]["labels"] = {"volcano.sh/job-name": GROUP, "team": "vision"}
+    body["metadata"] |= owned_by(_job(GROUP))
     body["spec"]["volumes"] = [{"name": name, "emptyDir": {}} for name in ("data", "shm")]
     body["spec"]["containers"][0] |= {
         "args": ["python", "train.py", "--epochs=90"],
@@ -52,6 +53,12 @@ async def record_life(cluster):
         await cluster.delete(PODS, NAME, NAMESPACE)
         lines = [await response.content.readline() for _ in range(6)]
     return [*lines[:4], lines[5]]
+
+
+def _job(name):
+    metadata = {"name": name, "uid": f"uid-{name}", "resourceVersion": "1"}
+    more = {"creationTimestamp": "2026-01-01T00:00:00Z"}
+    return {"apiVersion": JOBS.api_version, "kind": JOBS.kind, "metadata": metadata | more}
 
 
 def stamped(line, number, version, namespaces):
@@ -105,6 +112,8 @@ class _Replay:
             return web.Response()
         if plural.startswith("node-"):
             return web.Response(body=_node(plural.removeprefix("node-")))
+        if plural.startswith("job-"):
+            return web.json_response(_job(plural))
         if self._real and plural not in self._kinds:
             return await self._forward(request)
         if plural == "kube-system":

@@ -94,7 +94,7 @@ async def test_vgpus_crash_loops_and_other_schedulers(service, cluster, namespac
         "volcano.sh/vgpu-number": "3",
         "volcano.sh/vgpu-memory": "3072",
         "volcano.sh/vgpu-cores": "30",
-        GPU: "3600",
+        GPU: str(9 * 3600),
     }
 
 

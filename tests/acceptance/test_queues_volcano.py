@@ -6,13 +6,21 @@ from collections import Counter
 import pytest
 import yaml
 
-from queueledger.cluster.resources import COMMANDS, JOBS, POD_GROUPS, PODS, QUEUES
+from queueledger.cluster.resources import (
+    COMMANDS,
+    JOBS,
+    POD_GROUPS,
+    PODS,
+    QUEUES,
+    RESOURCE_CLAIMS,
+    Resource,
+)
 from queueledger.domain.quantities import parse_resources
 from queueledger.embedded.postgres import Postgres
 from queueledger.sandbox.contents import SCHEDULER_CONFIG
 from queueledger.sandbox.stand_ins import StandInKubelet
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
-from tests.support.objects import GPU, pod
+from tests.support.objects import DEVICE, DEVICE_CLASS, GPU, claiming, create_claim, devices, pod
 from tests.support.queue_checker import Checker
 from tests.support.queues import QUEUE_ANNOTATION, Site, gpus, group_of, job
 from tests.support.waiting import eventually
@@ -39,7 +47,7 @@ async def site(new_api_server, tmp_path_factory):
         Site(server, folder) as site,
         StandInKubelet(site.admin),
         Checker(site.admin),
-        site.service(database_url=postgres.url),
+        site.service(database_url=postgres.url) as site.running,
     ):
         yield site
 
@@ -227,3 +235,46 @@ async def test_reclaim(team, build):
     # Volcano reclaims only for a Job that is short of its gang.
     await submit(team, queues, "b", 2, 8, gang=2)
     await settles_at(team, a=48, b=16)
+
+
+async def test_our_claimed_devices_are_the_schedulers_and_so_is_their_limit(site, team):
+    def api(kind, plural):
+        return Resource(RESOURCE_CLAIMS.api_version, kind, plural)
+
+    device_class = {"metadata": {"name": DEVICE_CLASS}, "spec": {}}
+    await site.admin.create(api("DeviceClass", "deviceclasses"), device_class)
+    cards = {
+        "driver": DEVICE_CLASS,
+        "nodeName": "h100-1",
+        "pool": {"name": "h100-1", "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"gpu-{number}"} for number in range(8)],
+    }
+    slices = api("ResourceSlice", "resourceslices")
+    await site.admin.create(slices, {"metadata": {"name": "h100-1"}, "spec": cards})
+    limit = {"capability": {DEVICE: "4"}}
+    mirror = (await team.ready("main", await site.parent(**limit), **limit))["mirror"]
+    for claim, count in (("shared", 2), ("own", 1), ("large", 2)):
+        await create_claim(site.admin, team.name, claim, devices(count))
+
+    async def start(name, claim):
+        await team.submit("namespace/main", name)
+        body = pod(team.name, name, {"cpu": "1"}, group=name, node="", **claiming(claim))
+        await site.admin.create(PODS, body)
+
+    async def allocated():
+        theirs = (await site.admin.get(QUEUES, mirror))["status"].get("allocated", {})
+        ours = (await team.get("main"))["status"].get("allocated", {})
+        return theirs.get(DEVICE), ours.get(DEVICE), ours.get("cpu")
+
+    for name, claim in (("a", "shared"), ("b", "shared"), ("c", "own")):
+        await start(name, claim)
+    await eventually(allocated, ("3", "3", "3"))
+    await start("d", "large")
+    await asyncio.sleep(STEADY_SECONDS)
+    assert await allocated() == ("3", "3", "3")
+    causes = (await site.running.cli_json("why", "d", "-n", team.name))["causes"]
+    assert f"has 1 {DEVICE} left and the gang needs 2" in causes[0]["message"]
+
+    for name, expected in (("a", ("3", "3", "2")), ("c", ("4", "4", "2"))):
+        await site.admin.delete(PODS, name, team.name)
+        await eventually(allocated, expected)

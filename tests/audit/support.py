@@ -11,8 +11,8 @@ import asyncpg
 from queueledger.audit.archive import write_archive
 from queueledger.billing.closer import close_month
 from queueledger.domain.chain import GENESIS, link
-from queueledger.domain.events import Entry, Gap, Heartbeat, Message
-from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, QueueFact
+from queueledger.domain.events import Entry, Gap, Heartbeat, Message, Observation
+from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, NodeClassFact, QueueFact
 from queueledger.ledger.database import Database
 from queueledger.ledger.digest import ledger_digest
 from queueledger.ledger.partitions import lock_position
@@ -33,7 +33,7 @@ def unruly(seed, count):
         space, job = chance.choice("abc"), f"job-{chance.randrange(3)}"
         life, gone = step // 40, chance.random() < 0.15
         pod = f"pod-{life}-{chance.randrange(5)}"
-        match chance.randrange(14):
+        match chance.randrange(17):
             case 0:
                 tenant = chance.choice(["vision", "speech"])
                 story.namespace(now, space, tenant, uid=f"{space}-{step // 150}", removed=gone)
@@ -59,9 +59,17 @@ def unruly(seed, count):
                 story.see(now, "", "q", QueueFact(weight=step))
                 story.messages += [*messages[-3:], Message(step % 4, b"", b"\xff not an event")]
             case 8:
-                story.ran(now - 4000, now, space, pod, 2, group=job)
+                story.ran(now - 4000, now, space, pod, 2, group=job, claims=["shared"])
+            case 9 | 10:
+                users = [f"pod-{life}-{n}" for n in chance.sample(range(5), 3)]
+                story.claim(now, space, "shared", chance.randrange(3), users, removed=gone)
+            case 11:
+                fact, partition = NodeClassFact(chance.choice(["", "H100", "L4"])), step % 4
+                seen = Observation(f"node/{partition}", "node-1", at(0), fact, "", 1, str(step))
+                story.put(seen, now, partition=partition)
             case _:
-                story.pod(now, space, pod, chance.choice([1, 4, "-1"]), group=job, removed=gone)
+                own = {"group": job, "claims": ["shared"], "labels": {"team": chance.choice("xy")}}
+                story.pod(now, space, pod, chance.choice([1, 4, "-1"]), **own, removed=gone)
         messages += story.take()
     return messages
 

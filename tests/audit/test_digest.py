@@ -54,7 +54,7 @@ async def test_every_column_of_every_row_counts(ledger):
         "numeric": "{} + 1",
         "text": "coalesce({}, '') || 'x'",
         "boolean": "NOT {}",
-        "jsonb": """{} || '{{"x": 1}}'""",
+        "jsonb": """coalesce({}, '[]') || '{{"x": 1}}'""",
         "bytea": "'{{}}'",
     }
     columns = await ledger.query(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from queueledger.domain.events import Message, route
+from queueledger.domain.events import RULES, Message, route
 from queueledger.domain.facts import Grant, NamespaceQueueFact, RateCardFact
 from queueledger.domain.instants import HOUR
 from queueledger.domain.lifecycles import MAX_QUEUE_CHANGES
@@ -77,28 +77,38 @@ async def test_a_spec_of_any_depth_is_set_aside(ledger):
     assert len(await causes(ledger)) == len(depths)
 
 
-async def test_a_group_that_keeps_changing_queue_stops_costing_anything(ledger):
-    story, pods, flips = Story(), 20, 3000
+async def flap(ledger, rules, pods=20):
+    story = Story()
+    story.rules = rules
     assert route("test", "noisy", PARTITIONS)[0] == route("test", "calm", PARTITIONS)[0]
     story.group(at(0), "noisy", "job", "a")
     for number in range(pods):
         story.pod(at(0), "noisy", f"pod-{number}", group="job", scheduled_at=at(0))
-    written = []
-    for second in range(1, flips + 1):
+    for second in range(1, 3000):
         story.group(at(0) + second, "noisy", "job", "ab"[second % 2])
         if second % 1000 == 0:
             await ledger.tell(story)
-            written.append(await ledger.query("SELECT xmin::text FROM records WHERE kind = 'Pod'"))
     story.ran(at(0), at(1), "calm", "pod")
     await ledger.tell(story)
-
-    assert written[0] == written[-1]
     assert await ledger.gpu_hours(end=at(1)) == {"noisy": pods, "calm": 1}
     by_queue = await ledger.gpu_hours("queue", end=at(1), tenant="noisy")
+    [(holdings,)] = await ledger.query("SELECT count(*) FROM holdings")
     seconds = {queue: round(hours * HOUR / pods) for queue, hours in by_queue.items()}
+    return seconds, (holdings - 1) / pods
+
+
+async def test_a_group_that_keeps_changing_queue_stays_in_a_real_one_at_little_cost(ledger):
+    """After 32 changes, one takes effect every ten minutes: at 632 s, 1,232 s and so on."""
+    seconds, holdings = await flap(ledger, RULES)
+    assert seconds == {"a": 16 + 3 * 600, "b": 16 + 2 * 600 + 568}
+    assert holdings == MAX_QUEUE_CHANGES + 6
+    assert await causes(ledger) == []
+
+
+async def test_what_version_0_1_recorded_of_such_a_group_is_charged_as_it_was(ledger):
+    seconds, holdings = await flap(ledger, rules=1)
     assert seconds == {"a": 17, "b": 16, "(none)": HOUR - 33}
-    most = pods * (MAX_QUEUE_CHANGES + 2) + 1
-    assert await ledger.query("SELECT count(*) FROM holdings") == [(most,)]
+    assert holdings == MAX_QUEUE_CHANGES + 2
     [cause] = await causes(ledger)
     assert cause.startswith("PodGroup noisy/job: its queue changed more than 32 times")
 

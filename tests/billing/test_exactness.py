@@ -124,7 +124,7 @@ async def test_the_benchmarks_ledger_is_what_the_projector_would_write(ledger):
     made = [await ledger.query(query) for query in tables]
     accounts = {id: Account(*rest) for id, *rest in await ledger.query("SELECT * FROM accounts")}
     changes = HoldingChanges()
-    for start, end, account, span, holder, name, job, resources, labels in made[0]:
+    for start, end, account, span, holder, name, job, resources, labels, *_ in made[0]:
         assert span == span_class(start, end)
         record = Record("test", holder, "Pod", "", name, start, None)
         held = Holding(accounts[account], start, end, job, resources, labels)

@@ -60,6 +60,28 @@ def test_a_resize_counts_only_once_the_node_has_acted_or_can(asked, reason, cpu)
     assert fact_of({"containers": [container(cpu=asked)]}, status).requests == {"cpu": cpu}
 
 
+@pytest.mark.parametrize(
+    ("asked", "reason", "cpu"),
+    [("1", "", "4"), ("8", "Deferred", "8"), ("1000", "Infeasible", "4")],
+)
+def test_so_does_a_resize_of_pod_level_requests(asked, reason, cpu):
+    spec = {"containers": [container(memory="1")], "resources": {"requests": {"cpu": asked}}}
+    status = {
+        "conditions": [{"type": "PodResizePending", "status": "True", "reason": reason}],
+        "resources": {"requests": {"cpu": "4", "memory": "1"}},
+        "allocatedResources": {"cpu": "4", "memory": "1"},
+    }
+    assert fact_of(spec, status).requests == {"cpu": cpu, "memory": "1"}
+
+
+def test_a_mirror_pod_is_charged_from_its_own_creation():
+    scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": instant_text(9)}
+    spec, status = {"containers": [container()]}, {"conditions": [scheduled]}
+    node = {"ownerReferences": [{"kind": "Node", "name": "node-1", "controller": True}]}
+    assert fact_of(spec, status).scheduled_at == 9
+    assert fact_of(spec, status, node).scheduled_at is None
+
+
 def test_vgpu_memory_is_held_on_each_vgpu():
     shares = {"volcano.sh/vgpu-number": "2", "volcano.sh/vgpu-memory": "3k"}
     requests = fact_of({"containers": [container(**shares)]}).requests

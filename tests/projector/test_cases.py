@@ -69,7 +69,7 @@ async def test_a_completed_group_that_returns_allocates_nothing(ledger, story):
 
 async def test_a_failed_pod_that_lingers_is_not_charged(ledger, story):
     story.pod(at(0), "ns", "pod", 2)
-    story.pod(at(1.1), "ns", "pod", 2, phase="Failed", finished_at=at(1))
+    story.pod(at(1) + 30, "ns", "pod", 2, phase="Failed", finished_at=at(1))
     story.pod(at(73), "ns", "pod", 2, phase="Failed", finished_at=at(1), removed=True)
     await ledger.tell(story)
     assert await ledger.gpu_hours() == {"vision": 2}

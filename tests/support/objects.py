@@ -2,10 +2,19 @@
 
 import uuid
 
-from queueledger.cluster.resources import NAMESPACES, POD_GROUPS, PODS, Resource
+from queueledger.cluster.resources import (
+    NAMESPACES,
+    NODES,
+    POD_GROUPS,
+    PODS,
+    RESOURCE_CLAIMS,
+    Resource,
+)
 from queueledger.domain.instants import instant_text
 
 GPU = "nvidia.com/gpu"
+DEVICE_CLASS = "gpu.nvidia.com"
+DEVICE = f"deviceclass/{DEVICE_CLASS}"
 
 ROLES = Resource("rbac.authorization.k8s.io/v1", "Role", "roles")
 ROLE_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
@@ -104,3 +113,47 @@ async def tenant_token(cluster, *namespaces):
         }
         await cluster.create(ROLE_BINDINGS, binding)
     return await token_of(cluster, account)
+
+
+async def create_node(cluster, labels=None, annotations=None, capacity=None, name=None):
+    metadata = {"name": name or unique("node"), "labels": labels, "annotations": annotations}
+    await cluster.create(NODES, {"metadata": metadata, "status": {"capacity": capacity}})
+    return metadata["name"]
+
+
+def owned_by(owner):
+    """The metadata of an object whose controller is `owner`."""
+    named = {key: owner["metadata"][key] for key in ("name", "uid")}
+    reference = {**named, "apiVersion": owner["apiVersion"], "kind": owner["kind"]}
+    return {"ownerReferences": [{**reference, "controller": True}]}
+
+
+def devices(count=1, device_class=DEVICE_CLASS, **more):
+    """A request of a ResourceClaim."""
+    return {"name": "gpus", "exactly": {"deviceClassName": device_class, "count": count, **more}}
+
+
+async def create_claim(cluster, namespace, name, *requests, kind=RESOURCE_CLAIMS):
+    metadata = {"namespace": namespace, "name": name}
+    body = {"metadata": metadata, "spec": {"devices": {"requests": list(requests)}}}
+    return await cluster.create(kind, body)
+
+
+async def reserve_claim(cluster, namespace, name, pods, results, kind=RESOURCE_CLAIMS, **more):
+    """As a scheduler does: `results` names the request that each device answers."""
+    allocated = [
+        {"request": request, "driver": DEVICE_CLASS, "pool": "pool", "device": f"gpu-{n}", **more}
+        for n, request in enumerate(results)
+    ]
+    consumers = [
+        {"resource": "pods", **{key: each["metadata"][key] for key in ("name", "uid")}}
+        for each in pods
+    ]
+    status = {"allocation": {"devices": {"results": allocated}} if results else None}
+    change = {"status": {**status, "reservedFor": consumers}}
+    await cluster.patch(kind, name, change, namespace=namespace, subresource="status")
+
+
+def claiming(*names):
+    """The part of a pod's spec that uses these ResourceClaims."""
+    return {"resourceClaims": [{"name": name, "resourceClaimName": name} for name in names]}

@@ -12,7 +12,7 @@ from queueledger.domain.events import (
     route,
     write_event,
 )
-from queueledger.domain.facts import NamespaceFact, PodFact, PodGroupFact
+from queueledger.domain.facts import NamespaceFact, PodFact, PodGroupFact, ResourceClaimFact
 from queueledger.domain.instants import HOUR, moment_of
 from queueledger.domain.quantities import NANO
 from queueledger.ledger.database import Database
@@ -20,7 +20,7 @@ from queueledger.ledger.partitions import Feed, prepare_partitions
 from queueledger.ledger.schema import migrate
 from queueledger.ledger.usage import Question, measure
 from queueledger.projector.direct import DirectLog
-from tests.support.objects import GPU
+from tests.support.objects import DEVICE, GPU
 
 PARTITIONS = 4
 MARCH = 1_772_323_200
@@ -90,9 +90,19 @@ class Story:
         over = {"phase": "Succeeded", "scheduled_at": start, "finished_at": end}
         self.pod(end, namespace, name, gpus, **{**over, **fields})
 
+    def claim(self, time, namespace, name, devices, pods, **fields):
+        """A ResourceClaim that is reserved for the pods of these names."""
+        users = [f"Pod-{namespace}-{pod}" for pod in pods]
+        fact = ResourceClaimFact({}, {DEVICE: str(devices)} if devices else {}, users)
+        self.see(time, namespace, name, fact, **fields)
+
     def relisted(self, time, kind, alive, since):
         for partition in range(PARTITIONS):
-            self.put(Listing(kind, self.listing, alive, since), time, partition=partition)
+            self.put(
+                Listing(kind, self.listing, alive, since, rules=self.rules),
+                time,
+                partition=partition,
+            )
 
     def heartbeat(self, through):
         for partition in range(PARTITIONS):

@@ -27,6 +27,7 @@ from queueledger.domain.facts import (
     NodeFact,
     RateCardFact,
 )
+from queueledger.domain.units import WELL_KNOWN, offered_in_bytes
 from queueledger.settings import Settings
 
 
@@ -132,7 +133,9 @@ class Catalogue:
         return pod_fact(pod, node, workload, self._settings, problems)
 
     def _node(self, node: Node, _problems: list[str]) -> Fact:
-        return NodeFact(self._nodes.remember(node).node_class)
+        offered = offered_in_bytes(node.capacity())
+        unknown = [name for name in offered if not WELL_KNOWN.is_bytes(name)]
+        return NodeFact(self._nodes.remember(node).node_class, unknown)
 
     def _queue(self, queue: Custom, problems: list[str]) -> Fact:
         self._queues.remember(queue.metadata)

@@ -1,6 +1,7 @@
-"""What the facts of pods need to know of their Nodes."""
+"""What pods, and the ledger, need to know of Nodes."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -9,7 +10,8 @@ from queueledger.cluster.client import Cluster
 from queueledger.cluster.resources import NODES
 from queueledger.collector.gpu_sharing import Sharing, sharing_of
 from queueledger.collector.metadata import Metadata, Wire, readable
-from queueledger.domain.facts import Texts
+from queueledger.domain.events import Observation
+from queueledger.domain.facts import NodeClassFact, NodeFact, ResourceUnitFact, Texts
 from queueledger.domain.quantities import Resources
 
 # NVIDIA adds this to the product of a time-sliced card, whose share is charged at the card's rate.
@@ -63,3 +65,18 @@ class Nodes:
             if found and name not in self._known:
                 self.remember(msgspec.convert(found, Node))
             self._known.setdefault(name, _UNKNOWN)
+
+
+def class_of(node: Observation, fact: NodeFact, partition: int) -> Observation:
+    """For the partition's pods bound before the Node had a class. It is never removed."""
+    copy = NodeClassFact(fact.node_class)
+    return msgspec.structs.replace(node, uid=f"{node.uid}/{partition}", fact=copy, removed=False)
+
+
+def units_of(node: Observation, fact: NodeFact) -> Iterator[Observation]:
+    """One record for each resource, so that pricing need not read every Node there has been."""
+    for name in fact.byte_resources:
+        uid = f"unit-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+        yield msgspec.structs.replace(
+            node, uid=uid, name=name, fact=ResourceUnitFact(), removed=False
+        )

@@ -18,9 +18,10 @@ from queueledger.cluster.watching import (
 )
 from queueledger.collector.kinds import Catalogue, Item, Kind, Undecodable
 from queueledger.collector.metadata import Metadata, clean
+from queueledger.collector.nodes import class_of, units_of
 from queueledger.collector.outbox import Outbox
 from queueledger.domain.events import RULES, Gap, Listing, Observation, Unreadable
-from queueledger.domain.facts import Fact, NodeClassFact, NodeFact
+from queueledger.domain.facts import Fact, NodeFact
 from queueledger.domain.instants import Instant, instant_of
 
 LISTING_UIDS = 5000
@@ -149,17 +150,12 @@ class Tracker:
             rules=RULES,
         )
         self._outbox.put(observation, namespace, time)
-        if type(fact) is NodeFact and not removed:
-            self._copy_class(observation, fact, time)
+        if type(fact) is NodeFact:
+            for partition in range(self._outbox.partitions):
+                self._outbox.put_in(partition, class_of(observation, fact, partition), time)
+            for unit in units_of(observation, fact):
+                self._outbox.put(unit, "", time)
         return True
-
-    def _copy_class(self, node: Observation, fact: NodeFact, time: datetime) -> None:
-        """For pods that were bound before their node had a class, in whichever partition."""
-        for partition in range(self._outbox.partitions):
-            copy = msgspec.structs.replace(
-                node, uid=f"{node.uid}/{partition}", fact=NodeClassFact(fact.node_class)
-            )
-            self._outbox.put_in(partition, copy, time)
 
     def _fact_of(self, item: Item, problems: list[str]) -> Fact | Unreadable:
         if isinstance(item, Undecodable):

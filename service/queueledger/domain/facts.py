@@ -136,6 +136,8 @@ class NamespaceFact(_Fact):
 
 class NodeFact(_Fact):
     node_class: Short = ""
+    byte_resources: list[Name] = []
+    """What it offers in bytes, other than the well-known resources."""
 
 
 class ResourceUnitFact(_Fact):

@@ -54,7 +54,7 @@ class Tenure(NamedTuple):
         return cls(cluster, metadata["uid"], tenant_of(metadata["name"], metadata.get("labels")))
 
 
-class Holding(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+class Holding(msgspec.Struct, array_like=True, gc=False):
     account: Account
     start: Instant
     end: Instant

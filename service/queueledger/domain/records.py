@@ -130,10 +130,18 @@ class Selection(NamedTuple):
     since: Instant
 
 
-encode_record = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder().encode
 decode_record = msgspec.json.Decoder(Record).decode
 
 _time = itemgetter(0)
+
+
+def encode_record(record: Record) -> bytes:
+    """What version 0.1 stored must come out the same, or `audit verify` would call it altered."""
+    if record.holdings and not (record.workload or record.holdings[0].workload):
+        short = [msgspec.structs.astuple(holding)[:6] for holding in record.holdings]
+        record = msgspec.structs.replace(record, holdings=short)
+    return _encode(record)
 
 
 def put(timeline: Timeline[V], at: Instant, value: V) -> None:

@@ -16,7 +16,7 @@ from queueledger.embedded.postgres import Postgres
 from queueledger.ledger.schema import head_revision
 from queueledger.ledger.tables import metadata
 from tests.audit.support import billed_march, export
-from tests.support.story import Ledger
+from tests.support.story import Ledger, at
 
 
 async def write(folder):
@@ -26,7 +26,13 @@ async def write(folder):
             Postgres(Path(scratch), durable=False) as server,
             Ledger.open(server.url) as ledger,
         ):
-            await billed_march(ledger)
+            story = await billed_march(ledger)
+            story.claim(at(746), "ns", "claim", 2, ["claiming"])
+            own = {"claims": ["claim"], "controller": "run", "workload": "CronJob/nightly"}
+            story.ran(
+                at(746), at(747), "ns", "claiming", 0, shares={"example.com/part": "0.5"}, **own
+            )
+            await ledger.tell(story)
             await export(ledger.database, folder / "archive.jsonl.gz")
             async with ledger.database.snapshot() as connection:
                 [close] = await closes(connection)
