@@ -266,15 +266,21 @@ async def test_our_claimed_devices_are_the_schedulers_and_so_is_their_limit(site
         ours = (await team.get("main"))["status"].get("allocated", {})
         return theirs.get(DEVICE), ours.get(DEVICE), ours.get("cpu")
 
-    for name, claim in (("a", "shared"), ("b", "shared"), ("c", "own")):
+    for name, claim, expected in (
+        ("a", "shared", "221"),
+        ("b", "shared", "222"),
+        ("c", "own", "333"),
+    ):
         await start(name, claim)
-    await eventually(allocated, ("3", "3", "3"))
-    await start("d", "large")
-    await asyncio.sleep(STEADY_SECONDS)
-    assert await allocated() == ("3", "3", "3")
-    causes = (await site.running.cli_json("why", "d", "-n", team.name))["causes"]
-    assert f"has 1 {DEVICE} left and the gang needs 2" in causes[0]["message"]
+        await eventually(allocated, tuple(expected))
+    # To admit a PodGroup, Volcano wants room even for a claim that the queue already counts.
+    for name, claim in (("d", "large"), ("e", "shared")):
+        await start(name, claim)
+        await asyncio.sleep(STEADY_SECONDS)
+        assert await allocated() == ("3", "3", "3")
+        causes = (await site.running.cli_json("why", name, "-n", team.name))["causes"]
+        assert f"has 1 {DEVICE} left and the gang needs 2" in causes[0]["message"]
 
-    for name, expected in (("a", ("3", "3", "2")), ("c", ("4", "4", "2"))):
+    for name, expected in (("e", "333"), ("a", "332"), ("c", "442")):
         await site.admin.delete(PODS, name, team.name)
-        await eventually(allocated, expected)
+        await eventually(allocated, tuple(expected))

@@ -17,7 +17,7 @@ async def test_no_closed_month_gains_a_correction(server, cluster, database_url,
     await run_pod(cluster, "ns", "billed", {GPU: "1"}, at(0), at(1))
     await run_pod(cluster, "ns", "running", {GPU: "1"}, at(0), **other)
     await run_pod(cluster, "ns", "ended", {GPU: "1"}, at(0), at(1), **other)
-    settings = {"database_url": database_url, "roles": ["collector", "api"]}
+    settings = {"database_url": database_url, "roles": ["collector", "api"], "namespace": "ns"}
     async with Service(server, tmp_path, scheduler_names="volcano", **settings) as narrow:
         await narrow.caught_up()
         await narrow.cli("close", "2026-03")

@@ -4,7 +4,8 @@ import msgspec
 import pytest
 
 from queueledger.collector.nodes import NodeInfo
-from queueledger.collector.pods import Pod, pod_fact
+from queueledger.collector.pod_schema import Pod
+from queueledger.collector.pods import pod_fact
 from queueledger.domain.instants import instant_text
 from queueledger.settings import Settings
 

@@ -17,7 +17,8 @@ from queueledger.collector.claims import Claim, claim_fact
 from queueledger.collector.metadata import Custom, Metadata, Wire
 from queueledger.collector.nodes import Node, Nodes
 from queueledger.collector.owners import Owners
-from queueledger.collector.pods import Pod, pod_fact
+from queueledger.collector.pod_schema import Pod
+from queueledger.collector.pods import pod_fact
 from queueledger.collector.queue_names import QueueNames
 from queueledger.domain.events import RULES
 from queueledger.domain.facts import (

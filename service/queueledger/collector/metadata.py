@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -40,6 +41,8 @@ _KEPT_ANNOTATIONS = frozenset(
     ]
 )
 
+_time = attrgetter("time")
+
 
 class Wire(msgspec.Struct, rename="camel", gc=False):
     """Part of an object as the API server sends it. Fields that are not named are never decoded."""
@@ -68,8 +71,8 @@ class Metadata(Wire):
     deletion_grace_period_seconds: int = 0
     labels: Texts = {}
     annotations: Texts = {}
-    owner_references: list[Owner] = []
-    managed_fields: list[Manager] = []
+    owner_references: tuple[Owner, ...] = ()
+    managed_fields: tuple[Manager, ...] = ()
 
     def kept_labels(self, allowed: Iterable[str]) -> Texts:
         return {key: self.labels[key] for key in allowed if key in self.labels}
@@ -85,7 +88,7 @@ class Metadata(Wire):
         return None
 
     def last_manager(self) -> str:
-        latest = max(reversed(self.managed_fields), key=lambda entry: entry.time, default=None)
+        latest = max(reversed(self.managed_fields), key=_time, default=None)
         return clean(latest.manager) if latest else ""
 
 

@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
 from collections.abc import Iterable
 from http import HTTPStatus
 
 import msgspec
-from cachetools import LRUCache
 
 from queueledger.cluster.client import ApiError, Cluster
 from queueledger.cluster.resources import Resource
@@ -50,8 +50,8 @@ _decode = msgspec.json.Decoder(_Owned).decode
 class Owners:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._workloads: LRUCache[tuple[str, str], str] = LRUCache(_REMEMBERED)
-        """By namespace and the UID of a controller."""
+        self._workloads: OrderedDict[tuple[str, str], str] = OrderedDict()
+        """By namespace and the UID of a controller, the least recently used first."""
 
     def workload_of(self, metadata: Metadata) -> str:
         """As `<kind>/<name>`; empty if it has no controller."""
@@ -60,12 +60,15 @@ class Owners:
         return self._workloads.get((metadata.namespace, owner.uid)) or _title(owner)
 
     async def look_up(self, objects: Iterable[Metadata]) -> None:
-        unknown = {
-            (metadata.namespace, owner.uid): owner
-            for metadata in objects
-            if (owner := metadata.controller()) and _may_be_owned(owner)
-            if (metadata.namespace, owner.uid) not in self._workloads
-        }
+        named = {(each.namespace, o.uid): o for each in objects if (o := each.controller())}
+        while len(self._workloads) > _REMEMBERED:
+            self._workloads.popitem(last=False)
+        unknown = {}
+        for key, owner in named.items():
+            if key in self._workloads:
+                self._workloads.move_to_end(key)
+            elif _may_be_owned(owner):
+                unknown[key] = owner
         waiting = iter(unknown.items())
 
         async def work() -> None:

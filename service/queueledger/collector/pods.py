@@ -1,14 +1,15 @@
-"""A Pod's fact. Only the fields named here are decoded, so env and args never reach memory."""
+"""A Pod's fact."""
 
-from collections.abc import Callable
 from datetime import datetime
 
-from queueledger.collector.gpu_sharing import GPU, PodShares, on_every_vgpu
-from queueledger.collector.metadata import GROUP_ANNOTATION, Metadata, Wire, clean, readable
+from queueledger.collector.gpu_sharing import GPU, PodShares
+from queueledger.collector.metadata import GROUP_ANNOTATION, clean
 from queueledger.collector.nodes import NodeInfo
-from queueledger.domain.facts import PodFact, Texts
+from queueledger.collector.pod_requests import effective_request, requests_of
+from queueledger.collector.pod_schema import ClaimReference, Pod, Status
+from queueledger.domain.facts import PodFact
 from queueledger.domain.instants import Instant, instant_of
-from queueledger.domain.quantities import Resources, decimal_texts, largest, total
+from queueledger.domain.quantities import Resources, decimal_texts, total
 from queueledger.domain.references import DEVICE_CLASS_PREFIX
 from queueledger.settings import Settings
 
@@ -16,86 +17,17 @@ from queueledger.settings import Settings
 _IMPLICIT_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
-class Requirements(Wire):
-    requests: Texts = {}
-
-
-class Container(Wire):
-    name: str
-    resources: Requirements | None = None
-    restart_policy: str = ""
-
-
-class ClaimReference(Wire):
-    resource_claim_name: str = ""
-
-
-class Spec(Wire):
-    containers: list[Container]
-    init_containers: list[Container] = []
-    node_name: str = ""
-    scheduler_name: str = ""
-    overhead: Texts = {}
-    resource_claims: list[ClaimReference] = []
-    resources: Requirements | None = None
-
-
-class Terminated(Wire):
-    exit_code: int = 0
-    finished_at: datetime | None = None
-
-
-class Running(Wire):
-    pass
-
-
-class State(Wire):
-    running: Running | None = None
-    terminated: Terminated | None = None
-
-
-class ContainerStatus(Wire):
-    name: str
-    state: State
-    resources: Requirements | None = None
-    allocated_resources: Texts = {}
-
-
-class PodCondition(Wire):
-    type: str
-    status: str
-    reason: str = ""
-    last_transition_time: datetime | None = None
-
-
-class Status(Wire):
-    phase: str = "Pending"
-    conditions: list[PodCondition] = []
-    container_statuses: list[ContainerStatus] = []
-    init_container_statuses: list[ContainerStatus] = []
-    resources: Requirements | None = None
-    allocated_resources: Texts = {}
-    resource_claim_statuses: list[ClaimReference] = []
-    extended_resource_claim_status: ClaimReference | None = None
-
-
-class Pod(Wire):
-    metadata: Metadata
-    spec: Spec
-    status: Status
-
-
 def pod_fact(
     pod: Pod, node: NodeInfo, workload: str, settings: Settings, problems: list[str]
 ) -> PodFact:
     metadata, status = pod.metadata, pod.status
     deletion, controller = metadata.deletion_timestamp, metadata.controller()
-    requests = effective_request(pod, on_every_vgpu, problems)
+    requests, texts = requests_of(pod, problems)
     shares = _shares(pod, requests, node, settings) if pod.spec.node_name else {}
     # A static pod's mirror takes the static pod's times, which an earlier mirror was charged for.
     is_mirror = controller is not None and controller.kind == "Node"
     fact = PodFact(
-        requests=decimal_texts(requests),
+        requests=texts,
         group=clean(metadata.annotations.get(GROUP_ANNOTATION, "")),
         phase=clean(status.phase, 63),
         node=pod.spec.node_name,
@@ -139,54 +71,6 @@ def _shares(pod: Pod, requests: Resources, node: NodeInfo, settings: Settings) -
 
 def _as_device_class(name: str) -> str:
     return name.replace(_IMPLICIT_CLASS, DEVICE_CLASS_PREFIX)
-
-
-def effective_request(
-    pod: Pod, held: Callable[[Resources], Resources], problems: list[str]
-) -> Resources:
-    """What the scheduler sets aside: the most that the pod needs at any one time, and overhead.
-
-    `held` gives what one container holds for its request.
-    """
-    spec, status = pod.spec, pod.status
-    states = {
-        each.name: each for each in status.container_statuses + status.init_container_statuses
-    }
-    infeasible = any(
-        (condition.type, condition.reason) == ("PodResizePending", "Infeasible")
-        for condition in status.conditions
-    )
-
-    def sized(asked: Texts, state: ContainerStatus | Status | None, field: str) -> Resources:
-        if state is None or state.resources is None:
-            return readable(asked, field, problems)
-        # During a resize it holds the larger of old and new. Only some resources can be resized.
-        actual = [state.resources.requests, state.allocated_resources]
-        if infeasible:
-            asked = {name: value for name, value in asked.items() if name not in actual[0]}
-        distinct = [asked, *(each for each in actual if each != asked)]
-        return largest(readable(each, field, problems) for each in distinct)
-
-    def request(container: Container) -> Resources:
-        asked = container.resources.requests if container.resources else {}
-        field = f"spec.containers[{container.name}].resources.requests"
-        return held(sized(asked, states.get(container.name), field))
-
-    sidecars: Resources = {}
-    steps = []
-    for container in spec.init_containers:
-        steps.append(total([sidecars, request(container)]))
-        if container.restart_policy == "Always":
-            sidecars = steps[-1]
-    needed = total([sidecars, *map(request, spec.containers)])
-    if steps:
-        needed = largest([needed, *steps])
-    if spec.resources:
-        whole = sized(spec.resources.requests, status, "spec.resources.requests")
-        needed |= {name: whole[name] for name in spec.resources.requests if name in whole}
-    if spec.overhead:
-        needed = total([needed, readable(spec.overhead, "spec.overhead", problems)])
-    return needed
 
 
 def _scheduled_at(status: Status) -> Instant | None:

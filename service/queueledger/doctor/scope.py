@@ -10,7 +10,8 @@ from queueledger.cluster.resources import NODES, PODS, RESOURCE_CLAIMS
 from queueledger.cluster.watching import Source, in_served_version, list_pages
 from queueledger.collector.claims import API_VERSIONS, Claim, claim_fact
 from queueledger.collector.nodes import Node, Nodes
-from queueledger.collector.pods import Pod, pod_fact
+from queueledger.collector.pod_schema import Pod
+from queueledger.collector.pods import pod_fact
 from queueledger.doctor.findings import Check, Finding, Result
 from queueledger.domain.quantities import parse_resources, quantity_text
 from queueledger.domain.units import by_interest

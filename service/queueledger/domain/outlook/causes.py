@@ -10,6 +10,8 @@ from queueledger.domain.outlook.tree import Node, Tree
 from queueledger.domain.quantities import Resources, quantity_text, remainder, total
 from queueledger.domain.tree.model import CLOSED, CLOSING
 
+_ADMITTED = (INQUEUE, "Unknown")
+
 
 class Reason(StrEnum):
     NOT_WAITING = "NotWaiting"
@@ -82,7 +84,7 @@ def _shortages(
     )
     bound = (pod for pod in pods if pod.node and pod.phase in ("Pending", "Running"))
     lacking = remainder(gang, total(needs_of(pod.requests) for pod in bound))
-    gang_devices, lacking_devices = _claimed(pods, claims, size)
+    gang_devices, lacking_devices = _claimed(group, pods, claims)
     gang, lacking = gang | gang_devices, lacking | lacking_devices
     for resource, amount in sorted(lacking.items()):
         # From the top, so that a tie goes to the ancestor that a limit is inherited from.
@@ -111,13 +113,17 @@ def _shortages(
 
 
 def _claimed(
-    pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact], size: int
+    group: Group, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
 ) -> tuple[Resources, Resources]:
-    """The devices that the gang claims, and those of them that its queue does not count yet."""
-    gang = sorted(pods, key=lambda pod: (not pod.node, len(pod.claims)))[: max(size, 1)]
+    """The devices that the gang claims, and those of them that its queue needs room for."""
+    gang = sorted(pods, key=lambda pod: (not pod.node, len(pod.claims)))[
+        : max(group.fact.min_member, 1)
+    ]
     names = {name for pod in gang for name in pod.claims if name != pod.extended_claim}
     own = [claims[name] for name in names & claims.keys()]
     needed = total(needs_of(claim.requested) for claim in own)
+    if group.fact.phase not in _ADMITTED:  # Volcano then counts even a claim that is in use.
+        return needed, needed
     return needed, total(needs_of(claim.requested) for claim in own if not claim.allocated)
 
 
@@ -131,7 +137,7 @@ def _least_needs(requests: Sequence[Resources], size: int) -> Resources:
 
 def _room(node: Node, resource: str, group: Group) -> int:
     """Room kept for admitted groups stands only in the way of those not yet admitted."""
-    kept = 0 if group.fact.phase in (INQUEUE, "Unknown") else node.load.admitted.get(resource, 0)
+    kept = 0 if group.fact.phase in _ADMITTED else node.load.admitted.get(resource, 0)
     return node.ceiling[resource] - node.load.allocated.get(resource, 0) - kept
 
 
