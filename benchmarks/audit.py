@@ -16,13 +16,13 @@ from tabulate import tabulate
 from benchmarks.churn import churn
 from benchmarks.common import peak_megabytes, scratch
 from benchmarks.projector import database
-from queueledger.domain.events import read_event, write_event
-from queueledger.domain.facts import PodFact, QueueFact
+from queueledger.domain.accounting.events import read_event, write_event
+from queueledger.domain.accounting.facts import PodFact, QueueFact
 from queueledger.domain.instants import instant_of, instant_text, moment_of
-from queueledger.ledger.partitions import Feed
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.topic import Topic
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
 from queueledger.sandbox.sandbox import Sandbox
+from queueledger.store.partitions import Feed
 from tests.support.service import PROGRAM, Service
 from tests.support.story import MARCH, PARTITIONS, Ledger, Story
 from tests.support.waiting import eventually

@@ -3,7 +3,7 @@
 import random
 import uuid
 
-from queueledger.domain.facts import PodFact, PodGroupFact
+from queueledger.domain.accounting.facts import PodFact, PodGroupFact
 from tests.support.objects import GPU
 from tests.support.story import MARCH, Story
 

@@ -11,10 +11,10 @@ from tabulate import tabulate
 
 from benchmarks.common import race, scratch
 from benchmarks.recording import record_life, replaying
-from queueledger.cluster.client import Cluster
-from queueledger.collector.collecting import run_collector
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.topic import Topic
+from queueledger.collector.watch_loop import run_collector
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
+from queueledger.kube.client import Cluster
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Settings
 

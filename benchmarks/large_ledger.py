@@ -8,11 +8,11 @@ records or events, so `history`, `audit` and waiting times know nothing of them.
 import time
 from dataclasses import dataclass, field
 
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.rollups import ALL_QUEUES, Tier
 from queueledger.domain.instants import DAY, FOREVER, month_start, zone_named
 from queueledger.domain.quantities import NANO
-from queueledger.domain.steps import ALL_QUEUES, Tier
-from queueledger.ledger.tables import ACCOUNT_FIELDS
+from queueledger.store.tables import ACCOUNT_FIELDS
 from tests.support.money import card, rate
 from tests.support.objects import GPU
 from tests.support.story import Story
@@ -134,7 +134,7 @@ def _story(shape):
     for tenant in range(shape.tenants):
         story.namespace(start, f"team-{tenant:03}")
     for queue in range(shape.queues):
-        fact = NamespaceQueueFact(parent="research", granted=Grant("research"))
+        fact = NamespaceQueueFact(parent="research", granted=GrantFact("research"))
         story.see(start, f"team-{queue * shape.tenants // shape.queues:03}", f"queue-{queue}", fact)
     common = rate("cpu", "0.03"), rate("memory", "0.004", unit="1Gi"), rate(GPU, "2.00")
     card(story, "first", *common, rate(GPU, "4.10", nodeClass="H100"), time=start)

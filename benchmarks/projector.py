@@ -14,10 +14,10 @@ from tabulate import tabulate
 
 from benchmarks.churn import churn
 from benchmarks.common import scratch
-from queueledger.ledger.partitions import Feed
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.topic import Topic
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
 from queueledger.sandbox.sandbox import Sandbox
+from queueledger.store.partitions import Feed
 from tests.support.service import Service
 from tests.support.story import PARTITIONS, Ledger
 

@@ -16,10 +16,10 @@ import cyclopts
 import uvloop
 
 from benchmarks.common import each, percentile, scratch
-from queueledger.cluster.informer import Informer, key_of
-from queueledger.cluster.resources import NAMESPACE_QUEUES, NAMESPACES, POD_GROUPS
 from queueledger.domain.conditions import condition_of
 from queueledger.installation.certificates import CERTIFICATE, certificate_folder
+from queueledger.kube.informer import Informer, key_of
+from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES, POD_GROUPS
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd

@@ -16,10 +16,10 @@ from functools import cache
 import yaml
 from aiohttp import web
 
-from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.credentials import load_credentials
-from queueledger.cluster.resources import JOBS, PODS
 from queueledger.embedded.process import LOOPBACK, free_port, is_listening
+from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.credentials import load_credentials
+from queueledger.kube.resources import JOBS, PODS
 from queueledger.supervision import wait_at_most
 from tests.support.objects import GPU, create_namespace, owned_by, pod, pod_status, set_pod_status
 from tests.support.waiting import eventually

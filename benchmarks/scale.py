@@ -16,7 +16,7 @@ from tabulate import tabulate
 from benchmarks.common import cpu_seconds, each, megabytes, peak_megabytes, race, scratch
 from benchmarks.queues import Bench
 from benchmarks.recording import record_life, replaying
-from queueledger.cluster.resources import NAMESPACE_QUEUES
+from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role, Settings
 from tests.support.objects import GPU, create_group

@@ -25,19 +25,19 @@ from benchmarks.common import (
     race,
     scratch,
 )
-from queueledger.cluster.informer import Informer, key_of
-from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUES
 from queueledger.domain.conditions import condition_of
 from queueledger.embedded.process import Process, free_port
 from queueledger.installation.crds import install_crds
 from queueledger.installation.install import install
-from queueledger.ledger.standing import PHASES
+from queueledger.kube.informer import Informer, key_of
+from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUES
 from queueledger.sandbox import contents
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.sandbox.volcano import volcano_bin_dir
 from queueledger.settings import Settings
+from queueledger.store.queue_stats import PHASES
 from tests.support.objects import create_group, create_namespace
 from tests.support.service import Service
 from tests.support.waiting import eventually

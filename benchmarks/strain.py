@@ -18,11 +18,11 @@ import uvloop
 from benchmarks.common import megabytes, peak_megabytes, percentile, race, scratch
 from benchmarks.queues import Bench
 from benchmarks.recording import lives, record_life, replaying
-from queueledger.cluster.credentials import load_credentials
 from queueledger.domain.instants import FOREVER
-from queueledger.ledger.database import Database
+from queueledger.kube.credentials import load_credentials
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role
+from queueledger.store.database import Database
 from tests.faults.faults import paused
 from tests.support.objects import create_group
 from tests.support.queues import Site, gpus

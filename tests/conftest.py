@@ -7,8 +7,8 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-from queueledger.cluster.client import Cluster
 from queueledger.embedded.postgres import Postgres
+from queueledger.kube.client import Cluster
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
 from queueledger.sandbox.crds import VOLCANO_CRDS

@@ -2,8 +2,8 @@
 
 import pytest
 
-from queueledger.cluster.client import Cluster
 from queueledger.installation.crds import install_crds
+from queueledger.kube.client import Cluster
 
 
 @pytest.fixture(scope="module")

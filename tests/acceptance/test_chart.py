@@ -12,8 +12,11 @@ from itertools import count
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import (
+from queueledger.doctor.runner import Doctor
+from queueledger.domain.instants import HOUR, instant_text
+from queueledger.installation.certificates import self_signed
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import (
     BUDGETS,
     CRDS,
     EVENTS,
@@ -28,9 +31,6 @@ from queueledger.cluster.resources import (
     SECRETS,
     Resource,
 )
-from queueledger.doctor.examination import Examination
-from queueledger.domain.instants import HOUR, instant_text
-from queueledger.installation.certificates import self_signed
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.settings import Settings
 from tests.acceptance import test_pipeline as pipeline
@@ -98,7 +98,7 @@ async def doctor(env, **flags):
     """In this process, to spare a start; with the settings that `env` holds."""
     given = {name: env.get(f"QUEUELEDGER_{name.upper()}") for name in Settings.model_fields}
     given = {name: value for name, value in given.items() if value}
-    examination = Examination(Settings(**given | flags, kubeconfig=env["KUBECONFIG"]))
+    examination = Doctor(Settings(**given | flags, kubeconfig=env["KUBECONFIG"]))
     await examination.run()
     return [{"check": name, **finding._asdict()} for name, finding in examination.findings]
 

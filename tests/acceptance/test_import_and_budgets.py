@@ -11,8 +11,8 @@ import time
 import pytest
 
 from queueledger.api.imports import MAX_BYTES
-from queueledger.cluster.resources import BUDGETS, NAMESPACE_USAGES
 from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import BUDGETS, NAMESPACE_USAGES
 from tests.support.objects import GPU, create_namespace, run_pod, tenant_token, unique
 from tests.support.service import Service
 from tests.support.waiting import eventually

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from queueledger.cluster.resources import (
+from queueledger.domain.instants import DAY, HOUR, instant_text
+from queueledger.kube.resources import (
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
     NODES,
@@ -13,7 +14,6 @@ from queueledger.cluster.resources import (
     PODS,
     QUEUES,
 )
-from queueledger.domain.instants import DAY, HOUR, instant_text
 from tests.support.objects import (
     GPU,
     create_group,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from queueledger.cluster.resources import JOBS, NAMESPACE_QUEUES, POD_GROUPS
-from queueledger.domain.tree.model import FINALIZER
+from queueledger.domain.queues.model import FINALIZER
+from queueledger.kube.resources import JOBS, NAMESPACE_QUEUES, POD_GROUPS
 from tests.support.queues import group_of, job, refusal
 from tests.support.waiting import eventually
 

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from queueledger.cluster.resources import (
+from queueledger.domain.queues.references import mirror_name
+from queueledger.kube.resources import (
     CLUSTER_ROLES,
     COMMANDS,
     CRON_JOBS,
@@ -15,7 +16,6 @@ from queueledger.cluster.resources import (
     QUEUE_GRANTS,
     QUEUES,
 )
-from queueledger.domain.references import mirror_name
 from tests.support.objects import GPU, pod, unique
 from tests.support.queues import QUEUE_ANNOTATION, gpus, job, refusal
 from tests.support.waiting import eventually

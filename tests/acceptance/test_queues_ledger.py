@@ -4,16 +4,16 @@ import asyncio
 import json
 import time
 
-from queueledger.cluster.mode import Mode
-from queueledger.cluster.resources import (
+from queueledger.domain.instants import HOUR, instant_text
+from queueledger.embedded.process import free_port
+from queueledger.kube.crd_mode import Mode
+from queueledger.kube.resources import (
     JOBS,
     MUTATING_WEBHOOKS,
     NAMESPACE_USAGES,
     POLICIES,
     QUEUES,
 )
-from queueledger.domain.instants import HOUR, instant_text
-from queueledger.embedded.process import free_port
 from queueledger.sandbox.stand_ins import StandInQueueController
 from tests.support.objects import GPU, run_pod
 from tests.support.queues import ALLOWED, Site, gpus, job

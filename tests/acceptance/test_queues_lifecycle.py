@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from queueledger.cluster.client import ApiError
-from queueledger.cluster.resources import (
+from queueledger.kube.client import ApiError
+from queueledger.kube.resources import (
     CONFIG_MAPS,
     EVENTS,
     JOBS,

@@ -4,8 +4,8 @@ import asyncio
 import os
 import random
 
-from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUE_GRANTS, QUEUE_TREES
-from queueledger.domain.references import mirror_name
+from queueledger.domain.queues.references import mirror_name
+from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUE_GRANTS, QUEUE_TREES
 from tests.support.objects import GPU
 from tests.support.queue_checker import Checker
 from tests.support.queues import gpus, random_limits, refusal

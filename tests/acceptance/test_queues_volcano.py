@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 import yaml
 
-from queueledger.cluster.resources import (
+from queueledger.domain.quantities import parse_resources
+from queueledger.embedded.postgres import Postgres
+from queueledger.kube.resources import (
     COMMANDS,
     JOBS,
     POD_GROUPS,
@@ -15,8 +17,6 @@ from queueledger.cluster.resources import (
     RESOURCE_CLAIMS,
     Resource,
 )
-from queueledger.domain.quantities import parse_resources
-from queueledger.embedded.postgres import Postgres
 from queueledger.sandbox.contents import SCHEDULER_CONFIG
 from queueledger.sandbox.stand_ins import StandInKubelet
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir

@@ -8,8 +8,8 @@ import csv
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import POD_GROUPS
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import POD_GROUPS
 from tests.support.objects import GPU, create_group, create_namespace, run_pod
 from tests.support.service import Service
 

@@ -6,8 +6,9 @@ from datetime import datetime
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import (
+from queueledger.domain.instants import DAY, HOUR, instant_of, instant_text
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import (
     NAMESPACES,
     NODES,
     POD_GROUPS,
@@ -17,7 +18,6 @@ from queueledger.cluster.resources import (
     RESOURCE_CLAIMS,
     Resource,
 )
-from queueledger.domain.instants import DAY, HOUR, instant_of, instant_text
 from tests.support.money import card_spec, rate
 from tests.support.objects import (
     DEVICE,

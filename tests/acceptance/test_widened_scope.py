@@ -2,8 +2,8 @@
 
 import time
 
-from queueledger.cluster.resources import PODS, RATE_CARDS
 from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import PODS, RATE_CARDS
 from tests.support.money import card_spec, rate
 from tests.support.objects import GPU, create_namespace, run_pod
 from tests.support.service import Service

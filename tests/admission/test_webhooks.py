@@ -4,8 +4,8 @@ import ssl
 import httpx
 import pytest
 
-from queueledger.cluster.resources import CRON_JOBS, JOBS, POD_GROUPS, PODS
 from queueledger.installation.certificates import certificate_folder, self_signed
+from queueledger.kube.resources import CRON_JOBS, JOBS, POD_GROUPS, PODS
 from tests.support.objects import pod
 from tests.support.queues import QUEUE_ANNOTATION, job, refusal
 from tests.support.waiting import eventually

@@ -9,15 +9,21 @@ from contextlib import asynccontextmanager
 import asyncpg
 
 from queueledger.audit.archive import write_archive
-from queueledger.billing.closer import close_month
-from queueledger.domain.chain import GENESIS, link
-from queueledger.domain.events import Entry, Gap, Heartbeat, Message, Observation
-from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, NodeClassFact, QueueFact
-from queueledger.ledger.database import Database
-from queueledger.ledger.digest import ledger_digest
-from queueledger.ledger.partitions import lock_position
-from queueledger.log.contract import by_partition
+from queueledger.billing.close_publisher import close_month
+from queueledger.domain.accounting.events import Entry, Gap, Heartbeat, Message, Observation
+from queueledger.domain.accounting.facts import (
+    GrantFact,
+    ImportFact,
+    NamespaceQueueFact,
+    NodeClassFact,
+    QueueFact,
+)
+from queueledger.domain.accounting.hash_chain import GENESIS, link
+from queueledger.eventlog.interface import by_partition
 from queueledger.projector.batches import project
+from queueledger.store.database import Database
+from queueledger.store.digest import ledger_digest
+from queueledger.store.partitions import lock_position
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU, unique
 from tests.support.story import Story, at
@@ -43,7 +49,7 @@ def unruly(seed, count):
                 story.group(now, space, job, queue, gpus=gpus, uid=uid, removed=gone)
             case 3:
                 name, parent = chance.choice([("x", "q"), ("y", f"{space}/x")])
-                grant = Grant(parent, {GPU: str(chance.randrange(8))})
+                grant = GrantFact(parent, {GPU: str(chance.randrange(8))})
                 story.see(now, space, name, NamespaceQueueFact(granted=grant), removed=gone)
             case 4:
                 story.heartbeat(now - chance.choice([0, 0, 0, 50_000]))

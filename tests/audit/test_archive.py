@@ -7,15 +7,15 @@ import tracemalloc
 import pytest
 
 from queueledger.audit.archive import MAX_LINE_BYTES, Archive, verify_archive
-from queueledger.audit.chains import FlawError, anchors_of
-from queueledger.audit.replaying import check_copy, replay
-from queueledger.audit.vouchers import parse_head, read_voucher
-from queueledger.billing import documents
-from queueledger.billing.closer import close_month, messages
-from queueledger.billing.closing import compute_closing
+from queueledger.audit.chain_check import IntegrityError, anchors_of
+from queueledger.audit.replay import check_copy, replay
+from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
+from queueledger.billing import statement_documents
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_publisher import close_month, messages
 from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.accounting.events import Message, route
 from queueledger.domain.errors import InputError
-from queueledger.domain.events import Message, route
 from tests.audit.support import (
     billed_march,
     digest_of,
@@ -80,7 +80,7 @@ def test_an_altered_event_is_named(lines, tmp_path, alter):
     verify_archive(rewrite(tmp_path / "a", lines))
     offset = lines[worker(lines)]["offset"]
     alter(lines, worker(lines))
-    with pytest.raises(FlawError, match=f"^partition {HOME}, offset {offset} "):
+    with pytest.raises(IntegrityError, match=f"^partition {HOME}, offset {offset} "):
         verify_archive(rewrite(tmp_path / "a", lines))
 
 
@@ -93,7 +93,7 @@ def test_a_recomputed_chain_holds_by_itself_but_not_against_a_statement(
     alter(lines, worker(lines))
     forged = rewrite(tmp_path / "a", lines, rechain=True)
     verify_archive(forged)
-    with pytest.raises(FlawError, match=f"^partition {HOME}, offset .* the statement"):
+    with pytest.raises(IntegrityError, match=f"^partition {HOME}, offset .* the statement"):
         verify_archive(forged, anchors)
 
 
@@ -102,7 +102,9 @@ def test_a_file_cut_anywhere_is_refused(march, tmp_path):
     for whole, step in ((packed, 19), (gzip.decompress(packed)[:-1], 131)):
         for length in (*range(0, len(whole), step), *range(len(whole) - 9, len(whole))):
             (tmp_path / "a").write_bytes(whole[:length])
-            with pytest.raises((FlawError, InputError), match=r"cut short|not a queueledger arch"):
+            with pytest.raises(
+                (IntegrityError, InputError), match=r"cut short|not a queueledger arch"
+            ):
                 verify_archive(tmp_path / "a")
 
 
@@ -129,7 +131,7 @@ def test_an_unpacked_and_resaved_archive_is_the_same_but_a_longer_one_is_not(mar
     (tmp_path / "a").write_bytes(b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n \r\n"))
     assert verify_archive(tmp_path / "a") == verify_archive(march[0])
     (tmp_path / "a").write_bytes(text + text.splitlines()[-1])
-    with pytest.raises(FlawError, match="goes on beyond the end"):
+    with pytest.raises(IntegrityError, match="goes on beyond the end"):
         verify_archive(tmp_path / "a")
 
 
@@ -137,7 +139,7 @@ def test_an_endless_line_takes_bounded_memory(lines, tmp_path):
     path = rewrite(tmp_path / "a", lines[:1])
     path.write_bytes(path.read_bytes() + gzip.compress(b" " * 2**24) * 64)
     tracemalloc.start()
-    with pytest.raises(FlawError, match="longer than the limit"):
+    with pytest.raises(IntegrityError, match="longer than the limit"):
         verify_archive(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -164,7 +166,7 @@ async def test_closed_months_are_recomputed_at_their_cuts(postgres, ledger, tmp_
     assert (march.stated.total(), april.stated.total()) == ("22.50", "2.00")
     assert [line.type for line in april.stated.statements[0].lines] == ["correction"]
 
-    copy = json.loads(json.dumps(documents.document(march.stated)))
+    copy = json.loads(json.dumps(statement_documents.document(march.stated)))
     assert check_copy(copy, [march, april]) == []
     copy["statements"][0]["lines"][0]["amount"] = "99.00"
     assert check_copy(copy, [march]) == ["speech, line 1: amount is 99.00, but the log gives 12.00"]
@@ -219,16 +221,18 @@ async def test_a_replay_finds_a_recomputed_chain_by_the_close_within(postgres, l
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_statement_vouches_however_a_shell_saved_it(march, tmp_path, encoding):
     path = tmp_path / "statement.json"
-    path.write_text(json.dumps(documents.document(march[1]), indent=2), encoding, newline="\r\n")
-    assert read_voucher(path).anchors == anchors_of(march[1].close.cut, str(path))
+    path.write_text(
+        json.dumps(statement_documents.document(march[1]), indent=2), encoding, newline="\r\n"
+    )
+    assert read_trusted_heads(path).anchors == anchors_of(march[1].close.cut, str(path))
 
 
 def test_what_cannot_vouch_is_refused(march, tmp_path):
     for content in ("statement,tenant\n", "[]", '{"cut": []}', '{"cut": [{"partition": 0}]}'):
         (tmp_path / "a").write_text(content)
         with pytest.raises(InputError, match="is not the JSON of"):
-            read_voucher(tmp_path / "a")
+            read_trusted_heads(tmp_path / "a")
     with pytest.raises(InputError, match="PARTITION:SEQUENCE:HEAD"):
         parse_head("0:abc")
-    with pytest.raises(FlawError, match="the log has only 4"):
+    with pytest.raises(IntegrityError, match="the log has only 4"):
         verify_archive(march[0], [parse_head(f"9:1:{'A' * 64}")])

@@ -3,11 +3,11 @@
 import gzip
 import json
 
-from queueledger.audit.verifying import topic_entries
-from queueledger.cluster.resources import PODS, Resource
-from queueledger.installation.files import manifests
-from queueledger.log.topic import Topic
-from queueledger.runtime.visiting import visit
+from queueledger.audit.verification import topic_entries
+from queueledger.eventlog.topic import Topic
+from queueledger.installation.manifest_files import manifests
+from queueledger.kube.resources import PODS, Resource
+from queueledger.runtime.store_access import open_stores
 from queueledger.settings import Settings
 from tests.audit.support import execute
 from tests.support.objects import (
@@ -77,7 +77,7 @@ async def test_export_replay_rebuild_and_move(api_server, cluster, kafka, topic,
         assert [row["usage"] for row in json.loads(out)["rows"]] == [{GPU: "7200"}]
 
         # The operator's commands join the private PostgreSQL of the running service.
-        async with visit(stores) as visiting:
+        async with open_stores(stores) as visiting:
             await execute(visiting.database, "UPDATE holdings SET job = 'edited'")
         status, _, err = await service.cli("audit", "verify", check=False)
         assert (status, "the table holdings has a row" in err) == (1, True)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from queueledger.domain.accounting.events import Message
 from queueledger.domain.errors import QueueledgerError
-from queueledger.domain.events import Message
-from queueledger.ledger.digest import DIGESTED, ledger_digest
+from queueledger.store.digest import DIGESTED, ledger_digest
 from tests.support.story import Story, at
 
 EMPTY = (

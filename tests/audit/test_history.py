@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from queueledger.billing.closer import close_month
-from queueledger.cluster.resources import NAMESPACES
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.billing.close_publisher import close_month
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import NAMESPACES
 from tests.audit.support import record
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, unique
@@ -46,7 +46,7 @@ async def service(postgres, api_server, cluster, space, tmp_path_factory):
     story.namespace(at(10), space, "before", uid=uid)
     story.ran(at(11), at(12), space, "worker", 6, uid="second")
     story.namespace(at(20), space, "now", uid=uid)
-    team = NamespaceQueueFact("research", granted=Grant("research"), deserved={GPU: "4"})
+    team = NamespaceQueueFact("research", granted=GrantFact("research"), deserved={GPU: "4"})
     story.see(at(21), space, "team", team)
     story.group(at(21), space, "train", f"{space}/team")
     story.pod(at(22), space, "worker", 2, uid="third", group="train", scheduled_at=at(22))

@@ -4,18 +4,18 @@ import time
 
 import pytest
 
-from queueledger.audit import past
-from queueledger.audit.past import known_at
+from queueledger.audit import known_at as past
+from queueledger.audit.known_at import known_at
+from queueledger.domain.accounting.object_lifecycle import MAX_LEVELS
 from queueledger.domain.errors import FatalError, InputError
-from queueledger.domain.lifecycles import MAX_LEVELS
-from queueledger.ledger.database import driver_of
-from queueledger.ledger.digest import table_digests
-from queueledger.ledger.events import positions
-from queueledger.ledger.usage import Question, measure
+from queueledger.store.database import driver_of
+from queueledger.store.digest import table_digests
+from queueledger.store.events import positions
+from queueledger.store.usage_queries import UsageQuery, measure
 from tests.audit.support import execute, record, unruly
 from tests.support.story import Story, at
 
-QUESTIONS = [Question([at(0.5), at(30.1), at(999)], by) for by in (["tenant", "basis"], ["pod"])]
+QUESTIONS = [UsageQuery([at(0.5), at(30.1), at(999)], by) for by in (["tenant", "basis"], ["pod"])]
 
 
 async def everything(connection):

@@ -5,25 +5,25 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from queueledger.audit import restoring
 from queueledger.audit.archive import Archive, verify_archive
-from queueledger.audit.chains import FlawError
-from queueledger.audit.rebuilding import DifferentLogError, rebuild
-from queueledger.audit.replaying import replay
-from queueledger.audit.restoring import restore_topic
+from queueledger.audit.chain_check import IntegrityError
+from queueledger.audit.replay import replay
 from queueledger.audit.summaries import quarantine_document
-from queueledger.audit.verifying import topic_entries, verify_live
-from queueledger.domain.chain import GENESIS, link
+from queueledger.audit.verification import topic_entries, verify_live
+from queueledger.domain.accounting.events import Message, route
+from queueledger.domain.accounting.hash_chain import GENESIS, link
 from queueledger.domain.errors import FatalError, InputError, QueueledgerError
-from queueledger.domain.events import Message, route
-from queueledger.ledger.beside import sole_use
-from queueledger.ledger.partitions import Feed
-from queueledger.log import replacing
-from queueledger.log.contract import LogError
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.topic import Topic
+from queueledger.eventlog import topic_replacement
+from queueledger.eventlog.interface import LogError
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
 from queueledger.projector import batches
-from queueledger.projector.consuming import run_projector
+from queueledger.projector.kafka_consumer import run_projector
+from queueledger.recovery import topic_restore
+from queueledger.recovery.rebuild import DifferentLogError, rebuild
+from queueledger.recovery.topic_restore import restore_topic
+from queueledger.store.partitions import Feed
+from queueledger.store.shadow_schema import sole_use
 from tests.audit.support import billed_march, digest_of, execute, export, new_database, unruly
 from tests.support.story import PARTITIONS, Ledger, Story, at
 from tests.support.waiting import eventually
@@ -152,7 +152,7 @@ async def test_a_damaged_event_table_is_named_and_repaired_from_an_archive(
     await execute(ledger.database, damage)
     [flaw] = await flaws(ledger)
     assert flaw.startswith(f"partition {HOME}, offset {offset} ")
-    with pytest.raises(FlawError, match=f"^partition {HOME}, offset {offset} "):
+    with pytest.raises(IntegrityError, match=f"^partition {HOME}, offset {offset} "):
         await rebuild(ledger.database)
     await rebuild(ledger.database, archive)
     assert await ledger.query(LOG) == events
@@ -267,7 +267,7 @@ async def test_a_lost_topic_is_restored_around_a_running_collector_despite_inter
     story = await billed_march(ledger)
     await restore_topic(ledger.database, log.topic, "test")
     before = await count(ledger)
-    await replacing.delete(log.topic, log.topic.name)
+    await topic_replacement.delete(log.topic, log.topic.name)
     acknowledged = []
 
     async def collect():
@@ -296,10 +296,10 @@ async def test_a_lost_topic_is_restored_around_a_running_collector_despite_inter
     try:
         await eventually(lambda: len(acknowledged) > 5)
         for step in (
-            (restoring, "project"),
-            (restoring._Restorer, "_rescue"),
-            (replacing, "delete"),
-            (restoring._Restorer, "_write"),
+            (topic_restore, "project"),
+            (topic_restore._Restorer, "_rescue"),
+            (topic_replacement, "delete"),
+            (topic_restore._Restorer, "_write"),
         ):
             stop_after(*step)
             with pytest.raises(InterruptedError):
@@ -312,7 +312,7 @@ async def test_a_lost_topic_is_restored_around_a_running_collector_despite_inter
         collector.cancel()
         await asyncio.gather(collector, return_exceptions=True)
 
-    await replacing.fence(log.topic, ["test"])
+    await topic_replacement.fence(log.topic, ["test"])
     held = [e.payload for p in range(PARTITIONS) async for e in topic_entries(log.topic, p)]
     await project(ledger, log, len(held))
     assert all(held.count(payload) == 1 for payload in acknowledged)

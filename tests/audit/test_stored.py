@@ -9,19 +9,19 @@ from alembic import command
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.history import Subject, history
-from queueledger.audit.rebuilding import rebuild
-from queueledger.audit.replaying import check_copy, replay
+from queueledger.audit.replay import check_copy, replay
 from queueledger.audit.summaries import quarantine_document
-from queueledger.audit.verifying import verify_live
-from queueledger.audit.vouchers import read_voucher
-from queueledger.billing import documents
+from queueledger.audit.trusted_heads import read_trusted_heads
+from queueledger.audit.verification import verify_live
+from queueledger.billing import statement_documents
 from queueledger.billing.statements import Closing, closes, statements_of
-from queueledger.domain.events import Message
-from queueledger.ledger import schema
-from queueledger.ledger.database import Database
-from queueledger.ledger.partitions import Feed
-from queueledger.log.kafka import producing, send
-from queueledger.log.topic import Topic
+from queueledger.domain.accounting.events import Message
+from queueledger.eventlog.kafka_writer import producing, send
+from queueledger.eventlog.topic import Topic
+from queueledger.recovery.rebuild import rebuild
+from queueledger.store import migration
+from queueledger.store.database import Database
+from queueledger.store.partitions import Feed
 from tests.support.story import PARTITIONS, Ledger
 
 SETS = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/statement.json"))
@@ -34,10 +34,12 @@ def lines_in(path):
 
 async def assert_it_is_the_stored_march(database, stored):
     assert await Ledger(database).gpu_hours() == {"vision": 6, "speech": 6}
-    voucher = read_voucher(stored / "statement.json")
+    voucher = read_trusted_heads(stored / "statement.json")
     async with database.snapshot() as connection:
         [close] = await closes(connection)
-        statement = documents.document(Closing(close, await statements_of(connection, close)))
+        statement = statement_documents.document(
+            Closing(close, await statements_of(connection, close))
+        )
         [(_, [imported])] = await history(connection, Subject.parse("import/other/old-job"))
         [event] = (await quarantine_document(connection, 10))["events"]
     assert (statement, statement["total"]) == (voucher.statement, "22.50")
@@ -46,7 +48,7 @@ async def assert_it_is_the_stored_march(database, stored):
 
 
 async def test_the_archive(stored, database_url):
-    voucher = read_voucher(stored / "statement.json")
+    voucher = read_trusted_heads(stored / "statement.json")
     async with Database.open(database_url) as database:
         with Archive.open(stored / "archive.jsonl.gz") as archive:
             # The digest is of one version's ledger, and only that version compares it.
@@ -71,7 +73,7 @@ async def test_the_database(stored, database_url):
     header, *rows = lines_in(stored / "database.jsonl")
 
     def create(connection):
-        config = schema._config()
+        config = migration._config()
         config.attributes["connection"] = connection
         command.upgrade(config, header["revision"])
 
@@ -84,5 +86,5 @@ async def test_the_database(stored, database_url):
                     f"INSERT INTO {table} SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
                 )
                 await driver.execute(insert, row)
-        await schema.migrate(database)
+        await migration.migrate(database)
         await assert_it_is_the_stored_march(database, stored)

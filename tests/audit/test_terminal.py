@@ -9,7 +9,7 @@ from asyncio.subprocess import PIPE
 
 import pytest
 
-from queueledger.billing import documents
+from queueledger.billing import statement_documents
 from queueledger.billing.statements import Closing, closes, statements_of
 from tests.audit.support import billed_march, execute, export
 from tests.support.service import PROGRAM
@@ -71,7 +71,7 @@ async def test_a_replay_proves_a_tenants_copy_and_serves_until_stopped(march, tm
     async with march.database.snapshot() as connection:
         [close] = await closes(connection)
         own = Closing(close, await statements_of(connection, close, ["vision"]))
-    copy.write_text(json.dumps(documents.document(own)))
+    copy.write_text(json.dumps(statement_documents.document(own)))
     server = await start("audit", "replay", archive, "--serve", f"--against={copy}")
     try:
         _, *exported = (await server.stdout.readline()).decode().split()

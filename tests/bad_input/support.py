@@ -6,11 +6,11 @@ import random
 
 from hypothesis import HealthCheck, settings
 
-from queueledger.domain.events import Gap, Message, Unreadable
-from queueledger.domain.facts import (
+from queueledger.domain.accounting.events import Gap, Message, Unreadable
+from queueledger.domain.accounting.facts import (
     BudgetFact,
     Condition,
-    Grant,
+    GrantFact,
     ImportFact,
     NamespaceQueueFact,
     NodeFact,
@@ -65,7 +65,7 @@ def every_kind(cluster="test"):
     story.see(at(0), "", "q", QueueFact("root", {GPU: "8"}, {GPU: "8"}, {GPU: "4"}, state="Open"))
     for name, parent in ("top", "q"), ("leaf", "ns/top"):
         limits, ready = {GPU: "2"}, [Condition("Ready", "True", "Ready", "fine")]
-        grant = Grant(parent, limits)
+        grant = GrantFact(parent, limits)
         fact = NamespaceQueueFact(parent, limits, limits, limits, conditions=ready, granted=grant)
         story.see(at(0), "ns", name, fact)
     story.group(at(1), "ns", "job", "ns/leaf", gpus=2)

@@ -16,13 +16,13 @@ import pytest
 import schemathesis
 from hypothesis import given
 
-from queueledger.billing.closer import messages
-from queueledger.billing.closing import compute_closing
-from queueledger.cluster.resources import NAMESPACES
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_publisher import messages
 from queueledger.console import history, overview, queues, statements, usage
-from queueledger.console.visits import COOKIE
-from queueledger.domain.facts import Grant, ImportFact, NamespaceQueueFact, QueueFact
+from queueledger.console.request_context import COOKIE
+from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import NAMESPACES
 from tests.bad_input.support import ODD_TEXT, every_kind, seeded, spoil, spoiled
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
@@ -63,7 +63,7 @@ NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/console/links"}
 def tenant_story(story, namespace, uid, word):
     story.namespace(at(0), namespace, f"{word}-tenant", uid=uid)
     for name, parent in (f"{word}-top", "shared"), ("leaf", f"{namespace}/{word}-top"):
-        fact = NamespaceQueueFact(parent, {GPU: "8"}, granted=Grant(parent, {GPU: "1"}))
+        fact = NamespaceQueueFact(parent, {GPU: "8"}, granted=GrantFact(parent, {GPU: "1"}))
         story.see(at(0), namespace, name, fact)
     story.group(at(1), namespace, f"{word}-job", f"{namespace}/leaf", gpus=1)
     story.pod(at(1), namespace, f"{word}-pod", group=f"{word}-job", labels={"team": word})

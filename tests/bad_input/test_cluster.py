@@ -9,9 +9,9 @@ import time
 import httpx
 import pytest
 
-from queueledger.cluster.resources import POD_GROUPS, PODS
 from queueledger.domain.instants import instant_text
 from queueledger.installation.certificates import certificate_folder
+from queueledger.kube.resources import POD_GROUPS, PODS
 from tests.audit.support import new_database
 from tests.bad_input.support import ODD_TEXT, spoil
 from tests.support.money import card_spec, rate

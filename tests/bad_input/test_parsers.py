@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 
 from queueledger.audit.archive import Archive, verify_archive, write_archive
 from queueledger.billing.importing.cells import Spelling
+from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.rows import Rows
-from queueledger.billing.importing.sheet import Sheet
+from queueledger.domain.accounting.events import Observation, read_event, write_event
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.events import Observation, read_event, write_event
 from queueledger.domain.instants import FOREVER, moment_of, zone_named
-from queueledger.domain.money import parse_minor
 from queueledger.domain.periods import MAX_STEPS, boundaries, window
+from queueledger.domain.pricing.money import parse_minor
 from queueledger.domain.quantities import decimal_text, parse_quantity, quantity_text
-from queueledger.domain.references import ledger_queue, mirror_name
+from queueledger.domain.queues.references import QueueRef, mirror_name
 from tests.bad_input.support import ODD_TEXT, TEXTS, every_kind, seeded, spoil
 from tests.support.story import at
 
@@ -79,9 +79,9 @@ def test_money_is_a_plain_decimal(text):
 def test_a_reference_leads_to_its_own_namespace_or_stays_as_it_is(home, other, name, junk):
     mirror = mirror_name(home, name)
     assert len(mirror) <= 63
-    assert ledger_queue(home, mirror, [name]) == f"{home}/{name}"
-    assert other == home or ledger_queue(other, mirror, [name]) == mirror
-    assert ledger_queue(home, f"namespace/{junk}") == f"{home}/{junk}"
+    assert str(QueueRef.from_workload(home, mirror, [name])) == f"{home}/{name}"
+    assert other == home or str(QueueRef.from_workload(other, mirror, [name])) == mirror
+    assert str(QueueRef.from_workload(home, f"namespace/{junk}")) == f"{home}/{junk}"
 
 
 @seeded(200)

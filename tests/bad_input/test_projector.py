@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from queueledger.domain.events import RULES, Message, route
-from queueledger.domain.facts import Grant, NamespaceQueueFact, RateCardFact
+from queueledger.domain.accounting.events import RULES, Message, route
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, RateCardFact
+from queueledger.domain.accounting.object_lifecycle import MAX_QUEUE_CHANGES
 from queueledger.domain.instants import HOUR
-from queueledger.domain.lifecycles import MAX_QUEUE_CHANGES
 from tests.bad_input.support import WIDEST, every_kind, spoiled
 from tests.support.objects import GPU
 from tests.support.story import PARTITIONS, Story, at
@@ -41,7 +41,7 @@ async def test_the_widest_names_fit_every_index(ledger):
     story.group(at(0), space, WIDEST, WIDEST[::-1], uid="group")
     pod = {"group": WIDEST, "node_class": node_class, "requests": {GPU: "1", WIDEST: "1e30"}}
     story.ran(at(0), at(1), space, WIDEST, uid=WIDEST[5:68], **pod)
-    grant = Grant(WIDEST, {GPU: "1"})
+    grant = GrantFact(WIDEST, {GPU: "1"})
     story.see(at(0), space, WIDEST, NamespaceQueueFact(granted=grant), uid="queue")
     await ledger.tell(story)
     assert (await ledger.gpu_hours("queue"), await causes(ledger)) == ({WIDEST[::-1]: 1}, [])
@@ -115,8 +115,8 @@ async def test_what_version_0_1_recorded_of_such_a_group_is_charged_as_it_was(le
 
 async def test_thousands_of_short_lived_queues_leave_their_parents_guarantee_exact(ledger):
     story = Story()
-    story.see(at(0), "ns", "top", NamespaceQueueFact(granted=Grant("q", {GPU: "8"})))
-    child = NamespaceQueueFact(granted=Grant("ns/top", {GPU: "2"}))
+    story.see(at(0), "ns", "top", NamespaceQueueFact(granted=GrantFact("q", {GPU: "8"})))
+    child = NamespaceQueueFact(granted=GrantFact("ns/top", {GPU: "2"}))
     for second in range(0, HOUR, 2):
         story.see(at(0) + second, "ns", f"child-{second}", child)
         story.see(at(0) + second + 1, "ns", f"child-{second}", child, removed=True)

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.replaying import check_copy, replay
-from queueledger.billing import documents
-from queueledger.billing.closer import close_month, messages
-from queueledger.billing.closing import compute_closing
+from queueledger.audit.replay import check_copy, replay
+from queueledger.billing import statement_documents
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_publisher import close_month, messages
+from queueledger.domain.accounting.facts import PodGroupFact, ResourceUnitFact
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import PodGroupFact, ResourceUnitFact
 from queueledger.domain.units import WELL_KNOWN
-from queueledger.ledger.database import Database
+from queueledger.store.database import Database
 from tests.audit.support import export, new_database
 from tests.support.money import card, rate
 from tests.support.story import Ledger, Story, at
@@ -147,11 +147,11 @@ async def test_a_close_by_version_0_1_stays_as_it_was(postgres, database_url, tm
             _, proofs, flaws = await replay(archive, database)
         assert flaws == check_copy(sent, proofs) == []
         march = proofs[0].stated
-        assert json.dumps(documents.document(march)) == json.dumps(sent)
+        assert json.dumps(statement_documents.document(march)) == json.dumps(sent)
         for suffix, render in [
-            ("csv", documents.as_csv),
-            ("focus.csv", documents.as_focus),
-            ("html", documents.as_html),
+            ("csv", statement_documents.as_csv),
+            ("focus.csv", statement_documents.as_focus),
+            ("html", statement_documents.as_html),
         ]:
             assert render(march).encode() == (OLD / f"statement.{suffix}").read_bytes()
 

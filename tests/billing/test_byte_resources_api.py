@@ -9,10 +9,10 @@ import pytest
 
 from queueledger.api.statements import Statements
 from queueledger.api.usage_models import IntervalPage, UsagePage
-from queueledger.domain.facts import ResourceUnitFact
-from queueledger.domain.holdings import Tenure
-from queueledger.reconciler.numbers.figures import Figures
-from queueledger.reconciler.numbers.month import month_to_date
+from queueledger.domain.accounting.facts import ResourceUnitFact
+from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.reconciler.status.figures import StatusFigures
+from queueledger.reconciler.status.month_to_date import month_to_date
 from tests.support.money import card, rate, served_ledger
 from tests.support.story import Story, at
 
@@ -106,6 +106,6 @@ async def test_imports(service, tmp_path):
 
 async def test_a_namespaces_status(served):
     async with served[0].database.snapshot() as connection:
-        months = await month_to_date(connection, {"b": Tenure("test", "b", "b")}, at(9), "UTC")
-    usage = Figures({}, months["b"]).of_namespace("b")["usage"]
+        months = await month_to_date(connection, {"b": TenantScope("test", "b", "b")}, at(9), "UTC")
+    usage = StatusFigures({}, months["b"]).of_namespace("b")["usage"]
     assert (usage["hours"], usage["cost"]) == ({"cpu": "250.00", SCRATCH: "250.00"}, "2.00")

@@ -5,12 +5,12 @@ import asyncio
 import msgspec
 import pytest
 
-from queueledger.billing import closer
-from queueledger.billing.closer import close_month, messages
-from queueledger.billing.closing import compute_closing
+from queueledger.billing import close_publisher
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_publisher import close_month, messages
 from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import Grant, NamespaceQueueFact
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU
 from tests.support.story import Story, at
@@ -133,7 +133,7 @@ async def test_other_bases_are_billed_only_where_a_rate_names_them(books):
         books, "more", rate(per_hour="10"), rate(per_hour="0.25", basis="guaranteed"), valid_from=1
     )
     books.group(at(0), "a", "job", gpus=8)
-    granted = Grant("default", {GPU: "2", "cpu": "8"})
+    granted = GrantFact("default", {GPU: "2", "cpu": "8"})
     books.see(at(APRIL - 10), "a", "own", NamespaceQueueFact(granted=granted))
     assert await books.close("2026-03") == {"a": [("usage", "100.00"), ("usage", "5.00")]}
 
@@ -149,7 +149,7 @@ async def test_a_change_of_zone_bills_every_hour_once(books):
 
 
 async def test_the_first_close_wins_whole_when_two_interleave(books, monkeypatch):
-    monkeypatch.setattr(closer, "PART_LINES", 2)
+    monkeypatch.setattr(close_publisher, "PART_LINES", 2)
     for n in range(5):
         books.group(at(0), "b", f"job-{n}", f"queue-{n}")
         books.ran(at(0), at(n + 1), "b", f"pod-{n}", group=f"job-{n}")
@@ -195,7 +195,7 @@ def unreadable(message):
     ("lost", "harmed", "spared"), [(0, "a", "b"), (1, "b", "a"), (2, "b", "a")]
 )
 async def test_a_statement_that_lacks_a_part_is_refused(books, monkeypatch, lost, harmed, spared):
-    monkeypatch.setattr(closer, "PART_LINES", 1)
+    monkeypatch.setattr(close_publisher, "PART_LINES", 1)
     for namespace in "b1", "b2":
         books.namespace(at(0), namespace, "b")
         books.ran(at(0), at(1), namespace, "pod")

@@ -10,15 +10,15 @@ import pytest
 
 from benchmarks.large_ledger import Shape, fill
 from queueledger.billing.pricing import priced
+from queueledger.domain.accounting.holdings import Account, Holding, span_class
+from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import InputError
-from queueledger.domain.holdings import Account, Holding, span_class
 from queueledger.domain.instants import DAY, FOREVER, HOUR, zone_named
 from queueledger.domain.periods import boundaries, month_of, month_window
 from queueledger.domain.quantities import NANO
-from queueledger.domain.records import Record
-from queueledger.ledger import usage
-from queueledger.ledger.holdings import HoldingChanges
-from queueledger.ledger.usage import Question
+from queueledger.store import usage_queries
+from queueledger.store.holdings import HoldingChanges
+from queueledger.store.usage_queries import UsageQuery
 from tests.support.money import card, rate
 from tests.support.objects import GPU
 from tests.support.story import MARCH, Story
@@ -76,7 +76,7 @@ async def test_rollups_and_costs_equal_a_naive_sum(ledger):
                     tenths = 7 * old + 11 * (last - first - old)
                     seconds[pod[column], period] += (last - first) * pod[4] * NANO
                     costs[pod[column], period] += Fraction(tenths * pod[4], 10 * HOUR)
-        question = Question(cuts, [("tenant", "pod")[column]], {"tenant": [only]} if only else {})
+        question = UsageQuery(cuts, [("tenant", "pod")[column]], {"tenant": [only]} if only else {})
         async with ledger.database.snapshot() as connection:
             found = await priced(connection, question, rng.choice([cuts[-1], END, instant(rng)]))
         assert {
@@ -107,8 +107,8 @@ async def test_too_large_an_answer_is_refused(ledger, monkeypatch):
     for number in range(5):
         story.ran(MARCH, MARCH + DAY, f"t{number}", "pod")
     await ledger.tell(story)
-    monkeypatch.setattr(usage, "MAX_PODS", 4)
-    monkeypatch.setattr(usage, "MAX_FIGURES", 100)
+    monkeypatch.setattr(usage_queries, "MAX_PODS", 4)
+    monkeypatch.setattr(usage_queries, "MAX_FIGURES", 100)
     hours = range(MARCH, MARCH + DAY + 1, HOUR)
     with pytest.raises(InputError, match="more than 4 holdings"):
         await ledger.measure([MARCH, MARCH + DAY], ["pod"])

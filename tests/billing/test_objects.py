@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from queueledger.cluster.resources import ADJUSTMENTS, NAMESPACE_USAGES, RATE_CARDS
 from queueledger.domain.instants import month_start, zone_named
 from queueledger.domain.periods import month_of
-from queueledger.domain.references import AUTHOR_ANNOTATION
+from queueledger.domain.queues.references import AUTHOR_ANNOTATION
+from queueledger.kube.resources import ADJUSTMENTS, NAMESPACE_USAGES, RATE_CARDS
 from tests.support.money import card_spec, rate
 from tests.support.objects import GPU, create_namespace, run_pod
 from tests.support.queues import Site, refusal

@@ -7,8 +7,8 @@ from fractions import Fraction
 import pytest
 
 from queueledger.domain.instants import FOREVER
-from queueledger.domain.money import minor_text, money_text, share_out
-from queueledger.domain.rating import Prices, PricingError, read_card
+from queueledger.domain.pricing.money import minor_text, money_text, share_out
+from queueledger.domain.pricing.rate_cards import Prices, PricingError, read_card
 from tests.support.money import card_spec, rate
 
 

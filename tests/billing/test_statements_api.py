@@ -7,9 +7,9 @@ from decimal import Decimal
 import pytest
 
 from queueledger.api.statements import Statements
-from queueledger.cluster.resources import CLUSTER_ROLES, NAMESPACES, Resource
-from queueledger.domain.events import Message
-from queueledger.installation.files import MANAGER, manifests
+from queueledger.domain.accounting.events import Message
+from queueledger.installation.manifest_files import MANAGER, manifests
+from queueledger.kube.resources import CLUSTER_ROLES, NAMESPACES, Resource
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
 from tests.support.story import Story, at

@@ -7,9 +7,9 @@ from fractions import Fraction
 import pytest
 
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
-from queueledger.cluster.resources import NAMESPACES
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import NAMESPACES
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, remove_namespace, tenant_token, unique
 from tests.support.story import Story, at
@@ -132,7 +132,7 @@ async def test_the_most_specific_rate_wins_on_each_basis(scene):
             name = f"{queue}-{node_class}"
             scene.group(at(0), name.lower(), "job", queue, gpus=1)
             scene.ran(at(0), at(1), name.lower(), "pod", group="job", node_class=node_class)
-    scene.see(at(0), "a", "own", NamespaceQueueFact(granted=Grant("default", {GPU: "4"})))
+    scene.see(at(0), "a", "own", NamespaceQueueFact(granted=GrantFact("default", {GPU: "4"})))
     await scene.tell(through=10)
     assert await scene.costs() == {
         "default-a10": "2.00",

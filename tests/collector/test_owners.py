@@ -2,10 +2,10 @@
 
 import pytest
 
-from queueledger.cluster.resources import PODS
 from queueledger.collector.metadata import Metadata, Owner
 from queueledger.collector.owners import OWNED_KINDS, Owners
-from queueledger.installation.files import manifests
+from queueledger.installation.manifest_files import manifests
+from queueledger.kube.resources import PODS
 from tests.support.objects import create_namespace, owned_by, pod, unique
 
 

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import CRDS, POD_GROUPS, QUEUES
-from queueledger.collector.collecting import run_collector
-from queueledger.domain.facts import Condition, ExtendCluster
-from queueledger.domain.records import decode_record
-from queueledger.ledger.completeness import complete_through
+from queueledger.collector.watch_loop import run_collector
+from queueledger.domain.accounting.facts import Condition, ExtendCluster
+from queueledger.domain.accounting.records import decode_record
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import CRDS, POD_GROUPS, QUEUES
 from queueledger.sandbox.contents import install_crds
 from queueledger.settings import Settings
+from queueledger.store.completeness import complete_through
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique
 from tests.support.story import at
 from tests.support.waiting import eventually

@@ -14,9 +14,9 @@ from subprocess import PIPE, STDOUT
 import httpx
 import pytest
 
-from queueledger.cluster.client import Cluster
 from queueledger.demo.scenario import last_month
 from queueledger.domain.instants import instant_text
+from queueledger.kube.client import Cluster
 from tests.console.browser import ABSENT, CHROMIUM, chromium, follow_link
 from tests.support.service import PROGRAM
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from queueledger.console.charts import COST, Chart
-from queueledger.console.formats import figure
+from queueledger.console.template_filters import figure
 
 MARKUP = "<script>"
 

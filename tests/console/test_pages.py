@@ -9,9 +9,9 @@ from decimal import Decimal
 import pytest
 from playwright.async_api import expect
 
-from queueledger.cluster.resources import ADJUSTMENTS, POD_GROUPS, RATE_CARDS
 from queueledger.console.months import month_after
 from queueledger.domain.instants import DAY, instant_text, zone_named
+from queueledger.kube.resources import ADJUSTMENTS, POD_GROUPS, RATE_CARDS
 from tests.support.money import card_spec, rate
 from tests.support.objects import GPU
 

@@ -5,8 +5,8 @@ import asyncio
 from playwright.async_api import expect
 
 from queueledger.console import sessions
-from queueledger.console.visits import COOKIE
-from queueledger.ledger.database import Database
+from queueledger.console.request_context import COOKIE
+from queueledger.store.database import Database
 
 
 async def test_the_command_opens_a_link_that_works_once(new_page, demo, tmp_path):

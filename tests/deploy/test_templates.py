@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from queueledger.embedded.programs import Program, find
-from queueledger.installation.files import bindings, manifests
+from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.settings import Role, Settings
 from tests.support.release import CHART, ROOT, helm, run
 

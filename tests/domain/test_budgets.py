@@ -2,10 +2,16 @@
 
 import pytest
 
-from queueledger.domain.budgets import State, read_budget, state_of, summary_for, window_at
+from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError
-from queueledger.domain.holdings import Tenure
 from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.pricing.budgets import (
+    BudgetState,
+    read_budget,
+    state_of,
+    summary_for,
+    window_at,
+)
 from tests.support.story import at
 
 
@@ -51,20 +57,20 @@ def blocking(generation=1, **spec):
 
 
 def test_a_status_lapses_with_its_period_or_an_edit():
-    assert state_of(blocking(), at(24) - 1) is State.BLOCKING
-    assert state_of(blocking(), at(24)) is State.UNKNOWN
-    assert state_of(blocking(generation=2), at(0)) is State.UNKNOWN
+    assert state_of(blocking(), at(24) - 1) is BudgetState.BLOCKING
+    assert state_of(blocking(), at(24)) is BudgetState.UNKNOWN
+    assert state_of(blocking(generation=2), at(0)) is BudgetState.UNKNOWN
 
 
 def test_a_block_that_had_nothing_to_guard_is_acted_on_but_not_shown():
     budget = blocking(tenant="lab", action="Block")
     budget["status"]["state"] = "Exhausted"
-    assert state_of(budget, at(0)) is State.BLOCKING
+    assert state_of(budget, at(0)) is BudgetState.BLOCKING
     assert summary_for(budget, None, at(0))["state"] == "Exhausted"
 
 
 def test_a_tenant_sees_the_figures_of_its_own_budgets_only():
-    lab, heir = Tenure("test", "uid-1", "lab"), Tenure("test", "uid-1", "heir")
+    lab, heir = TenantScope("test", "uid-1", "lab"), TenantScope("test", "uid-1", "heir")
     for spec in ({"tenant": "lab"}, {"queue": "vision/train"}):
         assert summary_for(blocking(**spec), [lab], at(0))["usedPercent"] == 120
         assert summary_for(blocking(**spec), [heir], at(0)) is None

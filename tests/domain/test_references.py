@@ -1,6 +1,6 @@
 import pytest
 
-from queueledger.domain.references import is_shortened_leaf, ledger_queue, mirror_name
+from queueledger.domain.queues.references import QueueRef, is_shortened_leaf, mirror_name
 
 LONG = "a-very-long-name." * 5 + "end"
 
@@ -17,7 +17,7 @@ LONG = "a-very-long-name." * 5 + "end"
     ],
 )
 def test_a_reference_gets_the_ledgers_name(reference, queue):
-    assert ledger_queue("vision", reference, ["train", LONG]) == queue
+    assert str(QueueRef.from_workload("vision", reference, ["train", LONG])) == queue
 
 
 def test_a_shortened_name_fits_a_label_and_no_chosen_name_can_equal_it():

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.embedded.process import Process
-from queueledger.log.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
+from queueledger.eventlog.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
+from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.sandbox.contents import install_crds
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.settings import Role

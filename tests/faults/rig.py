@@ -8,9 +8,9 @@ from contextlib import AsyncExitStack, suppress
 
 import psutil
 
-from queueledger.cluster.client import Cluster
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.process import LOOPBACK, Process, free_port
+from queueledger.kube.client import Cluster
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd

@@ -14,9 +14,9 @@ import asyncpg
 import httpx
 
 from benchmarks.common import race
-from queueledger.cluster.client import CLUSTER_ERRORS
-from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.domain.instants import instant_text
+from queueledger.kube.client import CLUSTER_ERRORS
+from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.sandbox.contents import ensure
 from queueledger.supervision import together
 from tests.faults.faults import FAULTS

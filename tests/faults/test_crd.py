@@ -1,7 +1,7 @@
 """The NamespaceQueue CRD, deleted by mistake."""
 
-from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES, QUEUES
-from queueledger.installation.repair import repair_crds
+from queueledger.installation.crd_repair import repair_crds
+from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES, QUEUES
 from tests.support.waiting import eventually
 
 

@@ -8,13 +8,13 @@ from functools import partial
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.informer import version_of
-from queueledger.cluster.resources import CONFIG_MAPS, PODS
-from queueledger.cluster.watching import Changes, Resumed, Source, decode_object, follow
-from queueledger.collector.collecting import run_collector
-from queueledger.collector.witness import Witness
+from queueledger.collector.restore_detector import RestoreDetector
+from queueledger.collector.watch_loop import run_collector
 from queueledger.domain.instants import FOREVER
+from queueledger.kube.client import Cluster
+from queueledger.kube.informer import version_of
+from queueledger.kube.list_watch import Changes, Resumed, WatchSource, decode_object, follow
+from queueledger.kube.resources import CONFIG_MAPS, PODS
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
@@ -51,7 +51,7 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
         Cluster.connect(server.kubeconfig) as cluster,
     ):
         await populate(cluster)
-        settings, witness = Settings(watch_seconds=1), Witness(cluster, "default")
+        settings, witness = Settings(watch_seconds=1), RestoreDetector(cluster, "default")
         collector = Part(partial(run_collector, cluster, ledger.log, settings, witness=witness))
         await cluster.create(PODS, pod("default", "saved", {GPU: "1"}))
         await collector.start()
@@ -93,7 +93,7 @@ async def test_a_watch_that_resumes_on_a_stalled_etcd_is_not_caught_up(etcd, new
     ):
         seen = await cluster.create(PODS, pod("default", "seen", {}))
         await cluster.create(PODS, pod("default", "missed", {}))
-        source = Source(PODS, decode_object)
+        source = WatchSource(PODS, decode_object)
         stream = follow(cluster, source, seconds=1, version=str(version_of(seen)))
         async with aclosing(stream):
             assert isinstance(await anext(stream), Resumed)

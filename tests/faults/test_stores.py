@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from queueledger.ledger.database import Database
-from queueledger.log.contract import LogError
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.topic import Topic
+from queueledger.eventlog.interface import LogError
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
+from queueledger.store.database import Database
 from tests.faults.proxy import Proxy
 from tests.support.story import PARTITIONS, Story, at
 

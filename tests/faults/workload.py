@@ -10,9 +10,9 @@ from datetime import datetime
 from functools import partial
 from http import HTTPStatus
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError
-from queueledger.cluster.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.embedded.process import Service
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError
+from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.sandbox.contents import ensure
 from tests.faults.truth import Change, Held, Holder
 from tests.support.objects import GPU, create_group, pod, pod_status, set_pod_status

@@ -3,8 +3,13 @@ import base64
 import pytest
 import yaml
 
-from queueledger.cluster.mode import Mode
-from queueledger.cluster.resources import (
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.installation.certificates import is_good_for
+from queueledger.installation.install import SECRET, install
+from queueledger.installation.manifest_files import manifests, resource_of
+from queueledger.installation.uninstall import uninstall
+from queueledger.kube.crd_mode import Mode
+from queueledger.kube.resources import (
     CRDS,
     CRON_JOBS,
     JOBS,
@@ -17,11 +22,6 @@ from queueledger.cluster.resources import (
     SECRETS,
     VALIDATING_WEBHOOKS,
 )
-from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.installation.certificates import is_good_for
-from queueledger.installation.files import manifests, resource_of
-from queueledger.installation.install import SECRET, install
-from queueledger.installation.uninstall import uninstall
 from tests.support.queues import job, refusal
 from tests.support.service import Service
 from tests.support.waiting import eventually

@@ -7,15 +7,15 @@ from functools import partial
 import pytest
 
 from queueledger.cli.retire import _retire
-from queueledger.cluster.client import Cluster
-from queueledger.collector.collecting import run_collector
-from queueledger.doctor.examination import Examination
+from queueledger.collector.watch_loop import run_collector
+from queueledger.doctor.runner import Doctor
 from queueledger.domain.errors import FatalError, InputError, NotFoundError
 from queueledger.domain.instants import FOREVER, HOUR
-from queueledger.ledger.completeness import complete_through, watermarks
-from queueledger.projector.consuming import run_projector
+from queueledger.kube.client import Cluster
+from queueledger.projector.kafka_consumer import run_projector
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Settings
+from queueledger.store.completeness import complete_through, watermarks
 from tests.support.objects import GPU, create_namespace, run_pod, unique
 from tests.support.queues import Part
 from tests.support.waiting import eventually
@@ -70,7 +70,7 @@ async def test_each_has_its_own_watermark_and_one_can_be_retired(
         assert await read(complete_through) == last_heard
 
         monkeypatch.setattr(Settings, "behind_seconds", 0)
-        examination = Examination(main)
+        examination = Doctor(main)
         await examination.run()
         assert any("clusters retire west" in each.fix for _, each in examination.findings)
         await _retire("west", main)

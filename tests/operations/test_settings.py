@@ -5,7 +5,7 @@ import re
 import pytest
 
 from queueledger.domain.errors import FatalError, QueueledgerError
-from queueledger.log.security import security_of
+from queueledger.eventlog.kafka_security import security_of
 from queueledger.settings import Settings
 from queueledger.telemetry.logs import redacted
 from tests.support.release import ROOT, run

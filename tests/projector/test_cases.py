@@ -2,12 +2,12 @@
 
 import pytest
 
-from queueledger.domain.events import Message
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.events import Message
+from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import DAY
 from queueledger.domain.quantities import NANO
-from queueledger.ledger.completeness import complete_through, gaps_within
-from queueledger.ledger.standing import standings
+from queueledger.store.completeness import complete_through, gaps_within
+from queueledger.store.queue_stats import queue_stats
 from tests.support.objects import GPU
 from tests.support.story import Story, at
 
@@ -22,7 +22,7 @@ def story():
 
 async def standing(ledger, queue="default"):
     async with ledger.database.snapshot() as connection:
-        return (await standings(connection, "test")).get("ns", {}).get(queue)
+        return (await queue_stats(connection, "test")).get("ns", {}).get(queue)
 
 
 async def test_pod_groups_are_counted_by_phase(ledger, story):
@@ -188,7 +188,7 @@ async def test_an_adopted_pod_that_ended_at_an_unknown_time_costs_nothing(ledger
 
 async def test_a_parent_is_not_charged_for_its_childrens_guarantees(ledger, story):
     def grant(hours, name, parent, gpus, **fields):
-        fact = NamespaceQueueFact(granted=Grant(parent, {GPU: str(gpus)}))
+        fact = NamespaceQueueFact(granted=GrantFact(parent, {GPU: str(gpus)}))
         story.see(at(hours), "ns", name, fact, **fields)
 
     grant(0, "team", "research", 8)

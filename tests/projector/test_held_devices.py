@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from queueledger.domain.events import Observation
-from queueledger.domain.facts import NodeClassFact, PodGroupFact, ResourceClaimFact
+from queueledger.domain.accounting.events import Observation
+from queueledger.domain.accounting.facts import NodeClassFact, PodGroupFact, ResourceClaimFact
+from queueledger.domain.accounting.held_resources import MAX_LABEL_CHANGES
 from queueledger.domain.instants import HOUR
-from queueledger.domain.levels import MAX_LABEL_CHANGES
 from queueledger.domain.quantities import NANO
 from tests.support.objects import DEVICE, GPU
 from tests.support.story import Story, at

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from queueledger.domain.quantities import NANO
-from queueledger.ledger.digest import ledger_digest
+from queueledger.store.digest import ledger_digest
 from tests.support.objects import GPU
 from tests.support.story import Ledger, Story
 

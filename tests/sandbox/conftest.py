@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from queueledger.cluster.resources import NAMESPACES
+from queueledger.kube.resources import NAMESPACES
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import ssl
 import pytest
 from aiohttp import web
 
-from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.resources import (
+from queueledger.embedded.process import free_port
+from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.resources import (
     CONFIG_MAPS,
     POD_GROUPS,
     QUEUES,
     TOKEN_REVIEWS,
     Resource,
 )
-from queueledger.embedded.process import free_port
 from queueledger.sandbox.certificates import loopback_certificate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from tests.sandbox.support import until

@@ -1,7 +1,7 @@
 import pytest
 
 from queueledger.sandbox.contents import gpu_node
-from queueledger.sandbox.stand_ins.planning import Cycle, Pod
+from queueledger.sandbox.stand_ins.scheduling_cycle import Cycle, Pod
 from tests.sandbox.support import GPU
 
 GPU_UNIT = 10**9

@@ -2,8 +2,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import (
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import (
     COMMANDS,
     CONFIG_MAPS,
     JOBS,

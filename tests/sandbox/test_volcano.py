@@ -1,8 +1,8 @@
 import pytest
 
-from queueledger.cluster.client import ApiError
-from queueledger.cluster.resources import JOBS, PODS, QUEUES
 from queueledger.embedded.errors import ServerError
+from queueledger.kube.client import ApiError
+from queueledger.kube.resources import JOBS, PODS, QUEUES
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.sandbox.volcano import volcano_bin_dir
 from tests.sandbox.support import GPU, pod, reaches, until

@@ -9,11 +9,11 @@ from unittest.mock import patch
 
 import msgspec
 
-from queueledger.cluster import watching
-from queueledger.cluster.client import CLUSTER_ERRORS
-from queueledger.collector import collecting, outbox, tracking
-from queueledger.collector.kinds import Catalogue
-from queueledger.log.contract import LogError
+from queueledger.collector import change_tracker, outbox, watch_loop
+from queueledger.collector.kinds import WatchedKinds
+from queueledger.eventlog.interface import LogError
+from queueledger.kube import list_watch
+from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
 from tests.simulation.checker import WATCH_SECONDS, Checker, require
@@ -66,7 +66,7 @@ class Run:
 
     @contextmanager
     def _patched(self):
-        kinds, chance = Catalogue.kinds, self.chance
+        kinds, chance = WatchedKinds.kinds, self.chance
 
         def billed_kinds(catalogue):
             found = kinds(catalogue).items()
@@ -74,13 +74,13 @@ class Run:
 
         with ExitStack() as stack:
             for owner, name, value in (
-                (watching, "time", Clock),
-                (collecting, "time", Clock),
+                (list_watch, "time", Clock),
+                (watch_loop, "time", Clock),
                 # Small enough for a small world to reach.
                 (outbox, "MAX_WAITING", chance.choice([3, 5000])),
-                (tracking, "LISTING_UIDS", chance.choice([2, 5000])),
+                (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
-                (Catalogue, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
+                (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
             ):
                 stack.enter_context(patch.object(owner, name, value))
             stack.enter_context(in_memory())
@@ -130,7 +130,7 @@ class Run:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
             self._calm_at = max(self._calm_at, end - 20)
             self.loop.at(end, old.kill)
-        work = partial(collecting.run_collector, Client(self.api), self.log, _settings())
+        work = partial(watch_loop.run_collector, Client(self.api), self.log, _settings())
         skew = self.chance.randint(-self.skew, self.skew)
         self._processes.append(Process(self.loop, work, (LogError, *CLUSTER_ERRORS), skew))
 

@@ -6,7 +6,7 @@ import aiohttp
 from msgspec import Raw
 from msgspec.json import encode
 
-from queueledger.cluster.client import ApiError, Cluster
+from queueledger.kube.client import ApiError, Cluster
 from tests.simulation.loop import refuse_the_dead, settle
 
 

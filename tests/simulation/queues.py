@@ -13,12 +13,12 @@ from unittest.mock import patch
 
 from msgspec.json import decode, encode
 
-from queueledger.cluster import watching
-from queueledger.cluster.client import ApiError
-from queueledger.domain.tree.mirrors import mirror_of, mirrors_for
-from queueledger.domain.tree.reading import grant_of
-from queueledger.installation.seal import SEAL_MARK, SEAL_POLICY, sealed_in
-from queueledger.reconciler.tree import namespaces, run_tree, sealing
+from queueledger.domain.queues.converters import grant_of
+from queueledger.domain.queues.mirrors import mirror_of, mirrors_for
+from queueledger.installation.seal_policy import SEAL_MARK, SEAL_POLICY, sealed_in
+from queueledger.kube import list_watch
+from queueledger.kube.client import ApiError
+from queueledger.reconciler.tree import namespace_reconciler, parent_sealer, run_tree
 from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
 from tests.simulation.checker import require
@@ -33,7 +33,7 @@ LAST_ACT = 40
 _ALLOWED = "queueledger.io/allowed-namespaces"
 _WATCHED = ("queues", "namespacequeues", "queuetrees", "queuegrants", "podgroups")
 _SCHEDULER = "tiers: [{plugins: [{name: capacity, enableHierarchy: true}]}]"
-_seal_policy = cache(lambda sealed, make=sealing.seal_policy: encode(make(sealed)))
+_seal_policy = cache(lambda sealed, make=parent_sealer.seal_policy: encode(make(sealed)))
 
 
 @cache
@@ -143,11 +143,13 @@ class Run:
 
     def play(self):
         with ExitStack() as stack:
-            for module in (watching, sealing, namespaces):
+            for module in (list_watch, parent_sealer, namespace_reconciler):
                 stack.enter_context(patch.object(module, "time", Clock))
             # Parsing its manifest anew would be most of a run's cost.
             stack.enter_context(
-                patch.object(sealing, "seal_policy", lambda s: decode(_seal_policy(frozenset(s))))
+                patch.object(
+                    parent_sealer, "seal_policy", lambda s: decode(_seal_policy(frozenset(s)))
+                )
             )
             self.loop.play(self._main())
         return self.api.writes + Counter(faults=self.faults)

@@ -7,13 +7,13 @@ from unittest.mock import patch
 
 import msgspec
 
-from queueledger.domain.events import Entry
+from queueledger.domain.accounting.events import Entry
+from queueledger.domain.accounting.records import decode_record, encode_record
 from queueledger.domain.instants import FOREVER
-from queueledger.domain.records import decode_record, encode_record
-from queueledger.ledger.holdings import HoldingChanges
-from queueledger.ledger.partitions import Position
-from queueledger.log.contract import LogError
+from queueledger.eventlog.interface import LogError
 from queueledger.projector import batches
+from queueledger.store.holdings import HoldingChanges
+from queueledger.store.partitions import Position
 from tests.simulation.loop import refuse_the_dead, settle
 
 

@@ -6,13 +6,20 @@ from contextlib import aclosing
 
 import pytest
 
-from queueledger.cluster import watching
-from queueledger.cluster.client import ApiError
-from queueledger.cluster.resources import PODS
-from queueledger.cluster.watching import CaughtUp, Changes, ListBegan, Source, decode_object, follow
-from queueledger.domain.events import Entry
+from queueledger.domain.accounting.events import Entry
 from queueledger.domain.instants import FOREVER
 from queueledger.domain.quantities import NANO
+from queueledger.kube import list_watch
+from queueledger.kube.client import ApiError
+from queueledger.kube.list_watch import (
+    CaughtUp,
+    Changes,
+    ListBegan,
+    WatchSource,
+    decode_object,
+    follow,
+)
+from queueledger.kube.resources import PODS
 from tests.simulation.accounting import Run
 from tests.simulation.api import Api, Client
 from tests.simulation.loop import START, Clock, Loop
@@ -128,14 +135,14 @@ def test_a_pod_that_an_etcd_restore_unbinds_is_no_longer_charged(story):
 
 @pytest.fixture
 def api(monkeypatch):
-    monkeypatch.setattr(watching, "time", Clock)
+    monkeypatch.setattr(list_watch, "time", Clock)
     return Api(Loop(), random.Random(0))
 
 
 def news_until(api, kind, version, selector=""):
     async def read():
         news = []
-        source = Source(PODS, decode_object, field_selector=selector)
+        source = WatchSource(PODS, decode_object, field_selector=selector)
         async with aclosing(follow(Client(api), source, seconds=5, version=version)) as stream:
             async with asyncio.timeout(600):
                 while not (news and isinstance(news[-1], kind)):

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from queueledger.domain.fold import Fold
-from queueledger.ledger.partitions import lock_position
+from queueledger.domain.accounting.fold import Fold
 from queueledger.projector import batches
-from queueledger.reconciler.tree.records import NamespaceRecord
+from queueledger.reconciler.tree.grant_records import NamespaceRecord
+from queueledger.store.partitions import lock_position
 from tests.simulation import accounting, queues
 from tests.simulation.checker import ViolationError
 from tests.simulation.loop import START

@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import asyncpg
 
-from queueledger.domain.facts import AdjustmentFact, RateCardFact
+from queueledger.domain.accounting.facts import AdjustmentFact, RateCardFact
 from queueledger.domain.instants import instant_text
 from tests.support.objects import GPU, unique
 from tests.support.service import Service

@@ -2,7 +2,8 @@
 
 import uuid
 
-from queueledger.cluster.resources import (
+from queueledger.domain.instants import instant_text
+from queueledger.kube.resources import (
     NAMESPACES,
     NODES,
     POD_GROUPS,
@@ -10,7 +11,6 @@ from queueledger.cluster.resources import (
     RESOURCE_CLAIMS,
     Resource,
 )
-from queueledger.domain.instants import instant_text
 
 GPU = "nvidia.com/gpu"
 DEVICE_CLASS = "gpu.nvidia.com"

@@ -3,9 +3,16 @@
 import asyncio
 from collections import Counter
 
-from queueledger.cluster.resources import POD_GROUPS, QUEUES
-from queueledger.cluster.watching import Changes, ListEnded, Page, Source, decode_object, follow
 from queueledger.domain.quantities import parse_resources
+from queueledger.kube.list_watch import (
+    Changes,
+    ListEnded,
+    ListPage,
+    WatchSource,
+    decode_object,
+    follow,
+)
+from queueledger.kube.resources import POD_GROUPS, QUEUES
 from tests.support.objects import unique
 from tests.support.waiting import eventually
 
@@ -69,9 +76,9 @@ class Checker:
                 task.cancel()
 
     async def _follow(self, kind):
-        async for news in follow(self._cluster, Source(kind, decode_object), seconds=60):
+        async for news in follow(self._cluster, WatchSource(kind, decode_object), seconds=60):
             match news:
-                case Page(items):
+                case ListPage(items):
                     self._history += [(0, kind, item, False) for item in items]
                 case ListEnded():
                     self._listed += 1

@@ -4,8 +4,11 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from queueledger.admission import run_admission
-from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.resources import (
+from queueledger.domain.conditions import condition_of
+from queueledger.embedded.process import free_port
+from queueledger.installation.install import install
+from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.resources import (
     NAMESPACE_QUEUES,
     NAMESPACES,
     POD_GROUPS,
@@ -13,9 +16,6 @@ from queueledger.cluster.resources import (
     QUEUES,
     Resource,
 )
-from queueledger.domain.conditions import condition_of
-from queueledger.embedded.process import free_port
-from queueledger.installation.install import install
 from queueledger.reconciler.tree import run_tree
 from queueledger.settings import Settings
 from tests.support.objects import GPU, ROLE_BINDINGS, token_of, unique

@@ -16,14 +16,14 @@ from pathlib import Path
 
 import httpx
 
-from queueledger.cluster.resources import (
+from queueledger.embedded.process import LOOPBACK, Process, free_port, is_listening
+from queueledger.embedded.programs import find
+from queueledger.kube.resources import (
     MUTATING_WEBHOOKS,
     SECRETS,
     VALIDATING_WEBHOOKS,
     Resource,
 )
-from queueledger.embedded.process import LOOPBACK, Process, free_port, is_listening
-from queueledger.embedded.programs import find
 from queueledger.sandbox.programs import HELM
 from tests.support.objects import SERVICE_ACCOUNTS, unique
 from tests.support.service import PROGRAM, Service

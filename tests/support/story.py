@@ -3,7 +3,7 @@
 import itertools
 from contextlib import asynccontextmanager
 
-from queueledger.domain.events import (
+from queueledger.domain.accounting.events import (
     RULES,
     Heartbeat,
     Listing,
@@ -12,14 +12,19 @@ from queueledger.domain.events import (
     route,
     write_event,
 )
-from queueledger.domain.facts import NamespaceFact, PodFact, PodGroupFact, ResourceClaimFact
+from queueledger.domain.accounting.facts import (
+    NamespaceFact,
+    PodFact,
+    PodGroupFact,
+    ResourceClaimFact,
+)
 from queueledger.domain.instants import HOUR, moment_of
 from queueledger.domain.quantities import NANO
-from queueledger.ledger.database import Database
-from queueledger.ledger.partitions import Feed, prepare_partitions
-from queueledger.ledger.schema import migrate
-from queueledger.ledger.usage import Question, measure
-from queueledger.projector.direct import DirectLog
+from queueledger.projector.embedded_log import DirectLog
+from queueledger.store.database import Database
+from queueledger.store.migration import migrate
+from queueledger.store.partitions import Feed, prepare_partitions
+from queueledger.store.usage_queries import UsageQuery, measure
 from tests.support.objects import DEVICE, GPU
 
 PARTITIONS = 4
@@ -132,7 +137,7 @@ class Ledger:
     async def measure(self, boundaries, by=(), basis="allocated", **filters):
         filters = {name: [value] for name, value in {"basis": basis, **filters}.items()}
         async with self.database.snapshot() as connection:
-            return await measure(connection, Question(boundaries, by, filters), boundaries[-1])
+            return await measure(connection, UsageQuery(boundaries, by, filters), boundaries[-1])
 
     async def gpu_hours(self, by="tenant", start=MARCH, end=MARCH + 9000 * HOUR, **filters):
         usage = await self.measure([start, end], [by], **filters)

@@ -1,6 +1,6 @@
 """Counting writes where they land: in the API server's own metrics."""
 
-from queueledger.cluster.client import Cluster
+from queueledger.kube.client import Cluster
 
 
 async def writes(server):

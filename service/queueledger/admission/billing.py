@@ -1,12 +1,12 @@
 """RateCards, Budgets and Adjustments: stamping their author, and refusing unsound specs."""
 
 from queueledger.admission.reviews import Answer, Review
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.resources import BUDGETS, RATE_CARDS
-from queueledger.domain.budgets import misnamed_limit
-from queueledger.domain.rating import Card, conflict, read_card
-from queueledger.domain.references import AUTHOR_ANNOTATION
+from queueledger.domain.pricing.budgets import misnamed_limit
+from queueledger.domain.pricing.rate_cards import Card, conflict, read_card
+from queueledger.domain.queues.references import AUTHOR_ANNOTATION
 from queueledger.domain.units import STANDARD, WELL_KNOWN, Units
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.resources import BUDGETS, RATE_CARDS
 
 
 async def review_billing(cluster: Cluster, review: Review) -> Answer:

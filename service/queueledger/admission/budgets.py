@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from queueledger.admission.reviews import Review
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.informer import Informer
-from queueledger.cluster.resources import BUDGETS, LEASES, NAMESPACES, QUEUES
-from queueledger.domain.budgets import LEASE, State, state_of
-from queueledger.domain.lineage import upward
-from queueledger.domain.references import tenant_of
+from queueledger.domain.pricing.budgets import LEASE, BudgetState, state_of
+from queueledger.domain.queues.references import tenant_of
+from queueledger.domain.queues.tree import upward
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer
+from queueledger.kube.resources import BUDGETS, LEASES, NAMESPACES, QUEUES
 from queueledger.settings import Settings
 from queueledger.supervision import together
 
@@ -42,7 +42,7 @@ class BudgetGate:
         for (_, name), budget in self._budgets.objects.items():
             spec = budget["spec"]
             applies = spec["tenant"] == tenant if "tenant" in spec else spec["queue"] in line
-            if applies and state_of(budget, now) is State.BLOCKING:
+            if applies and state_of(budget, now) is BudgetState.BLOCKING:
                 whose = f"tenant {tenant}" if "tenant" in spec else f"queue {spec['queue']}"
                 return (
                     f"the Budget {name} of {whose} is used up; new workloads are refused until "

@@ -3,21 +3,27 @@
 from dataclasses import replace
 
 from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.pod_groups import busy_among, queues_in_use
-from queueledger.cluster.resources import NAMESPACE_QUEUES, NAMESPACES
-from queueledger.cluster.tree_watch import TreeWatch
-from queueledger.domain.tree.decision import bounded, decide
-from queueledger.domain.tree.model import Reason, Request, children, is_cluster, subtree
-from queueledger.domain.tree.reading import request_of
+from queueledger.domain.queues.converters import request_of
+from queueledger.domain.queues.grants import bounded, decide
+from queueledger.domain.queues.model import (
+    ConditionReason,
+    QueueRequest,
+    children,
+    is_cluster,
+    subtree,
+)
+from queueledger.kube.client import Cluster
+from queueledger.kube.queue_tree_cache import QueueTreeCache
+from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES
+from queueledger.kube.workloads import busy_among, queues_in_use
 
 # These pass without any change to the NamespaceQueue, so it may be created and wait.
-_PASSING = (Reason.PARENT_NOT_READY, Reason.UNSUPPORTED)
+_PASSING = (ConditionReason.PARENT_NOT_READY, ConditionReason.UNSUPPORTED)
 _NEWEST = "~"
 
 
 class NamespaceQueues:
-    def __init__(self, cluster: Cluster, watch: TreeWatch) -> None:
+    def __init__(self, cluster: Cluster, watch: QueueTreeCache) -> None:
         self._cluster = cluster
         self._watch = watch
 
@@ -33,15 +39,15 @@ class NamespaceQueues:
         return replace(answer, patience=LAG_SECONDS)
 
     async def _check_write(
-        self, namespace: str, before: Request | None, request: Request
+        self, namespace: str, before: QueueRequest | None, request: QueueRequest
     ) -> Answer:
         watch, name = self._watch, request.name
         requests = {**watch.requests.get(namespace, {}), name: request}
         grants = watch.grants(namespace)
         if before is None and len(requests) > (most := watch.settings.max_namespace_queues):
             return Answer(
-                f"{Reason.TOO_MANY}: namespace {namespace} may have {most} NamespaceQueues; "
-                "delete one first"
+                f"{ConditionReason.TOO_MANY}: namespace {namespace} may have {most} "
+                "NamespaceQueues; delete one first"
             )
         moves = name in grants and grants[name].parent != request.parent
         first_child = not is_cluster(request.parent) and not children(grants, request.parent)
@@ -49,7 +55,7 @@ class NamespaceQueues:
         drained = before and before.closed and busy.isdisjoint(subtree(grants, name))
         if moves and before and before.parent != request.parent and not drained:
             return Answer(
-                f"{Reason.REQUIRES_DRAIN}: set spec.state to Closed and wait until "
+                f"{ConditionReason.REQUIRES_DRAIN}: set spec.state to Closed and wait until "
                 "status.state is Closed, then change spec.parent"
             )
         if await self._parent_is_unseen(namespace, request.parent):
@@ -72,7 +78,7 @@ class NamespaceQueues:
             return False
         return await self._cluster.get(NAMESPACE_QUEUES, parent, namespace) is not None
 
-    async def _check_delete(self, namespace: str, request: Request) -> Answer:
+    async def _check_delete(self, namespace: str, request: QueueRequest) -> Answer:
         name = request.name
         others = self._watch.requests.get(namespace, {}).values()
         if name not in self._watch.grants(namespace):

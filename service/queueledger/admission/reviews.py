@@ -9,14 +9,14 @@ from http import HTTPStatus
 
 import msgspec
 
-from queueledger.cluster.client import Object
+from queueledger.kube.client import Object
 
 # Our copy of the cluster is normally a few milliseconds behind what a client has just written.
 LAG_SECONDS = 0.3
 _POLL_SECONDS = 0.02
 
 
-class Kind(msgspec.Struct):
+class ReviewedKind(msgspec.Struct):
     kind: str
 
 
@@ -26,7 +26,7 @@ class User(msgspec.Struct):
 
 class Review(msgspec.Struct, rename="camel"):
     uid: str
-    kind: Kind
+    kind: ReviewedKind
     operation: str
     namespace: str = ""
     user_info: User = msgspec.field(default_factory=User)

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from queueledger.admission.reviews import Handler, respond
-from queueledger.installation.serving import ServingCertificate
+from queueledger.installation.serving_certificate import ServingCertificate
 from queueledger.telemetry.metrics import ADMISSION
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from queueledger.admission.namespace_queues import NamespaceQueues
 from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
 from queueledger.admission.workloads import Gate, Workloads
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.tree_watch import TreeWatch
 from queueledger.installation.certificates import certificate_folder
+from queueledger.kube.client import Cluster
+from queueledger.kube.queue_tree_cache import QueueTreeCache
 from queueledger.settings import Settings
 
 
@@ -23,7 +23,7 @@ async def run_admission(
     gates: Sequence[Gate] = (),
 ) -> None:
     """Run until cancelled. `gates` may refuse new workloads in NamespaceQueues."""
-    watch = TreeWatch(cluster, settings)
+    watch = QueueTreeCache(cluster, settings)
     workloads = Workloads(cluster, watch, gates)
     routes: dict[str, Handler] = {
         "/resolve": workloads.resolve,

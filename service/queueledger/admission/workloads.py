@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.informer import Informer
-from queueledger.cluster.mode import Mode
-from queueledger.cluster.pod_groups import continues_a_job
-from queueledger.cluster.resources import NAMESPACES
-from queueledger.cluster.tree_watch import TreeWatch
 from queueledger.domain.conditions import condition_of
-from queueledger.domain.references import NAMESPACE_PREFIX, ledger_queue, mirror_name
-from queueledger.domain.tree.decision import decide
-from queueledger.domain.tree.model import CLOSED, CLOSING, OPEN, children, lineage
+from queueledger.domain.queues.grants import decide
+from queueledger.domain.queues.model import CLOSED, CLOSING, OPEN, children, lineage
+from queueledger.domain.queues.references import NAMESPACE_PREFIX, QueueRef, mirror_name
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.crd_mode import Mode
+from queueledger.kube.informer import Informer
+from queueledger.kube.queue_tree_cache import QueueTreeCache
+from queueledger.kube.resources import NAMESPACES
+from queueledger.kube.workloads import continues_a_job
 
 DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
 
@@ -33,7 +33,7 @@ _RECONCILE_SECONDS = 3
 
 
 class Workloads:
-    def __init__(self, cluster: Cluster, watch: TreeWatch, gates: Sequence[Gate]) -> None:
+    def __init__(self, cluster: Cluster, watch: QueueTreeCache, gates: Sequence[Gate]) -> None:
         self.namespaces = Informer(
             cluster, NAMESPACES, label_selector=DEFAULT_QUEUE_LABEL, metadata_only=True
         )
@@ -72,7 +72,7 @@ class Workloads:
     def _check_mirror(self, review: Review) -> Answer:
         queue = _queue_in(review, review.object)
         known = self._watch.requests.get(review.namespace, ())
-        namespace, _, name = ledger_queue(review.namespace, queue, known).rpartition("/")
+        namespace, name = QueueRef.from_workload(review.namespace, queue, known)
         if not namespace or mirror_name(namespace, name) != queue:
             refusal = f"Queue {queue} is not the mirror of a NamespaceQueue in {review.namespace}"
             return Answer(refusal, patience=LAG_SECONDS)

@@ -11,13 +11,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from queueledger.api import audit, budgets, history, imports, queues, statements, status, usage
-from queueledger.api.access import BusyError, UnauthenticatedError
+from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
-from queueledger.cluster.client import ApiError
 from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
-from queueledger.ledger.database import DATABASE_ERRORS
-from queueledger.log.contract import LogError
+from queueledger.eventlog.interface import LogError
+from queueledger.kube.client import ApiError
+from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import Supervisor, describe
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import StreamingResponse
 
 from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
-from queueledger.api.past import log_read, snapshot_known_at
-from queueledger.api.questions import Name
+from queueledger.api.known_at import log_read, snapshot_known_at
+from queueledger.api.usage_parameters import Name
 from queueledger.audit.archive import write_archive
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.domain.instants import zone_named

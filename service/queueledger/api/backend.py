@@ -8,12 +8,12 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.api.access import Access, Caller
-from queueledger.api.turns import Turns
-from queueledger.cluster.client import Cluster
-from queueledger.ledger.database import Database
-from queueledger.log.contract import Log
+from queueledger.api.authorization import Access, Caller
+from queueledger.api.concurrency_limiter import ConcurrencyLimiter
+from queueledger.eventlog.interface import Log
+from queueledger.kube.client import Cluster
 from queueledger.settings import Settings
+from queueledger.store.database import Database
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,15 @@ class Backend:
     log: Log
     access: Access
     # Under half of the readers' pool. A page of the console asks up to three questions at once.
-    requests: Turns = field(default_factory=lambda: Turns("requests", running=8, most=32))
-    refolds: Turns = field(default_factory=lambda: Turns("known-at questions", running=1, most=6))
-    digests: Turns = field(default_factory=lambda: Turns("digests", running=1, most=6))
+    requests: ConcurrencyLimiter = field(
+        default_factory=lambda: ConcurrencyLimiter("requests", running=8, most=32)
+    )
+    refolds: ConcurrencyLimiter = field(
+        default_factory=lambda: ConcurrencyLimiter("known-at questions", running=1, most=6)
+    )
+    digests: ConcurrencyLimiter = field(
+        default_factory=lambda: ConcurrencyLimiter("digests", running=1, most=6)
+    )
 
 
 async def _backend(request: Request) -> Backend:

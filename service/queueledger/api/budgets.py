@@ -8,20 +8,20 @@ from pydantic import AliasGenerator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.cluster.client import list_if_served
-from queueledger.cluster.resources import BUDGETS
-from queueledger.domain.budgets import Period, State, summary_for
+from queueledger.domain.pricing.budgets import BudgetState, Period, summary_for
+from queueledger.kube.client import list_if_served
+from queueledger.kube.resources import BUDGETS
 
 router = APIRouter(tags=["budgets"])
 
 
-class _Model(BaseModel):
+class _BudgetModel(BaseModel):
     model_config = ConfigDict(
         alias_generator=AliasGenerator(validation_alias=to_camel), use_attribute_docstrings=True
     )
 
 
-class BudgetLimit(_Model):
+class BudgetLimit(_BudgetModel):
     name: str
     """A resource, or `cost`."""
     unit: str
@@ -32,12 +32,12 @@ class BudgetLimit(_Model):
     """The spend at the period's end, if all that is held now stays held."""
 
 
-class BudgetAlert(_Model):
+class BudgetAlert(_BudgetModel):
     threshold: int
     at: str
 
 
-class BudgetRow(_Model):
+class BudgetRow(_BudgetModel):
     """The figures are null for a tenant of a shared Queue, and before the first measurement."""
 
     name: str
@@ -45,7 +45,7 @@ class BudgetRow(_Model):
     queue: str | None = None
     period: Period
     action: Literal["Warn", "Block"]
-    state: State
+    state: BudgetState
     start: str | None = Field(None, alias="from")
     to: str | None = None
     through: str | None = None
@@ -59,7 +59,7 @@ class BudgetRow(_Model):
     alerts: list[BudgetAlert] = []
 
 
-class BudgetList(_Model):
+class BudgetList(_BudgetModel):
     rows: list[BudgetRow]
 
 

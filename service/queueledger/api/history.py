@@ -6,17 +6,17 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.api.past import log_read, snapshot_known_at
-from queueledger.api.questions import Name, Names
+from queueledger.api.known_at import log_read, snapshot_known_at
+from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
-from queueledger.audit.state import Job, JobKey, Queue, state_at
-from queueledger.cluster.resources import NAMESPACE_USAGES
+from queueledger.audit.state_at import JobKey, JobState, QueueState, state_at
+from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
-from queueledger.domain.records import Record
-from queueledger.ledger.completeness import complete_through, gap_documents, gaps_within
+from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.store.completeness import complete_through, gap_documents, gaps_within
 
 router = APIRouter(tags=["history"])
 
@@ -127,7 +127,7 @@ async def read_state(
     }
 
 
-def _queue(cluster: str, name: str, queue: Queue) -> dict[str, Any]:
+def _queue(cluster: str, name: str, queue: QueueState) -> dict[str, Any]:
     fact = queue.fact
     return {
         "cluster": cluster,
@@ -143,7 +143,7 @@ def _queue(cluster: str, name: str, queue: Queue) -> dict[str, Any]:
     }
 
 
-def _job(key: JobKey, job: Job) -> dict[str, Any]:
+def _job(key: JobKey, job: JobState) -> dict[str, Any]:
     return {
         **key._asdict(),
         "since": instant_text(job.since),

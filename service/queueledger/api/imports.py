@@ -15,10 +15,10 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import ClientDisconnect
 
-from queueledger.api.access import BusyError
+from queueledger.api.authorization import BusyError
 from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.billing.importing.cells import ClockChange, DateOrder, DecimalMark, Spelling
-from queueledger.billing.importing.importer import Importer, Outcome, UnfinishedError
+from queueledger.billing.importing.importer import Importer, ImportResult, UnfinishedError
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.quantities import decimal_texts
@@ -150,7 +150,7 @@ async def _reports(importer: Importer, task: asyncio.Task[dict[str, Any]]) -> As
     yield json.dumps(last) + "\n"
 
 
-def _document(outcome: Outcome) -> dict[str, Any]:
+def _document(outcome: ImportResult) -> dict[str, Any]:
     return {
         "rows": outcome.rows,
         "new": outcome.new,

@@ -6,13 +6,13 @@ from typing import cast
 from fastapi import FastAPI
 
 from queueledger.api import audit, history, statements, status, usage
-from queueledger.api.access import Access, Caller, UnauthenticatedError
 from queueledger.api.app import build_app
+from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend
-from queueledger.cluster.client import Cluster
-from queueledger.ledger.database import Database
-from queueledger.log.contract import Log
+from queueledger.eventlog.interface import Log
+from queueledger.kube.client import Cluster
 from queueledger.settings import Settings
+from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
 
 _ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router]

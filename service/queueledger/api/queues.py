@@ -6,9 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.outlook.answers import MAX_PAGE, Outlook
-from queueledger.outlook.reports import PendingReport, QueuesReport, WhyReport
-from queueledger.outlook.scheduling import read_scheduling
+from queueledger.queue_queries.queries import MAX_PAGE, QueueQueries
+from queueledger.queue_queries.responses import PendingReport, QueuesReport, WhyReport
+from queueledger.queue_queries.scheduler_config import read_scheduling
 
 router = APIRouter(tags=["queues"])
 
@@ -23,15 +23,15 @@ Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 
 async def _outlook(
     backend: WithBackend, caller: WithCaller, namespace: Namespace = ""
-) -> AsyncIterator[Outlook]:
+) -> AsyncIterator[QueueQueries]:
     """Kubernetes is asked first, so that nobody holds a connection while waiting to be refused."""
     tenures = await backend.access.visible(caller, [namespace] if namespace else ())
     scheduling = await read_scheduling(backend.cluster, *backend.settings.scheduler_config_key)
     async with backend.database.snapshot() as ledger:
-        yield await Outlook.open(ledger, backend.settings.cluster_name, scheduling, tenures)
+        yield await QueueQueries.open(ledger, backend.settings.cluster_name, scheduling, tenures)
 
 
-WithOutlook = Annotated[Outlook, Depends(_outlook, scope="function")]
+WithOutlook = Annotated[QueueQueries, Depends(_outlook, scope="function")]
 
 
 @router.get("/queues")

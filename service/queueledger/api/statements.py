@@ -9,16 +9,16 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.api.questions import Name, Names
-from queueledger.api.usage_models import Decimal, Gap, Model, Span, Time
-from queueledger.billing import documents
-from queueledger.billing.closer import UnconfirmedError, close_month
-from queueledger.billing.closing import compute_closing
+from queueledger.api.usage_models import Decimal, Gap, Span, Time, UsageModel
+from queueledger.api.usage_parameters import Name, Names
+from queueledger.billing import statement_documents
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_publisher import UnconfirmedError, close_month
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
-from queueledger.cluster.resources import NAMESPACE_USAGES
 from queueledger.domain.errors import ForbiddenError, NotFoundError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import month_window
+from queueledger.kube.resources import NAMESPACE_USAGES
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["statements"])
@@ -27,9 +27,9 @@ CLOSES = "closes"
 """The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
 
 _FORMATS = {
-    "csv": (documents.as_csv, "text/csv"),
-    "focus": (documents.as_focus, "text/csv"),
-    "html": (documents.as_html, "text/html"),
+    "csv": (statement_documents.as_csv, "text/csv"),
+    "focus": (statement_documents.as_focus, "text/csv"),
+    "html": (statement_documents.as_html, "text/html"),
 }
 
 
@@ -56,7 +56,7 @@ class StatementLine(Span):
     reason: str | None = None
 
 
-class Statement(Model):
+class Statement(UsageModel):
     tenant: str
     reference: str
     total: Decimal
@@ -64,7 +64,7 @@ class Statement(Model):
     """Null in the answer to a close."""
 
 
-class Cut(Model):
+class Cut(UsageModel):
     """How much of one partition of the log the figures rest on."""
 
     partition: int
@@ -82,7 +82,7 @@ class Close(Span):
     closed_by: str | None
 
 
-class Closes(Model):
+class Closes(UsageModel):
     closes: list[Close]
 
 
@@ -98,13 +98,13 @@ class Statements(Close):
     statements: list[Statement]
 
 
-class CloseOptions(Model):
+class CloseOptions(UsageModel):
     month: Name
     dry_run: bool = False
     """Make every check and give the totals, but close nothing."""
 
 
-class StatementOptions(Model):
+class StatementOptions(UsageModel):
     tenant: Names = []
     output: Literal["json", "csv", "html", "focus"] = "json"
 
@@ -126,7 +126,7 @@ async def create_close(
         except UnconfirmedError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)
-    return await asyncio.to_thread(documents.document, closing, lines=False, overall=True)
+    return await asyncio.to_thread(statement_documents.document, closing, lines=False, overall=True)
 
 
 @router.get("/closes", response_model=Closes)
@@ -135,7 +135,7 @@ async def list_closes(backend: WithBackend, caller: WithCaller) -> dict[str, Any
     await backend.access.visible(caller)
     async with backend.database.snapshot() as ledger:
         found = sorted(await closes(ledger), key=lambda close: close.month)
-    return {"closes": list(map(documents.close_document, found))}
+    return {"closes": list(map(statement_documents.close_document, found))}
 
 
 @router.get("/statements/{month}", response_model=Statements)
@@ -180,6 +180,8 @@ async def statements(
 
 def _render(closing: Closing, output: str, overall: bool) -> tuple[str | bytes, str]:
     if output == "json":
-        return msgspec.json.encode(documents.document(closing, overall=overall)), "application/json"
+        return msgspec.json.encode(
+            statement_documents.document(closing, overall=overall)
+        ), "application/json"
     render, media_type = _FORMATS[output]
     return render(closing), media_type

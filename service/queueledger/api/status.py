@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import APIRouter
 
 from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
-from queueledger.cluster.resources import NAMESPACE_USAGES
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.ledger.completeness import complete_through, quarantined_count, watermarks
+from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.store.completeness import complete_through, quarantined_count, watermarks
 
 router = APIRouter(tags=["status"])
 

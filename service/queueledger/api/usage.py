@@ -6,37 +6,44 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.api.questions import Asking, Name, Names, Selection, asking, dimensions
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
+from queueledger.api.usage_parameters import (
+    Name,
+    Names,
+    QueryContext,
+    UsageParameters,
+    dimensions,
+    query_context,
+)
 from queueledger.billing.intervals import interval_charges
 from queueledger.billing.pricing import Charge, load_prices
-from queueledger.billing.reports import Report, Tally, report
-from queueledger.domain.budgets import COST
+from queueledger.billing.usage_report import Tally, UsageReport, report
+from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
-from queueledger.domain.holdings import Basis
 from queueledger.domain.instants import instant_text
-from queueledger.domain.money import minor_text
 from queueledger.domain.periods import Step
+from queueledger.domain.pricing.budgets import COST
+from queueledger.domain.pricing.money import minor_text
+from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import decimal_text, decimal_texts
-from queueledger.domain.rating import Prices
 from queueledger.domain.units import Units, is_resource
-from queueledger.ledger import details
-from queueledger.ledger.units import load_units
+from queueledger.store import interval_queries
+from queueledger.store.units import load_units
 
 router = APIRouter(prefix="/usage", tags=["usage"])
 
 
-class Costed(Selection):
+class Costed(UsageParameters):
     basis: Basis = Basis.ALLOCATED
     cost: bool = True
     """False leaves all usage unpriced, which works even while the RateCards conflict."""
 
-    async def prices(self, asked: Asking) -> Prices:
+    async def prices(self, asked: QueryContext) -> Prices:
         units = await load_units(asked.ledger)
         return await load_prices(asked.ledger, units) if self.cost else Prices({}, units)
 
 
-class Grouping(Selection):
+class Grouping(UsageParameters):
     by: Names = ["tenant"]
     """One or several of cluster, tenant, namespace, queue, workload, job, pod, node-class,
     label:<key> and pod-label:<key>."""
@@ -57,14 +64,16 @@ async def usage(
     by = dimensions(wanted.by)
     if (sort := wanted.sort) and not (sort == COST or is_resource(sort)):
         raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
-    async with asking(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
+    async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
         lineage = asked.lineage if "queue" in by else None
         prices = await wanted.prices(asked)
         found = await report(asked.ledger, asked.question, asked.through, prices, lineage)
     return await asyncio.to_thread(_usage_page, asked, wanted, found, prices.units)
 
 
-def _usage_page(asked: Asking, wanted: CostedGrouping, found: Report, units: Units) -> Response:
+def _usage_page(
+    asked: QueryContext, wanted: CostedGrouping, found: UsageReport, units: Units
+) -> Response:
     if wanted.sort:
         found = found.ranked(wanted.sort)
     rows = [
@@ -87,17 +96,17 @@ async def intervals(
     backend: WithBackend, caller: WithCaller, wanted: Annotated[Costed, Query()]
 ) -> Response:
     """What a total is made of: each holder's resources, from when to when, and at what rate."""
-    async with asking(backend, caller, wanted, wanted.basis) as asked:
-        held = await details.held(asked.ledger, asked.question)
+    async with query_context(backend, caller, wanted, wanted.basis) as asked:
+        held = await interval_queries.held(asked.ledger, asked.question)
         prices = await wanted.prices(asked)
         return await asyncio.to_thread(_interval_page, asked, wanted.basis, held, prices)
 
 
 def _interval_page(
-    asked: Asking, basis: Basis, held: list[details.Held], prices: Prices
+    asked: QueryContext, basis: Basis, held: list[interval_queries.Held], prices: Prices
 ) -> Response:
     found = interval_charges(held, basis, prices)
-    tenant, origin = map(details.PLACE.index, ("tenant", "origin"))
+    tenant, origin = map(interval_queries.PLACE.index, ("tenant", "origin"))
     shares = found.rounded(item.key[tenant] for item in found.items)
     lines = [(i, cost if i.rate else None) for i, cost in zip(found.items, shares, strict=True)]
     total = Tally()
@@ -121,8 +130,8 @@ async def waits(
     by = dimensions(wanted.by)
     if wanted.subtree and "queue" in by:
         raise InputError("waiting times have no subtree totals; filter by the subtree's top queue")
-    async with asking(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as asked:
-        found = await details.waits(asked.ledger, asked.question)
+    async with query_context(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as asked:
+        found = await interval_queries.waits(asked.ledger, asked.question)
     rows = [
         {
             **_group(asked, wanted, row.period, row.key),
@@ -133,7 +142,9 @@ async def waits(
     return asked.answer(len(found), by=by, rows=rows)
 
 
-def _group(asked: Asking, wanted: Grouping, period: int, key: tuple[str, ...]) -> dict[str, str]:
+def _group(
+    asked: QueryContext, wanted: Grouping, period: int, key: tuple[str, ...]
+) -> dict[str, str]:
     names = dict(zip(asked.question.by, key, strict=True))
     if wanted.step is None:
         return names
@@ -160,7 +171,7 @@ def _interval(item: Charge, cost: str | None) -> dict[str, Any]:
     return {
         "from": instant_text(item.start),
         "to": instant_text(item.end),
-        **dict(zip(details.PLACE, item.key, strict=True)),
+        **dict(zip(interval_queries.PLACE, item.key, strict=True)),
         "resource": item.resource,
         "held": decimal_text(item.amount // (item.end - item.start)),
         "usage": decimal_text(item.amount),

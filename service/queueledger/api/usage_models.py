@@ -4,18 +4,18 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from queueledger.domain.holdings import Basis, Origin
+from queueledger.domain.accounting.holdings import Basis, Origin
 
 Decimal = Annotated[str, Field(pattern=r"^-?[0-9]+(\.[0-9]+)?$")]
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 Amounts = dict[str, Decimal]
 
 
-class Model(BaseModel):
+class UsageModel(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True, extra="forbid")
 
 
-class Span(Model):
+class Span(UsageModel):
     start: Time = Field(alias="from")
     to: Time
 
@@ -41,7 +41,7 @@ class Page(Span):
     next_page: str | None
 
 
-class Figures(Model):
+class Figures(UsageModel):
     usage: Amounts
     """By resource, in base units (cores, bytes, devices) x seconds."""
     cost: Decimal | None
@@ -54,7 +54,7 @@ class Figures(Model):
     """The part that was backfilled."""
 
 
-class Grouped(Model):
+class Grouped(UsageModel):
     """Has the dimensions asked for, with `label:<key>` for a label; and its times, given a step."""
 
     model_config = ConfigDict(extra="allow")
@@ -86,7 +86,7 @@ class UsagePage(Page):
     """The resources in `total` that are counted in bytes."""
 
 
-class AppliedRate(Model):
+class AppliedRate(UsageModel):
     card: str
     per_hour: Decimal
     unit: str

@@ -19,22 +19,22 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from queueledger.audit.chains import (
-    Anchor,
+from queueledger.audit.chain_check import (
     Chain,
-    FlawError,
-    Progress,
+    IntegrityError,
+    ProgressCallback,
+    TrustedHead,
     check_partitions,
     no_progress,
     points_of,
 )
+from queueledger.domain.accounting.events import Serial
+from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.events import Serial
-from queueledger.domain.facts import Data, Short, Time
-from queueledger.ledger.database import Database, driver_of
-from queueledger.ledger.digest import ledger_digest
-from queueledger.ledger.events import PAGE_BYTES, PAGE_EVENTS, Stored, pages, positions
-from queueledger.ledger.partitions import Position
+from queueledger.store.database import Database, driver_of
+from queueledger.store.digest import ledger_digest
+from queueledger.store.events import PAGE_BYTES, PAGE_EVENTS, StoredEvent, pages, positions
+from queueledger.store.partitions import Position
 
 FORMAT = "queueledger-archive"
 VERSION = 1
@@ -81,7 +81,7 @@ class Header(_Label):
         }
 
 
-class _Line(Data, forbid_unknown_fields=True):
+class _ArchiveLine(Data, forbid_unknown_fields=True):
     partition: int
     sequence: int
     offset: Offset
@@ -92,11 +92,11 @@ class _Line(Data, forbid_unknown_fields=True):
 
 
 _encoder = msgspec.json.Encoder()
-_decode_line = msgspec.json.Decoder(_Line).decode
+_decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 
 
 async def write_archive(
-    database: Database, progress: Progress = no_progress
+    database: Database, progress: ProgressCallback = no_progress
 ) -> AsyncGenerator[bytes, None]:
     """Events never change, so only the header needs a snapshot and a slow reader holds none."""
     async with database.snapshot() as connection:
@@ -109,7 +109,7 @@ async def write_archive(
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
     yield packer.compress(_encoder.encode_lines([header]))
 
-    def pack(page: list[Stored]) -> bytes:
+    def pack(page: list[StoredEvent]) -> bytes:
         return packer.compress(_encoder.encode_lines(map(_line_of, page)))
 
     done, total = 0, sum(end.sequence for end in ends.values())
@@ -124,8 +124,8 @@ async def write_archive(
     yield packer.flush()
 
 
-def _line_of(row: Stored) -> _Line:
-    line = _Line(row.partition, row.sequence, row.offset, row.recorded_ms, row.chain.hex())
+def _line_of(row: StoredEvent) -> _ArchiveLine:
+    line = _ArchiveLine(row.partition, row.sequence, row.offset, row.recorded_ms, row.chain.hex())
     try:
         # Escaping can make text six times as long.
         line.event = row.payload.decode() if len(row.payload) <= _MAX_TEXT_BYTES else None
@@ -160,8 +160,8 @@ class Archive:
             yield cls(stream, str(path))
 
     def pages(
-        self, anchors: Sequence[Anchor] = (), progress: Progress = no_progress
-    ) -> Iterator[list[Stored]]:
+        self, anchors: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
+    ) -> Iterator[list[StoredEvent]]:
         """Each partition's events in order. Only the end of this shows that the whole is sound."""
         ends = self.header.ends
         check_partitions(anchors, len(ends))
@@ -202,8 +202,8 @@ class Archive:
             raise InputError(f"the header of {self.name} is damaged: a partition is out of place")
         return header
 
-    def _read_page(self, chain: Chain, end: int) -> list[Stored]:
-        page: list[Stored] = []
+    def _read_page(self, chain: Chain, end: int) -> list[StoredEvent]:
+        page: list[StoredEvent] = []
         size = 0
         while chain.sequence < end and len(page) < PAGE_EVENTS and size < PAGE_BYTES:
             text = self._read_line(chain)
@@ -217,13 +217,13 @@ class Archive:
                 raise chain.flaw(cause) from None
             if line.partition != chain.partition:
                 raise chain.flaw(f"the event is missing; one of partition {line.partition} follows")
-            row = Stored(
+            row = StoredEvent(
                 line.partition, line.sequence, line.offset, line.recorded_ms, payload, link
             )
             lowest = chain.next_offset
             chain.take(row)
             if row.offset < lowest:
-                raise FlawError(
+                raise IntegrityError(
                     f"partition {row.partition}, offset {row.offset}: offsets go backward"
                 )
             page.append(row)
@@ -245,7 +245,7 @@ class Archive:
 
 
 def verify_archive(
-    path: Path, anchors: Sequence[Anchor] = (), progress: Progress = no_progress
+    path: Path, anchors: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
 ) -> Header:
     with Archive.open(path) as archive:
         for _ in archive.pages(anchors, progress):

@@ -8,12 +8,11 @@ from typing import NamedTuple, get_args
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.audit.differences import Difference, differences, fields_of
-from queueledger.audit.refolding import Step, observations, steps_for
-from queueledger.domain.attribution import Attribution
-from queueledger.domain.errors import InputError
-from queueledger.domain.events import ObjectEvent, Observation
-from queueledger.domain.facts import (
+from queueledger.audit.field_changes import Difference, differences, fields_of
+from queueledger.audit.object_replay import Step, observations, steps_for
+from queueledger.domain.accounting.attribution import Attribution
+from queueledger.domain.accounting.events import ObjectEvent, Observation
+from queueledger.domain.accounting.facts import (
     Fact,
     NamespaceFact,
     NamespaceQueueFact,
@@ -21,13 +20,14 @@ from queueledger.domain.facts import (
     PodGroupFact,
     ResourceClaimFact,
 )
-from queueledger.domain.fold import Fold
-from queueledger.domain.holdings import Tenure
+from queueledger.domain.accounting.fold import Fold
+from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
-from queueledger.domain.records import Record
-from queueledger.ledger.database import Driver, driver_of
-from queueledger.ledger.events import Stored, events_about, events_under, load_landmarks
-from queueledger.ledger.objects import records_of
+from queueledger.store.database import Driver, driver_of
+from queueledger.store.events import StoredEvent, events_about, events_under, load_control_events
+from queueledger.store.record_queries import records_of
 
 MAX_EVENTS = 200_000
 """The most events that one question about history may read."""
@@ -73,7 +73,7 @@ class Version(NamedTuple):
     """The object from one event on."""
 
     time: Instant
-    stored: Stored
+    stored: StoredEvent
     fact: Fact
     removed: bool
     seen: Observation | None
@@ -91,7 +91,7 @@ class Change(NamedTuple):
 
 
 @dataclass
-class Life:
+class ObjectHistory:
     """One object, as opposed to others of its name."""
 
     record: Record
@@ -129,7 +129,7 @@ def _author(version: Version) -> tuple[str, str]:
 async def history(
     connection: AsyncConnection,
     subject: Subject,
-    tenures: Collection[Tenure] | None = None,
+    tenures: Collection[TenantScope] | None = None,
     clusters: Collection[str] = (),
 ) -> list[tuple[Record, list[Change]]]:
     """Oldest object first. With `tenures`, only the changes that were made within one of them."""
@@ -148,23 +148,23 @@ async def history(
     found = await asyncio.to_thread(lambda: [(life.record, [*life.changes()]) for life in lives])
     if tenures is None:
         return found
-    sight = await Sight.of(connection, tenures, {record.namespace for record, _ in found})
+    sight = await HistoryFilter.of(connection, tenures, {record.namespace for record, _ in found})
     seen = [(r, [c for c in changes if sight.sees(r, c.version)]) for r, changes in found]
     # What an earlier tenant left behind does not become theirs by being cleared away.
     return [(r, changes) for r, changes in seen if not all(c.version.removed for c in changes)]
 
 
 @dataclass(frozen=True)
-class Sight:
+class HistoryFilter:
     """What a tenant may see of the namespaces that are now theirs."""
 
-    tenures: frozenset[Tenure]
+    tenures: frozenset[TenantScope]
     attribution: Attribution
 
     @classmethod
     async def of(
-        cls, connection: AsyncConnection, tenures: Iterable[Tenure], namespaces: Iterable[str]
-    ) -> "Sight":
+        cls, connection: AsyncConnection, tenures: Iterable[TenantScope], namespaces: Iterable[str]
+    ) -> "HistoryFilter":
         found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
         return cls(frozenset(tenures), Attribution(found))
 
@@ -176,21 +176,23 @@ class Sight:
         return self.sees_at(record, version.time) and self.sees_at(record, version.earliest)
 
 
-async def lives_of(driver: Driver, rows: Iterable[Stored]) -> list[Life]:
+async def lives_of(driver: Driver, rows: Iterable[StoredEvent]) -> list[ObjectHistory]:
     """`rows` must hold every event of their subjects."""
     partitions = defaultdict(list)
     for row, event in await asyncio.to_thread(observations, rows):
         partitions[row.partition].append((row, event))
-    lives: list[Life] = []
+    lives: list[ObjectHistory] = []
     for partition, own in partitions.items():
-        steps = await steps_for(driver, partition, own, await load_landmarks(driver, partition))
+        steps = await steps_for(
+            driver, partition, own, await load_control_events(driver, partition)
+        )
         lives += await asyncio.to_thread(_live_through, steps)
     return sorted(lives, key=lambda life: (life.record.created, life.versions[0].stored[:2]))
 
 
-def _live_through(steps: Iterable[Step]) -> Iterable[Life]:
+def _live_through(steps: Iterable[Step]) -> Iterable[ObjectHistory]:
     fold = Fold((), {})
-    lives: dict[tuple[str, str], Life] = {}
+    lives: dict[tuple[str, str], ObjectHistory] = {}
     for step in steps:
         fold.changed.clear()
         step.apply(fold)
@@ -203,7 +205,7 @@ def _live_through(steps: Iterable[Step]) -> Iterable[Life]:
                 record.seen if since is None else min(max(since, record.created), record.seen)
             )
             removed = seen is None or seen.removed
-            lives.setdefault(record.key, Life(record)).versions.append(
+            lives.setdefault(record.key, ObjectHistory(record)).versions.append(
                 Version(record.seen, step.stored, record.fact, removed, seen, earliest)
             )
     return lives.values()

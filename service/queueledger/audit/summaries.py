@@ -6,13 +6,13 @@ import msgspec
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.audit.chains import points_of
+from queueledger.audit.chain_check import points_of
 from queueledger.domain.instants import instant_text
-from queueledger.ledger.completeness import quarantined_count
-from queueledger.ledger.database import driver_of
-from queueledger.ledger.digest import combined, table_digests
-from queueledger.ledger.events import positions
-from queueledger.ledger.tables import events, quarantine
+from queueledger.store.completeness import quarantined_count
+from queueledger.store.database import driver_of
+from queueledger.store.digest import combined, table_digests
+from queueledger.store.events import positions
+from queueledger.store.tables import events, quarantine
 
 
 async def digest_document(connection: AsyncConnection) -> dict[str, Any]:

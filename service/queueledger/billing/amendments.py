@@ -11,13 +11,19 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charges
 from queueledger.billing.statements import statements_of
+from queueledger.domain.accounting.facts import (
+    AdjustmentFact,
+    CloseFact,
+    Short,
+    StatementFact,
+    StatementLineFact,
+)
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import AdjustmentFact, CloseFact, Line, Short, StatementFact
 from queueledger.domain.instants import zone_named
-from queueledger.domain.money import minor_text, parse_minor
 from queueledger.domain.periods import month_window
+from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.quantities import check_decimal
-from queueledger.ledger.objects import records_of
+from queueledger.store.record_queries import records_of
 
 
 class _AdjustmentSpec(msgspec.Struct, forbid_unknown_fields=True):
@@ -39,7 +45,7 @@ class Billed(NamedTuple):
 
 class Drafts:
     def __init__(self) -> None:
-        self.lines: dict[str, list[Line]] = defaultdict(list)
+        self.lines: dict[str, list[StatementLineFact]] = defaultdict(list)
         self.tenures: dict[str, set[tuple[str, str]]] = defaultdict(set)
 
     def statements(self) -> list[StatementFact]:
@@ -91,7 +97,9 @@ def add_corrections(
             for minor in (due[tenant], paid[tenant], due[tenant] - paid[tenant])
         )
         reason = f"recomputed as {right}, of which {before} was billed"
-        line = Line("correction", past.month, past.start, past.end, amount, reason=reason)
+        line = StatementLineFact(
+            "correction", past.month, past.start, past.end, amount, reason=reason
+        )
         drafts.lines[tenant].append(line)
         drafts.tenures[tenant] |= tenures[tenant] | billed.tenures[past.month, tenant]
 
@@ -107,7 +115,7 @@ async def add_adjustments(
             if spec.month > close.month:
                 continue
             check_decimal(spec.amount)
-            line = Line(
+            line = StatementLineFact(
                 *("adjustment", spec.month, close.start, close.end, spec.amount, record.cluster),
                 adjustment=record.name,
                 author=fact.author,
@@ -126,6 +134,6 @@ async def add_adjustments(
         drafts.lines[spec.tenant].append(line)
 
 
-def _identity(tenant: str, line: Line) -> tuple[str, ...]:
+def _identity(tenant: str, line: StatementLineFact) -> tuple[str, ...]:
     """Not the UID: an Adjustment that is restored or applied again must not be billed again."""
     return line.cluster, line.adjustment, tenant, line.month, str(Fraction(line.amount))

@@ -6,8 +6,8 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 from queueledger.billing.statements import Closing
-from queueledger.domain.facts import Line, StatementFact
-from queueledger.domain.holdings import Basis
+from queueledger.domain.accounting.facts import StatementFact, StatementLineFact
+from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
 from queueledger.domain.units import Units
@@ -47,7 +47,7 @@ def focus_rows(closing: Closing) -> Iterator[list[str]]:
             yield [row.get(column, "") for column in COLUMNS]
 
 
-def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str, str]:
+def _common(closing: Closing, statement: StatementFact, line: StatementLineFact) -> dict[str, str]:
     close = closing.close
     # With a point even in a currency without cents, or readers take the column for integers.
     amount = _decimal(Decimal(line.amount))
@@ -70,7 +70,7 @@ def _common(closing: Closing, statement: StatementFact, line: Line) -> dict[str,
     }
 
 
-def _usage(line: Line, units: Units) -> dict[str, str]:
+def _usage(line: StatementLineFact, units: Units) -> dict[str, str]:
     """The list cost is price x quantity, as FOCUS demands. Only the billed cost is rounded."""
     size = parse_quantity(line.unit)
     hours = Decimal(decimal_text(round(Fraction(line.usage) * NANO**2 / (size * HOUR))))
@@ -100,7 +100,7 @@ def _usage(line: Line, units: Units) -> dict[str, str]:
     }
 
 
-def _other(line: Line, month: str) -> dict[str, str]:
+def _other(line: StatementLineFact, month: str) -> dict[str, str]:
     is_credit = line.type == "adjustment" and line.amount.startswith("-")
     return {
         "ChargeCategory": "Credit" if is_credit else "Adjustment",

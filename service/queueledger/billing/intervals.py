@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from queueledger.billing.pricing import Charge, Charges, Rater
 from queueledger.domain.instants import FOREVER
-from queueledger.domain.rating import Prices
-from queueledger.ledger.details import Held
+from queueledger.domain.pricing.rate_cards import Prices
+from queueledger.store.interval_queries import Held
 
 
 def interval_charges(holdings: Iterable[Held], basis: str, prices: Prices) -> Charges:

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.domain.facts import RateCardFact
+from queueledger.domain.accounting.facts import RateCardFact
 from queueledger.domain.instants import FOREVER, Instant
-from queueledger.domain.money import minor_units, share_out
+from queueledger.domain.pricing.money import minor_units, share_out
+from queueledger.domain.pricing.rate_cards import Card, Prices, Rate, one_currency, read_card
 from queueledger.domain.quantities import Resources
-from queueledger.domain.rating import Card, Prices, Rate, one_currency, read_card
 from queueledger.domain.units import STANDARD, Units
-from queueledger.ledger.objects import records_of
-from queueledger.ledger.units import load_units
-from queueledger.ledger.usage import Question, Usage, measure
+from queueledger.store.record_queries import records_of
+from queueledger.store.units import load_units
+from queueledger.store.usage_queries import Usage, UsageQuery, measure
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -99,7 +99,7 @@ async def load_prices(connection: AsyncConnection, units: Units | None = None) -
 
 
 async def charges(
-    connection: AsyncConnection, question: Question, horizon: Instant, prices: Prices
+    connection: AsyncConnection, question: UsageQuery, horizon: Instant, prices: Prices
 ) -> Charges:
     """The question's usage, split wherever its price differs. Raises `PricingError`."""
     if len(question.boundaries) < 2:
@@ -150,7 +150,10 @@ class Priced(NamedTuple):
 
 
 async def priced(
-    connection: AsyncConnection, question: Question, horizon: Instant, prices: Prices | None = None
+    connection: AsyncConnection,
+    question: UsageQuery,
+    horizon: Instant,
+    prices: Prices | None = None,
 ) -> Priced:
     """Usage and exact cost for any question. Raises `PricingError`.
 

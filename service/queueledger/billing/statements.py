@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact
+from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.accounting.validation import check_line
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import CloseFact, Line, StatementFact
-from queueledger.domain.holdings import Tenure
-from queueledger.domain.money import minor_text, parse_minor
-from queueledger.domain.soundness import check_line
+from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.units import Units, recorded_units
-from queueledger.ledger.objects import records_of
+from queueledger.store.record_queries import records_of
 
 UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
@@ -30,7 +30,7 @@ class Closing(NamedTuple):
     def units(self) -> Units:
         return recorded_units(self.close.byte_resources)
 
-    def total(self, lines: Iterable[Line] | None = None) -> str:
+    def total(self, lines: Iterable[StatementLineFact] | None = None) -> str:
         """Of these lines, or else of every statement."""
         currency = self.close.currency
         if lines is None:
@@ -86,7 +86,7 @@ def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
             ) from None
 
 
-def may_read(statement: StatementFact, visible: Collection[Tenure]) -> bool:
+def may_read(statement: StatementFact, visible: Collection[TenantScope]) -> bool:
     """Only the tenant's own, and only one who can see every namespace on it."""
     own = {(cluster, uid) for cluster, uid, tenant in visible if tenant == statement.tenant}
     return bool(own) and own.issuperset(statement.tenures)

@@ -9,16 +9,15 @@ from typing import Annotated, Any, Literal
 from cyclopts import App, Parameter
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.audit import past
+from queueledger.audit import known_at as past
 from queueledger.audit.archive import verify_archive, write_archive
-from queueledger.audit.chains import Anchor, FlawError, Progress
+from queueledger.audit.chain_check import IntegrityError, ProgressCallback, TrustedHead
 from queueledger.audit.summaries import digest_document, quarantine_document
-from queueledger.audit.vouchers import parse_head, read_voucher
+from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
+from queueledger.cli.atomic_file import new_file
 from queueledger.cli.client import DEFAULT_CLIENT, Client
-from queueledger.cli.files import new_file
 from queueledger.cli.flags import Several
 from queueledger.cli.history import note_if_not_final
-from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.cli.output import (
     Output,
     print_csv,
@@ -28,15 +27,16 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.cli.progress import progress_bar
-from queueledger.cli.working import work
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
+from queueledger.cli.store_jobs import work
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
-from queueledger.ledger.completeness import quarantined_count
-from queueledger.ledger.database import Database
-from queueledger.ledger.partitions import Position
-from queueledger.runtime.visiting import has_private_ledger, visit
+from queueledger.runtime.store_access import has_private_ledger, open_stores
 from queueledger.settings import Settings
+from queueledger.store.completeness import quarantined_count
+from queueledger.store.database import Database
+from queueledger.store.partitions import Position
 
 app = App(name="audit", help="Export, verify and replay the log.")
 app.command(
@@ -88,13 +88,17 @@ def export(
                         progress("downloading", response.num_bytes_downloaded, 0)
         try:
             header = verify_archive(file, progress=progress)
-        except FlawError as flaw:
-            raise FlawError(f"{file} is written, but the log in it is not sound: {flaw}") from None
+        except IntegrityError as flaw:
+            raise IntegrityError(
+                f"{file} is written, but the log in it is not sound: {flaw}"
+            ) from None
     print(f"Wrote {_size(header.ends)} to {terminal_text(file)}.")
 
 
-async def _export(settings: Settings, write: Callable[[bytes], None], progress: Progress) -> None:
-    async with visit(settings) as stores:
+async def _export(
+    settings: Settings, write: Callable[[bytes], None], progress: ProgressCallback
+) -> None:
+    async with open_stores(settings) as stores:
         async for chunk in write_archive(stores.database, progress):
             write(chunk)
 
@@ -122,7 +126,7 @@ def verify(
     ledger
         On the live system, also derive the ledger again and compare it. This takes the longest.
     """
-    anchors = [anchor for path in against or () for anchor in read_voucher(path).anchors]
+    anchors = [anchor for path in against or () for anchor in read_trusted_heads(path).anchors]
     anchors += map(parse_head, head or ())
     if file is None:
         ends = work(_verify_live(settings_from(flags), anchors, ledger))
@@ -138,17 +142,17 @@ def verify(
 
 
 async def _verify_live(
-    settings: Settings, anchors: list[Anchor], ledger: bool
+    settings: Settings, anchors: list[TrustedHead], ledger: bool
 ) -> dict[int, Position]:
-    from queueledger.audit.verifying import verify_live  # Checking a file needs none of it.
+    from queueledger.audit.verification import verify_live  # Checking a file needs none of it.
 
-    async with visit(settings) as stores:
+    async with open_stores(settings) as stores:
         with progress_bar() as progress:
             ends, flaws = await verify_live(
                 stores.database, stores.topic, anchors, ledger=ledger, progress=progress
             )
     if flaws:
-        raise FlawError("\n".join(map(terminal_text, flaws)))
+        raise IntegrityError("\n".join(map(terminal_text, flaws)))
     print(f"The chain holds over {_size(ends)}.")
     print(
         "Kafka holds the same events." if stores.topic else "No Kafka is set, so none was compared."
@@ -201,7 +205,7 @@ def digest(
 
 
 async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None) -> dict[str, Any]:
-    async with visit(settings) as stores:
+    async with open_stores(settings) as stores:
         if known_at:
             instant = parse_instant(known_at, zone_named(settings.timezone))
             async with past.known_at(stores.database, instant, None) as (ledger, final):
@@ -209,7 +213,9 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
                 return await digest_document(ledger) | known
         snapshot: AbstractAsyncContextManager[AsyncConnection] = stores.database.snapshot()
         if at_cut:
-            cut = {anchor.partition: anchor.sequence for anchor in read_voucher(at_cut).anchors}
+            cut = {
+                anchor.partition: anchor.sequence for anchor in read_trusted_heads(at_cut).anchors
+            }
             snapshot = past.at_cut(stores.database, cut)
         async with snapshot as ledger:
             return await digest_document(ledger)
@@ -233,7 +239,7 @@ def quarantine(
     """
 
     async def read(settings: Settings) -> dict[str, Any]:
-        async with visit(settings) as stores, stores.database.snapshot() as ledger:
+        async with open_stores(settings) as stores, stores.database.snapshot() as ledger:
             return await quarantine_document(ledger, limit)
 
     if limit < 1:
@@ -256,14 +262,14 @@ def quarantine(
 @app.command
 def retry(*, flags: SettingsFlags = None) -> None:
     """Try the quarantined events again with this version, by rebuilding the ledger."""
-    from queueledger.audit.rebuilding import rebuild
+    from queueledger.recovery.rebuild import rebuild
 
     async def count(database: Database) -> int:
         async with database.snapshot() as ledger:
             return await quarantined_count(ledger)
 
     async def run(settings: Settings) -> str:
-        async with visit(settings) as stores:
+        async with open_stores(settings) as stores:
             if not (before := await count(stores.database)):
                 return "No event is quarantined."
             with progress_bar() as progress:

@@ -82,7 +82,7 @@ def _detail(answer: httpx.Response) -> str:
 def _kubeconfig_token() -> str:
     import asyncio
 
-    from queueledger.cluster.credentials import load_credentials  # Half a second.
+    from queueledger.kube.credentials import load_credentials  # Half a second.
 
     credentials = asyncio.run(load_credentials(None))
     scheme, _, token = credentials.api_key.get("BearerToken", "").partition(" ")

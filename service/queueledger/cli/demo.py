@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from queueledger.cli.flags import Switch
-from queueledger.demo.running import run_demo
+from queueledger.demo.runner import run_demo
 from queueledger.demo.scenario import MAX_TENANTS
 from queueledger.runtime.process import run_until_signalled
 from queueledger.telemetry.logs import configure_logging

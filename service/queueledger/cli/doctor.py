@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
-from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.cli.output import Output, print_csv, print_json, print_table
-from queueledger.doctor.examination import Examination
-from queueledger.doctor.findings import Result
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
+from queueledger.doctor.findings import CheckResult
+from queueledger.doctor.runner import Doctor
 from queueledger.domain.errors import QueueledgerError
 
 _COLUMNS = ("check", "result", "detail", "fix")
@@ -18,7 +18,7 @@ def doctor(*, output: Output = "table", flags: SettingsFlags = None) -> None:
     Give it the service's settings. The exit status is 1 if a check fails.
     """
     logging.disable()  # Whatever the libraries would log is among the findings.
-    examination = Examination(settings_from(flags))
+    examination = Doctor(settings_from(flags))
     asyncio.run(examination.run())
     rows = [(name, *finding) for name, finding in examination.findings]
     if output == "json":
@@ -30,5 +30,5 @@ def doctor(*, output: Output = "table", flags: SettingsFlags = None) -> None:
         for *finding, fix in rows:
             lines += [finding, *([["", "", f"fix: {fix}"]] if fix else [])]
         print_table(["CHECK", "RESULT", "DETAIL"], lines)
-    if failed := dict.fromkeys(name for name, result, *_ in rows if result is Result.FAILED):
+    if failed := dict.fromkeys(name for name, result, *_ in rows if result is CheckResult.FAILED):
         raise QueueledgerError(f"failed: {', '.join(failed)}")

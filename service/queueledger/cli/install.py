@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from queueledger.cli.flags import Switch
-from queueledger.cli.options import SettingsFlags, settings_from
-from queueledger.cluster.client import CLUSTER_ERRORS, Cluster
-from queueledger.cluster.mode import Mode
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.domain.errors import QueueledgerError
 from queueledger.installation import install as installing
 from queueledger.installation import uninstall as uninstalling
 from queueledger.installation.certificates import certificate_folder
-from queueledger.installation.repair import repair_crds
+from queueledger.installation.crd_repair import repair_crds
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster
+from queueledger.kube.crd_mode import Mode
 from queueledger.settings import Settings
 
 T = TypeVar("T")

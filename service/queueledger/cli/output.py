@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from queueledger.domain.text import csv_text
+from queueledger.domain.csv_output import csv_text
 
 Output = Annotated[Literal["table", "json", "csv"], Parameter(name=["--output", "-o"])]
 

@@ -5,17 +5,17 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from queueledger.audit import rebuilding
 from queueledger.audit.archive import verify_archive
-from queueledger.audit.restoring import restore_topic
 from queueledger.cli.flags import Switch
-from queueledger.cli.options import SettingsFlags, settings_from
 from queueledger.cli.progress import progress_bar
-from queueledger.cli.working import work
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
+from queueledger.cli.store_jobs import work
 from queueledger.domain.errors import InputError
-from queueledger.log.topic import Topic
+from queueledger.eventlog.topic import Topic
+from queueledger.recovery.rebuild import rebuild as rebuild_ledger
+from queueledger.recovery.topic_restore import restore_topic
+from queueledger.runtime.store_access import open_stores
 from queueledger.runtime.stores import topic_of
-from queueledger.runtime.visiting import visit
 from queueledger.settings import Settings
 
 
@@ -64,10 +64,8 @@ async def _rebuild(settings: Settings, name: str, force: bool) -> str:
         elif name != "table":
             source = Path(name)
             verify_archive(source, progress=lambda _, *sizes: progress("checking", *sizes))
-        async with visit(settings, create=source is not None) as stores:
-            rebuilt = await rebuilding.rebuild(
-                stores.database, source, force=force, progress=progress
-            )
+        async with open_stores(settings, create=source is not None) as stores:
+            rebuilt = await rebuild_ledger(stores.database, source, force=force, progress=progress)
     report = f"Rebuilt the ledger from {rebuilt.events:,} events."
     if rebuilt.former_schema:
         report += f" The former log and ledger are in the schema {rebuilt.former_schema}."
@@ -79,7 +77,7 @@ async def _rebuild(settings: Settings, name: str, force: bool) -> str:
 async def _restore(settings: Settings, force: bool) -> str:
     topic = _topic(settings)
     with progress_bar() as progress:
-        async with visit(settings) as stores:
+        async with open_stores(settings) as stores:
             restored = await restore_topic(
                 stores.database, topic, settings.cluster_name, force=force, progress=progress
             )

@@ -12,20 +12,20 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from queueledger.api.offline import offline_app
-from queueledger.audit import replaying
+from queueledger.audit import replay as archive_replay
 from queueledger.audit.archive import Archive
-from queueledger.audit.chains import FlawError
-from queueledger.audit.vouchers import Voucher, read_voucher
+from queueledger.audit.chain_check import IntegrityError
+from queueledger.audit.trusted_heads import TrustedHeads, read_trusted_heads
 from queueledger.cli.flags import Switch
-from queueledger.cli.options import settings_from
 from queueledger.cli.output import print_note, terminal_text
 from queueledger.cli.progress import progress_bar
-from queueledger.cli.working import work
+from queueledger.cli.settings_flags import settings_from
+from queueledger.cli.store_jobs import work
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
-from queueledger.ledger.database import Database
 from queueledger.runtime import http
 from queueledger.settings import Settings
+from queueledger.store.database import Database
 
 _QUESTIONS = ("usage", "statement", "history", "state")
 # Nothing else reads this database, and it is thrown away.
@@ -60,7 +60,7 @@ def replay(
     """
     if command and (serve or command[0] not in _QUESTIONS):
         raise InputError(f"give --serve, or after `--` one of {', '.join(_QUESTIONS)}")
-    vouchers = [read_voucher(path) for path in against or ()]
+    vouchers = [read_trusted_heads(path) for path in against or ()]
     try:
         folder = tempfile.TemporaryDirectory(prefix="queueledger-replay-", dir=scratch)
     except OSError as error:
@@ -68,14 +68,14 @@ def replay(
     with folder, Archive.open(file) as archive:
         flaws = work(_replay(archive, Path(folder.name), workers, vouchers, command, serve))
     if flaws:
-        raise FlawError("the archive does not bear out all that was stated; see above")
+        raise IntegrityError("the archive does not bear out all that was stated; see above")
 
 
 async def _replay(
     archive: Archive,
     folder: Path,
     workers: int | None,
-    vouchers: list[Voucher],
+    vouchers: list[TrustedHeads],
     command: Sequence[str],
     serve: bool,
 ) -> bool:
@@ -85,7 +85,9 @@ async def _replay(
         Database.open(server.url) as database,
     ):
         with progress_bar() as progress:
-            replayed = await replaying.replay(archive, database, anchors, progress, folder, workers)
+            replayed = await archive_replay.replay(
+                archive, database, anchors, progress, folder, workers
+            )
         lines, flaws = _report(archive, replayed, vouchers)
         for line in (*lines, *(f"FAILED: {flaw}" for flaw in flaws)):
             print(terminal_text(line), file=sys.stderr if command or serve else sys.stdout)
@@ -98,7 +100,7 @@ async def _replay(
 
 
 def _report(
-    archive: Archive, replayed: replaying.Replayed, vouchers: list[Voucher]
+    archive: Archive, replayed: archive_replay.Replayed, vouchers: list[TrustedHeads]
 ) -> tuple[list[str], list[str]]:
     lines = [f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."]
     flaws = list(replayed.flaws)
@@ -110,7 +112,7 @@ def _report(
                 f"statements follow from the log; {stated.total()} {stated.close.currency} in all."
             )
     for name, _, statement in vouchers:
-        differences = replaying.check_copy(statement, replayed.proofs) if statement else []
+        differences = archive_replay.check_copy(statement, replayed.proofs) if statement else []
         flaws += [f"{name}: {difference}" for difference in differences]
         if not differences:
             lines.append(f"{name} agrees with the archive.")

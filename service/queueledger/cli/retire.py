@@ -2,14 +2,14 @@
 
 import time
 
-from queueledger.cli.options import SettingsFlags, settings_from
-from queueledger.cli.working import work
-from queueledger.collector import retiring
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
+from queueledger.cli.store_jobs import work
+from queueledger.collector import cluster_retirement
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.instants import instant_text
-from queueledger.ledger.completeness import watermarks
-from queueledger.runtime.visiting import visit
+from queueledger.runtime.store_access import open_stores
 from queueledger.settings import Settings
+from queueledger.store.completeness import watermarks
 
 
 def retire(name: str, /, *, flags: SettingsFlags = None) -> None:
@@ -26,7 +26,7 @@ def retire(name: str, /, *, flags: SettingsFlags = None) -> None:
 
 
 async def _retire(name: str, settings: Settings) -> str:
-    async with visit(settings) as stores:
+    async with open_stores(settings) as stores:
         await stores.prepare()  # It refuses settings that are not this ledger's.
         async with stores.database.snapshot() as connection:
             marks = await watermarks(connection)
@@ -39,5 +39,5 @@ async def _retire(name: str, settings: Settings) -> str:
                 f"{name} was heard from at {instant_text(mark.through)}; stop its collector, "
                 f"wait {settings.behind_seconds} s and try again"
             )
-        await retiring.retire(stores.log, name)
+        await cluster_retirement.retire(stores.log, name)
     return f"Retired {name}. What it still held ends when it was last heard from."

@@ -5,14 +5,14 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from queueledger.cli.options import SettingsFlags, settings_from
+from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.domain.errors import QueueledgerError
-from queueledger.ledger.database import DATABASE_ERRORS
-from queueledger.ledger.schema import head_revision
 from queueledger.runtime.process import run_until_signalled
 from queueledger.runtime.service import run_service
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
+from queueledger.store.database import DATABASE_ERRORS
+from queueledger.store.migration import head_revision
 from queueledger.supervision import describe
 from queueledger.telemetry.export import exporting
 from queueledger.telemetry.logs import configure_logging

@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from queueledger.cli.flags import Switch
-from queueledger.demo.preparing import env_file, installed
+from queueledger.demo.installation import env_file, installed
 from queueledger.runtime.process import run_until_signalled
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.telemetry.logs import configure_logging

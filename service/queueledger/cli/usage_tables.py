@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 from queueledger.cli.output import print_csv, print_note, print_table
 from queueledger.domain.units import readable_quantity, units_of
-from queueledger.domain.usage_sheet import (
+from queueledger.domain.usage_table import (
     SHEET_PLACES,
     Document,
     hours_in,

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from queueledger.domain.facts import Texts
+from queueledger.domain.accounting.facts import Texts
 from queueledger.domain.quantities import NANO, Resources, largest, total
 
 GPU = "nvidia.com/gpu"

@@ -7,21 +7,16 @@ from typing import Any
 
 import msgspec
 
-from queueledger.cluster import resources
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.mode import Mode, mode_of
-from queueledger.cluster.resources import Resource
-from queueledger.cluster.watching import Source
-from queueledger.collector import claims, customs
-from queueledger.collector.claims import Claim, claim_fact
-from queueledger.collector.metadata import Custom, Metadata, Wire
+from queueledger.collector import converters, resource_claims
+from queueledger.collector.metadata import CustomObject, Metadata, Wire
 from queueledger.collector.nodes import Node, Nodes
 from queueledger.collector.owners import Owners
 from queueledger.collector.pod_schema import Pod
 from queueledger.collector.pods import pod_fact
 from queueledger.collector.queue_names import QueueNames
-from queueledger.domain.events import RULES
-from queueledger.domain.facts import (
+from queueledger.collector.resource_claims import Claim, claim_fact
+from queueledger.domain.accounting.events import RULES
+from queueledger.domain.accounting.facts import (
     AdjustmentFact,
     BudgetFact,
     Fact,
@@ -29,6 +24,11 @@ from queueledger.domain.facts import (
     RateCardFact,
 )
 from queueledger.domain.units import WELL_KNOWN, offered_in_bytes
+from queueledger.kube import resources
+from queueledger.kube.client import Cluster
+from queueledger.kube.crd_mode import Mode, mode_of
+from queueledger.kube.list_watch import WatchSource
+from queueledger.kube.resources import Resource
 from queueledger.settings import Settings
 
 
@@ -37,14 +37,14 @@ class Undecodable(Wire):
     cause: str = ""
 
 
-Item = Pod | Node | Claim | Custom | Undecodable
+Item = Pod | Node | Claim | CustomObject | Undecodable
 
 _QUEUE_KINDS = (resources.QUEUES, resources.NAMESPACE_QUEUES)
 
 
 @dataclass(frozen=True)
-class Kind:
-    source: Source[Item]
+class WatchedKind:
+    source: WatchSource[Item]
     fact: Callable[[Any, list[str]], Fact]
     """From an object; what it must leave out is added to the list."""
     scope: str = f"rules {RULES}"
@@ -55,7 +55,7 @@ class Kind:
         return self.source.resource.kind
 
 
-class Catalogue:
+class WatchedKinds:
     """The kinds, and the little that a fact needs to know of other objects."""
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
@@ -66,26 +66,30 @@ class Catalogue:
         self._queues = QueueNames(cluster)
         self._native = False
 
-    def kinds(self) -> dict[str, Kind]:
+    def kinds(self) -> dict[str, WatchedKind]:
         """By the name under which a watch's position is saved."""
         labels = self._settings.labels
         names = self._settings.scheduler_names
         # One kind, one watch: a listing ends whatever it leaves out. A field selector cannot say
         # "or", so with several schedulers the other pods are dropped on this side.
         selector = f"spec.schedulerName={names[0]}" if len(names) == 1 and "*" not in names else ""
-        pods = Source(resources.PODS, _decoder(Pod), field_selector=selector)
+        pods = WatchSource(resources.PODS, _decoder(Pod), field_selector=selector)
         kinds = [
-            Kind(pods, self._pod, f"{Kind.scope}, schedulers {','.join(sorted(names))}"),
-            Kind(Source(resources.NODES, _decoder(Node)), self._node),
-            Kind(
-                Source(
-                    resources.RESOURCE_CLAIMS, _decoder(Claim), api_versions=claims.API_VERSIONS
+            WatchedKind(
+                pods, self._pod, f"{WatchedKind.scope}, schedulers {','.join(sorted(names))}"
+            ),
+            WatchedKind(WatchSource(resources.NODES, _decoder(Node)), self._node),
+            WatchedKind(
+                WatchSource(
+                    resources.RESOURCE_CLAIMS,
+                    _decoder(Claim),
+                    api_versions=resource_claims.API_VERSIONS,
                 ),
                 claim_fact,
             ),
         ]
         facts: dict[Resource, Callable[[Any, list[str]], Fact]] = {
-            resources.NAMESPACES: lambda item, _: customs.namespace_fact(item, labels),
+            resources.NAMESPACES: lambda item, _: converters.namespace_fact(item, labels),
             resources.QUEUES: self._queue,
             resources.NAMESPACE_QUEUES: self._namespace_queue,
             resources.POD_GROUPS: self._pod_group,
@@ -94,37 +98,39 @@ class Catalogue:
             resources.ADJUSTMENTS: partial(_spec, AdjustmentFact),
         }
         for resource, fact in facts.items():
-            source = Source(resource, _decoder(Custom), metadata_only=not resource.group)
-            kinds.append(Kind(source, fact))
+            source = WatchSource(resource, _decoder(CustomObject), metadata_only=not resource.group)
+            kinds.append(WatchedKind(source, fact))
         return {kind.name: kind for kind in kinds}
 
     def accounts_for(self, item: Item) -> bool:
         return type(item) is not Pod or self._settings.accounts_for(item.spec.scheduler_name)
 
-    async def look_up(self, kind: Kind, items: Sequence[Item]) -> None:
+    async def look_up(self, kind: WatchedKind, items: Sequence[Item]) -> None:
         """Ask the API server for whatever the items refer to that no watch has brought yet."""
         if kind.source.resource is resources.PODS:
             pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
             await self._nodes.look_up(pod.spec.node_name for pod in pods)
             await self._owners.look_up(pod.metadata for pod in pods)
         elif kind.source.resource is resources.POD_GROUPS:
-            groups = [item for item in items if type(item) is Custom]
+            groups = [item for item in items if type(item) is CustomObject]
             await self._owners.look_up(group.metadata for group in groups)
             await self._queues.look_up(groups)
         elif kind.source.resource is resources.NAMESPACE_QUEUES and any(
-            type(item) is Custom and item.status.get("conditions") and "granted" not in item.status
+            type(item) is CustomObject
+            and item.status.get("conditions")
+            and "granted" not in item.status
             for item in items
         ):
             crd = await self._cluster.get(resources.CRDS, resources.NAMESPACE_QUEUES.crd_name)
             self._native = mode_of(crd) is Mode.NATIVE
 
-    def forget(self, kind: Kind, removed: Metadata) -> None:
+    def forget(self, kind: WatchedKind, removed: Metadata) -> None:
         if kind.source.resource is resources.NODES:
             self._nodes.forget(removed.name)
         elif kind.source.resource in _QUEUE_KINDS:
             self._queues.forget(removed)
 
-    def forget_all(self, kind: Kind) -> None:
+    def forget_all(self, kind: WatchedKind) -> None:
         """A list follows, and some objects may have gone unseen."""
         if kind.source.resource in _QUEUE_KINDS:
             self._queues.forget_all(kind.source.resource)
@@ -138,29 +144,29 @@ class Catalogue:
         unknown = [name for name in offered if not WELL_KNOWN.is_bytes(name)]
         return NodeFact(self._nodes.remember(node).node_class, unknown)
 
-    def _queue(self, queue: Custom, problems: list[str]) -> Fact:
+    def _queue(self, queue: CustomObject, problems: list[str]) -> Fact:
         self._queues.remember(queue.metadata)
-        return customs.queue_fact(queue, self._settings.labels, problems)
+        return converters.queue_fact(queue, self._settings.labels, problems)
 
-    def _namespace_queue(self, queue: Custom, problems: list[str]) -> Fact:
+    def _namespace_queue(self, queue: CustomObject, problems: list[str]) -> Fact:
         self._queues.remember(queue.metadata)
-        return customs.namespace_queue_fact(queue, self._native, self._settings.labels, problems)
+        return converters.namespace_queue_fact(queue, self._native, self._settings.labels, problems)
 
-    def _pod_group(self, group: Custom, problems: list[str]) -> Fact:
+    def _pod_group(self, group: CustomObject, problems: list[str]) -> Fact:
         queue, metadata = self._queues.ledger_name(group), group.metadata
-        fact = customs.pod_group_fact(group, queue, self._settings.labels, problems)
+        fact = converters.pod_group_fact(group, queue, self._settings.labels, problems)
         fact.queue_is_missing = self._queues.is_missing(group)
         fact.workload = self._owners.workload_of(metadata) or f"{fact.kind}/{metadata.name}"
         return fact
 
 
 def _spec(
-    kind: type[RateCardFact | BudgetFact | AdjustmentFact], item: Custom, _problems: list[str]
+    kind: type[RateCardFact | BudgetFact | AdjustmentFact], item: CustomObject, _problems: list[str]
 ) -> Fact:
-    return customs.spec_fact(kind, item)
+    return converters.spec_fact(kind, item)
 
 
-def _decoder(shape: type[Pod | Node | Claim | Custom]) -> Callable[[msgspec.Raw], Item]:
+def _decoder(shape: type[Pod | Node | Claim | CustomObject]) -> Callable[[msgspec.Raw], Item]:
     decode_whole = msgspec.json.Decoder(shape).decode
 
     def decode(raw: msgspec.Raw) -> Item:

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import Quantities, Texts
 from queueledger.domain.quantities import Resources, decimal_texts, parse_resources
 
 MAX_NAME = 253
@@ -92,7 +92,7 @@ class Metadata(Wire):
         return clean(latest.manager) if latest else ""
 
 
-class Custom(Wire):
+class CustomObject(Wire):
     """An object of a kind with no type of its own here. Its schema differs by version."""
 
     metadata: Metadata

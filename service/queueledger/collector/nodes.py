@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 import msgspec
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import NODES
 from queueledger.collector.gpu_sharing import Sharing, sharing_of
 from queueledger.collector.metadata import Metadata, Wire, readable
-from queueledger.domain.events import Observation
-from queueledger.domain.facts import NodeClassFact, NodeFact, ResourceUnitFact, Texts
+from queueledger.domain.accounting.events import Observation
+from queueledger.domain.accounting.facts import NodeClassFact, NodeFact, ResourceUnitFact, Texts
 from queueledger.domain.quantities import Resources
+from queueledger.kube.client import Cluster
+from queueledger.kube.resources import NODES
 
 # NVIDIA adds this to the product of a time-sliced card, whose share is charged at the card's rate.
 _SHARED_SUFFIX = "-SHARED"
 
 
-class Status(Wire):
+class NodeStatus(Wire):
     capacity: Texts = {}
 
 
 class Node(Wire):
     metadata: Metadata
-    status: Status | None = None
+    status: NodeStatus | None = None
 
     def capacity(self) -> Resources:
         return readable(self.status.capacity if self.status else None, "status.capacity", [])

@@ -3,7 +3,7 @@
 import asyncio
 from datetime import datetime
 
-from queueledger.domain.events import (
+from queueledger.domain.accounting.events import (
     Gap,
     Heartbeat,
     Listing,
@@ -14,12 +14,12 @@ from queueledger.domain.events import (
     subject_of,
     write_event,
 )
-from queueledger.log.contract import MAX_EVENT_BYTES
+from queueledger.eventlog.interface import MAX_EVENT_BYTES
 from queueledger.telemetry.tracing import BatchTrace
 
 MAX_WAITING = 5000
 
-Data = Observation | Listing | Heartbeat | Gap | Unreadable
+EventData = Observation | Listing | Heartbeat | Gap | Unreadable
 
 
 class Outbox:
@@ -37,10 +37,10 @@ class Outbox:
     def partition_of(self, namespace: str) -> int:
         return route(self._cluster, namespace, self.partitions)[0]
 
-    def put(self, data: Data, namespace: str, time: datetime) -> None:
+    def put(self, data: EventData, namespace: str, time: datetime) -> None:
         self._add(*route(self._cluster, namespace, self.partitions), data, time)
 
-    def put_in(self, partition: int, data: Data, time: datetime) -> None:
+    def put_in(self, partition: int, data: EventData, time: datetime) -> None:
         """For events that speak of a whole partition."""
         self._add(partition, self._cluster.encode(), data, time)
 
@@ -65,7 +65,7 @@ class Outbox:
         self._emptied.set()
         return taken
 
-    def _add(self, partition: int, key: bytes, data: Data, time: datetime) -> None:
+    def _add(self, partition: int, key: bytes, data: EventData, time: datetime) -> None:
         self._count += 1
         id = f"{self._epoch}-{self._count}"
         if self.trace.traceparent is None and isinstance(data, Observation):

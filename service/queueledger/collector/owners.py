@@ -8,9 +8,9 @@ from http import HTTPStatus
 
 import msgspec
 
-from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.resources import Resource
 from queueledger.collector.metadata import Metadata, Owner, Wire, clean
+from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.resources import Resource
 from queueledger.supervision import together
 
 logger = logging.getLogger(__name__)

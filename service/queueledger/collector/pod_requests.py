@@ -7,8 +7,8 @@ from cachetools import FIFOCache
 
 from queueledger.collector.gpu_sharing import on_every_vgpu
 from queueledger.collector.metadata import readable
-from queueledger.collector.pod_schema import Container, ContainerStatus, Pod, Status
-from queueledger.domain.facts import Quantities, Texts
+from queueledger.collector.pod_schema import Container, ContainerStatus, Pod, PodStatus
+from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.quantities import Resources, decimal_texts, largest, total
 
 _MOST_KEY_BYTES = 2048
@@ -48,7 +48,7 @@ def effective_request(
     }
     infeasible = _is_infeasible(status)
 
-    def sized(asked: Texts, state: ContainerStatus | Status | None, field: str) -> Resources:
+    def sized(asked: Texts, state: ContainerStatus | PodStatus | None, field: str) -> Resources:
         if state is None or state.resources is None:
             return readable(asked, field, problems)
         # During a resize it holds the larger of old and new. Only some resources can be resized.
@@ -80,7 +80,7 @@ def effective_request(
     return needed
 
 
-def _is_infeasible(status: Status) -> bool:
+def _is_infeasible(status: PodStatus) -> bool:
     for condition in status.conditions:
         if condition.type == "PodResizePending":
             return condition.reason == "Infeasible"

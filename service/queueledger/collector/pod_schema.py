@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from queueledger.collector.metadata import Metadata, Wire
-from queueledger.domain.facts import Texts
+from queueledger.domain.accounting.facts import Texts
 
 
 class Requirements(Wire):
@@ -20,7 +20,7 @@ class ClaimReference(Wire):
     resource_claim_name: str = ""
 
 
-class Spec(Wire):
+class PodSpec(Wire):
     containers: tuple[Container, ...]
     init_containers: tuple[Container, ...] = ()
     node_name: str = ""
@@ -39,14 +39,14 @@ class Running(Wire):
     pass
 
 
-class State(Wire):
+class ContainerState(Wire):
     running: Running | None = None
     terminated: Terminated | None = None
 
 
 class ContainerStatus(Wire):
     name: str
-    state: State
+    state: ContainerState
     resources: Requirements | None = None
     allocated_resources: Texts = {}
 
@@ -58,7 +58,7 @@ class PodCondition(Wire):
     last_transition_time: datetime | None = None
 
 
-class Status(Wire):
+class PodStatus(Wire):
     phase: str = "Pending"
     conditions: tuple[PodCondition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
@@ -71,5 +71,5 @@ class Status(Wire):
 
 class Pod(Wire):
     metadata: Metadata
-    spec: Spec
-    status: Status
+    spec: PodSpec
+    status: PodStatus

@@ -6,11 +6,11 @@ from queueledger.collector.gpu_sharing import GPU, PodShares
 from queueledger.collector.metadata import GROUP_ANNOTATION, clean
 from queueledger.collector.nodes import NodeInfo
 from queueledger.collector.pod_requests import effective_request, requests_of
-from queueledger.collector.pod_schema import ClaimReference, Pod, Status
-from queueledger.domain.facts import PodFact
+from queueledger.collector.pod_schema import ClaimReference, Pod, PodStatus
+from queueledger.domain.accounting.facts import PodFact
 from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.quantities import Resources, decimal_texts, total
-from queueledger.domain.references import DEVICE_CLASS_PREFIX
+from queueledger.domain.queues.references import DEVICE_CLASS_PREFIX
 from queueledger.settings import Settings
 
 # Asks for devices of a class as an extended resource.
@@ -73,7 +73,7 @@ def _as_device_class(name: str) -> str:
     return name.replace(_IMPLICIT_CLASS, DEVICE_CLASS_PREFIX)
 
 
-def _scheduled_at(status: Status) -> Instant | None:
+def _scheduled_at(status: PodStatus) -> Instant | None:
     for condition in status.conditions:
         if condition.type == "PodScheduled" and condition.status == "True":
             return _known(condition.last_transition_time)

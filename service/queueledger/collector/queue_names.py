@@ -3,15 +3,15 @@
 import re
 from collections.abc import Iterable
 
-from queueledger.cluster.client import Cluster, list_if_served
-from queueledger.cluster.resources import NAMESPACE_QUEUES, QUEUES, Resource
-from queueledger.collector.metadata import Custom, Metadata, clean
-from queueledger.domain.references import (
+from queueledger.collector.metadata import CustomObject, Metadata, clean
+from queueledger.domain.queues.references import (
     DEFAULT_QUEUE,
     NAMESPACE_PREFIX,
+    QueueRef,
     is_shortened_leaf,
-    ledger_queue,
 )
+from queueledger.kube.client import Cluster, list_if_served
+from queueledger.kube.resources import NAMESPACE_QUEUES, QUEUES, Resource
 
 _OBJECT_NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 _ONE_BY_ONE = 8
@@ -38,16 +38,16 @@ class QueueNames:
         for namespace in [each for each in self._names if bool(each) != (resource is QUEUES)]:
             del self._names[namespace]
 
-    def ledger_name(self, group: Custom) -> str:
+    def ledger_name(self, group: CustomObject) -> str:
         namespace, reference = group.metadata.namespace, _reference(group)
         local = self._names.get(namespace, ()) if is_shortened_leaf(reference) else ()
-        return ledger_queue(namespace, reference, local)
+        return str(QueueRef.from_workload(namespace, reference, local))
 
-    def is_missing(self, group: Custom) -> bool:
+    def is_missing(self, group: CustomObject) -> bool:
         namespace, name = _place(group)
         return name not in self._names.get(namespace, ())
 
-    async def look_up(self, groups: Iterable[Custom]) -> None:
+    async def look_up(self, groups: Iterable[CustomObject]) -> None:
         queues: set[str] = set()
         namespaces: set[str] = set()
         for group in groups:
@@ -70,11 +70,11 @@ class QueueNames:
             self._names.setdefault(namespace, set()).add(queue["metadata"]["name"])
 
 
-def _reference(group: Custom) -> str:
+def _reference(group: CustomObject) -> str:
     return clean(str(group.spec.get("queue", "")))
 
 
-def _place(group: Custom) -> tuple[str, str]:
+def _place(group: CustomObject) -> tuple[str, str]:
     """The namespace and name of the object that the scheduler would look for."""
     reference = _reference(group)
     if reference.startswith(NAMESPACE_PREFIX):

@@ -9,12 +9,12 @@ from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from queueledger.api.access import BusyError, UnauthenticatedError
-from queueledger.cluster.client import CLUSTER_ERRORS
-from queueledger.console import history, overview, queues, signing_in, statements, usage
-from queueledger.console.visits import COOKIE, ROOT, RefusedError, render
+from queueledger.api.authorization import BusyError, UnauthenticatedError
+from queueledger.console import history, overview, queues, sign_in, statements, usage
+from queueledger.console.request_context import COOKIE, ROOT, ApiRefusedError, render
 from queueledger.domain.errors import InputError
-from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.kube.client import CLUSTER_ERRORS
+from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import describe
 
 logger = logging.getLogger(__name__)
@@ -35,13 +35,13 @@ def add_console(api: FastAPI) -> None:
     """`api` must have its backend."""
     console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     console.state.api, console.state.backend = api, api.state.backend
-    for module in (signing_in, overview, queues, usage, statements, history):
+    for module in (sign_in, overview, queues, usage, statements, history):
         console.include_router(module.router)
     console.mount("/static", StaticFiles(packages=[("queueledger.console", "static")]))
     console.middleware("http")(_add_headers)
     console.add_exception_handler(UnauthenticatedError, _ask_to_sign_in)
     for kind in (
-        RefusedError,
+        ApiRefusedError,
         InputError,
         BusyError,
         HTTPException,
@@ -49,7 +49,7 @@ def add_console(api: FastAPI) -> None:
         *CLUSTER_ERRORS,
     ):
         console.add_exception_handler(kind, _show_problem)
-    api.include_router(signing_in.api_router, prefix="/api/v1")
+    api.include_router(sign_in.api_router, prefix="/api/v1")
     for path in ("/", ROOT):
         api.add_api_route(path, _to_the_overview, include_in_schema=False)
     api.mount(ROOT, console)
@@ -80,7 +80,7 @@ async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
 
 async def _show_problem(request: Request, error: Exception) -> Response:
     status: int
-    if isinstance(error, RefusedError):
+    if isinstance(error, ApiRefusedError):
         status, detail = error.status, str(error)
     elif isinstance(error, InputError):
         status, detail = HTTPStatus.BAD_REQUEST, str(error)

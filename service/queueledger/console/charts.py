@@ -15,10 +15,10 @@ from zoneinfo import ZoneInfo
 import pygal
 from markupsafe import Markup
 
-from queueledger.console.visits import Document
-from queueledger.domain.budgets import COST
+from queueledger.console.request_context import Document
 from queueledger.domain.instants import DAY, Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, parse_instant
+from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.units import Units, units_of
 
 # pygal's hook for map plugins lacks `find_spec`, which breaks tools that walk the import hooks.

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fastapi import APIRouter, Response
 
 from queueledger.console.queues import QUEUE_ROWS, resource_choice
-from queueledger.console.visits import Document, WithVisit
+from queueledger.console.request_context import Document, WithPageRequest
 from queueledger.domain.instants import DAY, instant_text
 from queueledger.domain.periods import parse_instant
 
@@ -18,7 +18,7 @@ _SLIDER_SECONDS = 30 * DAY
 
 
 @router.get("/history")
-async def history(visit: WithVisit) -> Response:
+async def history(visit: WithPageRequest) -> Response:
     visit.template = "history.html"
     visit.offset(), visit.offset("jobs")
     state = await visit.get("state", visit.chosen("at", "known-at", "namespace", "cluster"))
@@ -40,7 +40,7 @@ async def history(visit: WithVisit) -> Response:
 
 
 @router.get("/changes")
-async def changes(visit: WithVisit) -> Response:
+async def changes(visit: WithPageRequest) -> Response:
     visit.template = "changes.html"
     question = visit.chosen("object", "cluster")
     found = await visit.get("history", question, limit=_CHANGES) if visit["object"] else None

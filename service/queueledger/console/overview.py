@@ -8,10 +8,10 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.console.months import month_after, this_month
+from queueledger.console.request_context import Document, WithPageRequest
 from queueledger.console.usage import charted, lead_measure, ranked
-from queueledger.console.visits import Document, WithVisit
-from queueledger.domain.budgets import State
 from queueledger.domain.instants import instant_text
+from queueledger.domain.pricing.budgets import BudgetState
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ _RECENT_DAYS = 30
 
 
 @router.get("/")
-async def overview(visit: WithVisit, backend: WithBackend) -> Response:
+async def overview(visit: WithPageRequest, backend: WithBackend) -> Response:
     visit.template = "overview.html"
     current = this_month(visit.zone)
     month = visit["month"] or current
@@ -48,4 +48,4 @@ async def overview(visit: WithVisit, backend: WithBackend) -> Response:
 
 
 def _concern(budget: Document) -> tuple[int, int]:
-    return list(State).index(budget["state"]), budget["forecast_percent"] or 0
+    return list(BudgetState).index(budget["state"]), budget["forecast_percent"] or 0

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fastapi import APIRouter, Response
 
-from queueledger.console.visits import Document, WithVisit
+from queueledger.console.request_context import Document, WithPageRequest
 from queueledger.domain.units import by_interest
 
 router = APIRouter()
@@ -16,7 +16,7 @@ _LIMITS = ("guarantee", "deserved", "capability")
 
 
 @router.get("/queues")
-async def queues(visit: WithVisit) -> Response:
+async def queues(visit: WithPageRequest) -> Response:
     visit.template = "queues.html"
     part, offset, line = visit.chosen("queue", "namespace"), visit.offset(), visit.offset("line")
     tree, waiting = await asyncio.gather(
@@ -33,7 +33,7 @@ async def queues(visit: WithVisit) -> Response:
 
 
 @router.get("/why")
-async def why(visit: WithVisit) -> Response:
+async def why(visit: WithPageRequest) -> Response:
     visit.template = "why.html"
     return await visit.show(report=await visit.get("why", visit.chosen("podgroup", "namespace")))
 

@@ -13,8 +13,8 @@ from typing import Literal
 from cryptography.fernet import Fernet
 from sqlalchemy import ColumnElement, delete, insert, select
 
-from queueledger.ledger.database import Database
-from queueledger.ledger.tables import sessions
+from queueledger.store.database import Database
+from queueledger.store.tables import sessions
 
 Purpose = Literal["link", "cookie"]
 

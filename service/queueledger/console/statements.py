@@ -5,10 +5,10 @@ import re
 
 from fastapi import APIRouter, Response
 
-from queueledger.api.questions import MAX_PAGE
+from queueledger.api.usage_parameters import MAX_PAGE
 from queueledger.console.months import month_after, this_month
-from queueledger.console.visits import Document, Visit, WithVisit, download
-from queueledger.domain.holdings import Basis
+from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
+from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.periods import month_window
 
 router = APIRouter()
@@ -17,7 +17,7 @@ _ROWS = 50
 
 
 @router.get("/statements")
-async def statements(visit: WithVisit) -> Response:
+async def statements(visit: WithPageRequest) -> Response:
     visit.template = "statements.html"
     closed = {close["month"] for close in (await visit.get("closes"))["closes"]}
     current = this_month(visit.zone)
@@ -39,7 +39,7 @@ async def statements(visit: WithVisit) -> Response:
 
 
 @router.get("/statements/export")
-async def export(visit: WithVisit) -> Response:
+async def export(visit: WithPageRequest) -> Response:
     month, output = visit["month"], visit["output"] or "csv"
     month_window(month, visit.zone)
     answer = await visit.fetch(f"statements/{month}", {**visit.chosen("tenant"), "output": output})
@@ -48,7 +48,7 @@ async def export(visit: WithVisit) -> Response:
     return download(answer.content, answer.headers["content-type"], f"{name}.{suffix}")
 
 
-async def _so_far(visit: Visit, month: str) -> Document:
+async def _so_far(visit: PageRequest, month: str) -> Document:
     """A statement bills each basis that has a rate."""
     question = {**visit.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
     answers = await asyncio.gather(*(visit.get("usage", question, basis=b.value) for b in Basis))

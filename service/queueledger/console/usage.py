@@ -9,17 +9,17 @@ from zoneinfo import available_timezones
 from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
-from queueledger.api.questions import DIMENSIONS, MAX_PAGE
+from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE
 from queueledger.console.charts import NAMED_SERIES, Chart, step_for
-from queueledger.console.visits import Document, Visit, WithVisit, download
-from queueledger.domain.budgets import COST
+from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
+from queueledger.domain.csv_output import csv_text
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
-from queueledger.domain.text import csv_text
+from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.units import by_interest
-from queueledger.domain.usage_sheet import usage_sheet
-from queueledger.ledger.usage import LABEL_PREFIX, POD_LABEL
+from queueledger.domain.usage_table import usage_sheet
+from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL
 
 router = APIRouter()
 
@@ -42,7 +42,7 @@ _OF_THE_PAGE = ("offset", "show", "chart")
 
 
 @router.get("/usage")
-async def usage(visit: WithVisit, backend: WithBackend) -> Response:
+async def usage(visit: WithPageRequest, backend: WithBackend) -> Response:
     visit.template = "usage.html"
     visit.choices = {
         "groupings": [*_GROUPINGS, *map("".join, product(_LABELS, backend.settings.labels))],
@@ -73,14 +73,16 @@ async def usage(visit: WithVisit, backend: WithBackend) -> Response:
 
 
 @router.get("/usage.csv")
-async def usage_csv(visit: WithVisit) -> Response:
+async def usage_csv(visit: WithPageRequest) -> Response:
     found = await visit.get("usage", _question(visit), limit=MAX_PAGE)
     if found["next_page"]:
         raise InputError(f"that is over {MAX_PAGE:,} rows; use `queueledger usage -o csv`")
     return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
 
 
-async def charted(visit: Visit, question: Document, measure: str, ranking: Document) -> Document:
+async def charted(
+    visit: PageRequest, question: Document, measure: str, ranking: Document
+) -> Document:
     """Among very many, the largest would be slivers under the rest, so they are charted alone."""
     by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
     leaders = [] if dimension in _MANY else [row[dimension] for row in ranking["rows"]]
@@ -101,12 +103,12 @@ def lead_measure(usage: Document, wanted: str) -> str:
     return wanted if wanted in offered else next(iter(offered), COST)
 
 
-async def ranked(visit: Visit, question: Document, count: int = _ROWS) -> Document:
+async def ranked(visit: PageRequest, question: Document, count: int = _ROWS) -> Document:
     """The answer with only its largest rows."""
     return await visit.get("usage", question, sort=visit["show"] or COST, limit=count)
 
 
-def _question(visit: Visit) -> Document:
+def _question(visit: PageRequest) -> Document:
     by = visit["by"] or "tenant"
     if "," in by:
         raise InputError("by: the console groups by one thing at a time")
@@ -116,7 +118,7 @@ def _question(visit: Visit) -> Document:
     return {**given, "by": by}
 
 
-def _closer(visit: Visit, by: str, row: Document, dimension: str) -> str | None:
+def _closer(visit: PageRequest, by: str, row: Document, dimension: str) -> str | None:
     """The view of one row's parts."""
     if by == "pod" or not (value := row[dimension]):
         return None

@@ -6,14 +6,14 @@ from pathlib import Path
 import yaml
 
 from queueledger.demo import objects, scenario
-from queueledger.demo.scenario import A100, DEV, Job, Tenant
+from queueledger.demo.scenario import A100, DEV, DemoJob, Tenant
 from queueledger.domain.instants import Instant
 
 _EXAMPLE = "job.yaml"
 
 
 def write_example(directory: Path, tenant: Tenant) -> None:
-    job = Job(tenant, "my-job", DEV, A100, pods=1, gpus=1, seconds=60)
+    job = DemoJob(tenant, "my-job", DEV, A100, pods=1, gpus=1, seconds=60)
     documents = (
         {"apiVersion": resource.api_version, "kind": resource.kind, **body}
         for resource, body in objects.workload(job)

@@ -2,8 +2,19 @@
 
 from collections.abc import Iterator
 
-from queueledger.cluster.client import Object
-from queueledger.cluster.resources import (
+from queueledger.demo import scenario
+from queueledger.demo.scenario import A100, DAYS, DEV, H100, TEAM, URGENT, DemoJob, Share, Tenant
+from queueledger.domain.instants import DAY, Instant, instant_text
+from queueledger.domain.queues.model import ALLOWED_NAMESPACES, ROOT
+from queueledger.domain.queues.references import (
+    CLUSTER_PREFIX,
+    DEFAULT_QUEUE,
+    NAMESPACE_PREFIX,
+    TENANT_LABEL,
+    mirror_name,
+)
+from queueledger.kube.client import Object
+from queueledger.kube.resources import (
     ADJUSTMENTS,
     BUDGETS,
     NAMESPACE_QUEUES,
@@ -15,18 +26,7 @@ from queueledger.cluster.resources import (
     RATE_CARDS,
     Resource,
 )
-from queueledger.demo import scenario
-from queueledger.demo.scenario import A100, DAYS, DEV, H100, TEAM, URGENT, Job, Share, Tenant
-from queueledger.domain.instants import DAY, Instant, instant_text
-from queueledger.domain.references import (
-    CLUSTER_PREFIX,
-    DEFAULT_QUEUE,
-    NAMESPACE_PREFIX,
-    TENANT_LABEL,
-    mirror_name,
-)
-from queueledger.domain.tree.model import ALLOWED_NAMESPACES, ROOT
-from queueledger.outlook.scheduling import PRIORITY_CLASSES
+from queueledger.queue_queries.scheduler_config import PRIORITY_CLASSES
 from queueledger.sandbox.contents import gpu_node
 from queueledger.sandbox.stand_ins import GROUP_NAME, RUN_SECONDS
 
@@ -90,7 +90,7 @@ def tenants_own(tenant: Tenant) -> Iterator[Creation]:
         yield _BINDINGS, {"metadata": metadata, "roleRef": role, "subjects": subjects}
 
 
-def workload(job: Job) -> Iterator[Creation]:
+def workload(job: DemoJob) -> Iterator[Creation]:
     """A PodGroup and its pods. Those of a job that has started are already on their Node."""
     metadata = {"namespace": job.tenant.name, "labels": {"project": job.project}}
     queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
@@ -137,7 +137,7 @@ def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
         yield BUDGETS, {"metadata": {"name": name}, "spec": spec}
 
 
-def _requests(job: Job, pods: int) -> dict[str, str]:
+def _requests(job: DemoJob, pods: int) -> dict[str, str]:
     units = pods * (job.gpus or 4)
     gpus = {GPU: str(units)} if job.gpus else {}
     return {"cpu": str(8 * units), "memory": f"{64 * units}Gi", **gpus}

@@ -58,7 +58,7 @@ class Tenant:
 
 
 @dataclass(frozen=True)
-class Job:
+class DemoJob:
     tenant: Tenant
     name: str
     queue: str
@@ -106,7 +106,7 @@ def last_month(now: Instant) -> str:
     return f"{moment_of(month_start(now, ZoneInfo('UTC'), -1)):%Y-%m}"
 
 
-def history(tenants: list[Tenant], now: Instant) -> Iterator[Job]:
+def history(tenants: list[Tenant], now: Instant) -> Iterator[DemoJob]:
     """Jobs that have ended, and those still running. They stay within their queues' limits."""
     quiet = sum(not tenant.featured for tenant in tenants)
     # However many quiet tenants there are, they share about the same number of jobs.
@@ -119,16 +119,18 @@ def history(tenants: list[Tenant], now: Instant) -> Iterator[Job]:
             yield from _jobs_in(lane, tenant, chance, now)
 
 
-def _jobs_in(lane: _Lane, tenant: Tenant, chance: random.Random, now: Instant) -> Iterator[Job]:
+def _jobs_in(lane: _Lane, tenant: Tenant, chance: random.Random, now: Instant) -> Iterator[DemoJob]:
     """From the present backwards."""
     calm = 1 + tenant.number * 0.8 if tenant.featured else 1
     first = now - DAYS * DAY
-    jobs: list[Job] = []
+    jobs: list[DemoJob] = []
     end = now
     while end > first:
         start = max(end - int(chance.uniform(*lane.hours) * HOUR), first)
         pods, gpus = chance.choice(lane.shapes) if jobs else lane.shapes[-1]
-        job = Job(tenant, "", lane.queue, lane.model, pods, gpus, chance.choice(_PROJECTS), start)
+        job = DemoJob(
+            tenant, "", lane.queue, lane.model, pods, gpus, chance.choice(_PROJECTS), start
+        )
         jobs.append(replace(job, end=end, failed=chance.random() < 0.06) if jobs else job)
         weekend = moment_of(start).weekday() >= 5
         end = start - int(chance.expovariate(1 / lane.idle_hours) * calm * (1 + 2 * weekend) * HOUR)
@@ -136,27 +138,27 @@ def _jobs_in(lane: _Lane, tenant: Tenant, chance: random.Random, now: Instant) -
         yield replace(job, name=f"{lane.stem}-{number}")
 
 
-def waiting(tenants: list[Tenant]) -> Iterator[Job]:
+def waiting(tenants: list[Tenant]) -> Iterator[DemoJob]:
     """Jobs that cannot start while those of `history` run, each for its own reason."""
     for tenant in tenants:
         if not tenant.featured:
             if tenant.number % 4 == 0:
-                yield Job(tenant, "scale-up", TEAM, H100, 1, 8, seconds=HOUR)
+                yield DemoJob(tenant, "scale-up", TEAM, H100, 1, 8, seconds=HOUR)
             continue
-        yield Job(tenant, "big-model", TRAIN, H100, 2, 4, seconds=HOUR, sla="15s")
+        yield DemoJob(tenant, "big-model", TRAIN, H100, 2, 4, seconds=HOUR, sla="15s")
         if tenant.number % 3 == 0:
-            yield Job(tenant, "ablation", DEV, A100, 3, 1, seconds=HOUR, sla="4h")
+            yield DemoJob(tenant, "ablation", DEV, A100, 3, 1, seconds=HOUR, sla="4h")
         elif tenant.number % 3 == 1:
-            yield Job(tenant, "giant-run", TRAIN, H100, 4, 8, seconds=HOUR)
+            yield DemoJob(tenant, "giant-run", TRAIN, H100, 4, 8, seconds=HOUR)
         else:
-            yield Job(tenant, "hotfix", TRAIN, A100, 1, 2, seconds=HOUR, priority_class=URGENT)
+            yield DemoJob(tenant, "hotfix", TRAIN, A100, 1, 2, seconds=HOUR, priority_class=URGENT)
 
 
-def arrivals(tenants: list[Tenant], now: Instant) -> Iterator[Job]:
+def arrivals(tenants: list[Tenant], now: Instant) -> Iterator[DemoJob]:
     """Short jobs, without end, that fit beside the running ones."""
     chance = random.Random(SEED)
     for number in count(1):
         tenant = chance.choice(tenants)
         queue, project = DEV if tenant.featured else TEAM, chance.choice(_PROJECTS)
         name, seconds = f"eval-{now % 100_000}-{number}", chance.randint(10, 40)
-        yield Job(tenant, name, queue, A100, 1, 1, project, seconds=seconds)
+        yield DemoJob(tenant, name, queue, A100, 1, 1, project, seconds=seconds)

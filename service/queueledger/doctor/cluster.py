@@ -3,10 +3,13 @@
 import re
 from http import HTTPStatus
 
-from queueledger.cluster.client import ApiError, Cluster
-from queueledger.cluster.mode import Mode, read_mode
-from queueledger.cluster.pod_groups import try_submitting
-from queueledger.cluster.resources import (
+from queueledger.doctor.findings import Check, CheckResult, Finding
+from queueledger.domain.queues.mirrors import mirror_of
+from queueledger.domain.queues.volcano_support import unsupported
+from queueledger.installation.manifest_files import manifests, resource_of
+from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.resources import (
     CONFIG_MAPS,
     CRDS,
     NAMESPACE_QUEUES,
@@ -14,10 +17,7 @@ from queueledger.cluster.resources import (
     QUEUES,
     Resource,
 )
-from queueledger.doctor.findings import Check, Finding, Result
-from queueledger.domain.tree.mirrors import mirror_of
-from queueledger.domain.tree.support import unsupported
-from queueledger.installation.files import manifests, resource_of
+from queueledger.kube.workloads import try_submitting
 from queueledger.settings import Settings
 
 _DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
@@ -28,14 +28,14 @@ _INSTALL = "run `helm upgrade --install`, or `queueledger install`"
 async def kubernetes(cluster: Cluster) -> Check:
     version = (await cluster.request("GET", "/version"))["gitVersion"]
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_KUBERNETES:
-        yield Finding(Result.FAILED, version, "upgrade to Kubernetes 1.30 or later")
+        yield Finding(CheckResult.FAILED, version, "upgrade to Kubernetes 1.30 or later")
     else:
-        yield Finding(Result.OK, f"{version} at {cluster.configuration.host}")
+        yield Finding(CheckResult.OK, f"{version} at {cluster.configuration.host}")
 
 
 async def volcano(cluster: Cluster, settings: Settings) -> Check:
     if await cluster.get(CRDS, POD_GROUPS.crd_name) is None:
-        yield Finding(Result.FAILED, "the cluster has no PodGroup CRD", "install Volcano")
+        yield Finding(CheckResult.FAILED, "the cluster has no PodGroup CRD", "install Volcano")
         return
     namespace = settings.scheduler_config_key[0]
     images = [
@@ -45,10 +45,10 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
         if "scheduler" in container["image"]
     ]
     if images:
-        yield Finding(Result.OK, ", ".join(images))
+        yield Finding(CheckResult.OK, ", ".join(images))
     else:
         yield Finding(
-            Result.WARNING,
+            CheckResult.WARNING,
             f"its CRDs are there, but no scheduler's Deployment is in {namespace}",
             "if it runs elsewhere, name its ConfigMap in --scheduler-config",
         )
@@ -56,25 +56,27 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
 
 async def scheduler(cluster: Cluster, settings: Settings) -> Check:
     if await read_mode(cluster) is Mode.NATIVE:
-        yield Finding(Result.OK, "accounting works with any configuration")
+        yield Finding(CheckResult.OK, "accounting works with any configuration")
         return
     namespace, name = settings.scheduler_config_key
     config = await cluster.get(CONFIG_MAPS, name, namespace)
     crd = await cluster.get(CRDS, QUEUES.crd_name)
     if not (obstacle := unsupported(crd, config, settings.scheduler_config)):
-        yield Finding(Result.OK, "Volcano 1.14 or later, with the capacity plugin's hierarchy")
+        yield Finding(CheckResult.OK, "Volcano 1.14 or later, with the capacity plugin's hierarchy")
         return
     cause, _, fix = obstacle.partition("; ")
     if await read_mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
-        yield Finding(Result.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
+        yield Finding(CheckResult.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
     else:
-        yield Finding(Result.WARNING, f"only accounting works: {cause}", fix)
+        yield Finding(CheckResult.WARNING, f"only accounting works: {cause}", fix)
 
 
 async def installation(cluster: Cluster) -> Check:
     mode = await read_mode(cluster)
     if mode is Mode.ABSENT:
-        yield Finding(Result.WARNING, "nothing is installed, so only accounting works", _INSTALL)
+        yield Finding(
+            CheckResult.WARNING, "nothing is installed, so only accounting works", _INSTALL
+        )
         return
     folders = ["crds", "billing", *(["policies", "webhooks"] if mode is Mode.MIRROR else [])]
     missing = [
@@ -84,12 +86,12 @@ async def installation(cluster: Cluster) -> Check:
         if await cluster.get(resource_of(body), body["metadata"]["name"]) is None
     ]
     if missing:
-        yield Finding(Result.FAILED, f"{mode} mode, without {', '.join(missing)}", _INSTALL)
+        yield Finding(CheckResult.FAILED, f"{mode} mode, without {', '.join(missing)}", _INSTALL)
     else:
-        yield Finding(Result.OK, f"{mode} mode")
+        yield Finding(CheckResult.OK, f"{mode} mode")
     if mode is Mode.NATIVE and (left := list(filter(mirror_of, await cluster.list(QUEUES)))):
         yield Finding(
-            Result.WARNING,
+            CheckResult.WARNING,
             f"{len(left)} mirrors are left from before Volcano had NamespaceQueues",
             "let their workloads finish, then run `queueledger uninstall --mirrors-only`",
         )
@@ -98,7 +100,7 @@ async def installation(cluster: Cluster) -> Check:
 async def webhook(cluster: Cluster) -> Check:
     """Asks the API server to call it, since that is the path that must work."""
     if await read_mode(cluster) is not Mode.MIRROR:
-        yield Finding(Result.SKIPPED, "workloads pass through none in this mode")
+        yield Finding(CheckResult.SKIPPED, "workloads pass through none in this mode")
         return
     try:
         answer = await try_submitting(cluster, "default", "namespace/queueledger-doctor")
@@ -106,14 +108,14 @@ async def webhook(cluster: Cluster) -> Check:
     except ApiError as error:
         reached = 'queueledger.io" denied' in error.message
         if "failed calling webhook" in error.message:
-            yield Finding(Result.FAILED, error.message, _webhook_fix(error.message))
+            yield Finding(CheckResult.FAILED, error.message, _webhook_fix(error.message))
             return
         if not reached and error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
             raise
     if reached:
-        yield Finding(Result.OK, "the API server reaches it")
+        yield Finding(CheckResult.OK, "the API server reaches it")
     else:
-        yield Finding(Result.FAILED, "the API server did not call it", _INSTALL)
+        yield Finding(CheckResult.FAILED, "the API server did not call it", _INSTALL)
 
 
 def _webhook_fix(message: str) -> str:

@@ -6,15 +6,15 @@ from enum import StrEnum
 from http import HTTPStatus
 from typing import NamedTuple
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError
 from queueledger.domain.errors import FatalError, QueueledgerError
-from queueledger.ledger.database import DATABASE_ERRORS
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError
+from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import describe
 
 _CHECK_SECONDS = 40
 
 
-class Result(StrEnum):
+class CheckResult(StrEnum):
     OK = "ok"
     WARNING = "warning"
     FAILED = "failed"
@@ -22,7 +22,7 @@ class Result(StrEnum):
 
 
 class Finding(NamedTuple):
-    result: Result
+    result: CheckResult
     detail: str
     fix: str = ""
 
@@ -39,8 +39,10 @@ async def findings_of(check: Check, fix: str) -> list[Finding]:
                 found.append(finding)
     except (QueueledgerError, *CLUSTER_ERRORS, *DATABASE_ERRORS) as error:
         if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
-            found.append(Finding(Result.SKIPPED, error.message, "run it as an administrator"))
+            found.append(Finding(CheckResult.SKIPPED, error.message, "run it as an administrator"))
         else:
             detail = "no answer" if type(error) is TimeoutError else describe(error)
-            found.append(Finding(Result.FAILED, detail, "" if type(error) is FatalError else fix))
+            found.append(
+                Finding(CheckResult.FAILED, detail, "" if type(error) is FatalError else fix)
+            )
     return found

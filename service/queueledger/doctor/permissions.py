@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from itertools import product
 
-from queueledger.cluster.client import ApiError, Cluster, Object
-from queueledger.cluster.resources import ACCESS_REVIEWS, LEASES, Resource
-from queueledger.collector import witness
-from queueledger.doctor.findings import Check, Finding, Result
-from queueledger.installation.files import bindings, manifests
+from queueledger.collector import restore_detector
+from queueledger.doctor.findings import Check, CheckResult, Finding
+from queueledger.installation.manifest_files import bindings, manifests
+from queueledger.kube.client import ApiError, Cluster, Object
+from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, Resource
 from queueledger.settings import Role, Settings
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
@@ -52,11 +52,11 @@ async def _review(
         if not review["status"]["allowed"]
     ]
     if not refused:
-        return Finding(Result.OK, f"{user} may be {', '.join(roles)}")
+        return Finding(CheckResult.OK, f"{user} may be {', '.join(roles)}")
     more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
     wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
     return Finding(
-        Result.FAILED,
+        CheckResult.FAILED,
         f"{user} may not {', '.join(refused[:_SHOWN])}{more}",
         f"run `helm upgrade`, or bind {wanted} and allow it Leases in {settings.namespace}",
     )
@@ -72,7 +72,7 @@ def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
     ]
     leases = {"apiGroups": [LEASES.group], "resources": [LEASES.plural]}
     for role in {Role.COLLECTOR, Role.RECONCILER}.intersection(roles):
-        held = [f"queueledger-{role}", *([witness.NAME] if role is Role.COLLECTOR else [])]
+        held = [f"queueledger-{role}", *([restore_detector.NAME] if role is Role.COLLECTOR else [])]
         named = {"resourceNames": held, "verbs": ["get", "update"]}
         rules += [leases | named, leases | {"verbs": ["create"]}]
     for rule in rules:

@@ -5,16 +5,16 @@ from collections.abc import Collection
 
 import msgspec
 
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.resources import NODES, PODS, RESOURCE_CLAIMS
-from queueledger.cluster.watching import Source, in_served_version, list_pages
-from queueledger.collector.claims import API_VERSIONS, Claim, claim_fact
 from queueledger.collector.nodes import Node, Nodes
 from queueledger.collector.pod_schema import Pod
 from queueledger.collector.pods import pod_fact
-from queueledger.doctor.findings import Check, Finding, Result
+from queueledger.collector.resource_claims import API_VERSIONS, Claim, claim_fact
+from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.domain.quantities import parse_resources, quantity_text
 from queueledger.domain.units import by_interest
+from queueledger.kube.client import Cluster
+from queueledger.kube.list_watch import WatchSource, in_served_version, list_pages
+from queueledger.kube.resources import NODES, PODS, RESOURCE_CLAIMS
 from queueledger.settings import Settings
 
 _HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
@@ -25,16 +25,16 @@ _Name = tuple[str, str]
 
 async def scope(cluster: Cluster, settings: Settings) -> Check:
     if "*" in settings.scheduler_names:
-        yield Finding(Result.OK, "the pods of every scheduler are accounted for")
+        yield Finding(CheckResult.OK, "the pods of every scheduler are accounted for")
         return
     nodes = Nodes(cluster, settings.node_class_label)
-    async for page, _ in list_pages(cluster, Source(NODES, msgspec.json.Decoder(Node).decode)):
+    async for page, _ in list_pages(cluster, WatchSource(NODES, msgspec.json.Decoder(Node).decode)):
         for node in page:
             nodes.remember(node)
     held: Counter[str] = Counter()
     schedulers: Counter[str] = Counter()
     claims: dict[bool, set[_Name]] = {True: set(), False: set()}
-    source = Source(PODS, msgspec.json.Decoder(Pod).decode, field_selector=_HOLDING)
+    source = WatchSource(PODS, msgspec.json.Decoder(Pod).decode, field_selector=_HOLDING)
     async for pods, _ in list_pages(cluster, source):
         for pod in pods:
             fact = pod_fact(pod, nodes.get(pod.spec.node_name), "", settings, [])
@@ -51,11 +51,11 @@ async def scope(cluster: Cluster, settings: Settings) -> Check:
     amounts = ", ".join(f"{quantity_text(held[name])} {name}" for name in devices)
     only = f"only the pods of {', '.join(settings.scheduler_names)} are accounted for"
     if not devices:
-        yield Finding(Result.OK, f"{only}; the {schedulers.total():,} others hold no devices")
+        yield Finding(CheckResult.OK, f"{only}; the {schedulers.total():,} others hold no devices")
         return
     others = ", ".join(name for name, _ in schedulers.most_common(_SHOWN))
     yield Finding(
-        Result.WARNING,
+        CheckResult.WARNING,
         f"{only}; pods of {others} hold {amounts} that nobody is billed for",
         "unset QUEUELEDGER_SCHEDULER_NAMES to account for every pod",
     )
@@ -63,7 +63,9 @@ async def scope(cluster: Cluster, settings: Settings) -> Check:
 
 async def _claimed(cluster: Cluster, names: Collection[_Name]) -> Counter[str]:
     held: Counter[str] = Counter()
-    claims = Source(RESOURCE_CLAIMS, msgspec.json.Decoder(Claim).decode, api_versions=API_VERSIONS)
+    claims = WatchSource(
+        RESOURCE_CLAIMS, msgspec.json.Decoder(Claim).decode, api_versions=API_VERSIONS
+    )
     if names and (source := await in_served_version(cluster, claims)):
         async for page, _ in list_pages(cluster, source):
             for claim in page:

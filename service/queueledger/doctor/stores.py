@@ -5,16 +5,16 @@ import time
 from aiokafka import TopicPartition
 from sqlalchemy import select
 
-from queueledger.doctor.findings import Check, Finding, Result
+from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text
-from queueledger.ledger.completeness import quarantined_count, watermarks
-from queueledger.ledger.database import Database
-from queueledger.ledger.schema import head_revision
-from queueledger.ledger.tables import partitions
-from queueledger.log.topic import KEEP_FOR_EVER, Topic, deadline
-from queueledger.runtime.visiting import port_in_use, visit
+from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, deadline
+from queueledger.runtime.store_access import open_stores, port_in_use
 from queueledger.settings import Settings
+from queueledger.store.completeness import quarantined_count, watermarks
+from queueledger.store.database import Database
+from queueledger.store.migration import head_revision
+from queueledger.store.tables import partitions
 
 _SAFE_REPLICAS = 3
 _TOLERABLE_BACKLOG = 100_000
@@ -26,44 +26,46 @@ async def log_topic(topic: Topic) -> Check:
         config = await topic.config(admin) if described else {}
     if not described:
         fix = "start the collector, which creates them"
-        yield Finding(Result.FAILED, f"{topic.name} or {topic.checkpoints} is missing", fix)
+        yield Finding(CheckResult.FAILED, f"{topic.name} or {topic.checkpoints} is missing", fix)
         return
     if len(described) != topic.partitions:
         detail = f"{topic.name} has {len(described)} partitions, not {topic.partitions}"
-        yield Finding(Result.FAILED, detail, "set QUEUELEDGER_PARTITIONS to the ledger's count")
+        yield Finding(
+            CheckResult.FAILED, detail, "set QUEUELEDGER_PARTITIONS to the ledger's count"
+        )
     if wrong := [key for key, value in KEEP_FOR_EVER.items() if config.get(key) != value]:
         has = ", ".join(f"{key}={config.get(key)}" for key in wrong)
         wanted = ",".join(f"{key}={KEEP_FOR_EVER[key]}" for key in wrong)
         fix = f"kafka-configs.sh --alter --topic {topic.name} --add-config {wanted}"
-        yield Finding(Result.FAILED, f"{topic.name} would lose events: {has}", fix)
+        yield Finding(CheckResult.FAILED, f"{topic.name} would lose events: {has}", fix)
     else:
-        yield Finding(Result.OK, f"{topic.name} keeps its events for ever")
+        yield Finding(CheckResult.OK, f"{topic.name} keeps its events for ever")
     replicas = min(len(each["replicas"]) for each in described)
     in_sync = min(len(each["isr"]) for each in described)
     needed = int(config["min.insync.replicas"])
     detail = f"replicas: {replicas}, in sync: {in_sync}, needed for a write: {needed}"
     if in_sync < replicas or in_sync < needed:
-        result = Result.FAILED if in_sync < needed else Result.WARNING
+        result = CheckResult.FAILED if in_sync < needed else CheckResult.WARNING
         yield Finding(result, detail, "bring the missing brokers back")
     elif replicas < _SAFE_REPLICAS or needed < _SAFE_REPLICAS - 1:
         fix = "give it 3 replicas and min.insync.replicas=2, to survive the loss of a broker"
-        yield Finding(Result.WARNING, detail, fix)
+        yield Finding(CheckResult.WARNING, detail, fix)
     else:
-        yield Finding(Result.OK, detail)
+        yield Finding(CheckResult.OK, detail)
 
 
 async def schema(settings: Settings) -> Check:
     """It starts no private server, which would keep the service from starting its own."""
     if settings.database_url is None and not await port_in_use(settings.data_dir / "postgres"):
         fix = "run this where the service's settings are, such as its pod"
-        yield Finding(Result.SKIPPED, "no database is set or running", fix)
+        yield Finding(CheckResult.SKIPPED, "no database is set or running", fix)
         return
     try:
-        async with visit(settings):
-            yield Finding(Result.OK, f"revision {head_revision()}")
+        async with open_stores(settings):
+            yield Finding(CheckResult.OK, f"revision {head_revision()}")
     except InputError as error:
         cause, _, fix = str(error).partition("; ")
-        yield Finding(Result.FAILED, cause, fix or "run `queueledger migrate`")
+        yield Finding(CheckResult.FAILED, cause, fix or "run `queueledger migrate`")
 
 
 async def lag(database: Database, settings: Settings) -> Check:
@@ -72,20 +74,20 @@ async def lag(database: Database, settings: Settings) -> Check:
         quarantined = await quarantined_count(connection)
     start = "see that its collector runs and reaches the log, and that a projector runs"
     if settings.cluster_name not in marks:
-        yield Finding(Result.FAILED, f"nothing is recorded of {settings.cluster_name}", start)
+        yield Finding(CheckResult.FAILED, f"nothing is recorded of {settings.cluster_name}", start)
     for name, mark in sorted(marks.items()):
         behind = int(time.time()) - (mark.through or 0)
         if mark.retired:
-            yield Finding(Result.OK, f"{name} is retired")
+            yield Finding(CheckResult.OK, f"{name} is retired")
         elif behind <= settings.behind_seconds:
-            yield Finding(Result.OK, f"{name} is complete up to {behind} s ago")
+            yield Finding(CheckResult.OK, f"{name} is complete up to {behind} s ago")
         else:
             since = f"since {instant_text(mark.through)}" if mark.through else "from the start"
             fix = f"{start}; if it is gone for good, run `queueledger clusters retire {name}`"
-            yield Finding(Result.FAILED, f"{name} is incomplete {since}", fix)
+            yield Finding(CheckResult.FAILED, f"{name} is incomplete {since}", fix)
     if quarantined:
         fix = "`queueledger audit quarantine` lists them"
-        yield Finding(Result.WARNING, f"{quarantined} events are quarantined", fix)
+        yield Finding(CheckResult.WARNING, f"{quarantined} events are quarantined", fix)
 
 
 async def backlog(database: Database, topic: Topic) -> Check:
@@ -96,9 +98,9 @@ async def backlog(database: Database, topic: Topic) -> Check:
         ends = await consumer.end_offsets(list(reached))
     if any(ends[at] < offset for at, offset in reached.items()):
         fix = "run `queueledger rebuild --topic`"
-        yield Finding(Result.FAILED, "the topic holds less than has been projected", fix)
+        yield Finding(CheckResult.FAILED, "the topic holds less than has been projected", fix)
     elif (waiting := sum(ends.values()) - sum(reached.values())) > _TOLERABLE_BACKLOG:
         fix = "add projectors, up to one a partition, or speed up the database"
-        yield Finding(Result.WARNING, f"{waiting} offsets wait to be projected", fix)
+        yield Finding(CheckResult.WARNING, f"{waiting} offsets wait to be projected", fix)
     else:
-        yield Finding(Result.OK, f"{waiting} offsets wait to be projected")
+        yield Finding(CheckResult.OK, f"{waiting} offsets wait to be projected")

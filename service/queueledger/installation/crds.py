@@ -2,11 +2,11 @@
 
 import asyncio
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.mode import Mode, read_mode
-from queueledger.cluster.resources import CRDS, NAMESPACE_QUEUES
 from queueledger.domain.errors import QueueledgerError
-from queueledger.installation.files import MANAGER, manifests
+from queueledger.installation.manifest_files import MANAGER, manifests
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES
 
 _ESTABLISH_SECONDS = 60
 

@@ -3,18 +3,9 @@
 import base64
 from urllib.parse import urlsplit
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.mode import Mode, read_mode
-from queueledger.cluster.resources import (
-    CONFIG_MAPS,
-    CRDS,
-    NAMESPACES,
-    QUEUES,
-    SECRETS,
-)
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.references import LEAF_PREFIX, MIRROR_PREFIXES, PARENT_PREFIX
-from queueledger.domain.tree.mirrors import mirror_of
+from queueledger.domain.queues.mirrors import mirror_of
+from queueledger.domain.queues.references import LEAF_PREFIX, MIRROR_PREFIXES, PARENT_PREFIX
 from queueledger.embedded.process import write_private
 from queueledger.installation.certificates import (
     CERTIFICATE,
@@ -24,7 +15,16 @@ from queueledger.installation.certificates import (
     self_signed,
 )
 from queueledger.installation.crds import install_crds
-from queueledger.installation.files import MANAGER, manifests, resource_of
+from queueledger.installation.manifest_files import MANAGER, manifests, resource_of
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.resources import (
+    CONFIG_MAPS,
+    CRDS,
+    NAMESPACES,
+    QUEUES,
+    SECRETS,
+)
 from queueledger.settings import Settings
 
 SERVICE = "queueledger-admission"

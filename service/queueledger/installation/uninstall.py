@@ -7,10 +7,16 @@ from pathlib import Path
 import tenacity
 import yaml
 
-from queueledger.cluster.client import ApiError, Cluster, Object, list_if_served, lost_race
-from queueledger.cluster.mode import Mode, read_mode
-from queueledger.cluster.pod_groups import queues_in_use
-from queueledger.cluster.resources import (
+from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.queues.mirrors import mirror_of, plan
+from queueledger.domain.queues.model import FINALIZER, lineage
+from queueledger.domain.queues.tree import upward
+from queueledger.installation.install import SECRET
+from queueledger.installation.manifest_files import manifests, resource_of
+from queueledger.installation.seal_policy import SEAL_POLICY
+from queueledger.kube.client import ApiError, Cluster, Object, list_if_served, lost_race
+from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.resources import (
     CRDS,
     CRON_JOBS,
     NAMESPACE_QUEUES,
@@ -21,13 +27,7 @@ from queueledger.cluster.resources import (
     QUEUES,
     SECRETS,
 )
-from queueledger.domain.errors import QueueledgerError
-from queueledger.domain.lineage import upward
-from queueledger.domain.tree.mirrors import mirror_of, plan
-from queueledger.domain.tree.model import FINALIZER, lineage
-from queueledger.installation.files import manifests, resource_of
-from queueledger.installation.install import SECRET
-from queueledger.installation.seal import SEAL_POLICY
+from queueledger.kube.workloads import queues_in_use
 from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600

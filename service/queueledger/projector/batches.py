@@ -11,9 +11,9 @@ from contextlib import ExitStack
 
 import msgspec
 
-from queueledger.domain.attribution import Attribution, context_needed
-from queueledger.domain.errors import InputError
-from queueledger.domain.events import (
+from queueledger.domain.accounting.attribution import Attribution, context_needed
+from queueledger.domain.accounting.control_events import ControlEventIndex
+from queueledger.domain.accounting.events import (
     Entry,
     Event,
     ListingEvent,
@@ -21,14 +21,14 @@ from queueledger.domain.events import (
     read_event,
     subject_of,
 )
-from queueledger.domain.fold import Fold, Mark
-from queueledger.domain.landmarks import Surveyor
-from queueledger.domain.records import Key, Record
-from queueledger.ledger import changes, records
-from queueledger.ledger.database import Driver
-from queueledger.ledger.events import save_landmarks
-from queueledger.ledger.holdings import HoldingChanges
-from queueledger.ledger.partitions import Position, append_events
+from queueledger.domain.accounting.fold import Fold, PartitionWatermark
+from queueledger.domain.accounting.records import Record, RecordKey
+from queueledger.domain.errors import InputError
+from queueledger.store import notifications, records
+from queueledger.store.database import Driver
+from queueledger.store.events import save_control_events
+from queueledger.store.holdings import HoldingChanges
+from queueledger.store.partitions import Position, append_events
 from queueledger.telemetry.metrics import PROJECTED, PROJECTION
 from queueledger.telemetry.tracing import continued
 
@@ -81,7 +81,7 @@ async def project(
             position = await append_events(driver, partition, position, part, subjects_of(readings))
             await folding.add(readings)
         await folding.save()
-        await changes.announce(driver, folding.namespaces)
+        await notifications.announce(driver, folding.namespaces)
     PROJECTED.add(len(entries))
     PROJECTION.record(time.monotonic() - began)
 
@@ -99,9 +99,9 @@ class Folding:
         """Those that have changed, each with its cluster."""
         self._driver, self._partition, self._sequence = driver, partition, sequence
         self._most_records = most_records
-        self._surveyor: Surveyor | None = None
-        self._stored_marks: dict[str, Mark] = {}
-        self._stored: set[Key] = set()
+        self._surveyor: ControlEventIndex | None = None
+        self._stored_marks: dict[str, PartitionWatermark] = {}
+        self._stored: set[RecordKey] = set()
 
     async def add(self, readings: Sequence[Reading]) -> None:
         surveyor = self._surveyor = self._surveyor or await self._begin()
@@ -118,10 +118,12 @@ class Folding:
         if len(surveyor.fold.records) >= self._most_records:
             await self.save()
 
-    async def _begin(self) -> Surveyor:
+    async def _begin(self) -> ControlEventIndex:
         marks = self._stored_marks = await records.load_marks(self._driver, self._partition)
         self._stored = set()
-        return Surveyor(Fold((), {name: msgspec.structs.replace(m) for name, m in marks.items()}))
+        return ControlEventIndex(
+            Fold((), {name: msgspec.structs.replace(m) for name, m in marks.items()})
+        )
 
     async def _load(self, fold: Fold, readings: Sequence[Reading]) -> None:
         driver = self._driver
@@ -138,7 +140,7 @@ class Folding:
         if not self._surveyor:
             return
         driver, partition, fold = self._driver, self._partition, self._surveyor.fold
-        await save_landmarks(driver, partition, self._surveyor.landmarks)
+        await save_control_events(driver, partition, self._surveyor.landmarks)
         self._surveyor = None
         await records.save_gaps(driver, fold.gaps)
         for cluster, mark in fold.marks.items():
@@ -158,7 +160,7 @@ class Folding:
         self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
 
 
-async def dependants_of(driver: Driver, partition: int, fold: Fold) -> set[Key]:
+async def dependants_of(driver: Driver, partition: int, fold: Fold) -> set[RecordKey]:
     """The stored holders whose holdings may have changed without an event of their own."""
     dependants = fold.dependants
     uses = await records.load_selected(driver, partition, dependants.claim_uses())

@@ -10,13 +10,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from queueledger.domain.errors import FatalError
-from queueledger.installation.serving import ServingCertificate
+from queueledger.installation.serving_certificate import ServingCertificate
 from queueledger.supervision import together
 
 _MAX_HEAD_BYTES = 2**18
 
 
-class _Server(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals stop the whole service, which then cancels `serve`."""
@@ -56,7 +56,7 @@ async def _serve(app: FastAPI, listener: socket.socket, tls: ServingCertificate 
         timeout_graceful_shutdown=5,
         ssl_context_factory=(lambda *_: tls.context) if tls else None,
     )
-    server = _Server(config)
+    server = _HttpServer(config)
     serving = asyncio.create_task(server.serve([listener]))
     try:
         await asyncio.shield(serving)

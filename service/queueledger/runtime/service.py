@@ -11,21 +11,21 @@ from fastapi import FastAPI
 
 from queueledger.admission import run_admission
 from queueledger.admission.budgets import BudgetGate
-from queueledger.api.access import Access
+from queueledger.api.authorization import Access
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
-from queueledger.cluster.client import Cluster
-from queueledger.cluster.lease import Election
-from queueledger.collector.collecting import run_collector
-from queueledger.collector.witness import Witness
+from queueledger.collector.restore_detector import RestoreDetector
+from queueledger.collector.watch_loop import run_collector
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
-from queueledger.projector.consuming import run_projector
+from queueledger.kube.client import Cluster
+from queueledger.kube.leader_election import Election
+from queueledger.projector.kafka_consumer import run_projector
 from queueledger.reconciler.budgets import run_budgets
-from queueledger.reconciler.numbers.writing import run_numbers
+from queueledger.reconciler.status.controller import run_numbers
 from queueledger.reconciler.tree import run_tree
 from queueledger.runtime import http
-from queueledger.runtime.figures import run_figures
+from queueledger.runtime.ledger_metrics import run_figures
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
 from queueledger.supervision import Supervisor, together
@@ -43,7 +43,7 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         listener = held.enter_context(http.listen(settings.host, settings.port, "--port"))
         cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
         stores = await held.enter_async_context(Stores.open(settings))
-        service = _Service(settings, set(roles), cluster, stores)
+        service = _Roles(settings, set(roles), cluster, stores)
         supervisor, backend = service.supervisor, service.backend
         app = _api_app(supervisor, backend) if backend else _probes_app(supervisor)
         servers = [(app, listener, settings.cert_dir)]
@@ -85,7 +85,7 @@ async def _attempt(part: Part, on_working: Callable[[], None]) -> None:
         raise
 
 
-class _Service:
+class _Roles:
     def __init__(
         self, settings: Settings, roles: set[Role], cluster: Cluster, stores: Stores
     ) -> None:
@@ -157,7 +157,7 @@ class _Service:
 
     async def _collector(self) -> None:
         cluster, settings = self._cluster, self._settings
-        witness = Witness(cluster, settings.namespace)
+        witness = RestoreDetector(cluster, settings.namespace)
         part = partial(run_collector, cluster, self._stores.log, settings, witness=witness)
         direct = self._stores.topic is None
         await self._lead(

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
-from queueledger.ledger.database import Database
-from queueledger.ledger.partitions import Feed, prepare_partitions
-from queueledger.ledger.schema import migrate
-from queueledger.log.contract import Log
-from queueledger.log.kafka import KafkaLog
-from queueledger.log.security import security_of
-from queueledger.log.topic import Topic
-from queueledger.projector.direct import DirectLog
+from queueledger.eventlog.interface import Log
+from queueledger.eventlog.kafka_security import security_of
+from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.topic import Topic
+from queueledger.projector.embedded_log import DirectLog
 from queueledger.settings import Settings
+from queueledger.store.database import Database
+from queueledger.store.migration import migrate
+from queueledger.store.partitions import Feed, prepare_partitions
 
 
 def topic_of(settings: Settings) -> Topic | None:

@@ -7,8 +7,8 @@ from http import HTTPStatus
 import tenacity
 import yaml
 
-from queueledger.cluster.client import ApiError, Cluster, Object
-from queueledger.cluster.resources import CONFIG_MAPS, CRDS, NAMESPACES, NODES, QUEUES, Resource
+from queueledger.kube.client import ApiError, Cluster, Object
+from queueledger.kube.resources import CONFIG_MAPS, CRDS, NAMESPACES, NODES, QUEUES, Resource
 from queueledger.sandbox.crds import VOLCANO_CRDS
 
 MANAGER = "queueledger-sandbox"

@@ -1,7 +1,7 @@
 """Volcano's kinds for the sandbox: the fields that queueledger reads, under v1.15's rules."""
 
-from queueledger.cluster.client import Object
-from queueledger.cluster.resources import COMMANDS, CRON_JOBS, JOBS, POD_GROUPS, QUEUES, Resource
+from queueledger.kube.client import Object
+from queueledger.kube.resources import COMMANDS, CRON_JOBS, JOBS, POD_GROUPS, QUEUES, Resource
 
 _OPEN: Object = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _TEXT: Object = {"type": "string"}

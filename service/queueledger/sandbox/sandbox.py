@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.mode import Mode, mode_of
-from queueledger.cluster.resources import NAMESPACE_QUEUES
 from queueledger.embedded.errors import ServerError
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.programs import find
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.crd_mode import Mode, mode_of
+from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import add_nodes, populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
-from queueledger.sandbox.group import Group
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
+from queueledger.sandbox.server_group import ServerGroup
 from queueledger.sandbox.stand_ins import StandInKubelet, StandInQueueController, StandInScheduler
 from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
 from queueledger.supervision import together
@@ -27,7 +27,7 @@ from queueledger.supervision import together
 CLUSTER_NAME = "sandbox"
 
 
-class Sandbox(Group):
+class Sandbox(ServerGroup):
     """etcd, kube-apiserver, PostgreSQL and optionally Kafka; and Volcano if `VOLCANO_BIN_DIR`
     is set. What they store in `directory` is there at the next start.
 

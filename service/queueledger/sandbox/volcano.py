@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
-from queueledger.cluster.resources import (
+from queueledger.embedded.errors import ServerError
+from queueledger.embedded.process import LOOPBACK, Process, Server, free_port, is_listening
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.kube.resources import (
     CRON_JOBS,
     JOBS,
     MUTATING_WEBHOOKS,
@@ -17,8 +19,6 @@ from queueledger.cluster.resources import (
     VALIDATING_WEBHOOKS,
     Resource,
 )
-from queueledger.embedded.errors import ServerError
-from queueledger.embedded.process import LOOPBACK, Process, Server, free_port, is_listening
 from queueledger.sandbox.certificates import loopback_certificate
 from queueledger.sandbox.contents import (
     MANAGER,
@@ -28,7 +28,7 @@ from queueledger.sandbox.contents import (
     install_crds,
 )
 from queueledger.sandbox.crds import definition
-from queueledger.sandbox.group import Group
+from queueledger.sandbox.server_group import ServerGroup
 
 _OWNER_LABEL = "app.kubernetes.io/managed-by"
 _CONFIGURATIONS = {"mutate": MUTATING_WEBHOOKS, "validate": VALIDATING_WEBHOOKS}
@@ -78,7 +78,7 @@ class _Component(Server):
         return not self._port or await is_listening(self._port)
 
 
-class Volcano(Group):
+class Volcano(ServerGroup):
     """Volcano on the cluster of `kubeconfig`, which must have its CRDs, with a few GPU Nodes.
 
     `flags` go to all three programs. `native` turns on Volcano's own NamespaceQueue, for

@@ -10,11 +10,11 @@ import tempfile
 from base64 import b64encode
 from pathlib import Path
 
-from queueledger.billing import documents
+from queueledger.billing import statement_documents
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.embedded.postgres import Postgres
-from queueledger.ledger.schema import head_revision
-from queueledger.ledger.tables import metadata
+from queueledger.store.migration import head_revision
+from queueledger.store.tables import metadata
 from tests.audit.support import billed_march, export
 from tests.support.story import Ledger, at
 
@@ -36,7 +36,7 @@ async def write(folder):
             await export(ledger.database, folder / "archive.jsonl.gz")
             async with ledger.database.snapshot() as connection:
                 [close] = await closes(connection)
-                statement = documents.document(
+                statement = statement_documents.document(
                     Closing(close, await statements_of(connection, close))
                 )
             log = await ledger.query(

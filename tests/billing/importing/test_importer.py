@@ -10,10 +10,10 @@ import pytest
 from queueledger.billing.importing import importer as importing
 from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.importer import Importer, UnfinishedError
+from queueledger.domain.accounting.events import Gap, read_event
 from queueledger.domain.errors import InputError
-from queueledger.domain.events import Gap, read_event
 from queueledger.domain.instants import instant_text, zone_named
-from queueledger.log.contract import LogError
+from queueledger.eventlog.interface import LogError
 from tests.support.story import Story, at
 
 RECORDING = 100

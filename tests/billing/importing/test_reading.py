@@ -7,10 +7,10 @@ from datetime import datetime
 import pytest
 
 from queueledger.billing.importing.cells import Spelling, read_amount, read_time
+from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.rows import Rows
-from queueledger.billing.importing.sheet import Sheet
+from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import ImportFact
 from queueledger.domain.instants import zone_named
 from tests.support.objects import GPU
 from tests.support.story import at

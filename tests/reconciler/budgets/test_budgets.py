@@ -9,14 +9,19 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from queueledger.admission.budgets import BudgetGate
-from queueledger.cluster.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
-from queueledger.domain.budgets import LEASE
+from queueledger.domain.accounting.facts import (
+    GrantFact,
+    NamespaceQueueFact,
+    QueueFact,
+    ResourceUnitFact,
+)
 from queueledger.domain.conditions import condition_of
-from queueledger.domain.facts import Grant, NamespaceQueueFact, QueueFact, ResourceUnitFact
 from queueledger.domain.instants import instant_text
-from queueledger.ledger.database import Database
+from queueledger.domain.pricing.budgets import LEASE
+from queueledger.kube.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.reconciler.budgets import alerts
-from queueledger.reconciler.budgets.writing import Budgets
+from queueledger.reconciler.budgets.controller import Budgets
+from queueledger.store.database import Database
 from tests.support.money import card, rate
 from tests.support.objects import GPU, unique
 from tests.support.queues import group_of, job, refusal
@@ -207,7 +212,7 @@ async def test_a_queue_counts_its_subtree_but_no_earlier_tenant(scene):
 
 
 def granted(parent, mirror="nq.mirror"):
-    return NamespaceQueueFact(parent=parent, granted=Grant(parent), mirror=mirror)
+    return NamespaceQueueFact(parent=parent, granted=GrantFact(parent), mirror=mirror)
 
 
 @pytest.mark.parametrize("move", ["edited", "created again", "parent edited"])
@@ -251,7 +256,7 @@ async def test_a_queue_that_keeps_moving_counts_for_the_rest_of_the_period(scene
 
 
 async def test_queues_past_the_limit_of_moves_count_for_the_whole_period(scene, monkeypatch):
-    monkeypatch.setattr("queueledger.billing.budgets.MAX_MOVES", 2)
+    monkeypatch.setattr("queueledger.billing.budget_spend.MAX_MOVES", 2)
     name = await scene.budget(1000, queue="old")
     for hour in 1, 2, 3:
         scene.story.see(at(0), "a", f"leaf-{hour}", granted("old"))

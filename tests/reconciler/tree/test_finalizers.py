@@ -1,7 +1,7 @@
 import asyncio
 
-from queueledger.cluster.resources import NAMESPACE_QUEUES
-from queueledger.domain.tree.model import FINALIZER
+from queueledger.domain.queues.model import FINALIZER
+from queueledger.kube.resources import NAMESPACE_QUEUES
 from tests.support.queues import refusal
 
 

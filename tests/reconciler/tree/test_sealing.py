@@ -1,9 +1,9 @@
 import asyncio
 from datetime import datetime
 
-from queueledger.cluster.resources import POLICIES, POLICY_BINDINGS, QUEUE_TREES, QUEUES
 from queueledger.installation.install import install
-from queueledger.installation.seal import SEAL_POLICY, sealed_in
+from queueledger.installation.seal_policy import SEAL_POLICY, sealed_in
+from queueledger.kube.resources import POLICIES, POLICY_BINDINGS, QUEUE_TREES, QUEUES
 from tests.support.queues import refusal
 from tests.support.waiting import eventually
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from queueledger.billing.importing.cells import quoted
-from queueledger.billing.importing.sheet import REQUIRED, heading
+from queueledger.billing.importing.csv_reader import REQUIRED, heading
 from queueledger.domain.errors import InputError
 from queueledger.domain.units import STANDARD
 

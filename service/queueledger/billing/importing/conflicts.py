@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from queueledger.billing.importing.cells import quoted
 from queueledger.billing.importing.problems import MAX_PROBLEMS, Problems
 from queueledger.billing.importing.staging import Staging, decode_fact
-from queueledger.domain.facts import ImportFact, NamespaceFact
-from queueledger.domain.holdings import NO_JOB, Basis, Origin
+from queueledger.domain.accounting.facts import ImportFact, NamespaceFact
+from queueledger.domain.accounting.holdings import NO_JOB, Basis, Origin
+from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.records import decode_record
-from queueledger.ledger.completeness import ReportedGap
+from queueledger.store.completeness import ReportedGap
 
 _OWN_NAME = "if they are different work, give each a name of its own"
 

@@ -11,18 +11,18 @@ from typing import BinaryIO
 
 from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.conflicts import settle
+from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.rows import Row, Rows
-from queueledger.billing.importing.sheet import Sheet
 from queueledger.billing.importing.staging import Staging
+from queueledger.domain.accounting.events import Message, Observation, route, write_event
 from queueledger.domain.errors import QueueledgerError
-from queueledger.domain.events import Message, Observation, route, write_event
 from queueledger.domain.instants import FOREVER, Instant, moment_of
 from queueledger.domain.quantities import parse_quantity
 from queueledger.domain.units import Units
-from queueledger.ledger.completeness import gaps_within, watermarks
-from queueledger.ledger.database import DATABASE_ERRORS, Database
-from queueledger.ledger.units import load_units
-from queueledger.log.contract import Log, LogError
+from queueledger.eventlog.interface import Log, LogError
+from queueledger.store.completeness import gaps_within, watermarks
+from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.units import load_units
 
 BATCH_ROWS = 1000
 _POLL_SECONDS = 0.05
@@ -33,14 +33,14 @@ class UnfinishedError(QueueledgerError):
 
 
 @dataclass
-class Progress:
+class ImportProgress:
     stage: str = "reading"
     done: int = 0
     total: int = 0
 
 
 @dataclass
-class Outcome:
+class ImportResult:
     """`rows` is the sum of the four counts after it. The rest describes the new rows."""
 
     rows: int = 0
@@ -63,15 +63,17 @@ class Importer:
     author: str
     behind_seconds: int
     patience_seconds: float = 60
-    progress: Progress = field(default_factory=Progress)
+    progress: ImportProgress = field(default_factory=ImportProgress)
 
-    async def run(self, file: BinaryIO, spelling: Spelling, *, dry_run: bool = False) -> Outcome:
-        outcome = Outcome()
+    async def run(
+        self, file: BinaryIO, spelling: Spelling, *, dry_run: bool = False
+    ) -> ImportResult:
+        outcome = ImportResult()
         async with self.database.snapshot() as connection:
             units = await load_units(connection)
         async with Staging.open(self.database) as staging:
             latest = await self._read(file, spelling, units, staging, outcome)
-            self.progress = Progress("checking")
+            self.progress = ImportProgress("checking")
             distinct = await staging.drop_repeats()
             if not dry_run:
                 await staging.lock(self.cluster)
@@ -82,7 +84,7 @@ class Importer:
             outcome.new = await staging.count()
             outcome.present = distinct - outcome.new
             outcome.repeated = outcome.rows - outcome.empty - distinct
-            self.progress = Progress("adding up" if dry_run else "importing", 0, outcome.new)
+            self.progress = ImportProgress("adding up" if dry_run else "importing", 0, outcome.new)
             try:
                 await self._write(staging, outcome, dry_run)
             except (LogError, *DATABASE_ERRORS) as error:
@@ -93,7 +95,12 @@ class Importer:
         return outcome
 
     async def _read(
-        self, file: BinaryIO, spelling: Spelling, units: Units, staging: Staging, outcome: Outcome
+        self,
+        file: BinaryIO,
+        spelling: Spelling,
+        units: Units,
+        staging: Staging,
+        outcome: ImportResult,
     ) -> Instant:
         """Stage the rows that hold something; return the latest end. Threads keep the loop free."""
         self.progress.total = file.seek(0, io.SEEK_END)
@@ -127,7 +134,7 @@ class Importer:
                 )
             await asyncio.sleep(4 * _POLL_SECONDS)
 
-    async def _write(self, staging: Staging, outcome: Outcome, dry_run: bool) -> None:
+    async def _write(self, staging: Staging, outcome: ImportResult, dry_run: bool) -> None:
         offsets: dict[int, int] = {}
         async for rows in staging.batches(BATCH_ROWS):
             _add_up(outcome, rows)
@@ -171,7 +178,7 @@ def _take(rows: Iterator[Row]) -> list[Row]:
     return list(islice(rows, BATCH_ROWS))
 
 
-def _add_up(outcome: Outcome, rows: list[Row]) -> None:
+def _add_up(outcome: ImportResult, rows: list[Row]) -> None:
     facts = [row.fact for row in rows]
     outcome.start = min(outcome.start or FOREVER, *(fact.start for fact in facts))
     outcome.end = max(outcome.end or 0, *(fact.end for fact in facts))

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 
 from queueledger.billing.importing.cells import Spelling, quoted, read_amount, read_time
 from queueledger.billing.importing.columns import read_header
+from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.problems import Problems
-from queueledger.billing.importing.sheet import Sheet
+from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError
-from queueledger.domain.facts import ImportFact
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.references import CLUSTER_PREFIX, NO_QUEUE, ledger_queue
+from queueledger.domain.queues.references import CLUSTER_PREFIX, NO_QUEUE, QueueRef
 from queueledger.domain.units import WELL_KNOWN, Units
 
 T = TypeVar("T")
@@ -190,7 +190,7 @@ def _queue(text: str, namespace: str) -> str:
     """Spelt as a workload or the ledger would; empty is Volcano's `default`."""
     queue = _plain(text).lower()
     if not queue.startswith(f"{namespace}/"):
-        queue = ledger_queue(namespace, queue.removeprefix(CLUSTER_PREFIX))
+        queue = str(QueueRef.from_workload(namespace, queue.removeprefix(CLUSTER_PREFIX)))
     if queue != NO_QUEUE and not _QUEUE.fullmatch(queue.removeprefix(f"{namespace}/")):
         raise InputError(
             f"{quoted(text)} is neither a Queue's name nor {namespace}/<a NamespaceQueue's name>"

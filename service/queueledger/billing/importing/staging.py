@@ -10,9 +10,9 @@ from typing import Any, Self
 import msgspec
 
 from queueledger.billing.importing.rows import Row
-from queueledger.domain.facts import ImportFact
-from queueledger.domain.steps import Tier
-from queueledger.ledger.database import Database, Driver
+from queueledger.domain.accounting.facts import ImportFact
+from queueledger.domain.accounting.rollups import Tier
+from queueledger.store.database import Database, Driver
 
 _STATEMENT_SECONDS = 3600
 

@@ -1,5 +1,5 @@
 """Each Budget's spend, forecast and alerts, from the ledger into its status."""
 
-from queueledger.reconciler.budgets.writing import run_budgets
+from queueledger.reconciler.budgets.controller import run_budgets
 
 __all__ = ["run_budgets"]

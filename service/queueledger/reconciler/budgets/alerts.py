@@ -9,10 +9,10 @@ import logging
 import time
 from http import HTTPStatus
 
-from queueledger.cluster.client import CLUSTER_ERRORS, ApiError, Cluster, Object
-from queueledger.cluster.events import event_about
-from queueledger.cluster.resources import BUDGETS, EVENTS
 from queueledger.domain.instants import Instant, instant_text
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.kube.events import event_about
+from queueledger.kube.resources import BUDGETS, EVENTS
 from queueledger.telemetry.metrics import BUDGET_ALERTS
 
 logger = logging.getLogger(__name__)

@@ -4,12 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from fractions import Fraction
 
-from queueledger.billing.budgets import Assessment
-from queueledger.cluster.client import Object
-from queueledger.domain.budgets import COST, State
+from queueledger.billing.budget_spend import Assessment
 from queueledger.domain.conditions import next_condition
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.money import money_text
+from queueledger.domain.pricing.budgets import COST, BudgetState
+from queueledger.domain.pricing.money import money_text
+from queueledger.kube.client import Object
 
 _MAX_PERCENT = 10**9
 _MOVING = ("usedPercent", "forecastPercent", "limits")
@@ -64,8 +64,8 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
     refused = f"new workloads are refused until {status['to']}, but only in NamespaceQueues"
     unguarded = "it covers no mirrored NamespaceQueue, and on other queues Block only alerts"
     blocking = {
-        State.BLOCKING: ("True", "LimitReached", refused),
-        State.EXHAUSTED: ("False", "NothingToBlock", unguarded),
+        BudgetState.BLOCKING: ("True", "LimitReached", refused),
+        BudgetState.EXHAUSTED: ("False", "NothingToBlock", unguarded),
     }
     findings = {
         "Ready": ("True", "Unpriced", left_out) if found.unpriced else ("True", "Measured", ""),
@@ -84,7 +84,7 @@ def unmeasured(obj: Object, reason: str, message: str, now: Instant) -> Object:
     return {
         **obj.get("status", {}),
         "observedGeneration": obj["metadata"]["generation"],
-        "state": State.UNKNOWN.value,
+        "state": BudgetState.UNKNOWN.value,
         "conditions": _conditions(obj, findings, now),
     }
 

@@ -5,16 +5,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, lost_race
-from queueledger.cluster.mode import Mode
-from queueledger.cluster.tree_watch import TreeListener, TreeWatch
-from queueledger.domain.references import MIRROR_PREFIXES
-from queueledger.reconciler.tree.events import Announcer
-from queueledger.reconciler.tree.namespaces import NamespaceReconciler, Outcome
-from queueledger.reconciler.tree.occupancy import Occupancy
-from queueledger.reconciler.tree.records import Records
-from queueledger.reconciler.tree.sealing import Sealer
-from queueledger.reconciler.tree.writing import StaleError
+from queueledger.domain.queues.references import MIRROR_PREFIXES
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, lost_race
+from queueledger.kube.crd_mode import Mode
+from queueledger.kube.queue_tree_cache import QueueTreeCache, QueueTreeListener
+from queueledger.reconciler.tree.conditional_writer import StaleError
+from queueledger.reconciler.tree.events import EventRecorder
+from queueledger.reconciler.tree.grant_records import Records
+from queueledger.reconciler.tree.namespace_reconciler import NamespaceReconciler, ReconcileResult
+from queueledger.reconciler.tree.parent_sealer import Sealer
+from queueledger.reconciler.tree.workload_index import WorkloadIndex
 from queueledger.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ async def run_tree(
     await _Controller(cluster, settings).run(on_working)
 
 
-class _Controller(TreeListener):
+class _Controller(QueueTreeListener):
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         self._started = False
         self._line: asyncio.Queue[str] = asyncio.Queue()
@@ -43,10 +43,10 @@ class _Controller(TreeListener):
         self._attached: defaultdict[str, set[str]] = defaultdict(set)
         self._waiting: set[str] = set()
 
-        self._watch = TreeWatch(cluster, settings, self)
+        self._watch = QueueTreeCache(cluster, settings, self)
         records = Records(cluster, self._watch)
-        self._occupancy = Occupancy(cluster, self.namespace_changed)
-        self._announcer = Announcer(cluster)
+        self._occupancy = WorkloadIndex(cluster, self.namespace_changed)
+        self._announcer = EventRecorder(cluster)
         self._sealer = Sealer(cluster, settings, records, self._occupancy)
         self._namespaces = NamespaceReconciler(cluster, records, self._occupancy, self._announcer)
 
@@ -167,7 +167,7 @@ class _Controller(TreeListener):
         self._note(namespace, outcome)
         return outcome.settled
 
-    def _note(self, namespace: str, outcome: Outcome) -> None:
+    def _note(self, namespace: str, outcome: ReconcileResult) -> None:
         for queue in self._anchors.pop(namespace, set()) - outcome.anchors:
             self._attached[queue].discard(namespace)
             if not self._attached[queue]:

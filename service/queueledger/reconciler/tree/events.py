@@ -4,19 +4,19 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object
-from queueledger.cluster.events import event_about
-from queueledger.cluster.resources import EVENTS, NAMESPACE_QUEUES
 from queueledger.domain.conditions import condition_of
-from queueledger.domain.tree.model import Reason
+from queueledger.domain.queues.model import ConditionReason
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.kube.events import event_about
+from queueledger.kube.resources import EVENTS, NAMESPACE_QUEUES
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 10_000
-_NORMAL = (Reason.READY, Reason.CLOSING, Reason.CLOSED)
+_NORMAL = (ConditionReason.READY, ConditionReason.CLOSING, ConditionReason.CLOSED)
 
 
-class Announcer:
+class EventRecorder:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._backlog: asyncio.Queue[Object] = asyncio.Queue(_BACKLOG)

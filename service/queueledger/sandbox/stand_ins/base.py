@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable
 
-from queueledger.cluster.client import CLUSTER_ERRORS, Cluster, Object, lost_race
-from queueledger.cluster.informer import Informer
-from queueledger.cluster.resources import Resource
 from queueledger.embedded.process import Service
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
+from queueledger.kube.informer import Informer
+from queueledger.kube.resources import Resource
 
 logger = logging.getLogger(__name__)
 

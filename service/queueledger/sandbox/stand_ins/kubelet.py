@@ -3,12 +3,12 @@
 import time
 from datetime import datetime
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.informer import Informer, Key, key_of
-from queueledger.cluster.resources import PODS
 from queueledger.domain.instants import Instant, instant_of, instant_text
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer, ObjectKey, key_of
+from queueledger.kube.resources import PODS
 from queueledger.sandbox.stand_ins.base import StandIn
-from queueledger.sandbox.stand_ins.garbage import StandInGarbageCollector
+from queueledger.sandbox.stand_ins.garbage_collector import StandInGarbageCollector
 
 RUN_SECONDS = "sandbox.queueledger.io/run-seconds"
 """A pod's annotation: how long it runs. Without it the pod runs until it is deleted."""
@@ -27,7 +27,7 @@ class StandInKubelet(StandIn):
         self._pods = self._watch(bound, lambda pod: self._soon(self._advance, key_of(pod)))
         self._parts = [StandInGarbageCollector(cluster, namespace=namespace)]
 
-    async def _advance(self, key: Key) -> None:
+    async def _advance(self, key: ObjectKey) -> None:
         if (pod := self._pods.objects.get(key)) is None:
             return
         metadata, phase, now = pod["metadata"], pod["status"]["phase"], time.time()

@@ -1,9 +1,9 @@
 """The states of Queues, which Volcano's queue controller would write."""
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.informer import Informer, Key, key_of
-from queueledger.cluster.pod_groups import queue_of
-from queueledger.cluster.resources import COMMANDS, POD_GROUPS, QUEUES
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer, ObjectKey, key_of
+from queueledger.kube.resources import COMMANDS, POD_GROUPS, QUEUES
+from queueledger.kube.workloads import queue_of
 from queueledger.sandbox.stand_ins.base import StandIn
 
 _WANTED = {"OpenQueue": "Open", "CloseQueue": "Closing"}
@@ -29,7 +29,7 @@ class StandInQueueController(StandIn):
             Informer(cluster, COMMANDS), lambda command: self._soon(self._obey, key_of(command))
         )
 
-    async def _obey(self, key: Key) -> None:
+    async def _obey(self, key: ObjectKey) -> None:
         command = self._commands.objects.get(key)
         if command is None or command.get("target", {}).get("kind") != QUEUES.kind:
             return

@@ -1,8 +1,8 @@
 """The rules of aggregated ClusterRoles, which kube-controller-manager would fill in."""
 
-from queueledger.cluster.client import Cluster, Object
-from queueledger.cluster.informer import Informer
-from queueledger.cluster.resources import CLUSTER_ROLES
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer
+from queueledger.kube.resources import CLUSTER_ROLES
 from queueledger.sandbox.stand_ins.base import StandIn
 
 

@@ -3,14 +3,14 @@
 import asyncio
 from dataclasses import replace
 
-from queueledger.cluster.client import JSON_PATCH, Cluster, Object
-from queueledger.cluster.informer import Informer
-from queueledger.cluster.resources import NODES, POD_GROUPS, PODS, QUEUES
 from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import Resources, parse_resources, quantity_texts
+from queueledger.kube.client import JSON_PATCH, Cluster, Object
+from queueledger.kube.informer import Informer
+from queueledger.kube.resources import NODES, POD_GROUPS, PODS, QUEUES
 from queueledger.sandbox.stand_ins.base import StandIn
-from queueledger.sandbox.stand_ins.planning import Cycle, Pod, is_readable
 from queueledger.sandbox.stand_ins.queues import StandInQueueController
+from queueledger.sandbox.stand_ins.scheduling_cycle import Cycle, Pod, is_readable
 
 _PAUSE_S = 0.1
 

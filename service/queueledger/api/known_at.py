@@ -1,0 +1,46 @@
+"""What the routes that read the past share: the access log, and `known-at`."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from zoneinfo import ZoneInfo
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.api.authorization import Caller
+from queueledger.api.backend import Backend
+from queueledger.audit.known_at import known_at
+from queueledger.domain.instants import instant_text
+from queueledger.domain.periods import parse_instant
+
+# Its own level, so that a quieter service still says who has read what.
+_access_log = logging.getLogger("queueledger.audit.access")
+_access_log.setLevel(logging.INFO)
+
+# Going back shares a process with the projector, so only this many do it at once.
+_going_back = asyncio.Semaphore(2)
+
+
+def log_read(caller: Caller, what: str) -> None:
+    """Before access is decided, so that refused attempts are there too."""
+    _access_log.info("audit: %r asked for %r", caller.name, what)
+
+
+@asynccontextmanager
+async def snapshot_known_at(
+    backend: Backend, caller: Caller, text: str | None, zone: ZoneInfo
+) -> AsyncIterator[tuple[AsyncConnection, dict[str, object]]]:
+    """The ledger as it stood at that time, or as it is, and what the answer must say of that."""
+    if text is None:
+        async with backend.database.snapshot() as ledger:
+            yield ledger, {}
+        return
+    instant = parse_instant(text, zone)
+    log_read(caller, f"the ledger as known at {instant_text(instant)}")
+    async with (
+        backend.refolds.take(caller),
+        _going_back,
+        known_at(backend.database, instant) as known,
+    ):
+        yield known.ledger, {"known_at": instant_text(instant), "final": known.is_final}

@@ -1,0 +1,170 @@
+"""From a request's parameters to a question that its caller may ask of the ledger."""
+
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Response
+from pydantic import BaseModel, ConfigDict, Field
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.api.authorization import Caller
+from queueledger.api.backend import Backend
+from queueledger.api.known_at import snapshot_known_at
+from queueledger.domain.accounting.holdings import Basis
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import Instant, instant_text, zone_named
+from queueledger.domain.periods import Step, boundaries, window
+from queueledger.domain.pricing.rate_cards import PricingError
+from queueledger.store.completeness import (
+    complete_through,
+    gap_documents,
+    gaps_within,
+    quarantined_count,
+)
+from queueledger.store.queue_parents import Lineage, load_lineage
+from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
+
+DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
+MAX_PAGE = 100_000
+MAX_DIMENSIONS = 16
+
+Name = Annotated[str, Field(max_length=400, pattern=r"^[^\x00]*$")]
+Names = Annotated[list[Name], Field(max_length=1000)]
+
+
+class UsageParameters(BaseModel):
+    """A misspelt filter is refused, since ignoring it would give the wrong figures."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    start: Name | None = Field(None, alias="from")
+    """An ISO 8601 date or time. Default: the start of the month."""
+    to: Name | None = None
+    """The end, which is not included. Default: now."""
+    month: Name | None = None
+    """Such as 2026-03, instead of from and to. Default: this month."""
+    tz: Name | None = None
+    """The IANA zone of months, steps and times without an offset. Default: the service's."""
+    known_at: Name | None = Field(None, alias="known-at")
+    """Answer from only what had been recorded by this time."""
+    cluster: Names = []
+    tenant: Names = []
+    namespace: Names = []
+    queue: Names = []
+    workload: Names = []
+    """A top-level owner, as Kind/name."""
+    job: Names = []
+    pod: Names = []
+    node_class: Names = Field([], alias="node-class")
+    label: Names = []
+    """As key=value."""
+    pod_label: Names = Field([], alias="pod-label")
+    """The same, with the pod's value where its Namespace has the label too."""
+    subtree: bool = False
+    """Count the queues below a queue as part of it."""
+    limit: int = Field(10_000, ge=1, le=MAX_PAGE)
+    """Rows on a page."""
+    page: str | None = Field(None, pattern=r"^[0-9]{1,12}-[0-9]{1,9}$")
+    """The `next_page` of the page before."""
+
+    def filters(self) -> dict[str, list[str]]:
+        found = defaultdict(list, {n: getattr(self, n) for n in DIMENSIONS if getattr(self, n)})
+        for prefix, labels in ((LABEL_PREFIX, self.label), (POD_LABEL, self.pod_label)):
+            for label in labels:
+                key, equals, value = label.partition("=")
+                if not (key and equals):
+                    raise InputError(f"{prefix} {label!r} is not key=value")
+                found[prefix + key].append(value)
+        return dict(found)
+
+
+def dimensions(by: Sequence[str]) -> list[str]:
+    names = []
+    for given in (part.strip() for each in by for part in each.split(",")):
+        name = "node_class" if given == "node-class" else given
+        kind, _, key = name.partition(":")
+        if name not in DIMENSIONS and not (key and f"{kind}:" in (LABEL_PREFIX, POD_LABEL)):
+            known = ", ".join(DIMENSIONS).replace("_", "-")
+            raise InputError(f"by: {given!r} is not one of {known}, label:<key>, pod-label:<key>")
+        # Two namespaces may each have a workload of one name.
+        names += ["namespace", name] if name == "workload" else [name]
+    if len(names) > MAX_DIMENSIONS:
+        raise InputError(f"by: more than {MAX_DIMENSIONS} dimensions")
+    return list(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
+class QueryContext:
+    ledger: AsyncConnection
+    question: UsageQuery
+    """It stops at the watermark, and covers only what the caller may see."""
+    through: Instant
+    lineage: Lineage | None
+    head: dict[str, Any]
+    """What every answer begins with."""
+    page: slice
+
+    def answer(self, count: int, **body: object) -> Response:
+        """Encoded directly, since checking thousands of rows against their model is slow."""
+        following = f"{self.through}-{self.page.stop}" if self.page.stop < count else None
+        document = {**self.head, **body, "row_count": count, "next_page": following}
+        return Response(msgspec.json.encode(document), media_type="application/json")
+
+
+@asynccontextmanager
+async def query_context(
+    backend: Backend,
+    caller: Caller,
+    selection: UsageParameters,
+    basis: Basis,
+    by: Sequence[str] = (),
+    step: Step | None = None,
+) -> AsyncIterator[QueryContext]:
+    zone = zone_named(selection.tz or backend.settings.timezone)
+    # Later pages keep to the first one's watermark, so that their rows do not shift.
+    pinned, offset = map(int, (selection.page or "0-0").split("-"))
+    now = int(time.time())
+    start, end = window(
+        selection.start, selection.to, selection.month, zone, min(pinned or now, now)
+    )
+    filters = selection.filters()
+    for key in (name.partition(":")[2] for name in (*by, *filters) if ":" in name):
+        if key not in backend.settings.labels:
+            recorded = ", ".join(backend.settings.labels) or "none"
+            raise InputError(
+                f"the label {key!r} is not recorded; QUEUELEDGER_LABELS has {recorded}"
+            )
+    visible = await backend.access.visible(caller, selection.namespace)
+    tenures = None if visible is None else list(visible.values())
+    clusters = selection.cluster if visible is None else [backend.settings.cluster_name]
+
+    async with snapshot_known_at(backend, caller, selection.known_at, zone) as (ledger, known):
+        watermark = await complete_through(ledger, clusters)
+        through = min(watermark or 0, pinned or watermark or 0)
+        cuts = boundaries(start, min(end, through), step, zone)
+        question = UsageQuery(cuts, by, {**filters, "basis": [basis]}, tenures)
+        lineage = await load_lineage(ledger, visible) if selection.subtree else None
+        if lineage and selection.queue:
+            below = lineage.below(selection.queue)
+            question = replace(question, filters={**question.filters, "queue": below})
+        head = {
+            "from": instant_text(start),
+            "to": instant_text(end),
+            "tz": zone.key,
+            **known,
+            "complete_through": None if watermark is None else instant_text(through),
+            "gaps": gap_documents(await gaps_within(ledger, start, end, clusters)),
+            "quarantined": await quarantined_count(ledger) if visible is None else None,
+        }
+        try:
+            page = slice(offset, offset + selection.limit)
+            yield QueryContext(ledger, question, through, lineage, head, page)
+        except PricingError as error:
+            # The cause may name other tenants' queues.
+            cause = error if visible is None else "the RateCards conflict; tell an administrator"
+            raise PricingError(f"{cause}. Ask with --no-cost for usage alone") from None

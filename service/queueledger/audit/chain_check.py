@@ -1,0 +1,111 @@
+"""Checking a copy of the log against its own chain, and against heads that were kept elsewhere."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from queueledger.domain.accounting.facts import CutPoint
+from queueledger.domain.accounting.hash_chain import GENESIS, link
+from queueledger.domain.errors import QueueledgerError
+from queueledger.store.events import StoredEvent
+from queueledger.store.partitions import Position
+
+ProgressCallback = Callable[[str, int, int], None]
+"""Told a stage's name, how much of it is done, and its size."""
+
+
+def no_progress(_stage: str, _done: int, _total: int) -> None:
+    pass
+
+
+class IntegrityError(QueueledgerError):
+    """The evidence is not what was recorded. The message says where."""
+
+
+class TrustedHead(NamedTuple):
+    """A partition's head after some event, from a source that the log's keeper cannot edit."""
+
+    partition: int
+    sequence: int
+    head: bytes
+    source: str
+
+
+def anchors_of(cut: Iterable[CutPoint], source: str) -> list[TrustedHead]:
+    return [TrustedHead(p.partition, p.sequence, bytes.fromhex(p.head), source) for p in cut]
+
+
+def points_of(positions: Mapping[int, Position]) -> list[CutPoint]:
+    return [
+        CutPoint(partition, at.sequence, at.next_offset, at.head.hex())
+        for partition, at in positions.items()
+    ]
+
+
+def place(partition: int, offset: int, sequence: int) -> str:
+    return f"partition {partition}, offset {offset} (event {sequence})"
+
+
+class Chain:
+    """Takes one partition's events in order, and raises at the first that is wrong."""
+
+    def __init__(self, partition: int, anchors: Iterable[TrustedHead] = ()) -> None:
+        self.partition = partition
+        self.sequence = self.next_offset = 0
+        self.head = GENESIS
+        self._proved_offset = 0
+        self._anchors = sorted(
+            (anchor for anchor in anchors if anchor.partition == partition and anchor.sequence),
+            reverse=True,
+        )
+
+    def take(self, row: StoredEvent) -> None:
+        _, sequence, offset, recorded_ms, payload, chain, _ = row
+        if sequence != self.sequence + 1:
+            raise self.flaw(
+                f"the event is missing or out of order; event {sequence} is in its place"
+            )
+        head = link(self.head, recorded_ms, payload)
+        if head != chain:
+            raise IntegrityError(
+                f"{place(self.partition, offset, sequence)}: the event does not match its link in "
+                "the chain; it was edited, moved, or follows one that was removed"
+            )
+        self.sequence, self.next_offset, self.head = sequence, offset + 1, head
+        while self._anchors and self._anchors[-1].sequence == sequence:
+            self._meet(self._anchors.pop())
+
+    def finish(self, end: Position) -> None:
+        if self.sequence != end.sequence:
+            raise self.flaw(f"the log ends here, but it should have {end.sequence} events")
+        self._meet(
+            TrustedHead(self.partition, end.sequence, end.head, "the log's own record of its end")
+        )
+        if self._anchors:
+            furthest = self._anchors[0]
+            raise self.flaw(
+                f"the log ends here, but {furthest.source} rests on {furthest.sequence} events"
+            )
+
+    def flaw(self, cause: str) -> IntegrityError:
+        """At the event that should come next."""
+        return IntegrityError(
+            f"{place(self.partition, self.next_offset, self.sequence + 1)}: {cause}"
+        )
+
+    def _meet(self, anchor: TrustedHead) -> None:
+        if anchor.head != self.head:
+            raise IntegrityError(
+                f"{place(self.partition, self.next_offset - 1, self.sequence)}: the chain's head "
+                f"differs from that in {anchor.source}; an event from offset "
+                f"{self._proved_offset} to here was changed and the chain recomputed"
+            )
+        self._proved_offset = self.next_offset
+
+
+def check_partitions(anchors: Iterable[TrustedHead], count: int) -> None:
+    for anchor in anchors:
+        if anchor.partition >= count:
+            raise IntegrityError(
+                f"partition {anchor.partition}, offset 0: {anchor.source} rests on this partition, "
+                f"but the log has only {count}"
+            )

@@ -1,0 +1,65 @@
+"""Folding some objects again, from their own events and the partition's landmarks."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from queueledger.domain.accounting.control_events import ControlEvent
+from queueledger.domain.accounting.events import Event, ObjectEvent, read_event
+from queueledger.domain.accounting.fold import Fold
+from queueledger.domain.errors import InputError
+from queueledger.store.database import Driver
+from queueledger.store.events import StoredEvent, events_at
+
+
+class Step(NamedTuple):
+    sequence: int
+    landmark: ControlEvent | None
+    stored: StoredEvent | None
+    event: Event | None
+    """None for a landmark that only moves its cluster's mark."""
+
+    def apply(self, fold: Fold) -> str | None:
+        if self.landmark and self.landmark.mark:
+            fold.marks[self.landmark.cluster] = msgspec.structs.replace(self.landmark.mark)
+        return None if self.event is None else fold.apply(self.event)
+
+
+def observations(rows: Iterable[StoredEvent]) -> list[tuple[StoredEvent, ObjectEvent]]:
+    return [
+        (row, event)
+        for row in rows
+        if row.subject is not None and type(event := event_of(row)) is ObjectEvent
+    ]
+
+
+def event_of(row: StoredEvent) -> Event | None:
+    try:
+        return read_event(row.payload)
+    except InputError:
+        return None
+
+
+async def steps_for(
+    driver: Driver,
+    partition: int,
+    own: list[tuple[StoredEvent, ObjectEvent]],
+    landmarks: Mapping[int, ControlEvent],
+) -> list[Step]:
+    """What takes a fold of only these objects through the same states as the whole log did."""
+    keys = {(event.source, event.data.uid) for _, event in own}
+    endings = [
+        sequence
+        for sequence, landmark in landmarks.items()
+        if any((landmark.cluster, uid) in keys for uid in landmark.ended)
+    ]
+    listings = await events_at(driver, partition, endings) if endings else []
+    read: dict[int, tuple[StoredEvent, Event | None]] = {
+        **{row.sequence: (row, event_of(row)) for row in listings},
+        **{row.sequence: (row, event) for row, event in own},
+    }
+    return [
+        Step(sequence, landmarks.get(sequence), *read.get(sequence, (None, None)))
+        for sequence in sorted(read.keys() | landmarks.keys())
+    ]

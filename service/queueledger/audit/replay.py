@@ -1,0 +1,224 @@
+"""Replaying an archive into an empty database, and proving its statements on the way."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import TextClause, text
+from sqlalchemy.ext.asyncio import AsyncConnection
+from sqlalchemy.schema import CreateIndex, DropIndex, ExecutableDDLElement
+
+from queueledger.audit.archive import Archive
+from queueledger.audit.chain_check import ProgressCallback, TrustedHead, no_progress, place
+from queueledger.audit.known_at import at_cut
+from queueledger.audit.object_replay import event_of
+from queueledger.audit.parallel_replay import Spool
+from queueledger.billing import statement_documents
+from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.domain.accounting.events import ObjectEvent
+from queueledger.domain.accounting.facts import CloseFact
+from queueledger.domain.errors import InputError
+from queueledger.domain.units import WELL_KNOWN, recorded_units
+from queueledger.store.database import LONG_SECONDS, Database, driver_of
+from queueledger.store.digest import DIGESTED, combined, table_digest
+from queueledger.store.events import Cut, StoredEvent, cut_of, events_at
+from queueledger.store.migration import migrate
+from queueledger.store.partitions import Feed, prepare_partitions
+from queueledger.store.tables import events, metadata
+from queueledger.store.units import load_units
+from queueledger.supervision import together
+
+Document = dict[str, Any]
+"""A month's statements, as `queueledger statement -o json` prints them."""
+
+_MAX_DIFFERENCES = 20
+_MAX_CLOSES = 10_000
+
+
+class Proof(NamedTuple):
+    stated: Closing
+    differences: list[str]
+    """Between what was stated and what follows from the log. None of them proves it."""
+
+
+class Replayed(NamedTuple):
+    digest: str
+    proofs: list[Proof]
+    flaws: list[str]
+
+
+async def replay(
+    archive: Archive,
+    database: Database,
+    anchors: Sequence[TrustedHead] = (),
+    progress: ProgressCallback = no_progress,
+    scratch: Path | None = None,
+    workers: int | None = None,
+) -> Replayed:
+    """`database` must be empty. It ends up holding the archive's ledger."""
+    ends = archive.header.ends
+    await migrate(database)
+    await prepare_partitions(database, len(ends), Feed.DIRECT)
+    # A scratch database need not survive a crash, and folding looks up no event.
+    unlogged = (text(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
+    await _execute(database, *unlogged, *map(DropIndex, events.indexes))
+    recomputed = {}
+    with Spool.open(database, len(ends), scratch, workers) as spool:
+        for close in await _read(archive.pages(anchors, progress), spool):
+            cut = _cut_of(close)
+            if cut.keys() == ends.keys() and all(
+                spool.reached[at] <= cut[at] <= ends[at].sequence for at in cut
+            ):
+                await spool.project_to(cut, archive.size, progress)
+                async with database.snapshot() as connection:
+                    recomputed[close.id] = await _recompute(connection, close)
+        await spool.project_to(cut_of(ends), archive.size, progress)
+    digest = await _finish(database)
+
+    async with database.snapshot() as connection:
+        stated, flaws = [], []
+        for close in await closes(connection):
+            try:
+                stated.append(Closing(close, await statements_of(connection, close)))
+            except InputError as error:
+                flaws.append(f"{close.month}: {error}")
+    proofs = [await _prove(database, each, recomputed.get(each.close.id)) for each in stated]
+    flaws += [
+        f"{proof.stated.close.month}: {cause}" for proof in proofs for cause in proof.differences
+    ]
+    # Another version may keep other things in its ledger, and so have another digest.
+    if archive.header.writer == version("queueledger") and archive.header.digest != digest:
+        flaws.append(
+            f"the live ledger's digest was {archive.header.digest or 'unreadable'} when it was "
+            f"exported, but its log gives {digest}; run `queueledger audit verify` on it"
+        )
+    return Replayed(digest, proofs, flaws)
+
+
+async def _finish(database: Database) -> str:
+    """Make the ledger fit for questions, and return its digest. Nothing writes to it any more."""
+    digests = {}
+
+    async def hash_rows(table: str) -> None:
+        async with database.snapshot() as connection:
+            digests[table] = await table_digest(connection, table)
+
+    indexes = (CreateIndex(index) for index in events.indexes)
+    await together(_execute(database, *indexes, text("ANALYZE")), *map(hash_rows, DIGESTED))
+    return combined(digests)
+
+
+async def _execute(database: Database, *statements: TextClause | ExecutableDDLElement) -> None:
+    async with database.writing() as driver:
+        for statement in statements:
+            sql = str(statement.compile(database.engine.sync_engine))
+            await driver.execute(sql, timeout=LONG_SECONDS)
+
+
+async def _read(pages: Iterable[list[StoredEvent]], spool: Spool) -> list[CloseFact]:
+    """Spool the pages. Returns their closes, winners and losers, in the order of their cuts."""
+    found: list[CloseFact] = []
+    hint = f'"{CloseFact.kind}"'.encode()
+    for page in pages:
+        spool.add(page)
+        for event in (event_of(row) for row in page if hint in row.payload):
+            if type(event) is ObjectEvent and isinstance(event.data.fact, CloseFact):
+                found.append(event.data.fact)
+        del found[_MAX_CLOSES:]
+        await asyncio.sleep(0)  # For Ctrl-C.
+    return sorted(found, key=lambda close: sum(_cut_of(close).values()))
+
+
+def _cut_of(close: CloseFact) -> Cut:
+    return {point.partition: point.sequence for point in close.cut}
+
+
+async def _recompute(connection: AsyncConnection, close: CloseFact) -> Closing | str:
+    units = recorded_units(close.byte_resources)
+    if close.byte_resources is not None:
+        # A later version may know more names than the close did; the rest must be on the log.
+        known = (await load_units(connection)).names
+        if wrong := (units.names ^ known) - WELL_KNOWN.names:
+            return f"the close and the log differ on whether {min(wrong)} is counted in bytes"
+    try:
+        return await compute_closing(connection, close.month, close.zone, units)
+    except InputError as error:
+        return f"it could not have been closed at its cut: {error}"
+
+
+async def _prove(database: Database, stated: Closing, recomputed: Closing | str | None) -> Proof:
+    close = stated.close
+    if recomputed is None:
+        # Its cut crosses another close's, as when a restored database was still catching up.
+        try:
+            async with at_cut(database, _cut_of(close)) as connection:
+                recomputed = await _recompute(connection, close)
+        except InputError as error:
+            return Proof(stated, [str(error)])
+    found = []
+    async with database.snapshot() as connection:
+        for point in close.cut:
+            rows = await events_at(await driver_of(connection), point.partition, [point.sequence])
+            found += [
+                f"{place(row.partition, row.offset, row.sequence)}: the chain's head differs from "
+                "the close's; an event up to here was changed and the chain recomputed"
+                for row in rows
+                if row.chain.hex() != point.head
+            ]
+    if isinstance(recomputed, str):
+        return Proof(stated, [*found, recomputed])
+    taken = "id", "closed", "author", "cut", "byte_resources"
+    given = {name: getattr(close, name) for name in taken}
+    due = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
+    try:
+        return Proof(
+            stated,
+            found
+            + differences(statement_documents.document(stated), statement_documents.document(due)),
+        )
+    except ValueError as error:
+        return Proof(stated, [*found, f"a statement cannot be read: {error}"])
+
+
+def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
+    """How a statement that someone was sent differs from the log's. It may be one tenant's."""
+    for stated, _ in proofs:
+        if stated.close.month == copy["month"]:
+            tenants = {statement["tenant"] for statement in copy["statements"]}
+            own = [statement for statement in stated.statements if statement.tenant in tenants]
+            true = msgspec.to_builtins(statement_documents.document(Closing(stated.close, own)))
+            # A tenant is told only of its own cluster's gaps.
+            return differences({**copy, "gaps": true["gaps"]}, true)
+    return [f"the archive has no close of {copy['month']}; export one made since"]
+
+
+def differences(stated: Document, due: Document) -> list[str]:
+    found = list(_differences(stated, due))
+    more = len(found) - _MAX_DIFFERENCES
+    return found[:_MAX_DIFFERENCES] + [f"and {more} more differences"] * (more > 0)
+
+
+def _differences(stated: Document, due: Document) -> Iterator[str]:
+    yield from _unequal("", stated, due, "statements")
+    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, due))
+    for tenant in sorted(left.keys() | right.keys()):
+        first, second = left.get(tenant, {}), right.get(tenant, {})
+        yield from _unequal(f"{tenant}: ", first, second, "lines")
+        pairs = zip_longest(first.get("lines") or (), second.get("lines") or ())
+        for number, (line, due_line) in enumerate(pairs, 1):
+            yield from _unequal(f"{tenant}, line {number}: ", line or {}, due_line or {}, None)
+
+
+def _unequal(where: str, stated: Document, due: Document, but: str | None) -> Iterator[str]:
+    parts = [
+        f"{name} is {stated.get(name)}, but the log gives {due.get(name)}"
+        for name in {**stated, **due}
+        if name != but and stated.get(name) != due.get(name)
+    ]
+    if parts:
+        yield where + "; ".join(parts)

@@ -1,0 +1,139 @@
+"""The queues, their limits, what they held and the jobs that ran, at one instant."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.audit.history import HistoryFilter, lives_of
+from queueledger.domain.accounting.events import subject_of
+from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.instants import Instant
+from queueledger.domain.quantities import Resources, total
+from queueledger.domain.queues.references import MIRROR_PREFIXES
+from queueledger.store.database import driver_of
+from queueledger.store.events import events_about, namespaces_with
+from queueledger.store.queue_parents import Lineage
+from queueledger.store.record_queries import records_of
+from queueledger.store.tables import accounts, holdings
+from queueledger.store.usage_queries import UsageQuery, conditions, overlapping
+
+_SUBJECTS_AT_ONCE = 200
+
+
+class JobKey(NamedTuple):
+    cluster: str
+    tenant: str
+    namespace: str
+    queue: str
+    job: str
+
+
+@dataclass
+class JobState:
+    since: Instant
+    """The earliest start among the holdings that it had then."""
+    pods: int = 0
+    allocated: Resources = field(default_factory=dict)
+    estimated: bool = False
+
+
+@dataclass
+class QueueState:
+    fact: QueueFact | NamespaceQueueFact | None = None
+    """None where jobs name a queue that is unknown, or that the caller may not see."""
+    jobs: int = 0
+    allocated: Resources = field(default_factory=dict)
+    """With that of the queues below it, like `jobs`."""
+
+    @property
+    def parent(self) -> str:
+        if isinstance(self.fact, NamespaceQueueFact) and self.fact.granted:
+            return self.fact.granted.parent
+        return self.fact.parent if self.fact else ""
+
+
+class ClusterState(NamedTuple):
+    queues: dict[tuple[str, str], QueueState]
+    """By cluster and name."""
+    jobs: dict[JobKey, JobState]
+
+
+async def state_at(
+    connection: AsyncConnection,
+    at: Instant,
+    clusters: Sequence[str] = (),
+    namespaces: Sequence[str] = (),
+    visible: Mapping[str, TenantScope] | None = None,
+) -> ClusterState:
+    """`visible` is all that the caller may see, by namespace; None for everything."""
+    filters = {"basis": [Basis.ALLOCATED], "cluster": clusters, "namespace": namespaces}
+    tenures = None if visible is None else list(visible.values())
+    question = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, tenures)
+    jobs = await _jobs(connection, question)
+
+    if visible is None:
+        driver = await driver_of(connection)
+        names = namespaces or await namespaces_with(driver, NamespaceQueueFact.kind)
+        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=names)
+        found += await records_of(connection, QueueFact.kind)
+    else:
+        sight = await HistoryFilter.of(connection, visible.values(), visible)
+        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=list(visible))
+        found = [record for record in found if sight.sees_at(record, at)]
+    found = [record for record in found if not clusters or record.cluster in clusters]
+    queues = {
+        (record.cluster, f"{record.namespace}/{record.name}".removeprefix("/")): QueueState(fact)
+        for record, fact in await _facts_at(connection, found, at)
+        if isinstance(fact, NamespaceQueueFact | QueueFact)
+        # The ledger knows a mirror by its NamespaceQueue.
+        and (record.namespace or not record.name.startswith(MIRROR_PREFIXES))
+    }
+
+    lineage = Lineage({key: queue.parent for key, queue in queues.items()})
+    for key, job in jobs.items():
+        for name in lineage.path(key.cluster, key.queue):
+            queue = queues.setdefault((key.cluster, name), QueueState())
+            queue.jobs += 1
+            queue.allocated = total([queue.allocated, job.allocated])
+    return ClusterState(dict(sorted(queues.items())), dict(sorted(jobs.items())))
+
+
+async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKey, JobState]:
+    keys = [*accounts.c[JobKey._fields[:-1]], holdings.c.job]
+    alike = [*keys, holdings.c.resources, accounts.c.origin]
+    query = (
+        select(*alike, func.count(), func.min(holdings.c.start_at))
+        .select_from(overlapping(*question.boundaries))
+        .where(*conditions(question))
+        .group_by(*alike)
+    )
+    jobs: dict[JobKey, JobState] = {}
+    for *key, resources, origin, pods, since in await connection.execute(query):
+        job = jobs.setdefault(JobKey(*key), JobState(since))
+        job.since, job.pods = min(job.since, since), job.pods + pods
+        job.allocated = total([job.allocated, {name: n * pods for name, n in resources.items()}])
+        job.estimated |= origin == Origin.ESTIMATED
+    return jobs
+
+
+async def _facts_at(
+    connection: AsyncConnection, records: list[Record], at: Instant
+) -> list[tuple[Record, Fact]]:
+    """Of the objects that existed then. Only those that have changed since need their events."""
+    alive = [record for record in records if record.created <= at < record.until]
+    facts = [(record, record.fact) for record in alive if record.seen <= at]
+    changed = {record.key: record for record in alive if record.seen > at}
+    subjects = sorted({subject_of(r) for r in changed.values()})
+    driver = await driver_of(connection)
+    for start in range(0, len(subjects), _SUBJECTS_AT_ONCE):
+        rows = await events_about(driver, subjects[start : start + _SUBJECTS_AT_ONCE])
+        for life in await lives_of(driver, rows):
+            earlier = [version for version in life.versions if version.time <= at]
+            if life.record.key in changed and earlier and not earlier[-1].removed:
+                facts.append((life.record, earlier[-1].fact))
+    return facts

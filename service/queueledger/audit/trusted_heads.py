@@ -1,0 +1,73 @@
+"""What an auditor brings along: a saved statement or digest, or heads copied from paper."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from queueledger.audit.chain_check import TrustedHead
+from queueledger.domain.accounting.events import Serial
+from queueledger.domain.errors import InputError
+
+MAX_BYTES = 2**28
+
+_HEAD = re.compile(r"([0-9]{1,3}):([0-9]{1,18}):([0-9a-fA-F]{64})")
+
+
+class _Point(msgspec.Struct):
+    partition: Serial
+    sequence: Serial
+    head: Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{64}\Z")]
+
+
+class _SavedStatement(msgspec.Struct):
+    tenant: str
+    lines: list[dict[str, str]]
+
+
+class _SavedFile(msgspec.Struct):
+    cut: Annotated[list[_Point], Meta(min_length=1)]
+    month: str = ""
+    statements: list[_SavedStatement] = []
+
+
+class TrustedHeads(NamedTuple):
+    name: str
+    anchors: list[TrustedHead]
+    statement: dict[str, Any] | None
+    """None for a digest."""
+
+
+def read_trusted_heads(path: Path) -> TrustedHeads:
+    """The output of `statement -o json` or of `audit digest -o json`."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB; give one tenant's statement")
+    try:
+        document = json.loads(content)
+        saved = msgspec.convert(document, _SavedFile)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(
+            f"{path} is not the JSON of `statement -o json` or `audit digest -o json` ({error})"
+        ) from None
+    anchors = [
+        TrustedHead(p.partition, p.sequence, bytes.fromhex(p.head), str(path)) for p in saved.cut
+    ]
+    # The count is no part of any bill, and a tenant's copy lacks it.
+    statement = {"statements": [], **document, "quarantined": None}
+    return TrustedHeads(str(path), anchors, statement if saved.month else None)
+
+
+def parse_head(text: str) -> TrustedHead:
+    if (match := _HEAD.fullmatch(text.strip())) is None:
+        raise InputError(
+            f"--head {text[:100]!r} is not PARTITION:SEQUENCE:HEAD, with 64 hex digits"
+        )
+    return TrustedHead(int(match[1]), int(match[2]), bytes.fromhex(match[3]), "--head")

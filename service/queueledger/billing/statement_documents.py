@@ -1,0 +1,106 @@
+"""Statements as JSON, CSV, FOCUS and printable HTML."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from queueledger.billing import focus
+from queueledger.billing.statements import Closing
+from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
+from queueledger.domain.csv_output import csv_text
+from queueledger.domain.instants import instant_text, zone_named
+from queueledger.store.completeness import gap_documents
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("queueledger.billing"), autoescape=True, undefined=StrictUndefined
+)
+
+_PLACE = ("cluster", "namespace", "queue", "node_class", "basis", "resource")
+_HOURS = ("usage", "estimated", "imported")
+_TERMS = ("card", "per_hour", "unit", "adjustment", "author", "reason")
+
+
+def close_document(close: CloseFact) -> dict[str, Any]:
+    return {
+        "month": close.month,
+        "from": instant_text(close.start),
+        "to": instant_text(close.end),
+        "tz": close.zone,
+        "currency": close.currency,
+        "closed_at": instant_text(close.closed) if close.id else None,
+        "closed_by": close.author if close.id else None,
+    }
+
+
+def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> dict[str, Any]:
+    """Only an `overall` one, which is not for any tenant, tells of the quarantine."""
+    close = closing.close
+    statements = [
+        {
+            "tenant": statement.tenant,
+            "reference": closing.reference(statement),
+            "total": closing.total(statement.lines),
+            "lines": list(map(_line, statement.lines)) if lines else None,
+        }
+        for statement in closing.statements
+    ]
+    return {
+        **close_document(close),
+        "gaps": gap_documents(close.gaps),
+        "quarantined": close.quarantined if overall else None,
+        "cut": list(map(msgspec.structs.asdict, close.cut)),
+        "total": closing.total(),
+        **_byte_resources(closing),
+        "statements": statements,
+    }
+
+
+def _byte_resources(closing: Closing) -> dict[str, list[str]]:
+    """Left out for a close by version 0.1, whose document must stay as it was sent."""
+    if closing.close.byte_resources is None:
+        return {}
+    named = (line.resource for statement in closing.statements for line in statement.lines)
+    return {"byte_resources": closing.units.bytes_among(named)}
+
+
+def _line(line: StatementLineFact) -> dict[str, str]:
+    fields = msgspec.structs.asdict(line)
+    times = {"from": instant_text(fields.pop("start")), "to": instant_text(fields.pop("end"))}
+    return {**times, **{name: value for name, value in fields.items() if value}}
+
+
+def as_csv(closing: Closing) -> str:
+    header = ["statement", "tenant", "type", "month", "from", "to", *_PLACE]
+    header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
+    hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
+    rows = (
+        [
+            *(closing.reference(statement), statement.tenant, line.type, line.month),
+            *(instant_text(line.start), instant_text(line.end)),
+            *(getattr(line, name) for name in _PLACE),
+            *(line.usage and hours_of(line.resource, getattr(line, name), 6) for name in _HOURS),
+            line.usage and hours_unit(line.resource),
+            *(getattr(line, name) for name in _TERMS),
+            *(line.amount, closing.close.currency),
+        ]
+        for statement in closing.statements
+        for line in statement.lines
+    )
+    return csv_text([*header, *_TERMS, "amount", "currency"], rows)
+
+
+def as_focus(closing: Closing) -> str:
+    return csv_text(focus.COLUMNS, focus.focus_rows(closing))
+
+
+def as_html(closing: Closing) -> str:
+    zone = zone_named(closing.close.zone)
+    return _TEMPLATES.get_template("statement.html").render(
+        closing=closing,
+        close=closing.close,
+        hours_of=closing.units.hours_of,
+        hours_unit=closing.units.hours_unit,
+        local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",
+    )

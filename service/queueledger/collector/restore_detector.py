@@ -1,0 +1,47 @@
+"""Proof that etcd has not been restored to a time before the checkpoint.
+
+After a restore, versions soon pass their old height, and a watch would resume in another history
+without an error. But only the working collector writes this Lease, so its version stays rewound.
+"""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object
+from queueledger.kube.informer import version_of
+from queueledger.kube.leader_election import lease_time
+from queueledger.kube.resources import LEASES
+
+logger = logging.getLogger(__name__)
+
+NAME = "queueledger-witness"
+_CHANGED = (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+
+
+class RestoreDetector:
+    def __init__(self, cluster: Cluster, namespace: str) -> None:
+        self._cluster = cluster
+        self._metadata = {"namespace": namespace, "name": NAME}
+        self._lease: Object | None = None
+
+    @property
+    def version(self) -> int:
+        return version_of(self._lease) if self._lease else 0
+
+    async def read(self) -> None:
+        self._lease = await self._cluster.get(LEASES, **self._metadata)
+
+    async def keep(self, seconds: int) -> None:
+        """Move the version on, and raise if the Lease is not as we left it."""
+        while True:
+            spec = {"renewTime": lease_time()}
+            write = self._cluster.replace if self._lease else self._cluster.create
+            body = self._lease or {"metadata": self._metadata}
+            try:
+                self._lease = await write(LEASES, {**body, "spec": spec})
+            except CLUSTER_ERRORS as error:
+                if isinstance(error, ApiError) and error.status in _CHANGED:
+                    raise
+                logger.warning("cannot write the Lease %s: %r", NAME, error)
+            await asyncio.sleep(seconds)

@@ -1,0 +1,176 @@
+"""One term of the collector: a task for each watch, and one that publishes.
+
+A watch's events and its progress change together, with no await between, and the publisher takes
+both at once. So a heartbeat or checkpoint never claims more than the write that carries it. Any
+failure ends the term, and the next resumes from the checkpoint.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from datetime import UTC, datetime
+
+import msgspec
+
+from queueledger.collector.change_tracker import Tracker, WatchPosition
+from queueledger.collector.kinds import WatchedKinds
+from queueledger.collector.outbox import Outbox
+from queueledger.collector.restore_detector import RestoreDetector
+from queueledger.domain.accounting.events import Heartbeat
+from queueledger.domain.errors import FatalError
+from queueledger.eventlog.interface import Log, Term
+from queueledger.kube.client import Cluster
+from queueledger.kube.list_watch import CaughtUp, Changes, ListPage, follow
+from queueledger.kube.resources import NAMESPACES
+from queueledger.settings import Settings
+from queueledger.supervision import together
+from queueledger.telemetry.metrics import PUBLISHED
+from queueledger.telemetry.tracing import continued
+
+# A small batch costs the log and the ledger nearly as much as a large one, so under steady change
+# they are spaced out, and further when the log is slow. A change after a quiet spell goes at once.
+_MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.06, 0.25
+_SPACING = 6
+"""From one publication's start to the next, as a multiple of the time that it took."""
+_FULL_BATCH = 500
+
+
+class Checkpoint(msgspec.Struct):
+    epoch: int = 0
+    watches: dict[str, WatchPosition] = {}
+    identity: str = ""
+    """The UID of the cluster's kube-system namespace."""
+    witnessed: int = 0
+    """The version of the witness's Lease."""
+
+
+async def run_collector(
+    cluster: Cluster,
+    log: Log,
+    settings: Settings,
+    on_working: Callable[[], None] = lambda: None,
+    *,
+    witness: RestoreDetector | None = None,
+) -> None:
+    system = await cluster.get(NAMESPACES, "kube-system")
+    async with log.term(settings.cluster_name) as term:
+        collector = Collector(cluster, settings, log.partitions, term.checkpoint, time.time())
+        if system:
+            collector.identify(system["metadata"]["uid"], settings.cluster_name)
+        if witness:
+            await witness.read()
+            collector.consult(witness)
+        on_working()
+        await together(
+            collector.publish(term),
+            collector.keep_witness(),
+            *(collector.follow(tracker) for tracker in collector.trackers.values()),
+        )
+
+
+class Collector:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, partitions: int, saved: bytes | None, now: float
+    ) -> None:
+        checkpoint = msgspec.json.decode(saved or b"{}", type=Checkpoint)
+        # The clock keeps epochs growing even when the checkpoint is lost.
+        self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
+        self._identity = checkpoint.identity
+        self._witnessed = checkpoint.witnessed
+        self._witness: RestoreDetector | None = None
+        self._has_saved = asyncio.Event()
+        self._cluster = cluster
+        self._seconds = settings.watch_seconds
+        self._catalogue = WatchedKinds(cluster, settings)
+        self._through = 0
+        self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
+        # Version 0.1 saved the pods' position under "Pod" and the schedulers' names.
+        watches = {name.split()[0]: each for name, each in checkpoint.watches.items()}
+        self.trackers = {
+            name: Tracker(
+                kind,
+                self._catalogue,
+                self.outbox,
+                watches.get(name) or WatchPosition(),
+                self._seconds,
+            )
+            for name, kind in self._catalogue.kinds().items()
+        }
+
+    def identify(self, identity: str, name: str) -> None:
+        """Two clusters of one name would each end the other's holdings."""
+        if self._identity not in ("", identity):
+            raise FatalError(
+                f"another cluster is recorded as {name}; give this one a QUEUELEDGER_CLUSTER_NAME "
+                f"of its own, or if that one is gone run `queueledger clusters retire {name}`"
+            )
+        self._identity = identity
+
+    def consult(self, witness: RestoreDetector) -> None:
+        """After a restore of etcd, the saved versions belong to a history that is gone."""
+        self._witness = witness
+        if witness.version < self._witnessed:
+            for tracker in self.trackers.values():
+                tracker.progress.version = None
+
+    async def keep_witness(self) -> None:
+        if self._witness:
+            # Writing it destroys the evidence of a restore, so what followed from that goes first.
+            await self._has_saved.wait()
+            await self._witness.keep(self._seconds)
+
+    def checkpoint(self) -> bytes:
+        watches = {name: tracker.progress for name, tracker in self.trackers.items()}
+        witnessed = self._witness.version if self._witness else 0
+        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, witnessed))
+
+    def beat(self, now: float) -> None:
+        """Put out a heartbeat if every watch has moved far enough since the last."""
+        through = min(tracker.progress.through for tracker in self.trackers.values())
+        # About every second watch, since heartbeats are kept for ever.
+        if through - self._through >= 1.5 * self._seconds - 0.5:
+            self._through = through
+            for partition in range(self.outbox.partitions):
+                self.outbox.put_in(partition, Heartbeat(through), datetime.fromtimestamp(now, UTC))
+            self.outbox.save_checkpoint()
+
+    async def follow(self, tracker: Tracker) -> None:
+        version = tracker.progress.version
+        if version and tracker.must_list:
+            # A list alone would lose whatever came and went while we were away.
+            await self._follow(tracker, version, until_caught_up=True)
+            version = None if tracker.must_list else tracker.progress.version
+        await self._follow(tracker, version)
+
+    async def _follow(
+        self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
+    ) -> None:
+        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
+        async with aclosing(stream):
+            async for news in stream:
+                if isinstance(news, ListPage):
+                    await self._catalogue.look_up(tracker.kind, news.items)
+                elif isinstance(news, Changes):
+                    await self._catalogue.look_up(tracker.kind, [item for item, _ in news.items])
+                now = time.time()
+                tracker.take(news, now)
+                self.beat(now)
+                await self.outbox.room()
+                if until_caught_up and isinstance(news, CaughtUp):
+                    return
+
+    async def publish(self, term: Term) -> None:
+        while True:
+            messages, due = await self.outbox.take()
+            began = time.time()
+            with continued("publish", [self.outbox.trace.taken], events=len(messages)):
+                # The first write saves the epoch, which the next term must exceed.
+                due = due or not self._has_saved.is_set()
+                await term.publish(messages, self.checkpoint() if due else None)
+            PUBLISHED.add(len(messages))
+            self._has_saved.set()
+            if len(messages) < _FULL_BATCH:
+                took = max(time.time() - began, 0)
+                spacing = min(max(_SPACING * took, _MIN_SPACING_SECONDS), _MAX_SPACING_SECONDS)
+                await asyncio.sleep(spacing - took)

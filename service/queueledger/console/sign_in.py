@@ -1,0 +1,77 @@
+"""Signing in and out. Another site cannot do either: both need a script of this origin."""
+
+from http import HTTPStatus
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+
+from queueledger.api.authorization import BusyError, UnauthenticatedError
+from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.console import sessions
+from queueledger.console.request_context import COOKIE, ROOT, render
+
+router = APIRouter()
+api_router = APIRouter(tags=["console"])
+
+
+class Link(BaseModel):
+    path: str
+
+
+@api_router.post("/console/links")
+async def create_link(
+    request: Request,
+    backend: WithBackend,
+    caller: WithCaller,
+    seconds: Annotated[int, Query(ge=1, le=sessions.MAX_SECONDS)] = 300,
+) -> Link:
+    """A path on this server that signs one browser in as the caller, once, within `seconds`."""
+    _, token = _authorization(request)
+    secret = await sessions.deposit(backend.database, "link", caller.name, token, seconds)
+    # Browsers send a fragment to no server, and leave it out of Referer.
+    return Link(path=f"{ROOT}/sign-in#{secret}")
+
+
+@router.get("/sign-in")
+async def sign_in_page() -> Response:
+    return await render("sign_in.html", reason="", retry=False)
+
+
+@router.post("/session")
+async def sign_in(request: Request, backend: WithBackend) -> Response:
+    """Takes `Authorization: Bearer <Kubernetes token>`, or `Link <secret>`."""
+    scheme, token = _authorization(request)
+    if scheme == "Link":
+        token = await sessions.withdraw(backend.database, "link", token) or ""
+        if not token:
+            return _refusal("This link has been used, or has expired.")
+    try:
+        caller = await backend.access.authenticate(token)
+    except (UnauthenticatedError, BusyError) as error:
+        return _refusal(f"{error}.")
+    await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
+    secret = await sessions.deposit(backend.database, "cookie", caller.name, token)
+    response = Response(status_code=HTTPStatus.NO_CONTENT)
+    # Behind a proxy that ends TLS, only the browser knows the scheme.
+    secure = request.headers.get("origin", str(request.url)).startswith("https:")
+    response.set_cookie(COOKIE, secret, path=ROOT, secure=secure, httponly=True, samesite="strict")
+    return response
+
+
+@router.delete("/session")
+async def sign_out(request: Request, backend: WithBackend) -> Response:
+    await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
+    response = Response(status_code=HTTPStatus.NO_CONTENT)
+    response.delete_cookie(COOKIE, path=ROOT)
+    return response
+
+
+def _authorization(request: Request) -> tuple[str, str]:
+    scheme, _, credential = request.headers.get("authorization", "").partition(" ")
+    return scheme, credential.strip()
+
+
+def _refusal(detail: str) -> Response:
+    return JSONResponse({"detail": detail}, HTTPStatus.UNAUTHORIZED)

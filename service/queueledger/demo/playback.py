@@ -1,0 +1,105 @@
+"""Playing the scenario on a cluster. Everything goes through the API server."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from queueledger.demo import objects, scenario
+from queueledger.demo.installation import until
+from queueledger.demo.scenario import DemoJob, Tenant
+from queueledger.domain.conditions import condition_of
+from queueledger.domain.instants import Instant
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
+from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
+from queueledger.sandbox.contents import ensure
+from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
+from queueledger.supervision import describe, together
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_WORKERS = 8
+_ARRIVAL_SECONDS = 6
+_TENANT_SECONDS = 20
+"""Between one tenant's jobs, on average, at the least: any faster and they would pile up."""
+_KEPT_ARRIVALS = 30
+_ARRIVALS = "eval-"
+
+
+async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -> None:
+    """Namespaces, Nodes, prices and queues; returns when every queue takes work."""
+
+    async def settle(tenant: Tenant) -> None:
+        for creation in objects.tenants_own(tenant):
+            await cluster.create(*creation)
+
+    async def ready() -> bool:
+        return all(map(_is_ready, await cluster.list(NAMESPACE_QUEUES)))
+
+    await _each(objects.administrators(tenants, now), lambda creation: ensure(cluster, *creation))
+    await _each(tenants, settle)
+    await until(ready, "the NamespaceQueues to be Ready", pause=0.2 + len(tenants) / 200)
+
+
+async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:
+    """Create the jobs with their past times, and clear away those that have ended."""
+
+    async def play_one(job: DemoJob) -> None:
+        await submit(cluster, job)
+        if job.end:
+            await _remove(cluster, job.tenant.name, job.name, job.pods)
+
+    await _each(jobs, play_one)
+
+
+async def submit(cluster: Cluster, job: DemoJob) -> None:
+    for resource, body in objects.workload(job):
+        made = await cluster.create(resource, body)
+        if resource is PODS and job.start:
+            made["status"] |= running_status(made, job.start)
+            if job.end:
+                made["status"] |= ended_status(made, job.end, int(job.failed))
+            name, status = made["metadata"]["name"], {"status": made["status"]}
+            await cluster.patch(PODS, name, status, namespace=job.tenant.name, subresource="status")
+
+
+async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
+    """Submit a short job every few seconds, and remove old ones, an earlier run's included."""
+    recent = deque(
+        (group["metadata"]["namespace"], group["metadata"]["name"])
+        for group in await cluster.list(POD_GROUPS, labelSelector="project")
+        if group["metadata"]["name"].startswith(_ARRIVALS)
+    )
+    for job in scenario.arrivals(tenants, int(time.time())):
+        recent.append((job.tenant.name, job.name))
+        try:
+            while len(recent) > _KEPT_ARRIVALS:
+                await _remove(cluster, *recent.popleft())
+            await submit(cluster, job)
+        except CLUSTER_ERRORS as error:  # Whoever tries the demo may close or delete anything.
+            logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
+        await asyncio.sleep(max(_ARRIVAL_SECONDS, _TENANT_SECONDS / len(tenants)))
+
+
+async def _remove(cluster: Cluster, namespace: str, job: str, pods: int = 1) -> None:
+    for index in range(pods):
+        await cluster.delete(PODS, f"{job}-{index}", namespace)
+    await cluster.delete(POD_GROUPS, job, namespace)
+
+
+def _is_ready(queue: Object) -> bool:
+    return condition_of(queue.get("status", {}), "Ready").get("status") == "True"
+
+
+async def _each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
+    left = iter(items)
+
+    async def work() -> None:
+        for item in left:
+            await action(item)
+
+    await together(*(work() for _ in range(_WORKERS)))

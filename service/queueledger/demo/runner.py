@@ -1,0 +1,119 @@
+"""The demo from start to end."""
+
+import time
+from collections.abc import Awaitable
+from pathlib import Path
+
+from queueledger.demo import playback, scenario
+from queueledger.demo.guide import guide, write_example
+from queueledger.demo.installation import env_file, installed, until
+from queueledger.demo.scenario import Tenant
+from queueledger.demo.service import DemoService
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.instants import DAY, instant_text, moment_of
+from queueledger.kube.client import CLUSTER_ERRORS
+from queueledger.kube.resources import NAMESPACES
+from queueledger.sandbox.sandbox import Sandbox
+from queueledger.supervision import describe, together
+
+_FLAGS = "demo-flags"
+_GENERATED = "demo-generated"
+_TABLE_DAYS = 30
+
+
+class _Finished(Exception):
+    """Ends the watch on the servers along with the work."""
+
+
+async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> None:
+    """With `stay`, run until cancelled."""
+    _claim(directory, f"--tenants {size}{' --kafka' * kafka}")
+    tenants = scenario.tenants_of(size)
+    box = Sandbox(directory, kafka=kafka, durable=False)
+    _say(f"Starting etcd, kube-apiserver{', Kafka' * kafka} and PostgreSQL in {box.directory}")
+    async with box, installed(box) as variables:
+        variables["QUEUELEDGER_REFRESH_SECONDS"] = "30"
+        _say("Starting queueledger")
+        async with DemoService(box.directory, variables) as service:
+
+            async def work() -> None:
+                if not (directory / _GENERATED).exists():
+                    await _generate(box, tenants)
+                    (directory / _GENERATED).touch()
+                await box.start_stand_ins()
+                await _show_usage(service)
+                await _close_last_month(service)
+                if not stay:
+                    raise _Finished
+                write_example(box.directory, tenants[0])
+                with env_file(box.env_file, variables) as path:
+                    print(f"\n{guide(path, tenants[0], int(time.time()))}")
+                    print(f"Open the console, signed in:\n\n  {await service.console_link()}\n")
+                    print("Jobs keep arriving. Ctrl-C stops everything.", flush=True)
+                    await playback.keep_arriving(box.cluster, tenants)
+
+            try:
+                await together(work(), _raise(box.failure()), _raise(service.exited()))
+            except _Finished:
+                return
+            except CLUSTER_ERRORS as error:
+                raise QueueledgerError(f"the demo stopped: {describe(error)}") from error
+
+
+def _claim(directory: Path, flags: str) -> None:
+    """Refuse a folder that holds anything but this very demo."""
+    mark = directory / _FLAGS
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not any(directory.iterdir()):
+            mark.write_text(flags)
+        made = mark.read_text(errors="replace") if mark.exists() else None
+    except OSError as error:
+        raise InputError(f"cannot use the folder {directory}: {error.strerror}") from error
+    if made is None:
+        raise InputError(f"{directory} holds something other than a demo; choose an empty folder")
+    if made != flags:
+        raise InputError(f"{directory} holds a demo of `{made}`; give that, or an empty folder")
+
+
+async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
+    if await box.cluster.get(NAMESPACES, tenants[0].name):
+        # Generating again would double part of the history.
+        raise InputError(f"the demo in {box.directory} was stopped half made; delete the folder")
+    now = int(time.time())
+    _say(f"Creating the queues of {len(tenants)} tenant{'s' * (len(tenants) > 1)}")
+    await playback.create_queues(box.cluster, tenants, now)
+    jobs = list(scenario.history(tenants, now))
+    _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
+    await playback.play(box.cluster, jobs)
+    for job in scenario.waiting(tenants):
+        await playback.submit(box.cluster, job)
+
+
+async def _show_usage(service: DemoService) -> None:
+    now = int(time.time())
+
+    async def complete() -> bool:
+        status = await service.ask("/api/v1/status") or {}
+        return (status.get("complete_through") or "") > instant_text(now)
+
+    _say("Waiting for the ledger")
+    await until(complete, f"the ledger to catch up; see {service.log}", pause=0.3)
+    since = f"--from={moment_of(now - _TABLE_DAYS * DAY):%Y-%m-%d}"
+    print(f"\n$ queueledger usage {since}")
+    await service.command("usage", since)
+
+
+async def _close_last_month(service: DemoService) -> None:
+    """So that there are statements. In a folder that is used again, it may be closed already."""
+    month = scenario.last_month(int(time.time()))
+    if await service.ask(f"/api/v1/closes?month={month}", "POST"):
+        print(f"\nClosed {month}.")
+
+
+async def _raise(failure: Awaitable[Exception]) -> None:
+    raise await failure
+
+
+def _say(step: str) -> None:
+    print(f"{step} ...", flush=True)

@@ -1,0 +1,1 @@
+"""From events to records, and from records to who held what and when."""

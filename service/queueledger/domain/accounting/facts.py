@@ -1,0 +1,279 @@
+"""Facts: the allow-listed fields of an object, which is all of it that we ever store.
+
+Quantities are decimal strings in base units and times are instants. A field at its default is
+left out of the JSON, so adding a field with a default keeps old events readable.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from queueledger.domain.instants import FOREVER
+
+# The bounds keep any readable event within PostgreSQL's limits on integers and index keys.
+Short = Annotated[str, Meta(max_length=63)]
+Name = Annotated[str, Meta(max_length=317)]
+Time = Annotated[int, Meta(ge=0, le=FOREVER)]
+Quantities = dict[Name, str]
+Texts = dict[str, str]
+
+
+class Data(msgspec.Struct, rename="camel", omit_defaults=True, gc=False):
+    """The JSON conventions of everything that is stored."""
+
+
+class _Fact(Data, tag_field="kind", tag=lambda name: name.removesuffix("Fact")):
+    kind: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.kind = cls.__name__.removesuffix("Fact")
+
+
+class Condition(Data):
+    """Without its timestamps, which the scheduler rewrites in every cycle."""
+
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class PodFact(_Fact):
+    requests: Quantities = {}
+    group: Name = ""
+    phase: Short = "Pending"
+    node: Name = ""
+    node_class: Short = ""
+    scheduled_at: Time | None = None
+    finished_at: Time | None = None
+    """The end of its last container, once the pod is over and the kubelet has said."""
+    deletion_at: Time | None = None
+    grace_seconds: int = 0
+    labels: Texts = {}
+    annotations: Texts = {}
+    shares: Quantities = {}
+    """Its grant of shared GPUs. Each entry is charged in place of the request of that name."""
+    claims: list[Name] = []
+    """The names of its ResourceClaims."""
+    extended_claim: Name = ""
+    """The one among them that backs its extended resources, which `requests` has already."""
+    controller: Name = ""
+    workload: Name = ""
+    """Its top-level owner as `<kind>/<name>`, if it has a controller."""
+
+
+class ResourceClaimFact(_Fact):
+    requested: Quantities = {}
+    """What Volcano counts against a queue before it allocates the claim."""
+    allocated: Quantities = {}
+    reserved_for: list[Short] = []
+    """The UIDs of its pods. None are listed if it is reserved for anything else."""
+
+
+class PodGroupFact(_Fact):
+    queue: Name
+    phase: Short = ""
+    job: Name = ""
+    """Its controller's name, else its own."""
+    min_member: int = 0
+    min_task_member: dict[str, int] = {}
+    min_resources: Quantities = {}
+    priority_class: str = ""
+    conditions: list[Condition] = []
+    labels: Texts = {}
+    annotations: Texts = {}
+    queue_is_missing: bool = False
+    workload: Name = ""
+    """Its top-level owner, else itself, as `<kind>/<name>`."""
+
+
+class _AnyQueueFact(_Fact):
+    parent: Name = ""
+    """In the ledger's spelling: a Queue's name or `<namespace>/<name>`."""
+    capability: Quantities = {}
+    deserved: Quantities = {}
+    guarantee: Quantities = {}
+    reclaimable: bool | None = None
+    priority: int = 0
+    dequeue_strategy: str = ""
+    state: str = ""
+    reserved_nodes: list[str] = []
+    reservation: Quantities = {}
+    labels: Texts = {}
+    annotations: Texts = {}
+
+    @property
+    def effective_parent(self) -> str:
+        return self.parent
+
+
+class ExtendCluster(Data):
+    name: str = ""
+    weight: int = 0
+    capacity: Quantities = {}
+
+
+class QueueFact(_AnyQueueFact):
+    weight: int = 1
+    extend_clusters: list[ExtendCluster] = []
+    allowed_namespaces: list[str] = []
+
+
+class GrantFact(Data):
+    parent: Name
+    guarantee: Quantities = {}
+
+
+class NamespaceQueueFact(_AnyQueueFact):
+    desired_state: str = ""
+    conditions: list[Condition] = []
+    mirror: str = ""
+    granted: GrantFact | None = None
+
+    @property
+    def effective_parent(self) -> str:
+        """The parent that it asks for counts only until it has been granted one."""
+        return self.granted.parent if self.granted else self.parent
+
+
+class NamespaceFact(_Fact):
+    tenant: Short
+    labels: Texts = {}
+    annotations: Texts = {}
+
+
+class NodeFact(_Fact):
+    node_class: Short = ""
+    byte_resources: list[Name] = []
+    """What it offers in bytes, other than the well-known resources."""
+
+
+class ResourceUnitFact(_Fact):
+    """A Node has offered the resource of this name in bytes. Cluster-scoped, and never removed."""
+
+
+class NodeClassFact(_Fact):
+    """A Node's class, copied to each partition, since the fold reads no other."""
+
+    node_class: Short = ""
+
+
+class _SpecFact(_Fact):
+    """One of our own kinds, whose spec holds nothing private."""
+
+    spec: dict[str, Any]
+    author: str = ""
+
+
+class RateCardFact(_SpecFact):
+    pass
+
+
+class BudgetFact(_SpecFact):
+    pass
+
+
+class AdjustmentFact(_SpecFact):
+    pass
+
+
+class ImportFact(_Fact):
+    """One row of backfilled history."""
+
+    queue: Name
+    start: Time
+    end: Time
+    resources: Quantities
+    tenant: Short = ""
+    node_class: Short = ""
+    author: str = ""
+
+
+class StatementLineFact(Data):
+    """One line of a statement. Usage is in base units x seconds."""
+
+    type: Literal["usage", "correction", "adjustment"]
+    month: str
+    """The month that it is for; that of a correction or an adjustment may be an earlier one."""
+    start: Time
+    end: Time
+    amount: str
+    cluster: str = ""
+    namespace: str = ""
+    queue: str = ""
+    node_class: str = ""
+    basis: str = ""
+    resource: str = ""
+    usage: str = ""
+    estimated: str = ""
+    imported: str = ""
+    card: str = ""
+    per_hour: str = ""
+    unit: str = ""
+    adjustment: str = ""
+    author: str = ""
+    reason: str = ""
+
+
+class StatementFact(_Fact):
+    """A tenant's statement or, on the log, a part of one. It counts only if its close won."""
+
+    tenant: Short
+    lines: list[StatementLineFact]
+    tenures: list[tuple[str, str]] = []
+    """The cluster and UID of each namespace whose usage it tells of."""
+    part: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(self.lines) + len(self.tenures)
+
+
+class CutPoint(Data):
+    """How much of one partition a close had read."""
+
+    partition: int
+    sequence: int
+    next_offset: int
+    head: str
+
+
+class CloseFact(_Fact):
+    """It follows its statements on the log. Of the closes with one number, the first wins."""
+
+    number: int
+    id: Short
+    month: Short
+    zone: Name
+    start: Time
+    end: Time
+    currency: Short
+    cut: list[CutPoint]
+    gaps: list[tuple[str, Time, Time]] = []
+    quarantined: int = 0
+    closed: Time = 0
+    author: str = ""
+    sizes: dict[Short, int] = {}
+    """By tenant, the `size` of its statement, which shows whether a part has been lost."""
+    byte_resources: list[Name] | None = None
+    """The `Units.names` that it was priced with. None in a close by version 0.1."""
+
+
+Fact = (
+    PodFact
+    | ResourceClaimFact
+    | PodGroupFact
+    | QueueFact
+    | NamespaceQueueFact
+    | NamespaceFact
+    | NodeClassFact
+    | NodeFact
+    | ResourceUnitFact
+    | RateCardFact
+    | BudgetFact
+    | AdjustmentFact
+    | ImportFact
+    | StatementFact
+    | CloseFact
+)

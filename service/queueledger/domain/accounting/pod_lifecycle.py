@@ -1,0 +1,178 @@
+"""What one event does to the record of a pod, and when the pod's holding starts and ends."""
+
+from queueledger.domain.accounting.facts import Fact, PodFact
+from queueledger.domain.accounting.held_resources import (
+    ChangeTime,
+    change_labels,
+    change_level,
+    held,
+)
+from queueledger.domain.accounting.records import Level, Record, put
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
+from queueledger.domain.quantities import NANO, Resources, common, parse_resources
+
+CLAIM_PREFIX = "claim:"
+"""A pod's level has an entry for each of its ResourceClaims, which attribution turns into devices.
+
+So a claim is held exactly when the pod's other resources are, in gaps too.
+"""
+
+# Volcano counts this grant against the queue, and of every other share the request.
+_COUNTED_AS_GRANTED = "volcano.sh/vgpu-memory"
+_OVER = ("Succeeded", "Failed")
+
+
+def check_pod(fact: PodFact) -> None:
+    """Raise on a bad quantity, before anything is changed."""
+    held(fact.requests, "requests")
+    if fact.shares:
+        held(fact.shares, "shares")
+
+
+def observe_pod(
+    record: Record, fact: PodFact, when: ChangeTime, rules: int, is_back: bool, begin: Instant
+) -> None:
+    """`is_back` says that it had been removed. Nothing before `begin` is charged."""
+    gone = record.over if when.late and is_back and not record.levels else None
+    if when.late and (is_back or _is_rewound(record.fact, fact)):
+        _revive(record, when.at)
+    was_bound = bool(record.levels)
+    # Volcano follows the annotation until it binds the pod, so only then is it settled.
+    record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
+    if fact.node and rules > 1 and not record.workload:
+        _settle(record, fact)
+    level = Level(_resources(record, fact, fact))
+    if was_bound and record.over is None:
+        change_level(record, level if fact.node else Level({}), when)
+        if rules > 1 and fact.labels:
+            change_labels(record, fact.labels, when.at)
+    if fact.node:
+        if not (record.node_class or record.unclassed_node):
+            record.node_class = fact.node_class
+        if not was_bound:
+            _bind(record, fact, level, when, rules, begin)
+        if fact.scheduled_at is not None:
+            # A kubelet stamps the condition on a pod that lacks it, and again when it restarts.
+            start = pod_interval(record)[0] if was_bound else FOREVER
+            record.scheduled = min(fact.scheduled_at, when.at, start)
+    _observe_end(record, fact, when, rules, was_bound)
+    if gone is not None and record.levels:
+        # It was bound without our seeing it, and we know that it was then away.
+        del record.levels[1:]
+        put(record.levels, gone, Level({}, estimated=True))
+        put(record.levels, when.at, level)
+
+
+def pod_interval(record: Record) -> tuple[Instant, Instant, bool]:
+    """When a bound pod's holding starts and ends, and whether that end is an estimate."""
+    # Binding always sets PodScheduled, so a pod without it was created with its node.
+    start = record.created if record.scheduled is None else record.scheduled
+    if record.finished is not None:
+        return start, record.finished, False
+    deadline = FOREVER if record.deadline is None else record.deadline
+    if record.over is not None and record.over < deadline:
+        return start, record.over, record.over_is_estimated
+    return start, deadline, False
+
+
+def bound_at(record: Record) -> Instant:
+    """Its start, or its creation if its own times say that it started earlier."""
+    return max(record.scheduled or 0, record.created)
+
+
+def _settle(record: Record, fact: PodFact) -> None:
+    """Keep what a tenant could edit after binding."""
+    record.job = fact.controller
+    record.workload = fact.workload or f"{fact.kind}/{record.name}"
+    if fact.shares:
+        record.shares = fact.shares
+        requests = held(fact.requests, "requests")
+        shares = parse_resources(fact.shares, "shares").items()
+        offsets = {name: requests.get(name, 0) - amount for name, amount in shares}
+        offsets.pop(_COUNTED_AS_GRANTED, None)
+        record.quota_offset = {name: offset for name, offset in offsets.items() if offset}
+
+
+def _resources(record: Record, sized: Fact, fact: PodFact) -> Resources:
+    """At the size that `sized` asks for. Shares and claims cannot be resized."""
+    requests = sized.requests if isinstance(sized, PodFact) else {}
+    resources = held(requests | record.shares if record.shares else requests, "requests")
+    if fact.claims:
+        return resources | {CLAIM_PREFIX + name: NANO for name in fact.claims}
+    return resources
+
+
+def _bind(
+    record: Record, fact: PodFact, level: Level, when: ChangeTime, rules: int, begin: Instant
+) -> None:
+    # One that was resized since we last saw it may have been bound at either size.
+    first = _resources(record, record.fact, fact) if when.late else level.resources
+    record.levels = [(begin, Level(common(first, level.resources)))]
+    put(record.levels, when.at, level)
+    record.labels = fact.labels
+    if rules > 1 and not fact.node_class:
+        record.unclassed_node = fact.node
+
+
+def _observe_end(
+    record: Record, fact: PodFact, when: ChangeTime, rules: int, was_bound: bool
+) -> None:
+    earliest = when.earliest
+    requested = _deletion_requested(record, fact, when.at)
+    if record.deadline is None and fact.deletion_at is not None:
+        # Shortening a huge grace period gives an honest-looking deadline that is long past.
+        record.deadline = FOREVER if requested is None else fact.deletion_at
+    if requested is not None and fact.phase not in _OVER:
+        earliest = min(max(earliest, requested), when.at)
+    if fact.phase not in _OVER and record.removed is None:
+        return
+    if record.over is None:
+        record.over, record.over_is_estimated = earliest, when.late
+    if record.finished is None and fact.finished_at is not None:
+        finished = min(fact.finished_at, when.at)
+        if rules == 1:
+            record.finished = finished
+        elif _erases_time(record, finished, was_bound):
+            record.over_is_estimated = True
+        else:
+            # A node that reboots reports the time of the reboot.
+            record.finished = min(finished, record.deadline or FOREVER)
+
+
+def _erases_time(record: Record, finished: Instant, was_bound: bool) -> bool:
+    """Whether the node's clock puts the end before time in which we saw the pod hold resources."""
+    start, seen_until, _ = pod_interval(record)
+    # A start before its creation is by the node's clock too, so the length may still be right.
+    behind = bound_at(record) - start
+    return finished < start or (was_bound and finished + behind < seen_until - CLOCK_SKEW_SECONDS)
+
+
+def _is_rewound(before: Fact, fact: PodFact) -> bool:
+    """Only a restore of etcd takes back a pod's end or its deletion."""
+    return isinstance(before, PodFact) and (
+        (before.phase in _OVER and fact.phase != before.phase)
+        or (before.deletion_at is not None and fact.deletion_at is None)
+    )
+
+
+def _revive(record: Record, at: Instant) -> None:
+    """Let a pod that had ended hold resources again, but not for the time between."""
+    _, end, estimated = pod_interval(record)
+    if record.levels and end < at:
+        record.levels = [each for each in record.levels if each[0] < end]
+        put(record.levels, end, Level({}, estimated=estimated))
+    record.deadline = record.finished = record.over = None
+    record.over_is_estimated = False
+
+
+def _deletion_requested(record: Record, fact: PodFact, at: Instant) -> Instant | None:
+    """When the pod's deletion was asked for, if its deadline can be believed.
+
+    A huge grace period overflows `deletionTimestamp` to any time that the tenant likes, while the
+    pod runs on. An honest deadline less the grace period lies within the pod's life.
+    """
+    if fact.deletion_at is None:
+        return None
+    requested = fact.deletion_at - fact.grace_seconds
+    honest = record.created - CLOCK_SKEW_SECONDS <= requested <= at + CLOCK_SKEW_SECONDS
+    return requested if honest and fact.grace_seconds >= 0 else None

@@ -1,0 +1,130 @@
+"""Usage as the integral of a step function.
+
+A holding is a step up at its start and a step down at its end. Knowing only the sum of the steps
+and of step x time in each bucket gives the exact usage between any two bucket edges. So a holding
+of any length costs two updates, and one that is still running costs nothing more.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from queueledger.domain.accounting.holdings import Account, Holding
+from queueledger.domain.instants import DAY, FOREVER, HOUR, Instant, instant_of, month_start
+
+_UTC = ZoneInfo("UTC")
+
+
+class Tier(IntEnum):
+    """The size of a bucket, in UTC. Below an hour, the holdings themselves are read."""
+
+    HOLDINGS = 0
+    HOUR = 1
+    DAY = 2
+    MONTH = 3
+    YEAR = 4
+    MONTH_OF_ALL_QUEUES = 5
+    YEAR_OF_ALL_QUEUES = 6
+
+
+ALL_QUEUES = {Tier.MONTH: Tier.MONTH_OF_ALL_QUEUES, Tier.YEAR: Tier.YEAR_OF_ALL_QUEUES}
+"""The same sums again, under the account that has no queue. Most questions need no more."""
+
+
+class Steps:
+    """Changes to the hourly sums."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[Account, Instant], dict[str, list[int]]] = {}
+
+    def add(self, holding: Holding, sign: int) -> None:
+        self._step(holding, holding.start, sign)
+        if holding.end != FOREVER:
+            self._step(holding, holding.end, -sign)
+
+    def _step(self, holding: Holding, at: Instant, sign: int) -> None:
+        bucket = self._sums.setdefault((holding.account, at - at % HOUR), {})
+        for resource, amount in holding.resources.items():
+            step = sign * amount
+            if sums := bucket.get(resource):
+                sums[0] += step
+                sums[1] += step * at
+            else:
+                bucket[resource] = [step, step * at]
+
+    def __iter__(self) -> Iterator[tuple[Account, Instant, str, int, int]]:
+        """Account, hour, resource, the sum of steps and the sum of step x time."""
+        for (account, hour), bucket in self._sums.items():
+            for resource, (step, moment) in bucket.items():
+                if step or moment:
+                    yield account, hour, resource, step, moment
+
+
+class Range(NamedTuple):
+    """Buckets of a tier in [start, end), counted `weight` times toward a slot."""
+
+    slot: int
+    tier: Tier
+    start: Instant
+    end: Instant
+    weight: int
+
+
+def cover(boundaries: Sequence[Instant], horizon: Instant) -> list[Range]:
+    """Few ranges that sum to the steps before the first boundary (slot 0) and between each pair.
+
+    Few steps lie beyond `horizon`, so ranges there cost next to nothing.
+    """
+    ranges = []
+    before: list[tuple[Tier, Instant, Instant]] = []
+    for slot, boundary in enumerate(boundaries):
+        prefix = _prefix(boundary, horizon)
+        for tier in Tier:
+            edges: Counter[Instant] = Counter()
+            for sign, parts in ((1, prefix), (-1, before)):
+                for start, end in (part[1:] for part in parts if part[0] == tier):
+                    edges[start] += sign
+                    edges[end] -= sign
+            weight = 0
+            for start, end in pairwise(sorted(at for at, change in edges.items() if change)):
+                if weight := weight + edges[start]:
+                    ranges.append(Range(slot, tier, start, end, weight))
+        before = prefix
+    return ranges
+
+
+def _prefix(at: Instant, horizon: Instant) -> list[tuple[Tier, Instant, Instant]]:
+    """All steps before `at`, as one range a tier. A range that runs backward is subtracted."""
+    parts = []
+    for tier in (Tier.HOLDINGS, Tier.HOUR, Tier.DAY, Tier.MONTH):
+        floor, ceiling = _bucket(Tier(tier + 1), at)
+        edge = floor if at - floor <= max(min(ceiling, horizon) - at, 0) else ceiling
+        parts.append((tier, edge, at))
+        at = edge
+    return [*parts, (Tier.YEAR, 0, at)]
+
+
+def _bucket(tier: Tier, at: Instant) -> tuple[Instant, Instant]:
+    if tier is Tier.YEAR:
+        year = datetime.fromtimestamp(at, UTC).year
+        first, last = (instant_of(datetime(y, 1, 1, tzinfo=UTC)) for y in (year, year + 1))
+        return first, last
+    if tier is Tier.MONTH:
+        return month_start(at, _UTC), month_start(at, _UTC, 1)
+    size = HOUR if tier is Tier.HOUR else DAY
+    return at - at % size, at - at % size + size
+
+
+def integrate(boundaries: Sequence[Instant], sums: dict[int, tuple[int, int]]) -> list[int]:
+    """The usage between each pair of boundaries, from the two sums of each slot that has any."""
+    level = sums.get(0, (0, 0))[0]
+    usage = []
+    for slot, (start, end) in enumerate(pairwise(boundaries), 1):
+        step, moment = sums.get(slot, (0, 0))
+        usage.append(level * (end - start) + step * end - moment)
+        level += step
+    return usage

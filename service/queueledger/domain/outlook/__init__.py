@@ -1,1 +1,0 @@
-"""The queues as they stand, who waits in them, and why."""

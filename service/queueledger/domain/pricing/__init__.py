@@ -1,0 +1,1 @@
+"""Rates, money and budgets."""

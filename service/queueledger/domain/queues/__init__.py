@@ -1,0 +1,1 @@
+"""Queue names, trees, quota, mirrors, and why a job waits."""

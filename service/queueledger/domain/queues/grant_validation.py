@@ -1,0 +1,143 @@
+"""Whether one new or changed grant keeps a namespace's trees valid."""
+
+from collections.abc import Iterator
+
+from queueledger.domain.quantities import quantity_text
+from queueledger.domain.queues.limits import SHARED, Limits, summed
+from queueledger.domain.queues.model import (
+    OPEN,
+    ClusterParent,
+    ConditionCause,
+    ConditionReason,
+    Grant,
+    Grants,
+    QuotaContext,
+    children,
+    is_cluster,
+    lineage,
+    subtree,
+)
+from queueledger.domain.queues.parent_resolution import too_deep
+from queueledger.domain.queues.references import mirror_name
+
+
+def misfit(name: str, wanted: Grant, grants: Grants, around: QuotaContext) -> ConditionCause | None:
+    """Why `wanted` cannot be granted beside `grants`, which stay as they are."""
+    held = grants.get(name)
+    above = lineage(grants, wanted.parent)
+    anchor = around.anchors.get(above[-1])
+    if anchor is None or name in above or not anchor.queue.allows(around.namespace):
+        return ConditionCause(
+            ConditionReason.PARENT_NOT_READY,
+            f"the spec of parent {wanted.parent} is not in force yet",
+        )
+    moves = held is None or held.parent != wanted.parent
+    if moves and (finding := _misplaced(name, above, anchor, grants, around)):
+        return finding
+    before = held.limits if held and not moves else Limits()
+    for message in _excesses(name, wanted, before, anchor, grants):
+        return ConditionCause(ConditionReason.CONSTRAINT_VIOLATION, message)
+    if anchor.unsealed:
+        return ConditionCause(ConditionReason.PARENT_NOT_READY, anchor.unsealed)
+    return unusable(anchor)
+
+
+def unusable(anchor: ClusterParent) -> ConditionCause | None:
+    queue = anchor.queue
+    if queue.state != OPEN:
+        state = queue.state or "not open yet"
+        return ConditionCause(ConditionReason.PARENT_NOT_READY, f"Queue {queue.name} is {state}")
+    if queue.invalid:
+        return ConditionCause(
+            ConditionReason.PARENT_NOT_READY, f"Queue {queue.name}: {queue.invalid}"
+        )
+    return None
+
+
+def _misplaced(
+    name: str, above: list[str], anchor: ClusterParent, grants: Grants, around: QuotaContext
+) -> ConditionCause | None:
+    parent = above[0]
+    moved = subtree(grants, name)
+    if busy := [each for each in moved if each in around.busy]:
+        return ConditionCause(
+            ConditionReason.REQUIRES_DRAIN,
+            f"{', '.join(busy)} still has workloads; it moves to {parent} once they have finished",
+        )
+    if not moved and len(grants) >= around.max_queues:
+        return ConditionCause(
+            ConditionReason.TOO_MANY,
+            f"namespace {around.namespace} has {len(grants)} NamespaceQueues and may have "
+            f"{around.max_queues}; delete one first",
+        )
+    height = max((lineage(grants, each).index(name) for each in moved), default=0)
+    if finding := too_deep(len(above) + height, anchor, around):
+        return finding
+    siblings = children(grants, parent)
+    needed = [mirror_name(around.namespace, name)]
+    if is_cluster(parent):
+        if siblings:
+            return ConditionCause(
+                ConditionReason.DUPLICATE_ATTACHMENT,
+                f"{siblings[0]} already attaches this namespace to {parent}; "
+                f"set spec.parent to {siblings[0]}",
+            )
+    elif not siblings and parent in around.busy:
+        return ConditionCause(
+            ConditionReason.PARENT_IN_USE,
+            f"{parent} has workloads, and a queue with children cannot; let them finish first",
+        )
+    else:
+        needed.append(mirror_name(around.namespace, parent, parent=True))
+    for mirror in needed:
+        if mirror in around.foreign:
+            return ConditionCause(
+                ConditionReason.MIRROR_CONFLICT,
+                f"Queue {mirror} exists and is not a mirror; choose another name, or have an "
+                "administrator delete it",
+            )
+    return None
+
+
+def _excesses(
+    name: str, wanted: Grant, before: Limits, anchor: ClusterParent, grants: Grants
+) -> Iterator[str]:
+    after = {**grants, name: wanted}
+    for each in subtree(after, name):
+        yield from _over_capability(each, after, anchor)
+    siblings = [grants[each].limits for each in children(grants, wanted.parent) if each != name]
+    if is_cluster(wanted.parent):
+        pool, taken = anchor.queue.limits, summed([anchor.taken, *siblings])
+    else:
+        pool, taken = grants[wanted.parent].limits, summed(siblings)
+    free = pool.less(taken)
+    below = summed(grants[each].limits for each in children(grants, name))
+    for kind in SHARED:
+        for resource, amount in wanted.limits.of(kind).items():
+            # Keeping or lowering a grant is allowed even if the administrator has cut the parent.
+            left = max(free.of(kind).get(resource, 0), before.of(kind).get(resource, 0))
+            if amount > left:
+                yield (
+                    f"{kind}[{resource}] is {quantity_text(amount)} but {wanted.parent} has "
+                    f"{quantity_text(left)} left of its "
+                    f"{quantity_text(pool.of(kind).get(resource, 0))}; ask for less, or have the "
+                    f"parent's {kind} raised"
+                )
+        for resource, amount in below.of(kind).items():
+            if amount > (own := wanted.limits.of(kind).get(resource, 0)):
+                yield (
+                    f"{kind}[{resource}] is {quantity_text(own)} but the children of {name} hold "
+                    f"{quantity_text(amount)}; lower theirs first"
+                )
+
+
+def _over_capability(name: str, grants: Grants, anchor: ClusterParent) -> Iterator[str]:
+    local = [(each, grants[each].limits.capability) for each in lineage(grants, name)[1:-1]]
+    for resource, amount in grants[name].limits.capability.items():
+        for ancestor, capability in (*local, *anchor.capabilities):
+            if amount > capability.get(resource, amount):
+                yield (
+                    f"capability[{resource}] of {name} is {quantity_text(amount)}, above the "
+                    f"{quantity_text(capability[resource])} of {ancestor}; a queue's capability "
+                    "may not exceed an ancestor's"
+                )

@@ -1,0 +1,181 @@
+"""The things in a queue tree."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Protocol
+
+from queueledger.domain.quantities import Resources
+from queueledger.domain.queues.limits import Limits
+from queueledger.domain.queues.references import CLUSTER_PREFIX
+
+ROOT = "root"
+OPEN = "Open"
+CLOSING = "Closing"
+CLOSED = "Closed"
+
+ALLOWED_NAMESPACES = "queueledger.io/allowed-namespaces"
+# Volcano's own, so that its controller can finish a deletion if it takes the CRD over.
+FINALIZER = "scheduling.volcano.sh/namespacequeue-protection"
+
+
+class ConditionReason(StrEnum):
+    # Volcano's own.
+    READY = "Ready"
+    NAMESPACE_ALLOWED = "NamespaceAllowed"
+    INVALID_PARENT = "InvalidParentReference"
+    PARENT_NOT_FOUND = "ParentNotFound"
+    CYCLE = "HierarchyCycle"
+    TOO_DEEP = "HierarchyDepthExceeded"
+    NOT_ALLOWED = "NamespaceNotAllowed"
+    PARENT_NOT_AUTHORIZED = "ParentNotAuthorized"
+    PARENT_NOT_READY = "ParentNotReady"
+    DUPLICATE_ATTACHMENT = "DuplicateClusterAttachment"
+    CONSTRAINT_VIOLATION = "ParentConstraintViolation"
+    REQUIRES_DRAIN = "ParentChangeRequiresDrain"
+    CLOSING = "QueueClosing"
+    CLOSED = "QueueClosed"
+    # Those that only mirroring has.
+    UNSUPPORTED = "HierarchyUnsupported"
+    INVALID_RESOURCES = "InvalidResources"
+    TOO_MANY = "QueueLimitExceeded"
+    PARENT_IN_USE = "ParentHasWorkloads"
+    MIRROR_CONFLICT = "MirrorConflict"
+    MIRROR_PENDING = "MirrorPending"
+
+
+@dataclass(frozen=True, slots=True)
+class ConditionCause:
+    reason: ConditionReason
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class QueueRequest:
+    """What a NamespaceQueue asks for. `parent` is in the syntax of `spec.parent`."""
+
+    name: str
+    parent: str
+    limits: Limits = field(default_factory=Limits)
+    priority: int | None = None
+    reclaimable: bool | None = None
+    dequeue: str = "traverse"
+    closed: bool = False
+    deleting: bool = False
+    created: str = ""
+    invalid: str = ""
+    """Why its limits cannot be used, whatever the parent."""
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulingPolicy:
+    """How a queue is scheduled, apart from its limits."""
+
+    priority: int = 0
+    reclaimable: bool = True
+    dequeue: str = "traverse"
+    affinity: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """What is in force for a NamespaceQueue. A namespace's grants always form valid trees."""
+
+    parent: str
+    limits: Limits = field(default_factory=Limits)
+    terms: SchedulingPolicy = SchedulingPolicy()
+
+
+Grants = Mapping[str, Grant]
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterQueue:
+    """An administrator's Queue."""
+
+    name: str
+    parent: str = ROOT
+    limits: Limits = field(default_factory=Limits)
+    terms: SchedulingPolicy = SchedulingPolicy()
+    allowed: frozenset[str] = frozenset()
+    state: str = OPEN
+    invalid: str = ""
+
+    def allows(self, namespace: str) -> bool:
+        return self.name != ROOT and ("*" in self.allowed or namespace in self.allowed)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterParent:
+    """A cluster Queue as a parent for one namespace."""
+
+    queue: ClusterQueue
+    ancestors: tuple[ClusterQueue, ...] = ()
+    """Nearest first, without the root."""
+    taken: Limits = field(default_factory=Limits)
+    """What other namespaces and the administrator's own children hold of it."""
+    unsealed: str = ""
+    """Why it may not have children yet."""
+
+    @property
+    def capabilities(self) -> list[tuple[str, Resources]]:
+        chain = (self.queue, *self.ancestors)
+        return [(CLUSTER_PREFIX + queue.name, queue.limits.capability) for queue in chain]
+
+
+@dataclass(frozen=True, slots=True)
+class QuotaContext:
+    """All that bears on one namespace's queues from outside."""
+
+    namespace: str
+    anchors: Mapping[str, ClusterParent]
+    """By reference (`cluster/<name>`), those that exist."""
+    busy: Container[str] = frozenset()
+    """The NamespaceQueues that unfinished PodGroups or Jobs name."""
+    foreign: Container[str] = frozenset()
+    """The names of Queues that are not mirrors."""
+    unsupported: str = ""
+    max_depth: int = 5
+    max_queues: int = 100
+
+
+@dataclass(frozen=True, slots=True)
+class QueueVerdict:
+    authorized: ConditionCause
+    ready: ConditionCause
+    state: str
+    serving: bool
+    """Whether it takes work. It does under its last grant while an edit does not fit."""
+    refusal: ConditionCause | None = None
+    """Why its spec is not in force."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    grants: Grants
+    verdicts: Mapping[str, QueueVerdict]
+
+
+def is_cluster(parent: str) -> bool:
+    return parent.startswith(CLUSTER_PREFIX)
+
+
+class HasParent(Protocol):
+    @property
+    def parent(self) -> str: ...
+
+
+def lineage(queues: Mapping[str, HasParent], name: str) -> list[str]:
+    """`name` and its ancestors, up to a reference that is not among `queues` or that repeats."""
+    chain = [name]
+    while chain[-1] in queues and chain[-1] not in chain[:-1]:
+        chain.append(queues[chain[-1]].parent)
+    return chain
+
+
+def children(grants: Grants, parent: str) -> list[str]:
+    return [name for name, grant in grants.items() if grant.parent == parent]
+
+
+def subtree(grants: Grants, name: str) -> list[str]:
+    return [each for each in grants if name in lineage(grants, each)]

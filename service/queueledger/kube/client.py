@@ -1,0 +1,254 @@
+"""Requests to the API server, on plain dicts.
+
+kubernetes-asyncio gives us credentials and a connection pool. Deadlines, status checks and
+`Retry-After` are ours, because it has none.
+"""
+
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import msgspec
+import tenacity
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.client.rest import RESTClientObject
+
+from queueledger.domain.errors import QueueledgerError
+from queueledger.kube.credentials import Refresher, load_credentials
+from queueledger.kube.resources import Resource
+from queueledger.telemetry.metrics import WRITES
+
+Object = dict[str, Any]
+
+PAGE_SIZE = 500
+REQUEST_SECONDS = 30
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+
+_RESOURCE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/(?:namespaces/[^/]+/)?([^/]+)")
+
+
+class ApiError(QueueledgerError):
+    """The API server answered with an error."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 1) -> None:
+        super().__init__(f"the API server answered {status}: {message}")
+        self.status = status
+        self.message = message
+        self.retry_after = retry_after
+        self.passing = status == HTTPStatus.TOO_MANY_REQUESTS
+        """Whether the request was not carried out, and may well succeed if it is sent again."""
+
+
+CLUSTER_ERRORS = (ApiError, aiohttp.ClientError, OSError)
+"""All that a request can raise. `TimeoutError` is an `OSError`."""
+
+
+def lost_race(error: BaseException) -> bool:
+    """Whether the object was changed or removed since it was read."""
+    return isinstance(error, ApiError) and error.status in (
+        HTTPStatus.CONFLICT,
+        HTTPStatus.NOT_FOUND,
+    )
+
+
+def _is_passing(error: BaseException) -> bool:
+    return isinstance(error, ApiError) and error.passing
+
+
+def _retry_after(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return error.retry_after if isinstance(error, ApiError) else 1
+
+
+async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
+    body = await response.read()
+    try:
+        message = msgspec.json.decode(body)["message"]
+    except (msgspec.DecodeError, KeyError, TypeError):
+        message = body[:500].decode(errors="replace").strip()
+    wait = response.headers.get("Retry-After", "")
+    return ApiError(response.status, message, min(int(wait), 30) if wait.isdecimal() else 1)
+
+
+def _proxy_for(url: str) -> str | None:
+    """As `HTTPS_PROXY` and `NO_PROXY` say."""
+    parts = urlsplit(url)
+    return None if proxy_bypass(parts.hostname or "") else getproxies().get(parts.scheme)
+
+
+class Cluster:
+    def __init__(self, configuration: Configuration) -> None:
+        self.configuration = configuration
+        # Left to aiohttp, each request would visit a thread twice, for the proxy and for .netrc.
+        configuration.trust_env = False
+        self._proxy = configuration.proxy or _proxy_for(str(configuration.host))
+        self._session = RESTClientObject(configuration).pool_manager
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, kubeconfig: Path | str | None = None) -> AsyncIterator[Self]:
+        cluster = cls(await load_credentials(kubeconfig))
+        async with cluster._session:
+            yield cluster
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_passing),
+        wait=_retry_after,
+        stop=tenacity.stop_after_attempt(8),
+        reraise=True,
+    )
+    async def open(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        seconds: float = REQUEST_SECONDS,
+    ) -> aiohttp.ClientResponse:
+        """A successful response with its body unread. Use it as a context manager."""
+        sent = {"Content-Type": "application/json", "User-Agent": "queueledger", **(headers or {})}
+        if token := await self.configuration.get_api_key_with_prefix("BearerToken"):
+            sent["Authorization"] = token.strip()  # A token file may end in a newline.
+        response = await self._session.request(
+            method,
+            f"{self.configuration.host}{path}",
+            params=params,
+            headers=sent,
+            data=None if body is None else msgspec.json.encode(body),
+            timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
+            proxy=self._proxy,
+            server_hostname=self.configuration.tls_server_name,
+        )
+        if method != "GET" and (resource := _RESOURCE.match(path)):
+            WRITES.add(1, {"resource": resource[1], "code": str(response.status)})
+        if response.ok:
+            return response
+        async with response:
+            error = await _error_of(response)
+        refresher = self.configuration.refresh_api_key_hook
+        if error.status == HTTPStatus.UNAUTHORIZED and isinstance(refresher, Refresher):
+            await refresher.after_refusal()
+            if await self.configuration.get_api_key_with_prefix("BearerToken") != token:
+                error.retry_after, error.passing = 0, True
+        raise error
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        params: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Object:
+        async with await self.open(method, path, body, params=params, headers=headers) as response:
+            return msgspec.json.decode(await response.read(), type=Object)
+
+    async def get(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
+        try:
+            return await self.request("GET", resource.path(namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def list(self, resource: Resource, namespace: str = "", **selectors: str) -> list[Object]:
+        """A fresh, consistent list. `selectors` are `labelSelector` and `fieldSelector`."""
+        items: list[Object] = []
+        params = {**selectors, "limit": str(PAGE_SIZE)}
+        while True:
+            page = await self.request("GET", resource.path(namespace), params=params)
+            items += page["items"] or []
+            if not (token := page["metadata"].get("continue")):
+                return items
+            params["continue"] = token
+
+    async def create(self, resource: Resource, body: Object) -> Object:
+        path = resource.path(body.get("metadata", {}).get("namespace", ""))
+        return await self.request("POST", path, _typed(resource, body))
+
+    async def replace(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+        """A compare-and-swap on `metadata.resourceVersion`; losing it is a 409."""
+        path = _path_of(resource, body, subresource)
+        return await self.request("PUT", path, _typed(resource, body))
+
+    async def apply(
+        self, resource: Resource, body: Object, *, manager: str, subresource: str = ""
+    ) -> Object:
+        """A forced server-side apply.
+
+        A status apply ignores `metadata.uid`. Give `metadata.resourceVersion` to be sure of
+        writing to the object that you read.
+        """
+        return await self.request(
+            "PATCH",
+            _path_of(resource, body, subresource),
+            _typed(resource, body),
+            params={"fieldManager": manager, "force": "true"},
+            headers={"Content-Type": "application/apply-patch+yaml"},
+        )
+
+    async def patch(
+        self,
+        resource: Resource,
+        name: str,
+        patch: object,
+        *,
+        namespace: str = "",
+        subresource: str = "",
+        content_type: str = MERGE_PATCH,
+    ) -> Object:
+        path = resource.path(namespace, name, subresource)
+        return await self.request("PATCH", path, patch, headers={"Content-Type": content_type})
+
+    async def drop_finalizer(self, resource: Resource, metadata: Object, finalizer: str) -> Object:
+        """From the object whose `metadata` was read; it is a lost race if that has changed.
+
+        A write that empties the finalizers is checked first and deletes afterwards. Only a PUT's
+        UID guards that second step: a PATCH would delete whatever has the name by then.
+        """
+        whole = await self.request("GET", _path_of(resource, {"metadata": metadata}, ""))
+        whole["metadata"] |= {
+            "uid": metadata["uid"],
+            "resourceVersion": metadata["resourceVersion"],
+            "finalizers": [each for each in metadata["finalizers"] if each != finalizer],
+        }
+        return await self.replace(resource, whole)
+
+    async def delete(
+        self, resource: Resource, name: str, namespace: str = "", **options: object
+    ) -> None:
+        """Delete an object if it is there. `options` are DeleteOptions fields."""
+        try:
+            await self.request("DELETE", resource.path(namespace, name), options or None)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+
+
+async def list_if_served(cluster: Cluster, resource: Resource, namespace: str = "") -> list[Object]:
+    """A kind whose CRD is not installed has no objects."""
+    try:
+        return await cluster.list(resource, namespace)
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return []
+        raise
+
+
+def _typed(resource: Resource, body: Object) -> Object:
+    return {"apiVersion": resource.api_version, "kind": resource.kind, **body}
+
+
+def _path_of(resource: Resource, body: Object, subresource: str) -> str:
+    metadata = body["metadata"]
+    return resource.path(metadata.get("namespace", ""), metadata["name"], subresource)

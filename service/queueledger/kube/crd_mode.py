@@ -1,0 +1,42 @@
+"""Whose NamespaceQueue CRD the cluster has."""
+
+from enum import StrEnum
+
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer
+from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES
+
+
+class Mode(StrEnum):
+    ABSENT = "absent"
+    MIRROR = "mirror"
+    NATIVE = "native"
+
+
+def mode_of(crd: Object | None) -> Mode:
+    """Told from the schema: a label of ours would survive Volcano's upgrade of the CRD."""
+    if crd is None:
+        return Mode.ABSENT
+    for version in crd["spec"]["versions"]:
+        status = version["schema"]["openAPIV3Schema"].get("properties", {}).get("status", {})
+        if "mirror" in status.get("properties", {}):
+            return Mode.MIRROR
+    return Mode.NATIVE
+
+
+async def read_mode(cluster: Cluster) -> Mode:
+    return mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name))
+
+
+class ModeInformer(Informer):
+    def __init__(self, cluster: Cluster) -> None:
+        super().__init__(cluster, CRDS, field_selector=f"metadata.name={NAMESPACE_QUEUES.crd_name}")
+
+    @property
+    def mode(self) -> Mode:
+        return mode_of(self.get(NAMESPACE_QUEUES.crd_name))
+
+    @property
+    def is_going(self) -> bool:
+        crd = self.get(NAMESPACE_QUEUES.crd_name)
+        return crd is not None and "deletionTimestamp" in crd["metadata"]

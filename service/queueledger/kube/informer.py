@@ -1,0 +1,138 @@
+"""A live copy of one kind, with callbacks on change."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.list_watch import (
+    Changes,
+    ListBegan,
+    ListEnded,
+    ListPage,
+    WatchSource,
+    decode_object,
+    follow,
+)
+from queueledger.kube.resources import Resource
+
+ObjectKey = tuple[str, str]
+"""Namespace (empty for a cluster-scoped object) and name."""
+
+Listener = Callable[[Object | None, Object | None], None]
+"""Called with the object before and after a change; None where it did not exist."""
+
+_WATCH_SECONDS = 30
+_SHARED_LENGTH = 100
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+def key_of(obj: Object) -> ObjectKey:
+    metadata = obj["metadata"]
+    return metadata.get("namespace", ""), metadata["name"]
+
+
+def version_of(obj: Object) -> int:
+    return int(obj["metadata"]["resourceVersion"])
+
+
+class Informer:
+    """`trim` cuts each object down to what the reader needs; it must keep `metadata`."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        resource: Resource,
+        *,
+        namespace: str = "",
+        field_selector: str = "",
+        label_selector: str = "",
+        metadata_only: bool = False,
+        trim: Callable[[Object], Object] = lambda obj: obj,
+    ) -> None:
+        self.objects: dict[ObjectKey, Object] = {}
+        self.synced = asyncio.Event()
+        """Set after the first list, or once the kind is known to have no CRD."""
+        self.served = False
+        """Whether the kind existed at the last list."""
+        self._cluster = cluster
+        self._trim = trim
+        self._source = WatchSource(
+            resource, self._decode, namespace, field_selector, label_selector, metadata_only
+        )
+        self._listeners: list[Listener] = []
+
+    def subscribe(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+
+    def get(self, name: str, namespace: str = "") -> Object | None:
+        return self.objects.get((namespace, name))
+
+    def remember(self, written: Object) -> None:
+        """Take the answer to our own update, so the next pass need not wait for the watch.
+
+        An object that is not in the copy stays out: the watch may have seen it deleted.
+        """
+        known = self.objects.get(key_of(written))
+        if known is not None and version_of(written) > version_of(known):
+            self._store(key_of(written), self._slim(written))
+
+    async def run(self) -> None:
+        listed: dict[ObjectKey, Object] = {}
+        stream = follow(self._cluster, self._source, seconds=_WATCH_SECONDS)
+        async with aclosing(stream):
+            async for news in stream:
+                match news:
+                    case ListBegan():
+                        listed = {}
+                    case ListPage(items):
+                        listed.update((key_of(obj), obj) for obj in items)
+                    case ListEnded(version):
+                        self.served = version is not None
+                        for key in [*(self.objects.keys() - listed.keys()), *listed]:
+                            self._store(key, listed.pop(key, None))
+                        self.synced.set()
+                    case Changes(changes):
+                        for obj, deleted in changes:
+                            self._change(obj, deleted)
+
+    def _change(self, obj: Object, deleted: bool) -> None:
+        known = self.objects.get(key_of(obj))
+        if known is None or version_of(obj) >= version_of(known):
+            self._store(key_of(obj), None if deleted else obj)
+
+    def _store(self, key: ObjectKey, obj: Object | None) -> None:
+        before = self.objects.get(key)
+        if before == obj:
+            return
+        if obj is None:
+            del self.objects[key]
+        else:
+            self.objects[key] = obj
+        for listener in self._listeners:
+            listener(before, obj)
+
+    def _decode(self, raw: msgspec.Raw) -> Object:
+        return self._slim(decode_object(raw))
+
+    def _slim(self, obj: Object) -> Object:
+        obj["metadata"].pop("managedFields", None)
+        obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
+        slim: Object = _compact(self._trim(obj))
+        return slim
+
+
+_shared = lru_cache(4096)(str)
+
+
+def _compact(value: Any) -> Any:
+    """An equal value whose common strings, such as kinds, states and messages, are kept once."""
+    if type(value) is str:
+        return _shared(value) if len(value) <= _SHARED_LENGTH else value
+    if type(value) is dict:
+        return {_shared(key): _compact(each) for key, each in value.items()}
+    return [_compact(each) for each in value] if type(value) is list else value

@@ -1,0 +1,344 @@
+"""One kind, followed for ever: list, watch, resume, and list again when history is lost.
+
+`follow` yields what it learns in order and never raises for a fault that may pass. Its reader
+can tell a complete list from a broken one, and a quiet watch from a dead one.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from http import HTTPStatus
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from queueledger.kube.client import CLUSTER_ERRORS, PAGE_SIZE, ApiError, Cluster, Object
+from queueledger.kube.resources import CRDS, Resource
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_LINE_BYTES = 16 * 2**20
+_MAX_BACKOFF_SECONDS = 5
+# A reader that is further behind than this asks the server how far it has to go.
+_LEVEL_SECONDS = 2
+# The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
+_FIRST_SECONDS = 3
+_METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
+
+
+@dataclass(frozen=True, slots=True)
+class WatchSource(Generic[T]):
+    """What to follow, and how to turn one object's JSON into what the reader wants."""
+
+    resource: Resource
+    decode: Callable[[msgspec.Raw], T]
+    namespace: str = ""
+    field_selector: str = ""
+    label_selector: str = ""
+    metadata_only: bool = False
+    api_versions: tuple[str, ...] = ()
+    """For a built-in group that a cluster may lack: the versions that will do, the best first."""
+
+    def params(self, **more: str) -> dict[str, str]:
+        given = {"fieldSelector": self.field_selector, "labelSelector": self.label_selector, **more}
+        return {name: value for name, value in given.items() if value}
+
+    def headers(self, shape: str = "") -> dict[str, str]:
+        return {"Accept": _METADATA_ONLY.format(shape)} if self.metadata_only else {}
+
+
+@dataclass(frozen=True, slots=True)
+class ListBegan:
+    """A list follows. One that began earlier and did not end is void."""
+
+
+@dataclass(frozen=True, slots=True)
+class ListPage(Generic[T]):
+    items: list[T]
+
+
+@dataclass(frozen=True, slots=True)
+class ListEnded:
+    """What the pages did not hold does not exist. With no version, the kind is not served."""
+
+    version: str | None
+    began_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Changes(Generic[T]):
+    """Objects in the order they changed, each with whether it was deleted."""
+
+    items: list[tuple[T, bool]]
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class CaughtUp:
+    """Every change that the server knew of at this time has been yielded."""
+
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Resumed:
+    """Contact is back. Changes up to this version happened while we were away."""
+
+    version: str
+    asked_at: float
+
+
+WatchEvent = ListBegan | ListPage[T] | ListEnded | Changes[T] | CaughtUp | Resumed
+
+
+class _Goal(NamedTuple):
+    """Whoever reaches this version has every change up to this time."""
+
+    version: str
+    at: float
+
+
+class _ListMetadata(msgspec.Struct):
+    version: str = msgspec.field(name="resourceVersion", default="")
+    token: str = msgspec.field(name="continue", default="")
+
+
+class _Versioned(msgspec.Struct):
+    metadata: _ListMetadata
+
+
+class _List(_Versioned):
+    items: list[msgspec.Raw] | None = None
+
+
+class _WatchLine(msgspec.Struct, gc=False):
+    type: str
+    object: msgspec.Raw
+
+
+_decode_lines = msgspec.json.Decoder(_WatchLine).decode_lines
+_decode_versioned = msgspec.json.Decoder(_Versioned).decode
+decode_object: Callable[[msgspec.Raw], Object] = msgspec.json.Decoder(Object).decode
+
+
+async def follow(
+    cluster: Cluster, source: WatchSource[T], *, seconds: int, version: str | None = None
+) -> AsyncGenerator[WatchEvent[T], None]:
+    """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
+    failures = 0
+    absent = in_contact = resuming = False
+    level_at = 0.0
+    # Reaching the newest version is proof enough for the first watch. A later one must run its
+    # time, in which the collector's witness would notice a restored etcd.
+    starting = version is not None
+    while True:
+        started = time.time()
+        try:
+            served: WatchSource[T] | None = source
+            if source.api_versions and not (version and in_contact):
+                served = await in_served_version(cluster, source)
+            elif version is None and await _has_no_crd(cluster, source.resource):
+                served = None
+            if served is None:
+                version = None
+                if not absent:
+                    yield ListBegan()
+                    yield ListEnded(None, started)
+                absent = True
+                yield CaughtUp(started)
+                await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
+                continue
+            source, absent = served, False
+            goal = _Goal("0", level_at)
+            if version and not (in_contact and started - level_at < _LEVEL_SECONDS):
+                goal = _Goal(await _newest_version(cluster, source, version), started)
+                if not in_contact:
+                    resuming = True
+                    yield Resumed(*goal)
+            in_contact, level_at = True, 0.0
+            length = min(seconds, _FIRST_SECONDS) if starting else seconds
+            step = (
+                _watch(cluster, source, version, length, goal, resuming)
+                if version
+                else _listing(cluster, source)
+            )
+            async with aclosing(step):
+                async for news in step:
+                    if isinstance(news, ListEnded | Changes):
+                        version = news.version
+                    if isinstance(news, CaughtUp) and length < seconds:
+                        break  # Silence counts only if it lasts a whole watch.
+                    yield news
+                    if isinstance(news, CaughtUp | ListEnded):
+                        level_at = news.at if isinstance(news, CaughtUp) else news.began_at
+                        resuming = False
+                    elif starting and version and int(version) >= int(goal.version):
+                        starting = False
+                        yield CaughtUp(started)
+            failures, starting = 0, False
+        except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
+            in_contact = starting = False
+            if _history_is_lost(error):
+                version = None
+            else:
+                logger.warning("following %s failed: %r", source.resource.plural, error)
+            await asyncio.sleep(min(0.1 * 2**failures, _MAX_BACKOFF_SECONDS))
+            failures = min(failures + 1, 10)
+
+
+def _history_is_lost(error: Exception) -> bool:
+    return isinstance(error, ApiError) and (
+        error.status in (HTTPStatus.GONE, HTTPStatus.NOT_FOUND)
+        or "Too large resource version" in error.message
+    )
+
+
+async def _newest_version(cluster: Cluster, source: WatchSource[T], ours: str) -> str:
+    # RBAC may allow only the one name. Any other selector would make the server search for a match.
+    by_name = source.field_selector.startswith("metadata.name=")
+    page = await cluster.request(
+        "GET",
+        source.resource.path(source.namespace),
+        params=source.params(limit="1") if by_name else {"limit": "1"},
+        headers={"Accept": _METADATA_ONLY.format("List")},
+    )
+    newest: str = page["metadata"]["resourceVersion"]
+    # After an etcd restore, a watch from a version yet to come would wait in silence.
+    if int(newest) < int(ours):
+        raise ApiError(HTTPStatus.GONE, "resource versions have gone backward")
+    return newest
+
+
+async def in_served_version(cluster: Cluster, source: WatchSource[T]) -> WatchSource[T] | None:
+    for version in source.api_versions:
+        resource = replace(source.resource, api_version=f"{source.resource.group}/{version}")
+        try:
+            await cluster.request("GET", resource.path(), params={"limit": "1"})
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+        else:
+            return replace(source, resource=resource)
+    return None
+
+
+async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:
+    """A 404 on the kind proves nothing while a server starts, so ask for the CRD itself."""
+    if not resource.group.endswith(("volcano.sh", "queueledger.io")):
+        return False
+    try:
+        await cluster.request("GET", resource.path(), params={"limit": "1"})
+    except ApiError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            return await cluster.get(CRDS, resource.crd_name) is None
+    return False
+
+
+async def list_pages(
+    cluster: Cluster, source: WatchSource[T]
+) -> AsyncIterator[tuple[list[T], str]]:
+    """The pages of one consistent list, each with the list's version."""
+    token = ""
+    while True:
+        async with await cluster.open(
+            "GET",
+            source.resource.path(source.namespace),
+            params=source.params(**{"limit": str(PAGE_SIZE), "continue": token}),
+            headers=source.headers("List"),
+            seconds=90,
+        ) as response:
+            page = msgspec.json.decode(await response.read(), type=_List)
+        yield [source.decode(item) for item in page.items or ()], page.metadata.version
+        if not (token := page.metadata.token):
+            return
+
+
+async def _listing(cluster: Cluster, source: WatchSource[T]) -> AsyncGenerator[WatchEvent[T], None]:
+    began_at = time.time()
+    version = None
+    async for items, listed in list_pages(cluster, source):
+        if version is None:
+            yield ListBegan()
+        version = listed
+        yield ListPage(items)
+    yield ListEnded(version, began_at)
+
+
+async def _watch(
+    cluster: Cluster,
+    source: WatchSource[T],
+    version: str,
+    seconds: int,
+    goal: _Goal,
+    resuming: bool,
+) -> AsyncGenerator[WatchEvent[T], None]:
+    """The server ends a watch on time even in the middle of a backlog, which `goal` is the end of.
+
+    A kind's own versions may never reach it, but then a watch that brings nothing shows as much.
+    """
+    short_of_goal = False
+    due_at = time.time() + seconds
+    params = source.params(
+        watch="true",
+        allowWatchBookmarks="true",
+        resourceVersion=version,
+        timeoutSeconds=str(seconds),
+    )
+    path = source.resource.path(source.namespace)
+    drained_at = None
+    tail = b""
+    # The client's deadline ends a half-open connection, which the server's cannot.
+    async with await cluster.open(
+        "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
+    ) as response:
+        # After a pause, a backlog that the goal knows nothing of may have built up behind it.
+        reach = goal.at if time.time() - goal.at > 2 * _LEVEL_SECONDS else due_at
+        if resuming and int(version) < int(goal.version):
+            # A stalled etcd sends neither the backlog nor word of its loss, so silence counts only
+            # if it was answering while there was time for them.
+            await _newest_version(cluster, source, version)
+            short_of_goal = due_at - time.time() < seconds / 4
+        while True:
+            if not (chunk := response.content.read_nowait()) and not response.content.at_eof():
+                chunk = await response.content.readany()
+                drained_at = time.time()
+            if not chunk:
+                break
+            whole, _, tail = (tail + chunk).rpartition(b"\n")
+            if len(tail) > MAX_LINE_BYTES:
+                raise ApiError(HTTPStatus.GONE, "a watch line is over 16 MiB")
+            for news in read_lines(source, whole):
+                if isinstance(news, ApiError):
+                    raise news
+                short_of_goal = int(news.version) < int(goal.version) and bool(
+                    news.items or short_of_goal
+                )
+                yield news
+            await asyncio.sleep(0)
+    # A server that shuts down or drops a slow reader also ends the stream cleanly, but early.
+    if not (tail or short_of_goal) and drained_at is not None and time.time() >= due_at:
+        yield CaughtUp(min(drained_at, reach))
+    else:
+        await asyncio.sleep(0.05)
+
+
+def read_lines(source: WatchSource[T], lines: bytes) -> list[Changes[T] | ApiError]:
+    """The changes in whole lines of a watch, then the error that ended it, if any."""
+    decoded = _decode_lines(lines)
+    result: list[Changes[T] | ApiError] = []
+    if decoded and decoded[-1].type == "ERROR":
+        status: Any = decode_object(decoded.pop().object)
+        result.append(ApiError(status.get("code", 500), status.get("message", "")))
+    if decoded:
+        items = [
+            (source.decode(line.object), line.type == "DELETED")
+            for line in decoded
+            if line.type != "BOOKMARK"
+        ]
+        result.insert(0, Changes(items, _decode_versioned(decoded[-1].object).metadata.version))
+    return result

@@ -1,0 +1,255 @@
+"""A live, indexed copy of everything that tenants' queue trees depend on.
+
+A change costs time in proportion to its own object, and a question to its own namespace.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from typing import TypeVar
+
+from queueledger.domain.queues.converters import cluster_queue_of, grant_of, request_of
+from queueledger.domain.queues.limits import Limits, summed
+from queueledger.domain.queues.mirrors import Mirror, grants_in, mirror_of
+from queueledger.domain.queues.model import (
+    ROOT,
+    ClusterParent,
+    ClusterQueue,
+    Grants,
+    QueueRequest,
+    QuotaContext,
+    is_cluster,
+    lineage,
+)
+from queueledger.domain.queues.references import CLUSTER_PREFIX
+from queueledger.domain.queues.volcano_support import unsupported
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.crd_mode import Mode, ModeInformer
+from queueledger.kube.informer import Informer, key_of
+from queueledger.kube.resources import (
+    CONFIG_MAPS,
+    CRDS,
+    NAMESPACE_QUEUES,
+    QUEUE_GRANTS,
+    QUEUE_TREES,
+    QUEUES,
+)
+from queueledger.settings import Settings
+
+T = TypeVar("T")
+
+OWN_STATUS = ("state", "mirror", "granted", "conditions")
+"""The part of a NamespaceQueue's status that follows from the tree, not from the ledger."""
+
+
+class QueueTreeListener:
+    def namespace_changed(self, namespace: str) -> None: ...
+
+    def queues_changed(self, names: Iterable[str]) -> None:
+        """These cluster Queues may now be a different parent to those under them."""
+
+    def share_freed(self, queue: str) -> None: ...
+
+    def everything_changed(self) -> None: ...
+
+
+class QueueTreeCache:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, listener: QueueTreeListener | None = None
+    ) -> None:
+        self.requests: dict[str, dict[str, QueueRequest]] = {}
+        """By namespace, then name."""
+        self.mirrors: dict[str, dict[str, Mirror]] = {}
+        """By namespace, then the mirror's name."""
+        self.shares: dict[str, dict[str, Object]] = {}
+        """As recorded; by namespace, then cluster Queue."""
+        self.mirrors_under: dict[str, dict[str, Mirror]] = {}
+        self.cluster_queues: dict[str, ClusterQueue] = {}
+        self.opted_in: set[str] = set()
+        self.unsupported = ""
+        self.settings = settings
+        self._listener = listener or QueueTreeListener()
+        self._grants: dict[str, Grants] = {}
+        self._cluster_children: dict[str, dict[str, ClusterQueue]] = {}
+        self._taken: defaultdict[str, Limits] = defaultdict(Limits)
+
+        namespace, name = settings.scheduler_config_key
+        self.crd = ModeInformer(cluster)
+        self.namespace_queues = Informer(cluster, NAMESPACE_QUEUES, trim=_without_numbers)
+        self.queues = Informer(cluster, QUEUES, trim=_without_numbers)
+        self.trees = Informer(cluster, QUEUE_TREES)
+        self.records = Informer(cluster, QUEUE_GRANTS)
+        self._queue_crd = Informer(cluster, CRDS, field_selector=f"metadata.name={QUEUES.crd_name}")
+        self._config = Informer(
+            cluster, CONFIG_MAPS, namespace=namespace, field_selector=f"metadata.name={name}"
+        )
+        self._informers = {
+            self.crd: self._on_setup,
+            self._queue_crd: self._on_setup,
+            self._config: self._on_setup,
+            self.namespace_queues: self._on_namespace_queue,
+            self.queues: self._on_queue,
+            self.trees: self._on_tree,
+            self.records: self._on_record,
+        }
+        for informer, on_change in self._informers.items():
+            informer.subscribe(on_change)
+        self._on_setup(None, None)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for informer in self._informers:
+                tasks.create_task(informer.run())
+
+    async def synced(self) -> None:
+        for informer in self._informers:
+            await informer.synced.wait()
+
+    @property
+    def mirroring(self) -> bool:
+        """Whether the NamespaceQueue CRD is ours, all our kinds are listed, and none is going."""
+        kinds = (self.namespace_queues, self.queues, self.trees, self.records)
+        return (
+            self.crd.mode is Mode.MIRROR
+            and not self.crd.is_going
+            and all(informer.served for informer in kinds)
+        )
+
+    def grants(self, namespace: str) -> Grants:
+        """As recorded. If the record is lost, the mirrors are the evidence."""
+        if namespace in self._grants:
+            return self._grants[namespace]
+        return grants_in(self.mirrors.get(namespace, {}))
+
+    def state_of(self, queue: str) -> str:
+        return str((self.queues.get(queue) or {}).get("status", {}).get("state", ""))
+
+    def ancestors(self, queue: str) -> list[str]:
+        """Nearest first, without the root."""
+        above = lineage(self.cluster_queues, queue)[1:-1]
+        return [name for name in above if name != ROOT]
+
+    def anchor(self, queue: str, namespace: str) -> ClusterParent | None:
+        if queue not in self.cluster_queues:
+            return None
+        status = (self.trees.get(queue) or {}).get("status", {})
+        own = Limits.of_texts(self.shares.get(namespace, {}).get(queue, {}))
+        why = status.get("message") or "it is being sealed"
+        return ClusterParent(
+            self.cluster_queues[queue],
+            tuple(self.cluster_queues[name] for name in self.ancestors(queue)),
+            self._taken.get(queue, Limits()).less(own),
+            "" if status.get("open") else f"Queue {queue} takes no children yet: {why}",
+        )
+
+    def surroundings(
+        self, namespace: str, parents: Iterable[str], busy: Container[str]
+    ) -> QuotaContext:
+        anchors = {
+            parent: anchor
+            for parent in set(parents)
+            if is_cluster(parent)
+            and (anchor := self.anchor(parent.removeprefix(CLUSTER_PREFIX), namespace))
+        }
+        return QuotaContext(
+            namespace,
+            anchors,
+            busy,
+            self.cluster_queues,
+            self.unsupported,
+            self.settings.max_queue_depth,
+            self.settings.max_namespace_queues,
+        )
+
+    def _on_setup(self, _before: Object | None, _after: Object | None) -> None:
+        config = next(iter(self._config.objects.values()), None)
+        crd = self._queue_crd.get(QUEUES.crd_name)
+        self.unsupported = unsupported(crd, config, self.settings.scheduler_config)
+        self._listener.everything_changed()
+
+    def _on_namespace_queue(self, before: Object | None, after: Object | None) -> None:
+        if _substance(before) != _substance(after):
+            namespace, name = _key(before, after)
+            _index(self.requests, namespace, name, request_of(after) if after else None)
+            self._listener.namespace_changed(namespace)
+
+    def _on_record(self, before: Object | None, after: Object | None) -> None:
+        _, namespace = _key(before, after)
+        if after is None:
+            del self._grants[namespace]
+        else:
+            recorded = after.get("status", {}).get("grants", {})
+            self._grants[namespace] = {name: grant_of(each) for name, each in recorded.items()}
+        self._listener.namespace_changed(namespace)
+
+    def _on_queue(self, before: Object | None, after: Object | None) -> None:
+        if _substance(before) == _substance(after):
+            return
+        _, name = _key(before, after)
+        was, now = before and mirror_of(before), after and mirror_of(after)
+        for mirror, kept in ((was, None), (now, now)):
+            if mirror:
+                _index(self.mirrors, mirror.namespace, name, kept or None)
+                _index(self.mirrors_under, mirror.parent, name, kept or None)
+                self._listener.namespace_changed(mirror.namespace)
+        self._set_cluster_queue(name, cluster_queue_of(after) if after and not now else None)
+
+    def _set_cluster_queue(self, name: str, queue: ClusterQueue | None) -> None:
+        old = self.cluster_queues.pop(name, None)
+        if queue:
+            self.cluster_queues[name] = queue
+        if old == queue:
+            return
+        if old:
+            _index(self._cluster_children, old.parent, name, None)
+            self._taken[old.parent] = self._taken[old.parent].less(old.limits)
+        self.opted_in.discard(name)
+        if queue:
+            _index(self._cluster_children, queue.parent, name, queue)
+            self._taken[queue.parent] = summed([self._taken[queue.parent], queue.limits])
+            if queue.allowed and name != ROOT:
+                self.opted_in.add(name)
+        touched, unvisited = {each.parent for each in (old, queue) if each}, [name]
+        below: set[str] = set()
+        while unvisited:
+            below.add(parent := unvisited.pop())
+            unvisited += self._cluster_children.get(parent, {}).keys() - below
+        self._listener.queues_changed(touched | below)
+
+    def _on_tree(self, before: Object | None, after: Object | None) -> None:
+        _, queue = _key(before, after)
+        was, now = ((each or {}).get("status", {}) for each in (before, after))
+        old, new = was.get("shares", {}), now.get("shares", {})
+        freed = False
+        for namespace in [each for each in {**old, **new} if old.get(each) != new.get(each)]:
+            had, has = (Limits.of_texts(shares.get(namespace, {})) for shares in (old, new))
+            self._taken[queue] = summed([self._taken[queue].less(had), has])
+            _index(self.shares, namespace, queue, new.get(namespace))
+            self._listener.namespace_changed(namespace)
+            freed = freed or not has.covers(had)
+        if freed:
+            self._listener.share_freed(queue)
+        if not (before and after and new) or {**was, "shares": None} != {**now, "shares": None}:
+            self._listener.queues_changed([queue])
+
+
+def _index(index: dict[str, dict[str, T]], outer: str, inner: str, value: T | None) -> None:
+    if value is not None:
+        index.setdefault(outer, {})[inner] = value
+    elif outer in index:
+        index[outer].pop(inner, None)
+        if not index[outer]:
+            del index[outer]
+
+
+def _key(before: Object | None, after: Object | None) -> tuple[str, str]:
+    return key_of(after or before or {})
+
+
+def _without_numbers(obj: Object) -> Object:
+    status = obj.get("status") or {}
+    return {**obj, "status": {field: status[field] for field in OWN_STATUS if field in status}}
+
+
+def _substance(obj: Object | None) -> Mapping[str, object] | None:
+    return obj and {**obj, "metadata": {**obj["metadata"], "resourceVersion": ""}}

@@ -1,0 +1,262 @@
+"""Keeping each Budget's status equal to the ledger.
+
+Passes follow the clock and not events, because a running job spends without any.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from queueledger.billing.budget_spend import Assessment, Assessor
+from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import Instant, instant_of, instant_text, zone_named
+from queueledger.domain.pricing.budgets import (
+    LEASE,
+    Budget,
+    BudgetAmounts,
+    BudgetState,
+    read_budget,
+    state_of,
+    window_at,
+)
+from queueledger.domain.pricing.rate_cards import PricingError
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
+from queueledger.kube.informer import Informer
+from queueledger.kube.leader_election import lease_time
+from queueledger.kube.resources import BUDGETS, LEASES, NAMESPACES
+from queueledger.reconciler.budgets import status as statuses
+from queueledger.reconciler.budgets.alerts import Alerts
+from queueledger.settings import Settings
+from queueledger.store.completeness import complete_through
+from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.queue_parent_history import Ancestry
+from queueledger.store.units import load_units
+from queueledger.supervision import describe, together, wait_at_most
+from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
+
+logger = logging.getLogger(__name__)
+
+MANAGER = "queueledger-budgets"
+
+_QUERY_SECONDS = 20
+_BEHIND = "LedgerBehind", "the ledger is behind the cluster"
+_UNAVAILABLE = "LedgerUnavailable", "the ledger is unavailable; see the service's log"
+
+
+async def run_budgets(
+    cluster: Cluster,
+    database: Database,
+    settings: Settings,
+    on_working: Callable[[], None] = lambda: None,
+    *,
+    prepared: Callable[[], bool] = lambda: True,
+) -> None:
+    """Runs without the database too, since it is then that a block must be lifted."""
+    await Budgets(cluster, database, settings, prepared).run(on_working)
+
+
+@dataclass
+class _Reading:
+    obj: Object
+    found: Assessment | None = None
+    ended: Assessment | None = None
+    """The period in the status, if that is over: its last alerts may still be owed."""
+    problem: tuple[str, str] = ("", "")
+
+
+class Budgets:
+    def __init__(
+        self,
+        cluster: Cluster,
+        database: Database,
+        settings: Settings,
+        prepared: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.budgets = Informer(cluster, BUDGETS)
+        self.namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
+        self._cluster = cluster
+        self._database = database
+        self._settings = settings
+        self._prepared = prepared
+        self._zone = zone_named(settings.timezone)
+        self._alerts = Alerts(cluster)
+        self._ancestry = Ancestry(settings.cluster_name)
+        self._edited = asyncio.Event()
+        self._measured_at = time.monotonic()
+        self._trouble = ""
+        self._latest: dict[str, Assessment] = {}
+
+    async def run(self, on_working: Callable[[], None]) -> None:
+        self.budgets.subscribe(self._changed)
+
+        async def passes() -> None:
+            await self.budgets.synced.wait()
+            await self.namespaces.synced.wait()
+            on_working()
+            while True:
+                self._edited.clear()
+                await self.reconcile(int(time.time()))
+                await asyncio.sleep(0.1)
+                await wait_at_most(self._edited, self._settings.watch_seconds)
+
+        with (
+            BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
+            BUDGET_FORECAST.showing(lambda: self._shares(lambda found: found.forecast)),
+        ):
+            await together(passes(), self.budgets.run(), self.namespaces.run())
+
+    def _shares(self, amounts: Callable[[Assessment], BudgetAmounts]) -> list[Reading]:
+        return [
+            (float(found.budget.percent(amounts(found)) / 100), {"budget": name})
+            for name, found in self._latest.items()
+        ]
+
+    def _changed(self, before: Object | None, after: Object | None) -> None:
+        if after and (before is None or before["spec"] != after["spec"]):
+            self._edited.set()
+
+    async def reconcile(self, now: Instant) -> None:
+        """One pass over all Budgets."""
+        if not self.budgets.objects:
+            self._latest = {}
+            return
+        try:
+            async with asyncio.timeout(_QUERY_SECONDS):
+                readings = await self._read(now) if self._prepared() else None
+            if readings is None:
+                await self._stand_down(*_BEHIND if self._prepared() else _UNAVAILABLE, now)
+                return
+            for reading in readings:
+                await self._show(reading, now)
+        except (*DATABASE_ERRORS, InputError) as error:  # The latter if there is too much.
+            if self._trouble != (trouble := describe(error)):
+                logger.warning("cannot measure Budgets: %s", trouble)
+            self._trouble = trouble
+            await self._stand_down(*_UNAVAILABLE, now)
+            return
+        self._measured_at, self._trouble = time.monotonic(), ""
+        self._latest = {each.obj["metadata"]["name"]: each.found for each in readings if each.found}
+        await self._vouch(readings, now)
+
+    async def _read(self, now: Instant) -> list[_Reading] | None:
+        """None while the ledger is behind."""
+        name = self._settings.cluster_name
+        readings = [_Reading(obj) for obj in self.budgets.objects.values()]
+        tenures = {
+            namespace: TenantScope.of(name, obj["metadata"])
+            for (_, namespace), obj in self.namespaces.objects.items()
+        }
+        async with self._database.snapshot() as connection:
+            through = await complete_through(connection, [name])
+            if through is None or now - through > self._settings.behind_seconds:
+                return None
+            units = await load_units(connection)
+            budgets: dict[int, Budget] = {}
+            for index, reading in enumerate(readings):
+                try:
+                    budgets[index] = read_budget(reading.obj["spec"], units)
+                except InputError as error:
+                    reading.problem = "InvalidSpec", str(error)
+            if any(budget.queue for budget in budgets.values()):
+                await self._ancestry.follow(connection)
+            assessor = Assessor(
+                connection, name, through, budgets.values(), tenures, self._ancestry
+            )
+            for index, budget in budgets.items():
+                try:
+                    await self._assess(assessor, budget, readings[index], through)
+                except PricingError as error:
+                    readings[index].problem = "RateCardsConflict", str(error)
+                await asyncio.sleep(0)
+        return readings
+
+    async def _assess(
+        self, assessor: Assessor, budget: Budget, reading: _Reading, through: Instant
+    ) -> None:
+        window = window_at(through, budget.period, self._zone)
+        reading.found = await assessor.assess(budget, window)
+        if shown := reading.obj.get("status", {}).get("from"):
+            before = window_at(instant_of(datetime.fromisoformat(shown)), budget.period, self._zone)
+            if before.end <= window.start and instant_text(before.start) == shown:
+                with suppress(PricingError):
+                    reading.ended = await assessor.assess(budget, before)
+
+    async def _show(self, reading: _Reading, now: Instant) -> None:
+        obj, found = reading.obj, reading.found
+        if found is None:
+            await self._write(obj, statuses.unmeasured(obj, *reading.problem, now))
+            return
+        for threshold in found.budget.thresholds:
+            self._alerts.expect(threshold)
+        if reading.ended:
+            await self._alert(obj, reading.ended)
+        status = statuses.measured(obj, found, now)
+        status["alerts"] += await self._alert(obj, found)
+        boundary = found.through - found.through % self._settings.refresh_seconds
+        if statuses.needs_writing(obj.get("status", {}), status, boundary):
+            if exhausted := await self._reached(found, 100):
+                status["exhaustedAt"] = instant_text(exhausted)
+            await self._write(obj, status)
+
+    async def _alert(self, obj: Object, found: Assessment) -> list[Object]:
+        sent = []
+        for threshold in statuses.alerts_due(obj, found):
+            at = await self._reached(found, threshold) or found.through
+            if await self._alerts.send(obj, statuses.alert_key(obj, found), threshold, at):
+                sent.append({"threshold": threshold, "at": instant_text(at)})
+        return sent
+
+    async def _reached(self, found: Assessment, percent: int) -> Instant | None:
+        async with asyncio.timeout(_QUERY_SECONDS), self._database.snapshot() as connection:
+            return await found.reached(connection, percent)
+
+    async def _stand_down(self, reason: str, message: str, now: Instant) -> None:
+        # A restart, or one failed query, is not worth two writes to every Budget.
+        if time.monotonic() - self._measured_at >= 3 * self._settings.watch_seconds:
+            self._latest = {}
+            for obj in list(self.budgets.objects.values()):
+                await self._write(obj, statuses.unmeasured(obj, reason, message, now))
+
+    async def _write(self, obj: Object, status: Object) -> None:
+        """A failure is left to the next pass. The version keeps a deposed leader's write out."""
+        if status == obj.get("status"):
+            return
+        metadata = {key: obj["metadata"][key] for key in ("name", "resourceVersion")}
+        try:
+            body = {"metadata": metadata, "status": status}
+            self.budgets.remember(await self._cluster.replace(BUDGETS, body, "status"))
+        except CLUSTER_ERRORS as error:
+            if not lost_race(error):
+                logger.warning("cannot write the Budget %s: %s", metadata["name"], error)
+
+    async def _vouch(self, readings: list[_Reading], now: Instant) -> None:
+        """Renew the Lease if something blocks, and all that does has just been found exhausted."""
+        exhausted = {
+            reading.obj["metadata"]["uid"]
+            for reading in readings
+            if reading.found
+            and reading.found.budget.state(reading.found.spent) is BudgetState.BLOCKING
+        }
+        blocking = {
+            obj["metadata"]["uid"]
+            for obj in self.budgets.objects.values()
+            if state_of(obj, now) is BudgetState.BLOCKING
+        }
+        if not blocking or blocking - exhausted:
+            return
+        lease = {
+            "metadata": {"namespace": self._settings.namespace, "name": LEASE},
+            "spec": {
+                "renewTime": lease_time(),
+                "leaseDurationSeconds": self._settings.behind_seconds,
+            },
+        }
+        try:
+            await self._cluster.apply(LEASES, lease, manager=MANAGER)
+        except CLUSTER_ERRORS as error:
+            logger.warning("cannot renew the Lease %s, so no Budget will block: %s", LEASE, error)

@@ -1,0 +1,48 @@
+"""A NamespaceQueue's state, conditions and grant, as written to its status."""
+
+from dataclasses import replace
+
+from queueledger.domain.conditions import next_condition
+from queueledger.domain.quantities import quantity_texts
+from queueledger.domain.queues.model import ConditionCause, ConditionReason, Grant, QueueVerdict
+from queueledger.kube.client import Object
+
+_AUTHORIZED = {
+    ConditionReason.NAMESPACE_ALLOWED: "True",
+    ConditionReason.NOT_ALLOWED: "False",
+    ConditionReason.PARENT_NOT_AUTHORIZED: "False",
+}
+
+
+def with_mirror(verdict: QueueVerdict, finding: ConditionCause | None) -> QueueVerdict:
+    """A queue that is Ready by the rules is not, while its mirror is not."""
+    if finding is None or verdict.ready.reason is not ConditionReason.READY:
+        return verdict
+    return replace(verdict, ready=finding)
+
+
+def status_of(
+    queue: Object, verdict: QueueVerdict, grant: Grant | None, mirror: str | None, now: str
+) -> Object:
+    def condition(kind: str, holds: str, finding: ConditionCause) -> Object:
+        return next_condition(queue, kind, holds, finding.reason.value, finding.message, now)
+
+    authorized, ready = verdict.authorized, verdict.ready
+    status: Object = {
+        "state": verdict.state,
+        "conditions": [
+            condition("Authorized", _AUTHORIZED.get(authorized.reason, "Unknown"), authorized),
+            condition("Ready", str(ready.reason is ConditionReason.READY), ready),
+        ],
+    }
+    if mirror:
+        status["mirror"] = mirror
+    if grant:
+        status["granted"] = {
+            "parent": grant.parent,
+            **grant.limits.texts(),
+            "guarantee": quantity_texts(grant.limits.guarantee),
+            "priority": grant.terms.priority,
+            "reclaimable": grant.terms.reclaimable,
+        }
+    return status

@@ -1,0 +1,170 @@
+"""One pass over one namespace: finish what is recorded, decide, record, mirror, report."""
+
+import time
+from dataclasses import dataclass
+
+from queueledger.domain.instants import instant_text
+from queueledger.domain.queues.grants import decide
+from queueledger.domain.queues.mirrors import Mirror, grants_in, mirrors_for
+from queueledger.domain.queues.model import (
+    CLOSED,
+    CLOSING,
+    FINALIZER,
+    OPEN,
+    ConditionCause,
+    ConditionReason,
+    Decision,
+    is_cluster,
+)
+from queueledger.domain.queues.references import CLUSTER_PREFIX
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.queue_tree_cache import QueueTreeCache
+from queueledger.kube.resources import NAMESPACE_QUEUES
+from queueledger.kube.workloads import busy_among
+from queueledger.reconciler.tree.conditional_writer import StaleError
+from queueledger.reconciler.tree.conditions import status_of, with_mirror
+from queueledger.reconciler.tree.events import EventRecorder
+from queueledger.reconciler.tree.grant_records import NamespaceRecord, Records
+from queueledger.reconciler.tree.mirror_writer import InUseError, Mirroring
+from queueledger.reconciler.tree.workload_index import WorkloadIndex
+
+MANAGER = "queueledger-tree"
+
+# A mirror is normally Open within milliseconds, which is not worth a condition and an Event.
+_QUIET_SECONDS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class ReconcileResult:
+    anchors: set[str]
+    """The cluster Queues that the namespace holds or asks for a share of."""
+    waiting: bool
+    """Whether one of its NamespaceQueues was refused."""
+    settled: bool
+
+
+class NamespaceReconciler:
+    def __init__(
+        self,
+        cluster: Cluster,
+        records: Records,
+        occupancy: WorkloadIndex,
+        announcer: EventRecorder,
+    ) -> None:
+        self._cluster = cluster
+        self._watch: QueueTreeCache = records.watch
+        self._records = records
+        self._occupancy = occupancy
+        self._announcer = announcer
+        self._mirroring = Mirroring(cluster, self._watch)
+        self._pending_since: dict[str, dict[str, float]] = {}
+
+    async def reconcile(self, namespace: str) -> ReconcileResult:
+        watch = self._watch
+        record = NamespaceRecord(self._records, namespace)
+        await self._finish(namespace, record)
+
+        requests = dict(watch.requests.get(namespace, {}))
+        queues = {name: watch.namespace_queues.objects[namespace, name] for name in requests}
+        parents = {each.parent for each in requests.values()}
+        parents |= {each.parent for each in record.grants.values()}
+        in_use = self._occupancy.in_use(namespace)
+        busy = busy_among(namespace, {*requests, *record.grants}, in_use)
+        decision = decide(requests, record.grants, watch.surroundings(namespace, parents, busy))
+
+        # A guarantee is charged to its NamespaceQueue, which must not vanish from under it.
+        for name in sorted(decision.grants.keys() - record.grants.keys()):
+            queues[name] = await self._protect(queues[name])
+        await record.advance(decision.grants)
+        try:
+            trouble = await self._mirroring.carry_out(record)
+        except InUseError:
+            raise StaleError from None
+        if not trouble:
+            await record.release()
+        await self._report(namespace, queues, decision, trouble)
+        return ReconcileResult(
+            {parent.removeprefix(CLUSTER_PREFIX) for parent in parents if is_cluster(parent)},
+            any(verdict.refusal for verdict in decision.verdicts.values()),
+            not trouble and namespace not in self._pending_since,
+        )
+
+    async def _finish(self, namespace: str, record: NamespaceRecord) -> None:
+        """Doing a former leader's writes before deciding anew makes its late ones conflict."""
+        try:
+            await self._mirroring.carry_out(record)
+        except InUseError:
+            await record.rewrite(grants_in(self._watch.mirrors.get(namespace, {})))
+
+    async def _report(
+        self, namespace: str, queues: dict[str, Object], decision: Decision, trouble: str
+    ) -> None:
+        targets = {each.owner: each for each in mirrors_for(namespace, decision.grants).values()}
+        actual = {each.owner: each.name for each in self._watch.mirrors.get(namespace, {}).values()}
+        was_pending = self._pending_since.pop(namespace, {})
+        now = instant_text(int(time.time()))
+        for name, queue in queues.items():
+            if "deletionTimestamp" not in queue["metadata"]:
+                queue = await self._protect(queue)
+            elif name not in targets and name not in actual:
+                await self._let_go(queue)
+                continue
+            finding = self._mirror_finding(targets[name], trouble) if name in targets else None
+            verdict = with_mirror(decision.verdicts[name], finding)
+            if verdict.ready.reason is ConditionReason.MIRROR_PENDING:
+                since = was_pending.get(name, time.monotonic())
+                self._pending_since.setdefault(namespace, {})[name] = since
+                if time.monotonic() - since < _QUIET_SECONDS:
+                    continue
+            status = status_of(queue, verdict, decision.grants.get(name), actual.get(name), now)
+            if status != queue["status"]:
+                await self._write_status(queue, status)
+                self._announcer.transitions(queue, status, now)
+
+    def _mirror_finding(self, target: Mirror, trouble: str) -> ConditionCause | None:
+        state = self._watch.state_of(target.name)
+        if state in (CLOSING, CLOSED):
+            message = f"Queue {target.name} is {state}; an administrator can reopen it"
+            return ConditionCause(ConditionReason.CLOSED, message)
+        if self._watch.mirrors.get(target.namespace, {}).get(target.name) != target:
+            return ConditionCause(
+                ConditionReason.MIRROR_PENDING, trouble or f"writing Queue {target.name}"
+            )
+        if state != OPEN:
+            message = f"waiting for Volcano's controller manager to open Queue {target.name}"
+            return ConditionCause(ConditionReason.MIRROR_PENDING, message)
+        return None
+
+    async def _let_go(self, queue: Object) -> None:
+        if FINALIZER in queue["metadata"].get("finalizers", ()):
+            self._watch.namespace_queues.remember(
+                await self._cluster.drop_finalizer(NAMESPACE_QUEUES, queue["metadata"], FINALIZER)
+            )
+
+    async def _protect(self, queue: Object) -> Object:
+        metadata = queue["metadata"]
+        finalizers = metadata.get("finalizers", [])
+        if FINALIZER in finalizers:
+            return queue
+        change = {
+            "resourceVersion": metadata["resourceVersion"],
+            "finalizers": [*finalizers, FINALIZER],
+        }
+        written = await self._cluster.patch(
+            NAMESPACE_QUEUES,
+            metadata["name"],
+            {"metadata": change},
+            namespace=metadata["namespace"],
+        )
+        self._watch.namespace_queues.remember(written)
+        return {**queue, "metadata": written["metadata"]}
+
+    async def _write_status(self, queue: Object, status: Object) -> None:
+        if not self._watch.mirroring:
+            raise StaleError
+        # The version keeps this off a newer spec, and off another object of the same name.
+        fields = ("namespace", "name", "resourceVersion")
+        body = {"metadata": {field: queue["metadata"][field] for field in fields}, "status": status}
+        self._watch.namespace_queues.remember(
+            await self._cluster.apply(NAMESPACE_QUEUES, body, manager=MANAGER, subresource="status")
+        )

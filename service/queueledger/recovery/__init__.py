@@ -1,0 +1,1 @@
+"""Rebuilding the ledger from its log, and restoring the Kafka topic from the database."""

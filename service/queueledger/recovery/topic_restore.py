@@ -1,0 +1,266 @@
+"""Writing the topic from the database: after its loss, or to move an embedded ledger to Kafka.
+
+The event table is always a superset of what is deleted. Events that only the topic has, which a
+running collector wrote after the loss, are first projected. So stopping at any point loses
+nothing, and running it again goes on from whatever it finds.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from aiokafka import TopicPartition
+
+from queueledger.audit.chain_check import Chain, ProgressCallback, no_progress
+from queueledger.audit.object_replay import event_of
+from queueledger.audit.verification import check_log, topic_entries
+from queueledger.domain.accounting.events import Entry, Message, ObjectEvent, route
+from queueledger.domain.errors import FatalError, InputError
+from queueledger.eventlog import topic_replacement
+from queueledger.eventlog.interface import LogError
+from queueledger.eventlog.kafka_writer import producing, send
+from queueledger.eventlog.partition_reader import offsets_of
+from queueledger.eventlog.topic import Topic, deadline
+from queueledger.projector.batches import project, read_all
+from queueledger.store.database import Database, Driver
+from queueledger.store.events import (
+    PAGE_BYTES,
+    PAGE_EVENTS,
+    StoredEvent,
+    events_at,
+    pages,
+    positions,
+)
+from queueledger.store.partitions import Feed, lock_position
+from queueledger.store.records import columns_of
+from queueledger.store.shadow_schema import sole_use
+
+_ROUNDS = 10
+_CLOCK_SKEW_MS = 300_000
+
+_UNKNOWN = """
+SELECT number FROM unnest($2::int8[], $3::bytea[]) WITH ORDINALITY AS given (at, payload, number)
+WHERE (at, sha256(payload)) NOT IN (
+    SELECT recorded_ms, sha256(payload) FROM events
+    WHERE partition = $1 AND recorded_ms BETWEEN $4 AND $5
+) ORDER BY number
+"""
+
+
+class Restored(NamedTuple):
+    written: int
+    rescued: int
+    """Events that only the topic had."""
+    was_whole: bool = False
+
+
+class _TopicState(NamedTuple):
+    """How one partition of the topic compares with the event table."""
+
+    matched: int
+    """The events with which both begin."""
+    is_prefix: bool
+    """Whether one of them has nothing more."""
+    is_complete: bool
+    has_moved: bool
+    """Whether any is at another offset than the table says."""
+
+
+async def restore_topic(
+    database: Database,
+    topic: Topic,
+    cluster: str,
+    *,
+    force: bool = False,
+    progress: ProgressCallback = no_progress,
+) -> Restored:
+    async with sole_use(database) as driver:
+        restorer = _Restorer(database, driver, replace(topic, is_restorer=True), progress)
+        return await restorer.run(cluster, force)
+
+
+@dataclass
+class _Restorer:
+    database: Database
+    driver: Driver
+    topic: Topic
+    progress: ProgressCallback
+    written: int = 0
+    rescued: int = 0
+
+    async def run(self, cluster: str, force: bool) -> Restored:
+        await self._check_table()
+        shape = await topic_replacement.shape_of(self.topic)
+        surveys = await self._survey(shape, renumber=False)
+        feed = await self.driver.fetchval("SELECT feed FROM partitions")
+        in_step = surveys and all(each.is_complete and not each.has_moved for each in surveys)
+        if in_step and feed == Feed.KAFKA and not shape.is_marked:
+            return Restored(0, 0, was_whole=True)
+        for extra in range(self.topic.partitions, shape.partitions):
+            if (await offsets_of(self.topic, TopicPartition(self.topic.name, extra)))[1]:
+                raise InputError(
+                    f"the topic {self.topic.name} has records in partition {extra}, which this "
+                    "ledger does not have; it cannot be this ledger's topic"
+                )
+        if not force and not (surveys and all(each.is_prefix for each in surveys)):
+            await self._check_kinship(shape)
+
+        await topic_replacement.mark(self.topic)
+        await self._set_feed(Feed.RESTORING)
+        known = await self.driver.fetch("SELECT DISTINCT cluster FROM marks")
+        await topic_replacement.fence(self.topic, {cluster, *(row[0] for row in known)})
+        # More than one round, since a writer that was just starting may slip past the marker.
+        for _ in range(_ROUNDS):
+            if await self._round():
+                await self._set_feed(Feed.KAFKA)
+                await topic_replacement.delete(self.topic, self.topic.marker)
+                return Restored(self.written, self.rescued)
+        raise LogError(
+            f"something keeps creating or writing to the topic {self.topic.name}; "
+            "stop every queueledger that uses it, and run this again"
+        )
+
+    async def _round(self) -> bool:
+        """Come one step nearer, and say whether the topic already was the log."""
+        shape = await topic_replacement.shape_of(self.topic)
+        surveys = await self._survey(shape, renumber=True)
+        if surveys and all(each.is_complete for each in surveys):
+            return True
+        matched = [each.matched for each in surveys]
+        if not (surveys and all(each.is_prefix for each in surveys)):
+            if shape.partitions:
+                await topic_replacement.freeze(self.topic)
+                await self._rescue(shape)
+                await topic_replacement.delete(self.topic, self.topic.name)
+            # A broker may have made it again with its own defaults; the next round deletes that.
+            with suppress(FatalError):
+                await self.topic.prepare()
+            return False
+        await self._write(matched)
+        return False
+
+    async def _set_feed(self, feed: Feed) -> None:
+        async with self.database.writing() as driver:
+            await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
+            await driver.execute(
+                "UPDATE partitions SET feed = $1, next_offset = coalesce(("
+                " SELECT log_offset + 1 FROM events"
+                " WHERE (partition, sequence) = (partitions.partition, partitions.sequence)), 0)",
+                feed,
+            )
+
+    async def _check_table(self) -> None:
+        """The topic may be the only other copy, so it gives way to nothing but a sound one."""
+        ends = await positions(self.driver)
+        if len(ends) != self.topic.partitions:
+            raise InputError(
+                f"this ledger's log has {len(ends)} partitions; set --partitions to that"
+            )
+        done, total = 0, sum(end.sequence for end in ends.values())
+        for partition, end in ends.items():
+            async for count in check_log(self.driver, None, Chain(partition), end):
+                self.progress("checking the event table", done := done + count, total)
+
+    async def _check_kinship(self, shape: topic_replacement.Shape) -> None:
+        """What a collector wrote after a loss is readable, and no older than the table's last."""
+        for partition, end in (await positions(self.driver)).items():
+            last = await events_at(self.driver, partition, [end.sequence])
+            oldest = last[0].recorded_ms - _CLOCK_SKEW_MS if last else 0
+            async with aclosing(self._unknown(shape, partition)) as batches:
+                first = (await anext(batches, []))[:1]
+            if first and (first[0].recorded_ms < oldest or isinstance(read_all(first)[0], str)):
+                raise InputError(
+                    f"partition {partition}, offset {first[0].offset} of {self.topic.name} is "
+                    "not in the database, and does not look like an event written since a loss; "
+                    "nothing was changed. Is this the ledger's own topic? If the database is at "
+                    "fault, use `queueledger rebuild --from kafka`. To merge the two, add --force"
+                )
+
+    async def _survey(self, shape: topic_replacement.Shape, *, renumber: bool) -> list[_TopicState]:
+        """Nothing, if the topic cannot be the log whatever it holds."""
+        ends = await positions(self.driver) if shape.is_fit else {}
+        return [await self._compare(at, end.sequence, renumber) for at, end in ends.items()]
+
+    async def _compare(self, partition: int, count: int, renumber: bool) -> _TopicState:
+        matched, has_moved = 0, False
+        if (await offsets_of(self.topic, TopicPartition(self.topic.name, partition)))[0]:
+            return _TopicState(0, False, False, False)
+        async with aclosing(topic_entries(self.topic, partition)) as entries:
+            async for page in pages(self.driver, partition, 0, count):
+                moved = []
+                for row in page:
+                    entry = await anext(entries, None)
+                    if entry is None or entry[1:] != row.entry[1:]:
+                        return _TopicState(matched, entry is None, False, has_moved)
+                    matched += 1
+                    if entry.offset != row.offset:
+                        moved.append((row.sequence, entry.offset))
+                has_moved |= bool(moved)
+                if moved and renumber:
+                    await self.driver.execute(
+                        "UPDATE events SET log_offset = new.at FROM unnest($2::int8[], $3::int8[])"
+                        " AS new (number, at) WHERE partition = $1 AND sequence = new.number"
+                        " AND sequence BETWEEN $4 AND $5",
+                        *(partition, *columns_of(moved), moved[0][0], moved[-1][0]),
+                    )
+                self.progress(f"comparing partition {partition}", matched, count)
+        return _TopicState(matched, True, True, has_moved)
+
+    async def _unknown(
+        self, shape: topic_replacement.Shape, partition: int
+    ) -> AsyncGenerator[list[Entry], None]:
+        """The entries of a partition that the event table lacks."""
+        if partition >= shape.partitions:
+            return
+        async with aclosing(topic_entries(self.topic, partition)) as entries:
+            while batch := await _some(entries):
+                times = [entry.recorded_ms for entry in batch]
+                payloads = [entry.payload for entry in batch]
+                rows = await self.driver.fetch(
+                    _UNKNOWN, partition, times, payloads, min(times), max(times)
+                )
+                if rows:
+                    yield [batch[row[0] - 1] for row in rows]
+
+    async def _rescue(self, shape: topic_replacement.Shape) -> None:
+        for partition in range(self.topic.partitions):
+            async for batch in self._unknown(shape, partition):
+                async with self.database.writing() as driver:
+                    position = await lock_position(driver, partition, Feed.RESTORING)
+                    numbered = enumerate(batch, position.next_offset)
+                    entries = [entry._replace(offset=offset) for offset, entry in numbered]
+                    await project(driver, partition, position, entries)
+                self.rescued += len(batch)
+
+    async def _write(self, matched: Sequence[int]) -> None:
+        ends = await positions(self.driver)
+        total = sum(end.sequence for end in ends.values())
+        self.written, done = 0, sum(matched)
+        async with producing(self.topic, "restorer") as producer:
+            for partition, end in ends.items():
+                async for page in pages(self.driver, partition, matched[partition], end.sequence):
+                    messages = [Message(partition, self._key(row), row.payload) for row in page]
+                    times: Sequence[int] = [row.recorded_ms for row in page]
+                    async with deadline("writing"):
+                        await producer.begin_transaction()
+                        await send(producer, self.topic.name, messages, {partition: times})
+                        await producer.commit_transaction()
+                    self.written += len(page)
+                    self.progress("writing", done + self.written, total)
+
+    def _key(self, row: StoredEvent) -> bytes:
+        event = event_of(row)
+        if type(event) is ObjectEvent:
+            return route(event.source, event.data.namespace, self.topic.partitions)[1]
+        return event.source.encode() if event else b""
+
+
+async def _some(entries: AsyncIterator[Entry]) -> list[Entry]:
+    batch, size = [], 0
+    async for entry in entries:
+        batch.append(entry)
+        size += len(entry.payload)
+        if len(batch) == PAGE_EVENTS or size > PAGE_BYTES:
+            break
+    return batch

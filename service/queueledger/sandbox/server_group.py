@@ -1,0 +1,33 @@
+"""Servers that start and stop together."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from queueledger.embedded.process import Server, Service
+
+
+class ServerGroup(Service):
+    """`servers` stop last to first. A start that fails leaves none of them running."""
+
+    servers: Sequence[Server]
+
+    @abstractmethod
+    async def _start(self) -> None: ...
+
+    async def start(self) -> None:
+        try:
+            await self._start()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def stop(self) -> None:
+        try:
+            for server in reversed(self.servers):
+                await server.stop()
+        finally:  # Cancelled, as by a second Ctrl-C: wait no longer.
+            await self.kill()
+
+    async def kill(self) -> None:
+        await asyncio.gather(*(server.kill() for server in self.servers))

@@ -1,0 +1,88 @@
+"""How far the ledger can be trusted: watermarks, gaps and quarantined events."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.instants import Instant, instant_text
+from queueledger.store.tables import gaps, marks, partitions, quarantine
+
+
+class Watermark(NamedTuple):
+    first: Instant | None
+    """When recording began. Before it, only adopted pods and imports are known."""
+    through: Instant | None
+    """None until every partition has had a heartbeat."""
+    retired: bool
+
+
+class ReportedGap(NamedTuple):
+    cluster: str
+    start: Instant
+    end: Instant
+
+
+async def watermarks(connection: AsyncConnection) -> dict[str, Watermark]:
+    everywhere = (
+        func.count(marks.c.through)
+        == select(func.count()).select_from(partitions).scalar_subquery()
+    )
+    query = select(
+        marks.c.cluster,
+        func.min(marks.c.first),
+        func.min(marks.c.through),
+        func.bool_and(marks.c.retired),
+        everywhere,
+    ).group_by(marks.c.cluster)
+    return {
+        cluster: Watermark(first, through if complete else None, retired)
+        for cluster, first, through, retired, complete in await connection.execute(query)
+    }
+
+
+async def complete_through(
+    connection: AsyncConnection, clusters: Sequence[str] | None = None
+) -> Instant | None:
+    """Where queries on these clusters stop. A retired cluster has nothing more to say."""
+    found = [
+        mark
+        for cluster, mark in (await watermarks(connection)).items()
+        if not clusters or cluster in clusters
+    ]
+    active = [mark.through for mark in found if not mark.retired]
+    if not active:
+        return max((mark.through for mark in found if mark.through is not None), default=None)
+    return None if None in active else min(through for through in active if through is not None)
+
+
+async def gaps_within(
+    connection: AsyncConnection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
+) -> list[ReportedGap]:
+    """The gaps that touch [start, end), with those of one outage merged."""
+    query = (
+        select(gaps.c.cluster, gaps.c.start_at, gaps.c.end_at)
+        .where(gaps.c.end_at > start, gaps.c.start_at < end)
+        .order_by(gaps.c.cluster, gaps.c.start_at)
+    )
+    if clusters:
+        query = query.where(gaps.c.cluster.in_(clusters))
+    merged: list[ReportedGap] = []
+    for gap in map(ReportedGap._make, await connection.execute(query)):
+        if merged and merged[-1].cluster == gap.cluster and gap.start <= merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, gap.end))
+        else:
+            merged.append(gap)
+    return merged
+
+
+def gap_documents(found: Iterable[tuple[str, Instant, Instant]]) -> list[dict[str, str]]:
+    return [
+        {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
+        for cluster, start, end in found
+    ]
+
+
+async def quarantined_count(connection: AsyncConnection) -> int:
+    return await connection.scalar(select(func.count()).select_from(quarantine)) or 0

@@ -1,0 +1,90 @@
+"""One hash of everything that is derived from the log.
+
+Two ledgers that have folded the same events have the same digest. So it leaves out what depends
+on how they came in: account ids, offsets, the order of rows and keys, and rollups that are zero.
+"""
+
+from hashlib import sha256
+
+import asyncpg
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.errors import QueueledgerError
+from queueledger.store.database import LONG_SECONDS, driver_of
+from queueledger.store.tables import ACCOUNT_FIELDS
+
+_ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
+# A left join, so that a row whose account is gone still counts.
+_WITH_ACCOUNT = "LEFT JOIN {schema}accounts AS accounts ON accounts.id = account"
+
+_ROWS = {
+    "records": (
+        "partition, cluster, kind, namespace, uid, link, until, queue, phase, unclassed_node,"
+        " convert_from(record, 'UTF8')::jsonb",
+        "",
+    ),
+    "holdings": (
+        "holder, name, start_at, end_at, span, job, resources, labels, workload, quota_offset,"
+        f" {_ACCOUNT}",
+        _WITH_ACCOUNT,
+    ),
+    "rollups": (
+        f"tier, bucket, resource, sum(step), sum(moment), {_ACCOUNT}",
+        # Summed, because the ledger at an earlier cut has a second row for the difference.
+        f"{_WITH_ACCOUNT} GROUP BY tier, bucket, account, resource, {_ACCOUNT}"
+        " HAVING sum(step) <> 0 OR sum(moment) <> 0",
+    ),
+    "marks": ("partition, cluster, epoch, first, through, retired", ""),
+    "gaps": ("cluster, kind, start_at, end_at", ""),
+    "landmarks": ("partition, sequence, landmark", ""),
+    "quarantine": ("partition, sequence, cause", ""),
+}
+DIGESTED = tuple(_ROWS)
+
+
+def rows_query(table: str, schema: str = "") -> str:
+    """Selects each row that counts as a `line` of text, and its `holder` if it has one."""
+    columns, rest = _ROWS[table]
+    prefix = schema and f"{schema}."
+    source = f"{prefix}{table} AS {table} {rest.format(schema=prefix)}"
+    holder = {"records": "uid", "holdings": "holder"}.get(table, "NULL::text")
+    return f"SELECT ROW({columns})::text AS line, {holder} AS holder FROM {source}"
+
+
+async def table_digests(connection: AsyncConnection) -> dict[str, str]:
+    return {table: await table_digest(connection, table) for table in DIGESTED}
+
+
+async def table_digest(connection: AsyncConnection, table: str) -> str:
+    """The server sorts and hashes the rows, in 4,096 groups, so none of them comes here."""
+    driver = await driver_of(connection)
+    query = f"""
+        SELECT sha256(coalesce(string_agg(part, '' ORDER BY number), '')) FROM (
+            SELECT get_byte(hash, 0) * 16 + get_byte(hash, 1) / 16 AS number,
+                sha256(string_agg(hash, '' ORDER BY hash)) AS part
+            FROM (
+                SELECT sha256(convert_to(line, 'UTF8')) AS hash
+                FROM ({rows_query(table)}) AS lines OFFSET 0
+            ) AS hashes GROUP BY 1
+        ) AS parts
+    """
+    try:
+        return bytes(await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
+    except asyncpg.DataError as error:
+        raise QueueledgerError(unreadable_row(table, error)) from error
+
+
+def unreadable_row(table: str, error: asyncpg.DataError) -> str:
+    return (
+        f"the table {table} holds a row that queueledger cannot have written "
+        f"({error.args[0]}); `queueledger rebuild` derives it again"
+    )
+
+
+def combined(digests: dict[str, str]) -> str:
+    return sha256("".join(f"{name} {digests[name]}\n" for name in DIGESTED).encode()).hexdigest()
+
+
+async def ledger_digest(connection: AsyncConnection) -> str:
+    """`connection` should be a snapshot, so that the digest is that of one cut."""
+    return combined(await table_digests(connection))

@@ -1,0 +1,136 @@
+"""Reading the event table: by position, by subject, and by the time of recording."""
+
+from collections.abc import AsyncIterator, Collection, Mapping
+from typing import NamedTuple
+
+from queueledger.domain.accounting.control_events import (
+    ControlEvent,
+    decode_control_event,
+    encode_control_event,
+)
+from queueledger.domain.accounting.events import Entry
+from queueledger.domain.instants import Instant
+from queueledger.store.database import LONG_SECONDS, Driver
+from queueledger.store.partitions import Position
+
+PAGE_EVENTS = 5000
+PAGE_BYTES = 32 * 2**20
+
+Cut = dict[int, int]
+"""A point in the log: for each partition, the sequence of the last event before it."""
+
+
+class StoredEvent(NamedTuple):
+    partition: int
+    sequence: int
+    offset: int
+    recorded_ms: int
+    payload: bytes
+    chain: bytes
+    subject: str | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.offset, self.recorded_ms, self.payload)
+
+
+_COLUMNS = "partition, sequence, log_offset, recorded_ms, payload, chain, subject"
+
+# A payload's length is in its header, so what is over the budget is never read.
+_PAGE = f"""
+SELECT {_COLUMNS} FROM (
+    SELECT *, sum(length(payload)) OVER (ORDER BY sequence ROWS UNBOUNDED PRECEDING)
+        - length(payload) AS before
+    FROM (
+        SELECT * FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3
+        ORDER BY sequence LIMIT {PAGE_EVENTS}
+    ) AS page
+) AS sized WHERE before < {PAGE_BYTES} ORDER BY sequence
+"""
+
+
+async def positions(driver: Driver) -> dict[int, Position]:
+    query = "SELECT partition, next_offset, sequence, head FROM partitions ORDER BY partition"
+    return {partition: Position(*rest) for partition, *rest in await driver.fetch(query)}
+
+
+def cut_of(found: Mapping[int, Position]) -> Cut:
+    return {partition: position.sequence for partition, position in found.items()}
+
+
+async def page_after(driver: Driver, partition: int, after: int, through: int) -> list[StoredEvent]:
+    """The first events in (`after`, `through`]: few enough to hold in memory."""
+    return list(map(StoredEvent._make, await driver.fetch(_PAGE, partition, after, through)))
+
+
+async def pages(
+    driver: Driver, partition: int, after: int, through: int
+) -> AsyncIterator[list[StoredEvent]]:
+    while page := await page_after(driver, partition, after, through):
+        yield page
+        after = page[-1].sequence
+
+
+async def events_at(
+    driver: Driver, partition: int, sequences: Collection[int]
+) -> list[StoredEvent]:
+    query = f"SELECT {_COLUMNS} FROM events WHERE partition = $1 AND sequence = ANY ($2::int8[])"
+    return list(map(StoredEvent._make, await driver.fetch(query, partition, list(sequences))))
+
+
+async def events_about(
+    driver: Driver, subjects: Collection[str], limit: int | None = None
+) -> list[StoredEvent]:
+    query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[]) LIMIT $2"
+    return list(map(StoredEvent._make, await driver.fetch(query, list(subjects), limit)))
+
+
+async def events_under(driver: Driver, prefix: str, limit: int) -> list[StoredEvent]:
+    """Those whose subject begins with `prefix` and a slash."""
+    query = f"SELECT {_COLUMNS} FROM events WHERE subject >= $1 AND subject < $2 LIMIT $3"
+    return list(
+        map(StoredEvent._make, await driver.fetch(query, f"{prefix}/", f"{prefix}0", limit))
+    )
+
+
+async def namespaces_with(driver: Driver, kind: str) -> list[str]:
+    """Those in which there has ever been an object of this kind."""
+    rows = await driver.fetch(
+        "SELECT DISTINCT split_part(subject, '/', 2) FROM events"
+        " WHERE subject >= $1 AND subject < $2",
+        *(f"{kind}/", f"{kind}0"),
+    )
+    return [row[0] for row in rows]
+
+
+async def cut_known_at(driver: Driver, instant: Instant) -> Cut:
+    """Each partition up to its first event that was recorded after this second.
+
+    Writers' clocks differ, so a later event may bear an earlier time. It stays outside the cut,
+    which therefore never moves once the partition has passed it.
+    """
+    rows = await driver.fetch(
+        "SELECT partition, min(sequence) - 1 FROM events WHERE recorded_ms >= $1 GROUP BY 1",
+        (instant + 1) * 1000,
+        timeout=LONG_SECONDS,
+    )
+    passed = {row[0]: row[1] for row in rows}
+    return {
+        at: min(last, passed.get(at, last)) for at, last in cut_of(await positions(driver)).items()
+    }
+
+
+async def load_control_events(driver: Driver, partition: int) -> dict[int, ControlEvent]:
+    """By sequence, in order."""
+    query = "SELECT sequence, landmark FROM landmarks WHERE partition = $1 ORDER BY sequence"
+    return {row[0]: decode_control_event(row[1]) for row in await driver.fetch(query, partition)}
+
+
+async def save_control_events(
+    driver: Driver, partition: int, landmarks: dict[int, ControlEvent]
+) -> None:
+    if landmarks:
+        await driver.executemany(
+            "INSERT INTO landmarks (partition, sequence, landmark) VALUES ($1, $2, $3)",
+            [(partition, at, encode_control_event(landmark)) for at, landmark in landmarks.items()],
+        )

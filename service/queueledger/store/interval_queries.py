@@ -1,0 +1,168 @@
+"""Below the totals: single holdings, and how long jobs waited."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    BigInteger,
+    ColumnElement,
+    Select,
+    Text,
+    and_,
+    any_,
+    cast,
+    exists,
+    func,
+    literal,
+    or_,
+    select,
+    true,
+)
+from sqlalchemy.dialects.postgresql import distinct_on
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.accounting.facts import PodGroupFact
+from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
+from queueledger.domain.instants import Instant
+from queueledger.domain.quantities import Resources
+from queueledger.store.tables import accounts, holdings, records
+from queueledger.store.usage_queries import (
+    UsageQuery,
+    check_holdings,
+    conditions,
+    dimension,
+    overlapping,
+)
+
+MAX_INTERVALS = 100_000
+MAX_WAITS = 1_000_000
+"""Holdings in the window."""
+
+PLACE = ("cluster", "tenant", "namespace", "queue", "job", "pod", "node_class", "origin")
+
+_decode = msgspec.json.Decoder(Resources).decode
+
+
+class Held(NamedTuple):
+    place: tuple[str, ...]
+    """The values of `PLACE`."""
+    start: Instant
+    end: Instant
+    resources: Resources
+
+
+async def held(connection: AsyncConnection, question: UsageQuery) -> list[Held]:
+    """The holdings in the question's window, cut to it, in order of start."""
+    if len(question.boundaries) < 2:
+        return []
+    await check_holdings(connection, question, MAX_INTERVALS)
+    start, end = question.boundaries[0], question.boundaries[-1]
+    times = holdings.c.start_at, holdings.c.end_at
+    query = (
+        select(*map(dimension, PLACE), *times, cast(holdings.c.resources, Text))
+        .select_from(overlapping(start, end))
+        .where(*conditions(question))
+        .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
+    )
+    return [
+        Held(tuple(place), max(first, start), min(last, end), _decode(resources))
+        for *place, first, last, resources in await connection.execute(query)
+    ]
+
+
+class Waits(NamedTuple):
+    period: int
+    key: tuple[str, ...]
+    jobs: int
+    mean: int
+    median: int
+    p95: int
+    longest: int
+
+
+async def waits(connection: AsyncConnection, question: UsageQuery) -> list[Waits]:
+    """From a PodGroup's creation to its first pod's binding, for those that began in a period."""
+    if len(question.boundaries) < 2:
+        return []
+    await check_holdings(connection, question, MAX_WAITS)
+    start = question.boundaries[0]
+    firsts = _first_bindings(question).subquery()
+    created = cast(
+        cast(func.convert_from(records.c.record, "UTF8"), JSON)["created"].as_string(), BigInteger
+    )
+    jobs = (
+        select(firsts, created.label("created"))
+        .join(records, and_(records.c.uid == firsts.c.uid, records.c.cluster == firsts.c.home))
+        .cte("jobs")
+        .prefix_with("MATERIALIZED")
+    )
+    began_earlier = exists().where(
+        accounts.c.cluster == jobs.c.home,
+        accounts.c.namespace == jobs.c.space,
+        accounts.c.basis == Basis.ALLOCATED,
+        holdings.c.account == accounts.c.id,
+        holdings.c.span == any_(literal(list(SPAN_CLASSES), ARRAY(holdings.c.span.type))),
+        holdings.c.start_at >= jobs.c.created,
+        holdings.c.start_at < start,
+        holdings.c.job == jobs.c.job,
+    )
+    wait = func.greatest(jobs.c.start_at - jobs.c.created, 0)
+    keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(question.by)))]
+    figures: Sequence[ColumnElement[Any]] = (
+        func.count(),
+        cast(func.avg(wait), BigInteger),
+        *(func.percentile_disc(share).within_group(wait) for share in (0.5, 0.95)),
+        func.max(wait),
+    )
+    query = (
+        select(*keys, *figures)
+        .where(or_(jobs.c.created >= start, ~began_earlier))
+        .group_by(*keys)
+        .order_by(*keys)
+    )
+    return [
+        Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:]) for row in await connection.execute(query)
+    ]
+
+
+def _first_bindings(question: UsageQuery) -> Select[*tuple[Any, ...]]:
+    """For each PodGroup, the first of its pods' holdings that starts in the window."""
+    start, end = question.boundaries[0], question.boundaries[-1]
+    pod, groups = records.alias("pod"), records.alias("groups")
+    group = (
+        select(groups.c.uid)
+        .where(
+            groups.c.namespace == pod.c.namespace,
+            groups.c.kind == PodGroupFact.kind,
+            groups.c.link == pod.c.link,
+            groups.c.until > holdings.c.start_at,
+            groups.c.cluster == pod.c.cluster,
+        )
+        .order_by(groups.c.until)
+        .limit(1)
+        .correlate(pod, holdings)
+        .lateral()
+    )
+    cuts = literal(list(question.boundaries), ARRAY(BigInteger))
+    return (
+        select(
+            group.c.uid,
+            accounts.c.cluster.label("home"),
+            accounts.c.namespace.label("space"),
+            holdings.c.job,
+            holdings.c.start_at,
+            func.width_bucket(holdings.c.start_at, cuts).label("period"),
+            *(dimension(name).label(f"key{at}") for at, name in enumerate(question.by)),
+        )
+        .select_from(
+            overlapping(start, end)
+            .join(pod, and_(pod.c.uid == holdings.c.holder, pod.c.cluster == accounts.c.cluster))
+            .join(group, true())
+        )
+        .where(holdings.c.start_at >= start, *conditions(question))
+        .ext(distinct_on(accounts.c.cluster, group.c.uid))
+        .order_by(accounts.c.cluster, group.c.uid, holdings.c.start_at, holdings.c.holder)
+    )

@@ -1,0 +1,42 @@
+"""Telling readers which namespaces a commit has changed, so that none has to poll."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from queueledger.store.database import Database, Driver
+from queueledger.telemetry.tracing import resumed, traceparent_of
+
+_CHANNEL = "queueledger"
+_PING_SECONDS = 10
+
+
+async def announce(driver: Driver, namespaces: Collection[tuple[str, str]]) -> None:
+    """Sent on commit, for each (cluster, namespace); "" stands for cluster-scoped objects."""
+    if namespaces:
+        cause = traceparent_of()
+        await driver.execute(
+            f"SELECT pg_notify('{_CHANNEL}', key) FROM unnest($1::text[]) AS key",
+            [f"{cause} {cluster}/{namespace}" for cluster, namespace in namespaces],
+        )
+
+
+async def listen(
+    database: Database, on_listening: Callable[[], None], on_change: Callable[[str, str], None]
+) -> None:
+    """Report changes until the connection fails. Those before `on_listening` were missed."""
+
+    def notified(_driver: object, _pid: int, _channel: str, key: object) -> None:
+        cause, _, place = str(key).partition(" ")
+        cluster, _, namespace = place.partition("/")
+        with resumed(cause):
+            on_change(cluster, namespace)
+
+    driver = await database.connect()
+    try:
+        await driver.add_listener(_CHANNEL, notified)
+        on_listening()
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            await driver.execute("SELECT 1", timeout=_PING_SECONDS)
+    finally:
+        driver.terminate()

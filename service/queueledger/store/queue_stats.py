@@ -1,0 +1,97 @@
+"""How each queue stands now: its PodGroups by phase, and what its pods hold."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cache
+
+from sqlalchemy import (
+    ARRAY,
+    ColumnElement,
+    Executable,
+    Numeric,
+    Table,
+    Text,
+    any_,
+    bindparam,
+    cast,
+    func,
+    null,
+    select,
+    true,
+    union_all,
+)
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.accounting.facts import PodGroupFact
+from queueledger.domain.accounting.holdings import Basis
+from queueledger.domain.accounting.rollups import Tier
+from queueledger.domain.quantities import Resources
+from queueledger.store.tables import IS_LIVE, accounts, holdings, records, rollups
+
+PHASES = ("pending", "inqueue", "running", "completed", "unknown")
+
+
+@dataclass(slots=True)
+class QueueStats:
+    counts: Counter[str] = field(default_factory=Counter)
+    allocated: Resources = field(default_factory=dict)
+    """As the scheduler counts: without terminating pods, and with shared GPUs as requested."""
+
+
+def counted_as(phase: str) -> str:
+    return phase.lower() if phase.lower() in PHASES else "unknown"
+
+
+async def queue_stats(
+    connection: AsyncConnection, cluster: str, namespaces: Collection[str] | None = None
+) -> dict[str, dict[str, QueueStats]]:
+    """By namespace, then queue, for the queues that have PodGroups or hold anything."""
+    found: dict[str, dict[str, QueueStats]] = defaultdict(lambda: defaultdict(QueueStats))
+    given = {"cluster": cluster, "namespaces": list(namespaces or ())}
+    rows = await connection.execute(_query(everywhere=namespaces is None), given)
+    for namespace, queue, phase, resource, amount in rows.all():
+        if resource is None:
+            found[namespace][queue].counts[counted_as(phase)] += int(amount)
+        else:
+            found[namespace][queue].allocated[resource] = int(amount)
+    return {namespace: dict(queues) for namespace, queues in found.items()}
+
+
+@cache
+def _query(*, everywhere: bool) -> Executable:
+    """One statement, so that it needs no transaction. Building it costs more than running it."""
+
+    def wanted(table: Table) -> list[ColumnElement[bool]]:
+        among = table.c.namespace == any_(bindparam("namespaces", type_=ARRAY(Text)))
+        return [table.c.cluster == bindparam("cluster"), *([] if everywhere else [among])]
+
+    group = records.c.namespace, records.c.queue, records.c.phase
+    groups = (
+        select(*group, null(), cast(func.count(), Text))
+        .where(IS_LIVE, records.c.kind == PodGroupFact.kind, *wanted(records))
+        .group_by(*group)
+    )
+    # The sum of every step ever taken is the level now.
+    steps = select(*rollups.c["account", "resource", "step"]).where(rollups.c.tier == Tier.YEAR)
+    entries = func.jsonb_each(holdings.c.quota_offset).table_valued("key", "value").lateral()
+    offsets = (
+        select(holdings.c.account, entries.c.key, cast(entries.c.value, Numeric))
+        .join_from(holdings, entries, true())
+        .where(holdings.c.quota_offset.is_not(None))
+    )
+    place = accounts.c.namespace, accounts.c.queue
+    own = accounts.c.basis == Basis.ALLOCATED, *wanted(accounts)
+    parts = union_all(
+        *(
+            each.add_columns(*place).join(accounts, accounts.c.id == account).where(*own)
+            for each, account in ((steps, rollups.c.account), (offsets, holdings.c.account))
+        )
+    ).subquery()
+    level = func.sum(parts.c.step)
+    held = (
+        select(*parts.c["namespace", "queue"], null(), parts.c.resource, cast(level, Text))
+        .group_by(*parts.c["namespace", "queue", "resource"])
+        .having(level != 0)
+    )
+    return union_all(groups, held)

@@ -1,0 +1,29 @@
+"""Reading the records of a kind that has few objects."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.accounting.records import Record, decode_record
+from queueledger.store.tables import among, records
+
+
+async def records_of(
+    connection: AsyncConnection,
+    kind: str,
+    *,
+    namespaces: Sequence[str] = ("",),
+    names: Sequence[str] | None = None,
+    prefix: str = "",
+) -> list[Record]:
+    """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
+    query = select(records.c.record).where(
+        among(records.c.namespace, namespaces), records.c.kind == kind
+    )
+    if names is not None:
+        query = query.where(among(records.c.link, names))
+    if prefix:
+        query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
+    found = map(decode_record, await connection.scalars(query))
+    return sorted(found, key=lambda record: (record.created, record.until, record.key))

@@ -1,0 +1,70 @@
+"""Summing the steps in ranges of the rollups. Every question about usage spends its time here."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from queueledger.domain.accounting.holdings import SPAN_CLASSES
+from queueledger.domain.accounting.rollups import Range, Tier
+from queueledger.store.database import driver_of
+from queueledger.store.records import columns_of
+
+FEW_ACCOUNTS = 200
+"""So many are best read one by one, and more by time."""
+
+_NUMBER = "($6::int4[])[account - $7]"
+_WANTED = "($8::int4[] IS NULL OR account = ANY ($8))"
+_ANY_SPAN = f"span = ANY (ARRAY{list(SPAN_CLASSES)}::int2[])"
+_BUCKETS = f"""
+FROM rollups WHERE tier = ranges.tier AND bucket >= first AND bucket < last AND {_WANTED}
+"""
+
+
+def _edge(column: str, sign: str, condition: str = "true") -> str:
+    """The steps in the part of an hour that a boundary cuts off."""
+    return f"""
+        SELECT account, key COLLATE "C", {sign}value::numeric, {sign}value::numeric * {column}
+        FROM holdings, jsonb_each(resources)
+        WHERE ranges.tier = {Tier.HOLDINGS} AND {column} >= first AND {column} < last
+            AND {condition} AND {_WANTED}
+    """
+
+
+def _sum(column: str) -> str:
+    return f"sum(CASE weight WHEN 1 THEN {column} ELSE {column} * weight END)"
+
+
+# Before the first boundary only the level matters, and many buckets leave it unchanged. Each
+# OFFSET keeps its part a scan of one range, whatever the statistics say.
+_SUMS = f"""
+SELECT {_NUMBER}, resource, slot, {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
+FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
+    AS ranges (slot, tier, first, last, weight),
+LATERAL (
+    (SELECT account, resource, step, moment {_BUCKETS} AND slot > 0 OFFSET 0)
+    UNION ALL (SELECT account, resource, step, NULL {_BUCKETS} AND slot = 0 AND step <> 0 OFFSET 0)
+    UNION ALL ({_edge("start_at", "+", _ANY_SPAN)} OFFSET 0)
+    UNION ALL ({_edge("end_at", "-")} OFFSET 0)
+) AS steps
+WHERE {_NUMBER} >= 0
+GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
+"""
+
+
+async def step_sums(
+    connection: AsyncConnection, ranges: Sequence[Range], groups: Mapping[int, int], limit: int
+) -> Sequence[Sequence[Any]]:
+    """Group, resource and slot, with the sum of the steps and of step x time, both as text.
+
+    `groups` gives each wanted account the number of its group.
+    """
+    below = min(groups) - 1
+    numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
+    few = list(groups) if len(groups) <= FEW_ACCOUNTS else None
+    driver = await driver_of(connection)
+    # The planner cannot see how many rows the ranges hold, and would sort them all.
+    await driver.execute("SET LOCAL enable_sort = off")
+    rows = await driver.fetch(_SUMS, *columns_of(ranges), numbers, below, few, limit)
+    await driver.execute("SET LOCAL enable_sort = DEFAULT")
+    return cast(Sequence[Sequence[Any]], rows)

@@ -1,0 +1,140 @@
+"""A second set of tables in a schema beside the live ones, and the switch from one to the other."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import asyncpg
+
+from queueledger.domain.errors import QueueledgerError
+from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver
+from queueledger.store.digest import DIGESTED
+from queueledger.store.tables import metadata
+
+SCHEMA = "queueledger_rebuild"
+DERIVED = ("accounts", *DIGESTED)
+LOG = ("partitions", "events")
+
+_AUDIT_LOCK = 0x716C_7262
+_GIVING_WAY = (
+    asyncpg.QueryCanceledError,
+    asyncpg.DeadlockDetectedError,
+    asyncpg.LockNotAvailableError,
+)
+
+_GRANTS = """
+SELECT format('GRANT %s ON %s.%I TO %s', privilege_type, $2::text, relname,
+    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+WHERE oid = ANY ($1::text[]::regclass[])
+"""
+
+
+class TablesLockedError(QueueledgerError):
+    """A reader held the live tables."""
+
+
+@asynccontextmanager
+async def sole_use(database: Database) -> AsyncIterator[Driver]:
+    """One rebuild or full check at a time. The lock goes with the process."""
+    driver = await database.connect()
+    try:
+        if not await driver.fetchval(f"SELECT pg_try_advisory_lock({_AUDIT_LOCK})"):
+            raise QueueledgerError("another rebuild or check of this ledger is running")
+        yield driver
+    finally:
+        await asyncio.gather(driver.close(timeout=5), return_exceptions=True)
+
+
+@dataclass(frozen=True)
+class ShadowSchema:
+    live: Database
+    live_schema: str
+    """Quoted."""
+    tables: Sequence[str]
+    database: Database
+    """In which `tables` are the new ones, and the rest the live ones."""
+    holder: Driver
+    """Of the lock that keeps other rebuilds away."""
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, live: Database, tables: Sequence[str]) -> AsyncIterator["ShadowSchema"]:
+        drop = f"DROP SCHEMA IF EXISTS {SCHEMA} CASCADE"
+        async with sole_use(live) as driver:
+            schema = await driver.fetchval("SELECT quote_ident(current_schema())")
+            await driver.execute(f"{drop}; CREATE SCHEMA {SCHEMA}")
+            try:
+                async with Database.open(live.url, schema=f"{SCHEMA}, {schema}") as database:
+                    wanted = [metadata.tables[name] for name in tables]
+                    async with database.engine.begin() as connection:
+                        await connection.run_sync(metadata.create_all, wanted, checkfirst=False)
+                    yield cls(live, schema, tables, database, driver)
+            finally:
+                # Without the lock, the schema may be another rebuild's.
+                if not driver.is_closed():
+                    await driver.execute(drop)
+
+    @asynccontextmanager
+    async def writers_paused(self) -> AsyncIterator[Driver]:
+        """A transaction on the live tables, during which no event is projected. Readers go on."""
+        async with self.live.writing() as driver:
+            # In the order in which writers take them.
+            await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
+            yield driver
+
+    async def analyse(self) -> None:
+        async with self.database.writing() as driver:
+            await driver.execute(f"ANALYZE {', '.join(self.tables)}", timeout=LONG_SECONDS)
+
+    async def _lock_everything(self, driver: Driver) -> None:
+        """Every table, so that no reader sees some of each ledger."""
+        live = ", ".join((*LOG, *DERIVED))
+        new = ", ".join(f"{SCHEMA}.{table}" for table in self.tables)
+        # Autovacuum gives way only to a wait of `deadlock_timeout`, by default 1 s. The first lock
+        # waits so long, and stops no reader. The second is given up sooner, so that in a deadlock
+        # it is we who give way and never a query.
+        for seconds, tables, mode, obstacle in (
+            (10, f"{live}, {new}", "SHARE UPDATE EXCLUSIVE", "a VACUUM or an index build is using"),
+            (0.7, live, "ACCESS EXCLUSIVE", "a long query or a backup is reading"),
+        ):
+            try:
+                await driver.execute(
+                    f"SET LOCAL statement_timeout = '{seconds}s'; LOCK {tables} IN {mode} MODE;"
+                    "SET LOCAL statement_timeout = 0"
+                )
+            except _GIVING_WAY:
+                raise TablesLockedError(f"{obstacle} the ledger") from None
+
+    async def switch(self, driver: Driver, *, keep: bool) -> str | None:
+        """Within `writers_paused`. Returns the schema in which the former tables remain, if any."""
+        former = time.strftime("queueledger_before_%Y%m%d_%H%M%S", time.gmtime())
+        await self._lock_everything(driver)
+        try:
+            await self.holder.execute("SELECT 1")
+        except DATABASE_ERRORS:
+            raise QueueledgerError(
+                "the rebuild has lost its lock, so another may have replaced its tables; "
+                "nothing was changed, and it can be run again"
+            ) from None
+        for (grant,) in await driver.fetch(_GRANTS, list(self.tables), SCHEMA):
+            await driver.execute(grant)
+        await driver.execute(f"CREATE SCHEMA {former}")
+        for table in self.tables:
+            await driver.execute(
+                f"ALTER TABLE {self.live_schema}.{table} SET SCHEMA {former};"
+                f"ALTER TABLE {SCHEMA}.{table} SET SCHEMA {self.live_schema}"
+            )
+        if keep:
+            return former
+        names = ", ".join(f"{former}.{table}" for table in self.tables)
+        try:
+            await driver.execute(f"DROP TABLE {names}; DROP SCHEMA {former}")
+        except asyncpg.DependentObjectsStillExistError:
+            raise QueueledgerError(
+                "a view or another object of yours depends on the ledger's tables, and would be "
+                "left behind; drop it, rebuild, and create it again"
+            ) from None
+        return None

@@ -1,0 +1,248 @@
+"""Measuring usage: between any instants, by any dimensions, exactly.
+
+Dimensions of the account are answered from the rollups, at a cost that does not grow with the
+number of holdings. Job, pod and labels read the holdings that overlap the window.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    ColumnElement,
+    FromClause,
+    Grouping,
+    Numeric,
+    Text,
+    and_,
+    case,
+    cast,
+    func,
+    literal,
+    literal_column,
+    select,
+    true,
+    tuple_,
+)
+from sqlalchemy.ext.asyncio import AsyncConnection
+from sqlalchemy.types import NullType, TypeEngine
+
+from queueledger.domain.accounting.holdings import POD_LABEL_PREFIX, SPAN_CLASSES, TenantScope
+from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import Instant
+from queueledger.store.rollup_sums import step_sums
+from queueledger.store.tables import ACCOUNT_FIELDS, accounts, among, holdings
+
+LABEL_PREFIX = "label:"
+POD_LABEL = "pod-label:"
+"""As a label, but where the pod and its Namespace both have it, the pod's value wins."""
+
+MAX_FIGURES = 1_000_000
+"""Groups x resources x periods in one answer."""
+MAX_HOLDINGS = 5_000_000
+"""In a window that is grouped or filtered by job, pod or label."""
+MAX_PODS = 250_000
+"""Holdings in a window that is listed pod by pod."""
+
+
+@dataclass(frozen=True)
+class UsageQuery:
+    """Dimensions are those of `Account`, `workload`, `job`, `pod` and labels."""
+
+    boundaries: Sequence[Instant]
+    """Increasing; usage is measured between each pair."""
+    by: Sequence[str] = ()
+    filters: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    tenures: Sequence[TenantScope] | None = None
+    """All that the caller may see; None for everything."""
+    apart: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """Further dimensions of the account to group by, where all but these values count as ""."""
+
+
+Usage = dict[tuple[str, ...], dict[str, list[int]]]
+"""By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
+
+
+async def measure(connection: AsyncConnection, question: UsageQuery, horizon: Instant) -> Usage:
+    """`horizon` is about the ledger's present. It only guides the plan."""
+    if len(question.boundaries) < 2:
+        return {}
+    if all(name in ACCOUNT_FIELDS for name in (*question.by, *question.filters)):
+        return await _from_rollups(connection, question, horizon)
+    return await _from_holdings(connection, question)
+
+
+def dimension(name: str) -> ColumnElement[str]:
+    if name in ACCOUNT_FIELDS:
+        return accounts.c[name]
+    if name.startswith(LABEL_PREFIX):
+        return func.coalesce(holdings.c.labels[name.removeprefix(LABEL_PREFIX)].astext, "")
+    if name.startswith(POD_LABEL):
+        key = name.removeprefix(POD_LABEL)
+        own = holdings.c.labels[POD_LABEL_PREFIX + key].astext
+        return func.coalesce(own, dimension(LABEL_PREFIX + key))
+    if name == "workload":
+        return func.coalesce(holdings.c.workload, holdings.c.job)
+    return holdings.c[{"job": "job", "pod": "name"}[name]]
+
+
+def _keys(question: UsageQuery) -> list[ColumnElement[str]]:
+    return [
+        *map(dimension, question.by),
+        *(
+            case((_is_among(name, values), dimension(name)), else_="")
+            for name, values in question.apart.items()
+        ),
+    ]
+
+
+def _is_among(name: str, values: Collection[str]) -> ColumnElement[bool]:
+    return among(dimension(name), values)
+
+
+def _first(count: int) -> list[ColumnElement[Any]]:
+    """Columns by position, since PostgreSQL cannot tell that two bound parameters are equal."""
+    return [literal_column(str(number + 1)) for number in range(count)]
+
+
+def _check_size(figures: int) -> None:
+    if figures > MAX_FIGURES:
+        raise InputError(
+            f"the answer would have more than {MAX_FIGURES:,} figures; "
+            "group by less, add a filter, or take a longer step"
+        )
+
+
+async def check_holdings(connection: AsyncConnection, question: UsageQuery, most: int) -> None:
+    """Refuse before the work is done. Counting stops at the limit."""
+    found = (
+        select(literal(1))
+        .select_from(overlapping(question.boundaries[0], question.boundaries[-1]))
+        .where(*conditions(question))
+        .offset(most)
+        .limit(1)
+    )
+    if await connection.scalar(found):
+        raise InputError(
+            f"that would read more than {most:,} holdings; take a shorter window, "
+            "or filter by tenant, namespace or queue"
+        )
+
+
+def conditions(question: UsageQuery) -> list[ColumnElement[bool]]:
+    found = [_is_among(name, values) for name, values in question.filters.items()]
+    if question.tenures is not None:
+        allowed = rows_of("allowed", TenantScope._fields, question.tenures, Text())
+        found.append(tuple_(*accounts.c[TenantScope._fields]).in_(select(allowed)))
+    return found
+
+
+def rows_of(
+    name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], kind: TypeEngine[Any]
+) -> FromClause:
+    """Rows as a table, sent as one array a column so that there is no limit on their number."""
+    arrays = (literal([row[at] for row in rows], ARRAY(kind)) for at in range(len(columns)))
+    return func.unnest(*arrays).table_valued(*columns).render_derived(name)
+
+
+def overlapping(start: Instant, end: Instant) -> FromClause:
+    """The holdings that overlap [start, end), joined to their accounts."""
+    reach = [(span, max(start - 4**span, 0)) for span in SPAN_CLASSES]
+    spans = rows_of("spans", ("span", "earliest"), reach, BigInteger())
+    return spans.join(
+        holdings,
+        and_(
+            holdings.c.span == spans.c.span,
+            holdings.c.start_at >= spans.c.earliest,
+            holdings.c.start_at < end,
+            holdings.c.end_at > start,
+        ),
+    ).join(accounts, accounts.c.id == holdings.c.account)
+
+
+async def _from_rollups(
+    connection: AsyncConnection, question: UsageQuery, horizon: Instant
+) -> Usage:
+    # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
+    keys = _keys(question)
+    query = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
+        *conditions(question)
+    )
+    groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
+    members: dict[Any, int] = {
+        id: number for number, group in enumerate(groups) for id in group[-1] or ()
+    }
+    if not members:
+        return {}
+    periods = len(question.boundaries) - 1
+    if periods > 1 and len(groups) * periods * 10 > MAX_FIGURES:
+        # The window as a whole is quick to measure, and tells how large the answer would be.
+        whole = replace(question, boundaries=[question.boundaries[0], question.boundaries[-1]])
+        found = await _from_rollups(connection, whole, horizon)
+        _check_size(sum(map(len, found.values())) * periods)
+    ranges = cover(question.boundaries, horizon)
+    if not ("queue" in (*question.by, *question.filters) or any(question.apart.get("queue", ()))):
+        ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
+    rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
+    _check_size(len(rows))
+    sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for number, resource, slot, step, moment in rows:
+        sums[number, resource][slot] = int(step), int(moment)
+    _check_size(len(sums) * periods)
+    usage: Usage = defaultdict(dict)
+    names = [group[:-1] for group in groups]
+    for (number, resource), slots in sums.items():
+        if any(amounts := integrate(question.boundaries, slots)):
+            usage[names[number]][resource] = amounts
+    return dict(usage)
+
+
+async def _from_holdings(connection: AsyncConnection, question: UsageQuery) -> Usage:
+    await check_holdings(connection, question, MAX_PODS if "pod" in question.by else MAX_HOLDINGS)
+    count = len(question.boundaries) - 1
+    cuts = literal(list(question.boundaries), ARRAY(BigInteger))
+    periods = (
+        func.generate_series(
+            func.greatest(func.width_bucket(holdings.c.start_at, cuts), 1),
+            func.least(func.width_bucket(holdings.c.end_at - 1, cuts), count),
+        )
+        .table_valued("number")
+        .render_derived("periods")
+        .lateral()
+    )
+    edges = Grouping(cast(cuts, ARRAY(BigInteger)))
+    seconds = func.least(holdings.c.end_at, edges[periods.c.number + 1]) - func.greatest(
+        holdings.c.start_at, edges[periods.c.number]
+    )
+    # Pods mostly ask for the same things, so their seconds are summed before any resource is read.
+    keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(question), periods.c.number])]
+    alike = (
+        select(*keys, holdings.c.resources, func.sum(seconds).label("seconds"))
+        .select_from(
+            overlapping(question.boundaries[0], question.boundaries[-1]).join(periods, true())
+        )
+        .where(*conditions(question))
+        .group_by(*_first(len(keys) + 1))
+        .subquery()
+    )
+    entries = func.jsonb_each(alike.c.resources).table_valued("key", "value").lateral()
+    total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
+    query = (
+        select(*(alike.c[key.name] for key in keys), entries.c.key, cast(total, Text))
+        .join_from(alike, entries, true())
+        .group_by(*_first(len(keys) + 1))
+        .limit(MAX_FIGURES + 1)
+    )
+    usage: Usage = defaultdict(dict)
+    figures = 0
+    for *key, number, resource, amount_seconds in await connection.execute(query):
+        group = usage[tuple(key)]
+        if resource not in group:
+            _check_size(figures := figures + count)
+            group[resource] = [0] * count
+        group[resource][number - 1] = int(amount_seconds)
+    return dict(usage)
