@@ -182,8 +182,8 @@ def in_memory():
     stand_ins = {
         "records": Partition,
         "append_events": Partition.append_events,
-        "save_landmarks": Partition.ignore,
-        "changes": SimpleNamespace(announce=Partition.ignore),
+        "save_control_events": Partition.ignore,
+        "notifications": SimpleNamespace(announce=Partition.ignore),
         "HoldingChanges": _HoldingChanges,
     }
     with ExitStack() as patches:

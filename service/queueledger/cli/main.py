@@ -28,7 +28,7 @@ _COMMANDS = [
     ("run", "run:run", "Run the service."),
     ("install", "install:install", "Install the CRDs and admission, for use without Helm."),
     ("uninstall", "install:uninstall", "Remove them, leaving running workloads alone."),
-    ("import", "importing:import_", "Backfill history from a CSV file."),
+    ("import", "imports:import_", "Backfill history from a CSV file."),
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
     ("pending", "queues:pending", "Show who waits, in order."),
     ("why", "queues:why", "Say why a PodGroup waits."),
