@@ -13,7 +13,6 @@ from queueledger.domain.errors import FatalError
 logger = logging.getLogger(__name__)
 
 _STEADY_SECONDS = 10
-_MAX_BACKOFF_SECONDS = 5
 _FATAL_RETRY_SECONDS = 15
 
 
@@ -44,6 +43,11 @@ async def _never_silent(part: Awaitable[object]) -> None:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("a library cancelled its caller") from error
+
+
+def backoff_seconds(failures: int, first: float = 0.1, most: float = 5) -> float:
+    """How long to wait after so many failures in a row, counting from 0."""
+    return min(first * 2.0 ** min(failures, 20), most)
 
 
 async def wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
@@ -88,7 +92,7 @@ class Supervisor:
                     raise
                 self._report(name, error)
                 failures = 0 if time.monotonic() - started > _STEADY_SECONDS else failures + 1
-                backoff = min(0.1 * 2 ** min(failures, 10), _MAX_BACKOFF_SECONDS)
+                backoff = backoff_seconds(failures)
             else:
                 return self.working(name)
             finally:

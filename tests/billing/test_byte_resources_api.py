@@ -6,13 +6,13 @@ import time
 
 import httpx
 import pytest
+from queueledger.reconciler.status.month_to_date import month_to_date
 
 from queueledger.api.statements import Statements
 from queueledger.api.usage_models import IntervalPage, UsagePage
 from queueledger.domain.accounting.facts import ResourceUnitFact
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.reconciler.status.figures import StatusFigures
-from queueledger.reconciler.status.month_to_date import month_to_date
 from tests.support.money import card, rate, served_ledger
 from tests.support.story import Story, at
 

@@ -18,13 +18,14 @@ from queueledger.domain.queues.mirrors import mirror_of, mirrors_for
 from queueledger.installation.seal_policy import SEAL_MARK, SEAL_POLICY, sealed_in
 from queueledger.kube import list_watch
 from queueledger.kube.client import ApiError
-from queueledger.reconciler.tree import namespace_reconciler, parent_sealer, run_tree
+from queueledger.reconciler.tree import namespace_reconciler, parent_sealer
 from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
 from tests.simulation.checker import require
 from tests.simulation.loop import Clock, Loop, Process
 from tests.simulation.world import GPU, stamp
 from tests.support.queue_checker import faults_in
+from tests.support.queues import reconcile_queues
 
 ANCHORS = ("research", "batch")
 NAMESPACES = ("a", "b", "c")
@@ -80,7 +81,8 @@ class WritableApi(Api):
         self.after_write()
         if method == "DELETE":
             return self.store(plural, old, remove=True)
-        if method == "PATCH" and old:
+        is_status = plural == "namespacequeues" and "spec" not in body
+        if (method == "PATCH" or is_status) and old:
             body = {**old, **body, "metadata": old["metadata"] | body["metadata"]}
         return self.store(plural, body)
 
@@ -197,7 +199,7 @@ class Run:
             store("queues", {"metadata": metadata, "spec": _limits(12, 8, 4)})
 
     def _lead(self):
-        work = partial(run_tree, Client(self.api), _settings())
+        work = partial(reconcile_queues, Client(self.api), _settings())
         self._leaders.append(Process(self.loop, work))
 
     def _act(self):
@@ -273,6 +275,10 @@ class Run:
             status = queue.get("status", {})
             reasons = {each["type"]: each["reason"] for each in status.get("conditions", ())}
             require(reasons.get("Ready", "MirrorPending") != "MirrorPending", f"{key} still waits")
+            if status.get("mirror", "").startswith("nq."):
+                own = [g for (s, _), g in objects["podgroups"].items() if s == key[0]]
+                count = [g["spec"]["queue"] for g in own].count(status["mirror"])
+                require(status["unknown"] >= count, f"{key} does not count its {count} PodGroups")
             mirror, granted = mirrors.pop(status.get("mirror"), {}), status.get("granted", {})
             require(bool(mirror) == bool(granted), f"{key} has {mirror} but is granted {granted}")
             wanted = [granted, queue["spec"]] if reasons["Ready"] == "Ready" else [granted]

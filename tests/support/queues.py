@@ -2,11 +2,13 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from queueledger.admission import run_admission
 from queueledger.domain.conditions import condition_of
 from queueledger.embedded.process import free_port
 from queueledger.installation.install import install
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.resources import (
     NAMESPACE_QUEUES,
@@ -16,7 +18,8 @@ from queueledger.kube.resources import (
     QUEUES,
     Resource,
 )
-from queueledger.reconciler.tree import run_tree
+from queueledger.reconciler.status.figures import LedgerFigures
+from queueledger.reconciler.tree.controller import run_queues
 from queueledger.settings import Settings
 from tests.support.objects import GPU, ROLE_BINDINGS, token_of, unique
 from tests.support.service import Service
@@ -82,6 +85,12 @@ async def refusal(request):
     return ""
 
 
+async def reconcile_queues(cluster, settings, on_working=lambda: None):
+    """The reconciler's part that needs no ledger, with a cache of its own as in a new process."""
+    async with ClusterCache.open(cluster, settings) as cache:
+        await run_queues(cache, LedgerFigures(), on_working)
+
+
 class Part:
     """A role, run in this process. Stopping it cancels it wherever it is, as a crash would."""
 
@@ -144,9 +153,7 @@ class Site:
         reader = await self._client(["queueledger-queue-reader"])
         self.writer = await self._client(["queueledger-queue-reader", "queueledger-queue-writer"])
         self.reconciler = self.new_reconciler()
-        self.admission = Part(
-            lambda working: run_admission(reader, self.settings, working, gates=self.gates)
-        )
+        self.admission = Part(partial(self._admit, reader))
         for part in (self.reconciler, self.admission):
             await part.start()
             self.held.push_async_callback(part.stop)
@@ -158,7 +165,11 @@ class Site:
         return Service(self.server, self.folder, **ours, **settings)
 
     def new_reconciler(self):
-        return Part(lambda working: run_tree(self.writer, self.settings, working))
+        return Part(partial(reconcile_queues, self.writer, self.settings))
+
+    async def _admit(self, cluster, on_working):
+        async with ClusterCache.open(cluster, self.settings) as cache:
+            await run_admission(cache, on_working, gates=self.gates)
 
     async def _client(self, roles, namespace=""):
         account = unique("user")

@@ -1,20 +1,22 @@
 """The early answer to a change of a NamespaceQueue, by the rules that the reconciler applies."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
-from queueledger.domain.queues.converters import request_of
+from queueledger.domain.queues.converters import cluster_queue_of, request_of
 from queueledger.domain.queues.grants import bounded, decide
+from queueledger.domain.queues.mirrors import mirror_of
 from queueledger.domain.queues.model import (
     ConditionReason,
     QueueRequest,
-    children,
+    QuotaContext,
     is_cluster,
-    subtree,
 )
-from queueledger.kube.client import Cluster
-from queueledger.kube.queue_tree_cache import QueueTreeCache
-from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.tree import tree_of
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES, QUEUES
 from queueledger.kube.workloads import busy_among, queues_in_use
 
 # These pass without any change to the NamespaceQueue, so it may be created and wait.
@@ -23,9 +25,9 @@ _NEWEST = "~"
 
 
 class NamespaceQueues:
-    def __init__(self, cluster: Cluster, watch: QueueTreeCache) -> None:
-        self._cluster = cluster
-        self._watch = watch
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cluster = cache.cluster
+        self._watch = cache.queue_tree
 
     async def check(self, review: Review) -> Answer:
         before = request_of(review.old_object) if review.old_object else None
@@ -50,19 +52,20 @@ class NamespaceQueues:
                 "NamespaceQueues; delete one first"
             )
         moves = name in grants and grants[name].parent != request.parent
-        first_child = not is_cluster(request.parent) and not children(grants, request.parent)
+        first_child = not is_cluster(request.parent) and not tree_of(grants).children(
+            request.parent
+        )
         busy = await self._busy(namespace) if moves or first_child else set()
-        drained = before and before.closed and busy.isdisjoint(subtree(grants, name))
+        drained = before and before.closed and busy.isdisjoint(tree_of(grants).subtree(name))
         if moves and before and before.parent != request.parent and not drained:
             return Answer(
                 f"{ConditionReason.REQUIRES_DRAIN}: set spec.state to Closed and wait until "
                 "status.state is Closed, then change spec.parent"
             )
-        if await self._parent_is_unseen(namespace, request.parent):
-            return ALLOW
         parents = [each.parent for each in requests.values()]
         parents += [each.parent for each in grants.values()]
-        decision = decide(requests, grants, watch.surroundings(namespace, parents, busy))
+        around = watch.surroundings(namespace, parents, busy)
+        decision = decide(requests, grants, around)
         refusal = decision.verdicts[name].refusal
         if refusal is None:
             return Answer(warnings=bounded(request, decision.grants[name]))
@@ -70,13 +73,29 @@ class NamespaceQueues:
         same = before and (before.parent, before.limits) == (request.parent, request.limits)
         if refusal.reason in _PASSING or (same and before and before.invalid == request.invalid):
             return Answer(warnings=[message])
+        if await self._ancestors_have_changed(namespace, name, requests, around):
+            return ALLOW
         return Answer(message)
 
-    async def _parent_is_unseen(self, namespace: str, parent: str) -> bool:
-        """One file often holds a parent and its child. The reconciler will judge the child."""
-        if is_cluster(parent) or parent in self._watch.requests.get(namespace, {}):
-            return False
-        return await self._cluster.get(NAMESPACE_QUEUES, parent, namespace) is not None
+    async def _ancestors_have_changed(
+        self, namespace: str, name: str, requests: Mapping[str, QueueRequest], around: QuotaContext
+    ) -> bool:
+        """One file often holds a parent and its child, and our watch may not have the parent yet.
+
+        The change is then let in, and the reconciler judges it.
+        """
+        for parent in tree_of(requests).path(name)[1:]:
+            owner, own_name = QueueRef.from_parent(namespace, parent)
+            found = await self._cluster.get(NAMESPACE_QUEUES if owner else QUEUES, own_name, owner)
+            # A mirror is never a parent, and so is not among the cluster Queues.
+            if found is None or mirror_of(found):
+                return False
+            if not owner:
+                known = around.anchors.get(parent)
+                return known is None or cluster_queue_of(found) != known.queue
+            if request_of(found) != requests.get(parent):
+                return True
+        return False
 
     async def _check_delete(self, namespace: str, request: QueueRequest) -> Answer:
         name = request.name

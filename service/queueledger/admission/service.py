@@ -1,6 +1,5 @@
 """The admission role."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,35 +9,28 @@ from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
 from queueledger.admission.workloads import Gate, Workloads
 from queueledger.installation.certificates import certificate_folder
-from queueledger.kube.client import Cluster
-from queueledger.kube.queue_tree_cache import QueueTreeCache
-from queueledger.settings import Settings
+from queueledger.kube.cache import ClusterCache
 
 
 async def run_admission(
-    cluster: Cluster,
-    settings: Settings,
+    cache: ClusterCache,
     on_working: Callable[[], None] = lambda: None,
     *,
     gates: Sequence[Gate] = (),
 ) -> None:
     """Run until cancelled. `gates` may refuse new workloads in NamespaceQueues."""
-    watch = QueueTreeCache(cluster, settings)
-    workloads = Workloads(cluster, watch, gates)
+    settings, workloads = cache.settings, Workloads(cache, gates)
     routes: dict[str, Handler] = {
         "/resolve": workloads.resolve,
         "/default": workloads.default,
         "/mirrors": workloads.check_mirror,
-        "/namespacequeues": NamespaceQueues(cluster, watch).check,
-        "/billing": partial(review_billing, cluster),
+        "/namespacequeues": NamespaceQueues(cache).check,
+        "/billing": partial(review_billing, cache.cluster),
     }
     folder = certificate_folder(settings)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch.run())
-        tasks.create_task(workloads.namespaces.run())
-        await watch.synced()
-        await workloads.namespaces.synced.wait()
-        if settings.admission_cert_dir is None and not folder.exists():
-            # Accounting needs no webhooks, so a service that was never installed is still ready.
-            on_working()
-        await serve(routes, settings.host, settings.admission_port, folder, on_working)
+    await cache.queue_tree.synced()
+    await cache.namespaces.synced.wait()
+    if settings.admission_cert_dir is None and not folder.exists():
+        # Accounting needs no webhooks, so a service that was never installed is still ready.
+        on_working()
+    await serve(routes, settings.host, settings.admission_port, folder, on_working)

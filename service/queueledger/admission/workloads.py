@@ -6,20 +6,19 @@ from dataclasses import replace
 from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.queues.grants import decide
-from queueledger.domain.queues.model import CLOSED, CLOSING, OPEN, children, lineage
+from queueledger.domain.queues.model import CLOSED, CLOSING, OPEN
 from queueledger.domain.queues.references import NAMESPACE_PREFIX, QueueRef, mirror_name
-from queueledger.kube.client import Cluster, Object
+from queueledger.domain.queues.tree import tree_of
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import Object
 from queueledger.kube.crd_mode import Mode
-from queueledger.kube.informer import Informer
-from queueledger.kube.queue_tree_cache import QueueTreeCache
-from queueledger.kube.resources import NAMESPACES
 from queueledger.kube.workloads import continues_a_job
 
 DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
 
 Gate = Callable[[Review, Sequence[str]], str | None]
 """Why a new workload is refused, if it is. It is given the ledger's names of the workload's
-queue and of its ancestors up to the cluster Queue, and must answer from memory."""
+queue and of all its ancestors, and must answer from memory."""
 
 _FIELDS = {
     "PodGroup": ("spec", "queue"),
@@ -33,12 +32,10 @@ _RECONCILE_SECONDS = 3
 
 
 class Workloads:
-    def __init__(self, cluster: Cluster, watch: QueueTreeCache, gates: Sequence[Gate]) -> None:
-        self.namespaces = Informer(
-            cluster, NAMESPACES, label_selector=DEFAULT_QUEUE_LABEL, metadata_only=True
-        )
-        self._cluster = cluster
-        self._watch = watch
+    def __init__(self, cache: ClusterCache, gates: Sequence[Gate]) -> None:
+        self._namespaces = cache.namespaces
+        self._cluster = cache.cluster
+        self._watch = cache.queue_tree
         self._gates = gates
 
     async def resolve(self, review: Review) -> Answer:
@@ -52,10 +49,10 @@ class Workloads:
         """For a workload that names no queue, in a namespace that has a default."""
         if before := _queue_in(review, review.old_object):
             return _rewrite(review, before)
-        namespace = self.namespaces.get(review.namespace)
-        if namespace is None:
+        namespace = self._namespaces.get(review.namespace)
+        name = namespace and namespace["metadata"].get("labels", {}).get(DEFAULT_QUEUE_LABEL)
+        if not isinstance(name, str):
             return Answer("the namespace's default queue is not known yet; retry", patience=2)
-        name = namespace["metadata"]["labels"][DEFAULT_QUEUE_LABEL]
         return self._send(review, name) if name else ALLOW
 
     async def check_mirror(self, review: Review) -> Answer:
@@ -82,7 +79,7 @@ class Workloads:
         mirror = mirror_name(review.namespace, name)
         if mirror == _queue_in(review, review.old_object):
             return _rewrite(review, mirror)
-        if self._watch.crd.mode is Mode.NATIVE:
+        if self._watch.mode is Mode.NATIVE:
             return _rewrite(review, NAMESPACE_PREFIX + name)
         answer = self._check(review, name)
         return answer if answer.refusal else _rewrite(review, mirror)
@@ -100,8 +97,10 @@ class Workloads:
             observed = ready.get("observedGeneration") == queue["metadata"]["generation"]
             answer = Answer(f"NamespaceQueue {namespace}/{name} {refusal}", patience=LAG_SECONDS)
             return answer if observed else replace(answer, patience=_RECONCILE_SECONDS)
-        *local, top = lineage(self._watch.grants(namespace), name)
-        queues = [*(f"{namespace}/{each}" for each in local), top.partition("/")[2]]
+        *local, top = tree_of(self._watch.grants(namespace)).path(name)
+        anchor = QueueRef.from_parent(namespace, top).name
+        queues = [str(QueueRef(namespace, each)) for each in local]
+        queues += tree_of(self._watch.cluster_queues).path(anchor)
         for gate in self._gates:
             if blocked := gate(review, queues):
                 return Answer(blocked)
@@ -110,10 +109,10 @@ class Workloads:
     def _why_not(self, namespace: str, name: str, reported: Object) -> str:
         watch = self._watch
         requests, grants = watch.requests[namespace], watch.grants(namespace)
-        if below := children(grants, name):
+        if below := tree_of(grants).children(name):
             return f"has children and takes no workloads itself; use one of {', '.join(below)}"
         # Only the queue's own line matters, and calling it busy keeps its grants as recorded.
-        line = {*lineage(requests, name), *lineage(grants, name)}
+        line = {*tree_of(requests).path(name), *tree_of(grants).path(name)}
         around = watch.surroundings(namespace, line, line)
         on_line = {each: requests[each] for each in line if each in requests}
         verdict = decide(on_line, {each: grants[each] for each in line if each in grants}, around)

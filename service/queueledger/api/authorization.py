@@ -9,12 +9,11 @@ from cachetools import LRUCache, TTLCache
 
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import ForbiddenError, QueueledgerError
-from queueledger.kube.client import Cluster, Object
-from queueledger.kube.informer import Informer
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import Object
 from queueledger.kube.resources import (
     ACCESS_REVIEWS,
     NAMESPACE_USAGES,
-    NAMESPACES,
     TOKEN_REVIEWS,
 )
 
@@ -44,9 +43,9 @@ class Caller:
 
 
 class Access:
-    def __init__(self, cluster: Cluster, cluster_name: str) -> None:
-        self._cluster = cluster
-        self._cluster_name = cluster_name
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cluster = cache.cluster
+        self._cluster_name = cache.settings.cluster_name
         self._callers: TTLCache[bytes, Caller] = TTLCache(4096, CACHE_SECONDS)
         self._verdicts: TTLCache[tuple[object, ...], bool] = TTLCache(100_000, CACHE_SECONDS)
         self._reviewers = asyncio.Semaphore(_REVIEWERS)
@@ -57,7 +56,7 @@ class Access:
         # Anyone can send tokens, and the Leases are renewed over the same 100 connections.
         self._authenticators = asyncio.Semaphore(_REVIEWERS)
         # Live, not from the ledger: a ledger that is behind still has a namespace's last tenant.
-        self.namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
+        self.namespaces = cache.namespaces
 
     async def authenticate(self, token: str) -> Caller:
         if not token or len(token) > MAX_TOKEN_LENGTH:

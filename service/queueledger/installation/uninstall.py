@@ -9,8 +9,8 @@ import yaml
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.queues.mirrors import mirror_of, plan
-from queueledger.domain.queues.model import FINALIZER, lineage
-from queueledger.domain.queues.tree import upward
+from queueledger.domain.queues.model import FINALIZER
+from queueledger.domain.queues.tree import tree_of, upward
 from queueledger.installation.install import SECRET
 from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.installation.seal_policy import SEAL_POLICY
@@ -141,7 +141,7 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
         cron_job["spec"]["jobTemplate"].get("spec", {}).get("queue")
         for cron_job in await list_if_served(cluster, CRON_JOBS)
     }
-    kept = {name for used in in_use & mirrors.keys() for name in lineage(mirrors, used)[:-1]}
+    kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
         await _delete_queue(cluster, queues[mirror.name]["metadata"])
     return sorted(kept)

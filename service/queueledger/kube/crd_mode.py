@@ -3,7 +3,6 @@
 from enum import StrEnum
 
 from queueledger.kube.client import Cluster, Object
-from queueledger.kube.informer import Informer
 from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES
 
 
@@ -26,17 +25,3 @@ def mode_of(crd: Object | None) -> Mode:
 
 async def read_mode(cluster: Cluster) -> Mode:
     return mode_of(await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name))
-
-
-class ModeInformer(Informer):
-    def __init__(self, cluster: Cluster) -> None:
-        super().__init__(cluster, CRDS, field_selector=f"metadata.name={NAMESPACE_QUEUES.crd_name}")
-
-    @property
-    def mode(self) -> Mode:
-        return mode_of(self.get(NAMESPACE_QUEUES.crd_name))
-
-    @property
-    def is_going(self) -> bool:
-        crd = self.get(NAMESPACE_QUEUES.crd_name)
-        return crd is not None and "deletionTimestamp" in crd["metadata"]

@@ -1,10 +1,11 @@
-"""A live copy of one kind, with callbacks on change."""
+"""An informer: a live copy of one kind, which tells listeners of each change."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import aclosing
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -19,6 +20,10 @@ from queueledger.kube.list_watch import (
     follow,
 )
 from queueledger.kube.resources import Resource
+
+logger = logging.getLogger(__name__)
+
+L = TypeVar("L")
 
 ObjectKey = tuple[str, str]
 """Namespace (empty for a cluster-scoped object) and name."""
@@ -40,8 +45,26 @@ def version_of(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
+class Listeners(Generic[L]):
+    """The parts of a process share its informers, but each part starts and stops by itself."""
+
+    def __init__(self) -> None:
+        self.all: list[L] = []
+
+    @contextmanager
+    def added(self, listener: L) -> Iterator[None]:
+        self.all.append(listener)
+        try:
+            yield
+        finally:
+            self.all.remove(listener)
+
+
 class Informer:
-    """`trim` cuts each object down to what the reader needs; it must keep `metadata`."""
+    """`trim` cuts each object down to what readers need; it must keep `metadata`.
+
+    `decode` does so straight from the JSON, which is faster for a kind with many objects.
+    """
 
     def __init__(
         self,
@@ -50,7 +73,7 @@ class Informer:
         *,
         namespace: str = "",
         field_selector: str = "",
-        label_selector: str = "",
+        decode: Callable[[msgspec.Raw], Object] | None = None,
         metadata_only: bool = False,
         trim: Callable[[Object], Object] = lambda obj: obj,
     ) -> None:
@@ -62,12 +85,15 @@ class Informer:
         self._cluster = cluster
         self._trim = trim
         self._source = WatchSource(
-            resource, self._decode, namespace, field_selector, label_selector, metadata_only
+            resource, decode or self._decode, namespace, field_selector, metadata_only
         )
-        self._listeners: list[Listener] = []
+        self.listeners: Listeners[Listener] = Listeners()
 
     def subscribe(self, listener: Listener) -> None:
-        self._listeners.append(listener)
+        """For as long as the informer lives. It hears first of the objects that are there."""
+        self.listeners.all.append(listener)
+        for obj in self.objects.values():
+            listener(None, obj)
 
     def get(self, name: str, namespace: str = "") -> Object | None:
         return self.objects.get((namespace, name))
@@ -113,8 +139,12 @@ class Informer:
             del self.objects[key]
         else:
             self.objects[key] = obj
-        for listener in self._listeners:
-            listener(before, obj)
+        for listener in self.listeners.all:
+            try:
+                listener(before, obj)
+            except Exception:
+                # One odd object must not stop a watch that the whole process relies on.
+                logger.exception("handling a change of %s failed", "/".join(key))
 
     def _decode(self, raw: msgspec.Raw) -> Object:
         return self._slim(decode_object(raw))

@@ -17,13 +17,14 @@ import msgspec
 
 from queueledger.kube.client import CLUSTER_ERRORS, PAGE_SIZE, ApiError, Cluster, Object
 from queueledger.kube.resources import CRDS, Resource
+from queueledger.supervision import backoff_seconds
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 16 * 2**20
-_MAX_BACKOFF_SECONDS = 5
+_MAX_POLL_SECONDS = 5
 # A reader that is further behind than this asks the server how far it has to go.
 _LEVEL_SECONDS = 2
 # The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
@@ -39,13 +40,12 @@ class WatchSource(Generic[T]):
     decode: Callable[[msgspec.Raw], T]
     namespace: str = ""
     field_selector: str = ""
-    label_selector: str = ""
     metadata_only: bool = False
     api_versions: tuple[str, ...] = ()
     """For a built-in group that a cluster may lack: the versions that will do, the best first."""
 
     def params(self, **more: str) -> dict[str, str]:
-        given = {"fieldSelector": self.field_selector, "labelSelector": self.label_selector, **more}
+        given = {"fieldSelector": self.field_selector, **more}
         return {name: value for name, value in given.items() if value}
 
     def headers(self, shape: str = "") -> dict[str, str]:
@@ -151,7 +151,7 @@ async def follow(
                     yield ListEnded(None, started)
                 absent = True
                 yield CaughtUp(started)
-                await asyncio.sleep(min(seconds, _MAX_BACKOFF_SECONDS))
+                await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
                 continue
             source, absent = served, False
             goal = _Goal("0", level_at)
@@ -187,8 +187,8 @@ async def follow(
                 version = None
             else:
                 logger.warning("following %s failed: %r", source.resource.plural, error)
-            await asyncio.sleep(min(0.1 * 2**failures, _MAX_BACKOFF_SECONDS))
-            failures = min(failures + 1, 10)
+            await asyncio.sleep(backoff_seconds(failures))
+            failures += 1
 
 
 def _history_is_lost(error: Exception) -> bool:

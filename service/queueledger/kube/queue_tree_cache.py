@@ -3,10 +3,11 @@
 A change costs time in proportion to its own object, and a question to its own namespace.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from typing import TypeVar
+
+import msgspec
 
 from queueledger.domain.queues.converters import cluster_queue_of, grant_of, request_of
 from queueledger.domain.queues.limits import Limits, summed
@@ -19,27 +20,23 @@ from queueledger.domain.queues.model import (
     QueueRequest,
     QuotaContext,
     is_cluster,
-    lineage,
 )
 from queueledger.domain.queues.references import CLUSTER_PREFIX
+from queueledger.domain.queues.tree import tree_of
 from queueledger.domain.queues.volcano_support import unsupported
-from queueledger.kube.client import Cluster, Object
-from queueledger.kube.crd_mode import Mode, ModeInformer
-from queueledger.kube.informer import Informer, key_of
+from queueledger.kube.client import Object
+from queueledger.kube.crd_mode import Mode, mode_of
+from queueledger.kube.informer import Informer, Listeners, key_of
 from queueledger.kube.resources import (
-    CONFIG_MAPS,
-    CRDS,
     NAMESPACE_QUEUES,
-    QUEUE_GRANTS,
-    QUEUE_TREES,
     QUEUES,
 )
 from queueledger.settings import Settings
 
 T = TypeVar("T")
 
-OWN_STATUS = ("state", "mirror", "granted", "conditions")
-"""The part of a NamespaceQueue's status that follows from the tree, not from the ledger."""
+GRANT_STATUS = ("state", "mirror", "granted", "conditions")
+"""The part of a NamespaceQueue's status that follows from its grant."""
 
 
 class QueueTreeListener:
@@ -55,7 +52,16 @@ class QueueTreeListener:
 
 class QueueTreeCache:
     def __init__(
-        self, cluster: Cluster, settings: Settings, listener: QueueTreeListener | None = None
+        self,
+        settings: Settings,
+        *,
+        crd: Informer,
+        queue_crd: Informer,
+        config: Informer,
+        namespace_queues: Informer,
+        queues: Informer,
+        trees: Informer,
+        records: Informer,
     ) -> None:
         self.requests: dict[str, dict[str, QueueRequest]] = {}
         """By namespace, then name."""
@@ -68,23 +74,19 @@ class QueueTreeCache:
         self.opted_in: set[str] = set()
         self.unsupported = ""
         self.settings = settings
-        self._listener = listener or QueueTreeListener()
+        self.listeners: Listeners[QueueTreeListener] = Listeners()
+        self.mode = Mode.ABSENT
+        self.crd_is_going = False
+        """Whether the NamespaceQueue CRD is being deleted."""
         self._grants: dict[str, Grants] = {}
         self._cluster_children: dict[str, dict[str, ClusterQueue]] = {}
         self._taken: defaultdict[str, Limits] = defaultdict(Limits)
 
-        namespace, name = settings.scheduler_config_key
-        self.crd = ModeInformer(cluster)
-        self.namespace_queues = Informer(cluster, NAMESPACE_QUEUES, trim=_without_numbers)
-        self.queues = Informer(cluster, QUEUES, trim=_without_numbers)
-        self.trees = Informer(cluster, QUEUE_TREES)
-        self.records = Informer(cluster, QUEUE_GRANTS)
-        self._queue_crd = Informer(cluster, CRDS, field_selector=f"metadata.name={QUEUES.crd_name}")
-        self._config = Informer(
-            cluster, CONFIG_MAPS, namespace=namespace, field_selector=f"metadata.name={name}"
-        )
+        self.namespace_queues, self.queues = namespace_queues, queues
+        self.trees, self.records = trees, records
+        self._crd, self._queue_crd, self._config = crd, queue_crd, config
         self._informers = {
-            self.crd: self._on_setup,
+            self._crd: self._on_setup,
             self._queue_crd: self._on_setup,
             self._config: self._on_setup,
             self.namespace_queues: self._on_namespace_queue,
@@ -96,11 +98,6 @@ class QueueTreeCache:
             informer.subscribe(on_change)
         self._on_setup(None, None)
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for informer in self._informers:
-                tasks.create_task(informer.run())
-
     async def synced(self) -> None:
         for informer in self._informers:
             await informer.synced.wait()
@@ -110,8 +107,8 @@ class QueueTreeCache:
         """Whether the NamespaceQueue CRD is ours, all our kinds are listed, and none is going."""
         kinds = (self.namespace_queues, self.queues, self.trees, self.records)
         return (
-            self.crd.mode is Mode.MIRROR
-            and not self.crd.is_going
+            self.mode is Mode.MIRROR
+            and not self.crd_is_going
             and all(informer.served for informer in kinds)
         )
 
@@ -126,8 +123,8 @@ class QueueTreeCache:
 
     def ancestors(self, queue: str) -> list[str]:
         """Nearest first, without the root."""
-        above = lineage(self.cluster_queues, queue)[1:-1]
-        return [name for name in above if name != ROOT]
+        above = tree_of(self.cluster_queues).path(queue)[1:]
+        return [name for name in above if name != ROOT and name in self.cluster_queues]
 
     def anchor(self, queue: str, namespace: str) -> ClusterParent | None:
         if queue not in self.cluster_queues:
@@ -162,16 +159,21 @@ class QueueTreeCache:
         )
 
     def _on_setup(self, _before: Object | None, _after: Object | None) -> None:
+        own = self._crd.get(NAMESPACE_QUEUES.crd_name)
+        self.mode = mode_of(own)
+        self.crd_is_going = own is not None and "deletionTimestamp" in own["metadata"]
         config = next(iter(self._config.objects.values()), None)
         crd = self._queue_crd.get(QUEUES.crd_name)
         self.unsupported = unsupported(crd, config, self.settings.scheduler_config)
-        self._listener.everything_changed()
+        for listener in self.listeners.all:
+            listener.everything_changed()
 
     def _on_namespace_queue(self, before: Object | None, after: Object | None) -> None:
-        if _substance(before) != _substance(after):
+        if without_figures(before) != without_figures(after):
             namespace, name = _key(before, after)
             _index(self.requests, namespace, name, request_of(after) if after else None)
-            self._listener.namespace_changed(namespace)
+            for listener in self.listeners.all:
+                listener.namespace_changed(namespace)
 
     def _on_record(self, before: Object | None, after: Object | None) -> None:
         _, namespace = _key(before, after)
@@ -180,10 +182,11 @@ class QueueTreeCache:
         else:
             recorded = after.get("status", {}).get("grants", {})
             self._grants[namespace] = {name: grant_of(each) for name, each in recorded.items()}
-        self._listener.namespace_changed(namespace)
+        for listener in self.listeners.all:
+            listener.namespace_changed(namespace)
 
     def _on_queue(self, before: Object | None, after: Object | None) -> None:
-        if _substance(before) == _substance(after):
+        if without_figures(before) == without_figures(after):
             return
         _, name = _key(before, after)
         was, now = before and mirror_of(before), after and mirror_of(after)
@@ -191,7 +194,8 @@ class QueueTreeCache:
             if mirror:
                 _index(self.mirrors, mirror.namespace, name, kept or None)
                 _index(self.mirrors_under, mirror.parent, name, kept or None)
-                self._listener.namespace_changed(mirror.namespace)
+                for listener in self.listeners.all:
+                    listener.namespace_changed(mirror.namespace)
         self._set_cluster_queue(name, cluster_queue_of(after) if after and not now else None)
 
     def _set_cluster_queue(self, name: str, queue: ClusterQueue | None) -> None:
@@ -214,7 +218,8 @@ class QueueTreeCache:
         while unvisited:
             below.add(parent := unvisited.pop())
             unvisited += self._cluster_children.get(parent, {}).keys() - below
-        self._listener.queues_changed(touched | below)
+        for listener in self.listeners.all:
+            listener.queues_changed(touched | below)
 
     def _on_tree(self, before: Object | None, after: Object | None) -> None:
         _, queue = _key(before, after)
@@ -225,12 +230,15 @@ class QueueTreeCache:
             had, has = (Limits.of_texts(shares.get(namespace, {})) for shares in (old, new))
             self._taken[queue] = summed([self._taken[queue].less(had), has])
             _index(self.shares, namespace, queue, new.get(namespace))
-            self._listener.namespace_changed(namespace)
+            for listener in self.listeners.all:
+                listener.namespace_changed(namespace)
             freed = freed or not has.covers(had)
         if freed:
-            self._listener.share_freed(queue)
+            for listener in self.listeners.all:
+                listener.share_freed(queue)
         if not (before and after and new) or {**was, "shares": None} != {**now, "shares": None}:
-            self._listener.queues_changed([queue])
+            for listener in self.listeners.all:
+                listener.queues_changed([queue])
 
 
 def _index(index: dict[str, dict[str, T]], outer: str, inner: str, value: T | None) -> None:
@@ -246,10 +254,13 @@ def _key(before: Object | None, after: Object | None) -> tuple[str, str]:
     return key_of(after or before or {})
 
 
-def _without_numbers(obj: Object) -> Object:
-    status = obj.get("status") or {}
-    return {**obj, "status": {field: status[field] for field in OWN_STATUS if field in status}}
+def split_status(queue: Object) -> Object:
+    """A NamespaceQueue with its counts and usage apart, as JSON, in a fifth of the memory."""
+    figures = dict(queue.get("status") or {})
+    status = {field: figures.pop(field) for field in GRANT_STATUS if field in figures}
+    return {**queue, "status": status, "figures": msgspec.json.encode(figures)}
 
 
-def _substance(obj: Object | None) -> Mapping[str, object] | None:
-    return obj and {**obj, "metadata": {**obj["metadata"], "resourceVersion": ""}}
+def without_figures(obj: Object | None) -> Mapping[str, object] | None:
+    """What the tree depends on: equal if only counts or usage have changed."""
+    return obj and {**obj, "metadata": {**obj["metadata"], "resourceVersion": ""}, "figures": b""}

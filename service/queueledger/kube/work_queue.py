@@ -1,54 +1,72 @@
-"""Which namespaces need a pass."""
+"""A work queue, as in client-go: the keys that need to be reconciled.
+
+A key waits at most once, and is never worked on twice at the same time. One that is added while it
+is being worked on is handed out again afterward.
+"""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
-from queueledger.telemetry.tracing import MAX_LINKS, traceparent_of
+from queueledger.supervision import backoff_seconds, together
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.02, 10
 
 
-class Marked:
-    """A namespace is in one pass at a time. A mark that comes meanwhile waits for its end."""
-
+class WorkQueue:
     def __init__(self) -> None:
-        self._marked: dict[str, _Mark] = {}
-        self._taken: dict[str, _Mark] = {}
-        self._any = asyncio.Event()
+        self.waiting: dict[str, None] = {}
+        self.active: set[str] = set()
+        self._ready: asyncio.Queue[str] = asyncio.Queue()
+        self._failures: dict[str, int] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    def add(self, *names: str) -> None:
-        for name in names:
-            if name not in self._marked:
-                self._marked[name] = _Mark()
-                self._any.set()
+    def add(self, *keys: str) -> None:
+        for key in keys:
+            if key not in self.waiting:
+                self.waiting[key] = None
+                if key not in self.active:
+                    self._ready.put_nowait(key)
 
-    def trace(self, name: str) -> None:
-        """Count the current span among the causes of this marked namespace's next pass."""
-        causes = self._marked[name].causes
-        if len(causes) < MAX_LINKS and (cause := traceparent_of()):
-            causes.append(cause)
+    def add_after(self, key: str, seconds: float) -> None:
+        """Unless the key is worked on before then."""
+        if key not in self._timers:
+            self._timers[key] = asyncio.get_running_loop().call_later(seconds, self.add, key)
 
-    def causes_of(self, name: str) -> list[str]:
-        """The sampled traces behind the pass that this namespace is in."""
-        return self._taken[name].causes
+    async def run(self, reconcile: Callable[[str], Awaitable[bool]], workers: int = 1) -> None:
+        """A key for which `reconcile` returns False is retried, later each time."""
 
-    async def take(self) -> set[str]:
-        while not (names := {name for name in self._marked if name not in self._taken}):
-            self._any.clear()
-            await self._any.wait()
-        self._taken |= {name: self._marked.pop(name) for name in names}
-        return names
+        async def work() -> None:
+            while True:
+                key = self._begin(await self._ready.get())
+                self._end(key, await reconcile(key))
+                # A pass with nothing to write never waits, and admission may share this loop.
+                await asyncio.sleep(0)
 
-    def done(self, *names: str) -> None:
-        for name in names:
-            self._taken.pop(name).passed.set()
-            if name in self._marked:
-                self._any.set()
+        await together(*(work() for _ in range(workers)))
 
-    async def passed(self, name: str) -> None:
-        """Mark a namespace, and wait for the end of the pass that takes the mark."""
-        self.add(name)
-        await self._marked[name].passed.wait()
+    async def run_batches(self, reconcile: Callable[[list[str]], Awaitable[None]]) -> None:
+        """For work that costs less for many keys at once."""
+        while True:
+            keys = [self._begin(await self._ready.get())]
+            keys += (self._begin(self._ready.get_nowait()) for _ in range(self._ready.qsize()))
+            await reconcile(keys)
+            for key in keys:
+                self._end(key, True)
 
+    def _begin(self, key: str) -> str:
+        del self.waiting[key]
+        self.active.add(key)
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        return key
 
-class _Mark:
-    def __init__(self) -> None:
-        self.causes: list[str] = []
-        self.passed = asyncio.Event()
+    def _end(self, key: str, succeeded: bool) -> None:
+        self.active.remove(key)
+        if key in self.waiting:
+            self._ready.put_nowait(key)
+        failures = self._failures.pop(key, 0)
+        if not succeeded:
+            self._failures[key] = failures + 1
+            # Most failures are conflicts that pass within milliseconds, so the delay grows slowly.
+            delay = backoff_seconds(failures // 2, _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
+            self.add_after(key, delay)

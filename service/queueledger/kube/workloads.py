@@ -6,12 +6,10 @@ Job if it cannot make a new one. So a Job needs its queue even while it has no P
 
 from collections.abc import Iterable
 
+from queueledger.domain.queues.model import ENDED_GROUP_PHASES, ENDED_JOB_PHASES
 from queueledger.domain.queues.references import DEFAULT_QUEUE, mirror_name
 from queueledger.kube.client import Cluster, Object, list_if_served
 from queueledger.kube.resources import JOBS, POD_GROUPS
-
-# An Aborted Job can be resumed.
-_ENDED = ("Completed", "Failed", "Terminated")
 
 
 def queue_of(workload: Object) -> str:
@@ -19,11 +17,11 @@ def queue_of(workload: Object) -> str:
 
 
 def is_unfinished(pod_group: Object) -> bool:
-    return bool(pod_group.get("status", {}).get("phase") != "Completed")
+    return pod_group.get("status", {}).get("phase") not in ENDED_GROUP_PHASES
 
 
 def is_unfinished_job(job: Object) -> bool:
-    return job.get("status", {}).get("state", {}).get("phase") not in _ENDED
+    return job.get("status", {}).get("state", {}).get("phase") not in ENDED_JOB_PHASES
 
 
 async def queues_in_use(cluster: Cluster, namespace: str = "") -> set[str]:

@@ -18,12 +18,15 @@ from queueledger.collector.restore_detector import RestoreDetector
 from queueledger.collector.watch_loop import run_collector
 from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Cluster
 from queueledger.kube.leader_election import Election
 from queueledger.projector.kafka_consumer import run_projector
-from queueledger.reconciler.budgets import run_budgets
-from queueledger.reconciler.status.controller import run_numbers
-from queueledger.reconciler.tree import run_tree
+from queueledger.reconciler.budgets.controller import Budgets
+from queueledger.reconciler.status.figures import LedgerFigures
+from queueledger.reconciler.status.ledger_reader import LedgerReader
+from queueledger.reconciler.status.namespace_usage import NamespaceUsageWriter
+from queueledger.reconciler.tree.controller import run_queues
 from queueledger.runtime import http
 from queueledger.runtime.ledger_metrics import run_figures
 from queueledger.runtime.stores import Stores
@@ -43,7 +46,8 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         listener = held.enter_context(http.listen(settings.host, settings.port, "--port"))
         cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
         stores = await held.enter_async_context(Stores.open(settings))
-        service = _Roles(settings, set(roles), cluster, stores)
+        cache = await held.enter_async_context(ClusterCache.open(cluster, settings))
+        service = _Roles(set(roles), cache, stores)
         supervisor, backend = service.supervisor, service.backend
         app = _api_app(supervisor, backend) if backend else _probes_app(supervisor)
         servers = [(app, listener, settings.cert_dir)]
@@ -86,12 +90,11 @@ async def _attempt(part: Part, on_working: Callable[[], None]) -> None:
 
 
 class _Roles:
-    def __init__(
-        self, settings: Settings, roles: set[Role], cluster: Cluster, stores: Stores
-    ) -> None:
-        self._settings = settings
+    def __init__(self, roles: set[Role], cache: ClusterCache, stores: Stores) -> None:
+        self._settings = settings = cache.settings
         self._roles = roles
-        self._cluster = cluster
+        self._cluster = cluster = cache.cluster
+        self._cache = cache
         self._stores = stores
         self.supervisor = Supervisor(exit_on_fatal=not roles & {Role.ADMISSION, Role.RECONCILER})
         # A Service sends reviews here once this is gone, so only listening may remove it.
@@ -99,7 +102,7 @@ class _Roles:
             self.supervisor.problems[Role.ADMISSION] = "not listening"
         self.backend = None
         if Role.API in roles:
-            access = Access(cluster, settings.cluster_name)
+            access = Access(cache)
             self.backend = Backend(settings, cluster, stores.database, stores.log, access)
 
     async def run(self) -> None:
@@ -108,7 +111,6 @@ class _Roles:
             Role.PROJECTOR: self._projector,
             Role.RECONCILER: self._reconciler,
             Role.ADMISSION: self._admission,
-            Role.API: self._api,
         }
         parts = [run() for role, run in runners.items() if role in self._roles]
         if self._needs_database():
@@ -171,15 +173,22 @@ class _Roles:
             await self._keep(Role.PROJECTOR, part, needs_database=True)
 
     async def _reconciler(self) -> None:
+        cache, database, prepared = self._cache, self._stores.database, self._stores.prepared
+
         async def work() -> None:
-            numbers = partial(run_numbers, self._cluster, self._stores.database, self._settings)
-            budgets = partial(run_budgets, *numbers.args, prepared=self._stores.prepared.is_set)
-            figures = partial(run_figures, self._stores.database, self._settings)
+            figures = LedgerFigures()
+            parts: dict[str, Part] = {
+                "queues": partial(run_queues, cache, figures),
+                "usages": lambda working: NamespaceUsageWriter(cache, figures).run(working),
+                "budgets": lambda working: Budgets(cache, database, prepared.is_set).run(working),
+            }
+            readers: dict[str, Part] = {
+                "numbers": lambda working: LedgerReader(cache, database, figures).run(working),
+                "figures": partial(run_figures, database, self._settings),
+            }
             await together(
-                self._keep("figures", figures, needs_database=True),
-                self._keep("queues", partial(run_tree, self._cluster, self._settings)),
-                self._keep("numbers", numbers, needs_database=True),
-                self._keep("budgets", budgets),
+                *starmap(self._keep, parts.items()),
+                *starmap(partial(self._keep, needs_database=True), readers.items()),
             )
 
         await self._lead(Role.RECONCILER, work)
@@ -190,10 +199,8 @@ class _Roles:
                 self.supervisor.problems.pop(Role.ADMISSION, None)
                 on_working()
 
-            gate = BudgetGate(self._cluster, self._settings)
-            webhooks = run_admission(self._cluster, self._settings, listening, gates=[gate])
             try:
-                await together(webhooks, gate.run())
+                await run_admission(self._cache, listening, gates=[BudgetGate(self._cache)])
             finally:
                 self.supervisor.problems[Role.ADMISSION] = "not listening"
 
@@ -202,7 +209,3 @@ class _Roles:
             lambda: [(int(Role.ADMISSION not in problems), {"part": "admission"})]
         ):
             await self._keep("webhooks", part)
-
-    async def _api(self) -> None:
-        if self.backend:
-            await self.backend.access.namespaces.run()

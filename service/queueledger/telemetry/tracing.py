@@ -77,3 +77,17 @@ class BatchTrace:
     def take(self) -> None:
         self._span.end()
         self.taken, self.traceparent, self._span = self.traceparent or "", None, trace.INVALID_SPAN
+
+
+class PendingTraces:
+    """By key of a work queue, the sampled traces that its next pass continues."""
+
+    def __init__(self) -> None:
+        self._causes: dict[str, list[str]] = {}
+
+    def note(self, key: str) -> None:
+        if (cause := traceparent_of()) and len(self._causes.get(key, ())) < MAX_LINKS:
+            self._causes.setdefault(key, []).append(cause)
+
+    def take(self, key: str) -> list[str]:
+        return self._causes.pop(key, [])

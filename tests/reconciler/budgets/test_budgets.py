@@ -18,6 +18,7 @@ from queueledger.domain.accounting.facts import (
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import instant_text
 from queueledger.domain.pricing.budgets import LEASE
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets.controller import Budgets
@@ -38,6 +39,9 @@ class Scene:
     def background(self, work):
         self._stack.callback(asyncio.create_task(work).cancel)
 
+    async def cache(self, settings):
+        return await self._stack.enter_async_context(ClusterCache.open(self.site.writer, settings))
+
     async def budget(self, hours=100, **spec):
         name = unique("budget")
         spec = {"limits": {"hours": {GPU: hours}}, **spec}
@@ -47,9 +51,8 @@ class Scene:
 
     async def leader(self, database=None, **settings):
         settings = self.site.settings.model_copy(update=settings)
-        self.current = Budgets(self.site.writer, database or self.ledger.database, settings)
+        self.current = Budgets(await self.cache(settings), database or self.ledger.database)
         for informer in (self.current.budgets, self.current.namespaces):
-            self.background(informer.run())
             await informer.synced.wait()
         return self.current
 
@@ -304,8 +307,7 @@ async def test_invented_resources_cannot_make_a_status_too_large_to_write(scene)
 
 @pytest.fixture
 async def gate(scene):
-    gate = BudgetGate(scene.site.writer, scene.site.settings)
-    scene.background(gate.run())
+    gate = BudgetGate(await scene.cache(scene.site.settings))
     scene.site.gates.append(gate)
     yield gate
     scene.site.gates.clear()

@@ -12,19 +12,17 @@ from queueledger.domain.queues.model import (
     Grant,
     Grants,
     QuotaContext,
-    children,
     is_cluster,
-    lineage,
-    subtree,
 )
 from queueledger.domain.queues.parent_resolution import too_deep
 from queueledger.domain.queues.references import mirror_name
+from queueledger.domain.queues.tree import tree_of
 
 
 def misfit(name: str, wanted: Grant, grants: Grants, around: QuotaContext) -> ConditionCause | None:
     """Why `wanted` cannot be granted beside `grants`, which stay as they are."""
     held = grants.get(name)
-    above = lineage(grants, wanted.parent)
+    above = tree_of(grants).path(wanted.parent)
     anchor = around.anchors.get(above[-1])
     if anchor is None or name in above or not anchor.queue.allows(around.namespace):
         return ConditionCause(
@@ -58,7 +56,7 @@ def _misplaced(
     name: str, above: list[str], anchor: ClusterParent, grants: Grants, around: QuotaContext
 ) -> ConditionCause | None:
     parent = above[0]
-    moved = subtree(grants, name)
+    moved = tree_of(grants).subtree(name) if name in grants else []
     if busy := [each for each in moved if each in around.busy]:
         return ConditionCause(
             ConditionReason.REQUIRES_DRAIN,
@@ -70,10 +68,10 @@ def _misplaced(
             f"namespace {around.namespace} has {len(grants)} NamespaceQueues and may have "
             f"{around.max_queues}; delete one first",
         )
-    height = max((lineage(grants, each).index(name) for each in moved), default=0)
+    height = max((tree_of(grants).path(each).index(name) for each in moved), default=0)
     if finding := too_deep(len(above) + height, anchor, around):
         return finding
-    siblings = children(grants, parent)
+    siblings = tree_of(grants).children(parent)
     needed = [mirror_name(around.namespace, name)]
     if is_cluster(parent):
         if siblings:
@@ -103,15 +101,17 @@ def _excesses(
     name: str, wanted: Grant, before: Limits, anchor: ClusterParent, grants: Grants
 ) -> Iterator[str]:
     after = {**grants, name: wanted}
-    for each in subtree(after, name):
+    for each in tree_of(after).subtree(name):
         yield from _over_capability(each, after, anchor)
-    siblings = [grants[each].limits for each in children(grants, wanted.parent) if each != name]
+    siblings = [
+        grants[each].limits for each in tree_of(grants).children(wanted.parent) if each != name
+    ]
     if is_cluster(wanted.parent):
         pool, taken = anchor.queue.limits, summed([anchor.taken, *siblings])
     else:
         pool, taken = grants[wanted.parent].limits, summed(siblings)
     free = pool.less(taken)
-    below = summed(grants[each].limits for each in children(grants, name))
+    below = summed(grants[each].limits for each in tree_of(grants).children(name))
     for kind in SHARED:
         for resource, amount in wanted.limits.of(kind).items():
             # Keeping or lowering a grant is allowed even if the administrator has cut the parent.
@@ -132,7 +132,7 @@ def _excesses(
 
 
 def _over_capability(name: str, grants: Grants, anchor: ClusterParent) -> Iterator[str]:
-    local = [(each, grants[each].limits.capability) for each in lineage(grants, name)[1:-1]]
+    local = [(each, grants[each].limits.capability) for each in tree_of(grants).path(name)[1:-1]]
     for resource, amount in grants[name].limits.capability.items():
         for ancestor, capability in (*local, *anchor.capabilities):
             if amount > capability.get(resource, amount):

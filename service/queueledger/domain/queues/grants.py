@@ -21,11 +21,9 @@ from queueledger.domain.queues.model import (
     QueueVerdict,
     QuotaContext,
     SchedulingPolicy,
-    children,
-    lineage,
-    subtree,
 )
 from queueledger.domain.queues.parent_resolution import authorization
+from queueledger.domain.queues.tree import tree_of
 
 
 def decide(requests: Mapping[str, QueueRequest], grants: Grants, around: QuotaContext) -> Decision:
@@ -50,7 +48,7 @@ class _Deciding:
     def withdraw(self) -> None:
         """Take back, from the leaves up, the drained grants that have lost their ground."""
         for name in reversed(self._top_down()):
-            chain = lineage(self.grants, name)
+            chain = tree_of(self.grants).path(name)
             anchor = self._around.anchors.get(chain[-1])
             stands = (
                 anchor is not None
@@ -58,7 +56,7 @@ class _Deciding:
                 and all(each in self._requests for each in chain[:-1])
                 and not self._requests[name].deleting
             )
-            if not (stands or name in self._around.busy or children(self.grants, name)):
+            if not (stands or name in self._around.busy or tree_of(self.grants).children(name)):
                 del self.grants[name]
 
     def grant(self) -> None:
@@ -99,7 +97,7 @@ class _Deciding:
         """Inherit what is not asked for, and never rank above the administrator's Queue."""
         for name in self._top_down():
             grant = self.grants[name]
-            if (anchor := self._around.anchors.get(lineage(self.grants, name)[-1])) is None:
+            if (anchor := self._around.anchors.get(tree_of(self.grants).path(name)[-1])) is None:
                 continue
             bound, terms = anchor.queue.terms, grant.terms
             if (request := self._requests.get(name)) and name not in self._refusals:
@@ -155,12 +153,12 @@ class _Deciding:
     def _closure(self, request: QueueRequest) -> tuple[str, ConditionCause | None]:
         if not (request.closed or request.deleting):
             return OPEN, None
-        below = subtree(self.grants, request.name)
+        below = tree_of(self.grants).subtree(request.name)
         if busy := [name for name in below if name in self._around.busy]:
             message = f"waiting for the workloads of {', '.join(busy)} to finish; none is evicted"
             return CLOSING, ConditionCause(ConditionReason.CLOSING, message)
         if request.deleting:
-            left = ", ".join(children(self.grants, request.name))
+            left = ", ".join(tree_of(self.grants).children(request.name))
             message = f"deleted once its children are: {left}" if left else "being deleted"
             return CLOSING, ConditionCause(ConditionReason.CLOSING, message)
         return CLOSED, ConditionCause(
@@ -179,7 +177,7 @@ class _Deciding:
         )
 
     def _top_down(self) -> list[str]:
-        return sorted(self.grants, key=lambda name: len(lineage(self.grants, name)))
+        return sorted(self.grants, key=lambda name: len(tree_of(self.grants).path(name)))
 
 
 def bounded(request: QueueRequest, grant: Grant) -> list[str]:

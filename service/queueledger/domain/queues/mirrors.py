@@ -13,7 +13,6 @@ from queueledger.domain.queues.model import (
     Grants,
     SchedulingPolicy,
     is_cluster,
-    lineage,
 )
 from queueledger.domain.queues.references import (
     CLUSTER_PREFIX,
@@ -21,6 +20,7 @@ from queueledger.domain.queues.references import (
     QueueRef,
     mirror_name,
 )
+from queueledger.domain.queues.tree import tree_of
 
 MANAGED_BY = {"app.kubernetes.io/managed-by": "queueledger"}
 
@@ -99,7 +99,9 @@ def grants_in(mirrors: Mirrors) -> dict[str, Grant]:
         if parent or not mirror.parent.startswith(PARENT_PREFIX):
             reference = parent.owner if parent else CLUSTER_PREFIX + mirror.parent
             grants[mirror.owner] = Grant(reference, mirror.limits, mirror.terms)
-    return {name: grant for name, grant in grants.items() if is_cluster(lineage(grants, name)[-1])}
+    return {
+        name: grant for name, grant in grants.items() if is_cluster(tree_of(grants).path(name)[-1])
+    }
 
 
 def shares_of(grants: Grants) -> dict[str, Limits]:
@@ -146,7 +148,7 @@ def plan(actual: Mirrors, target: Mirrors) -> MirrorPlan:
 
 
 def _chain(mirrors: Mirrors, name: str) -> list[Mirror]:
-    return [mirrors[each] for each in lineage(mirrors, name)[:-1]]
+    return [mirrors[each] for each in tree_of(mirrors).path(name) if each in mirrors]
 
 
 def _countable(resources: Resources) -> Resources:

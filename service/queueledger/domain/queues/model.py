@@ -3,7 +3,7 @@
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any
 
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.limits import Limits
@@ -13,6 +13,12 @@ ROOT = "root"
 OPEN = "Open"
 CLOSING = "Closing"
 CLOSED = "Closed"
+
+PHASES = ("pending", "inqueue", "running", "completed", "unknown")
+"""The fields of a queue's status that count its PodGroups."""
+ENDED_GROUP_PHASES = ("Completed",)
+# An Aborted Job can be resumed.
+ENDED_JOB_PHASES = ("Completed", "Failed", "Terminated")
 
 ALLOWED_NAMESPACES = "queueledger.io/allowed-namespaces"
 # Volcano's own, so that its controller can finish a deletion if it takes the CRD over.
@@ -160,22 +166,6 @@ def is_cluster(parent: str) -> bool:
     return parent.startswith(CLUSTER_PREFIX)
 
 
-class HasParent(Protocol):
-    @property
-    def parent(self) -> str: ...
-
-
-def lineage(queues: Mapping[str, HasParent], name: str) -> list[str]:
-    """`name` and its ancestors, up to a reference that is not among `queues` or that repeats."""
-    chain = [name]
-    while chain[-1] in queues and chain[-1] not in chain[:-1]:
-        chain.append(queues[chain[-1]].parent)
-    return chain
-
-
-def children(grants: Grants, parent: str) -> list[str]:
-    return [name for name, grant in grants.items() if grant.parent == parent]
-
-
-def subtree(grants: Grants, name: str) -> list[str]:
-    return [each for each in grants if name in lineage(grants, each)]
+def counted_as(phase: str) -> str:
+    """The one of `PHASES` that counts a PodGroup in this phase."""
+    return phase.lower() if phase.lower() in PHASES else "unknown"

@@ -11,24 +11,23 @@ from queueledger.domain.queues.model import (
     QueueRequest,
     QuotaContext,
     is_cluster,
-    lineage,
 )
 from queueledger.domain.queues.references import (
     CLUSTER_PREFIX,
     MIRROR_PREFIXES,
 )
+from queueledger.domain.queues.tree import tree_of
 
 
 def authorization(
     name: str, requests: Mapping[str, QueueRequest], around: QuotaContext
 ) -> ConditionCause:
-    chain = lineage(requests, name)
+    chain = tree_of(requests).path(name)
     top = chain[-1]
     queue = top.removeprefix(CLUSTER_PREFIX)
     if top in requests:
-        return ConditionCause(
-            ConditionReason.CYCLE, f"{' -> '.join(chain)} is a cycle; change one spec.parent"
-        )
+        cycle = " -> ".join([*chain, requests[top].parent])
+        return ConditionCause(ConditionReason.CYCLE, f"{cycle} is a cycle; change one spec.parent")
     if not is_cluster(top):
         return ConditionCause(
             ConditionReason.PARENT_NOT_FOUND,

@@ -1,5 +1,1 @@
-"""Each Budget's spend, forecast and alerts, from the ledger into its status."""
-
-from queueledger.reconciler.budgets.controller import run_budgets
-
-__all__ = ["run_budgets"]
+"""Keeps each Budget's status equal to the ledger, and sends its alerts."""

@@ -25,18 +25,17 @@ from queueledger.domain.pricing.budgets import (
     window_at,
 )
 from queueledger.domain.pricing.rate_cards import PricingError
-from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
-from queueledger.kube.informer import Informer
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
 from queueledger.kube.leader_election import lease_time
-from queueledger.kube.resources import BUDGETS, LEASES, NAMESPACES
+from queueledger.kube.resources import BUDGETS, LEASES
 from queueledger.reconciler.budgets import status as statuses
 from queueledger.reconciler.budgets.alerts import Alerts
-from queueledger.settings import Settings
 from queueledger.store.completeness import complete_through
 from queueledger.store.database import DATABASE_ERRORS, Database
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
-from queueledger.supervision import describe, together, wait_at_most
+from queueledger.supervision import describe, wait_at_most
 from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
 
 logger = logging.getLogger(__name__)
@@ -46,18 +45,6 @@ MANAGER = "queueledger-budgets"
 _QUERY_SECONDS = 20
 _BEHIND = "LedgerBehind", "the ledger is behind the cluster"
 _UNAVAILABLE = "LedgerUnavailable", "the ledger is unavailable; see the service's log"
-
-
-async def run_budgets(
-    cluster: Cluster,
-    database: Database,
-    settings: Settings,
-    on_working: Callable[[], None] = lambda: None,
-    *,
-    prepared: Callable[[], bool] = lambda: True,
-) -> None:
-    """Runs without the database too, since it is then that a block must be lifted."""
-    await Budgets(cluster, database, settings, prepared).run(on_working)
 
 
 @dataclass
@@ -70,15 +57,13 @@ class _Reading:
 
 
 class Budgets:
+    """It runs without the database too, since it is then that a block must be lifted."""
+
     def __init__(
-        self,
-        cluster: Cluster,
-        database: Database,
-        settings: Settings,
-        prepared: Callable[[], bool] = lambda: True,
+        self, cache: ClusterCache, database: Database, prepared: Callable[[], bool] = lambda: True
     ) -> None:
-        self.budgets = Informer(cluster, BUDGETS)
-        self.namespaces = Informer(cluster, NAMESPACES, metadata_only=True)
+        cluster, settings = cache.cluster, cache.settings
+        self.budgets, self.namespaces = cache.budgets, cache.namespaces
         self._cluster = cluster
         self._database = database
         self._settings = settings
@@ -92,23 +77,19 @@ class Budgets:
         self._latest: dict[str, Assessment] = {}
 
     async def run(self, on_working: Callable[[], None]) -> None:
-        self.budgets.subscribe(self._changed)
-
-        async def passes() -> None:
-            await self.budgets.synced.wait()
-            await self.namespaces.synced.wait()
-            on_working()
+        await self.budgets.synced.wait()
+        await self.namespaces.synced.wait()
+        on_working()
+        with (
+            self.budgets.listeners.added(self._changed),
+            BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
+            BUDGET_FORECAST.showing(lambda: self._shares(lambda found: found.forecast)),
+        ):
             while True:
                 self._edited.clear()
                 await self.reconcile(int(time.time()))
                 await asyncio.sleep(0.1)
                 await wait_at_most(self._edited, self._settings.watch_seconds)
-
-        with (
-            BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
-            BUDGET_FORECAST.showing(lambda: self._shares(lambda found: found.forecast)),
-        ):
-            await together(passes(), self.budgets.run(), self.namespaces.run())
 
     def _shares(self, amounts: Callable[[Assessment], BudgetAmounts]) -> list[Reading]:
         return [

@@ -1,1 +1,1 @@
-"""Counts, allocation and usage, from the ledger into the cluster."""
+"""Writes status: counts from the watch, usage from the ledger."""

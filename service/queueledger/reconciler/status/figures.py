@@ -1,98 +1,106 @@
-"""The status that a namespace's objects should show. No I/O."""
+"""The figures that a queue's status shows: PodGroup counts, allocation and usage. No I/O."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
-from queueledger.billing.pricing import Spend
-from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.pricing.budgets import BudgetState, summary_for
 from queueledger.domain.pricing.money import money_text
-from queueledger.domain.quantities import quantity_texts, total
+from queueledger.domain.quantities import Resources, quantity_texts, total
+from queueledger.domain.queues.model import PHASES
 from queueledger.domain.queues.references import QueueRef
-from queueledger.domain.queues.tree import upward
-from queueledger.domain.units import WELL_KNOWN, Units
+from queueledger.domain.units import Units
 from queueledger.kube.client import Object
-from queueledger.store.queue_stats import PHASES, QueueStats
+from queueledger.kube.informer import Listeners
 
-QUEUE_FIELDS = (*PHASES, "allocated", "usage")
-"""The fields of a NamespaceQueue's status that are ours to write."""
+LEDGER_FIELDS = ("allocated", "usage")
+"""Without the ledger, a status keeps these as they are."""
+
+
+class QueueUsage(NamedTuple):
+    usage: Resources
+    unpriced: Resources
+    cost: Fraction
 
 
 @dataclass(frozen=True)
 class MonthToDate:
-    """One namespace's usage, by queue, as of a refresh boundary."""
+    """One namespace's usage by queue, as of the last refresh."""
 
     start: Instant
     through: Instant
-    by_queue: Mapping[str, Spend] = field(default_factory=dict)
-    currency: str | None = None
-    units: Units = WELL_KNOWN
+    by_queue: Mapping[str, QueueUsage]
+    currency: str | None
+    units: Units
 
 
 @dataclass(frozen=True)
-class StatusFigures:
-    standings: Mapping[str, QueueStats]
+class NamespaceFigures:
+    """What the ledger says of one namespace. Queues have their ledger names."""
+
+    allocated: Mapping[str, Resources]
     month: MonthToDate
 
+    @property
+    def queues(self) -> set[str]:
+        return {*self.allocated, *self.month.by_queue}
+
     def of(self, queues: Iterable[str]) -> Object:
-        """The sum over these queues."""
-        counts: Counter[str] = Counter()
-        allocated, used = [], []
-        for queue in queues:
-            used.append(self.month.by_queue.get(queue) or Spend())
-            if standing := self.standings.get(queue):
-                counts += standing.counts
-                allocated.append(standing.allocated)
-        status: Object = {phase: counts[phase] for phase in PHASES}
-        status["allocated"] = quantity_texts(total(allocated))
-        if usage := total(spend.usage for spend in used):
+        """The `LEDGER_FIELDS` for the sum of these queues."""
+        month, queues = self.month, list(queues)
+        held = total(self.allocated.get(queue, {}) for queue in queues)
+        status: Object = {"allocated": quantity_texts(held)}
+        used = [month.by_queue[queue] for queue in queues if queue in month.by_queue]
+        if usage := total(each.usage for each in used):
             status["usage"] = {
-                "from": instant_text(self.month.start),
-                "through": instant_text(self.month.through),
+                "from": instant_text(month.start),
+                "through": instant_text(month.through),
                 "hours": {
-                    name: self.month.units.hours_text(name, usage[name]) for name in sorted(usage)
+                    name: month.units.hours_text(name, usage[name]) for name in sorted(usage)
                 },
             }
-            unpriced = total(spend.unpriced for spend in used)
-            if unpriced:
+            if unpriced := total(each.unpriced for each in used):
                 status["usage"]["unpriced"] = sorted(unpriced)
-            if (currency := self.month.currency) and unpriced != usage:
-                cost = sum((spend.cost for spend in used), Fraction(0))
-                status["usage"] |= {"cost": money_text(cost, currency), "currency": currency}
+            if month.currency and unpriced != usage:
+                cost = money_text(sum((each.cost for each in used), Fraction(0)), month.currency)
+                status["usage"] |= {"cost": cost, "currency": month.currency}
         return status
 
-    def of_namespace(self, tenant: str) -> Object:
-        queues = sorted({*self.standings, *self.month.by_queue})
-        each = [{"name": queue, **self.of([queue])} for queue in queues]
-        return {"tenant": tenant, **self.of(queues), "queues": each}
+
+@dataclass
+class LedgerFigures:
+    """The last that was read for each namespace. Writers of status never wait for the ledger."""
+
+    namespaces: dict[str, NamespaceFigures] = field(default_factory=dict)
+    listeners: Listeners[Callable[[str], None]] = field(default_factory=Listeners)
+
+    def set(self, namespace: str, figures: NamespaceFigures) -> None:
+        if self.namespaces.get(namespace) != figures:
+            self.namespaces[namespace] = figures
+            for listener in self.listeners.all:
+                listener(namespace)
 
 
-def budgets_of(tenure: TenantScope, budgets: Iterable[Object], now: Instant) -> Object:
-    """The Budgets that bear on a namespace, and the worst of their states."""
-    summaries = filter(None, (summary_for(budget, [tenure], now) for budget in budgets))
-    shown = [
-        {key: value for key, value in summary.items() if key not in ("alerts", "unpriced")}
-        for summary in sorted(summaries, key=lambda summary: summary["name"])
-    ]
-    states = [state.value for state in BudgetState if any(each["state"] == state for each in shown)]
-    return {"budget": states[-1], "budgets": shown} if shown else {}
+class PodGroupCounts:
+    """One namespace's, by the ledger's names of their queues."""
+
+    def __init__(
+        self, namespace: str, counts: Mapping[tuple[str, str], int], known: Iterable[str]
+    ) -> None:
+        """`known` are the names of its NamespaceQueues."""
+        self.by_queue: dict[str, Counter[str]] = defaultdict(Counter)
+        for (queue, phase), count in counts.items():
+            self.by_queue[str(QueueRef.from_workload(namespace, queue, known))][phase] += count
+
+    def of(self, queues: Iterable[str]) -> Object:
+        found = [self.by_queue[queue] for queue in queues if queue in self.by_queue]
+        return {phase: sum(each[phase] for each in found) for phase in PHASES}
 
 
-def subtrees(namespace: str, references: Mapping[str, str]) -> dict[str, list[str]]:
-    """From each NamespaceQueue's parent, the ledger's names of itself and all below it."""
-    parents = {
-        f"{namespace}/{name}": str(QueueRef.from_parent(namespace, parent))
-        for name, parent in references.items()
-    }
-    below: dict[str, list[str]] = {queue: [] for queue in parents}
-    for name in parents:
-        for above in upward(name, parents.get):
-            if above in below:
-                below[above].append(name)
-    return {name.partition("/")[2]: names for name, names in below.items()}
+def ledger_fields(status: Object) -> Object:
+    return {name: status[name] for name in LEDGER_FIELDS if name in status}
 
 
 def differs(shown: object, wanted: object) -> bool:

@@ -21,8 +21,6 @@ class Writer:
         self._cluster = cluster
         self._resource = resource
         self._informer = informer
-        self._changed = asyncio.Event()
-        informer.subscribe(lambda _before, _after: self._changed.set())
 
     async def put(self, read: Object | None, body: Object) -> Object:
         """Create `body` if we read nothing; otherwise write its parts over what we read."""
@@ -45,7 +43,9 @@ class Writer:
         await self._until(read, lambda seen: not seen or seen["metadata"]["uid"] != metadata["uid"])
 
     async def _until(self, obj: Object, shows: Callable[[Object | None], bool]) -> None:
-        async with asyncio.timeout(_ECHO_SECONDS):
-            while not shows(self._informer.get(obj["metadata"]["name"])):
-                self._changed.clear()
-                await self._changed.wait()
+        changed = asyncio.Event()
+        with self._informer.listeners.added(lambda _before, _after: changed.set()):
+            async with asyncio.timeout(_ECHO_SECONDS):
+                while not shows(self._informer.get(obj["metadata"]["name"])):
+                    changed.clear()
+                    await changed.wait()

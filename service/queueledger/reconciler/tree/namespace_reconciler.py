@@ -17,18 +17,16 @@ from queueledger.domain.queues.model import (
     is_cluster,
 )
 from queueledger.domain.queues.references import CLUSTER_PREFIX
-from queueledger.kube.client import Cluster, Object
-from queueledger.kube.queue_tree_cache import QueueTreeCache
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import Object
 from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.kube.workloads import busy_among
+from queueledger.reconciler.status.queue_status import QueueStatusWriter
 from queueledger.reconciler.tree.conditional_writer import StaleError
 from queueledger.reconciler.tree.conditions import status_of, with_mirror
 from queueledger.reconciler.tree.events import EventRecorder
 from queueledger.reconciler.tree.grant_records import NamespaceRecord, Records
 from queueledger.reconciler.tree.mirror_writer import InUseError, Mirroring
-from queueledger.reconciler.tree.workload_index import WorkloadIndex
-
-MANAGER = "queueledger-tree"
 
 # A mirror is normally Open within milliseconds, which is not worth a condition and an Event.
 _QUIET_SECONDS = 2
@@ -46,17 +44,18 @@ class ReconcileResult:
 class NamespaceReconciler:
     def __init__(
         self,
-        cluster: Cluster,
+        cache: ClusterCache,
         records: Records,
-        occupancy: WorkloadIndex,
-        announcer: EventRecorder,
+        status: QueueStatusWriter,
+        events: EventRecorder,
     ) -> None:
-        self._cluster = cluster
-        self._watch: QueueTreeCache = records.watch
+        self._cluster = cache.cluster
+        self._watch = cache.queue_tree
+        self._workloads = cache.workloads
         self._records = records
-        self._occupancy = occupancy
-        self._announcer = announcer
-        self._mirroring = Mirroring(cluster, self._watch)
+        self._status = status
+        self._events = events
+        self._mirroring = Mirroring(cache.cluster, self._watch)
         self._pending_since: dict[str, dict[str, float]] = {}
 
     async def reconcile(self, namespace: str) -> ReconcileResult:
@@ -68,7 +67,7 @@ class NamespaceReconciler:
         queues = {name: watch.namespace_queues.objects[namespace, name] for name in requests}
         parents = {each.parent for each in requests.values()}
         parents |= {each.parent for each in record.grants.values()}
-        in_use = self._occupancy.in_use(namespace)
+        in_use = self._workloads.in_use(namespace)
         busy = busy_among(namespace, {*requests, *record.grants}, in_use)
         decision = decide(requests, record.grants, watch.surroundings(namespace, parents, busy))
 
@@ -118,8 +117,9 @@ class NamespaceReconciler:
                     continue
             status = status_of(queue, verdict, decision.grants.get(name), actual.get(name), now)
             if status != queue["status"]:
-                await self._write_status(queue, status)
-                self._announcer.transitions(queue, status, now)
+                if not await self._status.write_grant(queue, status):
+                    raise StaleError
+                self._events.transitions(queue, status, now)
 
     def _mirror_finding(self, target: Mirror, trouble: str) -> ConditionCause | None:
         state = self._watch.state_of(target.name)
@@ -158,13 +158,3 @@ class NamespaceReconciler:
         )
         self._watch.namespace_queues.remember(written)
         return {**queue, "metadata": written["metadata"]}
-
-    async def _write_status(self, queue: Object, status: Object) -> None:
-        if not self._watch.mirroring:
-            raise StaleError
-        # The version keeps this off a newer spec, and off another object of the same name.
-        fields = ("namespace", "name", "resourceVersion")
-        body = {"metadata": {field: queue["metadata"][field] for field in fields}, "status": status}
-        self._watch.namespace_queues.remember(
-            await self._cluster.apply(NAMESPACE_QUEUES, body, manager=MANAGER, subresource="status")
-        )

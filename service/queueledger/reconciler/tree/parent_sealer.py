@@ -1,8 +1,9 @@
 """Keeping workloads off the Queues that have, or are about to have, mirrors below them.
 
 One PodGroup on a Queue with children stops scheduling for the whole cluster. So an opted-in Queue
-is first named in a policy, which holds while we are down, and opens for children only once the
-policy is seen to bite, requests in flight have timed out, and a fresh list shows it empty.
+is first named in an admission policy, which holds while we are down. It may have children only once
+the API server enforces that policy, requests in flight have timed out, and a fresh list shows that
+it has no PodGroups.
 """
 
 import asyncio
@@ -16,13 +17,11 @@ from queueledger.domain.instants import instant_of, instant_text
 from queueledger.domain.queues.model import ROOT
 from queueledger.domain.queues.references import MIRROR_PREFIXES
 from queueledger.installation.seal_policy import SEAL_MARK, SEAL_POLICY, seal_policy, sealed_in
-from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object
-from queueledger.kube.informer import Informer
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Object
 from queueledger.kube.resources import POD_GROUPS, POLICIES, QUEUE_TREES
 from queueledger.kube.workloads import queue_of, try_submitting
 from queueledger.reconciler.tree.grant_records import Records
-from queueledger.reconciler.tree.workload_index import WorkloadIndex
-from queueledger.settings import Settings
 from queueledger.supervision import wait_at_most
 
 logger = logging.getLogger(__name__)
@@ -32,20 +31,21 @@ _MANAGER = "queueledger-seal"
 
 
 class Sealer:
-    def __init__(
-        self, cluster: Cluster, settings: Settings, records: Records, occupancy: WorkloadIndex
-    ) -> None:
-        self.policy = Informer(cluster, POLICIES, field_selector=f"metadata.name={SEAL_POLICY}")
+    def __init__(self, cache: ClusterCache, records: Records) -> None:
+        self.policy = cache.named(POLICIES, SEAL_POLICY)
         self.changed = asyncio.Event()
-        self._cluster = cluster
-        self._settings = settings
+        self._cluster = cache.cluster
+        self._settings = cache.settings
         self._records = records
-        self._watch = records.watch
-        self._occupancy = occupancy
+        self._watch = cache.queue_tree
+        self._workloads = cache.workloads
         self._applied: Object | None = None
-        self.policy.subscribe(lambda _before, _after: self.changed.set())
 
     async def run(self) -> None:
+        with self.policy.listeners.added(lambda _before, _after: self.changed.set()):
+            await self._keep_sealed()
+
+    async def _keep_sealed(self) -> None:
         while True:
             self.changed.clear()
             wait: float | None = None
@@ -103,7 +103,7 @@ class Sealer:
     async def _progress(self, queue: str, status: Object) -> Object:
         recorded = status.get("shares", {}).keys()
         if "sealedAt" not in status:
-            if not await self._bites(queue):
+            if not await self._is_enforced(queue):
                 return {"message": f"the policy {SEAL_POLICY} is not in force yet"}
             status = {"sealedAt": instant_text(math.ceil(time.time()))}
         since = {"sealedAt": status["sealedAt"]}
@@ -115,14 +115,14 @@ class Sealer:
         holders = {each.namespace for each in self._watch.mirrors_under.get(queue, {}).values()}
         if holders - recorded:
             return {**since, "message": "the shares of its children are being recorded again"}
-        if self._occupancy.groups[queue] or queue in map(
+        if self._workloads.groups[queue] or queue in map(
             queue_of, await self._cluster.list(POD_GROUPS)
         ):
             message = "it still has PodGroups, which must be gone first, even the Completed ones"
             return {**since, "message": message}
         return {**since, "open": True}
 
-    async def _bites(self, queue: str) -> bool:
+    async def _is_enforced(self, queue: str) -> bool:
         try:
             await try_submitting(self._cluster, self._settings.namespace, queue)
         except ApiError as error:

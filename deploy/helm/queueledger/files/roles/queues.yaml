@@ -44,7 +44,7 @@ rules:
     verbs: [patch, update]
   - apiGroups: [scheduling.volcano.sh]
     resources: [namespacequeues/status]
-    verbs: [patch]
+    verbs: [update]
   # Only ever as a dry run, to see that a seal holds.
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]

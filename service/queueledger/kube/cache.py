@@ -1,0 +1,100 @@
+"""The process's shared cache of the cluster: each kind is watched once, for all roles.
+
+An informer starts when it is first asked for, so a role needs permission only for what it uses.
+The collector keeps watches of its own, since their positions are its checkpoint.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import Any, Self
+
+import msgspec
+
+from queueledger.domain.pricing.budgets import LEASE
+from queueledger.kube import resources
+from queueledger.kube.client import Cluster, Object
+from queueledger.kube.informer import Informer
+from queueledger.kube.queue_tree_cache import QueueTreeCache, split_status
+from queueledger.kube.resources import Resource
+from queueledger.kube.workload_index import WorkloadIndex, decode_workload
+from queueledger.settings import Settings
+
+
+class ClusterCache:
+    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+        self.cluster = cluster
+        self.settings = settings
+        self._tasks: list[asyncio.Task[None]] = []
+        self._named: dict[tuple[Resource, str, str], Informer] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, cluster: Cluster, settings: Settings) -> AsyncIterator[Self]:
+        cache = cls(cluster, settings)
+        try:
+            yield cache
+        finally:
+            for task in cache._tasks:
+                task.cancel()
+            await asyncio.gather(*cache._tasks, return_exceptions=True)
+
+    def named(self, resource: Resource, name: str, namespace: str = "") -> Informer:
+        """Of one object, which is all of its kind that RBAC may allow."""
+        if (key := (resource, namespace, name)) not in self._named:
+            selector = f"metadata.name={name}"
+            self._named[key] = self._start(resource, namespace=namespace, field_selector=selector)
+        return self._named[key]
+
+    @cached_property
+    def namespaces(self) -> Informer:
+        return self._start(resources.NAMESPACES, metadata_only=True)
+
+    @cached_property
+    def budgets(self) -> Informer:
+        return self._start(resources.BUDGETS)
+
+    @property
+    def budget_lease(self) -> Informer:
+        return self.named(resources.LEASES, LEASE, self.settings.namespace)
+
+    @cached_property
+    def namespace_usages(self) -> Informer:
+        return self._start(resources.NAMESPACE_USAGES, trim=_status_as_json)
+
+    @cached_property
+    def workloads(self) -> WorkloadIndex:
+        kinds = resources.POD_GROUPS, resources.JOBS
+        return WorkloadIndex(*(self._start(kind, decode=decode_workload) for kind in kinds))
+
+    @cached_property
+    def queue_tree(self) -> QueueTreeCache:
+        config_namespace, config_name = self.settings.scheduler_config_key
+        return QueueTreeCache(
+            self.settings,
+            crd=self.named(resources.CRDS, resources.NAMESPACE_QUEUES.crd_name),
+            queue_crd=self.named(resources.CRDS, resources.QUEUES.crd_name),
+            config=self.named(resources.CONFIG_MAPS, config_name, config_namespace),
+            namespace_queues=self._start(resources.NAMESPACE_QUEUES, trim=split_status),
+            queues=self._start(resources.QUEUES, trim=_with_state_only),
+            trees=self._start(resources.QUEUE_TREES),
+            records=self._start(resources.QUEUE_GRANTS),
+        )
+
+    def _start(self, resource: Resource, **options: Any) -> Informer:
+        informer = Informer(self.cluster, resource, **options)
+        self._tasks.append(asyncio.create_task(informer.run()))
+        return informer
+
+
+def _with_state_only(queue: Object) -> Object:
+    """The scheduler rewrites the rest of a Queue's status all the time."""
+    state = (queue.get("status") or {}).get("state")
+    return {**queue, "status": {"state": state} if state else {}}
+
+
+def _status_as_json(usage: Object) -> Object:
+    """As JSON, figures take a fifth of the memory."""
+    metadata = {key: usage["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
+    return {"metadata": metadata, "figures": msgspec.json.encode(usage.get("status", {}))}

@@ -1,0 +1,132 @@
+"""The writer of each namespace's NamespaceUsage: its figures by queue, and its Budgets."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.pricing.budgets import BudgetState, summary_for
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
+from queueledger.kube.informer import key_of
+from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.kube.work_queue import WorkQueue
+from queueledger.reconciler.status.figures import (
+    LedgerFigures,
+    PodGroupCounts,
+    differs,
+    ledger_fields,
+)
+
+logger = logging.getLogger(__name__)
+
+CURRENT = "current"
+_MANAGER = "queueledger-ledger"
+_PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.02, 0.2
+"""After each write. While PodGroups change, the API server's time goes to the queues' counts."""
+
+
+class NamespaceUsageWriter:
+    def __init__(self, cache: ClusterCache, ledger: LedgerFigures) -> None:
+        self._cache = cache
+        self._usages = cache.namespace_usages
+        self._ledger = ledger
+        self._work = WorkQueue()
+        self._is_busy = False
+
+    async def run(self, on_working: Callable[[], None]) -> None:
+        cache = self._cache
+        for informer in (self._usages, cache.namespaces, cache.budgets, cache.workloads.pod_groups):
+            await informer.synced.wait()
+        await cache.queue_tree.synced()
+        on_working()
+        with (
+            self._usages.listeners.added(self._usage_changed),
+            cache.namespaces.listeners.added(self._namespace_changed),
+            cache.budgets.listeners.added(self._budget_changed),
+            cache.workloads.on_counts.added(self._counts_changed),
+            self._ledger.listeners.added(self._later),
+        ):
+            for _, namespace in cache.namespaces.objects:
+                self._later(namespace)
+            await self._work.run(self._reconcile)
+
+    def _later(self, namespace: str) -> None:
+        """Waiting turns a burst of changes into one write."""
+        self._work.add_after(namespace, self._cache.settings.watch_seconds)
+
+    def _counts_changed(self, namespace: str) -> None:
+        self._is_busy = True
+        self._later(namespace)
+
+    def _usage_changed(self, before: Object | None, after: Object | None) -> None:
+        self._later(key_of(after or before or {})[0])
+
+    def _namespace_changed(self, _before: Object | None, after: Object | None) -> None:
+        if after:
+            self._work.add(after["metadata"]["name"])
+
+    def _budget_changed(self, *versions: Object | None) -> None:
+        for namespace, _ in self._usages.objects:
+            scope = self._scope_of(namespace)
+            if scope and any(budget and summary_for(budget, [scope], 0) for budget in versions):
+                self._work.add(namespace)
+
+    def _scope_of(self, namespace: str) -> TenantScope | None:
+        found = self._cache.namespaces.get(namespace)
+        return (
+            TenantScope.of(self._cache.settings.cluster_name, found["metadata"]) if found else None
+        )
+
+    async def _reconcile(self, namespace: str) -> bool:
+        if (scope := self._scope_of(namespace)) is None:
+            return True
+        usage = self._usages.get(CURRENT, namespace)
+        shown = msgspec.json.decode(usage["figures"], type=Object) if usage else {}
+        wanted = self._wanted(namespace, scope, shown) | self._budgets_of(scope)
+        is_ending = "deletionTimestamp" in self._cache.namespaces.objects["", namespace]["metadata"]
+        if not (differs(shown, wanted) if usage else wanted["queues"] and not is_ending):
+            return True
+        if not self._usages.served:  # Its CRD may yet be installed.
+            return False
+        body = {"metadata": {"namespace": namespace, "name": CURRENT}, "status": wanted}
+        try:
+            written = await self._cache.cluster.apply(NAMESPACE_USAGES, body, manager=_MANAGER)
+            self._usages.remember(written)
+        except CLUSTER_ERRORS as error:
+            if not lost_race(error):
+                logger.warning("cannot write the NamespaceUsage of %s: %s", namespace, error)
+            return False
+        finally:
+            pause, self._is_busy = _BUSY_PAUSE_SECONDS if self._is_busy else _PAUSE_SECONDS, False
+        await asyncio.sleep(pause)
+        return True
+
+    def _wanted(self, namespace: str, scope: TenantScope, shown: Object) -> Object:
+        known = self._cache.queue_tree.requests.get(namespace, ())
+        counts = PodGroupCounts(namespace, self._cache.workloads.counts(namespace), known)
+        if ledger := self._ledger.namespaces.get(namespace):
+            whole = ledger.of(ledger.queues)
+            held = {queue: ledger.of([queue]) for queue in {*ledger.queues, *counts.by_queue}}
+        else:
+            # A new tenant must not be shown the last one's usage.
+            shown = shown if shown.get("tenant") == scope.tenant else {}
+            whole = ledger_fields(shown)
+            held = {each["name"]: ledger_fields(each) for each in shown.get("queues", ())}
+        names = sorted({*counts.by_queue, *(name for name in held if any(held[name].values()))})
+        queues = [{"name": name, **counts.of([name]), **held.get(name, {})} for name in names]
+        return {"tenant": scope.tenant, **counts.of(names), **whole, "queues": queues}
+
+    def _budgets_of(self, scope: TenantScope) -> Object:
+        """The Budgets that apply to a namespace, and the worst of their states."""
+        now, budgets = int(time.time()), self._cache.budgets.objects.values()
+        summaries = filter(None, (summary_for(budget, [scope], now) for budget in budgets))
+        shown = [
+            {key: value for key, value in summary.items() if key not in ("alerts", "unpriced")}
+            for summary in sorted(summaries, key=lambda summary: summary["name"])
+        ]
+        states = [state.value for state in BudgetState if any(s["state"] == state for s in shown)]
+        return {"budget": states[-1], "budgets": shown} if shown else {}

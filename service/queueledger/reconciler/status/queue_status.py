@@ -1,0 +1,156 @@
+"""The only writer of a NamespaceQueue's status.
+
+Its grant and conditions come from the tree controller, its counts straight from the watch of
+PodGroups, and `allocated` and `usage` from the ledger. Each write carries all three.
+"""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import starmap
+
+import msgspec
+
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.tree import tree_of_parents
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
+from queueledger.kube.informer import ObjectKey, key_of
+from queueledger.kube.resources import NAMESPACE_QUEUES
+from queueledger.kube.work_queue import WorkQueue
+from queueledger.reconciler.status.figures import (
+    LedgerFigures,
+    PodGroupCounts,
+    differs,
+    ledger_fields,
+)
+from queueledger.telemetry.tracing import PendingTraces, continued
+
+logger = logging.getLogger(__name__)
+
+_WORKERS = 16
+# A namespace's first few changes are written at once. In a longer burst they are collected.
+_BURST, _SPACING_SECONDS = 4, 0.4
+
+
+class QueueStatusWriter:
+    def __init__(self, cache: ClusterCache, ledger: LedgerFigures) -> None:
+        self._cluster = cache.cluster
+        self._tree, self._workloads = cache.queue_tree, cache.workloads
+        self._queues = self._tree.namespace_queues
+        self._ledger = ledger
+        self._work = WorkQueue()
+        self._traces = PendingTraces()
+        self._writing: dict[ObjectKey, tuple[Object, asyncio.Event]] = {}
+        """The figures on their way to a queue, and the end of that write."""
+        self._paced_until: defaultdict[str, float] = defaultdict(float)
+
+    async def run(self) -> None:
+        await self._tree.synced()
+        await self._workloads.pod_groups.synced.wait()
+        self._work.add(*self._tree.requests)
+        with (
+            self._queues.listeners.added(self._queue_changed),
+            self._workloads.on_counts.added(self._figures_changed),
+            self._ledger.listeners.added(self._figures_changed),
+        ):
+            await self._work.run(self._reconcile, _WORKERS)
+
+    async def write_grant(self, read: Object, grant_status: Object) -> bool:
+        """False if the queue's spec or conditions have changed since it was `read`."""
+        namespace, name = key = key_of(read)
+        while key in self._writing:
+            await self._writing[key][1].wait()
+        queue = self._queues.objects.get(key)
+        if not (self._tree.mirroring and queue and _basis(queue) == _basis(read)):
+            return False
+        [(_, figures)] = self._wanted(namespace, only=name)
+        await self._write(queue, grant_status, figures)
+        return True
+
+    def _figures_changed(self, namespace: str) -> None:
+        if namespace in self._tree.requests:
+            self._traces.note(namespace)
+            self._work.add(namespace)
+
+    def _queue_changed(self, before: Object | None, after: Object | None) -> None:
+        key = key_of(after or before or {})
+        # Our own write of new figures needs no second pass when it comes back.
+        if not (
+            before
+            and after
+            and key in self._writing
+            and _shown(after) == self._writing[key][0]
+            and _parent_of(before) == _parent_of(after)
+        ):
+            self._work.add(key[0])
+
+    async def _reconcile(self, namespace: str) -> bool:
+        if namespace not in self._tree.requests:
+            self._paced_until.pop(namespace, None)
+            return True
+        if not (self._tree.mirroring and self._workloads.pod_groups.served):
+            return False
+        now, paced_until = asyncio.get_running_loop().time(), self._paced_until[namespace]
+        if (wait := paced_until - now - (_BURST - 1) * _SPACING_SECONDS) > 0:
+            self._work.add_after(namespace, wait)
+            return True
+        causes = self._traces.take(namespace)
+        due = [each for each in self._wanted(namespace) if differs(_shown(each[0]), each[1])]
+        if not due:
+            return True
+        self._paced_until[namespace] = max(paced_until, now) + _SPACING_SECONDS
+        with continued("write status", causes, namespace=namespace):
+            return all(await asyncio.gather(*starmap(self._write_figures, due)))
+
+    async def _write_figures(self, queue: Object, figures: Object) -> bool:
+        if key_of(queue) in self._writing:  # A grant is being written, so ours would conflict.
+            return False
+        try:
+            await self._write(queue, queue["status"], figures)
+        except CLUSTER_ERRORS as error:
+            if not lost_race(error):
+                logger.warning("cannot write the status of %s: %s", "/".join(key_of(queue)), error)
+            return False
+        return True
+
+    def _wanted(self, namespace: str, only: str = "") -> Iterator[tuple[Object, Object]]:
+        """Each queue with the figures that it should show, which include its descendants'."""
+        names = self._tree.requests.get(namespace, {})
+        queues = {str(QueueRef(namespace, n)): self._queues.objects[namespace, n] for n in names}
+        tree = tree_of_parents({name: _parent_of(queue) for name, queue in queues.items()})
+        counts = PodGroupCounts(namespace, self._workloads.counts(namespace), names)
+        ledger = self._ledger.namespaces.get(namespace)
+        for name, queue in queues.items():
+            if only in ("", queue["metadata"]["name"]):
+                subtree = tree.subtree(name)
+                held = ledger.of(subtree) if ledger else ledger_fields(_shown(queue))
+                yield queue, counts.of(subtree) | held
+
+    async def _write(self, queue: Object, grant_status: Object, figures: Object) -> None:
+        # The version keeps this off a newer spec, and off another queue of the same name.
+        metadata = {key: queue["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
+        body = {"metadata": metadata, "status": grant_status | figures}
+        self._writing[key_of(queue)] = figures, asyncio.Event()
+        try:
+            self._queues.remember(await self._cluster.replace(NAMESPACE_QUEUES, body, "status"))
+        finally:
+            self._writing.pop(key_of(queue))[1].set()
+
+
+def _shown(queue: Object) -> Object:
+    return msgspec.json.decode(queue["figures"], type=Object)
+
+
+def _parent_of(queue: Object) -> str:
+    parent = queue["status"].get("granted", {}).get("parent") or queue.get("spec", {}).get(
+        "parent", ""
+    )
+    return str(QueueRef.from_parent(queue["metadata"]["namespace"], parent))
+
+
+def _basis(queue: Object) -> object:
+    """What a grant's status was worked out from, apart from other objects."""
+    metadata = queue["metadata"]
+    return metadata["uid"], metadata["generation"], queue.get("spec"), queue["status"]
