@@ -1,17 +1,20 @@
-"""From a PodGroup's change to its queue's status: the Kafka path against Volcano's controller.
+"""From a PodGroup's change to its queue's status, against Volcano's own controller.
 
-The peer is the NamespaceQueue controller of Volcano's pull request 5590, from VOLCANO_BIN_DIR.
-queueledger has no client rate limit, so the peer also runs with its own lifted. Both use our
-NamespaceQueue CRD. A delay runs from sending the change, so it includes our admission policies.
+The peer is the NamespaceQueue controller of Volcano's pull request 5590, from VOLCANO_BIN_DIR, with
+its client's rate limit lifted. Both sides use our NamespaceQueue CRD. A delay runs from sending the
+change, so it includes our admission policies. The sides take turns, and each figure is a median.
 """
 
 import argparse
 import asyncio
 import copy
 import random
+import re
+import sys
 import time
 from collections import Counter, defaultdict, deque
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from statistics import median
 
 import uvloop
 from tabulate import tabulate
@@ -19,13 +22,12 @@ from tabulate import tabulate
 from benchmarks.common import (
     cpu_seconds,
     each,
-    family_cpu_seconds,
     peak_megabytes,
     percentile,
-    race,
     scratch,
 )
 from queueledger.domain.conditions import condition_of
+from queueledger.domain.queues.model import PHASES
 from queueledger.embedded.process import Process, free_port
 from queueledger.installation.crds import install_crds
 from queueledger.installation.install import install
@@ -37,13 +39,17 @@ from queueledger.sandbox.sandbox import Sandbox
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.sandbox.volcano import volcano_bin_dir
 from queueledger.settings import Settings
-from queueledger.store.queue_stats import PHASES
 from tests.support.objects import create_group, create_namespace
 from tests.support.service import Service
 from tests.support.waiting import eventually
 from tests.support.writes import writes
 
 QUEUE = "train"
+BURST_GROUPS, BURST_QUEUES = 2000, 20
+QUIET_SECONDS = 2
+_STATUS_WRITES = re.compile(
+    r'^apiserver_request_total.*resource="namespacequeues".*subresource="status".* (\d+)$', re.M
+)
 
 
 def native_crds():
@@ -62,10 +68,9 @@ def native_crds():
 
 
 class Peer:
-    down_seconds = 0
+    name = "Volcano"
 
-    def __init__(self, sandbox, program, lifted):
-        self.name = f"Volcano, {'rate limit lifted' if lifted else 'defaults'}"
+    def __init__(self, sandbox, program):
         self._sandbox = sandbox
         self._command = [
             program,
@@ -73,7 +78,8 @@ class Peer:
             "--leader-elect=false",
             "--feature-gates=NamespaceQueue=true",
             "--controllers=+namespacequeue-controller",
-            *(["--kube-api-qps=100000", "--kube-api-burst=100000"] if lifted else []),
+            "--kube-api-qps=100000",
+            "--kube-api-burst=100000",
         ]
 
     async def install(self):
@@ -84,11 +90,8 @@ class Peer:
     def admitting(self):
         return nullcontext()
 
-    def stores(self):
-        return []
-
-    async def ready(self):
-        pass
+    def recording(self):
+        return nullcontext()
 
     @asynccontextmanager
     async def running(self):
@@ -102,7 +105,6 @@ class Peer:
 
 class Ours:
     name = "queueledger"
-    down_seconds = Settings().behind_seconds
 
     def __init__(self, sandbox):
         self._sandbox = sandbox
@@ -121,15 +123,13 @@ class Ours:
     def admitting(self):
         return self._service(["admission"])
 
-    def stores(self):
-        return [self._sandbox.postgres.process.pid, self._sandbox.kafka.process.pid]
-
-    async def ready(self):
-        await self._running.caught_up()
+    def recording(self):
+        """The roles that keep the ledger run too, but the counts do not pass through them."""
+        return self._service(["collector", "projector"])
 
     @asynccontextmanager
     async def running(self):
-        self._running = service = self._service([])
+        service = self._service(["reconciler"])
         await service.start("/healthz")
         try:
             yield service.process.pid
@@ -153,23 +153,34 @@ class Ours:
 
 
 class Trial:
+    """One side's cluster."""
+
     def __init__(self, sandbox, side, sizes):
         self.sandbox, self.cluster, self.side, self.sizes = sandbox, sandbox.cluster, side, sizes
         self.namespaces = [f"ns-{number}" for number in range(sizes.queues)]
         self.groups = [(ns, f"job-{n}") for n in range(sizes.each) for ns in self.namespaces]
-        random.Random(1).shuffle(self.groups)
-        self.running = Counter()
+        crowd = range(BURST_GROUPS // BURST_QUEUES)
+        self.crowd = [(ns, f"burst-{n}") for n in crowd for ns in self.namespaces[:BURST_QUEUES]]
+        self.phases = dict.fromkeys([*self.groups, *self.crowd], "Pending")
+        self.counts = defaultdict(Counter)
+        for namespace, _ in self.phases:
+            self.counts[namespace]["pending"] += 1
         self.queues = Informer(self.cluster, NAMESPACE_QUEUES)
+        self._chance = random.Random(1)
 
     async def until_all(self, test):
         def done():
             queues = ((name, self.queues.get(QUEUE, name) or {}) for name in self.namespaces)
             return all(test(name, queue.get("status", {})) for name, queue in queues)
 
-        await eventually(done, seconds=600)
+        async with asyncio.timeout(600):
+            while not done():
+                await asyncio.sleep(0.02)
+
+    def is_right(self, namespace, status):
+        return all(status.get(phase, 0) == self.counts[namespace][phase] for phase in PHASES)
 
     async def prepare(self):
-        """Each side first makes its queues Ready. The PodGroups arrive while it is stopped."""
         cluster = self.cluster
         await cluster.create(QUEUES, {"metadata": {"name": "pool"}, **await self.side.install()})
 
@@ -178,108 +189,117 @@ class Trial:
             metadata, spec = {"namespace": name, "name": QUEUE}, {"parent": "cluster/pool"}
             await cluster.create(NAMESPACE_QUEUES, {"metadata": metadata, "spec": spec})
 
-        async with StandInQueueController(cluster), self.side.running():
-            await self.side.ready()
-            await each(tenant, self.namespaces)
-            await self.until_all(
-                lambda _, status: condition_of(status, "Ready").get("status") == "True"
-            )
-        # Long enough, at any size, for queueledger to have to prove its ledger current again.
-        stopped = asyncio.ensure_future(asyncio.sleep(self.side.down_seconds))
-        async with self.side.admitting():
+        async with StandInQueueController(cluster), self.side.admitting():
+            async with self.side.running():
+                await each(tenant, self.namespaces)
+                await self.until_all(
+                    lambda _, status: condition_of(status, "Ready").get("status") == "True"
+                )
             await each(
                 lambda key: create_group(cluster, *key, f"namespace/{QUEUE}", "Pending"),
-                self.groups,
+                list(self.phases),
             )
-        await stopped
 
-    async def until_right(self):
-        def right(namespace, status):
-            running = self.running[namespace]
-            shown = {phase: status[phase] for phase in PHASES if status.get(phase)}
-            return shown == +Counter(running=running, pending=self.sizes.each - running)
-
-        await self.until_all(right)
+    def flip(self, key):
+        """Pending becomes Running, and Running Pending. Returns the request, yet to be sent."""
+        was = self.phases[key]
+        self.phases[key] = now = "Running" if was == "Pending" else "Pending"
+        self.counts[key[0]].update({was.lower(): -1, now.lower(): 1})
+        return self.cluster.patch(POD_GROUPS, key[1], {"status": {"phase": now}}, namespace=key[0])
 
     async def measure(self):
-        await self.prepare()
-        started = time.perf_counter()
-        async with self.side.running() as pid:
-            await self.until_right()
-            start_seconds = time.perf_counter() - started
-            await asyncio.sleep(15)
-            return self.side.name, start_seconds, *await self.under_churn(pid)
+        """Every queue's status is wrong at the start, since a PodGroup changed meanwhile."""
+        await each(self.flip, self.groups[: len(self.namespaces)])
+        async with self.side.recording():
+            await asyncio.sleep(3)
+            started = time.perf_counter()
+            async with self.side.running() as pid:
+                await self.until_all(self.is_right)
+                start = time.perf_counter() - started
+                await self.until_quiet()
+                churn = await self.under_churn(pid)
+                await self.until_quiet()
+                return start, *churn, *await self.burst(), peak_megabytes(pid)
+
+    async def until_quiet(self):
+        before = None
+        while before != (before := await writes(self.sandbox.api_server)):
+            await asyncio.sleep(QUIET_SECONDS)
 
     async def under_churn(self, pid):
-        def spent():
-            stores = sum(map(family_cpu_seconds, self.side.stores()))
-            return cpu_seconds(pid), stores, cpu_seconds(self.sandbox.api_server.process.pid)
-
-        cpu, written = spent(), await writes(self.sandbox.api_server)
+        """CPU includes whatever the side writes afterward for these changes."""
+        cpu = cpu_seconds(pid)
         delays = await self.churn()
-        await asyncio.sleep(6)  # For the writes that queueledger puts off.
-        cpu = [after - before for before, after in zip(cpu, spent(), strict=True)]
-        own = await writes(self.sandbox.api_server) - written - len(delays)
-        await self.until_right()
-        times = (percentile(delays, fraction) for fraction in (0.5, 0.99))
-        return *times, own / len(delays), *cpu, peak_megabytes(pid)
+        await self.until_quiet()
+        spent = (cpu_seconds(pid) - cpu) / len(delays)
+        return *(1000 * percentile(delays, share) for share in (0.5, 0.99)), 1000 * spent
 
     async def churn(self):
         """Set PodGroups Running at a steady rate, and time each until its queue counts it."""
-        delays, patch = [], {"status": {"phase": "Running"}}
-        sent = defaultdict(deque)
+        delays, sent = [], defaultdict(deque)
 
         def changed(_, queue):
             namespace = key_of(queue)[0]
-            uncounted = self.running[namespace] - queue["status"].get("running", 0)
+            uncounted = self.counts[namespace]["running"] - queue["status"].get("running", 0)
             while len(sent[namespace]) > max(uncounted, 0):
                 delays.append(time.perf_counter() - sent[namespace].popleft())
 
-        self.queues.subscribe(changed)
-        count, started = self.sizes.rate * self.sizes.seconds, time.perf_counter()
-        async with asyncio.TaskGroup() as requests:
-            for number in range(count):
-                namespace, name = self.groups.pop()
-                await asyncio.sleep(started + number / self.sizes.rate - time.perf_counter())
-                self.running[namespace] += 1
-                sent[namespace].append(time.perf_counter())
-                requests.create_task(
-                    self.cluster.patch(POD_GROUPS, name, patch, namespace=namespace)
-                )
-        await eventually(lambda: len(delays), count, seconds=600)
+        count = self.sizes.rate * self.sizes.seconds
+        pending = [key for key in self.groups if self.phases[key] == "Pending"]
+        with self.queues.listeners.added(changed):
+            started = time.perf_counter()
+            async with asyncio.TaskGroup() as requests:
+                for number, key in enumerate(self._chance.sample(pending, count)):
+                    await asyncio.sleep(started + number / self.sizes.rate - time.perf_counter())
+                    sent[key[0]].append(time.perf_counter())
+                    requests.create_task(self.flip(key))
+            await eventually(lambda: len(delays), count, seconds=600)
         return delays
+
+    async def burst(self):
+        """The status writes, refused ones too, and the seconds until every status is right."""
+        before, started = await self.status_writes(), time.perf_counter()
+        await each(self.flip, self.crowd)
+        await self.until_all(self.is_right)
+        seconds = time.perf_counter() - started
+        return await self.status_writes() - before, seconds
+
+    async def status_writes(self):
+        async with await self.cluster.open("GET", "/metrics") as response:
+            return sum(map(int, _STATUS_WRITES.findall(await response.text())))
 
 
 async def main(sizes):
-    bin_dir = volcano_bin_dir()
-    if bin_dir is None and sizes.sides != ["ours"]:
+    if (bin_dir := volcano_bin_dir()) is None:
         raise SystemExit("set VOLCANO_BIN_DIR to the binaries of Volcano's pull request 5590")
-    rows = []
-    for name in sizes.sides:
-        with scratch() as folder:
-            sandbox = Sandbox(folder, kafka=name == "ours", crds=())
-            async with sandbox:
-                await contents.populate(sandbox.cluster)
-                program = bin_dir and bin_dir / "vc-controller-manager"
-                side = Ours(sandbox) if name == "ours" else Peer(sandbox, program, name == "lifted")
-                trial = Trial(sandbox, side, sizes)
-                rows.append(await race(trial.measure(), trial.queues.run()))
-    print(f"{sizes.queues} queues, {sizes.queues * sizes.each:,} PodGroups, {sizes.rate} changes/s")
-    header = ["", "start, s", "p50, s", "p99, s", "writes a change"]
-    header += ["CPU, s", "of its stores", "of the API server", "peak MB"]
-    print(
-        tabulate(
-            rows, header, floatfmt=("", ".1f", ".3f", ".3f", ".2f", ".1f", ".1f", ".1f", ".0f")
-        )
-    )
+    async with AsyncExitStack() as held:
+        trials = []
+        for is_ours in (False, True):
+            sandbox = Sandbox(held.enter_context(scratch()), kafka=is_ours, crds=())
+            await held.enter_async_context(sandbox)
+            await contents.populate(sandbox.cluster)
+            side = Ours(sandbox) if is_ours else Peer(sandbox, bin_dir / "vc-controller-manager")
+            trials.append(trial := Trial(sandbox, side, sizes))
+            held.callback(asyncio.ensure_future(trial.queues.run()).cancel)
+            await trial.prepare()
+        runs = defaultdict(list)
+        for _ in range(sizes.runs):
+            for trial in trials:
+                runs[trial].append(await trial.measure())
+                print(trial.side.name, *(f"{n:.2f}" for n in runs[trial][-1]), file=sys.stderr)
+    peer, ours = ([median(column) for column in zip(*runs[each], strict=True)] for each in trials)
+    names = ["start, s", "p50, ms", "p99, ms", "CPU for each change, ms"]
+    names += ["a burst's status writes", "a burst settled, s", "peak MB"]
+    rows = [(name, a, b, b / a) for name, a, b in zip(names, peer, ours, strict=True)]
+    print(f"{sizes.queues} queues, {len(trial.phases):,} PodGroups, {sizes.rate} changes a second")
+    print(tabulate(rows, ["", "Volcano", "queueledger", "ratio"], floatfmt=".2f"))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--queues", type=int, default=500)
-    parser.add_argument("--each", type=int, default=20, help="PodGroups in each queue")
-    parser.add_argument("--rate", type=int, default=100)
-    parser.add_argument("--seconds", type=int, default=20)
-    sides = ["defaults", "lifted", "ours"]
-    parser.add_argument("--sides", nargs="+", choices=sides, default=sides)
+    parser.add_argument("--each", type=int, default=16, help="PodGroups in each queue")
+    parser.add_argument("--rate", type=int, default=50)
+    parser.add_argument("--seconds", type=int, default=15)
+    parser.add_argument("--runs", type=int, default=5)
     uvloop.run(main(parser.parse_args()))

@@ -53,8 +53,38 @@ async def test_a_childs_guarantee_is_not_charged_to_its_parent_again(
             admitted = await team.client.create(JOBS, job(team.name, "train", "namespace/c"))
             assert admitted["spec"]["queue"] == mirror
             assert not await down.answers("/readyz")
+            await team.submit("namespace/c")
+            await eventually(lambda: counted(team), (1, 1, 1))
         finally:
             await down.kill()
+
+        async with site.service(roles=["reconciler", "admission"]):
+            await team.submit("namespace/a")
+            await eventually(lambda: counted(team), (1, 2, 2))
+
+
+async def counted(team):
+    """PodGroups without a phase: in one leaf, in its parent, and in the whole namespace."""
+    usage = await team.site.admin.get(NAMESPACE_USAGES, "current", team.name)
+    shown = await team.get("c"), await team.get("top"), usage or {"status": {}}
+    return tuple(each["status"].get("unknown") for each in shown)
+
+
+async def test_the_default_process_watches_each_kind_once_beside_the_collector(
+    new_api_server, database_url, tmp_path
+):
+    async def watches():
+        async with await site.admin.open("GET", "/metrics") as response:
+            lines = (await response.text()).splitlines()
+        held = [line for line in lines if line.startswith("apiserver_longrunning_requests{")]
+        return sum(int(line.rpartition(" ")[2]) for line in held if 'verb="WATCH"' in line)
+
+    async with new_api_server() as server, Site(server, tmp_path) as site:
+        await asyncio.sleep(2)
+        own = await watches()
+        async with site.service(database_url=database_url, watch_seconds=30):
+            await asyncio.sleep(5)
+            assert 20 <= await watches() - own <= 24
 
 
 async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(

@@ -2,12 +2,16 @@ import asyncio
 import ssl
 
 import httpx
+import msgspec
 import pytest
 
+from queueledger.admission.namespace_queues import NamespaceQueues
+from queueledger.admission.reviews import Review
 from queueledger.installation.certificates import certificate_folder, self_signed
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.resources import CRON_JOBS, JOBS, POD_GROUPS, PODS
 from tests.support.objects import pod
-from tests.support.queues import QUEUE_ANNOTATION, job, refusal
+from tests.support.queues import QUEUE_ANNOTATION, gpus, job, refusal
 from tests.support.waiting import eventually
 
 
@@ -151,3 +155,36 @@ async def test_a_new_certificate_is_served_and_a_broken_one_is_not(site):
         for path, content in zip(files, pair, strict=True):
             path.write_bytes(content)
         await eventually(lambda pair=pair: answer(pair[0]), 400)
+
+
+@pytest.mark.parametrize("parent_is", ["seen midway", "unseen", "enlarged", "absent"])
+async def test_a_child_is_not_refused_because_our_watch_lags_behind_its_parent(
+    site, parent, parent_is, monkeypatch
+):
+    team = await site.tenant()
+    if parent_is == "enlarged":
+        await team.ready("top", parent, **gpus(2))
+    metadata = {"namespace": team.name, "name": "child", "creationTimestamp": "2026-01-01"}
+    child = {"metadata": metadata, "spec": {"parent": "top", **gpus(4)}}
+    request = {"uid": "1", "kind": {"kind": "NamespaceQueue"}, "operation": "CREATE"}
+    request |= {"namespace": team.name, "object": child, "userInfo": {"username": "pat"}}
+    async with ClusterCache.open(site.admin, site.settings) as cache:
+        webhook = NamespaceQueues(cache)
+        await cache.queue_tree.synced()
+        busy = webhook._busy
+
+        async def parent_arrives(namespace):
+            await team.create("top", parent)
+            await eventually(lambda: "top" in cache.queue_tree.requests.get(namespace, ()))
+            return await busy(namespace)
+
+        if parent_is == "seen midway":
+            monkeypatch.setattr(webhook, "_busy", parent_arrives)
+        else:
+            cache.queue_tree.namespace_queues.listeners.all.clear()
+        if parent_is == "unseen":
+            await team.create("top", parent)
+        elif parent_is == "enlarged":
+            await team.edit("top", **gpus(8))
+        answer = await webhook.check(msgspec.convert(request, Review))
+    assert answer.refusal.partition(":")[0] == ("ParentNotFound" if parent_is == "absent" else "")

@@ -26,3 +26,23 @@ def test_a_shortened_name_fits_a_label_and_no_chosen_name_can_equal_it():
     assert is_shortened_leaf(shortened)
     assert not is_shortened_leaf(mirror_name("vision", "x" * 53))
     assert shortened != mirror_name("vision", f"{LONG}2")
+
+
+LONG = QueueRef("vision", "t" * 60)
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("vision/team", "vision/team"),
+        ("namespace/team", "vision/team"),
+        ("nq.vision.team", "vision/team"),
+        ("nqp.vision.team.a", "vision/team.a"),
+        (mirror_name(*LONG), str(LONG)),
+        ("cluster/research", "research"),
+        ("research", "research"),
+        ("(none)", "(none)"),
+    ],
+)
+def test_a_user_may_give_any_spelling(text, name):
+    assert str(QueueRef.from_user(text, "vision", [LONG])) == name

@@ -93,7 +93,7 @@ class QueueStatusWriter:
         if not (self._tree.mirroring and self._workloads.pod_groups.served):
             return False
         now, paced_until = asyncio.get_running_loop().time(), self._paced_until[namespace]
-        if (wait := paced_until - now - (_BURST - 1) * _SPACING_SECONDS) > 0:
+        if (wait := paced_until - now - (_BURST - 1) * _SPACING_SECONDS) > 0.001:
             self._work.add_after(namespace, wait)
             return True
         causes = self._traces.take(namespace)
