@@ -123,9 +123,12 @@ class Ours:
     def admitting(self):
         return self._service(["admission"])
 
-    def recording(self):
+    @asynccontextmanager
+    async def recording(self):
         """The roles that keep the ledger run too, but the counts do not pass through them."""
-        return self._service(["collector", "projector"])
+        async with self._service(["collector", "projector", "api"]) as service:
+            await service.caught_up()
+            yield
 
     @asynccontextmanager
     async def running(self):
@@ -211,7 +214,6 @@ class Trial:
         """Every queue's status is wrong at the start, since a PodGroup changed meanwhile."""
         await each(self.flip, self.groups[: len(self.namespaces)])
         async with self.side.recording():
-            await asyncio.sleep(3)
             started = time.perf_counter()
             async with self.side.running() as pid:
                 await self.until_all(self.is_right)

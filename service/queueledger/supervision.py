@@ -17,13 +17,13 @@ _FATAL_RETRY_SECONDS = 15
 
 
 def collect_garbage_seldom() -> None:
-    """Modules and batches are many objects without cycles, which the default walks too often."""
+    """Modules and batches are many objects without cycles, so frequent collection is wasted."""
     gc.freeze()
     gc.set_threshold(50_000)
 
 
 async def together(*parts: Coroutine[Any, Any, object]) -> None:
-    """Run the parts until all return. The first to fail cancels the rest, and is raised bare."""
+    """Run the parts until all return. The first to fail cancels the rest, and its error is raised."""
     try:
         async with asyncio.TaskGroup() as group:
             for part in parts:

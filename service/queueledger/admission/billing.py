@@ -1,4 +1,4 @@
-"""RateCards, Budgets and Adjustments: stamping their author, and refusing unsound specs."""
+"""RateCards, Budgets and Adjustments: records their author, and refuses invalid specs."""
 
 from queueledger.admission.reviews import Answer, Review
 from queueledger.domain.pricing.budgets import misnamed_limit

@@ -1,4 +1,4 @@
-"""The early answer to a change of a NamespaceQueue, by the rules that the reconciler applies."""
+"""Checks a change of a NamespaceQueue by the reconciler's rules, so kubectl shows a refusal."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ from queueledger.kube.cache import ClusterCache
 from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES, QUEUES
 from queueledger.kube.workloads import busy_among, queues_in_use
 
-# These pass without any change to the NamespaceQueue, so it may be created and wait.
+# These can clear without a change to the NamespaceQueue, so they are only warnings.
 _PASSING = (ConditionReason.PARENT_NOT_READY, ConditionReason.UNSUPPORTED)
 _NEWEST = "~"
 
@@ -27,11 +27,11 @@ _NEWEST = "~"
 class NamespaceQueues:
     def __init__(self, cache: ClusterCache) -> None:
         self._cluster = cache.cluster
-        self._watch = cache.queue_tree
+        self._tree = cache.queue_tree
 
     async def check(self, review: Review) -> Answer:
         before = request_of(review.old_object) if review.old_object else None
-        if not self._watch.mirroring or (before and before.deleting):
+        if not self._tree.mirroring or (before and before.deleting):
             return ALLOW
         if review.object:
             request = replace(request_of(review.object), created=_NEWEST)
@@ -43,10 +43,10 @@ class NamespaceQueues:
     async def _check_write(
         self, namespace: str, before: QueueRequest | None, request: QueueRequest
     ) -> Answer:
-        watch, name = self._watch, request.name
-        requests = {**watch.requests.get(namespace, {}), name: request}
-        grants = watch.grants(namespace)
-        if before is None and len(requests) > (most := watch.settings.max_namespace_queues):
+        tree_cache, name = self._tree, request.name
+        requests = {**tree_cache.requests.get(namespace, {}), name: request}
+        grants = tree_cache.grants(namespace)
+        if before is None and len(requests) > (most := tree_cache.settings.max_namespace_queues):
             return Answer(
                 f"{ConditionReason.TOO_MANY}: namespace {namespace} may have {most} "
                 "NamespaceQueues; delete one first"
@@ -64,8 +64,8 @@ class NamespaceQueues:
             )
         parents = [each.parent for each in requests.values()]
         parents += [each.parent for each in grants.values()]
-        around = watch.surroundings(namespace, parents, busy)
-        decision = decide(requests, grants, around)
+        context = tree_cache.quota_context(namespace, parents, busy)
+        decision = decide(requests, grants, context)
         refusal = decision.verdicts[name].refusal
         if refusal is None:
             return Answer(warnings=bounded(request, decision.grants[name]))
@@ -73,12 +73,12 @@ class NamespaceQueues:
         same = before and (before.parent, before.limits) == (request.parent, request.limits)
         if refusal.reason in _PASSING or (same and before and before.invalid == request.invalid):
             return Answer(warnings=[message])
-        if await self._ancestors_have_changed(namespace, name, requests, around):
+        if await self._ancestors_have_changed(namespace, name, requests, context):
             return ALLOW
         return Answer(message)
 
     async def _ancestors_have_changed(
-        self, namespace: str, name: str, requests: Mapping[str, QueueRequest], around: QuotaContext
+        self, namespace: str, name: str, requests: Mapping[str, QueueRequest], context: QuotaContext
     ) -> bool:
         """One file often holds a parent and its child, and our watch may not have the parent yet.
 
@@ -91,7 +91,7 @@ class NamespaceQueues:
             if found is None or mirror_of(found):
                 return False
             if not owner:
-                known = around.anchors.get(parent)
+                known = context.cluster_parents.get(parent)
                 return known is None or cluster_queue_of(found) != known.queue
             if request_of(found) != requests.get(parent):
                 return True
@@ -99,8 +99,8 @@ class NamespaceQueues:
 
     async def _check_delete(self, namespace: str, request: QueueRequest) -> Answer:
         name = request.name
-        others = self._watch.requests.get(namespace, {}).values()
-        if name not in self._watch.grants(namespace):
+        others = self._tree.requests.get(namespace, {}).values()
+        if name not in self._tree.grants(namespace):
             return ALLOW
         if below := [each.name for each in others if each.parent == name and not each.deleting]:
             refusal = f"NamespaceQueue {name} has children; delete {', '.join(below)} first"
@@ -111,10 +111,10 @@ class NamespaceQueues:
             )
         else:
             return ALLOW
-        # A namespace's deletion takes its objects in any order, and the finalizer sorts them out.
+        # Deleting a namespace deletes its objects in any order. The finalizer then orders them.
         owner = await self._cluster.get(NAMESPACES, namespace)
         return Answer(refusal) if owner and "deletionTimestamp" not in owner["metadata"] else ALLOW
 
     async def _busy(self, namespace: str) -> set[str]:
         in_use = await queues_in_use(self._cluster, namespace)
-        return busy_among(namespace, self._watch.requests.get(namespace, ()), in_use)
+        return busy_among(namespace, self._tree.requests.get(namespace, ()), in_use)

@@ -1,4 +1,4 @@
-"""What the API server asks a webhook, and what it is answered."""
+"""AdmissionReview requests and responses."""
 
 import asyncio
 import base64
@@ -41,7 +41,7 @@ class Answer:
     """JSON Patch operations."""
     warnings: Sequence[str] = ()
     patience: float = 0
-    """For how many seconds a refusal may only mean that we are behind."""
+    """How many seconds to keep retrying before refusing, in case our cache is behind."""
 
 
 ALLOW = Answer()
@@ -57,7 +57,7 @@ _decode = msgspec.json.Decoder(_Envelope).decode
 
 
 async def respond(handler: Handler, body: bytes) -> bytes:
-    """Asks again while a refusal may pass, so a queue and its Job can be applied in one file."""
+    """Retries a refusal briefly, so that a queue and its Job can be applied in one file."""
     review, began = _decode(body).request, time.monotonic()
     while (answer := await handler(review)).refusal and time.monotonic() - began < answer.patience:
         await asyncio.sleep(_POLL_SECONDS + (time.monotonic() - began) / 4)

@@ -35,7 +35,7 @@ class Workloads:
     def __init__(self, cache: ClusterCache, gates: Sequence[Gate]) -> None:
         self._namespaces = cache.namespaces
         self._cluster = cache.cluster
-        self._watch = cache.queue_tree
+        self._tree = cache.queue_tree
         self._gates = gates
 
     async def resolve(self, review: Review) -> Answer:
@@ -68,25 +68,25 @@ class Workloads:
 
     def _check_mirror(self, review: Review) -> Answer:
         queue = _queue_in(review, review.object)
-        known = self._watch.requests.get(review.namespace, ())
+        known = self._tree.requests.get(review.namespace, ())
         namespace, name = QueueRef.from_workload(review.namespace, queue, known)
         if not namespace or mirror_name(namespace, name) != queue:
             refusal = f"Queue {queue} is not the mirror of a NamespaceQueue in {review.namespace}"
             return Answer(refusal, patience=LAG_SECONDS)
-        return self._check(review, name) if self._watch.mirroring else ALLOW
+        return self._check(review, name) if self._tree.mirroring else ALLOW
 
     def _send(self, review: Review, name: str) -> Answer:
         mirror = mirror_name(review.namespace, name)
         if mirror == _queue_in(review, review.old_object):
             return _rewrite(review, mirror)
-        if self._watch.mode is Mode.NATIVE:
+        if self._tree.mode is Mode.NATIVE:
             return _rewrite(review, NAMESPACE_PREFIX + name)
         answer = self._check(review, name)
         return answer if answer.refusal else _rewrite(review, mirror)
 
     def _check(self, review: Review, name: str) -> Answer:
         namespace = review.namespace
-        queue = self._watch.namespace_queues.get(name, namespace)
+        queue = self._tree.namespace_queues.get(name, namespace)
         if queue is None:
             refusal = f"NamespaceQueue {name[:253]!r} does not exist in namespace {namespace}"
             return Answer(refusal, patience=LAG_SECONDS)
@@ -97,32 +97,32 @@ class Workloads:
             observed = ready.get("observedGeneration") == queue["metadata"]["generation"]
             answer = Answer(f"NamespaceQueue {namespace}/{name} {refusal}", patience=LAG_SECONDS)
             return answer if observed else replace(answer, patience=_RECONCILE_SECONDS)
-        *local, top = tree_of(self._watch.grants(namespace)).path(name)
-        anchor = QueueRef.from_parent(namespace, top).name
+        *local, top = tree_of(self._tree.grants(namespace)).path(name)
+        cluster_parent = QueueRef.from_parent(namespace, top).name
         queues = [str(QueueRef(namespace, each)) for each in local]
-        queues += tree_of(self._watch.cluster_queues).path(anchor)
+        queues += tree_of(self._tree.cluster_queues).path(cluster_parent)
         for gate in self._gates:
             if blocked := gate(review, queues):
                 return Answer(blocked)
         return ALLOW
 
     def _why_not(self, namespace: str, name: str, reported: Object) -> str:
-        watch = self._watch
-        requests, grants = watch.requests[namespace], watch.grants(namespace)
+        tree_cache = self._tree
+        requests, grants = tree_cache.requests[namespace], tree_cache.grants(namespace)
         if below := tree_of(grants).children(name):
             return f"has children and takes no workloads itself; use one of {', '.join(below)}"
-        # Only the queue's own line matters, and calling it busy keeps its grants as recorded.
+        # Only the queue and its ancestors matter. Treating them as busy keeps their grants as is.
         line = {*tree_of(requests).path(name), *tree_of(grants).path(name)}
-        around = watch.surroundings(namespace, line, line)
+        context = tree_cache.quota_context(namespace, line, line)
         on_line = {each: requests[each] for each in line if each in requests}
-        verdict = decide(on_line, {each: grants[each] for each in line if each in grants}, around)
+        verdict = decide(on_line, {each: grants[each] for each in line if each in grants}, context)
         ready = verdict.verdicts[name].ready
         if requests[name].closed or requests[name].deleting:
             return "is closed and takes no new workloads"
         if not verdict.verdicts[name].serving:
             return f"is not ready: {ready.reason}: {ready.message}"
-        mirror = watch.mirrors.get(namespace, {}).get(mirror_name(namespace, name))
-        state = watch.state_of(mirror.name) if mirror else ""
+        mirror = tree_cache.mirrors.get(namespace, {}).get(mirror_name(namespace, name))
+        state = tree_cache.state_of(mirror.name) if mirror else ""
         if state in (CLOSING, CLOSED):
             return "was closed by an administrator"
         if state != OPEN or name not in grants or grants[name].parent != requests[name].parent:
@@ -133,7 +133,7 @@ class Workloads:
 
 
 def _is_new_work(review: Review) -> bool:
-    """A CronJob's work comes as Jobs, and a pod of a group or a controller is judged by that."""
+    """A CronJob is checked through its Jobs, and a pod through its PodGroup or controller."""
     if review.kind.kind != "Pod":
         return review.kind.kind != "CronJob"
     metadata = (review.object or {})["metadata"]

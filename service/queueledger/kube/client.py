@@ -43,7 +43,7 @@ class ApiError(QueueledgerError):
         self.message = message
         self.retry_after = retry_after
         self.passing = status == HTTPStatus.TOO_MANY_REQUESTS
-        """Whether the request was not carried out, and may well succeed if it is sent again."""
+        """Whether the request was not carried out and should be retried."""
 
 
 CLUSTER_ERRORS = (ApiError, aiohttp.ClientError, OSError)

@@ -1,4 +1,4 @@
-"""Whose NamespaceQueue CRD the cluster has."""
+"""Whether the cluster's NamespaceQueue CRD is ours (mirror mode) or Volcano's (native mode)."""
 
 from enum import StrEnum
 

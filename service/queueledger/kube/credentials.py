@@ -1,4 +1,4 @@
-"""Where the API server is and who we are to it."""
+"""Loads and refreshes the API server's address and our credentials."""
 
 import asyncio
 import logging

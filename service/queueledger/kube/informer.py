@@ -111,8 +111,8 @@ class Informer:
         listed: dict[ObjectKey, Object] = {}
         stream = follow(self._cluster, self._source, seconds=_WATCH_SECONDS)
         async with aclosing(stream):
-            async for news in stream:
-                match news:
+            async for event in stream:
+                match event:
                     case ListBegan():
                         listed = {}
                     case ListPage(items):

@@ -1,6 +1,6 @@
-"""One kind, followed for ever: list, watch, resume, and list again when history is lost.
+"""List and watch one kind for ever. It lists again when the server has lost the history.
 
-`follow` yields what it learns in order and never raises for a fault that may pass. Its reader
+`follow` yields what it learns in order and retries every temporary failure. Its reader
 can tell a complete list from a broken one, and a quiet watch from a dead one.
 """
 
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 MAX_LINE_BYTES = 16 * 2**20
 _MAX_POLL_SECONDS = 5
-# A reader that is further behind than this asks the server how far it has to go.
-_LEVEL_SECONDS = 2
+# A watch that lags by more than this first asks the server for its newest resourceVersion.
+_MAX_LAG_SECONDS = 2
 # The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
 _FIRST_SECONDS = 3
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
@@ -54,7 +54,7 @@ class WatchSource(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class ListBegan:
-    """A list follows. One that began earlier and did not end is void."""
+    """A list follows. Discard the pages of any earlier list that did not end."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +64,7 @@ class ListPage(Generic[T]):
 
 @dataclass(frozen=True, slots=True)
 class ListEnded:
-    """What the pages did not hold does not exist. With no version, the kind is not served."""
+    """An object that was on no page does not exist. With no version, the kind is not served."""
 
     version: str | None
     began_at: float
@@ -87,7 +87,7 @@ class CaughtUp:
 
 @dataclass(frozen=True, slots=True)
 class Resumed:
-    """Contact is back. Changes up to this version happened while we were away."""
+    """The watch has reconnected. Changes up to this version are being seen late."""
 
     version: str
     asked_at: float
@@ -96,8 +96,8 @@ class Resumed:
 WatchEvent = ListBegan | ListPage[T] | ListEnded | Changes[T] | CaughtUp | Resumed
 
 
-class _Goal(NamedTuple):
-    """Whoever reaches this version has every change up to this time."""
+class _Target(NamedTuple):
+    """A watch that reaches this version has delivered every change up to this time."""
 
     version: str
     at: float
@@ -132,9 +132,9 @@ async def follow(
     """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
     failures = 0
     absent = in_contact = resuming = False
-    level_at = 0.0
-    # Reaching the newest version is proof enough for the first watch. A later one must run its
-    # time, in which the collector's witness would notice a restored etcd.
+    caught_up_at = 0.0
+    # The first watch has caught up once it reaches the newest version. Later ones must run until
+    # their timeout, which gives the collector's restore detector time to notice a restored etcd.
     starting = version is not None
     while True:
         started = time.time()
@@ -154,30 +154,30 @@ async def follow(
                 await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
                 continue
             source, absent = served, False
-            goal = _Goal("0", level_at)
-            if version and not (in_contact and started - level_at < _LEVEL_SECONDS):
-                goal = _Goal(await _newest_version(cluster, source, version), started)
+            target = _Target("0", caught_up_at)
+            if version and not (in_contact and started - caught_up_at < _MAX_LAG_SECONDS):
+                target = _Target(await _newest_version(cluster, source, version), started)
                 if not in_contact:
                     resuming = True
-                    yield Resumed(*goal)
-            in_contact, level_at = True, 0.0
+                    yield Resumed(*target)
+            in_contact, caught_up_at = True, 0.0
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
             step = (
-                _watch(cluster, source, version, length, goal, resuming)
+                _watch(cluster, source, version, length, target, resuming)
                 if version
                 else _listing(cluster, source)
             )
             async with aclosing(step):
-                async for news in step:
-                    if isinstance(news, ListEnded | Changes):
-                        version = news.version
-                    if isinstance(news, CaughtUp) and length < seconds:
-                        break  # Silence counts only if it lasts a whole watch.
-                    yield news
-                    if isinstance(news, CaughtUp | ListEnded):
-                        level_at = news.at if isinstance(news, CaughtUp) else news.began_at
+                async for event in step:
+                    if isinstance(event, ListEnded | Changes):
+                        version = event.version
+                    if isinstance(event, CaughtUp) and length < seconds:
+                        break  # A shortened watch without events proves nothing.
+                    yield event
+                    if isinstance(event, CaughtUp | ListEnded):
+                        caught_up_at = event.at if isinstance(event, CaughtUp) else event.began_at
                         resuming = False
-                    elif starting and version and int(version) >= int(goal.version):
+                    elif starting and version and int(version) >= int(target.version):
                         starting = False
                         yield CaughtUp(started)
             failures, starting = 0, False
@@ -208,7 +208,7 @@ async def _newest_version(cluster: Cluster, source: WatchSource[T], ours: str) -
         headers={"Accept": _METADATA_ONLY.format("List")},
     )
     newest: str = page["metadata"]["resourceVersion"]
-    # After an etcd restore, a watch from a version yet to come would wait in silence.
+    # After an etcd restore our version may be in the future, and a watch would then send nothing.
     if int(newest) < int(ours):
         raise ApiError(HTTPStatus.GONE, "resource versions have gone backward")
     return newest
@@ -274,14 +274,15 @@ async def _watch(
     source: WatchSource[T],
     version: str,
     seconds: int,
-    goal: _Goal,
+    target: _Target,
     resuming: bool,
 ) -> AsyncGenerator[WatchEvent[T], None]:
-    """The server ends a watch on time even in the middle of a backlog, which `goal` is the end of.
+    """One watch request. It yields `CaughtUp` only if it has delivered the backlog up to `target`.
 
-    A kind's own versions may never reach it, but then a watch that brings nothing shows as much.
+    The server ends a watch at its timeout even in the middle of a backlog. A kind's own versions
+    may never reach `target`; a whole watch without events then shows that nothing is left.
     """
-    short_of_goal = False
+    is_behind_target = False
     due_at = time.time() + seconds
     params = source.params(
         watch="true",
@@ -296,13 +297,13 @@ async def _watch(
     async with await cluster.open(
         "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
     ) as response:
-        # After a pause, a backlog that the goal knows nothing of may have built up behind it.
-        reach = goal.at if time.time() - goal.at > 2 * _LEVEL_SECONDS else due_at
-        if resuming and int(version) < int(goal.version):
-            # A stalled etcd sends neither the backlog nor word of its loss, so silence counts only
-            # if it was answering while there was time for them.
+        # If this process was paused, more changes may have queued up since `target` was read.
+        reach = target.at if time.time() - target.at > 2 * _MAX_LAG_SECONDS else due_at
+        if resuming and int(version) < int(target.version):
+            # A stalled etcd sends neither the backlog nor a 410. So an empty watch counts only if
+            # etcd answered a request early enough in it.
             await _newest_version(cluster, source, version)
-            short_of_goal = due_at - time.time() < seconds / 4
+            is_behind_target = due_at - time.time() < seconds / 4
         while True:
             if not (chunk := response.content.read_nowait()) and not response.content.at_eof():
                 chunk = await response.content.readany()
@@ -312,16 +313,16 @@ async def _watch(
             whole, _, tail = (tail + chunk).rpartition(b"\n")
             if len(tail) > MAX_LINE_BYTES:
                 raise ApiError(HTTPStatus.GONE, "a watch line is over 16 MiB")
-            for news in read_lines(source, whole):
-                if isinstance(news, ApiError):
-                    raise news
-                short_of_goal = int(news.version) < int(goal.version) and bool(
-                    news.items or short_of_goal
+            for event in read_lines(source, whole):
+                if isinstance(event, ApiError):
+                    raise event
+                is_behind_target = int(event.version) < int(target.version) and bool(
+                    event.items or is_behind_target
                 )
-                yield news
+                yield event
             await asyncio.sleep(0)
     # A server that shuts down or drops a slow reader also ends the stream cleanly, but early.
-    if not (tail or short_of_goal) and drained_at is not None and time.time() >= due_at:
+    if not (tail or is_behind_target) and drained_at is not None and time.time() >= due_at:
         yield CaughtUp(min(drained_at, reach))
     else:
         await asyncio.sleep(0.05)

@@ -1,6 +1,6 @@
 """A live, indexed copy of everything that tenants' queue trees depend on.
 
-A change costs time in proportion to its own object, and a question to its own namespace.
+A change updates only its own object's entries, and a lookup reads only one namespace.
 """
 
 from collections import defaultdict
@@ -43,7 +43,7 @@ class QueueTreeListener:
     def namespace_changed(self, namespace: str) -> None: ...
 
     def queues_changed(self, names: Iterable[str]) -> None:
-        """These cluster Queues may now be a different parent to those under them."""
+        """These cluster Queues or their ancestors have changed, which may affect grants below."""
 
     def share_freed(self, queue: str) -> None: ...
 
@@ -104,7 +104,7 @@ class QueueTreeCache:
 
     @property
     def mirroring(self) -> bool:
-        """Whether the NamespaceQueue CRD is ours, all our kinds are listed, and none is going."""
+        """Whether the NamespaceQueue CRD is ours and not being deleted, and our kinds exist."""
         kinds = (self.namespace_queues, self.queues, self.trees, self.records)
         return (
             self.mode is Mode.MIRROR
@@ -113,7 +113,7 @@ class QueueTreeCache:
         )
 
     def grants(self, namespace: str) -> Grants:
-        """As recorded. If the record is lost, the mirrors are the evidence."""
+        """From its QueueGrant or, if that is lost, from its mirrors."""
         if namespace in self._grants:
             return self._grants[namespace]
         return grants_in(self.mirrors.get(namespace, {}))
@@ -126,7 +126,7 @@ class QueueTreeCache:
         above = tree_of(self.cluster_queues).path(queue)[1:]
         return [name for name in above if name != ROOT and name in self.cluster_queues]
 
-    def anchor(self, queue: str, namespace: str) -> ClusterParent | None:
+    def cluster_parent(self, queue: str, namespace: str) -> ClusterParent | None:
         if queue not in self.cluster_queues:
             return None
         status = (self.trees.get(queue) or {}).get("status", {})
@@ -139,18 +139,22 @@ class QueueTreeCache:
             "" if status.get("open") else f"Queue {queue} takes no children yet: {why}",
         )
 
-    def surroundings(
+    def quota_context(
         self, namespace: str, parents: Iterable[str], busy: Container[str]
     ) -> QuotaContext:
-        anchors = {
-            parent: anchor
+        cluster_parents = {
+            parent: cluster_parent
             for parent in set(parents)
             if is_cluster(parent)
-            and (anchor := self.anchor(parent.removeprefix(CLUSTER_PREFIX), namespace))
+            and (
+                cluster_parent := self.cluster_parent(
+                    parent.removeprefix(CLUSTER_PREFIX), namespace
+                )
+            )
         }
         return QuotaContext(
             namespace,
-            anchors,
+            cluster_parents,
             busy,
             self.cluster_queues,
             self.unsupported,

@@ -1,4 +1,4 @@
-"""Which queues PodGroups and Volcano Jobs are in, and which would take one.
+"""Asks the API server which queues PodGroups and Volcano Jobs use.
 
 Volcano deletes a Job's PodGroup whenever it restarts the Job or a part of it, and terminates the
 Job if it cannot make a new one. So a Job needs its queue even while it has no PodGroup.

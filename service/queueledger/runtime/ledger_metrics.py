@@ -20,7 +20,7 @@ from queueledger.telemetry.metrics import Gauge, Reading
 _Standings = dict[str, dict[str, QueueStats]]
 
 
-async def run_figures(
+async def run_ledger_metrics(
     database: Database, settings: Settings, on_working: Callable[[], None]
 ) -> None:
     cluster = settings.cluster_name

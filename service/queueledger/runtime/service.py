@@ -28,7 +28,7 @@ from queueledger.reconciler.status.ledger_reader import LedgerReader
 from queueledger.reconciler.status.namespace_usage import NamespaceUsageWriter
 from queueledger.reconciler.tree.controller import run_queues
 from queueledger.runtime import http
-from queueledger.runtime.ledger_metrics import run_figures
+from queueledger.runtime.ledger_metrics import run_ledger_metrics
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
 from queueledger.supervision import Supervisor, together
@@ -97,7 +97,7 @@ class _Roles:
         self._cache = cache
         self._stores = stores
         self.supervisor = Supervisor(exit_on_fatal=not roles & {Role.ADMISSION, Role.RECONCILER})
-        # A Service sends reviews here once this is gone, so only listening may remove it.
+        # The Service sends reviews to a ready pod, so it is not ready until the webhooks listen.
         if Role.ADMISSION in roles:
             self.supervisor.problems[Role.ADMISSION] = "not listening"
         self.backend = None
@@ -184,7 +184,7 @@ class _Roles:
             }
             readers: dict[str, Part] = {
                 "numbers": lambda working: LedgerReader(cache, database, figures).run(working),
-                "figures": partial(run_figures, database, self._settings),
+                "figures": partial(run_ledger_metrics, database, self._settings),
             }
             await together(
                 *starmap(self._keep, parts.items()),

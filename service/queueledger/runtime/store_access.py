@@ -35,7 +35,7 @@ async def open_stores(settings: Settings, *, create: bool = False) -> AsyncItera
 
 
 async def _join_or_start(server: Postgres, stores: Stores) -> None:
-    """Its owner's server if there is one. The folder's lock shows that the port is still its."""
+    """Use the service's server if it runs. The folder's lock shows that the port is its own."""
     if (port := await port_in_use(server.directory)) is None:
         await stores.start_embedded()
     else:

@@ -27,16 +27,16 @@ def ask(name, parent=POOL, created="1", **spec):
     return request_of({"metadata": metadata, "spec": {"parent": parent, **spec}})
 
 
-def anchor(terms=None, state="Open", limits=None, **more):
+def cluster_parent(policy=None, state="Open", limits=None, **more):
     limits = Limits.of_spec(limits or gpus(16, 8, 4))
     return ClusterParent(
-        ClusterQueue("pool", "root", limits, terms or SchedulingPolicy(), frozenset("*"), state),
+        ClusterQueue("pool", "root", limits, policy or SchedulingPolicy(), frozenset("*"), state),
         **more,
     )
 
 
 def outcome(*requests, grants=None, pool=None, **more):
-    around = QuotaContext("team", {POOL: pool or anchor()}, **more)
+    around = QuotaContext("team", {POOL: pool or cluster_parent()}, **more)
     return decide({request.name: request for request in requests}, grants or {}, around)
 
 
@@ -82,33 +82,33 @@ def test_a_parent_cannot_shrink_below_its_children(spec, told):
 
 def test_a_grant_can_be_lowered_after_the_administrator_cut_the_parent():
     grants = outcome(ask("main", **gpus(deserved=8))).grants
-    cut = anchor(limits=gpus(deserved=2))
+    cut = cluster_parent(limits=gpus(deserved=2))
     assert outcome(ask("main", **gpus(deserved=6)), grants=grants, pool=cut).grants != grants
 
 
 def test_depth_counts_the_administrators_levels():
     chain = [ask("1"), *(ask(str(level), str(level - 1)) for level in range(2, 6))]
     assert list(reasons(outcome(*chain)).values()) == ["Ready"] * 4 + ["HierarchyDepthExceeded"]
-    nested = anchor(ancestors=(ClusterQueue("org"),))
+    nested = cluster_parent(ancestors=(ClusterQueue("org"),))
     assert len(outcome(*chain, pool=nested).grants) == 3
 
 
 def test_a_capability_is_bounded_by_the_administrators_ancestors():
     org = ClusterQueue("org", limits=Limits.of_spec({"capability": {"cpu": "10", "memory": "0"}}))
-    pool = anchor(ancestors=(org,))
+    pool = cluster_parent(ancestors=(org,))
     assert outcome(ask("main", capability={"cpu": "10", "memory": "1Ti"}), pool=pool).grants
     verdict = outcome(ask("main", capability={"cpu": "11"}), pool=pool).verdicts["main"]
     assert "above the 10 of cluster/org" in verdict.ready.message
 
 
 def test_a_queue_with_no_limits_points_at_its_parent():
-    terms = SchedulingPolicy(priority=7, reclaimable=False)
-    grant = outcome(ask("main"), pool=anchor(terms)).grants["main"]
-    assert (grant.limits, grant.terms) == (Limits(), terms)
+    policy = SchedulingPolicy(priority=7, reclaimable=False)
+    grant = outcome(ask("main"), pool=cluster_parent(policy)).grants["main"]
+    assert (grant.limits, grant.policy) == (Limits(), policy)
 
 
 def test_a_queue_waits_for_its_parent_to_be_sealed_and_open():
-    for pool in (anchor(unsealed="not yet"), anchor(state="Closed")):
+    for pool in (cluster_parent(unsealed="not yet"), cluster_parent(state="Closed")):
         decision = outcome(ask("main"), pool=pool)
         assert (decision.grants, reasons(decision)) == ({}, {"main": "ParentNotReady"})
 

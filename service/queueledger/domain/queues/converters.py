@@ -50,7 +50,7 @@ def cluster_queue_of(queue: Json) -> ClusterQueue:
         name=metadata["name"],
         parent=spec.get("parent") or ROOT,
         limits=limits,
-        terms=policy_of(spec),
+        policy=policy_of(spec),
         allowed=frozenset([*annotated.replace(",", " ").split(), *listed]),
         state=queue.get("status", {}).get("state", ""),
         invalid=invalid,
@@ -74,13 +74,13 @@ def policy_of(spec: Json) -> SchedulingPolicy:
     )
 
 
-def policy_spec(terms: SchedulingPolicy) -> dict[str, Any]:
+def policy_spec(policy: SchedulingPolicy) -> dict[str, Any]:
     spec = {
-        "priority": terms.priority,
-        "reclaimable": terms.reclaimable,
-        "dequeueStrategy": terms.dequeue,
+        "priority": policy.priority,
+        "reclaimable": policy.reclaimable,
+        "dequeueStrategy": policy.dequeue,
     }
-    return {**spec, "affinity": terms.affinity} if terms.affinity else spec
+    return {**spec, "affinity": policy.affinity} if policy.affinity else spec
 
 
 def grant_of(recorded: Json) -> Grant:
@@ -88,4 +88,4 @@ def grant_of(recorded: Json) -> Grant:
 
 
 def grant_record(grant: Grant) -> dict[str, Any]:
-    return {"parent": grant.parent, **grant.limits.texts(), **policy_spec(grant.terms)}
+    return {"parent": grant.parent, **grant.limits.texts(), **policy_spec(grant.policy)}

@@ -19,29 +19,35 @@ from queueledger.domain.queues.references import mirror_name
 from queueledger.domain.queues.tree import tree_of
 
 
-def misfit(name: str, wanted: Grant, grants: Grants, around: QuotaContext) -> ConditionCause | None:
+def grant_refusal(
+    name: str, wanted: Grant, grants: Grants, context: QuotaContext
+) -> ConditionCause | None:
     """Why `wanted` cannot be granted beside `grants`, which stay as they are."""
     held = grants.get(name)
     above = tree_of(grants).path(wanted.parent)
-    anchor = around.anchors.get(above[-1])
-    if anchor is None or name in above or not anchor.queue.allows(around.namespace):
+    cluster_parent = context.cluster_parents.get(above[-1])
+    if (
+        cluster_parent is None
+        or name in above
+        or not cluster_parent.queue.allows(context.namespace)
+    ):
         return ConditionCause(
             ConditionReason.PARENT_NOT_READY,
             f"the spec of parent {wanted.parent} is not in force yet",
         )
     moves = held is None or held.parent != wanted.parent
-    if moves and (finding := _misplaced(name, above, anchor, grants, around)):
-        return finding
+    if moves and (cause := _misplaced(name, above, cluster_parent, grants, context)):
+        return cause
     before = held.limits if held and not moves else Limits()
-    for message in _excesses(name, wanted, before, anchor, grants):
+    for message in _excesses(name, wanted, before, cluster_parent, grants):
         return ConditionCause(ConditionReason.CONSTRAINT_VIOLATION, message)
-    if anchor.unsealed:
-        return ConditionCause(ConditionReason.PARENT_NOT_READY, anchor.unsealed)
-    return unusable(anchor)
+    if cluster_parent.unsealed:
+        return ConditionCause(ConditionReason.PARENT_NOT_READY, cluster_parent.unsealed)
+    return unusable(cluster_parent)
 
 
-def unusable(anchor: ClusterParent) -> ConditionCause | None:
-    queue = anchor.queue
+def unusable(cluster_parent: ClusterParent) -> ConditionCause | None:
+    queue = cluster_parent.queue
     if queue.state != OPEN:
         state = queue.state or "not open yet"
         return ConditionCause(ConditionReason.PARENT_NOT_READY, f"Queue {queue.name} is {state}")
@@ -53,26 +59,30 @@ def unusable(anchor: ClusterParent) -> ConditionCause | None:
 
 
 def _misplaced(
-    name: str, above: list[str], anchor: ClusterParent, grants: Grants, around: QuotaContext
+    name: str,
+    above: list[str],
+    cluster_parent: ClusterParent,
+    grants: Grants,
+    context: QuotaContext,
 ) -> ConditionCause | None:
     parent = above[0]
     moved = tree_of(grants).subtree(name) if name in grants else []
-    if busy := [each for each in moved if each in around.busy]:
+    if busy := [each for each in moved if each in context.busy]:
         return ConditionCause(
             ConditionReason.REQUIRES_DRAIN,
             f"{', '.join(busy)} still has workloads; it moves to {parent} once they have finished",
         )
-    if not moved and len(grants) >= around.max_queues:
+    if not moved and len(grants) >= context.max_queues:
         return ConditionCause(
             ConditionReason.TOO_MANY,
-            f"namespace {around.namespace} has {len(grants)} NamespaceQueues and may have "
-            f"{around.max_queues}; delete one first",
+            f"namespace {context.namespace} has {len(grants)} NamespaceQueues and may have "
+            f"{context.max_queues}; delete one first",
         )
     height = max((tree_of(grants).path(each).index(name) for each in moved), default=0)
-    if finding := too_deep(len(above) + height, anchor, around):
-        return finding
+    if cause := too_deep(len(above) + height, cluster_parent, context):
+        return cause
     siblings = tree_of(grants).children(parent)
-    needed = [mirror_name(around.namespace, name)]
+    needed = [mirror_name(context.namespace, name)]
     if is_cluster(parent):
         if siblings:
             return ConditionCause(
@@ -80,15 +90,15 @@ def _misplaced(
                 f"{siblings[0]} already attaches this namespace to {parent}; "
                 f"set spec.parent to {siblings[0]}",
             )
-    elif not siblings and parent in around.busy:
+    elif not siblings and parent in context.busy:
         return ConditionCause(
             ConditionReason.PARENT_IN_USE,
             f"{parent} has workloads, and a queue with children cannot; let them finish first",
         )
     else:
-        needed.append(mirror_name(around.namespace, parent, parent=True))
+        needed.append(mirror_name(context.namespace, parent, parent=True))
     for mirror in needed:
-        if mirror in around.foreign:
+        if mirror in context.foreign:
             return ConditionCause(
                 ConditionReason.MIRROR_CONFLICT,
                 f"Queue {mirror} exists and is not a mirror; choose another name, or have an "
@@ -98,16 +108,16 @@ def _misplaced(
 
 
 def _excesses(
-    name: str, wanted: Grant, before: Limits, anchor: ClusterParent, grants: Grants
+    name: str, wanted: Grant, before: Limits, cluster_parent: ClusterParent, grants: Grants
 ) -> Iterator[str]:
     after = {**grants, name: wanted}
     for each in tree_of(after).subtree(name):
-        yield from _over_capability(each, after, anchor)
+        yield from _over_capability(each, after, cluster_parent)
     siblings = [
         grants[each].limits for each in tree_of(grants).children(wanted.parent) if each != name
     ]
     if is_cluster(wanted.parent):
-        pool, taken = anchor.queue.limits, summed([anchor.taken, *siblings])
+        pool, taken = cluster_parent.queue.limits, summed([cluster_parent.taken, *siblings])
     else:
         pool, taken = grants[wanted.parent].limits, summed(siblings)
     free = pool.less(taken)
@@ -131,10 +141,10 @@ def _excesses(
                 )
 
 
-def _over_capability(name: str, grants: Grants, anchor: ClusterParent) -> Iterator[str]:
+def _over_capability(name: str, grants: Grants, cluster_parent: ClusterParent) -> Iterator[str]:
     local = [(each, grants[each].limits.capability) for each in tree_of(grants).path(name)[1:-1]]
     for resource, amount in grants[name].limits.capability.items():
-        for ancestor, capability in (*local, *anchor.capabilities):
+        for ancestor, capability in (*local, *cluster_parent.capabilities):
             if amount > capability.get(resource, amount):
                 yield (
                     f"capability[{resource}] of {name} is {quantity_text(amount)}, above the "

@@ -1,4 +1,4 @@
-"""First-come grants for one namespace, and what to tell each of its NamespaceQueues.
+"""Grants quota to one namespace's NamespaceQueues, oldest first, and works out their conditions.
 
 Grants change one at a time, and only so that the trees stay valid. So the newcomer or the edit
 that does not fit is the one refused, and everyone else keeps what they have.
@@ -7,7 +7,7 @@ that does not fit is the one refused, and everyone else keeps what they have.
 from collections.abc import Mapping
 from dataclasses import replace
 
-from queueledger.domain.queues.grant_validation import misfit, unusable
+from queueledger.domain.queues.grant_validation import grant_refusal, unusable
 from queueledger.domain.queues.model import (
     CLOSED,
     CLOSING,
@@ -26,37 +26,39 @@ from queueledger.domain.queues.parent_resolution import authorization
 from queueledger.domain.queues.tree import tree_of
 
 
-def decide(requests: Mapping[str, QueueRequest], grants: Grants, around: QuotaContext) -> Decision:
-    deciding = _Deciding(requests, grants, around)
-    deciding.withdraw()
-    deciding.grant()
-    deciding.set_terms()
-    return Decision(deciding.grants, {name: deciding.verdict(name) for name in requests})
+def decide(requests: Mapping[str, QueueRequest], grants: Grants, context: QuotaContext) -> Decision:
+    grant_pass = _GrantPass(requests, grants, context)
+    grant_pass.withdraw()
+    grant_pass.grant()
+    grant_pass.set_policies()
+    return Decision(grant_pass.grants, {name: grant_pass.verdict(name) for name in requests})
 
 
-class _Deciding:
+class _GrantPass:
     def __init__(
-        self, requests: Mapping[str, QueueRequest], grants: Grants, around: QuotaContext
+        self, requests: Mapping[str, QueueRequest], grants: Grants, context: QuotaContext
     ) -> None:
         self.grants = dict(grants)
         self._requests = requests
-        self._around = around
-        self._authorized = {name: authorization(name, requests, around) for name in requests}
+        self._context = context
+        self._authorized = {name: authorization(name, requests, context) for name in requests}
         self._refusals: dict[str, ConditionCause] = {}
         self._verdicts: dict[str, QueueVerdict] = {}
 
     def withdraw(self) -> None:
-        """Take back, from the leaves up, the drained grants that have lost their ground."""
+        """Revoke the grants of drained queues whose parent no longer allows them, children first."""
         for name in reversed(self._top_down()):
             chain = tree_of(self.grants).path(name)
-            anchor = self._around.anchors.get(chain[-1])
-            stands = (
-                anchor is not None
-                and anchor.queue.allows(self._around.namespace)
+            cluster_parent = self._context.cluster_parents.get(chain[-1])
+            is_allowed = (
+                cluster_parent is not None
+                and cluster_parent.queue.allows(self._context.namespace)
                 and all(each in self._requests for each in chain[:-1])
                 and not self._requests[name].deleting
             )
-            if not (stands or name in self._around.busy or tree_of(self.grants).children(name)):
+            if not (
+                is_allowed or name in self._context.busy or tree_of(self.grants).children(name)
+            ):
                 del self.grants[name]
 
     def grant(self) -> None:
@@ -78,43 +80,47 @@ class _Deciding:
         if request.invalid:
             return ConditionCause(ConditionReason.INVALID_RESOURCES, request.invalid)
         held = self.grants.get(request.name)
-        wanted = Grant(request.parent, request.limits, held.terms if held else SchedulingPolicy())
+        wanted = Grant(request.parent, request.limits, held.policy if held else SchedulingPolicy())
         if request.deleting or wanted == held:
             return None
-        if self._around.unsupported:
-            return ConditionCause(ConditionReason.UNSUPPORTED, self._around.unsupported)
+        if self._context.unsupported:
+            return ConditionCause(ConditionReason.UNSUPPORTED, self._context.unsupported)
         parent = self._requests.get(request.parent)
         if parent and parent.deleting and (held is None or held.parent != request.parent):
             return ConditionCause(
                 ConditionReason.PARENT_NOT_READY, f"parent {parent.name} is being deleted"
             )
-        if refusal := misfit(request.name, wanted, self.grants, self._around):
+        if refusal := grant_refusal(request.name, wanted, self.grants, self._context):
             return refusal
         self.grants[request.name] = wanted
         return None
 
-    def set_terms(self) -> None:
-        """Inherit what is not asked for, and never rank above the administrator's Queue."""
+    def set_policies(self) -> None:
+        """A queue inherits the settings that it omits. Its priority is at most the cluster Queue's."""
         for name in self._top_down():
             grant = self.grants[name]
-            if (anchor := self._around.anchors.get(tree_of(self.grants).path(name)[-1])) is None:
+            if (
+                cluster_parent := self._context.cluster_parents.get(
+                    tree_of(self.grants).path(name)[-1]
+                )
+            ) is None:
                 continue
-            bound, terms = anchor.queue.terms, grant.terms
+            bound, policy = cluster_parent.queue.policy, grant.policy
             if (request := self._requests.get(name)) and name not in self._refusals:
-                parent = self.grants[grant.parent].terms if grant.parent in self.grants else bound
-                terms = SchedulingPolicy(
+                parent = self.grants[grant.parent].policy if grant.parent in self.grants else bound
+                policy = SchedulingPolicy(
                     parent.priority if request.priority is None else request.priority,
                     parent.reclaimable if request.reclaimable is None else request.reclaimable,
                     request.dequeue,
                 )
-            terms = SchedulingPolicy(
-                min(terms.priority, bound.priority),
-                terms.reclaimable or bound.reclaimable,
-                terms.dequeue,
+            policy = SchedulingPolicy(
+                min(policy.priority, bound.priority),
+                policy.reclaimable or bound.reclaimable,
+                policy.dequeue,
                 bound.affinity,
             )
-            if terms != grant.terms:
-                self.grants[name] = replace(grant, terms=terms)
+            if policy != grant.policy:
+                self.grants[name] = replace(grant, policy=policy)
 
     def verdict(self, name: str) -> QueueVerdict:
         if name not in self._verdicts:
@@ -138,10 +144,10 @@ class _Deciding:
         return QueueVerdict(authorized, ready, state, serving, refusal)
 
     def _blocked(self, request: QueueRequest) -> ConditionCause | None:
-        if self._around.unsupported:
-            return ConditionCause(ConditionReason.UNSUPPORTED, self._around.unsupported)
+        if self._context.unsupported:
+            return ConditionCause(ConditionReason.UNSUPPORTED, self._context.unsupported)
         if request.parent not in self._requests:
-            return unusable(self._around.anchors[request.parent])
+            return unusable(self._context.cluster_parents[request.parent])
         parent = self.verdict(request.parent)
         if parent.serving:
             return None
@@ -154,7 +160,7 @@ class _Deciding:
         if not (request.closed or request.deleting):
             return OPEN, None
         below = tree_of(self.grants).subtree(request.name)
-        if busy := [name for name in below if name in self._around.busy]:
+        if busy := [name for name in below if name in self._context.busy]:
             message = f"waiting for the workloads of {', '.join(busy)} to finish; none is evicted"
             return CLOSING, ConditionCause(ConditionReason.CLOSING, message)
         if request.deleting:
@@ -181,12 +187,12 @@ class _Deciding:
 
 
 def bounded(request: QueueRequest, grant: Grant) -> list[str]:
-    """What was asked for but held back by the administrator's Queue."""
+    """Messages about the settings that the cluster Queue overrides."""
     notes = []
-    if (request.priority or 0) > grant.terms.priority:
+    if (request.priority or 0) > grant.policy.priority:
         notes.append(
-            f"priority is {grant.terms.priority}, the cluster Queue's, not {request.priority}"
+            f"priority is {grant.policy.priority}, the cluster Queue's, not {request.priority}"
         )
-    if request.reclaimable is False and grant.terms.reclaimable:
+    if request.reclaimable is False and grant.policy.reclaimable:
         notes.append("it stays reclaimable because the cluster Queue is")
     return notes

@@ -18,7 +18,7 @@ from queueledger.domain.quantities import (
 )
 
 SHARED: tuple[Literal["deserved", "guarantee"], ...] = ("deserved", "guarantee")
-"""The limits that children take out of their parent's. What a parent omits, it has none of."""
+"""The limits that children take out of their parent's. An omitted resource counts as zero."""
 
 _ZERO_IS_UNSET = ("cpu", "memory")
 

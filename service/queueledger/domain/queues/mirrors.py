@@ -1,4 +1,4 @@
-"""The cluster Queues that stand for grants, and a safe order in which to write them."""
+"""Mirrors, the cluster Queues that put NamespaceQueues' grants in force, and a safe write order."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class Mirror:
     owner: str
     parent: str
     limits: Limits
-    terms: SchedulingPolicy
+    policy: SchedulingPolicy
     stray: bool = False
     """Whether its spec holds something that no grant gives."""
 
@@ -45,7 +45,12 @@ class Mirror:
         return not self.name.startswith(PARENT_PREFIX)
 
     def spec(self) -> dict[str, Any]:
-        return {"parent": self.parent, "weight": 1, **self.limits.spec(), **policy_spec(self.terms)}
+        return {
+            "parent": self.parent,
+            "weight": 1,
+            **self.limits.spec(),
+            **policy_spec(self.policy),
+        }
 
 
 Mirrors = Mapping[str, Mirror]
@@ -65,7 +70,7 @@ class MirrorPlan:
 
 
 def mirror_of(queue: Json) -> Mirror | None:
-    """None for a Queue that is not ours: it takes both our mark and the name that goes with it."""
+    """None for a Queue that is not one of our mirrors."""
     metadata, spec = queue["metadata"], queue.get("spec") or {}
     if not (owner := QueueRef.from_mirror(metadata["name"], metadata.get("annotations", {}))):
         return None
@@ -87,7 +92,7 @@ def mirrors_for(namespace: str, grants: Grants) -> dict[str, Mirror]:
         )
         kinds = ("capability", *SHARED)
         limits = Limits(*(_countable(grant.limits.of(kind)) for kind in kinds))
-        mirrors[name] = Mirror(name, namespace, owner, parent, limits, grant.terms)
+        mirrors[name] = Mirror(name, namespace, owner, parent, limits, grant.policy)
     return mirrors
 
 
@@ -98,7 +103,7 @@ def grants_in(mirrors: Mirrors) -> dict[str, Grant]:
         parent = mirrors.get(mirror.parent)
         if parent or not mirror.parent.startswith(PARENT_PREFIX):
             reference = parent.owner if parent else CLUSTER_PREFIX + mirror.parent
-            grants[mirror.owner] = Grant(reference, mirror.limits, mirror.terms)
+            grants[mirror.owner] = Grant(reference, mirror.limits, mirror.policy)
     return {
         name: grant for name, grant in grants.items() if is_cluster(tree_of(grants).path(name)[-1])
     }

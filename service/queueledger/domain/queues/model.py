@@ -1,4 +1,4 @@
-"""The things in a queue tree."""
+"""The types from which quota is granted: requests, grants, cluster Queues and conditions."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -89,7 +89,7 @@ class Grant:
 
     parent: str
     limits: Limits = field(default_factory=Limits)
-    terms: SchedulingPolicy = SchedulingPolicy()
+    policy: SchedulingPolicy = SchedulingPolicy()
 
 
 Grants = Mapping[str, Grant]
@@ -102,7 +102,7 @@ class ClusterQueue:
     name: str
     parent: str = ROOT
     limits: Limits = field(default_factory=Limits)
-    terms: SchedulingPolicy = SchedulingPolicy()
+    policy: SchedulingPolicy = SchedulingPolicy()
     allowed: frozenset[str] = frozenset()
     state: str = OPEN
     invalid: str = ""
@@ -131,10 +131,10 @@ class ClusterParent:
 
 @dataclass(frozen=True, slots=True)
 class QuotaContext:
-    """All that bears on one namespace's queues from outside."""
+    """Everything outside a namespace that its grants depend on."""
 
     namespace: str
-    anchors: Mapping[str, ClusterParent]
+    cluster_parents: Mapping[str, ClusterParent]
     """By reference (`cluster/<name>`), those that exist."""
     busy: Container[str] = frozenset()
     """The NamespaceQueues that unfinished PodGroups or Jobs name."""

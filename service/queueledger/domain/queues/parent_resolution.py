@@ -1,4 +1,4 @@
-"""Where a request's chain of parents leads, and whether its namespace may be there."""
+"""Follows a NamespaceQueue's parents to a cluster Queue, which must allow its namespace."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ from queueledger.domain.queues.tree import tree_of
 
 
 def authorization(
-    name: str, requests: Mapping[str, QueueRequest], around: QuotaContext
+    name: str, requests: Mapping[str, QueueRequest], context: QuotaContext
 ) -> ConditionCause:
     chain = tree_of(requests).path(name)
     top = chain[-1]
@@ -31,7 +31,7 @@ def authorization(
     if not is_cluster(top):
         return ConditionCause(
             ConditionReason.PARENT_NOT_FOUND,
-            f"NamespaceQueue {top} does not exist in namespace {around.namespace}; create it, "
+            f"NamespaceQueue {top} does not exist in namespace {context.namespace}; create it, "
             f"or write cluster/{top} for a cluster Queue",
         )
     if queue == ROOT or queue.startswith(MIRROR_PREFIXES):
@@ -39,32 +39,34 @@ def authorization(
             ConditionReason.INVALID_PARENT,
             f"{top} cannot be a parent; name a Queue that an administrator has opted in",
         )
-    if (anchor := around.anchors.get(top)) is None:
+    if (cluster_parent := context.cluster_parents.get(top)) is None:
         return ConditionCause(
             ConditionReason.PARENT_NOT_FOUND, f"Queue {queue} does not exist; check spec.parent"
         )
-    if finding := too_deep(len(chain) - 1, anchor, around):
-        return finding
-    if not anchor.queue.allows(around.namespace):
+    if cause := too_deep(len(chain) - 1, cluster_parent, context):
+        return cause
+    if not cluster_parent.queue.allows(context.namespace):
         return ConditionCause(
             ConditionReason.NOT_ALLOWED
             if len(chain) == 2
             else ConditionReason.PARENT_NOT_AUTHORIZED,
-            f"namespace {around.namespace} is not allowed under Queue {queue}; an administrator "
+            f"namespace {context.namespace} is not allowed under Queue {queue}; an administrator "
             f"can add it to that Queue's annotation {ALLOWED_NAMESPACES}",
         )
     return ConditionCause(
-        ConditionReason.NAMESPACE_ALLOWED, f"Queue {queue} allows namespace {around.namespace}"
+        ConditionReason.NAMESPACE_ALLOWED, f"Queue {queue} allows namespace {context.namespace}"
     )
 
 
-def too_deep(levels: int, anchor: ClusterParent, around: QuotaContext) -> ConditionCause | None:
+def too_deep(
+    levels: int, cluster_parent: ClusterParent, context: QuotaContext
+) -> ConditionCause | None:
     """Volcano counts every level below the root, the administrator's included."""
-    allowed = around.max_depth - len(anchor.ancestors) - 1
+    allowed = context.max_depth - len(cluster_parent.ancestors) - 1
     if levels <= allowed:
         return None
     return ConditionCause(
         ConditionReason.TOO_DEEP,
-        f"this makes {levels} levels of NamespaceQueues and Queue {anchor.queue.name} has room "
-        f"for {max(allowed, 0)}; choose a parent nearer the top",
+        f"this makes {levels} levels of NamespaceQueues and Queue {cluster_parent.queue.name} "
+        f"has room for {max(allowed, 0)}; choose a parent nearer the top",
     )

@@ -8,7 +8,7 @@ from queueledger.domain.queues.converters import Json
 
 
 def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: str) -> str:
-    """What stands in the way of mirrors and how to mend it; empty if nothing does."""
+    """Why mirrors would not work and how to fix that; empty if they would."""
     if queue_crd is None or not any(map(_is_recent, queue_crd["spec"]["versions"])):
         return "NamespaceQueues need Volcano 1.14 or later; upgrade Volcano and its CRDs"
     if config_map is None:

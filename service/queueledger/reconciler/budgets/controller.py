@@ -1,6 +1,6 @@
 """Keeping each Budget's status equal to the ledger.
 
-Passes follow the clock and not events, because a running job spends without any.
+It reconciles on a timer, because a running job spends without causing any event.
 """
 
 import asyncio
@@ -48,7 +48,7 @@ _UNAVAILABLE = "LedgerUnavailable", "the ledger is unavailable; see the service'
 
 
 @dataclass
-class _Reading:
+class _Measurement:
     obj: Object
     found: Assessment | None = None
     ended: Assessment | None = None
@@ -73,7 +73,7 @@ class Budgets:
         self._ancestry = Ancestry(settings.cluster_name)
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
-        self._trouble = ""
+        self._last_error = ""
         self._latest: dict[str, Assessment] = {}
 
     async def run(self, on_working: Callable[[], None]) -> None:
@@ -108,26 +108,28 @@ class Budgets:
             return
         try:
             async with asyncio.timeout(_QUERY_SECONDS):
-                readings = await self._read(now) if self._prepared() else None
-            if readings is None:
-                await self._stand_down(*_BEHIND if self._prepared() else _UNAVAILABLE, now)
+                measurements = await self._read(now) if self._prepared() else None
+            if measurements is None:
+                await self._mark_unknown(*_BEHIND if self._prepared() else _UNAVAILABLE, now)
                 return
-            for reading in readings:
-                await self._show(reading, now)
-        except (*DATABASE_ERRORS, InputError) as error:  # The latter if there is too much.
-            if self._trouble != (trouble := describe(error)):
-                logger.warning("cannot measure Budgets: %s", trouble)
-            self._trouble = trouble
-            await self._stand_down(*_UNAVAILABLE, now)
+            for measurement in measurements:
+                await self._show(measurement, now)
+        except (*DATABASE_ERRORS, InputError) as error:  # InputError: the query is too large.
+            if self._last_error != (error_text := describe(error)):
+                logger.warning("cannot measure Budgets: %s", error_text)
+            self._last_error = error_text
+            await self._mark_unknown(*_UNAVAILABLE, now)
             return
-        self._measured_at, self._trouble = time.monotonic(), ""
-        self._latest = {each.obj["metadata"]["name"]: each.found for each in readings if each.found}
-        await self._vouch(readings, now)
+        self._measured_at, self._last_error = time.monotonic(), ""
+        self._latest = {
+            each.obj["metadata"]["name"]: each.found for each in measurements if each.found
+        }
+        await self._renew_lease(measurements, now)
 
-    async def _read(self, now: Instant) -> list[_Reading] | None:
+    async def _read(self, now: Instant) -> list[_Measurement] | None:
         """None while the ledger is behind."""
         name = self._settings.cluster_name
-        readings = [_Reading(obj) for obj in self.budgets.objects.values()]
+        measurements = [_Measurement(obj) for obj in self.budgets.objects.values()]
         tenures = {
             namespace: TenantScope.of(name, obj["metadata"])
             for (_, namespace), obj in self.namespaces.objects.items()
@@ -138,11 +140,11 @@ class Budgets:
                 return None
             units = await load_units(connection)
             budgets: dict[int, Budget] = {}
-            for index, reading in enumerate(readings):
+            for index, measurement in enumerate(measurements):
                 try:
-                    budgets[index] = read_budget(reading.obj["spec"], units)
+                    budgets[index] = read_budget(measurement.obj["spec"], units)
                 except InputError as error:
-                    reading.problem = "InvalidSpec", str(error)
+                    measurement.problem = "InvalidSpec", str(error)
             if any(budget.queue for budget in budgets.values()):
                 await self._ancestry.follow(connection)
             assessor = Assessor(
@@ -150,32 +152,32 @@ class Budgets:
             )
             for index, budget in budgets.items():
                 try:
-                    await self._assess(assessor, budget, readings[index], through)
+                    await self._assess(assessor, budget, measurements[index], through)
                 except PricingError as error:
-                    readings[index].problem = "RateCardsConflict", str(error)
+                    measurements[index].problem = "RateCardsConflict", str(error)
                 await asyncio.sleep(0)
-        return readings
+        return measurements
 
     async def _assess(
-        self, assessor: Assessor, budget: Budget, reading: _Reading, through: Instant
+        self, assessor: Assessor, budget: Budget, measurement: _Measurement, through: Instant
     ) -> None:
         window = window_at(through, budget.period, self._zone)
-        reading.found = await assessor.assess(budget, window)
-        if shown := reading.obj.get("status", {}).get("from"):
+        measurement.found = await assessor.assess(budget, window)
+        if shown := measurement.obj.get("status", {}).get("from"):
             before = window_at(instant_of(datetime.fromisoformat(shown)), budget.period, self._zone)
             if before.end <= window.start and instant_text(before.start) == shown:
                 with suppress(PricingError):
-                    reading.ended = await assessor.assess(budget, before)
+                    measurement.ended = await assessor.assess(budget, before)
 
-    async def _show(self, reading: _Reading, now: Instant) -> None:
-        obj, found = reading.obj, reading.found
+    async def _show(self, measurement: _Measurement, now: Instant) -> None:
+        obj, found = measurement.obj, measurement.found
         if found is None:
-            await self._write(obj, statuses.unmeasured(obj, *reading.problem, now))
+            await self._write(obj, statuses.unmeasured(obj, *measurement.problem, now))
             return
         for threshold in found.budget.thresholds:
             self._alerts.expect(threshold)
-        if reading.ended:
-            await self._alert(obj, reading.ended)
+        if measurement.ended:
+            await self._alert(obj, measurement.ended)
         status = statuses.measured(obj, found, now)
         status["alerts"] += await self._alert(obj, found)
         boundary = found.through - found.through % self._settings.refresh_seconds
@@ -196,7 +198,7 @@ class Budgets:
         async with asyncio.timeout(_QUERY_SECONDS), self._database.snapshot() as connection:
             return await found.reached(connection, percent)
 
-    async def _stand_down(self, reason: str, message: str, now: Instant) -> None:
+    async def _mark_unknown(self, reason: str, message: str, now: Instant) -> None:
         # A restart, or one failed query, is not worth two writes to every Budget.
         if time.monotonic() - self._measured_at >= 3 * self._settings.watch_seconds:
             self._latest = {}
@@ -215,13 +217,13 @@ class Budgets:
             if not lost_race(error):
                 logger.warning("cannot write the Budget %s: %s", metadata["name"], error)
 
-    async def _vouch(self, readings: list[_Reading], now: Instant) -> None:
-        """Renew the Lease if something blocks, and all that does has just been found exhausted."""
+    async def _renew_lease(self, measurements: list[_Measurement], now: Instant) -> None:
+        """Renew the Lease only if every blocking Budget has just been measured as exhausted."""
         exhausted = {
-            reading.obj["metadata"]["uid"]
-            for reading in readings
-            if reading.found
-            and reading.found.budget.state(reading.found.spent) is BudgetState.BLOCKING
+            measurement.obj["metadata"]["uid"]
+            for measurement in measurements
+            if measurement.found
+            and measurement.found.budget.state(measurement.found.spent) is BudgetState.BLOCKING
         }
         blocking = {
             obj["metadata"]["uid"]

@@ -117,6 +117,6 @@ def _limit(name: str, found: Assessment) -> Object:
 def _conditions(obj: Object, findings: Mapping[str, Finding], now: Instant) -> list[Object]:
     shown = obj.get("status", {})
     conditions = {each["type"]: each for each in shown.get("conditions", ())}
-    for kind, finding in findings.items():
-        conditions[kind] = next_condition(obj, kind, *finding, instant_text(now))
+    for kind, cause in findings.items():
+        conditions[kind] = next_condition(obj, kind, *cause, instant_text(now))
     return list(conditions.values())

@@ -30,8 +30,9 @@ from queueledger.telemetry.tracing import PendingTraces, continued
 logger = logging.getLogger(__name__)
 
 _WORKERS = 16
-# A namespace's first few changes are written at once. In a longer burst they are collected.
-_BURST, _SPACING_SECONDS = 4, 0.4
+# A namespace's first few changes are written at once. In a longer burst it gets one write a second,
+# and the last as soon as the burst is over.
+_BURST, _SPACING_SECONDS, _QUIET_SECONDS = 4, 1, 0.05
 
 
 class QueueStatusWriter:
@@ -45,6 +46,7 @@ class QueueStatusWriter:
         self._writing: dict[ObjectKey, tuple[Object, asyncio.Event]] = {}
         """The figures on their way to a queue, and the end of that write."""
         self._paced_until: defaultdict[str, float] = defaultdict(float)
+        self._changed_at = 0.0
 
     async def run(self) -> None:
         await self._tree.synced()
@@ -71,6 +73,7 @@ class QueueStatusWriter:
 
     def _figures_changed(self, namespace: str) -> None:
         if namespace in self._tree.requests:
+            self._changed_at = asyncio.get_running_loop().time()
             self._traces.note(namespace)
             self._work.add(namespace)
 
@@ -93,14 +96,16 @@ class QueueStatusWriter:
         if not (self._tree.mirroring and self._workloads.pod_groups.served):
             return False
         now, paced_until = asyncio.get_running_loop().time(), self._paced_until[namespace]
-        if (wait := paced_until - now - (_BURST - 1) * _SPACING_SECONDS) > 0.001:
-            self._work.add_after(namespace, wait)
+        is_paced = paced_until - now > (_BURST - 1) * _SPACING_SECONDS
+        if is_paced and now - self._changed_at < _QUIET_SECONDS:
+            self._work.add_after(namespace, _QUIET_SECONDS)
             return True
         causes = self._traces.take(namespace)
         due = [each for each in self._wanted(namespace) if differs(_shown(each[0]), each[1])]
         if not due:
             return True
-        self._paced_until[namespace] = max(paced_until, now) + _SPACING_SECONDS
+        if not is_paced:
+            self._paced_until[namespace] = max(paced_until, now) + _SPACING_SECONDS
         with continued("write status", causes, namespace=namespace):
             return all(await asyncio.gather(*starmap(self._write_figures, due)))
 

@@ -1,4 +1,4 @@
-"""Writes that are conditional on what we read, and that show in our copy when they return."""
+"""Compare-and-swap writes that return only once the cache shows them."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _ECHO_SECONDS = 10
 
 
 class StaleError(Exception):
-    """The cluster has moved on since we looked; look again."""
+    """An object has changed since it was read, so the namespace must be reconciled again."""
 
 
 class Writer:

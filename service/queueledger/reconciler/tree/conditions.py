@@ -14,18 +14,18 @@ _AUTHORIZED = {
 }
 
 
-def with_mirror(verdict: QueueVerdict, finding: ConditionCause | None) -> QueueVerdict:
-    """A queue that is Ready by the rules is not, while its mirror is not."""
-    if finding is None or verdict.ready.reason is not ConditionReason.READY:
+def with_mirror(verdict: QueueVerdict, cause: ConditionCause | None) -> QueueVerdict:
+    """A granted queue is Ready only once its mirror is."""
+    if cause is None or verdict.ready.reason is not ConditionReason.READY:
         return verdict
-    return replace(verdict, ready=finding)
+    return replace(verdict, ready=cause)
 
 
 def status_of(
     queue: Object, verdict: QueueVerdict, grant: Grant | None, mirror: str | None, now: str
 ) -> Object:
-    def condition(kind: str, holds: str, finding: ConditionCause) -> Object:
-        return next_condition(queue, kind, holds, finding.reason.value, finding.message, now)
+    def condition(kind: str, holds: str, cause: ConditionCause) -> Object:
+        return next_condition(queue, kind, holds, cause.reason.value, cause.message, now)
 
     authorized, ready = verdict.authorized, verdict.ready
     status: Object = {
@@ -42,7 +42,7 @@ def status_of(
             "parent": grant.parent,
             **grant.limits.texts(),
             "guarantee": quantity_texts(grant.limits.guarantee),
-            "priority": grant.terms.priority,
-            "reclaimable": grant.terms.reclaimable,
+            "priority": grant.policy.priority,
+            "reclaimable": grant.policy.reclaimable,
         }
     return status

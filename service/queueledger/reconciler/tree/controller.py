@@ -1,4 +1,4 @@
-"""Decides which namespace needs a pass, and runs the passes."""
+"""The controller of queue trees: turns changes in the cache into namespaces to reconcile."""
 
 import asyncio
 import logging
@@ -39,24 +39,24 @@ async def run_queues(
 class _TreeController(QueueTreeListener):
     def __init__(self, cache: ClusterCache, status: QueueStatusWriter) -> None:
         self._queue = WorkQueue()
-        self._anchors: dict[str, set[str]] = {}
+        self._cluster_parents: dict[str, set[str]] = {}
         self._attached: defaultdict[str, set[str]] = defaultdict(set)
         self._refused: set[str] = set()
         """The namespaces that have a NamespaceQueue which was not granted."""
 
-        self._watch, self._workloads = cache.queue_tree, cache.workloads
-        records = Records(cache.cluster, self._watch)
+        self._tree, self._workloads = cache.queue_tree, cache.workloads
+        records = Records(cache.cluster, self._tree)
         self._events = EventRecorder(cache.cluster)
         self._sealer = Sealer(cache, records)
         self._namespaces = NamespaceReconciler(cache, records, status, self._events)
 
     async def run(self, on_working: Callable[[], None]) -> None:
-        await self._watch.synced()
+        await self._tree.synced()
         await self._workloads.synced()
         await self._sealer.policy.synced.wait()
         on_working()
         with (
-            self._watch.listeners.added(self),
+            self._tree.listeners.added(self),
             self._workloads.on_in_use.added(self.namespace_changed),
         ):
             await together(
@@ -67,19 +67,19 @@ class _TreeController(QueueTreeListener):
             )
 
     async def _follow_mode(self) -> None:
-        """A kind that becomes served has no object to announce it."""
+        """Poll, because no watch event says that an empty kind has become served."""
         seen = None
         while True:
-            now = (self._active, self._watch.mode, self._watch.crd_is_going)
+            now = (self._active, self._tree.mode, self._tree.crd_is_going)
             if now != seen:
                 self.everything_changed()
-                if self._watch.mode is Mode.MIRROR and self._watch.crd_is_going:
+                if self._tree.mode is Mode.MIRROR and self._tree.crd_is_going:
                     logger.warning(
                         "the NamespaceQueue CRD is being deleted, so the mirrors are left as they "
                         "are. Unless you are uninstalling, run `queueledger install --crds-only` "
                         "and apply the NamespaceQueues again."
                     )
-                if self._watch.mode is Mode.NATIVE and self._watch.mirrors:
+                if self._tree.mode is Mode.NATIVE and self._tree.mirrors:
                     logger.warning(
                         "Volcano now owns NamespaceQueues; the mirrors (Queues named nq.* and "
                         "nqp.*) are left as they are. Run `queueledger uninstall --mirrors-only` "
@@ -90,7 +90,7 @@ class _TreeController(QueueTreeListener):
 
     @property
     def _active(self) -> bool:
-        return self._watch.mirroring and self._workloads.pod_groups.served
+        return self._tree.mirroring and self._workloads.pod_groups.served
 
     def namespace_changed(self, namespace: str) -> None:
         self._queue.add(namespace)
@@ -103,25 +103,25 @@ class _TreeController(QueueTreeListener):
             touched |= self._attached.get(name, set())
             if name.startswith(MIRROR_PREFIXES):
                 touched |= self._refused
-        self._wake(touched)
+        self._enqueue(touched)
 
     def share_freed(self, queue: str) -> None:
-        self._wake((self._attached.get(queue, set()) & self._refused) | self._queue.active)
+        self._enqueue((self._attached.get(queue, set()) & self._refused) | self._queue.active)
 
     def everything_changed(self) -> None:
-        watch = self._watch
+        tree_cache = self._tree
         self._sealer.changed.set()
-        recorded = (name for _, name in watch.records.objects)
-        self._wake({*watch.requests, *watch.mirrors, *watch.shares, *recorded})
+        recorded = (name for _, name in tree_cache.records.objects)
+        self._enqueue({*tree_cache.requests, *tree_cache.mirrors, *tree_cache.shares, *recorded})
 
-    def _wake(self, namespaces: set[str]) -> None:
+    def _enqueue(self, namespaces: set[str]) -> None:
         """The namespace with the oldest unmet request goes first."""
 
         def oldest(namespace: str) -> str:
-            grants = self._watch.grants(namespace)
+            grants = self._tree.grants(namespace)
             unmet = (
                 request.created
-                for name, request in self._watch.requests.get(namespace, {}).items()
+                for name, request in self._tree.requests.get(namespace, {}).items()
                 if name not in grants or grants[name].limits != request.limits
             )
             return min(unmet, default="~")
@@ -147,12 +147,12 @@ class _TreeController(QueueTreeListener):
         return outcome.settled
 
     def _note(self, namespace: str, outcome: ReconcileResult) -> None:
-        for queue in self._anchors.pop(namespace, set()) - outcome.anchors:
+        for queue in self._cluster_parents.pop(namespace, set()) - outcome.cluster_parents:
             self._attached[queue].discard(namespace)
             if not self._attached[queue]:
                 del self._attached[queue]
-        for queue in outcome.anchors:
-            self._anchors[namespace] = outcome.anchors
+        for queue in outcome.cluster_parents:
+            self._cluster_parents[namespace] = outcome.cluster_parents
             self._attached[queue].add(namespace)
         self._refused.discard(namespace)
         if outcome.waiting:

@@ -21,13 +21,13 @@ from queueledger.reconciler.tree.conditional_writer import StaleError, Writer
 
 
 class Records:
-    def __init__(self, cluster: Cluster, watch: QueueTreeCache) -> None:
+    def __init__(self, cluster: Cluster, tree_cache: QueueTreeCache) -> None:
         self.cluster = cluster
-        self.watch = watch
-        self.trees = Writer(cluster, QUEUE_TREES, watch.trees)
-        self.grants = Writer(cluster, QUEUE_GRANTS, watch.records)
-        # Only to spare our own workers lost races.
-        self.turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.tree_cache = tree_cache
+        self.trees = Writer(cluster, QUEUE_TREES, tree_cache.trees)
+        self.grants = Writer(cluster, QUEUE_GRANTS, tree_cache.records)
+        # These only spare our own workers conflicts with each other.
+        self.locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 class NamespaceRecord:
@@ -35,15 +35,15 @@ class NamespaceRecord:
 
     def __init__(self, records: Records, namespace: str) -> None:
         self._records = records
-        self._watch = watch = records.watch
+        self._tree = tree_cache = records.tree_cache
         self.namespace = namespace
-        self._read = watch.records.get(namespace)
-        self._shares = dict(watch.shares.get(namespace, {}))
+        self._read = tree_cache.records.get(namespace)
+        self._shares = dict(tree_cache.shares.get(namespace, {}))
         self._written = False
-        self.grants = watch.grants(namespace)
+        self.grants = tree_cache.grants(namespace)
 
     async def confirm(self) -> None:
-        """Kinds are watched apart, so mirrors that differ may only be newer than our record."""
+        """Raise if our QueueGrant is out of date, since the cached mirrors may be newer than it."""
         fresh = await self._records.cluster.get(QUEUE_GRANTS, self.namespace)
         if (fresh and version_of(fresh)) != (self._read and version_of(self._read)):
             raise StaleError
@@ -55,8 +55,8 @@ class NamespaceRecord:
             reserved = Limits.of_texts(entry or {})
             if queue not in before or not before[queue].covers(share):
                 await self._set_share(queue, widest(reserved, share), before.get(queue, Limits()))
-            elif (entry is None or not reserved.covers(share)) and self._watch.trees.get(queue):
-                # The tree was lost, and what is held is a fact.
+            elif (entry is None or not reserved.covers(share)) and self._tree.trees.get(queue):
+                # The QueueTree was lost. Record what is already held, whether it fits or not.
                 await self._set_share(queue, widest(reserved, share))
         if grants != self.grants or (grants and self._read is None):
             await self.rewrite(grants)
@@ -84,8 +84,8 @@ class NamespaceRecord:
     async def _set_share(
         self, queue: str, share: Limits | None, grows_from: Limits | None = None
     ) -> None:
-        async with self._records.turns[queue]:
-            tree = self._watch.trees.get(queue)
+        async with self._records.locks[queue]:
+            tree = self._tree.trees.get(queue)
             shares = dict(tree["status"].get("shares", {})) if tree else {}
             if tree is None or shares.pop(self.namespace, None) != self._shares.get(queue):
                 raise StaleError
@@ -98,7 +98,7 @@ class NamespaceRecord:
             self._shares[queue] = shares.get(self.namespace, {})
 
     def _has_room(self, queue: str, share: Limits, held: Limits) -> bool:
-        anchor = self._watch.anchor(queue, self.namespace)
-        if anchor is None or anchor.unsealed:
+        cluster_parent = self._tree.cluster_parent(queue, self.namespace)
+        if cluster_parent is None or cluster_parent.unsealed:
             return False
-        return widest(anchor.queue.limits.less(anchor.taken), held).covers(share)
+        return widest(cluster_parent.queue.limits.less(cluster_parent.taken), held).covers(share)

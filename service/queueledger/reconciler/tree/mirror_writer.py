@@ -24,19 +24,19 @@ class _MirrorRefusedError(Exception):
 
 
 class Mirroring:
-    def __init__(self, cluster: Cluster, watch: QueueTreeCache) -> None:
+    def __init__(self, cluster: Cluster, tree_cache: QueueTreeCache) -> None:
         self._cluster = cluster
-        self._watch = watch
-        self._queues = Writer(cluster, QUEUES, watch.queues)
+        self._tree = tree_cache
+        self._queues = Writer(cluster, QUEUES, tree_cache.queues)
 
-    async def carry_out(self, record: NamespaceRecord) -> str:
+    async def apply(self, record: NamespaceRecord) -> str:
         """Returns why a write was refused; empty if the mirrors now equal the grants."""
         namespace = record.namespace
-        actual = self._watch.mirrors.get(namespace, {})
+        actual = self._tree.mirrors.get(namespace, {})
         steps = plan(actual, mirrors_for(namespace, record.grants))
         if not steps:
             return ""
-        read = {name: self._watch.queues.objects["", name] for name in actual}
+        read = {name: self._tree.queues.objects["", name] for name in actual}
         # Even after our own write to the record: we may have been frozen and deposed since.
         await record.confirm()
         leaves = {mirror.name for mirror in steps.remove if mirror.is_leaf}
@@ -64,7 +64,7 @@ class Mirroring:
     async def _write(
         self, mirror: Mirror, read: dict[str, Object], *, remove: bool = False
     ) -> None:
-        if not self._watch.mirroring:
+        if not self._tree.mirroring:
             raise StaleError
         name = mirror.name
         try:
@@ -88,13 +88,13 @@ class Mirroring:
             raise _MirrorRefusedError(f"writing Queue {name} failed: {error.message}") from error
 
     def _check_place(self, mirror: Mirror) -> None:
-        watch = self._watch
-        if mirror.name in watch.cluster_queues:
+        tree_cache = self._tree
+        if mirror.name in tree_cache.cluster_queues:
             raise _MirrorRefusedError(f"Queue {mirror.name} exists and is not a mirror")
-        if mirror.parent in watch.mirrors.get(mirror.namespace, {}):
+        if mirror.parent in tree_cache.mirrors.get(mirror.namespace, {}):
             return
-        anchor = watch.anchor(mirror.parent, mirror.namespace)
-        if anchor is None or anchor.unsealed:
+        cluster_parent = tree_cache.cluster_parent(mirror.parent, mirror.namespace)
+        if cluster_parent is None or cluster_parent.unsealed:
             raise _MirrorRefusedError(
-                anchor.unsealed if anchor else f"Queue {mirror.parent} is missing"
+                cluster_parent.unsealed if cluster_parent else f"Queue {mirror.parent} is missing"
             )

@@ -1,4 +1,4 @@
-"""One pass over one namespace: finish what is recorded, decide, record, mirror, report."""
+"""Reconciles one namespace: decides its grants, records them, writes mirrors and conditions."""
 
 import time
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ _QUIET_SECONDS = 2
 
 @dataclass(frozen=True, slots=True)
 class ReconcileResult:
-    anchors: set[str]
+    cluster_parents: set[str]
     """The cluster Queues that the namespace holds or asks for a share of."""
     waiting: bool
     """Whether one of its NamespaceQueues was refused."""
@@ -50,66 +50,68 @@ class NamespaceReconciler:
         events: EventRecorder,
     ) -> None:
         self._cluster = cache.cluster
-        self._watch = cache.queue_tree
+        self._tree = cache.queue_tree
         self._workloads = cache.workloads
         self._records = records
         self._status = status
         self._events = events
-        self._mirroring = Mirroring(cache.cluster, self._watch)
+        self._mirroring = Mirroring(cache.cluster, self._tree)
         self._pending_since: dict[str, dict[str, float]] = {}
 
     async def reconcile(self, namespace: str) -> ReconcileResult:
-        watch = self._watch
+        tree_cache = self._tree
         record = NamespaceRecord(self._records, namespace)
         await self._finish(namespace, record)
 
-        requests = dict(watch.requests.get(namespace, {}))
-        queues = {name: watch.namespace_queues.objects[namespace, name] for name in requests}
+        requests = dict(tree_cache.requests.get(namespace, {}))
+        queues = {name: tree_cache.namespace_queues.objects[namespace, name] for name in requests}
         parents = {each.parent for each in requests.values()}
         parents |= {each.parent for each in record.grants.values()}
         in_use = self._workloads.in_use(namespace)
         busy = busy_among(namespace, {*requests, *record.grants}, in_use)
-        decision = decide(requests, record.grants, watch.surroundings(namespace, parents, busy))
+        decision = decide(
+            requests, record.grants, tree_cache.quota_context(namespace, parents, busy)
+        )
 
-        # A guarantee is charged to its NamespaceQueue, which must not vanish from under it.
+        # A guarantee is charged to its NamespaceQueue, which must outlive the mirror.
         for name in sorted(decision.grants.keys() - record.grants.keys()):
-            queues[name] = await self._protect(queues[name])
+            queues[name] = await self._add_finalizer(queues[name])
         await record.advance(decision.grants)
         try:
-            trouble = await self._mirroring.carry_out(record)
+            error_text = await self._mirroring.apply(record)
         except InUseError:
             raise StaleError from None
-        if not trouble:
+        if not error_text:
             await record.release()
-        await self._report(namespace, queues, decision, trouble)
+        await self._report(namespace, queues, decision, error_text)
         return ReconcileResult(
             {parent.removeprefix(CLUSTER_PREFIX) for parent in parents if is_cluster(parent)},
             any(verdict.refusal for verdict in decision.verdicts.values()),
-            not trouble and namespace not in self._pending_since,
+            not error_text and namespace not in self._pending_since,
         )
 
     async def _finish(self, namespace: str, record: NamespaceRecord) -> None:
-        """Doing a former leader's writes before deciding anew makes its late ones conflict."""
+        """Write the recorded grants' mirrors first, so that a former leader's writes conflict."""
         try:
-            await self._mirroring.carry_out(record)
+            await self._mirroring.apply(record)
         except InUseError:
-            await record.rewrite(grants_in(self._watch.mirrors.get(namespace, {})))
+            await record.rewrite(grants_in(self._tree.mirrors.get(namespace, {})))
 
     async def _report(
-        self, namespace: str, queues: dict[str, Object], decision: Decision, trouble: str
+        self, namespace: str, queues: dict[str, Object], decision: Decision, error_text: str
     ) -> None:
         targets = {each.owner: each for each in mirrors_for(namespace, decision.grants).values()}
-        actual = {each.owner: each.name for each in self._watch.mirrors.get(namespace, {}).values()}
+        actual = {each.owner: each.name for each in self._tree.mirrors.get(namespace, {}).values()}
         was_pending = self._pending_since.pop(namespace, {})
         now = instant_text(int(time.time()))
         for name, queue in queues.items():
             if "deletionTimestamp" not in queue["metadata"]:
-                queue = await self._protect(queue)
+                queue = await self._add_finalizer(queue)
             elif name not in targets and name not in actual:
-                await self._let_go(queue)
+                await self._remove_finalizer(queue)
                 continue
-            finding = self._mirror_finding(targets[name], trouble) if name in targets else None
-            verdict = with_mirror(decision.verdicts[name], finding)
+            cause = self._mirror_cause(targets[name], error_text) if name in targets else None
+            verdict = with_mirror(decision.verdicts[name], cause)
             if verdict.ready.reason is ConditionReason.MIRROR_PENDING:
                 since = was_pending.get(name, time.monotonic())
                 self._pending_since.setdefault(namespace, {})[name] = since
@@ -121,27 +123,27 @@ class NamespaceReconciler:
                     raise StaleError
                 self._events.transitions(queue, status, now)
 
-    def _mirror_finding(self, target: Mirror, trouble: str) -> ConditionCause | None:
-        state = self._watch.state_of(target.name)
+    def _mirror_cause(self, target: Mirror, error_text: str) -> ConditionCause | None:
+        state = self._tree.state_of(target.name)
         if state in (CLOSING, CLOSED):
             message = f"Queue {target.name} is {state}; an administrator can reopen it"
             return ConditionCause(ConditionReason.CLOSED, message)
-        if self._watch.mirrors.get(target.namespace, {}).get(target.name) != target:
+        if self._tree.mirrors.get(target.namespace, {}).get(target.name) != target:
             return ConditionCause(
-                ConditionReason.MIRROR_PENDING, trouble or f"writing Queue {target.name}"
+                ConditionReason.MIRROR_PENDING, error_text or f"writing Queue {target.name}"
             )
         if state != OPEN:
             message = f"waiting for Volcano's controller manager to open Queue {target.name}"
             return ConditionCause(ConditionReason.MIRROR_PENDING, message)
         return None
 
-    async def _let_go(self, queue: Object) -> None:
+    async def _remove_finalizer(self, queue: Object) -> None:
         if FINALIZER in queue["metadata"].get("finalizers", ()):
-            self._watch.namespace_queues.remember(
+            self._tree.namespace_queues.remember(
                 await self._cluster.drop_finalizer(NAMESPACE_QUEUES, queue["metadata"], FINALIZER)
             )
 
-    async def _protect(self, queue: Object) -> Object:
+    async def _add_finalizer(self, queue: Object) -> Object:
         metadata = queue["metadata"]
         finalizers = metadata.get("finalizers", [])
         if FINALIZER in finalizers:
@@ -156,5 +158,5 @@ class NamespaceReconciler:
             {"metadata": change},
             namespace=metadata["namespace"],
         )
-        self._watch.namespace_queues.remember(written)
+        self._tree.namespace_queues.remember(written)
         return {**queue, "metadata": written["metadata"]}

@@ -37,7 +37,7 @@ class Sealer:
         self._cluster = cache.cluster
         self._settings = cache.settings
         self._records = records
-        self._watch = cache.queue_tree
+        self._tree = cache.queue_tree
         self._workloads = cache.workloads
         self._applied: Object | None = None
 
@@ -50,7 +50,7 @@ class Sealer:
             self.changed.clear()
             wait: float | None = None
             try:
-                if self._watch.mirroring and not await self._seal():
+                if self._tree.mirroring and not await self._seal():
                     wait = _POLL_SECONDS
             except CLUSTER_ERRORS as error:
                 if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
@@ -60,42 +60,42 @@ class Sealer:
 
     async def _seal(self) -> bool:
         """Whether nothing is left to wait for."""
-        watch, settled = self._watch, True
-        wanted = watch.cluster_queues.keys() & watch.mirrors_under.keys()
-        if not watch.unsupported:
-            wanted |= watch.opted_in
+        tree_cache, settled = self._tree, True
+        wanted = tree_cache.cluster_queues.keys() & tree_cache.mirrors_under.keys()
+        if not tree_cache.unsupported:
+            wanted |= tree_cache.opted_in
         wanted = {name for name in wanted if not name.startswith(MIRROR_PREFIXES)}
         for name in wanted:
-            if watch.trees.get(name) is None:
+            if tree_cache.trees.get(name) is None:
                 await self._records.trees.put(None, {"metadata": {"name": name}, "status": {}})
-        for (_, name), tree in list(watch.trees.objects.items()):
+        for (_, name), tree in list(tree_cache.trees.objects.items()):
             if name not in wanted and not tree.get("status", {}).get("shares"):
                 await self._records.trees.delete(tree)
         await self._write_policy()
-        for (_, name), tree in list(watch.trees.objects.items()):
+        for (_, name), tree in list(tree_cache.trees.objects.items()):
             if not tree.get("status", {}).get("open"):
                 settled = False
                 await self._set_status(tree, await self._progress(name, tree.get("status", {})))
         return settled
 
     async def _write_policy(self) -> None:
-        anchors = {name for _, name in self._watch.trees.objects}
-        above = {ancestor for name in anchors for ancestor in self._watch.ancestors(name)}
-        sealed = {*anchors, *above, ROOT} if anchors else set()
+        cluster_parents = {name for _, name in self._tree.trees.objects}
+        above = {ancestor for name in cluster_parents for ancestor in self._tree.ancestors(name)}
+        sealed = {*cluster_parents, *above, ROOT} if cluster_parents else set()
         read = self.policy.get(SEAL_POLICY)
         listed = sealed_in(read) if read else set()
         if listed == sealed and (read is None or read["spec"] == self._applied):
             return
         # A Queue that was out of the policy may have been given workloads meanwhile.
-        for name in anchors - listed - self._watch.mirrors_under.keys():
-            if tree := self._watch.trees.get(name):
+        for name in cluster_parents - listed - self._tree.mirrors_under.keys():
+            if tree := self._tree.trees.get(name):
                 await self._set_status(tree, {})
         policy = seal_policy(sealed)
         if read:
             policy["metadata"]["resourceVersion"] = read["metadata"]["resourceVersion"]
         # A leader that has fallen behind must not unseal what its successor sealed.
         recorded = await self._cluster.list(QUEUE_TREES)
-        if {tree["metadata"]["name"] for tree in recorded} == anchors:
+        if {tree["metadata"]["name"] for tree in recorded} == cluster_parents:
             written = await self._cluster.apply(POLICIES, policy, manager=_MANAGER)
             self._applied = written["spec"]
             self.policy.remember(written)
@@ -112,7 +112,7 @@ class Sealer:
             opens = instant_text(math.ceil(due))
             return {**since, "message": f"it was opted in just now, and opens at {opens}"}
         # After the record was lost, what is held must be back in it before more is granted.
-        holders = {each.namespace for each in self._watch.mirrors_under.get(queue, {}).values()}
+        holders = {each.namespace for each in self._tree.mirrors_under.get(queue, {}).values()}
         if holders - recorded:
             return {**since, "message": "the shares of its children are being recorded again"}
         if self._workloads.groups[queue] or queue in map(
