@@ -1,11 +1,14 @@
 """What a Pod's fact says, and what it never holds."""
 
+import time
+
 import msgspec
 import pytest
 
 from queueledger.collector.nodes import NodeInfo
 from queueledger.collector.pod_schema import Pod
 from queueledger.collector.pods import pod_fact
+from queueledger.domain.accounting.pod_lifecycle import check_pod
 from queueledger.domain.instants import instant_text
 from queueledger.settings import Settings
 
@@ -120,3 +123,31 @@ def test_only_allow_listed_text_is_kept():
     assert b"hunter2" not in msgspec.json.encode(fact)
     assert fact.labels == {"team": "vision"}
     assert fact.annotations == {"volcano.sh/preemptable": "tr\ufffdue"}
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [{"example.com/x": "1e30"}] * 2,
+        [{"volcano.sh/vgpu-number": "1e15", "volcano.sh/vgpu-memory": "1e18"}],
+        [{"volcano.sh/vgpu-number": "1e30"}],
+    ],
+    ids=["sum", "product", "share"],
+)
+def test_a_total_over_the_limit_leaves_the_rest_of_the_pod_charged(requests):
+    """A kubelet ignores an extended resource that its node lacks, so such a pod runs."""
+    containers = [container(str(n), **each) for n, each in enumerate([*requests, {"cpu": "8"}])]
+    body = {"metadata": METADATA, "spec": {"nodeName": "n", "containers": containers}, "status": {}}
+    problems = []
+    fact = pod_fact(msgspec.convert(body, Pod), NodeInfo(), "", SETTINGS, problems)
+    check_pod(fact)
+    assert (fact.requests | fact.shares)["cpu"] == "8"
+    [problem] = problems
+    assert "more than the limit of 1e30" in problem
+
+
+def test_thousands_of_sidecars_do_not_stall_the_collector():
+    sidecars = [container(str(n), True, **{f"example.com/r{n}": "1"}) for n in range(5000)]
+    began = time.process_time()
+    assert len(fact_of({"containers": [], "initContainers": sidecars}).requests) == 5000
+    assert time.process_time() - began < 1

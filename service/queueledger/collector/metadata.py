@@ -9,10 +9,12 @@ import msgspec
 
 from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.errors import InputError
-from queueledger.domain.quantities import Resources, decimal_texts, parse_resources
+from queueledger.domain.quantities import MAX_UNITS, NANO, Resources, decimal_texts, parse_resources
 
 MAX_NAME = 253
 MAX_TEXT = 1024
+_MAX_PROBLEMS = 10
+_MAX_AMOUNT = MAX_UNITS * NANO
 
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 
@@ -115,9 +117,23 @@ def readable(quantities: Mapping[str, object] | None, field: str, problems: list
             try:
                 resources |= parse_resources({name: quantity}, field)
             except InputError as error:
-                if len(problems) < 10:
+                if len(problems) < _MAX_PROBLEMS:
                     problems.append(clean(str(error), MAX_TEXT))
     return resources
+
+
+def capped(resources: Resources, problems: list[str]) -> Resources:
+    """A sum or product of valid quantities can exceed the limit, and the fold refuses such a fact.
+
+    The pod would then be free, so the amount is lowered to the limit and reported.
+    """
+    if not (over := sorted(name for name, amount in resources.items() if amount > _MAX_AMOUNT)):
+        return resources
+    for name in over:
+        problem = f"the total of {clean(name)} is more than the limit of 1e30"
+        if len(problems) < _MAX_PROBLEMS and problem not in problems:
+            problems.append(problem)
+    return resources | dict.fromkeys(over, _MAX_AMOUNT)
 
 
 def quantities_of(

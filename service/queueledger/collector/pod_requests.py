@@ -6,7 +6,7 @@ import msgspec
 from cachetools import FIFOCache
 
 from queueledger.collector.gpu_sharing import on_every_vgpu
-from queueledger.collector.metadata import readable
+from queueledger.collector.metadata import capped, readable
 from queueledger.collector.pod_schema import Container, ContainerStatus, Pod, PodStatus
 from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.quantities import Resources, decimal_texts, largest, total
@@ -28,7 +28,7 @@ def requests_of(pod: Pod, problems: list[str]) -> tuple[Resources, Quantities]:
     key = _encode((spec.containers, spec.init_containers, spec.overhead, spec.resources, resized))
     if key in _known:
         return _known[key]
-    requests = effective_request(pod, on_every_vgpu, problems)
+    requests = capped(effective_request(pod, on_every_vgpu, problems), problems)
     found = requests, decimal_texts(requests)
     if not problems and len(key) <= _MOST_KEY_BYTES:
         _known[key] = found
@@ -64,14 +64,17 @@ def effective_request(
         return held(sized(asked, states.get(container.name), field))
 
     sidecars: Resources = {}
-    steps = []
+    init_peak: Resources = {}
     for container in spec.init_containers:
-        steps.append(total([sidecars, request(container)]))
-        if container.restart_policy == "Always":
-            sidecars = steps[-1]
+        # Only its own resources can peak here. Copying all at each step would be quadratic.
+        for name, amount in request(container).items():
+            with_sidecars = sidecars.get(name, 0) + amount
+            init_peak[name] = max(init_peak.get(name, 0), with_sidecars)
+            if container.restart_policy == "Always":
+                sidecars[name] = with_sidecars
     needed = total([sidecars, *map(request, spec.containers)])
-    if steps:
-        needed = largest([needed, *steps])
+    if init_peak:
+        needed = largest([needed, init_peak])
     if spec.resources:
         whole = sized(spec.resources.requests, status, "spec.resources.requests")
         needed |= {name: whole[name] for name in spec.resources.requests if name in whole}

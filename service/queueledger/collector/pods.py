@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from queueledger.collector.gpu_sharing import GPU, PodShares
-from queueledger.collector.metadata import GROUP_ANNOTATION, clean
+from queueledger.collector.metadata import GROUP_ANNOTATION, capped, clean
 from queueledger.collector.nodes import NodeInfo
 from queueledger.collector.pod_requests import effective_request, requests_of
 from queueledger.collector.pod_schema import ClaimReference, Pod, PodStatus
@@ -38,7 +38,7 @@ def pod_fact(
         grace_seconds=metadata.deletion_grace_period_seconds,
         labels=metadata.kept_labels(settings.labels),
         annotations=metadata.kept_annotations(),
-        shares=decimal_texts(shares),
+        shares=decimal_texts(capped(shares, problems)) if shares else {},
         controller=clean(controller.name) if controller else "",
         workload=workload,
     )

@@ -1,6 +1,6 @@
 """A ResourceClaim's fact. Its devices are named as Volcano names them in a Queue."""
 
-from queueledger.collector.metadata import Metadata, Wire, readable
+from queueledger.collector.metadata import Metadata, Wire, capped, readable
 from queueledger.domain.accounting.facts import ResourceClaimFact, Texts
 from queueledger.domain.quantities import NANO, Resources, decimal_texts, total
 from queueledger.domain.queues.references import DEVICE_CLASS_PREFIX
@@ -74,7 +74,10 @@ def claim_fact(claim: Claim, problems: list[str]) -> ResourceClaimFact:
         # Admin access watches a device that stays free for others.
         if not result.admin_access
     ]
-    fact = ResourceClaimFact(decimal_texts(total(requested)), decimal_texts(total(allocated)))
+    fact = ResourceClaimFact(
+        decimal_texts(capped(total(requested), problems)),
+        decimal_texts(capped(total(allocated), problems)),
+    )
     if claim.status and all(each.resource == "pods" for each in claim.status.reserved_for):
         fact.reserved_for = sorted(each.uid for each in claim.status.reserved_for)
     return fact
