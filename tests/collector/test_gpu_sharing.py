@@ -1,6 +1,7 @@
 """The share of a card that each scheme grants, in the forms that its own source writes."""
 
 import json
+import time
 
 import msgspec
 import pytest
@@ -63,6 +64,8 @@ WHOLE_VGPU = {V_NUMBER: 1, V_MEM: 16000, V_CORES: 100}
         ({V_NUMBER: 1, V_MEM: 0}, WHOLE_VGPU),
         ({V_NUMBER: 1, V_MEM: 1, V_PERCENT: 100}, WHOLE_VGPU),
         ({V_NUMBER: 1, V_MEM: 1, V_PERCENT: 0}, WHOLE_VGPU),
+        ({V_NUMBER: 1, V_MEM: 1, V_PERCENT: 2**32 + 100}, WHOLE_VGPU),
+        ({V_NUMBER: 1, V_MEM: 1000, V_PERCENT: 101}, {V_NUMBER: 1, V_MEM: 1000}),
         ({V_NUMBER: 1, V_MEM: 1, V_CORES: 100}, WHOLE_VGPU),
         ({V_NUMBER: 1, V_MEM: 16000}, WHOLE_VGPU),
         ({V_NUMBER: 2, V_PERCENT: 25, V_CORES: 10}, {V_NUMBER: 2, V_MEM: 8000, V_CORES: 20}),
@@ -78,6 +81,14 @@ def test_a_larger_grant_than_the_request_counts_and_a_mig_instance_has_a_least_s
     told = {"volcano.sh/devices-to-allocate": "a,NVIDIA,8000,0:"}
     assert charged(VGPU, {V_NUMBER: 1, V_MEM: 1}, annotations=told)[V_MEM] == 8000
     assert charged(VGPU_MIG, {V_NUMBER: 1, V_MEM: 1})[V_MEM] == 10000
+
+
+@pytest.mark.parametrize("text", ["a" * 250_000, "a,,1,1:" * 35_000], ids=["one word", "grants"])
+def test_a_huge_annotation_does_not_stall_the_collector(text):
+    began = time.process_time()
+    held = charged(VGPU, *[{V_NUMBER: 1}] * 3000, annotations={"volcano.sh/vgpu-ids-new": text})
+    assert held[V_MEM] == 3000 * 16000
+    assert time.process_time() - began < 0.5
 
 
 def test_a_vgpu_of_unknown_size_is_all_of_its_memory():
@@ -172,6 +183,18 @@ GPUSHARE = {"volcano.sh/gpu-memory": "32000", "volcano.sh/gpu-number": "2"}
 )
 def test_other_schemes_are_charged_as_a_part_of_the_card(node, request_, held):
     assert charged(node, request_) == held
+
+
+@pytest.mark.parametrize(
+    ("capacity", "resource"),
+    [
+        (ALIBABA | {"aliyun.com/gpu-mem": "0"}, "aliyun.com/gpu-mem"),
+        (GPUSHARE | {"volcano.sh/gpu-memory": "0"}, "volcano.sh/gpu-memory"),
+        ({"volcano.sh/gpu-number": "2"}, "volcano.sh/gpu-memory"),
+    ],
+)
+def test_memory_is_charged_as_requested_while_the_node_reports_none(capacity, resource):
+    assert charged({"capacity": capacity}, {resource: 4}) == {resource: 4}
 
 
 def test_a_time_sliced_card_has_the_class_of_the_card():

@@ -47,9 +47,13 @@ _HAMI = _Scheme(
     ("hami.io/vgpu-devices-allocated", "hami.io/vgpu-devices-to-allocate"),
 )
 _VGPU_NAMES = frozenset(_VGPU[:4])
+# Volcano reads only this percentage as "not given". It cuts others to 32 bits, so a huge one fits.
+_NO_PERCENTAGE = 101 * NANO
 
-# A card's UUID and type, then the memory and cores that were granted on it.
-_GRANT = re.compile(r"([^,:;]+),[^,:;]*,([0-9]{1,9}),([0-9]{1,9})")
+# A card's UUID and type, then the memory and cores that were granted on it. Tenants can write
+# this text, and without the lookbehind a long run with no comma takes quadratic time.
+_GRANT = re.compile(r"(?<![^,:;])([^,:;]+),[^,:;]*,([0-9]{1,9}),([0-9]{1,9})")
+_MAX_GRANT_CHARACTERS = 16 * 1024
 # A card's UUID, how many may share it, and its memory.
 _REGISTERED = re.compile(r"([^,:]+),[0-9]+,([0-9]{1,9}),([^:]*)")
 
@@ -119,11 +123,16 @@ def _hami_cards(register: str) -> dict[str, int]:
 def _pooled(labels: Texts, capacity: Resources) -> dict[str, tuple[str, int]]:
     if labels.get("node.koordinator.sh/gpu-vendor", "nvidia") != "nvidia":
         return {}
-    return {
-        name: (GPU, max(capacity.get(name, capacity[counter]) // cards, 1))
-        for name, counter, each in _POOLED
-        if (cards := capacity.get(counter, 0) // (each * NANO))
-    }
+    per_card = {}
+    for name, counter, each in _POOLED:
+        if not (cards := capacity.get(counter, 0) // (each * NANO)):
+            continue
+        # A kubelet reports zero while the device plugin is down. A card's memory is then unknown.
+        if size := capacity.get(name, 0) // cards:
+            per_card[name] = GPU, size
+        elif not name.endswith(("-mem", "-memory")):
+            per_card[name] = GPU, each * NANO
+    return per_card
 
 
 def _time_sliced(labels: Texts, capacity: Resources) -> dict[str, tuple[str, int]]:
@@ -161,6 +170,7 @@ class PodShares:
     def __init__(self, node: Sharing | None, annotations: Texts, scheduler: str) -> None:
         self._node = node or Sharing()
         self._annotations = annotations
+        self._card_sizes: dict[str, int] = {}
         self._is_kai = scheduler in _KAI_SCHEDULERS or "received-resource-type" in annotations
 
     @staticmethod
@@ -195,7 +205,7 @@ class PodShares:
         for scheme, cards in ((_VGPU, self._node.vgpu_cards), (_HAMI, self._node.hami_cards)):
             if scheme.cards in least and (cards or scheme is _VGPU):
                 for key in scheme.annotations:
-                    entries = self._annotations.get(key, "").removesuffix(";").split(";")
+                    entries = self._grant_text(key).removesuffix(";").split(";")
                     # HAMi 2.9 lists init containers too. They have ended when the others start.
                     if len(entries) == init_containers + containers:
                         del entries[:init_containers]
@@ -211,7 +221,7 @@ class PodShares:
         card = self._card(scheme, cards)
         memory, percentage = request.get(scheme.memory, 0), request.get(scheme.percentage)
         # Volcano lets a percentage win, and HAMi an amount. None, or zero, means no limit.
-        if not memory or (scheme is _VGPU and percentage is not None and percentage <= _ALL_CORES):
+        if not memory or (scheme is _VGPU and percentage not in (None, _NO_PERCENTAGE)):
             percentage = min(percentage or _ALL_CORES, _ALL_CORES)
             memory = card * percentage // _ALL_CORES // NANO * NANO
         if self._node.is_mig and scheme is _VGPU:
@@ -225,8 +235,13 @@ class PodShares:
 
     def _card(self, scheme: _Scheme, cards: Mapping[str, int]) -> int:
         """The memory of the pod's first card, else of the Node's largest; 0 if that is unknown."""
-        grant = _GRANT.search(self._annotations.get(scheme.annotations[0], ""))
-        return _size_of(grant[1] if grant else "", cards)
+        if scheme.cards not in self._card_sizes:
+            grant = _GRANT.search(self._grant_text(scheme.annotations[0]))
+            self._card_sizes[scheme.cards] = _size_of(grant[1] if grant else "", cards)
+        return self._card_sizes[scheme.cards]
+
+    def _grant_text(self, annotation: str) -> str:
+        return self._annotations.get(annotation, "")[:_MAX_GRANT_CHARACTERS]
 
     def _granted(self, scheme: _Scheme, cards: Mapping[str, int], annotation: str) -> Resources:
         return total(
