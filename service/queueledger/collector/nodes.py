@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
+from cachetools import FIFOCache
 
 from queueledger.collector.gpu_sharing import Sharing, sharing_of
 from queueledger.collector.metadata import Metadata, Wire, readable
@@ -36,6 +37,7 @@ class NodeInfo(NamedTuple):
 
 
 _UNKNOWN = NodeInfo()
+_MAX_ABSENT = 10_000
 
 
 class Nodes:
@@ -43,6 +45,8 @@ class Nodes:
         self._cluster = cluster
         self._class_label = class_label
         self._known: dict[str, NodeInfo] = {}
+        self._absent: FIFOCache[str, None] = FIFOCache(_MAX_ABSENT)
+        """Names that no Node had when we asked. A tenant can put any name in `nodeName`."""
 
     def get(self, name: str) -> NodeInfo:
         return self._known.get(name, _UNKNOWN)
@@ -59,12 +63,14 @@ class Nodes:
         self._known.pop(name, None)
 
     async def look_up(self, names: Iterable[str]) -> None:
-        """Those that the watch has not brought yet."""
-        for name in set(names).difference(self._known, [""]):
-            found = None if name in self._known else await self._cluster.get(NODES, name)
-            if found and name not in self._known:
+        """Fetch the Nodes that the watch has not delivered yet."""
+        for name in set(names):
+            if not name or name in self._known or name in self._absent:
+                continue
+            if not (found := await self._cluster.get(NODES, name)):
+                self._absent[name] = None
+            elif name not in self._known:
                 self.remember(msgspec.convert(found, Node))
-            self._known.setdefault(name, _UNKNOWN)
 
 
 def class_of(node: Observation, fact: NodeFact, partition: int) -> Observation:

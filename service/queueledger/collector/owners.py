@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import re
 from collections import OrderedDict
 from collections.abc import Iterable
 from http import HTTPStatus
 
 import msgspec
+from cachetools import TTLCache
 
 from queueledger.collector.metadata import Metadata, Owner, Wire, clean
 from queueledger.kube.client import ApiError, Cluster
@@ -34,10 +36,18 @@ The right to read every kind would include Secrets, so the collector's role name
 """
 
 MAX_DEPTH = 8
-_REMEMBERED = 50_000
-_AT_ONCE = 16
-_SECONDS = 5
+_MAX_CACHED = 50_000
+_CONCURRENCY = 16
+_TIMEOUT_SECONDS = 5
+_RETRY_SECONDS = 60
+_MAX_UID = 40
+# The API server accepts any text of any length in an owner reference.
+_API_VERSION = re.compile(r"(?:([a-z0-9.-]{1,253})/)?v[a-z0-9]{1,62}")
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 _METADATA = {"Accept": "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"}
+
+_Key = tuple[str, str]
+"""A controller's namespace and UID."""
 
 
 class _Owned(Wire):
@@ -50,62 +60,76 @@ _decode = msgspec.json.Decoder(_Owned).decode
 class Owners:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._workloads: OrderedDict[tuple[str, str], str] = OrderedDict()
-        """By namespace and the UID of a controller, the least recently used first."""
+        self._workloads: OrderedDict[_Key, str] = OrderedDict()
+        """The least recently used first."""
+        self._incomplete: TTLCache[_Key, str] = TTLCache(_MAX_CACHED, _RETRY_SECONDS)
+        """The same, where a request failed on the way up. These expire, so it is tried again."""
 
     def workload_of(self, metadata: Metadata) -> str:
         """As `<kind>/<name>`; empty if it has no controller."""
         if (owner := metadata.controller()) is None:
             return ""
-        return self._workloads.get((metadata.namespace, owner.uid)) or _title(owner)
+        key = _key(metadata.namespace, owner)
+        return self._workloads.get(key) or self._incomplete.get(key) or _title(owner)
 
     async def look_up(self, objects: Iterable[Metadata]) -> None:
-        named = {(each.namespace, o.uid): o for each in objects if (o := each.controller())}
-        while len(self._workloads) > _REMEMBERED:
+        while len(self._workloads) > _MAX_CACHED:
             self._workloads.popitem(last=False)
+        named = {_key(each.namespace, o): o for each in objects if (o := each.controller())}
         unknown = {}
         for key, owner in named.items():
             if key in self._workloads:
                 self._workloads.move_to_end(key)
-            elif _may_be_owned(owner):
+            elif _may_be_owned(owner) and key not in self._incomplete:
                 unknown[key] = owner
         waiting = iter(unknown.items())
 
         async def work() -> None:
-            for (namespace, uid), owner in waiting:
-                self._workloads[namespace, uid] = _title(await self._top(namespace, owner))
+            for key, owner in waiting:
+                await self._resolve(key, owner)
 
         if unknown:
-            await together(*(work() for _ in range(min(len(unknown), _AT_ONCE))))
+            await together(*(work() for _ in range(min(len(unknown), _CONCURRENCY))))
 
-    async def _top(self, namespace: str, owner: Owner) -> Owner:
-        for _ in range(MAX_DEPTH):
-            if not (_may_be_owned(owner) and (above := await self._controller(namespace, owner))):
-                break
-            owner = above
-        return owner
-
-    async def _controller(self, namespace: str, owner: Owner) -> Owner | None:
+    async def _resolve(self, key: _Key, owner: Owner) -> None:
         """A tenant writes the reference, so an owner that cannot be read stops no recording."""
-        resource = Resource(owner.api_version, owner.kind, f"{owner.kind.lower()}s")
-        path = resource.path(namespace, owner.name)
+        namespace = key[0]
         try:
-            async with (
-                asyncio.timeout(_SECONDS),
-                await self._cluster.open("GET", path, headers=_METADATA) as response,
-            ):
-                metadata = _decode(await response.read()).metadata
+            for _ in range(MAX_DEPTH):
+                if not (
+                    _may_be_owned(owner) and (above := await self._controller(namespace, owner))
+                ):
+                    break
+                owner = above
         except (ApiError, TimeoutError, msgspec.DecodeError) as error:
             if getattr(error, "status", None) != HTTPStatus.NOT_FOUND:
-                logger.warning("cannot read the owner %s: %r", path, error)
-            return None
+                logger.warning(
+                    "cannot read the owner %s in %s: %r", _title(owner), namespace, error
+                )
+                self._incomplete[key] = _title(owner)
+                return
+        self._workloads[key] = _title(owner)
+
+    async def _controller(self, namespace: str, owner: Owner) -> Owner | None:
+        resource = Resource(owner.api_version, owner.kind, f"{owner.kind.lower()}s")
+        path = resource.path(namespace, owner.name)
+        async with (
+            asyncio.timeout(_TIMEOUT_SECONDS),
+            await self._cluster.open("GET", path, headers=_METADATA) as response,
+        ):
+            metadata = _decode(await response.read()).metadata
         return metadata.controller() if metadata.uid == owner.uid else None
 
 
+def _key(namespace: str, owner: Owner) -> _Key:
+    """A real UID has 36 characters. Cutting a longer one bounds the cache's memory."""
+    return namespace, owner.uid[:_MAX_UID]
+
+
 def _may_be_owned(owner: Owner) -> bool:
-    group, _, version = owner.api_version.rpartition("/")
-    is_a_path = version.isalnum() and owner.name.strip(".") != ""
-    return is_a_path and owner.kind in OWNED_KINDS.get(group, ())
+    if not (match := _API_VERSION.fullmatch(owner.api_version)):
+        return False
+    return owner.kind in OWNED_KINDS.get(match[1] or "", ()) and bool(_NAME.fullmatch(owner.name))
 
 
 def _title(owner: Owner) -> str:
