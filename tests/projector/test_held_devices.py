@@ -1,6 +1,7 @@
 """Claims, node classes, labels and times, in any order of arrival and any size of batch."""
 
 import itertools
+import time
 
 import pytest
 
@@ -78,6 +79,27 @@ async def test_the_claim_behind_an_extended_resource_is_charged_to_no_pod_again(
     story.ran(at(0.5), at(2), "ns", "b", 0, claims=["extended"])
     await ledger.tell(story)
     assert (await ledger.gpu_hours("pod"), await device_hours(ledger)) == ({"a": 1}, {"b": 1})
+
+
+@pytest.mark.parametrize("singly", [True, False])
+async def test_a_pod_that_loses_its_claim_to_a_restore_keeps_its_past(ledger, story, singly):
+    story.claim(at(0), "ns", "generated", 2, "a")
+    story.pod(at(0), "ns", "a", 0, claims=["generated"])
+    story.pod(at(3), "ns", "a", 0, node="", phase="Pending", since=at(2))
+    await (tell_singly(ledger, story.take()) if singly else ledger.tell(story))
+    usage = await ledger.measure([at(0), at(100)], ["pod"])
+    assert usage == {("a",): {DEVICE: [4 * HOUR * NANO]}}
+
+
+@pytest.mark.parametrize("pods", ["", ["0"]], ids=["for any pod", "for the first"])
+async def test_thousands_of_pods_on_one_claim_do_not_stall_the_projector(ledger, story, pods):
+    story.claim(at(0), "ns", "claim", 1, pods)
+    for number in range(3000):
+        story.pod(at(0) + number, "ns", str(number), claims=["claim"])
+    began = time.process_time()
+    await ledger.tell(story)
+    assert time.process_time() - began < 3
+    assert await device_hours(ledger) == {"0": 100}
 
 
 def node(story, hours, node_class, uid="old", created=0):

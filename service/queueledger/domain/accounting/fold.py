@@ -31,7 +31,7 @@ from queueledger.domain.accounting.object_lifecycle import (
     observe,
 )
 from queueledger.domain.accounting.records import Record
-from queueledger.domain.accounting.resource_claims import claim_uses, reservations
+from queueledger.domain.accounting.resource_claims import claim_uses, reservations, uses_claims
 from queueledger.domain.accounting.validation import check_fact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, Instant, instant_of
@@ -157,7 +157,7 @@ class Fold:
 
     def _change(self, record: Record, sighting: ObjectUpdate) -> None:
         fact = sighting.fact
-        if isinstance(fact, PodFact) and not fact.claims:
+        if isinstance(fact, PodFact) and not (fact.claims or uses_claims(record)):
             observe(record, sighting)
         elif isinstance(fact, PodFact | ResourceClaimFact):
             self._change_with_claims(record, sighting)

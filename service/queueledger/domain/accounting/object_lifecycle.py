@@ -18,7 +18,7 @@ from queueledger.domain.accounting.held_resources import (
     change_level,
     held,
 )
-from queueledger.domain.accounting.pod_lifecycle import check_pod, observe_pod
+from queueledger.domain.accounting.pod_lifecycle import check_pod, observe_pod, with_earlier_claims
 from queueledger.domain.accounting.records import ARCHIVE, Level, Record, Tenancy, Timeline, V, put
 from queueledger.domain.accounting.resource_claims import observe_claim
 from queueledger.domain.instants import FOREVER, Instant
@@ -78,6 +78,7 @@ def observe(record: Record, sighting: ObjectUpdate) -> None:
         # We would have seen it before, had it been in scope. Closed months must not gain it now.
         is_new_in_scope = is_new and rules > 1 and when.late and record.created < earliest
         observe_pod(record, fact, when, rules, is_back, earliest if is_new_in_scope else 0)
+        fact = with_earlier_claims(record, fact)
     elif isinstance(fact, PodGroupFact):
         _observe_group(record, fact, Level({}) if removed else level, when, rules, is_new)
     elif isinstance(fact, NamespaceQueueFact):

@@ -1,5 +1,7 @@
 """What one event does to the record of a pod, and when the pod's holding starts and ends."""
 
+import msgspec
+
 from queueledger.domain.accounting.facts import Fact, PodFact
 from queueledger.domain.accounting.held_resources import (
     ChangeTime,
@@ -61,6 +63,19 @@ def observe_pod(
         del record.levels[1:]
         put(record.levels, gone, Level({}, estimated=True))
         put(record.levels, when.at, level)
+
+
+def with_earlier_claims(record: Record, fact: PodFact) -> PodFact:
+    """The fact to store. A restore of etcd can take a generated claim out of a pod's status.
+
+    The pod has held that claim's devices until then, and attribution finds them by this list.
+    """
+    before = record.fact
+    if not (record.levels and type(before) is PodFact and before.claims):
+        return fact
+    claims = sorted({*before.claims, *fact.claims})
+    extended = fact.extended_claim or before.extended_claim
+    return msgspec.structs.replace(fact, claims=claims, extended_claim=extended)
 
 
 def pod_interval(record: Record) -> tuple[Instant, Instant, bool]:

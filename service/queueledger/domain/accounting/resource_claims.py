@@ -120,16 +120,21 @@ class Claims:
                     yield first, last, Level(resources), origin if last == end else Origin.OBSERVED
 
     def _paid(self, use: Record) -> Iterator[tuple[Span, Resources]]:
-        by_others = defaultdict(list)
-        for other in self._uses[use.cluster, use.namespace, use.name]:
-            if other.created > use.created:
-                break
-            if other.until > use.created and (other.created, other.uid) < (use.created, use.uid):
-                for span, reservation in self._held(other, use):
-                    by_others[_claim_of(reservation)].append(span)
+        """The parts of a use in which no pod that was bound earlier held the same claim."""
         for span, reservation in self._held(use, use):
             assert isinstance(reservation.fact, ResourceClaimFact)
-            for part in without([span], by_others[_claim_of(reservation)]):
+            parts, claim = [span], _claim_of(reservation)
+            for other in self._uses[use.cluster, use.namespace, use.name]:
+                # Stopping once nothing is left keeps many pods on one claim from being quadratic.
+                if not parts or other.created > use.created:
+                    break
+                if other.until > use.created and (other.created, other.uid) < (
+                    use.created,
+                    use.uid,
+                ):
+                    earlier = self._held(other, use)
+                    parts = without(parts, (at for at, each in earlier if _claim_of(each) == claim))
+            for part in parts:
                 yield part, held(reservation.fact.allocated, "allocated")
 
     def _held(self, use: Record, window: Record) -> Iterator[tuple[Span, Record]]:
