@@ -1,4 +1,4 @@
-"""One kind's news, turned into events. No I/O: the caller brings the news and the time."""
+"""Turns one kind's watch events into log events. It does no I/O and reads no clock."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,102 +30,102 @@ _encode = msgspec.json.Encoder().encode
 
 
 class WatchPosition(msgspec.Struct):
-    """How far a watch has come. This is what a checkpoint saves."""
+    """The position of one watch, as saved in the checkpoint."""
 
     version: str | None = None
     listing: int = 0
     through: Instant = 0
-    """Every change up to this time has been put out."""
+    """Every change up to this time is in the outbox or the log."""
     absent: bool = False
     """Whether the kind was not served at that time."""
     scope: str = ""
-    """The kind's, at the last complete list."""
+    """The `WatchedKind.scope` of the last complete list."""
 
 
 class Tracker:
     def __init__(
         self,
         kind: WatchedKind,
-        catalogue: WatchedKinds,
+        kinds: WatchedKinds,
         outbox: Outbox,
-        progress: WatchPosition,
+        position: WatchPosition,
         seconds: int,
     ) -> None:
         self.kind = kind
-        self.progress = progress
-        self._catalogue = catalogue
+        self.position = position
+        self._kinds = kinds
         self._outbox = outbox
         # The API server's own cache may be this far behind what it has acknowledged.
         self._margin = min(seconds, 2)
-        # Longer than this without a sign of life, and what arrives may have waited in a buffer.
-        self._patience = seconds + 8
+        # After a longer silence, an event may have waited in a buffer, so it counts as late.
+        self._max_silence = seconds + 8
         self._current_at = 0.0
         self._missed_through = 0
         self._gap_end = 0
         self._facts: dict[str, int] = {}
-        """For each object, a hash of the last fact put out."""
+        """For each object, a hash of the last fact that was emitted."""
         self._listed: dict[int, list[str]] = {}
 
     @property
     def must_list(self) -> bool:
         """Whether there may be objects, or fields of them, that have never been recorded."""
-        return self.progress.scope != self.kind.scope
+        return self.position.scope != self.kind.scope
 
-    def take(self, news: WatchEvent[Item], now: float) -> None:
+    def handle(self, event: WatchEvent[Item], now: float) -> None:
         time = datetime.fromtimestamp(now, UTC)
-        progress = self.progress
-        match news:
+        position = self.position
+        match event:
             case Changes(changes, version):
                 for item, removed in changes:
                     self._change(item, removed, now, time)
-                progress.version = version
+                position.version = version
             case CaughtUp(at):
                 self._caught_up(at)
             case Resumed(version, asked_at):
                 self._missed_through, self._current_at = int(version), asked_at
             case ListBegan():
                 # Saved at once: resuming the old watch after part of a list would lose changes.
-                progress.version = None
-                progress.listing = max(progress.listing + 1, int(now * 1000))
+                position.version = None
+                position.listing = max(position.listing + 1, int(now * 1000))
                 self._listed = defaultdict(list)
-                self._catalogue.forget_all(self.kind)
+                self._kinds.forget_all(self.kind)
                 self._outbox.save_checkpoint()
             case ListPage(items):
-                for item in filter(self._catalogue.accounts_for, items):
+                for item in filter(self._kinds.accounts_for, items):
                     partition = self._outbox.partition_of(self._namespace(item.metadata))
                     self._listed[partition].append(item.metadata.uid)
-                    self._observe(item, False, time, progress.through)
+                    self._observe(item, False, time, position.through)
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
-                progress.version, self._missed_through = version, 0
-                progress.absent, progress.scope = version is None, self.kind.scope
+                position.version, self._missed_through = version, 0
+                position.absent, position.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
                 self._outbox.save_checkpoint()
 
     def _caught_up(self, at: float) -> None:
         self._current_at = max(self._current_at, at)
-        self.progress.through = max(self.progress.through, int(at) - self._margin)
+        self.position.through = max(self.position.through, int(at) - self._margin)
 
     def _namespace(self, metadata: Metadata) -> str:
         return metadata.name if self.kind.source.resource is NAMESPACES else metadata.namespace
 
     def _change(self, item: Item, removed: bool, now: float, time: datetime) -> None:
-        if not self._catalogue.accounts_for(item):
+        if not self._kinds.accounts_for(item):
             return
         late = (
             int(item.metadata.resource_version) <= self._missed_through
-            or now - self._current_at > self._patience
+            or now - self._current_at > self._max_silence
             or self.must_list
         )
-        since = self.progress.through if late else None
+        since = self.position.through if late else None
         if self._observe(item, removed, time, since) and late and int(now) >= self._gap_end:
             self._gap_end = int(now) + 1
-            self._outbox.put(Gap(self.kind.name, self.progress.through, self._gap_end), "", time)
+            self._outbox.put(Gap(self.kind.name, self.position.through, self._gap_end), "", time)
         if removed:
-            self._catalogue.forget(self.kind, item.metadata)
+            self._kinds.forget(self.kind, item.metadata)
 
     def _observe(self, item: Item, removed: bool, time: datetime, since: Instant | None) -> bool:
-        """Put the object out unless its fact is as it was, and say whether it went."""
+        """Emit the object's fact if it has changed, and return whether it had."""
         metadata = item.metadata
         namespace = self._namespace(metadata)
         problems: list[str] = []
@@ -146,7 +146,7 @@ class Tracker:
             created=instant_of(metadata.creation_timestamp),
             fact=fact,
             namespace=namespace,
-            listing=self.progress.listing,
+            listing=self.position.listing,
             resource_version=metadata.resource_version,
             removed=removed,
             since=since,
@@ -174,14 +174,14 @@ class Tracker:
         return Unreadable(clean(f"{title}: {cause}", 2000))
 
     def _end_listing(self, now: float, time: datetime, *, served: bool) -> None:
-        progress = self.progress
-        # A CRD that appeared while we were away may have had objects ever since.
-        is_prompt = now - progress.through <= self._patience + self._margin
-        since = None if progress.absent and (is_prompt or not served) else progress.through
+        position = self.position
+        # A CRD that appeared while the collector was down may have had objects ever since.
+        is_prompt = now - position.through <= self._max_silence + self._margin
+        since = None if position.absent and (is_prompt or not served) else position.through
         for partition in range(self._outbox.partitions):
             for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):
                 listing = Listing(
-                    self.kind.name, progress.listing, alive, since, after, through, RULES
+                    self.kind.name, position.listing, alive, since, after, through, RULES
                 )
                 self._outbox.put_in(partition, listing, time)
         uids = (uid for listed in self._listed.values() for uid in listed)
@@ -190,7 +190,7 @@ class Tracker:
 
 
 def _ranges(uids: list[str]) -> Iterable[tuple[str, str | None, list[str]]]:
-    """Sorted UIDs in parts that each say which range they cover, so that each stands alone."""
+    """Split sorted UIDs into parts. Each names its range, so it can be folded on its own."""
     after = ""
     while len(uids) > LISTING_UIDS:
         part, uids = uids[:LISTING_UIDS], uids[LISTING_UIDS:]

@@ -16,7 +16,7 @@ _ENDED = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, QueueFact.ki
 
 
 async def retire(log: Log, cluster: str) -> None:
-    """What it still holds ends at its last heartbeat. A collector that returns resumes it."""
+    """End the cluster's holdings at its last heartbeat. Starting its collector resumes it."""
     async with log.term(cluster) as term:
         saved = msgspec.json.decode(term.checkpoint or b"{}", type=Checkpoint)
         now = time.time()

@@ -57,7 +57,8 @@ _MAX_GRANT_CHARACTERS = 16 * 1024
 # A card's UUID, how many may share it, and its memory.
 _REGISTERED = re.compile(r"([^,:]+),[0-9]+,([0-9]{1,9}),([^:]*)")
 
-# For schemes that ask for totals: the resource, what tells a Node's cards, and how much is one.
+# For schemes that ask for totals: the resource, the capacity that counts a Node's cards, and
+# how much of that capacity is one card.
 _POOLED = (
     ("aliyun.com/gpu-mem", "aliyun.com/gpu-count", 1),
     ("volcano.sh/gpu-memory", "volcano.sh/gpu-number", 1),
@@ -95,7 +96,7 @@ class _HamiCard(msgspec.Struct):
 
 
 def sharing_of(labels: Texts, annotations: Texts, capacity: Resources) -> Sharing | None:
-    """None for a Node that tells nothing of its cards."""
+    """None for a Node with no information about its cards."""
     memory = _whole_number(labels.get(f"{GPU}.memory"))
     memory = memory // 2**20 if memory >= 2**20 else memory  # Some versions give bytes.
     vgpu = _REGISTERED.findall(annotations.get("volcano.sh/node-vgpu-register", ""))
@@ -112,7 +113,7 @@ def sharing_of(labels: Texts, annotations: Texts, capacity: Resources) -> Sharin
 
 
 def _hami_cards(register: str) -> dict[str, int]:
-    """JSON since HAMi 2.8."""
+    """Each card's memory by its UUID. HAMi writes JSON from 2.8 on, and delimited text before."""
     try:
         cards = msgspec.json.decode(register, type=list[_HamiCard])
     except msgspec.DecodeError:
@@ -175,7 +176,7 @@ class PodShares:
 
     @staticmethod
     def may_differ(node: Sharing | None, annotations: Texts, requests: Resources) -> bool:
-        """False for nearly every pod, which spares it the rest."""
+        """Whether the grant can differ from the requests. Nearly every pod skips the rest."""
         return (
             (node is not None and any(node[:4]))
             or "gpu-fraction" in annotations
@@ -250,7 +251,7 @@ class PodShares:
         )
 
     def _kai_share(self) -> Resources:
-        """KAI and Run:ai are asked through annotations alone. What cannot be read is a card."""
+        """KAI and Run:ai take requests as annotations. An invalid one counts as a whole card."""
         fraction, memory = map(self._annotations.get, ("gpu-fraction", "gpu-memory"))
         if fraction is None and memory is None:
             return {}
@@ -270,7 +271,7 @@ def _size_of(uuid: str, cards: Mapping[str, int]) -> int:
 
 
 def _one_card(scheme: _Scheme, card: int, memory: int, cores: int) -> Resources:
-    """All of a card's memory or all of its cores leave nothing for others: that is all of both."""
+    """A grant on one card. All of its memory or all of its cores counts as the whole card."""
     if cores >= _ALL_CORES or 0 < card <= memory:
         memory, cores = max(memory, card), _ALL_CORES
     share = NANO

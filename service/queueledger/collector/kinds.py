@@ -1,4 +1,4 @@
-"""What the collector follows, and how each kind's objects become facts that stand alone."""
+"""The kinds that the collector watches, and how each one's objects become facts."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,9 +46,9 @@ _QUEUE_KINDS = (resources.QUEUES, resources.NAMESPACE_QUEUES)
 class WatchedKind:
     source: WatchSource[Item]
     fact: Callable[[Any, list[str]], Fact]
-    """From an object; what it must leave out is added to the list."""
+    """Converts an object, and adds a message to the list for each field that it leaves out."""
     scope: str = f"rules {RULES}"
-    """What is recorded of the kind. When this changes, every object must be seen again."""
+    """What is recorded of the kind. When this changes, the kind is listed again."""
 
     @property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class WatchedKind:
 
 
 class WatchedKinds:
-    """The kinds, and the little that a fact needs to know of other objects."""
+    """The kinds, and caches of the Nodes, owners and queues that their facts refer to."""
 
     def __init__(self, cluster: Cluster, settings: Settings) -> None:
         self._cluster = cluster
@@ -71,7 +71,7 @@ class WatchedKinds:
         labels = self._settings.labels
         names = self._settings.scheduler_names
         # One kind, one watch: a listing ends whatever it leaves out. A field selector cannot say
-        # "or", so with several schedulers the other pods are dropped on this side.
+        # "or", so with several schedulers the other pods are dropped here instead.
         selector = f"spec.schedulerName={names[0]}" if len(names) == 1 and "*" not in names else ""
         pods = WatchSource(resources.PODS, _decoder(Pod), field_selector=selector)
         kinds = [
@@ -106,7 +106,7 @@ class WatchedKinds:
         return type(item) is not Pod or self._settings.accounts_for(item.spec.scheduler_name)
 
     async def look_up(self, kind: WatchedKind, items: Sequence[Item]) -> None:
-        """Ask the API server for whatever the items refer to that no watch has brought yet."""
+        """Fetch the objects that the items refer to and that are not cached yet."""
         if kind.source.resource is resources.PODS:
             pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
             await self._nodes.look_up(pod.spec.node_name for pod in pods)
@@ -131,7 +131,7 @@ class WatchedKinds:
             self._queues.forget(removed)
 
     def forget_all(self, kind: WatchedKind) -> None:
-        """A list follows, and some objects may have gone unseen."""
+        """Clear the kind's cache before a list, since deletions may have been missed."""
         if kind.source.resource in _QUEUE_KINDS:
             self._queues.forget_all(kind.source.resource)
 
@@ -173,7 +173,7 @@ def _decoder(shape: type[Pod | Node | Claim | CustomObject]) -> Callable[[msgspe
         try:
             item: Item = decode_whole(raw)
         except msgspec.ValidationError as error:
-            # One odd object must not stop the watch of its kind.
+            # One malformed object must not stop the watch of its kind.
             item = Undecodable(msgspec.json.decode(raw, type=Undecodable).metadata, str(error))
         return item
 

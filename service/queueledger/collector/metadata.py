@@ -103,12 +103,12 @@ class CustomObject(Wire):
 
 
 def clean(text: str, limit: int = MAX_NAME) -> str:
-    """Free text, made fit for storage: PostgreSQL cannot hold NUL."""
+    """Truncate free text and replace NUL, which PostgreSQL cannot store."""
     return text[:limit].replace("\0", "\ufffd")
 
 
 def readable(quantities: Mapping[str, object] | None, field: str, problems: list[str]) -> Resources:
-    """Parse a quantity map. A bad entry is reported and costs only itself."""
+    """Parse a quantity map. An invalid entry is reported and left out."""
     try:
         resources = parse_resources(quantities, field)
     except InputError:

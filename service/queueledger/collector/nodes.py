@@ -74,7 +74,7 @@ class Nodes:
 
 
 def class_of(node: Observation, fact: NodeFact, partition: int) -> Observation:
-    """For the partition's pods bound before the Node had a class. It is never removed."""
+    """A copy of the Node's class for one partition. It outlives the Node, for ended pods."""
     copy = NodeClassFact(fact.node_class)
     return msgspec.structs.replace(node, uid=f"{node.uid}/{partition}", fact=copy, removed=False)
 

@@ -41,22 +41,22 @@ class Outbox:
         self._add(*route(self._cluster, namespace, self.partitions), data, time)
 
     def put_in(self, partition: int, data: EventData, time: datetime) -> None:
-        """For events that speak of a whole partition."""
+        """For events about a whole partition, such as heartbeats."""
         self._add(partition, self._cluster.encode(), data, time)
 
     def save_checkpoint(self) -> None:
-        """Have the next publication carry one."""
+        """Include a checkpoint in the next batch."""
         self._checkpoint_due = True
         self._filled.set()
 
     async def room(self) -> None:
-        """Wait while the log is behind. The API server holds the backlog, not we."""
+        """Wait while the log is behind. The backlog then stays in the API server."""
         while len(self._messages) >= MAX_WAITING:
             self._emptied.clear()
             await self._emptied.wait()
 
     async def take(self) -> tuple[list[Message], bool]:
-        """All that is waiting, once there is any, and whether a checkpoint must go with it."""
+        """Wait for messages. Return all of them, and whether a checkpoint must go with them."""
         await self._filled.wait()
         taken = self._messages, self._checkpoint_due
         self._messages, self._checkpoint_due = [], False

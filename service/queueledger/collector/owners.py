@@ -30,7 +30,7 @@ OWNED_KINDS = {
     "serving.knative.dev": ("Configuration", "Revision", "Service"),
     "sparkoperator.k8s.io": ("SparkApplication",),
 }
-"""By API group, the controllers that often have one of their own. Any other ends a chain.
+"""By API group, the controllers that often have a controller. Any other ends a chain.
 
 The right to read every kind would include Secrets, so the collector's role names just these.
 """

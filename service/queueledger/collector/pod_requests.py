@@ -11,13 +11,13 @@ from queueledger.collector.pod_schema import Container, ContainerStatus, Pod, Po
 from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.quantities import Resources, decimal_texts, largest, total
 
-_MOST_KEY_BYTES = 2048
-_known: FIFOCache[bytes, tuple[Resources, Quantities]] = FIFOCache(1024)
+_MAX_KEY_BYTES = 2048
+_cache: FIFOCache[bytes, tuple[Resources, Quantities]] = FIFOCache(1024)
 _encode = msgspec.msgpack.Encoder().encode
 
 
 def requests_of(pod: Pod, problems: list[str]) -> tuple[Resources, Quantities]:
-    """As amounts and as text. A job's pods, and all of one pod's events, mostly ask the same."""
+    """The effective request, as amounts and as text. Cached, since most pods repeat one."""
     spec, status = pod.spec, pod.status
     actual = [
         (each.name, each.resources, each.allocated_resources)
@@ -26,12 +26,12 @@ def requests_of(pod: Pod, problems: list[str]) -> tuple[Resources, Quantities]:
     ]
     resized = (actual, status.resources, status.allocated_resources, _is_infeasible(status))
     key = _encode((spec.containers, spec.init_containers, spec.overhead, spec.resources, resized))
-    if key in _known:
-        return _known[key]
+    if key in _cache:
+        return _cache[key]
     requests = capped(effective_request(pod, on_every_vgpu, problems), problems)
     found = requests, decimal_texts(requests)
-    if not problems and len(key) <= _MOST_KEY_BYTES:
-        _known[key] = found
+    if not problems and len(key) <= _MAX_KEY_BYTES:
+        _cache[key] = found
     return found
 
 

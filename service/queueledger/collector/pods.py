@@ -1,4 +1,4 @@
-"""A Pod's fact."""
+"""Converts a Pod to its fact."""
 
 from datetime import datetime
 
@@ -13,7 +13,7 @@ from queueledger.domain.quantities import Resources, decimal_texts, total
 from queueledger.domain.queues.references import DEVICE_CLASS_PREFIX
 from queueledger.settings import Settings
 
-# Asks for devices of a class as an extended resource.
+# The prefix of an extended resource that requests devices of a DeviceClass.
 _IMPLICIT_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
@@ -24,7 +24,7 @@ def pod_fact(
     deletion, controller = metadata.deletion_timestamp, metadata.controller()
     requests, texts = requests_of(pod, problems)
     shares = _shares(pod, requests, node, settings) if pod.spec.node_name else {}
-    # A static pod's mirror takes the static pod's times, which an earlier mirror was charged for.
+    # A re-created mirror pod has the static pod's start time, which would be charged twice.
     is_mirror = controller is not None and controller.kind == "Node"
     fact = PodFact(
         requests=texts,
@@ -53,7 +53,7 @@ def pod_fact(
 def _shares(pod: Pod, requests: Resources, node: NodeInfo, settings: Settings) -> Resources:
     """What is charged in place of some requests. Zero charges nothing."""
     metadata, spec = pod.metadata, pod.spec
-    # Such a pod only keeps a card for the pods that share it, and they pay.
+    # A reservation pod holds a card for the pods that share it, and those pods pay.
     if metadata.namespace in settings.gpu_reservation_namespaces and GPU in requests:
         return {GPU: 0}
     granted = requests

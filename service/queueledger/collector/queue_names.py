@@ -14,12 +14,12 @@ from queueledger.kube.client import Cluster, list_if_served
 from queueledger.kube.resources import NAMESPACE_QUEUES, QUEUES, Resource
 
 _OBJECT_NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
-_ONE_BY_ONE = 8
+_MAX_SINGLE_GETS = 8
 """More unknown Queues than this cost less as one list."""
 
 
 class QueueNames:
-    """Kept by the watches. What they have not brought, the API server is asked for."""
+    """A cache that the watches fill. A name that it lacks is looked up in the API server."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -44,19 +44,19 @@ class QueueNames:
         return str(QueueRef.from_workload(namespace, reference, local))
 
     def is_missing(self, group: CustomObject) -> bool:
-        namespace, name = _place(group)
+        namespace, name = _queue_key(group)
         return name not in self._names.get(namespace, ())
 
     async def look_up(self, groups: Iterable[CustomObject]) -> None:
         queues: set[str] = set()
         namespaces: set[str] = set()
         for group in groups:
-            namespace, name = _place(group)
+            namespace, name = _queue_key(group)
             if self.is_missing(group):
                 (namespaces if namespace else queues).add(namespace or name)
             if is_shortened_leaf(name) and self.ledger_name(group) == name:
                 namespaces.add(group.metadata.namespace)
-        if len(queues) > _ONE_BY_ONE:
+        if len(queues) > _MAX_SINGLE_GETS:
             await self._list(QUEUES, "")
         else:
             for name in filter(_OBJECT_NAME.fullmatch, sorted(queues)):
@@ -74,7 +74,7 @@ def _reference(group: CustomObject) -> str:
     return clean(str(group.spec.get("queue", "")))
 
 
-def _place(group: CustomObject) -> tuple[str, str]:
+def _queue_key(group: CustomObject) -> tuple[str, str]:
     """The namespace and name of the object that the scheduler would look for."""
     reference = _reference(group)
     if reference.startswith(NAMESPACE_PREFIX):

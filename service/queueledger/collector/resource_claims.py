@@ -1,4 +1,4 @@
-"""A ResourceClaim's fact. Its devices are named as Volcano names them in a Queue."""
+"""Converts a ResourceClaim to its fact. Its devices are named as Volcano names them in a Queue."""
 
 from queueledger.collector.metadata import Metadata, Wire, capped, readable
 from queueledger.domain.accounting.facts import ResourceClaimFact, Texts
@@ -71,7 +71,7 @@ def claim_fact(claim: Claim, problems: list[str]) -> ResourceClaimFact:
     allocated = [
         _device(classes[result.request], result.consumed_capacity, problems)
         for result in (devices and devices.results) or ()
-        # Admin access watches a device that stays free for others.
+        # Admin access only monitors a device, which stays free for others.
         if not result.admin_access
     ]
     fact = ResourceClaimFact(

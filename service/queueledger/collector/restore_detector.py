@@ -1,7 +1,7 @@
-"""Proof that etcd has not been restored to a time before the checkpoint.
+"""Detects that etcd was restored to a time before the checkpoint.
 
-After a restore, versions soon pass their old height, and a watch would resume in another history
-without an error. But only the working collector writes this Lease, so its version stays rewound.
+After a restore, resourceVersions soon exceed their earlier values, so a watch would resume without
+an error. Only the leading collector writes this Lease, so its resourceVersion stays lower.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class RestoreDetector:
         self._lease = await self._cluster.get(LEASES, **self._metadata)
 
     async def keep(self, seconds: int) -> None:
-        """Move the version on, and raise if the Lease is not as we left it."""
+        """Renew the Lease, and raise if it has changed since the last renewal."""
         while True:
             spec = {"renewTime": lease_time()}
             write = self._cluster.replace if self._lease else self._cluster.create

@@ -1,8 +1,8 @@
-"""One term of the collector: a task for each watch, and one that publishes.
+"""The collector while it is the leader: a task for each watch, and one that publishes.
 
-A watch's events and its progress change together, with no await between, and the publisher takes
-both at once. So a heartbeat or checkpoint never claims more than the write that carries it. Any
-failure ends the term, and the next resumes from the checkpoint.
+A watch's events and its position change together, with no await between, and the publisher takes
+both at once. So a heartbeat or checkpoint never covers events that have not been written. Any
+failure stops all tasks, and the next run resumes from the checkpoint.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ from queueledger.telemetry.metrics import PUBLISHED
 from queueledger.telemetry.tracing import continued
 
 # A small batch costs the log and the ledger nearly as much as a large one, so under steady change
-# they are spaced out, and further when the log is slow. A change after a quiet spell goes at once.
+# they are spaced out, and further when the log is slow. A change after a pause goes at once.
 _MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.06, 0.25
 _SPACING = 6
 """From one publication's start to the next, as a multiple of the time that it took."""
@@ -42,7 +42,7 @@ class Checkpoint(msgspec.Struct):
     identity: str = ""
     """The UID of the cluster's kube-system namespace."""
     witnessed: int = 0
-    """The version of the witness's Lease."""
+    """The resourceVersion of the restore detector's Lease."""
 
 
 async def run_collector(
@@ -60,11 +60,11 @@ async def run_collector(
             collector.identify(system["metadata"]["uid"], settings.cluster_name)
         if witness:
             await witness.read()
-            collector.consult(witness)
+            collector.check_for_restore(witness)
         on_working()
         await together(
             collector.publish(term),
-            collector.keep_witness(),
+            collector.renew_detector_lease(),
             *(collector.follow(tracker) for tracker in collector.trackers.values()),
         )
 
@@ -77,12 +77,12 @@ class Collector:
         # The clock keeps epochs growing even when the checkpoint is lost.
         self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
         self._identity = checkpoint.identity
-        self._witnessed = checkpoint.witnessed
-        self._witness: RestoreDetector | None = None
+        self._saved_lease_version = checkpoint.witnessed
+        self._detector: RestoreDetector | None = None
         self._has_saved = asyncio.Event()
         self._cluster = cluster
         self._seconds = settings.watch_seconds
-        self._catalogue = WatchedKinds(cluster, settings)
+        self._kinds = WatchedKinds(cluster, settings)
         self._through = 0
         self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
         # Version 0.1 saved the pods' position under "Pod" and the schedulers' names.
@@ -90,16 +90,16 @@ class Collector:
         self.trackers = {
             name: Tracker(
                 kind,
-                self._catalogue,
+                self._kinds,
                 self.outbox,
                 watches.get(name) or WatchPosition(),
                 self._seconds,
             )
-            for name, kind in self._catalogue.kinds().items()
+            for name, kind in self._kinds.kinds().items()
         }
 
     def identify(self, identity: str, name: str) -> None:
-        """Two clusters of one name would each end the other's holdings."""
+        """Refuse a second cluster of this name: each one's lists would end the other's pods."""
         if self._identity not in ("", identity):
             raise FatalError(
                 f"another cluster is recorded as {name}; give this one a QUEUELEDGER_CLUSTER_NAME "
@@ -107,27 +107,27 @@ class Collector:
             )
         self._identity = identity
 
-    def consult(self, witness: RestoreDetector) -> None:
-        """After a restore of etcd, the saved versions belong to a history that is gone."""
-        self._witness = witness
-        if witness.version < self._witnessed:
+    def check_for_restore(self, detector: RestoreDetector) -> None:
+        """After etcd is restored, the saved resourceVersions are invalid, so list again."""
+        self._detector = detector
+        if detector.version < self._saved_lease_version:
             for tracker in self.trackers.values():
-                tracker.progress.version = None
+                tracker.position.version = None
 
-    async def keep_witness(self) -> None:
-        if self._witness:
-            # Writing it destroys the evidence of a restore, so what followed from that goes first.
+    async def renew_detector_lease(self) -> None:
+        if self._detector:
+            # Writing the Lease hides a restore, so first save the checkpoint that forces a list.
             await self._has_saved.wait()
-            await self._witness.keep(self._seconds)
+            await self._detector.keep(self._seconds)
 
     def checkpoint(self) -> bytes:
-        watches = {name: tracker.progress for name, tracker in self.trackers.items()}
-        witnessed = self._witness.version if self._witness else 0
-        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, witnessed))
+        watches = {name: tracker.position for name, tracker in self.trackers.items()}
+        lease_version = self._detector.version if self._detector else 0
+        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, lease_version))
 
-    def beat(self, now: float) -> None:
-        """Put out a heartbeat if every watch has moved far enough since the last."""
-        through = min(tracker.progress.through for tracker in self.trackers.values())
+    def emit_heartbeat(self, now: float) -> None:
+        """Emit a heartbeat if every watch has moved far enough since the last."""
+        through = min(tracker.position.through for tracker in self.trackers.values())
         # About every second watch, since heartbeats are kept for ever.
         if through - self._through >= 1.5 * self._seconds - 0.5:
             self._through = through
@@ -136,11 +136,11 @@ class Collector:
             self.outbox.save_checkpoint()
 
     async def follow(self, tracker: Tracker) -> None:
-        version = tracker.progress.version
+        version = tracker.position.version
         if version and tracker.must_list:
-            # A list alone would lose whatever came and went while we were away.
+            # A list alone would lose whatever came and went while the collector was down.
             await self._follow(tracker, version, until_caught_up=True)
-            version = None if tracker.must_list else tracker.progress.version
+            version = None if tracker.must_list else tracker.position.version
         await self._follow(tracker, version)
 
     async def _follow(
@@ -148,16 +148,16 @@ class Collector:
     ) -> None:
         stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
         async with aclosing(stream):
-            async for news in stream:
-                if isinstance(news, ListPage):
-                    await self._catalogue.look_up(tracker.kind, news.items)
-                elif isinstance(news, Changes):
-                    await self._catalogue.look_up(tracker.kind, [item for item, _ in news.items])
+            async for event in stream:
+                if isinstance(event, ListPage):
+                    await self._kinds.look_up(tracker.kind, event.items)
+                elif isinstance(event, Changes):
+                    await self._kinds.look_up(tracker.kind, [item for item, _ in event.items])
                 now = time.time()
-                tracker.take(news, now)
-                self.beat(now)
+                tracker.handle(event, now)
+                self.emit_heartbeat(now)
                 await self.outbox.room()
-                if until_caught_up and isinstance(news, CaughtUp):
+                if until_caught_up and isinstance(event, CaughtUp):
                     return
 
     async def publish(self, term: Term) -> None:
@@ -165,7 +165,7 @@ class Collector:
             messages, due = await self.outbox.take()
             began = time.time()
             with continued("publish", [self.outbox.trace.taken], events=len(messages)):
-                # The first write saves the epoch, which the next term must exceed.
+                # The first write saves the epoch, which the next leader must exceed.
                 due = due or not self._has_saved.is_set()
                 await term.publish(messages, self.checkpoint() if due else None)
             PUBLISHED.add(len(messages))

@@ -11,7 +11,7 @@ def condition_of(status: Mapping[str, Any], kind: str) -> dict[str, Any]:
 def next_condition(
     obj: Mapping[str, Any], kind: str, holds: str, reason: str, message: str, now: str
 ) -> dict[str, Any]:
-    """It keeps the time of the object's present one, unless its status changes."""
+    """A condition that keeps its `lastTransitionTime` unless its status changes."""
     before = condition_of(obj.get("status", {}), kind)
     return {
         "type": kind,

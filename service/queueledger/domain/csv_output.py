@@ -1,4 +1,4 @@
-"""Keeping users' text as text where it could be taken for something else."""
+"""CSV output in which users' text cannot run as a spreadsheet formula."""
 
 import csv
 import io

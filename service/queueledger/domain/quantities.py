@@ -109,7 +109,7 @@ def largest(parts: Iterable[Resources]) -> Resources:
 
 
 def common(first: Resources, second: Resources) -> Resources:
-    """What both hold."""
+    """The lesser amount of each resource that is in both."""
     return {name: min(amount, second[name]) for name, amount in first.items() if name in second}
 
 

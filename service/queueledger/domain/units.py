@@ -58,7 +58,7 @@ class Units:
         return f"{whole}.{fraction:0{places}}"
 
     def hours_of(self, resource: str, unit_seconds: str, places: int = 2) -> str:
-        """The same, from the decimal string of an answer or a statement."""
+        """The same, from the decimal string of an API response or a statement."""
         numerator, denominator = Decimal(unit_seconds).as_integer_ratio()
         return self.hours_text(resource, numerator * NANO // denominator, places)
 
@@ -67,7 +67,7 @@ class Units:
 
 
 STANDARD = Units(frozenset({"memory", "ephemeral-storage", "hugepages-*"}))
-"""Kubernetes' own. Version 0.1 knew no others, so its closes and cards rest on exactly these."""
+"""Kubernetes' own. Version 0.1 knew no others, so its closes and cards use exactly these."""
 
 WELL_KNOWN = Units(
     STANDARD.names
@@ -84,12 +84,12 @@ WELL_KNOWN = Units(
 
 
 def recorded_units(byte_resources: Iterable[str] | None) -> Units:
-    """Those of a close or an answer. Version 0.1 listed none."""
+    """The units that a close or an API response lists. Version 0.1 listed none."""
     return STANDARD if byte_resources is None else Units(frozenset(byte_resources))
 
 
 def units_of(document: Mapping[str, Any]) -> Units:
-    """Those of an answer of the API."""
+    """The units of an API response."""
     return recorded_units(document.get("byte_resources"))
 
 

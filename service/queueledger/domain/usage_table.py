@@ -1,4 +1,4 @@
-"""An answer about usage as columns of hours, for the command line and the console alike."""
+"""A usage response as columns of hours, for the command line and the console alike."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from queueledger.domain.units import Units, units_of
 
 Document = Mapping[str, Any]
 Column = tuple[str, str]
-"""A part of the answer, such as `usage` or `estimated`, and a resource."""
+"""A part of the response, such as `usage` or `estimated`, and a resource."""
 
 SHEET_PLACES = 6
 _PARTS = ("usage", "unpriced", "estimated", "imported")
@@ -20,7 +20,7 @@ def names_of(document: Document) -> list[str]:
 
 
 def titled_columns(document: Document, parts: Sequence[str]) -> dict[Column, str]:
-    """Each with its title."""
+    """The columns of these parts, each with its title."""
     units = units_of(document)
     return {
         (part, resource): f"{part} {units.hours_unit(resource)}".removeprefix("usage ")

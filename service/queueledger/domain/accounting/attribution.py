@@ -1,4 +1,4 @@
-"""From records to holdings: whose each second was.
+"""Derives holdings from records: which tenant, queue and job is charged for each second.
 
 A holder's holdings are a pure function of its own record and those of its Namespace, its
 PodGroup, its node, its ResourceClaims and its child queues. When one of these changes, they are
@@ -53,7 +53,7 @@ from queueledger.domain.queues.references import NO_QUEUE
 HOLDER_KINDS = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, ImportFact.kind, ARCHIVE)
 
 MAX_POD_MOVES = 64
-"""Changes of queue that one pod follows. It stays in the last."""
+"""The most changes of queue that apply to one pod. After that it stays in the last queue."""
 
 _NO_QUEUES: Timeline[str] = [(0, NO_QUEUE)]
 
@@ -67,7 +67,7 @@ class _HoldingTemplate(msgspec.Struct, gc=False):
     workload: str = ""
     node_class: str = ""
     group: Record | None = None
-    """A pod's."""
+    """A pod's PodGroup."""
 
 
 def context_needed(holders: Iterable[Record]) -> list[RecordSelector]:
@@ -127,14 +127,16 @@ class Attribution:
                 return self._imported(holder, fact)
             case PodGroupFact():
                 levels = holder.levels
-                subject = _HoldingTemplate(holder, Basis.RESERVED, holder.job, holder.workload)
+                template = _HoldingTemplate(holder, Basis.RESERVED, holder.job, holder.workload)
             case _:
                 levels = self._own_guarantee(holder)
-                subject = _HoldingTemplate(holder, Basis.GUARANTEED, NO_JOB)
+                template = _HoldingTemplate(holder, Basis.GUARANTEED, NO_JOB)
         return [
             holding
-            for stretch in _less(stretches_of(levels, 0, FOREVER, False), self._home_of(holder))
-            for holding in self._split(subject, stretch, [(0, stretch[2].queue)])
+            for stretch in _without_unsure(
+                stretches_of(levels, 0, FOREVER, False), self._namespace_record(holder)
+            )
+            for holding in self._split(template, stretch, [(0, stretch[2].queue)])
         ]
 
     def tenure_of(self, record: Record, at: Instant) -> TenantScope:
@@ -144,14 +146,14 @@ class Attribution:
     def _allocated(self, pod: Record) -> list[Holding]:
         start, end, is_estimated = pod_interval(pod)
         node_class = self._node_class_of(pod) if pod.unclassed_node else pod.node_class
-        subject = _HoldingTemplate(
+        template = _HoldingTemplate(
             pod, Basis.ALLOCATED, pod.job or NO_JOB, pod.workload, node_class
         )
         queues = _NO_QUEUES
         if group := self._group_of(pod):
-            subject.group, subject.job, queues = group, group.job, group.queues
+            template.group, template.job, queues = group, group.job, group.queues
             if pod.workload and not pod.job:  # It has no controller, so its PodGroup owns it.
-                subject.workload = group.workload
+                template.workload = group.workload
             if len(queues) > MAX_POD_MOVES:
                 first = bisect_right(queues, start, key=itemgetter(0))
                 queues = queues[max(first - 1, 0) : first + MAX_POD_MOVES]
@@ -159,8 +161,9 @@ class Attribution:
         if uses_claims(pod):
             stretches = self._claims.with_devices(pod, stretches)
         holdings = []
-        for stretch in _less(_less(stretches, self._home_of(pod)), group):
-            holdings += self._split(subject, stretch, queues)
+        stretches = _without_unsure(stretches, self._namespace_record(pod))
+        for stretch in _without_unsure(stretches, group):
+            holdings += self._split(template, stretch, queues)
         return holdings
 
     def _imported(self, row: Record, fact: ImportFact) -> list[Holding]:
@@ -178,11 +181,11 @@ class Attribution:
         return holdings
 
     def _split(
-        self, subject: _HoldingTemplate, stretch: Stretch, queues: Timeline[str]
+        self, template: _HoldingTemplate, stretch: Stretch, queues: Timeline[str]
     ) -> list[Holding]:
-        """One stretch, cut wherever its tenant, queue or labels changed."""
+        """Split an interval into holdings wherever its tenant, queue or labels changed."""
         start, end, level, origin = stretch
-        holder, group = subject.holder, subject.group
+        holder, group = template.holder, template.group
         uid, tenancies = self._namespace_of(holder)
         cuts = {*changes_within(tenancies, start, end), *changes_within(queues, start, end)}
         for labelled in (holder, group):
@@ -197,13 +200,13 @@ class Attribution:
                 holder.namespace,
                 uid,
                 value_at(queues, first),
-                subject.node_class,
-                subject.basis,
+                template.node_class,
+                template.basis,
                 origin if last == end else Origin.OBSERVED,
             )
-            labels = _labels(subject, tenancy, first)
-            held = Holding(account, first, last, subject.job, level.resources, labels)
-            held.workload = subject.workload
+            labels = _labels(template, tenancy, first)
+            held = Holding(account, first, last, template.job, level.resources, labels)
+            held.workload = template.workload
             if group:
                 held.quota_offset = holder.quota_offset
             holdings.append(held)
@@ -211,25 +214,27 @@ class Attribution:
 
     def _node_class_of(self, pod: Record) -> str:
         """The class that its node had at binding or, if it had none yet, the first that it got."""
-        bound, namesakes = bound_at(pod), self._nodes[pod.cluster, pod.unclassed_node]
-        earlier = [node for node in namesakes if node.created <= bound]
+        bound, candidates = bound_at(pod), self._nodes[pod.cluster, pod.unclassed_node]
+        earlier = [node for node in candidates if node.created <= bound]
         latest = min(pod.until, bound + CLOCK_SKEW_SECONDS)
-        node = earlier[-1] if earlier else next((n for n in namesakes if n.created <= latest), None)
+        node = (
+            earlier[-1] if earlier else next((n for n in candidates if n.created <= latest), None)
+        )
         return value_at(node.node_classes, bound) if node and node.node_classes else ""
 
     def _namespace_of(self, holder: Record) -> tuple[str, Timeline[Tenancy]]:
-        if home := self._home_of(holder):
-            return home.uid, home.tenancies
+        if namespace := self._namespace_record(holder):
+            return namespace.uid, namespace.tenancies
         return "", [(0, Tenancy(holder.namespace, {}))]
 
-    def _home_of(self, holder: Record) -> Record | None:
+    def _namespace_record(self, holder: Record) -> Record | None:
         """The Namespace of that name which the holder was created in."""
-        namesakes = self._namespaces[holder.cluster, holder.namespace]
-        for namespace in reversed(namesakes):
+        candidates = self._namespaces[holder.cluster, holder.namespace]
+        for namespace in reversed(candidates):
             if namespace.created <= holder.created:
                 return namespace
-        if namesakes and namesakes[0].created <= holder.created + CLOCK_SKEW_SECONDS:
-            return namesakes[0]
+        if candidates and candidates[0].created <= holder.created + CLOCK_SKEW_SECONDS:
+            return candidates[0]
         return None
 
     def _group_of(self, pod: Record) -> Record | None:
@@ -270,18 +275,18 @@ class Attribution:
         return own
 
 
-def _labels(subject: _HoldingTemplate, tenancy: Tenancy, at: Instant) -> dict[str, str]:
+def _labels(template: _HoldingTemplate, tenancy: Tenancy, at: Instant) -> dict[str, str]:
     """The Namespace's labels are an administrator's, so they win over a tenant's."""
     own: dict[str, str] = {}
-    for each in (subject.group, subject.holder):
+    for each in (template.group, template.holder):
         if each:
             own |= value_at(each.relabels, at) if each.relabels else each.labels
-    if subject.workload and own and tenancy.labels:
+    if template.workload and own and tenancy.labels:
         own |= {POD_LABEL_PREFIX + key: own[key] for key in tenancy.labels if key in own}
     return own | tenancy.labels
 
 
-def _less(stretches: Iterable[Stretch], payer: Record | None) -> Iterable[Stretch]:
+def _without_unsure(stretches: Iterable[Stretch], payer: Record | None) -> Iterable[Stretch]:
     """Nobody is charged while it is unknown which of two tenants or queues was in force."""
     if payer is None or not payer.unsure:
         return stretches

@@ -1,7 +1,7 @@
-"""Landmarks: the few events that bear on objects other than their own.
+"""Control events: the few events that affect more than one object.
 
-With them, an object can be folded again from its own events, and a partition's marks and gaps
-are known at any point, without reading the rest of the log.
+With them, an object can be folded again from its own events, and a partition's watermarks and
+gaps are known at any point, without reading the rest of the log.
 """
 
 import msgspec
@@ -19,11 +19,11 @@ from queueledger.domain.instants import FOREVER
 
 
 class ControlEvent(Data):
-    """A listing, a gap, a new epoch, or a heartbeat that did not simply move the mark on."""
+    """A listing, a gap, a new epoch, or a heartbeat that did more than advance the watermark."""
 
     cluster: str
     mark: PartitionWatermark | None = None
-    """The cluster's, after the event."""
+    """The cluster's watermark after the event."""
     ended: list[str] = []
     """The UIDs that a listing left out."""
     gaps: list[Gap] = []
@@ -34,13 +34,13 @@ decode_control_event = msgspec.json.Decoder(ControlEvent).decode
 
 
 class ControlEventIndex:
-    """Applies events to a fold, and notes which of them are landmarks."""
+    """Applies events to a fold, and notes which of them are control events."""
 
     def __init__(self, fold: Fold) -> None:
         self.fold = fold
-        self._epochs = {cluster: str(mark.epoch) for cluster, mark in fold.marks.items()}
+        self._epochs = {cluster: str(watermark.epoch) for cluster, watermark in fold.marks.items()}
         self.landmarks: dict[int, ControlEvent] = {}
-        """By sequence."""
+        """The control events by sequence number."""
 
     def apply(self, sequence: int, event: Event) -> str | None:
         fold, cluster = self.fold, event.source
@@ -51,25 +51,30 @@ class ControlEventIndex:
         gaps = len(fold.gaps)
         cause = fold.apply(event)
         ended = sorted(alive - self._alive()) if alive else []
-        mark = fold.marks.get(cluster)
-        is_new_epoch = mark is not None and self._epochs.get(cluster) != str(mark.epoch)
-        if mark is not None:
-            self._epochs[cluster], mark = str(mark.epoch), msgspec.structs.replace(mark)
-        if is_new_epoch or len(fold.gaps) > gaps or not _is_routine(event, mark):
+        watermark = fold.marks.get(cluster)
+        is_new_epoch = watermark is not None and self._epochs.get(cluster) != str(watermark.epoch)
+        if watermark is not None:
+            self._epochs[cluster], watermark = (
+                str(watermark.epoch),
+                msgspec.structs.replace(watermark),
+            )
+        if is_new_epoch or len(fold.gaps) > gaps or not _is_routine(event, watermark):
             noted = [gap for _, gap in fold.gaps[gaps:]]
-            self.landmarks[sequence] = ControlEvent(cluster, mark, [uid for _, uid in ended], noted)
+            self.landmarks[sequence] = ControlEvent(
+                cluster, watermark, [uid for _, uid in ended], noted
+            )
         return cause
 
     def _alive(self) -> set[tuple[str, str]]:
         return {key for key, record in self.fold.records.items() if record.until == FOREVER}
 
 
-def _is_routine(event: Event, mark: PartitionWatermark | None) -> bool:
+def _is_routine(event: Event, watermark: PartitionWatermark | None) -> bool:
     if type(event) is HeartbeatEvent:
-        beat = event.data
+        heartbeat = event.data
         return (
-            mark is not None
-            and (mark.through, mark.retired) == (beat.through, beat.retired)
-            and mark.first != beat.through
+            watermark is not None
+            and (watermark.through, watermark.retired) == (heartbeat.through, heartbeat.retired)
+            and watermark.first != heartbeat.through
         )
     return type(event) is not ListingEvent

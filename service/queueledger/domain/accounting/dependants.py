@@ -23,59 +23,63 @@ from queueledger.domain.accounting.records import (
 from queueledger.domain.accounting.resource_claims import ANY_POD, pod_of
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
 
-_Place = tuple[str, str, str, str | None]
+_SelectorKey = tuple[str, str, str, str | None]
 
 
 class Before(NamedTuple):
-    """What others depend on, as it was before an event."""
+    """The fields of a record that other records depend on, as they were before an event."""
 
     is_new: bool
     workload: str
     until: Instant
-    payers: object
+    latest_values: object
     levels: Timeline[Level]
 
     @classmethod
     def of(cls, record: Record) -> Self:
         return cls(
-            record.seen == 0, record.workload, record.until, _payers(record), record.levels[-1:]
+            record.seen == 0,
+            record.workload,
+            record.until,
+            _latest_values(record),
+            record.levels[-1:],
         )
 
 
-def _payers(record: Record) -> object:
+def _latest_values(record: Record) -> object:
     timelines = record.queues, record.tenancies, record.relabels, record.node_classes
     return [timeline[-1:] for timeline in timelines]
 
 
 class Dependants:
     def __init__(self) -> None:
-        self._since: dict[_Place, Instant] = {}
-        self._bound_from: dict[_Place, Instant] = {}
-        self._reserved_for: dict[_Place, set[str]] = defaultdict(set)
+        self._since: dict[_SelectorKey, Instant] = {}
+        self._bound_from: dict[_SelectorKey, Instant] = {}
+        self._reserved_for: dict[_SelectorKey, set[str]] = defaultdict(set)
 
     def selections(self) -> list[RecordSelector]:
-        """Of holders."""
+        """Select the holders to derive again."""
         return [RecordSelector(*key, at) for key, at in self._since.items() if key[2] != CLAIM_USE]
 
     def claim_uses(self) -> list[RecordSelector]:
-        """Of the records to give to `users`."""
+        """Select the ClaimUse records to pass to `users`."""
         return [RecordSelector(*key, at) for key, at in self._since.items() if key[2] == CLAIM_USE]
 
     def users(self, uses: Sequence[Record]) -> set[RecordKey]:
-        """What a pod pays for a shared claim does not depend on those bound after it."""
+        """The pods to derive again. Those bound before a changed pod are not affected by it."""
         bound_from = dict(self._bound_from)
         for use in uses:
-            if not self._reserved_for[key := _place_of(use)].isdisjoint((pod_of(use), ANY_POD)):
+            if not self._reserved_for[key := _key_of(use)].isdisjoint((pod_of(use), ANY_POD)):
                 bound_from[key] = min(use.created, bound_from.get(key, FOREVER))
         return {
             (use.cluster, pod_of(use))
             for use in uses
-            if use.created >= bound_from.get(_place_of(use), FOREVER)
+            if use.created >= bound_from.get(_key_of(use), FOREVER)
         }
 
     def claim_changed(self, record: Record, before: Record | None) -> None:
-        """A use or a reservation."""
-        key, first = _place_of(record), min(record.created, (before or record).created)
+        """Note a change to a ClaimUse or Reservation record."""
+        key, first = _key_of(record), min(record.created, (before or record).created)
         if record.kind == CLAIM_USE:
             self._add(key, first)
             self._bound_from[key] = min(first, self._bound_from.get(key, FOREVER))
@@ -84,7 +88,7 @@ class Dependants:
             self._reserved_for[key].add(pod_of(record))
 
     def changed(self, record: Record, before: Before) -> None:
-        """Of any kind but Pod and ResourceClaim."""
+        """Note a change to a record of any kind but Pod and ResourceClaim."""
         since = _changed_since(record, before)
         cluster, namespace = record.cluster, record.namespace
         if record.kind == NamespaceQueueFact.kind:
@@ -101,11 +105,11 @@ class Dependants:
             for kind in HOLDER_KINDS:
                 self._add((cluster, namespace, kind, None), since)
 
-    def _add(self, key: _Place, since: Instant) -> None:
+    def _add(self, key: _SelectorKey, since: Instant) -> None:
         self._since[key] = min(since, self._since.get(key, FOREVER))
 
 
-def _place_of(record: Record) -> _Place:
+def _key_of(record: Record) -> _SelectorKey:
     return record.cluster, record.namespace, CLAIM_USE, record.name
 
 
@@ -115,7 +119,7 @@ def _changed_since(record: Record, before: Before) -> Instant | None:
     times = [always] if before.is_new or before.workload != record.workload else []
     if before.until != record.until:
         times.append(min(before.until, record.until))
-    if before.payers != _payers(record):
+    if before.latest_values != _latest_values(record):
         times.append(always if len(record.node_classes) == 1 else record.seen)
     if times and record.unsure and record.unsure[-1][1] == record.seen:
         times.append(record.unsure[-1][0])

@@ -48,7 +48,7 @@ class Listing(Data):
     listing: Serial
     alive: list[str]
     since: Time | None = None
-    """When the kind was last known whole, or 0 if never. None if nothing can have been missed."""
+    """When the kind was last complete, or 0 if never. None if nothing can have been missed."""
     after: str = ""
     through: str | None = None
     rules: Serial = 1
@@ -83,7 +83,7 @@ class _Event(msgspec.Struct, tag_field="type", omit_defaults=True, kw_only=True,
     time: Annotated[datetime, Meta(tz=True)]
     """When it was observed."""
     epoch: Annotated[str, Meta(max_length=18)] = ""
-    """Grows with each collector's term. Text, since CloudEvents' integers have 32 bits."""
+    """Grows with each leader election. Text, since CloudEvents' integers have 32 bits."""
     traceparent: str = ""
 
 

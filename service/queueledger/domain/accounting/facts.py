@@ -217,12 +217,12 @@ class StatementLineFact(Data):
 
 
 class StatementFact(_Fact):
-    """A tenant's statement or, on the log, a part of one. It counts only if its close won."""
+    """A tenant's statement or, on the log, a part of one. It counts only if its close does."""
 
     tenant: Short
     lines: list[StatementLineFact]
     tenures: list[tuple[str, str]] = []
-    """The cluster and UID of each namespace whose usage it tells of."""
+    """The cluster and UID of each namespace whose usage it covers."""
     part: int = 0
 
     @property
@@ -240,7 +240,7 @@ class CutPoint(Data):
 
 
 class CloseFact(_Fact):
-    """It follows its statements on the log. Of the closes with one number, the first wins."""
+    """It follows its statements on the log. Only the first close of each number counts."""
 
     number: int
     id: Short

@@ -39,7 +39,7 @@ from queueledger.domain.queues.references import NO_QUEUE
 
 
 class PartitionWatermark(msgspec.Struct):
-    """How far one cluster has come in one partition."""
+    """One cluster's collector epoch and heartbeats in one partition."""
 
     epoch: int = 0
     first: Instant | None = None
@@ -50,10 +50,13 @@ class PartitionWatermark(msgspec.Struct):
 class Fold:
     """Takes the stored records that the events name, and those that their listings leave out."""
 
-    def __init__(self, records: Iterable[Record], marks: dict[str, PartitionWatermark]) -> None:
+    def __init__(
+        self, records: Iterable[Record], watermarks: dict[str, PartitionWatermark]
+    ) -> None:
         self.records = {record.key: record for record in records}
         """More may be added between events."""
-        self.marks = marks
+        self.marks = watermarks
+        """Each cluster's watermark."""
         self.changed: dict[tuple[str, str], Record] = {}
         self.gaps: list[tuple[str, Gap]] = []
         self.dependants = Dependants()
@@ -79,13 +82,14 @@ class Fold:
             return str(error)
         return None
 
-    def _mark(self, cluster: str) -> PartitionWatermark:
+    def _watermark(self, cluster: str) -> PartitionWatermark:
         return self.marks.get(cluster) or self.marks.setdefault(cluster, PartitionWatermark())
 
     def _is_deposed(self, event: Event) -> bool:
+        """Whether the event is from a collector that a later leader has fenced."""
         if not event.epoch:
             return False
-        epoch, mark = _epoch(event.epoch), self._mark(event.source)
+        epoch, mark = _epoch(event.epoch), self._watermark(event.source)
         if epoch > mark.epoch:
             mark.epoch = epoch
         return epoch < mark.epoch
@@ -111,7 +115,7 @@ class Fold:
             raise InputError(f"the UID {seen.uid} belongs to another object")
         since = seen.since
         if since == 0:
-            # A collector that has lost its checkpoint does not know how far the log had come.
+            # A collector that has lost its checkpoint does not know the watermark.
             since = self.marks.get(cluster, PartitionWatermark()).through or 0
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         try:
@@ -127,7 +131,7 @@ class Fold:
 
     def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
         alive = set(listing.alive)
-        since = max(listing.since or 0, self._mark(cluster).through or 0)
+        since = max(listing.since or 0, self._watermark(cluster).through or 0)
         if listing.since is not None and not listing.after and 0 < since < at:
             self._note_gap(cluster, Gap(listing.kind, since, at))
         rules = listing.rules
@@ -149,33 +153,33 @@ class Fold:
             self.gaps.append((cluster, gap))
 
     def _advance(self, cluster: str, heartbeat: Heartbeat) -> None:
-        mark = self._mark(cluster)
-        if mark.through is None or heartbeat.through >= mark.through:
-            mark.through, mark.retired = heartbeat.through, heartbeat.retired
-        if mark.first is None:
-            mark.first = heartbeat.through
+        watermark = self._watermark(cluster)
+        if watermark.through is None or heartbeat.through >= watermark.through:
+            watermark.through, watermark.retired = heartbeat.through, heartbeat.retired
+        if watermark.first is None:
+            watermark.first = heartbeat.through
 
-    def _change(self, record: Record, sighting: ObjectUpdate) -> None:
-        fact = sighting.fact
+    def _change(self, record: Record, update: ObjectUpdate) -> None:
+        fact = update.fact
         if isinstance(fact, PodFact) and not (fact.claims or uses_claims(record)):
-            observe(record, sighting)
+            observe(record, update)
         elif isinstance(fact, PodFact | ResourceClaimFact):
-            self._change_with_claims(record, sighting)
+            self._change_with_claims(record, update)
         else:
             check_fact(fact)
             before = Before.of(record)
-            observe(record, sighting)
+            observe(record, update)
             self.dependants.changed(record, before)
             if past := archive(record):
                 self.records[past.key] = self.changed[past.key] = past
         key = record.cluster, record.uid
         self.records[key] = self.changed[key] = record
 
-    def _change_with_claims(self, record: Record, sighting: ObjectUpdate) -> None:
+    def _change_with_claims(self, record: Record, update: ObjectUpdate) -> None:
         """Uses and reservations follow from their pod's or claim's record, so none is loaded."""
         derive = claim_uses if record.kind == PodFact.kind else reservations
         before = derive(record)
-        observe(record, sighting)
+        observe(record, update)
         ended = {
             uid: msgspec.structs.replace(each, until=record.seen) for uid, each in before.items()
         }

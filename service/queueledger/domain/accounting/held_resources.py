@@ -1,4 +1,4 @@
-"""What a holder holds over time, and how a change that is seen late enters that.
+"""What a holder holds over time, and how a change that is seen late is applied.
 
 Whatever a late change ends is ended as early as it can have, and whatever it begins is begun when
 it was seen. So a gap can undercharge but never overcharge.
@@ -55,7 +55,7 @@ def change_level(record: Record, level: Level, when: ChangeTime) -> None:
 
 
 def _lower(levels: Timeline[Level], earliest: Instant, level: Level) -> bool:
-    """Keep nothing from `earliest` on that `level` lacks, and say whether that took anything.
+    """Cap the levels from `earliest` on at `level`, and return whether any was lowered.
 
     Earlier changes that were seen in the same gap may all have been over by then.
     """
@@ -74,7 +74,7 @@ def _lower(levels: Timeline[Level], earliest: Instant, level: Level) -> bool:
 
 
 def change_labels(record: Record, labels: dict[str, str], at: Instant) -> None:
-    """A new label or value counts from now on. Removing a label sheds nothing."""
+    """A new label or value counts from now on. A removed label keeps its last value."""
     before = record.relabels[-1][1] if record.relabels else record.labels
     if not labels.items() <= before.items() and len(record.relabels) <= MAX_LABEL_CHANGES:
         record.relabels = record.relabels or [(0, before)]

@@ -12,7 +12,7 @@ from queueledger.domain.queues.references import tenant_of
 
 NO_JOB = "(none)"
 POD_LABEL_PREFIX = "pod:"
-"""Among a holding's labels, marks a pod's value for a key that its Namespace has too."""
+"""In a holding's labels, the prefix of a pod's label whose key its Namespace has too."""
 
 
 class Basis(StrEnum):
@@ -50,7 +50,7 @@ class TenantScope(NamedTuple):
 
     @classmethod
     def of(cls, cluster: str, metadata: Mapping[str, Any]) -> Self:
-        """The present tenure of the Namespace with this metadata."""
+        """The current scope of the Namespace with this metadata."""
         return cls(cluster, metadata["uid"], tenant_of(metadata["name"], metadata.get("labels")))
 
 

@@ -38,7 +38,7 @@ class ObjectUpdate(msgspec.Struct, gc=False):
     since: Instant | None
     rules: int = 1
     vanished: bool = False
-    """Whether it was found missing, so that `fact` need not have been its last."""
+    """Whether a list showed it to be gone, so that `fact` may be out of date."""
 
 
 def _level_of(fact: Fact) -> Level:
@@ -55,9 +55,9 @@ def _level_of(fact: Fact) -> Level:
     return Level({})
 
 
-def observe(record: Record, sighting: ObjectUpdate) -> None:
+def observe(record: Record, update: ObjectUpdate) -> None:
     """Bring `record` up to date, or raise and leave it as it was."""
-    fact, removed, at, since, rules, vanished = msgspec.structs.astuple(sighting)
+    fact, removed, at, since, rules, vanished = msgspec.structs.astuple(update)
     if is_pod := type(fact) is PodFact:
         check_pod(fact)
     else:
@@ -68,16 +68,16 @@ def observe(record: Record, sighting: ObjectUpdate) -> None:
     when = ChangeTime(at, earliest, since is not None)
     if not when.late:
         record.confirmed = at
-    is_back = record.removed is not None and not removed
+    reappeared = record.removed is not None and not removed
     if not removed:
         record.until, record.removed = FOREVER, None
     elif record.removed is None:
         record.until, record.removed = at, earliest
 
     if is_pod:
-        # We would have seen it before, had it been in scope. Closed months must not gain it now.
+        # An older pod that is first seen now was out of scope. Closed months must not gain it.
         is_new_in_scope = is_new and rules > 1 and when.late and record.created < earliest
-        observe_pod(record, fact, when, rules, is_back, earliest if is_new_in_scope else 0)
+        observe_pod(record, fact, when, rules, reappeared, earliest if is_new_in_scope else 0)
         fact = with_earlier_claims(record, fact)
     elif isinstance(fact, PodGroupFact):
         _observe_group(record, fact, Level({}) if removed else level, when, rules, is_new)
@@ -88,16 +88,16 @@ def observe(record: Record, sighting: ObjectUpdate) -> None:
     elif isinstance(fact, NamespaceFact):
         if vanished or (record.tenancies and record.tenancies[-1][1].tenant != fact.tenant):
             _note_unsure(record, when)
-        _change_payer(record.tenancies, at, Tenancy(fact.tenant, fact.labels))
+        _set_from(record.tenancies, at, Tenancy(fact.tenant, fact.labels))
     elif isinstance(fact, NodeClassFact) and fact.node_class:
-        _change_payer(record.node_classes, at, fact.node_class)
+        _set_from(record.node_classes, at, fact.node_class)
     elif isinstance(fact, ImportFact):
         record.levels, record.until = [(0, level)], max(at, min(fact.end, FOREVER - 1))
     record.fact = fact
 
 
 def is_flapping(record: Record) -> bool:
-    """Whether it is a PodGroup that has changed queue more often than is followed at once."""
+    """Whether it is a PodGroup that has changed queue more often than `MAX_QUEUE_CHANGES`."""
     return len(record.queues) > MAX_QUEUE_CHANGES + 1
 
 
@@ -128,19 +128,19 @@ def _change_queue(record: Record, queue: str, at: Instant) -> None:
         # The last change may be yet to take effect. This one then takes its place.
         (previous, _), (last, _) = record.queues[-2:]
         at = max(at, (last if last <= at else previous) + QUEUE_CHANGE_SECONDS)
-    _change_payer(record.queues, at, queue)
+    _set_from(record.queues, at, queue)
 
 
 def _change_queue_or_leave_all(record: Record, queue: str, at: Instant) -> None:
-    """The first rules: after one change too many, its pods are in no queue."""
+    """Under rules 1: after one change too many, its pods are in no queue."""
     if not is_flapping(record):
-        _change_payer(record.queues, at, queue)
+        _set_from(record.queues, at, queue)
         if is_flapping(record):
             record.queues[-1] = at, NO_QUEUE
 
 
-def _change_payer(timeline: Timeline[V], at: Instant, value: V) -> None:
-    """The first value stands for all earlier time, so no change may replace it."""
+def _set_from(timeline: Timeline[V], at: Instant, value: V) -> None:
+    """Set a value from `at` on. The first value of a timeline covers all earlier time too."""
     put(timeline, at if timeline else 0, value)
 
 

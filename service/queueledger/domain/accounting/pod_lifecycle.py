@@ -21,7 +21,7 @@ So a claim is held exactly when the pod's other resources are, in gaps too.
 
 # Volcano counts this grant against the queue, and of every other share the request.
 _COUNTED_AS_GRANTED = "volcano.sh/vgpu-memory"
-_OVER = ("Succeeded", "Failed")
+_TERMINAL_PHASES = ("Succeeded", "Failed")
 
 
 def check_pod(fact: PodFact) -> None:
@@ -32,17 +32,17 @@ def check_pod(fact: PodFact) -> None:
 
 
 def observe_pod(
-    record: Record, fact: PodFact, when: ChangeTime, rules: int, is_back: bool, begin: Instant
+    record: Record, fact: PodFact, when: ChangeTime, rules: int, reappeared: bool, begin: Instant
 ) -> None:
-    """`is_back` says that it had been removed. Nothing before `begin` is charged."""
-    gone = record.over if when.late and is_back and not record.levels else None
-    if when.late and (is_back or _is_rewound(record.fact, fact)):
+    """`reappeared`: it had been removed. Nothing before `begin` is charged."""
+    gone = record.over if when.late and reappeared and not record.levels else None
+    if when.late and (reappeared or _is_rewound(record.fact, fact)):
         _revive(record, when.at)
     was_bound = bool(record.levels)
-    # Volcano follows the annotation until it binds the pod, so only then is it settled.
+    # Volcano follows the annotation until it binds the pod, so it is final only then.
     record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
     if fact.node and rules > 1 and not record.workload:
-        _settle(record, fact)
+        _fix_at_binding(record, fact)
     level = Level(_resources(record, fact, fact))
     if was_bound and record.over is None:
         change_level(record, level if fact.node else Level({}), when)
@@ -59,7 +59,7 @@ def observe_pod(
             record.scheduled = min(fact.scheduled_at, when.at, start)
     _observe_end(record, fact, when, rules, was_bound)
     if gone is not None and record.levels:
-        # It was bound without our seeing it, and we know that it was then away.
+        # It was bound unseen and was then removed, so it is not charged for its absence.
         del record.levels[1:]
         put(record.levels, gone, Level({}, estimated=True))
         put(record.levels, when.at, level)
@@ -95,8 +95,8 @@ def bound_at(record: Record) -> Instant:
     return max(record.scheduled or 0, record.created)
 
 
-def _settle(record: Record, fact: PodFact) -> None:
-    """Keep what a tenant could edit after binding."""
+def _fix_at_binding(record: Record, fact: PodFact) -> None:
+    """Store the values that a tenant could edit after binding, so that edits change nothing."""
     record.job = fact.controller
     record.workload = fact.workload or f"{fact.kind}/{record.name}"
     if fact.shares:
@@ -109,7 +109,7 @@ def _settle(record: Record, fact: PodFact) -> None:
 
 
 def _resources(record: Record, sized: Fact, fact: PodFact) -> Resources:
-    """At the size that `sized` asks for. Shares and claims cannot be resized."""
+    """The requests of `sized`, with the pod's shares and claims, which cannot be resized."""
     requests = sized.requests if isinstance(sized, PodFact) else {}
     resources = held(requests | record.shares if record.shares else requests, "requests")
     if fact.claims:
@@ -135,11 +135,11 @@ def _observe_end(
     earliest = when.earliest
     requested = _deletion_requested(record, fact, when.at)
     if record.deadline is None and fact.deletion_at is not None:
-        # Shortening a huge grace period gives an honest-looking deadline that is long past.
+        # Shortening a huge grace period gives a plausible deadline that is long past.
         record.deadline = FOREVER if requested is None else fact.deletion_at
-    if requested is not None and fact.phase not in _OVER:
+    if requested is not None and fact.phase not in _TERMINAL_PHASES:
         earliest = min(max(earliest, requested), when.at)
-    if fact.phase not in _OVER and record.removed is None:
+    if fact.phase not in _TERMINAL_PHASES and record.removed is None:
         return
     if record.over is None:
         record.over, record.over_is_estimated = earliest, when.late
@@ -163,9 +163,9 @@ def _erases_time(record: Record, finished: Instant, was_bound: bool) -> bool:
 
 
 def _is_rewound(before: Fact, fact: PodFact) -> bool:
-    """Only a restore of etcd takes back a pod's end or its deletion."""
+    """Whether a pod's end or deletion was undone, which only a restore of etcd does."""
     return isinstance(before, PodFact) and (
-        (before.phase in _OVER and fact.phase != before.phase)
+        (before.phase in _TERMINAL_PHASES and fact.phase != before.phase)
         or (before.deletion_at is not None and fact.deletion_at is None)
     )
 
@@ -184,10 +184,10 @@ def _deletion_requested(record: Record, fact: PodFact, at: Instant) -> Instant |
     """When the pod's deletion was asked for, if its deadline can be believed.
 
     A huge grace period overflows `deletionTimestamp` to any time that the tenant likes, while the
-    pod runs on. An honest deadline less the grace period lies within the pod's life.
+    pod runs on. A true deadline less the grace period lies within the pod's life.
     """
     if fact.deletion_at is None:
         return None
     requested = fact.deletion_at - fact.grace_seconds
-    honest = record.created - CLOCK_SKEW_SECONDS <= requested <= at + CLOCK_SKEW_SECONDS
-    return requested if honest and fact.grace_seconds >= 0 else None
+    is_plausible = record.created - CLOCK_SKEW_SECONDS <= requested <= at + CLOCK_SKEW_SECONDS
+    return requested if is_plausible and fact.grace_seconds >= 0 else None

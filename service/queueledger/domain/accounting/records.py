@@ -55,7 +55,7 @@ class Record(Data):
     name: str
     created: Instant
     fact: Fact
-    """The last one seen."""
+    """The last fact seen."""
     rules: int = 1
     """The accounting rules of its first event."""
     listing: int = -1
@@ -73,12 +73,12 @@ class Record(Data):
     queues: Timeline[str] = []
     tenancies: Timeline[Tenancy] = []
     unsure: list[Span] = []
-    """Stretches of a gap in which its tenant or queue changed, at a time that is not known."""
+    """Parts of a gap in which its tenant or queue changed, at a time that is not known."""
     relabels: Timeline[dict[str, str]] = []
     """Its labels, once they have changed."""
     node_classes: Timeline[str] = []
     spans: list[Span] = []
-    """Of a claim's use."""
+    """In a ClaimUse, when the pod held the claim."""
     reserved: dict[str, Instant] = {}
     """A claim's consumers, each with the earliest time at which it can have become one."""
 
@@ -93,7 +93,7 @@ class Record(Data):
     """A pod's node, if that had no class when the pod was bound."""
     labels: dict[str, str] = {}
     deadline: Instant | None = None
-    """`FOREVER` if it was not to be believed."""
+    """A pod's grace deadline, or `FOREVER` if that was implausible."""
 
     # A pod's own times, and the fallback for its end.
     scheduled: Instant | None = None
@@ -111,7 +111,7 @@ class Record(Data):
 
     @property
     def link(self) -> str:
-        """What related records find this one by."""
+        """The name by which related records select this one."""
         if self.kind == PodFact.kind:
             return self.group
         return "" if isinstance(self.fact, NamespaceFact) else self.name

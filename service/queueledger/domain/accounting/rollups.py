@@ -32,7 +32,7 @@ class Tier(IntEnum):
 
 
 ALL_QUEUES = {Tier.MONTH: Tier.MONTH_OF_ALL_QUEUES, Tier.YEAR: Tier.YEAR_OF_ALL_QUEUES}
-"""The same sums again, under the account that has no queue. Most questions need no more."""
+"""The same sums again, under the account that has no queue. Most queries need no more."""
 
 
 class Steps:

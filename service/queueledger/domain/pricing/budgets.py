@@ -1,4 +1,4 @@
-"""Budgets: their limits and periods, and what each reader of a Budget's status may make of it."""
+"""Budgets: their limits and periods, their states, and what each tenant may see of them."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -63,15 +63,15 @@ class Budget:
     thresholds: list[int]
     blocks: bool
     units: Units
-    """Those in which its limits were read."""
+    """The units in which its limits were read."""
 
     @property
     def namespace(self) -> str:
-        """That of its NamespaceQueue, if it names one."""
+        """The namespace of its NamespaceQueue, if it names one."""
         return self.queue.rpartition("/")[0]
 
     def percent(self, amounts: BudgetAmounts) -> Fraction:
-        """How much is used of the limit that is nearest to its end."""
+        """The highest percentage used of any of its limits."""
         return max(100 * amounts.get(name, 0) / limit for name, limit in self.limits.items())
 
     def state(self, spent: BudgetAmounts) -> BudgetState:
@@ -135,7 +135,7 @@ def state_of(budget: Mapping[str, Any], now: Instant) -> BudgetState:
 
 
 def _state_shown(budget: Mapping[str, Any], now: Instant) -> BudgetState:
-    """A status says nothing once its spec has been edited or its period is over."""
+    """The state in the status, or Unknown once the spec is edited or the period is over."""
     status = budget.get("status", {})
     current = status.get("observedGeneration") == budget["metadata"]["generation"]
     if not current or status.get("to", "") <= instant_text(now):
@@ -144,20 +144,20 @@ def _state_shown(budget: Mapping[str, Any], now: Instant) -> BudgetState:
 
 
 def summary_for(
-    budget: Mapping[str, Any], tenures: Collection[TenantScope] | None, now: Instant
+    budget: Mapping[str, Any], scopes: Collection[TenantScope] | None, now: Instant
 ) -> dict[str, Any] | None:
-    """What the reader of these tenures may see of a Budget, if anything. None reads all.
+    """What the reader of these scopes may see of a Budget, if anything. None reads all.
 
     A cluster Queue is shared, so its tenants see the state of its Budget and no figure.
     """
     spec, status = budget["spec"], budget.get("status", {})
     shared = False
-    if tenures is not None and spec.get("tenant"):
-        if all(tenure.tenant != spec["tenant"] for tenure in tenures):
+    if scopes is not None and spec.get("tenant"):
+        if all(scope.tenant != spec["tenant"] for scope in scopes):
             return None
-    elif tenures is not None:
+    elif scopes is not None:
         counted = {(each["uid"], each["tenant"]) for each in status.get("namespaces", ())}
-        if all((tenure.namespace_uid, tenure.tenant) not in counted for tenure in tenures):
+        if all((scope.namespace_uid, scope.tenant) not in counted for scope in scopes):
             return None
         shared = "/" not in spec["queue"]
     figures = "through", "usedPercent", "forecastPercent", "exhaustedAt", "limits", "unpriced"

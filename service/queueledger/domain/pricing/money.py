@@ -10,7 +10,8 @@ from fractions import Fraction
 from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import check_decimal
 
-# ISO 4217's minor units, where they are not two digits.
+# ISO 4217's minor units, where they are not two digits. Closed statements depend on these, so
+# they cannot come from CLDR, which differs: it gives HUF, IDR and IQD no decimals.
 _PLACES = {
     **dict.fromkeys(("BIF", "CLP", "DJF", "GNF", "ISK", "JPY", "KMF", "KRW", "PYG"), 0),
     **dict.fromkeys(("RWF", "UGX", "VND", "VUV", "XAF", "XOF", "XPF"), 0),

@@ -51,7 +51,7 @@ class Rate:
     per_hour: str
     unit: str
     price: Fraction
-    """Of one nano-unit for one second."""
+    """The price of one nano-unit for one second."""
     lacks_unit: bool = False
     """It is for bytes but does not say how many, so it prices nothing and `ANY` does not either."""
 
@@ -70,7 +70,7 @@ class Card:
     rates: Mapping[tuple[str, str, str, str], Rate] = field(default_factory=dict)
     """By resource, basis, queue and node class; "" matches any."""
     problem: str = ""
-    """Why it cannot be used. It still takes its turn, so that no older price stands in for it."""
+    """Why it cannot be used. It still applies, so that an older price is not used instead."""
 
     def rate(
         self, resource: str, basis: str, queue: str, node_class: str, units: Units = WELL_KNOWN
@@ -88,7 +88,8 @@ class Card:
         """The resource and basis of each rate that lacks a unit."""
         return {key[:2] for key, rate in self.rates.items() if rate.lacks_unit}
 
-    def terms(self) -> object:
+    def pricing(self) -> object:
+        """Equal for two cards that price everything alike."""
         prices = {key: (rate.price, rate.lacks_unit) for key, rate in self.rates.items()}
         return self.problem, self.currency, prices
 
@@ -182,7 +183,7 @@ class Prices:
         }
 
     def during(self, start: Instant, end: Instant) -> list[Card]:
-        """The cards that apply at some time in [start, end), sound or not."""
+        """The cards that apply at some time in [start, end), valid or not."""
         times = sorted({start, *self.changes(start, end)})
         found = (card for name in self.cards for at in times for card in self._latest(name, at))
         return list(dict.fromkeys(found))
@@ -190,17 +191,17 @@ class Prices:
     def card_at(self, cluster: str, at: Instant) -> Card | None:
         if not (latest := self._latest(cluster, at)):
             return None
-        card, *rivals = latest
+        card, *others = latest
         since = instant_text(card.valid_from)
         if card.problem:
             raise PricingError(
                 f"the RateCard {card.name} cannot be used: {card.problem}. "
                 f"Delete it, and create a sound one with validFrom {since}"
             )
-        for rival in rivals:
-            if rival.terms() != card.terms():
+        for other in others:
+            if other.pricing() != card.pricing():
                 raise PricingError(
-                    f"the RateCards {card.name} and {rival.name} both begin at {since}; "
+                    f"the RateCards {card.name} and {other.name} both begin at {since}; "
                     "keep exactly one card with that validFrom"
                 )
         return card
