@@ -6,18 +6,18 @@ import msgspec
 from cachetools import FIFOCache
 
 from queueledger.collector.gpu_sharing import on_every_vgpu
-from queueledger.collector.metadata import readable
+from queueledger.collector.metadata import capped, readable
 from queueledger.collector.pod_schema import Container, ContainerStatus, Pod, PodStatus
 from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.quantities import Resources, decimal_texts, largest, total
 
-_MOST_KEY_BYTES = 2048
-_known: FIFOCache[bytes, tuple[Resources, Quantities]] = FIFOCache(1024)
+_MAX_KEY_BYTES = 2048
+_cache: FIFOCache[bytes, tuple[Resources, Quantities]] = FIFOCache(1024)
 _encode = msgspec.msgpack.Encoder().encode
 
 
 def requests_of(pod: Pod, problems: list[str]) -> tuple[Resources, Quantities]:
-    """As amounts and as text. A job's pods, and all of one pod's events, mostly ask the same."""
+    """The effective request, as amounts and as text. Cached, since most pods repeat one."""
     spec, status = pod.spec, pod.status
     actual = [
         (each.name, each.resources, each.allocated_resources)
@@ -26,12 +26,12 @@ def requests_of(pod: Pod, problems: list[str]) -> tuple[Resources, Quantities]:
     ]
     resized = (actual, status.resources, status.allocated_resources, _is_infeasible(status))
     key = _encode((spec.containers, spec.init_containers, spec.overhead, spec.resources, resized))
-    if key in _known:
-        return _known[key]
-    requests = effective_request(pod, on_every_vgpu, problems)
+    if key in _cache:
+        return _cache[key]
+    requests = capped(effective_request(pod, on_every_vgpu, problems), problems)
     found = requests, decimal_texts(requests)
-    if not problems and len(key) <= _MOST_KEY_BYTES:
-        _known[key] = found
+    if not problems and len(key) <= _MAX_KEY_BYTES:
+        _cache[key] = found
     return found
 
 
@@ -64,14 +64,17 @@ def effective_request(
         return held(sized(asked, states.get(container.name), field))
 
     sidecars: Resources = {}
-    steps = []
+    init_peak: Resources = {}
     for container in spec.init_containers:
-        steps.append(total([sidecars, request(container)]))
-        if container.restart_policy == "Always":
-            sidecars = steps[-1]
+        # Only its own resources can peak here. Copying all at each step would be quadratic.
+        for name, amount in request(container).items():
+            with_sidecars = sidecars.get(name, 0) + amount
+            init_peak[name] = max(init_peak.get(name, 0), with_sidecars)
+            if container.restart_policy == "Always":
+                sidecars[name] = with_sidecars
     needed = total([sidecars, *map(request, spec.containers)])
-    if steps:
-        needed = largest([needed, *steps])
+    if init_peak:
+        needed = largest([needed, init_peak])
     if spec.resources:
         whole = sized(spec.resources.requests, status, "spec.resources.requests")
         needed |= {name: whole[name] for name in spec.resources.requests if name in whole}
