@@ -1,89 +1,138 @@
 """`queues`, `pending` and `why` at one size and at ten times that.
 
-Each is timed from the ledger's rows to the response's JSON. Half the PodGroups wait, a tenth of
-those Inqueue; the others run one pod each.
+Each is timed from the ledger's rows to the response's JSON, on a cluster at rest and on one that
+changes before every query. Half the PodGroups wait, a tenth of those Inqueue; the others run one
+pod each.
 """
 
+import argparse
 import asyncio
-import tempfile
+import itertools
+import random
+import statistics
 import time
-from pathlib import Path
+import tracemalloc
 
 from tabulate import tabulate
 
+from benchmarks.common import scratch
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.embedded.postgres import Postgres
+from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
 from queueledger.queue_queries.scheduler_config import Scheduling
 from tests.queue_queries.scene import namespace_queue, queue, running, waiting
 from tests.support.story import Ledger, Story, at
 
-SIZES = ((500, 10_000), (5_000, 100_000))
 DEPARTMENTS = 5
 LEAVES = 4
+REPEATS = 20
 
 TENANT = {"team-0": TenantScope("test", "team-0", "team-0")}
-QUESTIONS = [
-    ("queues", (), None),
-    ("queues", (), TENANT),
-    ("pending", (), None),
-    ("pending", (), TENANT),
-    ("why", ("job-1", "team-0"), None),
-]
+QUERIES = {
+    "why": ("why", {"name": "job-1", "namespace": "team-0"}, None),
+    "why, tenant": ("why", {"name": "job-1"}, TENANT),
+    "queues, tenant": ("queues", {}, TENANT),
+    "pending, tenant": ("pending", {}, TENANT),
+    "queues, first 40": ("queues", {"limit": 40}, None),
+    "queues, all": ("queues", {}, None),
+    "pending, first 1,000": ("pending", {"limit": 1000}, None),
+}
 
 
-async def fill(ledger: Ledger, queues: int, groups: int) -> None:
-    story = Story()
-    queue(story, "root", "")
-    for number in range(DEPARTMENTS):
-        queue(story, f"department-{number}", capability=groups, guarantee=queues)
-    teams = queues // (LEAVES + 1)
-    for number in range(teams):
-        team, department = f"team-{number}", f"department-{number % DEPARTMENTS}"
-        story.namespace(at(0), team, uid=team)
-        namespace_queue(story, f"{team}/all", department, leaf=False, capability=64, guarantee=4)
-        for leaf in range(LEAVES):
-            namespace_queue(story, f"{team}/q{leaf}", f"{team}/all", capability=20, guarantee=1)
-        for job in range(groups // teams):
-            name, leaf = f"{team}/job-{job}", f"{team}/q{job // 2 % LEAVES}"
-            if job % 2:
-                phase = "Inqueue" if job % 20 == 19 else "Pending"
-                waiting(story, name, leaf, 8, hour=2 + job / 100, phase=phase)
-            else:
-                running(story, name, leaf, 1)
-        if number % 10 == 9:
-            await ledger.tell(story)
-    await ledger.tell(story)
-    await ledger.query("ANALYZE")
+class Workload:
+    def __init__(self, ledger, queues, groups):
+        self.ledger, self.queues, self.groups = ledger, queues, groups
+        self.teams = queues // (LEAVES + 1)
+        self.story, self.random, self.rounds = Story(), random.Random(0), itertools.count()
+
+    async def fill(self):
+        story = self.story
+        queue(story, "root", "")
+        for number in range(DEPARTMENTS):
+            queue(story, f"department-{number}", capability=self.groups, guarantee=self.queues)
+        for number in range(self.teams):
+            team, parent = f"team-{number}", f"department-{number % DEPARTMENTS}"
+            story.namespace(at(0), team, uid=team)
+            namespace_queue(story, f"{team}/all", parent, leaf=False, capability=64, guarantee=4)
+            for leaf in range(LEAVES):
+                namespace_queue(story, f"{team}/q{leaf}", f"{team}/all", capability=20, guarantee=1)
+            for job in range(self.groups // self.teams):
+                name, leaf = f"{team}/job-{job}", f"{team}/q{job // 2 % LEAVES}"
+                if job % 2:
+                    phase = "Inqueue" if job % 20 == 19 else "Pending"
+                    waiting(story, name, leaf, 8, hour=2 + job / 100, phase=phase)
+                else:
+                    running(story, name, leaf, 1)
+            if number % 10 == 9:
+                await self.ledger.tell(story)
+        await self.ledger.tell(story)
+        await self.ledger.query("ANALYZE")
+
+    async def change(self):
+        """In three other namespaces a job arrives and one starts; every fourth time, queues too."""
+        story, number = self.story, next(self.rounds)
+        for team in (f"team-{each}" for each in self.random.sample(range(1, self.teams), 3)):
+            waiting(story, f"{team}/new-{number}", f"{team}/q0", 8, hour=4)
+            running(story, f"{team}/job-{self.random.choice([1, 3, 5])}", f"{team}/q1", 1, hour=4)
+        if number % 4 == 0:
+            namespace_queue(story, f"{team}/q0", f"{team}/all", capability=21, priority=number)
+            namespace_queue(story, f"{team}/new-{number}", f"{team}/all", guarantee=1)
+        await self.ledger.tell(story)
 
 
-async def seconds(ledger: Ledger, question: str, arguments: tuple[str, ...], tenures) -> float:
-    options = {"limit": 1000} if question == "pending" else {}
-    times = []
-    for _ in range(3):
-        began = time.perf_counter()
-        async with ledger.database.snapshot() as connection:
-            outlook = await QueueQueries.open(connection, "test", Scheduling(), tenures)
-            (await getattr(outlook, question)(*arguments, **options)).model_dump_json()
-        times.append(time.perf_counter() - began)
-    return min(times)
+async def timed(loader, name, options, scopes):
+    """Milliseconds elapsed, and of this process's CPU."""
+    began, cpu = time.perf_counter(), time.process_time()
+    (await getattr(QueueQueries(loader, Scheduling(), scopes), name)(**options)).model_dump_json()
+    return (time.perf_counter() - began) * 1e3, (time.process_time() - cpu) * 1e3
 
 
-async def main() -> None:
+async def index_megabytes(ledger):
+    tracemalloc.start()
+    loader = IndexLoader(ledger.database, "test")
+    await timed(loader, *QUERIES["why"])
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return kept / 1e6, peak / 1e6
+
+
+async def measure(workload):
+    loader = IndexLoader(workload.ledger.database, "test")
+    results = {("first query", "cold"): await timed(loader, *QUERIES["why"])}
+    for state, (title, query) in itertools.product(("at rest", "changing"), QUERIES.items()):
+        times = []
+        for _ in range(REPEATS):
+            if state == "changing":
+                await workload.change()
+            times.append(await timed(loader, *query))
+        # The mean, since a median would hide the queries that follow a change of queues.
+        results[title, state] = tuple(map(statistics.mean, zip(*times, strict=True)))
+    return results
+
+
+async def main(queues, groups):
     columns = []
-    for size in SIZES:
-        with tempfile.TemporaryDirectory() as folder:
-            server = Postgres(Path(folder), durable=False)
+    for size in ((queues // 10, groups // 10), (queues, groups)):
+        with scratch() as folder:
+            server = Postgres(folder, durable=False)
             async with server, Ledger.open(server.url) as ledger:
-                await fill(ledger, *size)
-                columns.append([await seconds(ledger, *each) for each in QUESTIONS])
+                workload = Workload(ledger, *size)
+                await workload.fill()
+                columns.append(await measure(workload))
+                kept, peak = await index_megabytes(ledger)
+        print(f"{size[0]:,} queues, {size[1]:,} PodGroups: index {kept:.0f} MB, peak {peak:.0f} MB")
+    small, big = columns
     rows = [
-        [question, "tenant" if tenures else "administrator", small * 1e3, big * 1e3, big / small]
-        for (question, _, tenures), small, big in zip(QUESTIONS, *columns, strict=True)
+        [*key, *(x for a, b in zip(small[key], big[key], strict=True) for x in (a, b, b / a))]
+        for key in big
     ]
-    sizes = [f"ms at {queues:,} / {groups:,}" for queues, groups in SIZES]
-    print(tabulate(rows, ["question", "caller", *sizes, "ratio"], floatfmt=".1f"))
+    header = ["query", "cluster", "ms, tenth", "ms, full", "ratio"]
+    print(tabulate(rows, [*header, "CPU ms, tenth", "CPU ms, full", "ratio"], floatfmt=".1f"))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--queues", type=int, default=5000)
+    parser.add_argument("--groups", type=int, default=100_000)
+    asyncio.run(main(**vars(parser.parse_args())))

@@ -1,4 +1,4 @@
-"""Two tenants under one cluster Queue, as a collector would have told it."""
+"""Two tenants under one cluster Queue, as the events that a collector would write."""
 
 from queueledger.domain.accounting.facts import (
     Condition,
@@ -23,7 +23,7 @@ def queue(story, name, parent="root", state="Open", annotations=None, priority=0
     fact = QueueFact(
         parent, state=state, annotations=annotations or {}, priority=priority, **limits(**gpus)
     )
-    story.see(at(0), "", name, fact)
+    story.see(at(0), "", name, fact, uid=name)
 
 
 def namespace_queue(story, name, parent, *, leaf=True, state="Open", priority=0, **gpus):
@@ -32,7 +32,7 @@ def namespace_queue(story, name, parent, *, leaf=True, state="Open", priority=0,
     fact = NamespaceQueueFact(
         parent, state=state, conditions=READY, granted=GrantFact(parent), **limits(**gpus)
     )
-    story.see(at(0), namespace, own, fact)
+    story.see(at(0), namespace, own, fact, uid=f"NamespaceQueue-{namespace}-{own}"[:63])
     above = mirror_name(*parent.split("/"), parent=True) if "/" in parent else parent
     mirror = mirror_name(namespace, own, parent=not leaf)
     queue(story, mirror, above, state, {"queueledger.io/mirror-of": name}, priority, **gpus)

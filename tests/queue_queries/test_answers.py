@@ -7,6 +7,8 @@ from queueledger.domain.accounting.facts import Condition, GrantFact, NamespaceQ
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.queues.pending_order import Priorities
+from queueledger.domain.queues.references import mirror_name
+from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
 from queueledger.queue_queries.scheduler_config import Scheduling
 from tests.queue_queries.scene import limits, namespace_queue, queue, running, two_tenants, waiting
@@ -19,7 +21,7 @@ VISION = {"vision": ("vision", "vision")}
 @pytest.fixture(scope="module")
 async def ledger(postgres):
     """Shared: each test's story is that of a cluster of its own."""
-    name = f"outlook{uuid.uuid4().hex}"
+    name = f"queries{uuid.uuid4().hex}"
     connection = await asyncpg.connect(postgres.url)
     await connection.execute(f"CREATE DATABASE {name}")
     await connection.close()
@@ -36,15 +38,14 @@ def story():
 
 @pytest.fixture
 def ask(ledger, story):
-    async def ask(question, *arguments, tenures=None, hierarchical=True, **options):
+    loader = IndexLoader(ledger.database, story.cluster)
+
+    async def ask(question, *arguments, scopes=None, hierarchical=True, **options):
         await ledger.tell(story)
-        tenures = tenures and {
-            name: TenantScope(story.cluster, *own) for name, own in tenures.items()
-        }
+        scopes = scopes and {name: TenantScope(story.cluster, *own) for name, own in scopes.items()}
         scheduling = Scheduling(Priorities({"urgent": 100, "idle": -1}), hierarchical)
-        async with ledger.database.snapshot() as connection:
-            outlook = await QueueQueries.open(connection, story.cluster, scheduling, tenures)
-            return await getattr(outlook, question)(*arguments, **options)
+        queries = QueueQueries(loader, scheduling, scopes)
+        return await getattr(queries, question)(*arguments, **options)
 
     return ask
 
@@ -85,7 +86,7 @@ async def test_idle_guarantees_and_admitted_groups_take_room(ask, story):
     waiting(story, "vision/huge", "vision/train", 12)
     (cause,) = (await ask("why", "huge")).causes
     assert (cause.reason, cause.queue) == ("GangTooLarge", "vision/train")
-    assert "guarantees leave it 11 of what vision/all may hold" in cause.message
+    assert 'Queue "vision/all" allows 12; other queues\' guarantees leave 11.' in cause.message
     assert await reasons(ask, "next") == [("NoLimitReached", None)]
 
 
@@ -104,7 +105,7 @@ async def test_a_spec_that_is_not_in_force_gives_and_takes_nothing(ask, story):
     waiting(story, "vision/hopeful", "vision/wish", 1, hour=3)
     after = gpus(await ask("queues"))
     assert after == [*before[:2], ("vision/wish", 2, None, None), *before[2:]]
-    assert "finance" not in [row.name for row in (await ask("queues", tenures=VISION)).rows]
+    assert "finance" not in [row.name for row in (await ask("queues", scopes=VISION)).rows]
     report = await ask("why", "hopeful")
     assert report.podgroup.position is None
     assert report.causes[0].message.endswith("not ready: finance does not allow vision")
@@ -150,9 +151,9 @@ async def test_one_line_for_each_cluster_queue_by_priority_then_age(ask, story):
     assert rows[3].needs == {GPU: "4"}
     page = await ask("pending", queue="vision/all", offset=1, limit=1)
     assert ([row.position for row in page.rows], page.total, page.next_offset) == ([3], 3, 2)
-    own = await ask("pending", tenures=VISION)
+    own = await ask("pending", scopes=VISION)
     assert [(row.position, row.line_length) for row in own.rows] == [(2, 5), (3, 5), (5, 5)]
-    assert (await ask("pending", tenures=VISION, queue="speech/secret")).total == 0
+    assert (await ask("pending", scopes=VISION, queue="speech/secret")).total == 0
 
 
 ORDER = ["express", "rush", "old", "middle", "young"]
@@ -186,12 +187,12 @@ async def test_each_cause(ask, story):
         name: [cause] for name, cause in expected.items()
     }
     assert (await ask("why", "above")).causes[0].message == (
-        f"Its queue's ancestor research has 3 {GPU} left and the gang needs 4: "
-        "its capability is 16."
+        f'Ancestor queue "research" has 3 {GPU} left and the gang needs 4. Its capability is 16. '
+        "Wait for other jobs to finish, or ask for a higher limit."
     )
     assert (await ask("why", "nodes")).causes[0].message.endswith("fit in vision/train")
     waiting(story, "speech/own", "speech/secret")
-    with pytest.raises(InputError, match="speech/own or vision/own"):
+    with pytest.raises(InputError, match='"speech/own" or "vision/own"'):
         await ask("why", "own")
 
 
@@ -199,7 +200,7 @@ async def test_a_tenant_learns_no_name_of_anothers(ask, story):
     said = [Condition("Unschedulable", "True", "", "lost to nq.speech.secret and speech/secret")]
     waiting(story, "vision/job", "vision/train", 4, conditions=said)
     waiting(story, "speech/rival", "speech/secret", 4, hour=1.5)
-    tree = await ask("queues", tenures=VISION)
+    tree = await ask("queues", scopes=VISION)
     assert gpus(tree) == [
         ("root", 0, "7", None),
         ("research", 1, "7", None),
@@ -208,14 +209,14 @@ async def test_a_tenant_learns_no_name_of_anothers(ask, story):
         ("vision/train", 3, "5", "3"),
     ]
     assert (tree.rows[1].capability, tree.rows[1].counts.pending) == ({GPU: "16"}, 1)
-    reports = tree, await ask("pending", tenures=VISION), await ask("why", "job", tenures=VISION)
+    reports = tree, await ask("pending", scopes=VISION), await ask("why", "job", scopes=VISION)
     text = "".join(report.model_dump_json() for report in reports)
     assert not [word for word in ("speech", "secret", "rival", "finance") if word in text]
     assert reports[2].podgroup.position == 2
     with pytest.raises(NotFoundError):
-        await ask("why", "rival", tenures=VISION)
+        await ask("why", "rival", scopes=VISION)
     with pytest.raises(NotFoundError):
-        await ask("queues", queue="speech/secret", tenures=VISION)
+        await ask("queues", queue="speech/secret", scopes=VISION)
 
 
 @pytest.mark.parametrize("spelling", ["speech/{}", "nq.speech.{}"])
@@ -223,30 +224,76 @@ async def test_anothers_queue_looks_like_one_that_does_not_exist(ask, story, spe
     answers = []
     for name in ("secret", "absent"):
         waiting(story, f"vision/to-{name}", spelling.format(name), 1)
-        report = await ask("why", f"to-{name}", tenures=VISION)
+        report = await ask("why", f"to-{name}", scopes=VISION)
         report.podgroup.waited_seconds = 0
         answers.append(report.model_dump_json().replace(name, "x"))
     assert answers[0] == answers[1]
     assert "QueueNotFound" in answers[0]
-    assert (await ask("queues", tenures=VISION)).total == 5
+    assert (await ask("queues", scopes=VISION)).total == 5
+
+
+LONG = "long-" * 12 + "name"
+
+
+@pytest.mark.parametrize("scopes", [None, VISION])
+async def test_every_spelling_of_a_queue(ask, story, scopes):
+    namespace_queue(story, f"vision/{LONG}", "vision/all")
+    waiting(story, "vision/one", "vision/train", 1)
+    waiting(story, "vision/two", f"vision/{LONG}", 1)
+    spellings = {
+        "vision/train": ["namespace/train", "nq.vision.train"],
+        "vision/all": ["namespace/all", "nqp.vision.all"],
+        f"vision/{LONG}": [mirror_name("vision", LONG)],
+        "research": ["cluster/research"],
+    }
+    for name, others in spellings.items():
+        for question in ("queues", "pending"):
+            found = []
+            for text in (name, *others):
+                namespace = "vision" if scopes or text.startswith("namespace/") else ""
+                options = {"namespace": namespace, "scopes": scopes}
+                expected = await ask(question, queue=name, **options)
+                report = await ask(question, queue=text, **options)
+                found += report.rows
+                assert [row.name for row in report.rows] == [row.name for row in expected.rows]
+            assert found
+    for question in ("queues", "pending"):
+        with pytest.raises(InputError, match="--namespace"):
+            await ask(question, queue="namespace/train", scopes=scopes)
+
+
+async def test_no_spelling_reveals_anothers_queue(ask, story):
+    spellings = [f"speech/{LONG}", f"nq.speech.{LONG}", mirror_name("speech", LONG), "cluster/hr"]
+
+    async def answers():
+        for text in spellings:
+            with pytest.raises(NotFoundError) as error:
+                await ask("queues", queue=text, scopes=VISION)
+            yield str(error.value), await ask("pending", queue=text, scopes=VISION)
+
+    before = [each async for each in answers()]
+    queue(story, "hr")
+    namespace_queue(story, f"speech/{LONG}", "hr")
+    waiting(story, "speech/job", f"speech/{LONG}", 1)
+    assert [each async for each in answers()] == before
 
 
 async def test_what_an_earlier_tenant_or_namespace_left_is_hidden(ask, story):
     waiting(story, "vision/before", "vision/train", 4, hour=2)
     heir = {"vision": ("vision", "heir")}
-    assert (await ask("queues", tenures=heir)).rows == []  # The ledger has not heard yet.
+    assert (await ask("queues", scopes=heir)).rows == []  # The ledger has not heard yet.
     story.namespace(at(3), "vision", "heir", uid="vision")
     waiting(story, "vision/after", "vision/train", 4, hour=4)
-    assert [(r.name, r.position) for r in (await ask("pending", tenures=heir)).rows] == [
+    assert [(r.name, r.position) for r in (await ask("pending", scopes=heir)).rows] == [
         ("after", 2)
     ]
-    counts = (await ask("queues", tenures=heir)).rows[0].counts
+    counts = (await ask("queues", scopes=heir)).rows[0].counts
     assert (counts.pending, counts.running) == (1, 0)
     with pytest.raises(NotFoundError):
-        await ask("why", "before", tenures=heir)
+        await ask("why", "before", scopes=heir)
 
     story.namespace(at(5), "vision", "heir", uid="vision", removed=True)
     story.namespace(at(6), "vision", "heir", uid="second")
     namesake = {"vision": ("second", "heir")}
-    assert (await ask("queues", tenures=namesake)).rows == []
-    assert (await ask("pending", tenures=namesake)).rows == []
+    assert (await ask("queues", scopes=namesake)).rows == []
+    assert (await ask("pending", scopes=namesake)).rows == []

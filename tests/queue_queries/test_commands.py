@@ -45,7 +45,7 @@ async def test_as_an_administrator_and_as_a_tenant(
         assert "AncestorFull" in answer
         assert speech not in table + line + answer
         status, _, error = await service.cli("why", "rival", token=token, check=False)
-        assert (status, "no PodGroup or Job rival" in error) == (1, True)
+        assert (status, 'no PodGroup or Job "rival"' in error) == (1, True)
 
         async def code(path, token=None, **params):
             answer = await service.request("GET", f"/api/v1/{path}", token=token, params=params)

@@ -1,7 +1,8 @@
-"""What the routes work with, and how they ask for it."""
+"""The objects that routes share, and the FastAPI dependencies that provide them."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -12,6 +13,8 @@ from queueledger.api.authorization import Access, Caller
 from queueledger.api.concurrency_limiter import ConcurrencyLimiter
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
+from queueledger.queue_queries.index_loader import IndexLoader
+from queueledger.queue_queries.scheduler_config import SchedulingCache
 from queueledger.settings import Settings
 from queueledger.store.database import Database
 
@@ -23,7 +26,7 @@ class Backend:
     database: Database
     log: Log
     access: Access
-    # Under half of the readers' pool. A page of the console asks up to three questions at once.
+    # Under half of the read pool for each caller. A console page makes up to three at once.
     requests: ConcurrencyLimiter = field(
         default_factory=lambda: ConcurrencyLimiter("requests", running=8, most=32)
     )
@@ -33,6 +36,11 @@ class Backend:
     digests: ConcurrencyLimiter = field(
         default_factory=lambda: ConcurrencyLimiter("digests", running=1, most=6)
     )
+    scheduling: SchedulingCache = field(default_factory=SchedulingCache)
+
+    @cached_property
+    def queue_index(self) -> IndexLoader:
+        return IndexLoader(self.database, self.settings.cluster_name)
 
 
 async def _backend(request: Request) -> Backend:
@@ -55,7 +63,7 @@ async def _caller(
 
 
 WithCaller = Annotated[Caller, Depends(_caller)]
-"""It has its turn until the answer has been sent."""
+"""The request holds its concurrency slot until the response is sent."""
 
 
 async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[AsyncConnection]:
@@ -64,4 +72,4 @@ async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[
 
 
 WithSnapshot = Annotated[AsyncConnection, Depends(_snapshot, scope="function")]
-"""The ledger at one moment. Only a known caller is given a connection."""
+"""The ledger at one moment. Only an authenticated caller gets a connection."""

@@ -1,4 +1,4 @@
-"""The API over a replayed ledger: no cluster, no log, and one reader with a token of its own."""
+"""The API over a replayed ledger: no cluster, no log, and one read-only token."""
 
 import hmac
 from typing import cast
@@ -18,7 +18,7 @@ from queueledger.supervision import Supervisor
 _ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router]
 
 
-class _SoleReader(Access):
+class _SingleTokenAccess(Access):
     def __init__(self, token: str) -> None:
         self._token = token.encode()
 
@@ -32,6 +32,8 @@ class _SoleReader(Access):
 
 
 def offline_app(settings: Settings, database: Database, token: str) -> FastAPI:
-    # None of these routes reaches the cluster, and only a write, which is refused, the log.
-    backend = Backend(settings, cast(Cluster, None), database, cast(Log, None), _SoleReader(token))
+    # These routes never use the cluster. Only writes use the log, and they are refused.
+    backend = Backend(
+        settings, cast(Cluster, None), database, cast(Log, None), _SingleTokenAccess(token)
+    )
     return build_app(Supervisor(exit_on_fatal=True), backend, _ROUTERS)

@@ -16,30 +16,30 @@ _LIMITS = ("guarantee", "deserved", "capability")
 
 
 @router.get("/queues")
-async def queues(visit: WithPageRequest) -> Response:
-    visit.template = "queues.html"
-    part, offset, line = visit.chosen("queue", "namespace"), visit.offset(), visit.offset("line")
+async def queues(page: WithPageRequest) -> Response:
+    page.template = "queues.html"
+    part, offset, line = page.chosen("queue", "namespace"), page.offset(), page.offset("line")
     tree, waiting = await asyncio.gather(
-        visit.get("queues", part, offset=offset, limit=QUEUE_ROWS),
-        visit.get("pending", part, offset=line, limit=_WAITING_ROWS),
+        page.get("queues", part, offset=offset, limit=QUEUE_ROWS),
+        page.get("pending", part, offset=line, limit=_WAITING_ROWS),
     )
-    return await visit.show(
+    return await page.show(
         tree=tree,
         waiting=waiting,
         size=QUEUE_ROWS,
         line_size=_WAITING_ROWS,
-        **resource_choice(tree["rows"], visit["resource"]),
+        **resource_choice(tree["rows"], page["resource"]),
     )
 
 
 @router.get("/why")
-async def why(visit: WithPageRequest) -> Response:
-    visit.template = "why.html"
-    return await visit.show(report=await visit.get("why", visit.chosen("podgroup", "namespace")))
+async def why(page: WithPageRequest) -> Response:
+    page.template = "why.html"
+    return await page.show(report=await page.get("why", page.chosen("podgroup", "namespace")))
 
 
 def resource_choice(rows: Iterable[Document], wanted: str) -> Document:
-    """The resources that a tree can show, and the one that it does: by default, a limited one."""
+    """The resources to choose from, and the chosen one: by default, one that a queue limits."""
     limited: set[str] = set()
     held: set[str] = set()
     for row in rows:

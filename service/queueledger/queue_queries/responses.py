@@ -6,8 +6,10 @@ from pydantic import BaseModel, ConfigDict
 
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
-from queueledger.domain.queues.headroom import HeadroomTree, Kind, QueueLoad, QueueNode
-from queueledger.domain.queues.pending_order import QueuePosition, needs_of
+from queueledger.domain.queues.headroom import Headroom
+from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
+from queueledger.domain.queues.pending_order import WAITING, PodGroupView, QueuePosition, needs_of
+from queueledger.domain.queues.queue_nodes import Kind, QueueNode
 from queueledger.domain.queues.visibility import redact
 from queueledger.domain.queues.waiting_reasons import Cause
 from queueledger.store.queue_stats import PHASES
@@ -41,7 +43,7 @@ class QueueRow(_QueueModel):
     depth: int
     state: str
     in_force: bool
-    """False for a NamespaceQueue that the scheduler does not know. Its limits are then wishes."""
+    """False for a NamespaceQueue that was never granted. Its limits are then only requested."""
     conditions: list[QueueCondition]
     priority: int
     weight: str | None
@@ -51,7 +53,7 @@ class QueueRow(_QueueModel):
     """PodGroups by phase. This and the amounts include descendants."""
     allocated: Amounts
     admitted: Amounts
-    """Kept for PodGroups that are Inqueue."""
+    """Reserved for PodGroups that are Inqueue."""
     guarantee: Amounts
     deserved: Amounts
     capability: Amounts
@@ -64,15 +66,14 @@ class QueueRow(_QueueModel):
     @classmethod
     def of(
         cls,
-        tree: HeadroomTree,
+        tree: LoadTree,
         node: QueueNode,
+        depth: int,
+        headroom: Headroom | None,
         own_load: QueueLoad | None = None,
-        *,
-        with_headroom: bool = True,
     ) -> Self:
-        """`own_load` makes it a tenant's view."""
-        load = own_load or node.load
-        with_headroom = with_headroom and node.in_force
+        """Give `own_load` for a tenant's view."""
+        load = own_load or tree.loads[node.name]
         reader = node.namespace if own_load else None
         conditions = [
             QueueCondition(
@@ -87,22 +88,21 @@ class QueueRow(_QueueModel):
             name=node.name,
             kind=node.kind,
             parent=node.parent or None,
-            depth=node.depth,
+            depth=depth,
             state=node.state,
             in_force=node.in_force,
             conditions=conditions,
             priority=node.priority,
             weight=node.weight or None,
             partial=own_load is not None and not node.namespace,
-            counts=Counts(**{phase: load.counts[phase] for phase in PHASES}),
+            counts=Counts(**{phase: load.counts.get(phase, 0) for phase in PHASES}),
             allocated=decimal_texts(load.allocated),
             admitted=decimal_texts(load.admitted),
-            # A group's guarantee is the sum of its queues', which may be other tenants'.
-            guarantee={} if node.kind is Kind.GROUP else decimal_texts(node.limits.guarantee),
+            guarantee=decimal_texts(node.limits.guarantee),
             deserved=decimal_texts(node.limits.deserved),
             capability=decimal_texts(node.limits.capability),
-            headroom=decimal_texts(node.headroom) if with_headroom else None,
-            limited_by=node.limited_by if with_headroom else {},
+            headroom=decimal_texts(headroom.available) if headroom else None,
+            limited_by=headroom.limited_by if headroom else {},
         )
 
 
@@ -128,8 +128,8 @@ class WaitingRow(_QueueModel):
     sla_breached: bool
 
     @classmethod
-    def of(cls, place: QueuePosition, now: Instant, *, waiting: bool = True) -> Self:
-        group, fact = place.group, place.group.fact
+    def of(cls, group: PodGroupView, place: QueuePosition, now: Instant) -> Self:
+        fact, waiting = group.fact, group.fact.phase in WAITING
         waited, sla = max(now - group.created, 0), group.sla_seconds
         return cls(
             namespace=group.namespace,

@@ -1,4 +1,4 @@
-"""How each queue stands now: its PodGroups by phase, and what its pods hold."""
+"""Each queue's current PodGroup counts by phase, and the resources that its pods hold."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection
@@ -72,7 +72,7 @@ def _query(*, everywhere: bool) -> Executable:
         .where(IS_LIVE, records.c.kind == PodGroupFact.kind, *wanted(records))
         .group_by(*group)
     )
-    # The sum of every step ever taken is the level now.
+    # A step is a change in allocation, so the sum of all steps is the current allocation.
     steps = select(*rollups.c["account", "resource", "step"]).where(rollups.c.tier == Tier.YEAR)
     entries = func.jsonb_each(holdings.c.quota_offset).table_valued("key", "value").lateral()
     offsets = (

@@ -1,15 +1,17 @@
 """Waiting lines: an estimate of the order in which a cluster Queue's PodGroups will start."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+from sortedcontainers import SortedList
 
 from queueledger.domain.accounting.facts import Data, PodGroupFact, Quantities
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources, parse_resources
-from queueledger.domain.queues.headroom import HeadroomTree
+from queueledger.domain.queues.load_tree import LoadTree
 
 INQUEUE = "Inqueue"
 WAITING = ("", "Pending", INQUEUE)
@@ -22,8 +24,9 @@ _QUOTA_NAMES = ("count/", "requests.", "limits.")
 
 
 class PodGroupView(Data):
-    """The part of a PodGroup's record that says how it waits."""
+    """The part of a PodGroup's record that describes it now."""
 
+    uid: str
     namespace: str
     name: str
     created: Instant
@@ -31,7 +34,7 @@ class PodGroupView(Data):
 
     @property
     def sla_seconds(self) -> float | None:
-        """Its longest wait. Like Volcano, ignores what is not a positive Go duration."""
+        """The longest wait allowed. Like Volcano, accepts only a positive Go duration."""
         for key in ("volcano.sh/sla-waiting-time", "sla-waiting-time"):
             if _DURATION.fullmatch(text := self.fact.annotations.get(key, "")) and (
                 seconds := sum(float(n) * _SECONDS[unit] for n, unit in _TERM.findall(text))
@@ -48,6 +51,36 @@ def needs_of(minimum: Quantities) -> Resources:
     }
 
 
+class PodGroupEntry(NamedTuple):
+    """What is kept in memory of each PodGroup. Entries sort by name."""
+
+    name: str
+    namespace: str
+    uid: str
+    created: Instant
+    job: str
+    queue: str
+    phase: str
+    priority_class: str
+    admitted: Resources | None
+    """Its minResources, while it is Inqueue."""
+
+    @classmethod
+    def of(cls, group: PodGroupView) -> Self:
+        fact = group.fact
+        return cls(
+            group.name,
+            sys.intern(group.namespace),
+            group.uid,
+            group.created,
+            "" if fact.job == group.name else fact.job,
+            sys.intern(fact.queue),
+            sys.intern(fact.phase),
+            sys.intern(fact.priority_class),
+            needs_of(fact.min_resources) if fact.phase == INQUEUE else None,
+        )
+
+
 @dataclass(frozen=True)
 class Priorities:
     """The cluster's PriorityClasses."""
@@ -55,34 +88,85 @@ class Priorities:
     values: Mapping[str, int] = field(default_factory=dict)
     default: int = 0
 
-    def of(self, group: PodGroupView) -> int:
-        return self.values.get(group.fact.priority_class, self.default)
+    def of(self, group: PodGroupEntry) -> int:
+        return self.values.get(group.priority_class, self.default)
+
+
+class Ticket(NamedTuple):
+    """A PodGroup's sort key: by line, then the queue's priority, its own priority, and age."""
+
+    in_no_line: bool
+    """True if the scheduler does not know its queue. `line` is then empty."""
+    line: str
+    negated_queue_priority: int
+    negated_priority: int
+    created: Instant
+    namespace: str
+    group: PodGroupEntry
+    queue: str
 
 
 class QueuePosition(NamedTuple):
-    group: PodGroupView
     queue: str
     priority: int
     line: str = ""
-    """Empty if the scheduler does not know its queue: then it is in no line."""
     position: int | None = None
     length: int | None = None
 
 
-def line_up(
-    tree: HeadroomTree, groups: Iterable[PodGroupView], priorities: Priorities
-) -> list[QueuePosition]:
-    """By line, then the queue's priority, the PodGroup's own, and age; last, those in no line."""
-    lines = defaultdict(list)
-    for group in groups:
-        node = tree.queue_of(group.namespace, group.fact.queue)
-        line, rank = (node.line, node.priority) if node and node.in_force else ("", 0)
-        order = -rank, -priorities.of(group), group.created, group.namespace, group.name
-        lines[line].append((order, group, node.name if node else group.fact.queue))
-    places = []
-    for line in sorted(lines, key=lambda name: (not name, name)):
-        members = sorted(lines[line], key=lambda member: member[0])
-        for position, (order, group, queue) in enumerate(members, 1):
-            where = (line, position, len(members)) if line else ("", None, None)
-            places.append(QueuePosition(group, queue, -order[1], *where))
-    return places
+class WaitingLines:
+    """Every waiting PodGroup, kept sorted."""
+
+    def __init__(self, tree: LoadTree) -> None:
+        self._tree = tree
+        self.priorities = Priorities()
+        self._sorted = SortedList()
+        self._by_queue: dict[str, dict[str, Ticket]] = {}
+        """By the queue that the PodGroup names, then its UID."""
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __iter__(self) -> Iterator[Ticket]:
+        yield from self._sorted
+
+    def page(self, start: int, end: int) -> list[Ticket]:
+        return list(self._sorted[start:end])
+
+    def add(self, group: PodGroupEntry) -> None:
+        if group.phase in WAITING:
+            ticket = self._by_queue.setdefault(group.queue, {})[group.uid] = self.ticket(group)
+            self._sorted.add(ticket)
+
+    def remove(self, group: PodGroupEntry) -> None:
+        if group.phase in WAITING:
+            self._sorted.remove(self._by_queue[group.queue].pop(group.uid))
+            if not self._by_queue[group.queue]:
+                del self._by_queue[group.queue]
+
+    def requeue(self, queues: Iterable[str]) -> None:
+        """Sort these queues' PodGroups again, after the tree or the priorities have changed."""
+        for queue in queues:
+            for ticket in list(self._by_queue.get(queue, {}).values()):
+                if ticket != self.ticket(ticket.group):
+                    self.remove(ticket.group)
+                    self.add(ticket.group)
+
+    def set_priorities(self, priorities: Priorities) -> None:
+        self.priorities = priorities
+        self.requeue(list(self._by_queue))
+
+    def ticket(self, group: PodGroupEntry) -> Ticket:
+        node = self._tree.queue_of(group.namespace, group.queue)
+        line, queue_priority = (node.line, node.priority) if node and node.in_force else ("", 0)
+        order = -queue_priority, -self.priorities.of(group), group.created, group.namespace
+        return Ticket(not line, line, *order, group, node.name if node else group.queue)
+
+    def position(self, ticket: Ticket) -> QueuePosition:
+        queue, priority, line = ticket.queue, -ticket.negated_priority, ticket.line
+        if not line or ticket.group.phase not in WAITING:
+            return QueuePosition(queue, priority)
+        rank = self._sorted.bisect_left
+        # No name sorts between `line` and `line` followed by NUL.
+        start, end = rank((False, line)), rank((False, f"{line}\0"))
+        return QueuePosition(queue, priority, line, rank(ticket) - start + 1, end - start)

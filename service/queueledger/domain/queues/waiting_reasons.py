@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from operator import itemgetter
 
 from queueledger.domain.accounting.facts import PodFact, ResourceClaimFact
 from queueledger.domain.quantities import Resources, quantity_text, remainder, total
-from queueledger.domain.queues.headroom import HeadroomTree, QueueNode
+from queueledger.domain.queues.headroom import HeadroomCalculator
+from queueledger.domain.queues.load_tree import LoadTree
 from queueledger.domain.queues.model import CLOSED, CLOSING
 from queueledger.domain.queues.pending_order import INQUEUE, WAITING, PodGroupView, needs_of
+from queueledger.domain.queues.queue_nodes import QueueNode
 
 _ADMITTED = (INQUEUE, "Unknown")
 
@@ -36,56 +39,62 @@ class Cause:
 
 
 def causes_of(
-    tree: HeadroomTree,
+    tree: LoadTree,
     group: PodGroupView,
     pods: Sequence[PodFact],
     claims: Mapping[str, ResourceClaimFact],
 ) -> list[Cause]:
-    """The most decisive first, and never none. `pods` are the group's, and `claims` theirs."""
+    """At least one cause, the most decisive first. `claims` are those of the group's `pods`."""
     phase = group.fact.phase
     if phase not in (*WAITING, "Unknown"):
-        return [Cause(WaitingReason.NOT_WAITING, f"It is {phase}.")]
+        return [Cause(WaitingReason.NOT_WAITING, f"The PodGroup is {phase}, so it is not waiting.")]
     causes: list[Cause] = []
     if node := tree.queue_of(group.namespace, group.fact.queue):
-        causes += _queue_faults(tree, node)
-        causes += _shortages(node, group, pods, claims)
+        causes += _queue_problems(tree, node)
+        causes += _shortages(tree, node, group, pods, claims)
     else:
-        message = f"Its queue {group.fact.queue} does not exist; create it, or name another."
+        message = f'Queue "{group.fact.queue}" does not exist. Create it, or use another queue.'
         causes.append(Cause(WaitingReason.NOT_FOUND, message, group.fact.queue))
-    # A Job gets its pods only once it is admitted, so until then having none is no fault.
+    # A Job gets its pods only once it is admitted, so until then it is normal to have none.
     if len(pods) < group.fact.min_member and (pods or phase == INQUEUE):
-        message = f"Its gang needs {group.fact.min_member} pods to start, and has {len(pods)}."
+        message = (
+            f"The gang needs {group.fact.min_member} pods to start and has {len(pods)}. "
+            "Create the missing pods, or lower minMember."
+        )
         causes.append(Cause(WaitingReason.GANG_INCOMPLETE, message))
     for condition in group.fact.conditions:
         if (condition.type, condition.status) == ("Unschedulable", "True") and condition.message:
             causes.append(
                 Cause(WaitingReason.SCHEDULER, f"The scheduler says: {condition.message}")
             )
-    message = "No queue limit holds it back. It waits for its turn, or for nodes with room."
+    message = "No queue limit blocks the PodGroup. It is waiting for its turn or for free nodes."
     return causes or [Cause(WaitingReason.UNEXPLAINED, message)]
 
 
-def _queue_faults(tree: HeadroomTree, node: QueueNode) -> Iterator[Cause]:
+def _queue_problems(tree: LoadTree, node: QueueNode) -> Iterator[Cause]:
     if not node.in_force:
         ready = next((each.message for each in node.conditions if each.type == "Ready"), "")
-        message = f"Its queue {node.name} is not ready: {ready or 'no controller has seen it yet'}"
+        detail = ready or "queueledger has not reconciled it yet; check that the reconciler runs."
+        message = f'Queue "{node.name}" is not ready: {detail}'
         yield Cause(WaitingReason.NOT_READY, message, node.name)
     # Closing cascades, so the highest closed queue is the one to reopen.
-    if closed := [each for each in node.chain() if each.state in (CLOSING, CLOSED)]:
-        message = f"{_called(closed[-1], node)} is {closed[-1].state}; reopen it, or use another."
-        yield Cause(WaitingReason.CLOSED, message, closed[-1].name)
-    if tree.hierarchical and not node.is_leaf:
-        message = f"Its queue {node.name} has children; only a queue without any runs work."
+    if closed := [each for each in tree.limiting(node) if each.state in (CLOSING, CLOSED)]:
+        top = closed[-1]
+        message = f"{_subject(top, node)} is {top.state}. Reopen it, or use another queue."
+        yield Cause(WaitingReason.CLOSED, message, top.name)
+    if tree.hierarchical and not tree.is_leaf(node):
+        message = f'Queue "{node.name}" has child queues, so it runs no jobs. Use a leaf queue.'
         yield Cause(WaitingReason.NOT_LEAF, message, node.name)
 
 
 def _shortages(
+    tree: LoadTree,
     node: QueueNode,
     group: PodGroupView,
     pods: Sequence[PodFact],
     claims: Mapping[str, ResourceClaimFact],
 ) -> Iterator[Cause]:
-    """For each resource, the queue in its chain that is furthest from having room."""
+    """For each resource that the gang cannot get, the queue or ancestor with the least room."""
     size = group.fact.min_member
     gang = needs_of(group.fact.min_resources) or _least_needs(
         [needs_of(pod.requests) for pod in pods], size
@@ -94,27 +103,31 @@ def _shortages(
     lacking = remainder(gang, total(needs_of(pod.requests) for pod in bound))
     gang_devices, lacking_devices = _claimed(group, pods, claims)
     gang, lacking = gang | gang_devices, lacking | lacking_devices
+    headroom = HeadroomCalculator(tree)
+    # From the top, so that a tie goes to the ancestor that a limit is inherited from.
+    ceilings = [(each, headroom.of(each).ceiling) for each in reversed(tree.limiting(node))]
     for resource, amount in sorted(lacking.items()):
-        # From the top, so that a tie goes to the ancestor that a limit is inherited from.
-        chain = [each for each in node.chain() if resource in each.ceiling][::-1]
-        if not chain:
+        limits = [(each, ceiling[resource]) for each, ceiling in ceilings if resource in ceiling]
+        if not limits:
             continue
-        lowest = min(chain, key=lambda each: each.ceiling[resource])
-        if gang[resource] > lowest.ceiling[resource]:
+        lowest, most = min(limits, key=itemgetter(1))
+        if gang[resource] > most:
             message = (
-                f"{_called(lowest, node)} can never hold its gang, which needs "
-                f"{quantity_text(gang[resource])} {resource}: {_limit(lowest, resource)}. "
-                "Shrink the gang, or have the limit raised."
+                f"{_subject(lowest, node)} can hold at most {quantity_text(most)} {resource} "
+                f"and the gang needs {quantity_text(gang[resource])}. "
+                f"{_explain_ceiling(headroom, lowest, resource)} "
+                "Make the gang smaller, or ask for a higher limit."
             )
             yield Cause(WaitingReason.GANG_TOO_LARGE, message, lowest.name, resource)
             continue
-        room = {each.name: _room(each, resource, group) for each in chain}
-        fullest = min(chain, key=lambda each: room[each.name])
-        if amount > room[fullest.name]:
+        rooms = ((each, most - _used(tree, each, resource, group)) for each, most in limits)
+        fullest, room = min(rooms, key=itemgetter(1))
+        if amount > room:
             message = (
-                f"{_called(fullest, node)} has {quantity_text(max(room[fullest.name], 0))} "
-                f"{resource} left and the gang needs {quantity_text(amount)}: "
-                f"{_limit(fullest, resource)}."
+                f"{_subject(fullest, node)} has {quantity_text(max(room, 0))} {resource} left "
+                f"and the gang needs {quantity_text(amount)}. "
+                f"{_explain_ceiling(headroom, fullest, resource)} "
+                "Wait for other jobs to finish, or ask for a higher limit."
             )
             reason = WaitingReason.QUEUE_FULL if fullest is node else WaitingReason.ANCESTOR_FULL
             yield Cause(reason, message, fullest.name, resource)
@@ -143,18 +156,23 @@ def _least_needs(requests: Sequence[Resources], size: int) -> Resources:
     }
 
 
-def _room(node: QueueNode, resource: str, group: PodGroupView) -> int:
-    """Room kept for admitted groups stands only in the way of those not yet admitted."""
-    kept = 0 if group.fact.phase in _ADMITTED else node.load.admitted.get(resource, 0)
-    return node.ceiling[resource] - node.load.allocated.get(resource, 0) - kept
+def _used(tree: LoadTree, node: QueueNode, resource: str, group: PodGroupView) -> int:
+    """Room reserved for admitted PodGroups blocks only those that are not yet admitted."""
+    load = tree.loads[node.name]
+    reserved = 0 if group.fact.phase in _ADMITTED else load.admitted.get(resource, 0)
+    return load.allocated.get(resource, 0) + reserved
 
 
-def _limit(node: QueueNode, resource: str) -> str:
-    ceiling = quantity_text(node.ceiling[resource])
-    if node.limits.capability.get(resource) == node.ceiling[resource]:
-        return f"its capability is {ceiling}"
-    return f"other queues' guarantees leave it {ceiling} of what {node.parent} may hold"
+def _explain_ceiling(headroom: HeadroomCalculator, node: QueueNode, resource: str) -> str:
+    ceiling = headroom.of(node).ceiling[resource]
+    if node.limits.capability.get(resource) == ceiling:
+        return f"Its capability is {quantity_text(ceiling)}."
+    allowed = headroom.of(headroom.tree.nodes[node.parent]).ceiling[resource]
+    return (
+        f'Queue "{node.parent}" allows {quantity_text(allowed)}; '
+        f"other queues' guarantees leave {quantity_text(ceiling)}."
+    )
 
 
-def _called(node: QueueNode, own: QueueNode) -> str:
-    return f"Its queue {node.name}" if node is own else f"Its queue's ancestor {node.name}"
+def _subject(node: QueueNode, own: QueueNode) -> str:
+    return f'Queue "{node.name}"' if node is own else f'Ancestor queue "{node.name}"'

@@ -1,0 +1,176 @@
+"""The queue tree with each queue's load. A change updates only the queues that it affects."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from queueledger.domain.quantities import Resources
+from queueledger.domain.queues.model import ROOT
+from queueledger.domain.queues.queue_nodes import Kind, QueueCatalog, QueueNode, QueueRecord
+from queueledger.domain.queues.tree import QueueTree
+
+
+@dataclass(slots=True)
+class QueueLoad:
+    counts: dict[str, int] = field(default_factory=dict)
+    """PodGroups by phase."""
+    allocated: Resources = field(default_factory=dict)
+    admitted: Resources = field(default_factory=dict)
+    """The minResources of Inqueue PodGroups, which the scheduler reserves."""
+
+    def add(self, other: "QueueLoad", sign: int = 1) -> None:
+        self.counts = _sum(self.counts, other.counts, sign)
+        self.allocated = _sum(self.allocated, other.allocated, sign)
+        self.admitted = _sum(self.admitted, other.admitted, sign)
+
+
+class LoadTree(QueueTree[QueueNode]):
+    def __init__(self) -> None:
+        self.nodes: dict[str, QueueNode] = {}
+        super().__init__(self.nodes, lambda node: node.parent)
+        self.hierarchical = True
+        """Whether the scheduler enforces parents' limits."""
+        self.loads: dict[str, QueueLoad] = defaultdict(QueueLoad)
+        """Each queue's load, including its descendants'."""
+        self.child_guarantees: dict[str, Resources] = defaultdict(dict)
+        """The sum of each queue's children's guarantees. A Group passes its children's up."""
+        self._catalog = QueueCatalog()
+        self._in_force = QueueTree(self.nodes, lambda n: n.parent if n.depth and n.in_force else "")
+        self._own_loads: dict[str, QueueLoad] = {}
+        """By the name that workloads use, which may be a mirror's or a missing queue's."""
+        self._by_parent: dict[str, set[str]] = {}
+        self._by_namespace: dict[str, set[str]] = {}
+        self._children_in_force: Counter[str] = Counter()
+        self._cycle_tops: set[str] = set()
+
+    def children(self, name: str) -> list[str]:
+        return sorted(self._by_parent.get(name, ()))
+
+    def in_namespace(self, namespace: str) -> list[QueueNode]:
+        return [self.nodes[name] for name in self._by_namespace.get(namespace, ())]
+
+    def is_leaf(self, node: QueueNode) -> bool:
+        return not self._children_in_force[node.name]
+
+    def limiting(self, node: QueueNode) -> list[QueueNode]:
+        """The queue, then each ancestor whose limits apply to it."""
+        names = self._in_force.path(node.name) if self.hierarchical else [node.name]
+        return [self.nodes[name] for name in names]
+
+    def find(self, name: str) -> QueueNode | None:
+        """By its own name or its mirror's."""
+        return self.nodes.get(self._catalog.owners.get(name, name))
+
+    def queue_of(self, namespace: str, queue: str) -> QueueNode | None:
+        """The queue that a workload names. A workload cannot use another namespace's queue."""
+        node = self.find(queue)
+        usable = node and node.kind is not Kind.GROUP and node.namespace in ("", namespace)
+        return node if usable else None
+
+    def add_load(self, namespace: str, queue: str, load: QueueLoad, sign: int = 1) -> None:
+        """Add to, or with a `sign` of -1 subtract from, a queue and its ancestors."""
+        # Up to Volcano 1.13 a PodGroup can say `other/queue`, which names no queue at all.
+        if queue.rpartition("/")[0] not in ("", namespace):
+            return
+        own = self._own_loads.setdefault(queue, QueueLoad())
+        own.add(load, sign)
+        if own == QueueLoad():
+            del self._own_loads[queue]
+        if node := self.find(queue):
+            self._add_along_path(node, load, sign)
+
+    def update(self, changes: Mapping[str, QueueRecord | None]) -> set[str]:
+        """Apply changed and removed objects. Returns the names whose waiting line may differ."""
+        affected, requeue = set(), set()
+        owners = self._catalog.owners
+        for name, record in changes.items():
+            owner = owners.get(name)
+            affected |= self._catalog.put(name, record)
+            if owner != owners.get(name):
+                # A queue whose parent is a mirror is shown below the mirror's NamespaceQueue.
+                affected.update(self.children(owner or name))
+                requeue.add(name)
+        fresh = {name: self._catalog.node(name) for name in affected}
+        tops = [name for name in fresh if _link(self.nodes.get(name)) != _link(fresh[name])]
+        # Any move can make or break a cycle, so the queues in cycles are placed again too.
+        moved = {name for name, _ in self.depth_first([*tops, *self._cycle_tops] if tops else [])}
+
+        self._count(moved | affected, -1)
+        for name, node in fresh.items():
+            if node and (old := self.nodes.get(name)):
+                node.depth, node.line = old.depth, old.line
+                if node.priority != old.priority:
+                    requeue.update((name, *node.mirrors))
+            self._replace(name, node)
+        self._cycle_tops -= moved
+        self._place(moved & self.nodes.keys())
+        self._count(moved | affected, 1)
+        return requeue.union(moved, *(self.nodes[n].mirrors for n in moved if n in self.nodes))
+
+    def _replace(self, name: str, node: QueueNode | None) -> None:
+        if old := self.nodes.pop(name, None):
+            for index, key in ((self._by_parent, old.parent), (self._by_namespace, old.namespace)):
+                index[key].remove(name)
+                if not index[key]:
+                    del index[key]
+        if node:
+            self.nodes[name] = node
+            self._by_parent.setdefault(node.parent, set()).add(name)
+            self._by_namespace.setdefault(node.namespace, set()).add(name)
+        else:
+            for sums in (self.loads, self.child_guarantees, self._children_in_force):
+                sums.pop(name, None)
+
+    def _place(self, names: set[str]) -> None:
+        """Set the depth and line of whole subtrees. A cycle is cut at its first name."""
+        tops = [name for name in names if self.parent(name) not in names]
+        for name, below_top in self.depth_first([*tops, *sorted(names)]):
+            node = self.nodes[name]
+            parent = self.nodes.get(node.parent)
+            if not below_top and node.parent in names:
+                self._cycle_tops.add(name)
+                parent = None
+            node.depth = parent.depth + 1 if parent else 0
+            node.line = parent.line if parent and node.namespace and node.in_force else name
+
+    def _count(self, names: Iterable[str], sign: int) -> None:
+        """Add or subtract what these queues themselves contribute to the sums."""
+        for node in filter(None, map(self.nodes.get, names)):
+            for name in (node.name, *node.mirrors):
+                if load := self._own_loads.get(name):
+                    self._add_along_path(node, load, sign)
+            if ancestors := self._in_force.path(node.name)[1:]:
+                self._children_in_force[node.parent] += sign
+            for name in ancestors:
+                sums = self.child_guarantees
+                sums[name] = _sum(sums[name], node.limits.guarantee, sign)
+                if self.nodes[name].kind is not Kind.GROUP:
+                    break
+
+    def _add_along_path(self, node: QueueNode, load: QueueLoad, sign: int) -> None:
+        for name in self._in_force.path(node.name):
+            self.loads[name].add(load, sign)
+
+
+def display_order(tree: QueueTree[QueueNode]) -> dict[str, int]:
+    """Each queue's depth, depth first: the root's tree, then orphans, then cycles."""
+    names = sorted(tree.queues)
+    tops = [name for name in names if tree.parent(name) not in tree.queues]
+    return dict(tree.depth_first([*sorted(tops, key=lambda name: name != ROOT), *names]))
+
+
+def _link(node: QueueNode | None) -> object:
+    return node and (node.parent, node.in_force)
+
+
+def _sum(first: dict[str, int], second: dict[str, int], sign: int) -> dict[str, int]:
+    """Leaves out zeros, so that subtracting what was added leaves no trace."""
+    if not second:
+        return first
+    result = dict(first)
+    for name, amount in second.items():
+        if value := result.get(name, 0) + sign * amount:
+            result[name] = value
+        else:
+            result.pop(name, None)
+    return result

@@ -1,0 +1,73 @@
+"""The in-memory index of one cluster's queues and PodGroups."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from sortedcontainers import SortedList
+
+from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
+from queueledger.domain.queues.pending_order import PodGroupEntry, PodGroupView, WaitingLines
+from queueledger.domain.queues.queue_nodes import QueueRecord
+from queueledger.domain.queues.references import QueueRef
+from queueledger.store.queue_stats import QueueStats
+
+
+class QueueIndex:
+    def __init__(self) -> None:
+        self.tree = LoadTree()
+        self.lines = WaitingLines(self.tree)
+        self.stats: dict[str, Mapping[str, QueueStats]] = {}
+        """By namespace, then the queue that its workloads name."""
+        self._by_name = SortedList()
+        self._by_namespace: dict[str, dict[str, PodGroupEntry]] = {}
+
+    def groups_in(self, namespace: str) -> Iterable[PodGroupEntry]:
+        return self._by_namespace.get(namespace, {}).values()
+
+    def groups_called(self, name: str) -> Iterator[PodGroupEntry]:
+        """The PodGroups of this name, and those of a Job of this name: `<job>-<uid>`."""
+        yield from self._by_name.irange((name,), (f"{name}\0",))
+        prefixed = self._by_name.irange((f"{name}-",), (f"{name}.",))
+        yield from (group for group in prefixed if group.job == name)
+
+    def replace_stats(
+        self, namespaces: Iterable[str], stats: Mapping[str, Mapping[str, QueueStats]]
+    ) -> None:
+        for namespace in namespaces:
+            old, new = self.stats.pop(namespace, {}), stats.get(namespace, {})
+            if new:
+                self.stats[namespace] = new
+            for sign, queues in ((-1, old), (1, new)):
+                for queue, each in queues.items():
+                    if old.get(queue) != new.get(queue):
+                        load = QueueLoad(each.counts, each.allocated)
+                        self.tree.add_load(namespace, queue, load, sign)
+
+    def replace_queues(self, names: Iterable[tuple[str, str]], live: Iterable[QueueRecord]) -> None:
+        """Of `names`, those that are not in `live` have been removed."""
+        changes: dict[str, QueueRecord | None] = {str(QueueRef(*name)): None for name in names}
+        # If a removal was missed, two live records share a name. The newer one counts.
+        for record in sorted(live, key=lambda record: record.created):
+            changes[str(QueueRef(record.namespace, record.name))] = record
+        self.lines.requeue(self.tree.update(changes))
+
+    def remove_groups(self, names: Iterable[tuple[str, str]]) -> None:
+        for namespace, name in names:
+            for group in list(self._by_name.irange((name, namespace), (name, f"{namespace}\0"))):
+                self._by_name.remove(group)
+                del self._by_namespace[namespace][group.uid]
+                if not self._by_namespace[namespace]:
+                    del self._by_namespace[namespace]
+                self.lines.remove(group)
+                self._reserve(group, -1)
+
+    def add_groups(self, groups: Iterable[PodGroupView]) -> None:
+        for group in map(PodGroupEntry.of, groups):
+            self._by_name.add(group)
+            self._by_namespace.setdefault(group.namespace, {})[group.uid] = group
+            self.lines.add(group)
+            self._reserve(group, 1)
+
+    def _reserve(self, group: PodGroupEntry, sign: int) -> None:
+        if group.admitted:
+            load = QueueLoad(admitted=group.admitted)
+            self.tree.add_load(group.namespace, group.queue, load, sign)

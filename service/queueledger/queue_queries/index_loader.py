@@ -1,0 +1,113 @@
+"""Brings the index up to date with the ledger before each query, by reading only what changed.
+
+Work that grows with the cluster runs in a thread, because admission may share the event loop.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+import msgspec
+
+from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
+from queueledger.domain.instants import Instant
+from queueledger.domain.queues.pending_order import PodGroupView
+from queueledger.domain.queues.queue_nodes import QueueRecord
+from queueledger.queue_queries.index import QueueIndex
+from queueledger.queue_queries.scheduler_config import Scheduling
+from queueledger.store.changed_objects import (
+    ChangedObject,
+    LedgerVersion,
+    changed_objects,
+    ledger_version,
+)
+from queueledger.store.completeness import complete_through
+from queueledger.store.database import Database, driver_of
+from queueledger.store.live_records import LiveRecords
+from queueledger.store.queue_stats import queue_stats
+
+MAX_EVENTS_BEHIND = 100_000
+"""Beyond this, loading everything again costs about as much as catching up."""
+
+# These skip a record's timelines and holdings, which are most of it.
+_decode_queue = msgspec.json.Decoder(QueueRecord).decode
+decode_group = msgspec.json.Decoder(PodGroupView).decode
+
+
+class IndexSnapshot(NamedTuple):
+    """The index and the ledger at the same moment."""
+
+    queue_index: QueueIndex
+    records: LiveRecords
+    complete_through: Instant | None
+
+
+class IndexLoader:
+    def __init__(self, database: Database, cluster: str) -> None:
+        self._database = database
+        self._cluster = cluster
+        self._lock = asyncio.Lock()
+        self._loaded: tuple[QueueIndex, LedgerVersion] | None = None
+
+    @asynccontextmanager
+    async def snapshot(self, scheduling: Scheduling) -> AsyncIterator[IndexSnapshot]:
+        """One caller at a time. The lock comes first, so no snapshot is older than the index."""
+        async with self._lock, self._database.snapshot() as connection:
+            records = LiveRecords(await driver_of(connection), self._cluster)
+            version = await ledger_version(records.driver)
+            changed = await self._changed(records, version)
+            index = self._loaded[0] if self._loaded and changed is not None else QueueIndex()
+            # If the update fails or is cancelled, the half-updated index must not be used again.
+            self._loaded = None
+            index.tree.hierarchical = scheduling.hierarchical
+            if scheduling.priorities != index.lines.priorities:
+                await asyncio.to_thread(index.lines.set_priorities, scheduling.priorities)
+            namespaces = None if changed is None else {each.namespace for each in changed} - {""}
+            if namespaces is None or namespaces:
+                stats = await queue_stats(connection, self._cluster, namespaces)
+                await asyncio.to_thread(index.replace_stats, namespaces or stats, stats)
+            await _load_queues(index, records, changed)
+            await _load_groups(index, records, changed)
+            self._loaded = index, version
+            yield IndexSnapshot(index, records, await complete_through(connection, [self._cluster]))
+
+    async def _changed(
+        self, records: LiveRecords, version: LedgerVersion
+    ) -> set[ChangedObject] | None:
+        """None means that everything must be loaded."""
+        if self._loaded is None:
+            return None
+        seen = self._loaded[1]
+        return await changed_objects(
+            records.driver, self._cluster, seen, version, MAX_EVENTS_BEHIND
+        )
+
+
+async def _load_queues(
+    index: QueueIndex, records: LiveRecords, changed: set[ChangedObject] | None
+) -> None:
+    names: list[tuple[str, str]] = []
+    live: list[bytes] = []
+    for kind in (QueueFact.kind, NamespaceQueueFact.kind):
+        of_kind = _names(changed, kind)
+        names += of_kind or ()
+        async for page in records.pages(kind, of_kind):
+            live += page
+    if names or live:
+        await asyncio.to_thread(index.replace_queues, names, map(_decode_queue, live))
+
+
+async def _load_groups(
+    index: QueueIndex, records: LiveRecords, changed: set[ChangedObject] | None
+) -> None:
+    if names := _names(changed, PodGroupFact.kind):
+        await asyncio.to_thread(index.remove_groups, names)
+    async for page in records.pages(PodGroupFact.kind, names):
+        await asyncio.to_thread(index.add_groups, map(decode_group, page))
+
+
+def _names(changed: set[ChangedObject] | None, kind: str) -> list[tuple[str, str]] | None:
+    if changed is None:
+        return None
+    return [(each.namespace, each.name) for each in changed if each.kind == kind]

@@ -1,0 +1,137 @@
+"""What one caller's query selects from the index."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.queues.headroom import HeadroomCalculator
+from queueledger.domain.queues.load_tree import QueueLoad, display_order
+from queueledger.domain.queues.pending_order import WAITING, PodGroupEntry, Ticket
+from queueledger.domain.queues.queue_nodes import QueueNode
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.tree import QueueTree
+from queueledger.domain.queues.visibility import TenantFilter, with_ancestors
+from queueledger.queue_queries.index import QueueIndex
+from queueledger.queue_queries.responses import QueueRow
+from queueledger.store.queue_stats import counted_as
+
+
+@dataclass(frozen=True)
+class IndexView:
+    index: QueueIndex
+    tenant: TenantFilter | None
+    """None for a caller who may see everything."""
+    namespace: str
+    """The query's `--namespace`. A tenant's filter has been narrowed to it already."""
+
+    def queue_rows(self, queue: str, start: int, end: int) -> tuple[int, list[QueueRow]]:
+        """The number of rows, and one page of them."""
+        tree, headroom = self.index.tree, HeadroomCalculator(self.index.tree)
+        part: QueueTree[QueueNode] = tree
+        loads = used = None
+        if self.tenant:
+            loads = self._tenant_loads(self.tenant)
+            used = self.tenant.own_queues(tree) | {n for n in loads if not tree.nodes[n].namespace}
+            part = with_ancestors(tree, used)
+        elif namespace := self.namespace:
+            named = (n for n in self.index.stats.get(namespace, ()) if tree.queue_of(namespace, n))
+            part = with_ancestors(tree, [*named, *(n.name for n in tree.in_namespace(namespace))])
+        # The whole tree's depths are known, so one subtree of it needs no walk of the rest.
+        depths = {} if queue and part is tree else display_order(part)
+        names = self._subtree(part, queue) if queue else list(depths)
+        if loads is not None:
+            loads = _with_descendants(part, depths, loads)
+        rows = [
+            QueueRow.of(
+                tree,
+                node,
+                depths.get(node.name, node.depth),
+                headroom.of(node)
+                if node.in_force and (used is None or node.name in used)
+                else None,
+                None if loads is None else loads[node.name],
+            )
+            for node in map(tree.nodes.__getitem__, names[start:end])
+        ]
+        return len(names), rows
+
+    def waiting(self, queue: str, start: int, end: int) -> tuple[int, list[Ticket]]:
+        """The number of waiting PodGroups, and one page of them."""
+        tree, lines = self.index.tree, self.index.lines
+        tickets: Iterable[Ticket] = lines
+        if self.tenant or self.namespace:
+            tickets = sorted(lines.ticket(g) for g in self._own_groups() if g.phase in WAITING)
+        elif not queue:
+            return len(lines), lines.page(start, end)
+        if queue and self.tenant:
+            used = {*self.tenant.own_queues(tree), *(each.queue for each in tickets if each.line)}
+            part = with_ancestors(tree, used)
+            # Another tenant's queue, a missing one and an empty one must all look the same.
+            top = self._resolve(queue, part.queues)
+            below = set(part.subtree(top) if top else ())
+        elif queue:
+            below = set(self._subtree(tree, queue))
+        found = [each for each in tickets if not queue or each.queue in below]
+        return len(found), found[start:end]
+
+    def find_group(self, name: str) -> PodGroupEntry:
+        """`name` is a PodGroup's, or its Job's."""
+        found = list(filter(self._sees, self.index.groups_called(name)))
+        found = [group for group in found if group.name == name] or found
+        if not found:
+            where = f'namespace "{self.namespace}"' if self.namespace else "a namespace you may see"
+            raise NotFoundError(
+                f'there is no PodGroup or Job "{name}" in {where}; '
+                "`queueledger pending` lists those that are waiting"
+            )
+        if len(names := sorted({f"{group.namespace}/{group.name}" for group in found})) > 1:
+            examples = " or ".join(f'"{each}"' for each in names[:3])
+            raise InputError(f'"{name}" matches several PodGroups; name one, such as {examples}')
+        return max(found, key=lambda group: group.created)
+
+    def _sees(self, group: PodGroupEntry) -> bool:
+        return self.tenant.sees(group) if self.tenant else self.namespace in ("", group.namespace)
+
+    def _own_groups(self) -> Iterator[PodGroupEntry]:
+        for namespace in self.tenant.tenant_since if self.tenant else [self.namespace]:
+            yield from filter(self._sees, self.index.groups_in(namespace))
+
+    def _tenant_loads(self, tenant: TenantFilter) -> dict[str, QueueLoad]:
+        """Counts only the PodGroups that the tenant may see, but every pod that it pays for."""
+        tree = self.index.tree
+        loads: dict[str, QueueLoad] = defaultdict(QueueLoad)
+        for namespace in tenant.tenant_since:
+            for queue, stats in self.index.stats.get(namespace, {}).items():
+                if stats.allocated and (node := tree.queue_of(namespace, queue)):
+                    loads[node.name].add(QueueLoad(allocated=stats.allocated))
+        for group in self._own_groups():
+            if node := tree.queue_of(group.namespace, group.queue):
+                load = QueueLoad({counted_as(group.phase): 1}, admitted=group.admitted or {})
+                loads[node.name].add(load)
+        return loads
+
+    def _subtree(self, part: QueueTree[QueueNode], queue: str) -> list[str]:
+        if top := self._resolve(queue, part.queues):
+            return part.subtree(top)
+        raise NotFoundError(
+            f'there is no queue "{queue}" that you may see; `queueledger queues` lists them'
+        )
+
+    def _resolve(self, text: str, visible: Collection[str]) -> str | None:
+        """The ledger name of a visible queue, from any spelling."""
+        # A listed name always works, even in a namespace that is called `cluster`.
+        if text in visible:
+            return text
+        name = str(QueueRef.from_user(text, self.namespace, map(QueueRef.from_ledger, visible)))
+        return name if name in visible else None
+
+
+def _with_descendants(
+    part: QueueTree[QueueNode], depths: dict[str, int], loads: dict[str, QueueLoad]
+) -> dict[str, QueueLoad]:
+    sums = {name: loads.get(name, QueueLoad()) for name in depths}
+    for name, depth in reversed(depths.items()):
+        if depth and part.queues[name].in_force:
+            sums[part.parent(name)].add(sums[name])
+    return sums
