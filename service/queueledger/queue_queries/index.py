@@ -1,12 +1,13 @@
 """The in-memory index of one cluster's queues and PodGroups."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 
 from sortedcontainers import SortedList
 
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
 from queueledger.domain.queues.pending_order import PodGroupEntry, PodGroupView, WaitingLines
-from queueledger.domain.queues.queue_nodes import QueueRecord
+from queueledger.domain.queues.queue_nodes import QueueDefinition, QueueRecord
 from queueledger.domain.queues.references import QueueRef
 from queueledger.store.queue_stats import QueueStats
 
@@ -44,10 +45,11 @@ class QueueIndex:
 
     def replace_queues(self, names: Iterable[tuple[str, str]], live: Iterable[QueueRecord]) -> None:
         """Of `names`, those that are not in `live` have been removed."""
-        changes: dict[str, QueueRecord | None] = {str(QueueRef(*name)): None for name in names}
+        changes: dict[str, QueueDefinition | None] = {str(QueueRef(*each)): None for each in names}
+        definitions = ((record.created, QueueDefinition.of(record)) for record in live)
         # If a removal was missed, two live records share a name. The newer one counts.
-        for record in sorted(live, key=lambda record: record.created):
-            changes[str(QueueRef(record.namespace, record.name))] = record
+        for _, definition in sorted(definitions, key=itemgetter(0)):
+            changes[definition.node.name] = definition
         self.lines.requeue(self.tree.update(changes))
 
     def remove_groups(self, names: Iterable[tuple[str, str]]) -> None:

@@ -29,6 +29,7 @@ from queueledger.store.queue_stats import queue_stats
 
 MAX_EVENTS_BEHIND = 100_000
 """Beyond this, loading everything again costs about as much as catching up."""
+_LOCK_SECONDS = 30
 
 # These skip a record's timelines and holdings, which are most of it.
 _decode_queue = msgspec.json.Decoder(QueueRecord).decode
@@ -53,7 +54,7 @@ class IndexLoader:
     @asynccontextmanager
     async def snapshot(self, scheduling: Scheduling) -> AsyncIterator[IndexSnapshot]:
         """One caller at a time. The lock comes first, so no snapshot is older than the index."""
-        async with self._lock, self._database.snapshot() as connection:
+        async with self._locked(), self._database.snapshot() as connection:
             records = LiveRecords(await driver_of(connection), self._cluster)
             version = await ledger_version(records.driver)
             changed = await self._changed(records, version)
@@ -71,6 +72,16 @@ class IndexLoader:
             await _load_groups(index, records, changed)
             self._loaded = index, version
             yield IndexSnapshot(index, records, await complete_through(connection, [self._cluster]))
+
+    @asynccontextmanager
+    async def _locked(self) -> AsyncIterator[None]:
+        # While the database is silent, queries would otherwise time out one after another.
+        async with asyncio.timeout(_LOCK_SECONDS):
+            await self._lock.acquire()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     async def _changed(
         self, records: LiveRecords, version: LedgerVersion

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.model import ROOT
-from queueledger.domain.queues.queue_nodes import Kind, QueueCatalog, QueueNode, QueueRecord
+from queueledger.domain.queues.queue_nodes import Kind, QueueCatalog, QueueDefinition, QueueNode
 from queueledger.domain.queues.tree import QueueTree
 
 
@@ -59,7 +59,7 @@ class LoadTree(QueueTree[QueueNode]):
 
     def find(self, name: str) -> QueueNode | None:
         """By its own name or its mirror's."""
-        return self.nodes.get(self._catalog.owners.get(name, name))
+        return self.nodes.get(self._catalog.resolve(name))
 
     def queue_of(self, namespace: str, queue: str) -> QueueNode | None:
         """The queue that a workload names. A workload cannot use another namespace's queue."""
@@ -79,16 +79,15 @@ class LoadTree(QueueTree[QueueNode]):
         if node := self.find(queue):
             self._add_along_path(node, load, sign)
 
-    def update(self, changes: Mapping[str, QueueRecord | None]) -> set[str]:
+    def update(self, changes: Mapping[str, QueueDefinition | None]) -> set[str]:
         """Apply changed and removed objects. Returns the names whose waiting line may differ."""
         affected, requeue = set(), set()
-        owners = self._catalog.owners
-        for name, record in changes.items():
-            owner = owners.get(name)
-            affected |= self._catalog.put(name, record)
-            if owner != owners.get(name):
+        for name, definition in changes.items():
+            before = self._catalog.resolve(name)
+            affected |= self._catalog.put(name, definition)
+            if before != self._catalog.resolve(name):
                 # A queue whose parent is a mirror is shown below the mirror's NamespaceQueue.
-                affected.update(self.children(owner or name))
+                affected.update(self.children(before))
                 requeue.add(name)
         fresh = {name: self._catalog.node(name) for name in affected}
         tops = [name for name in fresh if _link(self.nodes.get(name)) != _link(fresh[name])]

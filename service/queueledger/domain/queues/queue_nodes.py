@@ -1,8 +1,12 @@
 """Turns Queues, NamespaceQueues and mirrors into the nodes that `queues` shows."""
 
-from dataclasses import dataclass, field
+import sys
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, Self
+
+from msgspec.structs import astuple
 
 from queueledger.domain.accounting.facts import Condition, Data, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import Instant
@@ -37,7 +41,7 @@ class QueueNode:
     parent: str
     limits: Limits = field(default_factory=Limits)
     state: str = ""
-    conditions: list[Condition] = field(default_factory=list)
+    conditions: tuple[Condition, ...] = ()
     priority: int = 0
     weight: str = ""
     in_force: bool = True
@@ -56,91 +60,103 @@ class QueueNode:
         return self.name.partition("/")[0] if self.kind is Kind.NAMESPACE_QUEUE else ""
 
 
-class _HierarchyLevel(NamedTuple):
-    name: str
-    parent: str
-    weight: str
+class QueueDefinition(NamedTuple):
+    """What one object contributes to the tree. It takes far less memory than its record."""
+
+    node: QueueNode
+    owner: str = ""
+    """If it is a mirror, its NamespaceQueue."""
+    groups: tuple[QueueNode, ...] = ()
+
+    @classmethod
+    def of(cls, record: QueueRecord) -> Self:
+        name, fact = str(QueueRef(record.namespace, record.name)), record.fact
+        amounts = (tuple(each.items()) for each in (fact.capability, fact.deserved, fact.guarantee))
+        parent = "" if name == ROOT else sys.intern(fact.parent or ROOT)
+        node = QueueNode(name, Kind.QUEUE, parent, _limits(*amounts), sys.intern(fact.state))
+        node.priority = fact.priority
+        if isinstance(fact, NamespaceQueueFact):
+            node.kind, node.in_force = Kind.NAMESPACE_QUEUE, fact.granted is not None
+            node.created = record.created
+            node.conditions = tuple(_condition(*astuple(each)) for each in fact.conditions)
+            return cls(node)
+        if owner := QueueRef.from_mirror(name, fact.annotations):
+            return cls(node, str(owner))
+        node.weight = str(fact.weight)
+        return cls(node, groups=_insert_groups(node, fact.annotations) if parent == ROOT else ())
+
+    @property
+    def also_defines(self) -> set[str]:
+        return {self.owner} if self.owner else {group.name for group in self.groups}
 
 
 class QueueCatalog:
     """The live queue objects, by ledger name. A node can come from several of them."""
 
     def __init__(self) -> None:
-        self.owners: dict[str, str] = {}
-        """The NamespaceQueue of each mirror."""
-        self._records: dict[str, QueueRecord] = {}
+        self._definitions: dict[str, QueueDefinition] = {}
         self._sources: dict[str, tuple[str, ...]] = {}
         """A NamespaceQueue's mirrors, or the Queues whose annotations name a Group."""
 
-    def put(self, name: str, record: QueueRecord | None) -> set[str]:
+    def resolve(self, name: str) -> str:
+        """A mirror's NamespaceQueue. Any other name is returned as it is."""
+        definition = self._definitions.get(name)
+        return definition.owner if definition and definition.owner else name
+
+    def put(self, name: str, definition: QueueDefinition | None) -> set[str]:
         """Store or remove an object, and return the names of the nodes that it affects."""
-        before = self._feeds(name)
-        self._records.pop(name, None)
-        self.owners.pop(name, None)
-        if record:
-            self._records[name] = record
-            if owner := QueueRef.from_mirror(name, record.fact.annotations):
-                self.owners[name] = str(owner)
-        after = self._feeds(name)
+        old = self._definitions.pop(name, None)
+        if definition:
+            self._definitions[name] = definition
+        before, after = (each.also_defines if each else set() for each in (old, definition))
         for node in before ^ after:
             if sources := set(self._sources.pop(node, ())) ^ {name}:
                 self._sources[node] = tuple(sorted(sources))
         return {name, *before, *after}
 
     def node(self, name: str) -> QueueNode | None:
-        record, sources = self._records.get(name), self._sources.get(name, ())
-        if record and isinstance(record.fact, QueueFact):
-            return None if name in self.owners else self._cluster_queue(record)
-        if sources and sources[-1] not in self.owners:
-            level = next(each for each in self._levels(sources[-1]) if each.name == name)
-            return QueueNode(name, Kind.GROUP, level.parent, weight=level.weight)
-        # A mirror keeps the last spec that was granted, which is the one the scheduler enforces.
-        if not (enforced := self._records[sources[-1]] if sources else record):
-            return None
-        node = self._node(name, Kind.NAMESPACE_QUEUE, enforced)
-        node.mirrors, node.state = sources, CLOSING
-        if record and isinstance(fact := record.fact, NamespaceQueueFact):
-            node.state, node.conditions, node.created = fact.state, fact.conditions, record.created
-            node.in_force = bool(sources) or fact.granted is not None
+        own, sources = self._definitions.get(name), self._sources.get(name)
+        if not sources:
+            node = replace(own.node) if own and not own.owner else None
+        elif (source := self._definitions[sources[-1]]).owner:
+            # A mirror keeps the last spec that was granted, which the scheduler enforces.
+            node = replace(source.node, name=name, kind=Kind.NAMESPACE_QUEUE, mirrors=sources)
+            node.state = own.node.state if own else CLOSING
+            if own:
+                node.conditions, node.created = own.node.conditions, own.node.created
+        else:
+            node = replace(next(group for group in source.groups if group.name == name))
+        if node:
+            node.parent = self.resolve(node.parent)
         return node
 
-    def _feeds(self, name: str) -> set[str]:
-        """The other nodes that this object helps to define."""
-        if name in self.owners:
-            return {self.owners[name]}
-        return {level.name for level in self._levels(name)[:-1]}
 
-    def _cluster_queue(self, record: QueueRecord) -> QueueNode:
-        assert isinstance(record.fact, QueueFact)
-        node = self._node(record.name, Kind.QUEUE, record)
-        node.weight = str(record.fact.weight)
-        if levels := self._levels(record.name):
-            node.parent, node.weight = levels[-1].parent, levels[-1].weight or node.weight
-        return node
+# Most queues have the same conditions, and the same limits as their mirrors. They share one copy.
+_condition = lru_cache(maxsize=1024)(Condition)
 
-    def _node(self, name: str, kind: Kind, record: QueueRecord) -> QueueNode:
-        fact = record.fact
-        spec = {"capability": fact.capability, "deserved": fact.deserved}
-        limits = Limits.of_spec({**spec, "guarantee": {"resource": fact.guarantee}})
-        parent = "" if name == ROOT else self.owners.get(fact.parent, fact.parent) or ROOT
-        return QueueNode(name, kind, parent, limits, fact.state, priority=fact.priority)
 
-    def _levels(self, name: str) -> list[_HierarchyLevel]:
-        """A top-level Queue's hdrf path, such as `root/a/b`. The last level is the Queue itself."""
-        fact = record.fact if (record := self._records.get(name)) else None
-        if not isinstance(fact, QueueFact) or name == ROOT or fact.parent not in ("", ROOT):
-            return []
-        path = fact.annotations.get(_HIERARCHY, "").split("/")
-        weights = fact.annotations.get(_WEIGHTS, "").split("/")
-        segments = zip(
-            path, weights if len(weights) == len(path) else [""] * len(path), strict=True
-        )
-        levels: list[_HierarchyLevel] = []
-        prefix = ROOT
-        for segment, weight in list(segments)[path[0] in (ROOT, "") :]:
-            prefix = f"{prefix}/{segment}"
-            # The brackets tell a Group from a NamespaceQueue in a namespace called root.
-            levels.append(
-                _HierarchyLevel(f"({prefix})", levels[-1].name if levels else ROOT, weight)
-            )
-        return levels
+@lru_cache(maxsize=16384)
+def _limits(*amounts: tuple[tuple[str, str], ...]) -> Limits:
+    capability, deserved, guarantee = map(dict, amounts)
+    spec = {"capability": capability, "deserved": deserved, "guarantee": {"resource": guarantee}}
+    return Limits.of_spec(spec)
+
+
+def _insert_groups(queue: QueueNode, annotations: dict[str, str]) -> tuple[QueueNode, ...]:
+    """Put the queue below the levels of its hdrf path, `root/a/b`, which ends with the queue."""
+    path = annotations.get(_HIERARCHY, "").split("/")
+    weights = annotations.get(_WEIGHTS, "").split("/")
+    levels = list(
+        zip(path, weights if len(weights) == len(path) else [""] * len(path), strict=True)
+    )
+    if path[0] in (ROOT, ""):
+        del levels[0]
+    groups, above = [], ROOT
+    for segment, weight in levels[:-1]:
+        above = f"{above}/{segment}"
+        # The brackets tell a Group from a NamespaceQueue in a namespace called root.
+        groups.append(QueueNode(f"({above})", Kind.GROUP, queue.parent, weight=weight))
+        queue.parent = groups[-1].name
+    if levels:
+        queue.weight = levels[-1][1] or queue.weight
+    return tuple(groups)
