@@ -1,6 +1,6 @@
 """The in-memory index of one cluster's queues and PodGroups."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 
 from sortedcontainers import SortedList
@@ -24,11 +24,19 @@ class QueueIndex:
     def groups_in(self, namespace: str) -> Iterable[PodGroupEntry]:
         return self._by_namespace.get(namespace, {}).values()
 
-    def groups_called(self, name: str) -> Iterator[PodGroupEntry]:
-        """The PodGroups of this name, and those of a Job of this name: `<job>-<uid>`."""
-        yield from self._by_name.irange((name,), (f"{name}\0",))
-        prefixed = self._by_name.irange((f"{name}-",), (f"{name}.",))
-        yield from (group for group in prefixed if group.job == name)
+    def groups_named(self, name: str, namespaces: Iterable[str] | None) -> list[PodGroupEntry]:
+        """None searches every namespace."""
+        if namespaces is None:
+            return list(self._by_name.irange((name,), (f"{name}\0",)))
+        between = self._by_name.irange
+        return [
+            group for each in namespaces for group in between((name, each), (name, f"{each}\0"))
+        ]
+
+    def groups_of_job(self, job: str) -> list[PodGroupEntry]:
+        """Volcano names a Job's PodGroup `<job>-<uid>`."""
+        prefixed = self._by_name.irange((f"{job}-",), (f"{job}.",))
+        return [group for group in prefixed if group.job == job]
 
     def replace_stats(
         self, namespaces: Iterable[str], stats: Mapping[str, Mapping[str, QueueStats]]
@@ -54,7 +62,7 @@ class QueueIndex:
 
     def remove_groups(self, names: Iterable[tuple[str, str]]) -> None:
         for namespace, name in names:
-            for group in list(self._by_name.irange((name, namespace), (name, f"{namespace}\0"))):
+            for group in self.groups_named(name, [namespace]):
                 self._by_name.remove(group)
                 del self._by_namespace[namespace][group.uid]
                 if not self._by_namespace[namespace]:

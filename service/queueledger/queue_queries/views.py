@@ -37,8 +37,7 @@ class IndexView:
         elif namespace := self.namespace:
             named = (n for n in self.index.stats.get(namespace, ()) if tree.queue_of(namespace, n))
             part = with_ancestors(tree, [*named, *(n.name for n in tree.in_namespace(namespace))])
-        # The whole tree's depths are known, so one subtree of it needs no walk of the rest.
-        depths = {} if queue and part is tree else display_order(part)
+        depths = tree.depths() if part is tree else display_order(part)
         names = self._subtree(part, queue) if queue else list(depths)
         if loads is not None:
             loads = _with_descendants(part, depths, loads)
@@ -46,7 +45,7 @@ class IndexView:
             QueueRow.of(
                 tree,
                 node,
-                depths.get(node.name, node.depth),
+                depths[node.name],
                 headroom.of(node)
                 if node.in_force and (used is None or node.name in used)
                 else None,
@@ -77,8 +76,8 @@ class IndexView:
 
     def find_group(self, name: str) -> PodGroupEntry:
         """`name` is a PodGroup's, or its Job's."""
-        found = list(filter(self._sees, self.index.groups_called(name)))
-        found = [group for group in found if group.name == name] or found
+        found = list(filter(self._sees, self.index.groups_named(name, self._namespaces())))
+        found = found or list(filter(self._sees, self.index.groups_of_job(name)))
         if not found:
             where = f'namespace "{self.namespace}"' if self.namespace else "a namespace you may see"
             raise NotFoundError(
@@ -93,8 +92,14 @@ class IndexView:
     def _sees(self, group: PodGroupEntry) -> bool:
         return self.tenant.sees(group) if self.tenant else self.namespace in ("", group.namespace)
 
+    def _namespaces(self) -> Collection[str] | None:
+        """Those that the query covers. None for all."""
+        if self.tenant:
+            return self.tenant.tenant_since
+        return [self.namespace] if self.namespace else None
+
     def _own_groups(self) -> Iterator[PodGroupEntry]:
-        for namespace in self.tenant.tenant_since if self.tenant else [self.namespace]:
+        for namespace in self._namespaces() or ():
             yield from filter(self._sees, self.index.groups_in(namespace))
 
     def _tenant_loads(self, tenant: TenantFilter) -> dict[str, QueueLoad]:

@@ -42,9 +42,16 @@ class LoadTree(QueueTree[QueueNode]):
         self._by_namespace: dict[str, set[str]] = {}
         self._children_in_force: Counter[str] = Counter()
         self._cycle_tops: set[str] = set()
+        self._depths: dict[str, int] | None = None
 
     def children(self, name: str) -> list[str]:
         return sorted(self._by_parent.get(name, ()))
+
+    def depths(self) -> dict[str, int]:
+        """The whole tree's `display_order`, cached until a queue is added, moved or removed."""
+        if self._depths is None:
+            self._depths = display_order(self)
+        return self._depths
 
     def in_namespace(self, namespace: str) -> list[QueueNode]:
         return [self.nodes[name] for name in self._by_namespace.get(namespace, ())]
@@ -101,6 +108,8 @@ class LoadTree(QueueTree[QueueNode]):
                 if node.priority != old.priority:
                     requeue.update((name, *node.mirrors))
             self._replace(name, node)
+        if moved:
+            self._depths = None
         self._cycle_tops -= moved
         self._place(moved & self.nodes.keys())
         self._count(moved | affected, 1)
