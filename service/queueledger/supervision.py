@@ -23,7 +23,7 @@ def collect_garbage_seldom() -> None:
 
 
 async def together(*parts: Coroutine[Any, Any, object]) -> None:
-    """Run the parts until all return. The first to fail cancels the rest, and its error is raised."""
+    """Run the parts until all return. The first to fail cancels the rest and raises."""
     try:
         async with asyncio.TaskGroup() as group:
             for part in parts:

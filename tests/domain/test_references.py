@@ -28,7 +28,7 @@ def test_a_shortened_name_fits_a_label_and_no_chosen_name_can_equal_it():
     assert shortened != mirror_name("vision", f"{LONG}2")
 
 
-LONG = QueueRef("vision", "t" * 60)
+SHORTENED = QueueRef("vision", "t" * 60)
 
 
 @pytest.mark.parametrize(
@@ -38,11 +38,11 @@ LONG = QueueRef("vision", "t" * 60)
         ("namespace/team", "vision/team"),
         ("nq.vision.team", "vision/team"),
         ("nqp.vision.team.a", "vision/team.a"),
-        (mirror_name(*LONG), str(LONG)),
+        (mirror_name(*SHORTENED), str(SHORTENED)),
         ("cluster/research", "research"),
         ("research", "research"),
         ("(none)", "(none)"),
     ],
 )
 def test_a_user_may_give_any_spelling(text, name):
-    assert str(QueueRef.from_user(text, "vision", [LONG])) == name
+    assert str(QueueRef.from_user(text, "vision", [SHORTENED])) == name

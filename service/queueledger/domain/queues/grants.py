@@ -46,7 +46,7 @@ class _GrantPass:
         self._verdicts: dict[str, QueueVerdict] = {}
 
     def withdraw(self) -> None:
-        """Revoke the grants of drained queues whose parent no longer allows them, children first."""
+        """Revoke, children first, the grants of drained queues that no parent allows any more."""
         for name in reversed(self._top_down()):
             chain = tree_of(self.grants).path(name)
             cluster_parent = self._context.cluster_parents.get(chain[-1])
@@ -96,7 +96,7 @@ class _GrantPass:
         return None
 
     def set_policies(self) -> None:
-        """A queue inherits the settings that it omits. Its priority is at most the cluster Queue's."""
+        """A queue inherits what it omits. Its priority is at most the cluster Queue's."""
         for name in self._top_down():
             grant = self.grants[name]
             if (
