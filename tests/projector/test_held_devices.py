@@ -202,3 +202,17 @@ async def test_a_reservation_stays_on_the_last_real_queue_too(ledger, story):
     story.see(at(1), "ns", "job", moved, since=at(0.5))
     await ledger.tell(story)
     assert await ledger.gpu_hours("queue", end=at(2), basis="reserved") == {"dear": 2}
+
+
+@pytest.mark.parametrize(("rules", "queue"), [(1, "absent"), (2, "dear")])
+async def test_a_pod_pays_the_queue_of_the_pod_group_that_admitted_it(ledger, story, rules, queue):
+    story.rules = rules
+    story.group(at(0), "ns", "job", "absent", uid="first")
+    story.pod(at(1), "ns", "pod", group="job", node="", phase="Pending")
+    story.group(at(2), "ns", "job", "absent", uid="first", removed=True)
+    story.group(at(3), "ns", "job", "dear", uid="second")
+    story.ran(at(4), at(7), "ns", "pod", group="job")
+    story.group(at(5), "ns", "job", "dear", uid="second", removed=True)
+    story.group(at(6), "ns", "job", "cheap", uid="third")
+    await tell_singly(ledger, story.take())
+    assert await ledger.gpu_hours("queue") == {queue: 3}

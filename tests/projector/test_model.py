@@ -71,6 +71,9 @@ class World:
             phase=rng.choice(["Pending", "Inqueue", "Running", "Completed"]),
             gpus=rng.randrange(3),
         )
+        for (ns, _), pod in self.pods.items():
+            if not pod["bound"] and (ns, pod["group"]) == key:
+                pod["owner"] = self.groups[key]
         return self.story.group(self.now, *key, **self.groups[key])
 
     def change_pod(self, ns, name, group):

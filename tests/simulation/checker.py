@@ -264,12 +264,15 @@ class Checker:
         return self._groups[pod.first.namespace, names[-1]]
 
     def _group_of(self, pod):
-        """The one alive at the pod's creation, else the first to appear in its life."""
+        """Of those in the pod's life, the last to appear before its binding, else the first."""
         born, gone = pod.holds[0].at, min(pod.removals, default=FOREVER)
-        for group in self._namesakes(pod):
-            if min(group.removals, default=FOREVER) > born and group.holds[0].at < gone:
-                return group
-        return None
+        groups = [
+            group
+            for group in self._namesakes(pod)
+            if min(group.removals, default=FOREVER) > born and group.holds[0].at < gone
+        ]
+        earlier = [group for group in groups if group.holds[0].write < self._binding(pod)]
+        return earlier[-1] if earlier else next(iter(groups), None)
 
     def _queues(self, group, second):
         if group is None:
@@ -284,11 +287,13 @@ class Checker:
         return {*early, *self._allowed(group, timeline, second)}
 
     def _group_is_in_doubt(self, pod, group):
-        """Whether what was seen leaves open which PodGroup the pod was created in."""
+        """Whether what was seen leaves open which PodGroup the pod was bound in."""
         namesakes = self._namesakes(pod)
         born = pod.holds[0].at
+        bound = next((change.at for change in pod.holds if change.value), FOREVER)
         return (
-            (len(pod.owner) > 1 and not self._binding_was_seen(pod))
+            any(abs(each.holds[0].at - bound) <= self._skew + 1 for each in namesakes[1:])
+            or (len(pod.owner) > 1 and not self._binding_was_seen(pod))
             or (group and not self._seen[group.first.uid])
             or (group and not self._final and group.first.created >= self._end - self._skew)
             or any(

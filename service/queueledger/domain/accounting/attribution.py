@@ -238,12 +238,15 @@ class Attribution:
         return None
 
     def _group_of(self, pod: Record) -> Record | None:
-        """The PodGroup of that name alive when the pod was created, else the first after it."""
-        chosen = None
+        """The PodGroup of that name alive when the pod was created, else the first after it.
+
+        From rules 2, one that replaced it before binding counts instead: that one admitted the pod.
+        """
+        chosen, admitted = None, bound_at(pod) if pod.rules > 1 else pod.created
         for group in self._groups[pod.cluster, pod.namespace, pod.group]:
             if group.until < pod.created or group.created > pod.until:
                 continue
-            if chosen is None or group.created <= pod.created or chosen.until == pod.created:
+            if chosen is None or group.created <= admitted or chosen.until == pod.created:
                 chosen = group
             else:
                 break
