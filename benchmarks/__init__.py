@@ -1,1 +1,1 @@
-"""Speed, as ratios measured side by side in one run. See docs/performance.md."""
+"""Speed, as ratios measured side by side in one run. See docs/reference/performance.md."""

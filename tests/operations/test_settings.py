@@ -13,7 +13,7 @@ from tests.support.service import PROGRAM
 
 
 def test_the_docs_list_every_setting_with_its_default():
-    page = (ROOT / "docs" / "configuration.md").read_text().partition("\n## Clients")[0]
+    page = (ROOT / "docs/reference/configuration.md").read_text().partition("\n## Clients")[0]
     listed = dict(re.findall(r"^\| `([A-Z_]+)` \| *(.*?) *\|", page, re.MULTILINE))
     assert set(listed) == {name.upper() for name in Settings.model_fields}
     for name, field in Settings.model_fields.items():

@@ -1,4 +1,4 @@
-"""Holds the ledger to the world's truth, second by second. docs/guarantees.md gives the rules.
+"""Compares the ledger with the truth, second by second, by docs/reference/guarantees.md.
 
 It shares no logic with the product.
 """

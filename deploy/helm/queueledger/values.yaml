@@ -16,7 +16,7 @@ schedulerConfig: volcano-system/volcano-scheduler-configmap
 # Whose NamespaceQueue CRD the cluster has: ours (mirror) or Volcano's (native). `auto` looks.
 # Tools that render without the cluster, such as Argo CD, cannot look and must be told.
 mode: auto
-# Any other setting of docs/configuration.md, by its lower-case name: {refresh_seconds: 60}.
+# Any other setting of docs/reference/configuration.md, by its lower-case name: {refresh_seconds: 60}.
 settings: {}
 
 database:

@@ -1,4 +1,4 @@
-"""The archive: the whole log as gzipped JSON Lines. docs/formats.md describes it.
+"""The archive: the whole log as gzipped JSON Lines. docs/reference/formats.md describes it.
 
 An archive may come from anyone, so the reader holds one bounded line at a time and checks the
 chain as it goes.
