@@ -6,8 +6,8 @@ RUN python -m venv /opt/queueledger \
     && /opt/queueledger/bin/pip install --no-cache-dir -c constraints.txt .
 
 FROM python:3.11-slim-trixie
-# The private database's server, since a pod can download nothing. Its major version is that of
-# every volume made by this image. The package's own cluster and certificate are not wanted.
+# PostgreSQL for the private database, because a pod cannot download it. Existing volumes depend
+# on this major version. The package's default cluster and certificate are left out.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends postgresql-common tini \
     && echo 'create_main_cluster = false' >> /etc/postgresql-common/createcluster.conf \

@@ -1,4 +1,4 @@
-# A cluster that only feeds the ledger of another. The topic and partitions must be the same.
+# A cluster that only reports to another cluster's ledger. Use the same topic and partition count.
 clusterName: research
 collectorOnly: true
 

@@ -34,7 +34,7 @@ _DATABASE_URL = re.compile(
     rf"postgres(ql)?(\+\w+)?(?P<place>://([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?)"
     r"(\?(?P<options>[^#]*))?"
 )
-# libpq's own, which asyncpg would pass on to the server as its parameters.
+# Client options of libpq, which asyncpg would wrongly send to the server as parameters.
 _CLIENT_OPTION = re.compile(
     r"(connect_timeout|keepalives\w*|tcp_user_timeout)=.*"
     r"|(channel_binding|gssencmode)=(prefer|disable)"
@@ -42,7 +42,8 @@ _CLIENT_OPTION = re.compile(
 
 
 def _database_url(url: SecretStr) -> SecretStr:
-    """A driver's complaint about a URL can quote the password, as would a ValidationError."""
+    """Validate the URL here, because a driver's error or a ValidationError can quote the
+    password."""
     if not (match := _DATABASE_URL.fullmatch(url.get_secret_value().strip())):
         raise QueueledgerError(
             "the database URL must look like postgresql://user:password@host:5432/name, with any "
@@ -66,11 +67,11 @@ class Settings(BaseSettings):
     cluster_name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
     """This cluster's name in the ledger. It must not change once there are events."""
     kubeconfig: Path | None = None
-    """Default: KUBECONFIG, the pod's service account, or ~/.kube/config."""
+    """The kubeconfig file. Default: KUBECONFIG, the pod's service account, or ~/.kube/config."""
     namespace: str = "queueledger-system"
     """The namespace that holds the service's Leases."""
     timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] = "UTC"
-    """The IANA zone in which months begin."""
+    """The time zone of billing months and budget periods, such as Europe/Paris."""
 
     database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
     """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""
@@ -78,79 +79,80 @@ class Settings(BaseSettings):
     """Where the private PostgreSQL keeps its data."""
 
     kafka_bootstrap: str | None = None
-    """Kafka brokers as host:port,... Without them, the database's event table is the log."""
+    """Kafka brokers as host:port,... Without Kafka, the event log is kept only in the database."""
     kafka_topic: str = "queueledger.events"
-    """The topic that holds the log."""
+    """The Kafka topic that holds the event log."""
     kafka_replication: int | None = Field(None, ge=1)
-    """Replicas of a new topic. Default: 3, or every broker if there are fewer."""
+    """The replication factor of a new topic. Default: 3, or the number of brokers if lower."""
     kafka_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] | None = None
-    """Default: SASL_SSL with a user name, SSL with a certificate file, else PLAINTEXT."""
+    """Kafka's protocol. Default: SASL_SSL with a user, SSL with a certificate, else PLAINTEXT."""
     kafka_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "SCRAM-SHA-512"
     """The SASL mechanism."""
     kafka_username: str | None = None
-    """The SASL user."""
+    """The SASL user name for Kafka."""
     kafka_password: SecretStr | None = None
-    """That user's password."""
+    """The SASL password for Kafka."""
     kafka_ca_file: Path | None = None
-    """The authority of the brokers' certificates, in PEM. Default: the system's."""
+    """The CA certificate of the Kafka brokers, in PEM. Default: the system's CAs."""
     kafka_cert_file: Path | None = None
-    """A client certificate, for mutual TLS."""
+    """A client certificate for mutual TLS with Kafka."""
     kafka_key_file: Path | None = None
-    """Its key, unless it is in the same file."""
+    """The client certificate's private key, if it is in a separate file."""
     partitions: int = Field(4, ge=1, le=256)
-    """Partitions of the log. It must not change once there are events."""
+    """The number of partitions of the event log. It must not change once there are events."""
 
     scheduler_names: CommaList = Field(["*"], min_length=1)
     """Account only for the pods of these schedulers; * accounts for every pod."""
     gpu_reservation_namespaces: CommaList = Field(["kai-resource-reservation", "runai-reservation"])
     """Namespaces whose pods only reserve GPUs for pods that share them. Those GPUs are free."""
     node_class_label: str = "nvidia.com/gpu.product"
-    """The node label that gives a pod its node class."""
+    """The Node label whose value is the node class, which rates can depend on."""
     labels: CommaList = Field(["team", "project", "cost-center", "app.kubernetes.io/name"])
-    """Labels of pods, PodGroups and namespaces to record, for grouping usage."""
+    """The labels of pods, PodGroups and namespaces to record, so that usage can be grouped by
+    them."""
 
     watch_seconds: int = Field(5, ge=1, le=60)
-    """Length of the collector's watches. A heartbeat follows every second one."""
+    """The duration of each collector watch. A heartbeat is written after every second watch."""
     lease_seconds: int = Field(12, ge=2)
-    """How long after a leader dies another takes over."""
+    """The time after which a standby takes over from a leader that has died."""
     refresh_seconds: int = Field(300, ge=1)
-    """How often the usage shown in the cluster moves on."""
+    """How often the usage and cost in objects' status are updated."""
 
     scheduler_config: str = Field(
         "volcano-system/volcano-scheduler-configmap", pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$"
     )
     """The Volcano scheduler's ConfigMap, as namespace/name."""
     max_queue_depth: int = Field(5, ge=2)
-    """Levels of queues below the root. Keep it equal to Volcano's --max-queue-depth."""
+    """The maximum depth of the queue tree. Keep it equal to Volcano's --max-queue-depth."""
     max_namespace_queues: int = Field(100, ge=1, le=1000)
-    """The most NamespaceQueues that one namespace may have."""
+    """The maximum number of NamespaceQueues in one namespace."""
     seal_seconds: float = Field(60, ge=0)
-    """The wait before an opted-in Queue gets a child: the API server's request timeout."""
+    """The wait before an opted-in Queue can have children. Use the API server's request timeout."""
     admission_port: int = Field(8443, ge=0, le=65535)
     """The port of the admission webhooks."""
     admission_cert_dir: Path | None = None
-    """The folder of the webhooks' tls.crt and tls.key. Default: admission in the data folder."""
+    """The folder with the webhooks' tls.crt and tls.key. Default: DATA_DIR/admission."""
 
     host: str = "127.0.0.1"
     """The address that every port listens on."""
     port: int = Field(8470, ge=0, le=65535)
-    """The port of the API, the probes and the metrics that tell nothing of tenants."""
+    """The port for the API, the probes, and the metrics that name no tenant."""
     cert_dir: Path | None = None
-    """A folder with tls.crt and tls.key. With one, that port serves HTTPS."""
+    """A folder with tls.crt and tls.key. If it is set, the API is served over HTTPS."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
-    """A plain HTTP port for the probes and all metrics, per-queue ones too. It asks no token."""
+    """An unauthenticated HTTP port for the probes and all metrics, including per-queue ones."""
     trace_ratio: float = Field(0.01, ge=0, le=1)
-    """The share of batches and requests that are traced, once there is an OTLP endpoint."""
+    """The fraction of batches and requests to trace, if an OTLP endpoint is set."""
     log_level: str = Field("INFO", pattern="(?i)^(DEBUG|INFO|WARNING|ERROR)$")
-    """DEBUG, INFO, WARNING or ERROR."""
+    """The log level: DEBUG, INFO, WARNING or ERROR."""
     log_format: Literal["text", "json"] = "text"
-    """JSON lines carry trace ids."""
+    """The log format. JSON lines include trace ids."""
 
     def accounts_for(self, scheduler: str) -> bool:
         return "*" in self.scheduler_names or scheduler in self.scheduler_names
 
     def secrets(self) -> list[str]:
-        """What must never be shown."""
+        """The passwords to redact from logs and messages."""
         url = self.database_url.get_secret_value() if self.database_url else ""
         password = re.match(r"\w+://[^:@/]*:([^@/]*)@", url)
         found = [password[1], unquote(password[1])] if password else []
@@ -158,11 +160,11 @@ class Settings(BaseSettings):
 
     @property
     def scheduler_config_key(self) -> tuple[str, str]:
-        """Its namespace and name."""
+        """The namespace and name of the scheduler's ConfigMap."""
         namespace, _, name = self.scheduler_config.partition("/")
         return namespace, name
 
     @property
     def behind_seconds(self) -> int:
-        """The ledger is behind when its watermark is older: 30 s more than a healthy one can be."""
+        """The watermark age at which the ledger counts as behind: 30 s over a healthy maximum."""
         return 30 + 3 * self.watch_seconds

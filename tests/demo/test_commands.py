@@ -101,3 +101,16 @@ async def test_the_demo_refuses_a_folder_that_holds_something_else(tmp_path):
     status, output = await finished(PROGRAM, "demo", "--dir", tmp_path)
     assert (status, "choose an empty folder" in output) == (1, True)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.slow
+async def test_a_demo_that_stopped_while_creating_its_queues_resumes(tmp_path):
+    command = (PROGRAM, "demo", "--dir", tmp_path / "demo", "--tenants", "1", "--exit")
+    async with running(*command) as demo, asyncio.timeout(300):
+        while b"Creating the queues" not in (line := await demo.stdout.readline()):
+            assert line
+        await asyncio.sleep(1)  # The queues exist by now, but take two seconds to become Ready.
+        demo.send_signal(signal.SIGINT)
+        assert b"Playing" not in (await demo.communicate())[0]
+    status, output = await finished(*command)
+    assert (status, "vision" in output) == (0, True), output

@@ -16,7 +16,8 @@ schedulerConfig: volcano-system/volcano-scheduler-configmap
 # Whose NamespaceQueue CRD the cluster has: ours (mirror) or Volcano's (native). `auto` looks.
 # Tools that render without the cluster, such as Argo CD, cannot look and must be told.
 mode: auto
-# Any other setting of docs/reference/configuration.md, by its lower-case name: {refresh_seconds: 60}.
+# Any other setting in docs/reference/configuration.md, by its lower-case name.
+# For example: {refresh_seconds: 60}.
 settings: {}
 
 database:
@@ -34,15 +35,15 @@ kafka:
   username: ""
   passwordSecret: ""
   passwordKey: password
-  # A Secret with ca.crt. Default: the system's authorities.
+  # A Secret with ca.crt. Default: the system's CAs.
   caSecret: ""
   # A Secret with tls.crt and tls.key, for mutual TLS.
   clientSecret: ""
 
-# Only feed Kafka, for a cluster whose ledger is kept elsewhere. It needs no database.
+# Run only the collector, for a cluster whose ledger is in another cluster. It needs no database.
 collectorOnly: false
 
-# The one pod, without Kafka.
+# Without Kafka, a single pod runs every role.
 single:
   resources:
     requests: {cpu: 250m, memory: 1Gi}
@@ -53,7 +54,7 @@ single:
     storageClass: ""
     existingClaim: ""
 
-# The Deployments, with Kafka.
+# With Kafka, each role has its own Deployment.
 roles:
   collector:
     replicas: 2
@@ -72,7 +73,7 @@ roles:
     resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 2Gi}}
 
 tls:
-  # Otherwise Helm makes the certificates once, and upgrades keep them.
+  # Have cert-manager issue the certificates. Otherwise Helm creates them once, and keeps them.
   certManager: false
   # Further DNS names for the API's certificate.
   apiHosts: []
@@ -87,8 +88,8 @@ networkPolicy:
   enabled: true
   # Each is a list of NetworkPolicy peers. An empty list admits everybody.
   api: []
-  admission: []  # The API server, which no selector can name.
-  # The metrics port asks for no token and shows every queue, so this one must not be empty.
+  admission: []  # The caller is the API server, which no selector can match.
+  # Do not leave this list empty: the metrics port is unauthenticated and names every queue.
   metrics:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
@@ -102,7 +103,7 @@ monitoring:
   prometheusOperator: false
   # A ConfigMap that Grafana's dashboard sidecar picks up.
   dashboard: false
-  # Labels for those three.
+  # Labels for the PodMonitor, the alert rules and the dashboard's ConfigMap.
   labels: {}
 
 podSecurityContext:

@@ -33,7 +33,7 @@ _ROUTERS: list[APIRouter] = [
     budgets.router,
 ]
 
-_REFUSALS = {
+_CLIENT_ERRORS = {
     InputError: HTTPStatus.BAD_REQUEST,
     UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
     ForbiddenError: HTTPStatus.FORBIDDEN,
@@ -71,15 +71,15 @@ def build_app(
         for router in routers:
             app.include_router(router, prefix="/api/v1")
     app.add_exception_handler(RequestValidationError, _invalid)
-    for refusal in _REFUSALS:
-        app.add_exception_handler(refusal, _refused)
+    for client_error in _CLIENT_ERRORS:
+        app.add_exception_handler(client_error, _refused)
     for outage in _OUTAGES:
         app.add_exception_handler(outage, _unavailable)
     return app
 
 
 async def _refused(_request: Request, error: Exception) -> JSONResponse:
-    code = next(_REFUSALS[kind] for kind in type(error).__mro__ if kind in _REFUSALS)
+    code = next(_CLIENT_ERRORS[kind] for kind in type(error).__mro__ if kind in _CLIENT_ERRORS)
     return JSONResponse({"detail": str(error)}, code, _HEADERS.get(code))
 
 
@@ -90,7 +90,7 @@ async def _invalid(request: Request, error: Exception) -> JSONResponse:
 
 
 async def _unavailable(request: Request, error: Exception) -> JSONResponse:
-    """The cause may name hosts and users, so it goes to the log and not to the caller."""
+    """Answer 503. The cause is only logged, because it may name hosts and users."""
     store = next(_OUTAGES[kind] for kind in type(error).__mro__ if kind in _OUTAGES)
     logger.warning("cannot answer %s: %s", request.url.path, describe(error))
     detail = f"{store} is unavailable; try again shortly, or see the service's log"

@@ -1,4 +1,4 @@
-"""Budgets, as their status shows them. No database is needed."""
+"""The Budgets endpoint. It reads each Budget's status, so it needs no database."""
 
 import time
 from typing import Literal
@@ -23,13 +23,13 @@ class _BudgetModel(BaseModel):
 
 class BudgetLimit(_BudgetModel):
     name: str
-    """A resource, or `cost`."""
+    """The limited resource, or `cost`."""
     unit: str
-    """Such as `GPU-hours`, or a currency."""
+    """The limit's unit: a currency, or resource-hours such as `GPU-hours`."""
     limit: str
     spent: str
     forecast: str
-    """The spend at the period's end, if all that is held now stays held."""
+    """The spend at the end of the period, if the current allocation does not change."""
 
 
 class BudgetAlert(_BudgetModel):
@@ -52,10 +52,10 @@ class BudgetRow(_BudgetModel):
     used_percent: int | None = None
     forecast_percent: int | None = None
     exhausted_at: str | None = None
-    """When a limit was reached or, if after `through`, will be by the forecast."""
+    """When a limit was reached. A time after `through` is a forecast."""
     limits: list[BudgetLimit] = []
     unpriced: list[str] = []
-    """The resources that the cost leaves out, for want of a rate."""
+    """The resources that have no rate, and so are not included in the cost."""
     alerts: list[BudgetAlert] = []
 
 
@@ -67,7 +67,7 @@ class BudgetList(_BudgetModel):
 async def budgets(backend: WithBackend, caller: WithCaller) -> BudgetList:
     """The Budgets of the tenants and queues of the namespaces that the caller may see."""
     visible = await backend.access.visible(caller)
-    tenures = None if visible is None else visible.values()
+    scopes = None if visible is None else visible.values()
     found = await list_if_served(backend.cluster, BUDGETS)
-    summaries = (summary_for(budget, tenures, int(time.time())) for budget in found)
+    summaries = (summary_for(budget, scopes, int(time.time())) for budget in found)
     return BudgetList(rows=[BudgetRow.model_validate(each) for each in summaries if each])

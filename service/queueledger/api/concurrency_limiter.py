@@ -1,4 +1,4 @@
-"""Each caller's share of a replica, so that none can keep the others waiting."""
+"""A concurrency limit for each caller, so that one caller cannot keep the others waiting."""
 
 import asyncio
 from collections import Counter
@@ -9,7 +9,7 @@ from queueledger.api.authorization import BusyError, Caller
 
 
 class ConcurrencyLimiter:
-    """A caller has `running` at once. More wait, and those past `most` in all are refused."""
+    """Runs `running` requests of a caller at once. Further ones wait, up to `most` in total."""
 
     def __init__(self, what: str, *, running: int, most: int) -> None:
         self._what = what
@@ -20,7 +20,7 @@ class ConcurrencyLimiter:
 
     @asynccontextmanager
     async def take(self, caller: Caller) -> AsyncIterator[None]:
-        # By name, since a caller can have any number of tokens.
+        # Count by user name, because a caller can have any number of tokens.
         name = caller.name
         if self._counts[name] >= self._most:
             raise BusyError(

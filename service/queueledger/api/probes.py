@@ -19,7 +19,7 @@ def probes(supervisor: Supervisor, *, tenant_metrics: bool = False) -> APIRouter
 
     @router.get("/readyz")
     async def readyz(part: str = "") -> Response:
-        """Ready when every part works, or just the one named."""
+        """Succeed if every part of the service works. With `part`, check only that one."""
         waiting = sorted(name for name in supervisor.problems if part in ("", name))
         status = HTTPStatus.SERVICE_UNAVAILABLE if waiting else HTTPStatus.OK
         return JSONResponse({"ready": not waiting, "waiting_for": waiting}, status)

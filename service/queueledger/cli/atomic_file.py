@@ -1,4 +1,4 @@
-"""Writing a file that must never be half there."""
+"""Atomic file creation."""
 
 import os
 import tempfile
@@ -11,27 +11,32 @@ from queueledger.domain.errors import InputError
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Callable[[bytes], None]]:
-    """It appears whole or not at all, readable by its owner alone."""
+    """Create `path` atomically, readable only by its owner.
+
+    Yields the function that writes to it.
+    """
     if path.exists():
-        raise InputError(f"{path} exists, and an earlier archive is evidence; choose another name")
+        raise InputError(
+            f'"{path}" already exists, and archives are never overwritten; choose another name'
+        )
 
     @contextmanager
     def writing() -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+            raise InputError(f'cannot write "{path}": {error.strerror}') from None
 
     def write(chunk: bytes) -> None:
         with writing():
-            draft.write(chunk)
+            partial.write(chunk)
 
     with writing():
         descriptor, name = tempfile.mkstemp(".part", f"{path.name}.", path.parent)
     try:
-        with writing(), os.fdopen(descriptor, "wb") as draft:
+        with writing(), os.fdopen(descriptor, "wb") as partial:
             yield write
-            draft.flush()
+            partial.flush()
             os.fsync(descriptor)
             Path(name).rename(path)
     finally:

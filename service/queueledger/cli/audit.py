@@ -28,7 +28,7 @@ from queueledger.cli.output import (
 )
 from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
-from queueledger.cli.store_jobs import work
+from queueledger.cli.store_jobs import run_on_stores
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
@@ -38,22 +38,28 @@ from queueledger.store.completeness import quarantined_count
 from queueledger.store.database import Database
 from queueledger.store.partitions import Position
 
-app = App(name="audit", help="Export, verify and replay the log.")
+app = App(name="audit", help="Export, verify and replay the event log.")
 app.command(
     "queueledger.cli.replay:replay",
     name="replay",
-    help="Rebuild an archive in a scratch database, and recompute its statements.",
+    help="Replay an archive in a temporary database, and recompute its statements.",
 )
 
 Via = Annotated[
     Literal["api", "stores"] | None,
-    Parameter(help="Default: the stores if a database or data folder is set, else the API."),
+    Parameter(
+        help="Read through the API, or directly from the stores. Default: the stores if a "
+        "database or data folder is set, otherwise the API."
+    ),
 ]
 Against = Annotated[list[Path] | None, Parameter(negative=())]
 
 
-def _stores_if_meant(via: str | None, flags: Settings | None, client: Client) -> Settings | None:
-    """None for the API. A ledger left in the default folder must not stand in for a server's."""
+def _store_settings(via: str | None, flags: Settings | None, client: Client) -> Settings | None:
+    """The settings for reading the stores directly, or None to use the API.
+
+    If the user named a server, a ledger left in the default data folder is ignored.
+    """
     settings = settings_from(flags)
     if via:
         return settings if via == "stores" else None
@@ -69,18 +75,18 @@ def _stores_if_meant(via: str | None, flags: Settings | None, client: Client) ->
 def export(
     file: Path, /, *, via: Via = None, client: Client = DEFAULT_CLIENT, flags: SettingsFlags = None
 ) -> None:
-    """Write the whole log to an archive, and check it.
+    """Export the whole event log to an archive file, and verify its hash chain.
 
     Parameters
     ----------
     file
-        A new file, such as ledger.jsonl.gz.
+        The archive to create, such as ledger.jsonl.gz. It must not exist yet.
     """
-    settings = _stores_if_meant(via, flags, client)
+    settings = _store_settings(via, flags, client)
     with progress_bar() as progress:
         with new_file(file) as write:
             if settings:
-                work(_export(settings, write, progress))
+                run_on_stores(_export(settings, write, progress))
             else:
                 with client.open("GET", "/audit/archive") as response:
                     for chunk in response.iter_bytes():
@@ -88,9 +94,9 @@ def export(
                         progress("downloading", response.num_bytes_downloaded, 0)
         try:
             header = verify_archive(file, progress=progress)
-        except IntegrityError as flaw:
+        except IntegrityError as error:
             raise IntegrityError(
-                f"{file} is written, but the log in it is not sound: {flaw}"
+                f'"{file}" was written, but its event log fails verification: {error}'
             ) from None
     print(f"Wrote {_size(header.ends)} to {terminal_text(file)}.")
 
@@ -113,49 +119,71 @@ def verify(
     ledger: bool = True,
     flags: SettingsFlags = None,
 ) -> None:
-    """Check an archive offline or, without one, the live Kafka topic, event table and ledger.
+    """Check that the event log has not been altered, in an archive or in the live system.
 
     Parameters
     ----------
     file
-        An archive from `audit export`.
+        An archive from `audit export`, which is checked offline. Without one, the live Kafka topic,
+        event table and ledger are checked.
     against
-        A statement or digest saved as JSON, whose heads the chain must pass; may be repeated.
+        Your saved copy of a statement or digest, in JSON. The log must match the hashes in it.
+        Repeat the flag for several files.
     head
-        The same for one partition, as PARTITION:SEQUENCE:HEAD.
+        One saved hash that the log must match, as PARTITION:SEQUENCE:HEAD.
     ledger
-        On the live system, also derive the ledger again and compare it. This takes the longest.
+        In the live system, also recompute the ledger and compare every row. This is the slow part.
     """
-    anchors = [anchor for path in against or () for anchor in read_trusted_heads(path).anchors]
-    anchors += map(parse_head, head or ())
+    heads = [saved for path in against or () for saved in read_trusted_heads(path).anchors]
+    heads += map(parse_head, head or ())
     if file is None:
-        ends = work(_verify_live(settings_from(flags), anchors, ledger))
+        ends = run_on_stores(_verify_live(settings_from(flags), heads, ledger))
     else:
         with progress_bar() as progress:
-            ends = verify_archive(file, anchors, progress).ends
-        print(f"The chain holds over {_size(ends)}.")
-    if anchors:
-        vouched = {a.partition: a.sequence for a in sorted(anchors)}
-        print(f"The heads given vouch for {sum(vouched.values()):,} of them.")
+            ends = verify_archive(file, heads, progress).ends
+        print(f"The hash chain is intact: {_size(ends)}.")
+    if heads:
+        print(_coverage(heads, ends))
     else:
-        print_note("A chain can be recomputed after an edit; --against shows that it was not.")
+        print_note(
+            "Whoever edits the log can also recompute its chain. To rule that out, give a saved "
+            "statement or digest with --against."
+        )
+
+
+def _coverage(heads: list[TrustedHead], ends: dict[int, Position]) -> str:
+    """Say how much of a verified log the saved hashes cover, and how much they do not."""
+    covered = {head.partition: head.sequence for head in sorted(heads)}
+    count = sum(covered.values())
+    rest = sum(end.sequence for end in ends.values()) - count
+    if covered.keys() >= ends.keys():
+        matched, others = f"events 1 to {count:,}", "later"
+    else:
+        ranges = (f"1 to {last:,} of partition {number}" for number, last in covered.items())
+        matched, others = f"events {' and '.join(ranges)}", "other"
+    verdict = f"PASS: {matched} match your copy." if count else "Your copy covers no events."
+    if rest == 1:
+        return f"{verdict} The 1 {others} event is not covered by it."
+    return f"{verdict} The {rest:,} {others} events are not covered by it." if rest else verdict
 
 
 async def _verify_live(
-    settings: Settings, anchors: list[TrustedHead], ledger: bool
+    settings: Settings, heads: list[TrustedHead], ledger: bool
 ) -> dict[int, Position]:
-    from queueledger.audit.verification import verify_live  # Checking a file needs none of it.
+    from queueledger.audit.verification import verify_live  # Slow to import.
 
     async with open_stores(settings) as stores:
         with progress_bar() as progress:
-            ends, flaws = await verify_live(
-                stores.database, stores.topic, anchors, ledger=ledger, progress=progress
+            ends, problems = await verify_live(
+                stores.database, stores.topic, heads, ledger=ledger, progress=progress
             )
-    if flaws:
-        raise IntegrityError("\n".join(map(terminal_text, flaws)))
-    print(f"The chain holds over {_size(ends)}.")
+    if problems:
+        raise IntegrityError("\n".join(map(terminal_text, problems)))
+    print(f"The hash chain is intact: {_size(ends)}.")
     print(
-        "Kafka holds the same events." if stores.topic else "No Kafka is set, so none was compared."
+        "Kafka holds the same events."
+        if stores.topic
+        else "Kafka is not configured, so no topic was compared."
     )
     if ledger:
         print("Every row of the ledger follows from them.")
@@ -176,20 +204,20 @@ def digest(
     client: Client = DEFAULT_CLIENT,
     flags: SettingsFlags = None,
 ) -> None:
-    """Print the ledger's digest and the cut of the log that it follows from.
+    """Print a hash of the whole ledger, and the log position (the cut) that it was computed at.
 
     Parameters
     ----------
     known_at
-        At the cut of what had been recorded by this time. Default: now.
+        Use only the events that had been recorded by this time. Default: now.
     at_cut
-        At the cut of a statement or digest saved as JSON. This needs the stores.
+        Use the cut of a statement or digest that was saved as JSON. This reads the stores directly.
     """
     if known_at and at_cut:
         raise InputError("give --known-at or --at-cut, not both")
-    settings = _stores_if_meant("stores" if at_cut else via, flags, client)
+    settings = _store_settings("stores" if at_cut else via, flags, client)
     if settings:
-        document = work(_digest(settings, known_at, at_cut))
+        document = run_on_stores(_digest(settings, known_at, at_cut))
     else:
         document = client.get("audit/digest", {"known-at": known_at})
     columns = ["partition", "sequence", "next_offset", "head"]
@@ -213,9 +241,7 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
                 return await digest_document(ledger) | known
         snapshot: AbstractAsyncContextManager[AsyncConnection] = stores.database.snapshot()
         if at_cut:
-            cut = {
-                anchor.partition: anchor.sequence for anchor in read_trusted_heads(at_cut).anchors
-            }
+            cut = {saved.partition: saved.sequence for saved in read_trusted_heads(at_cut).anchors}
             snapshot = past.at_cut(stores.database, cut)
         async with snapshot as ledger:
             return await digest_document(ledger)
@@ -230,12 +256,12 @@ def quarantine(
     client: Client = DEFAULT_CLIENT,
     flags: SettingsFlags = None,
 ) -> None:
-    """List the events that could not be used, or not in full, and why.
+    """List the quarantined events, which could not be applied in full, with the cause of each.
 
     Parameters
     ----------
     limit
-        The most to show; the latest are kept.
+        Show only this many of the latest events.
     """
 
     async def read(settings: Settings) -> dict[str, Any]:
@@ -244,9 +270,11 @@ def quarantine(
 
     if limit < 1:
         raise InputError("--limit must be at least 1")
-    settings = _stores_if_meant(via, flags, client)
+    settings = _store_settings(via, flags, client)
     document = (
-        work(read(settings)) if settings else client.get("audit/quarantine", {"limit": limit})
+        run_on_stores(read(settings))
+        if settings
+        else client.get("audit/quarantine", {"limit": limit})
     )
     columns = ["recorded", "partition", "offset", "object", "cause"]
     rows = [[event[name] for name in columns] for event in document["events"]]
@@ -256,12 +284,15 @@ def quarantine(
         print_csv(columns, rows)
     elif rows:
         print_table([name.upper() for name in columns], rows, (1, 2))
-    return print_note(f"{len(rows):,} of {document['count']:,} quarantined events.")
+    return print_note(f"Showing {len(rows):,} of {document['count']:,} quarantined events.")
 
 
 @app.command
 def retry(*, flags: SettingsFlags = None) -> None:
-    """Try the quarantined events again with this version, by rebuilding the ledger."""
+    """Apply the quarantined events again, for example after an upgrade.
+
+    This rebuilds the ledger.
+    """
     from queueledger.recovery.rebuild import rebuild
 
     async def count(database: Database) -> int:
@@ -276,4 +307,4 @@ def retry(*, flags: SettingsFlags = None) -> None:
                 await rebuild(stores.database, progress=progress)
             return f"Quarantined events: {before:,} before, {await count(stores.database):,} now."
 
-    print(work(run(settings_from(flags)), "stopped; the ledger is as it was"))
+    print(run_on_stores(run(settings_from(flags)), "interrupted; the ledger was not changed"))

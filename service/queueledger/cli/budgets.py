@@ -21,11 +21,13 @@ def budgets(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> Non
     if output == "csv":
         return print_csv(_HEADER, rows)
     if not rows:
-        return print_note("No Budget applies to what you may see.")
+        return print_note("No Budget applies to the namespaces that you can read.")
     print_table([name.upper().replace("_", " ") for name in _HEADER], rows, right=(6, 7, 8))
     for row in listing["rows"]:
+        name = row["name"]
         if row["unpriced"]:
-            print_note(f"{row['name']}: the cost leaves out {', '.join(row['unpriced'])} (no rate)")
+            unpriced = ", ".join(row["unpriced"])
+            print_note(f'The cost of Budget "{name}" leaves out {unpriced}, which no rate covers.')
         if row["state"] == "Unknown":
-            print_note(f"{row['name']} is not current; see `kubectl describe budget {row['name']}`")
+            print_note(f'Budget "{name}" is out of date; see `kubectl describe budget {name}`')
     return None

@@ -1,4 +1,4 @@
-"""Calling the API. Kept light, since every listing command imports it."""
+"""The API client. Most commands import this module, so it must be quick to import."""
 
 import ipaddress
 from collections.abc import Iterator, Mapping
@@ -17,11 +17,11 @@ from queueledger.domain.errors import InputError, QueueledgerError
 @dataclass(frozen=True, kw_only=True)
 class Client:
     server: Annotated[str, Parameter(env_var="QUEUELEDGER_SERVER")] = "http://127.0.0.1:8470"
-    """The API's URL."""
+    """The URL of the queueledger API."""
     token: Annotated[str | None, Parameter(env_var="QUEUELEDGER_TOKEN")] = None
-    """A Kubernetes bearer token. Default: the kubeconfig's."""
+    """A Kubernetes bearer token. Default: the token in your kubeconfig."""
     ca_file: Annotated[Path | None, Parameter(env_var="QUEUELEDGER_CA_FILE")] = None
-    """The authority that signed the API's certificate, if the system does not know it."""
+    """The CA certificate that signed the API's certificate. Default: the system's CAs."""
 
     def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
         with self.open("GET", path, params) as response:
@@ -32,17 +32,23 @@ class Client:
     def open(
         self, method: str, path: str, params: Mapping[str, Any] | None = None, **request: Any
     ) -> Iterator[httpx.Response]:
-        """A successful response to a request under /api/v1, with its body unread."""
+        """Send a request under /api/v1 and yield the response unread.
+
+        Raises unless it succeeded.
+        """
         given = {name: value for name, value in (params or {}).items() if value is not None}
         try:
-            with self._http() as http, http.stream(method, path, params=given, **request) as answer:
-                if not answer.is_success:
-                    raise QueueledgerError(_detail(answer))
-                yield answer
+            with (
+                self._http() as http,
+                http.stream(method, path, params=given, **request) as response,
+            ):
+                if not response.is_success:
+                    raise QueueledgerError(_detail(response))
+                yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise QueueledgerError(
                 f"no answer from {self.server} ({error}); is `queueledger run` running? "
-                "Set QUEUELEDGER_SERVER if it is elsewhere"
+                "If it runs elsewhere, set QUEUELEDGER_SERVER"
             ) from error
 
     def bearer_token(self) -> str:
@@ -52,11 +58,13 @@ class Client:
         url = httpx.URL(self.server)
         secure = url.scheme == "https"
         if not secure and not _is_loopback(url.host):
-            raise InputError(f"{self.server} would carry your token in the clear; use https://")
+            raise InputError(
+                f"{self.server} is plain HTTP and would expose your token; use https://"
+            )
         return httpx.Client(
             base_url=f"{self.server.rstrip('/')}/api/v1",
             headers={"Authorization": f"Bearer {self.bearer_token()}"},
-            # Plain HTTP is loopback only: it needs no certificates and must pass no proxy.
+            # Plain HTTP goes only to loopback, so it needs no CAs and must not use a proxy.
             verify=secure and httpx.create_ssl_context(str(self.ca_file or "") or True),
             trust_env=secure,
             timeout=httpx.Timeout(600, connect=10),
@@ -72,17 +80,17 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _detail(answer: httpx.Response) -> str:
-    answer.read()
+def _detail(response: httpx.Response) -> str:
+    response.read()
     with suppress(ValueError, KeyError, TypeError):
-        return str(answer.json()["detail"])
-    return f"the server answered {answer.status_code} {answer.reason_phrase}"
+        return str(response.json()["detail"])
+    return f"the server answered {response.status_code} {response.reason_phrase}"
 
 
 def _kubeconfig_token() -> str:
     import asyncio
 
-    from queueledger.kube.credentials import load_credentials  # Half a second.
+    from queueledger.kube.credentials import load_credentials  # Takes half a second to import.
 
     credentials = asyncio.run(load_credentials(None))
     scheme, _, token = credentials.api_key.get("BearerToken", "").partition(" ")

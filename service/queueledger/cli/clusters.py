@@ -9,13 +9,13 @@ _COLUMNS = ("cluster", "recording_since", "complete_through", "retired")
 
 clusters = App(name="clusters")
 clusters.command(
-    "queueledger.cli.retire:retire", name="retire", help="Stop waiting for a cluster that is gone."
+    "queueledger.cli.retire:retire", name="retire", help="Retire a cluster that no longer exists."
 )
 
 
 @clusters.default
 def listing(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> None:
-    """Show the clusters that feed the ledger, and how complete each one's record is."""
+    """List the clusters in the ledger, and the time up to which each one's data is complete."""
     found = client.get("/status")["clusters"]
     rows = [[cluster[column] for column in _COLUMNS] for cluster in found]
     if output == "json":

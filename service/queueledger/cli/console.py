@@ -19,12 +19,12 @@ def console(
     Parameters
     ----------
     browser
-        Open the link, as well as printing it.
+        Open the sign-in link in a browser. The link is always printed.
     """
-    with client.open("POST", "/console/links") as answer:
-        answer.read()
-        link = client.server.rstrip("/") + answer.json()["path"]
+    with client.open("POST", "/console/links") as response:
+        response.read()
+        link = client.server.rstrip("/") + response.json()["path"]
     print(link, flush=True)
-    print_note("This link signs one browser in as you, once, within five minutes.")
+    print_note("This link signs you in. It works once, and expires in five minutes.")
     if browser:
         webbrowser.open(link)

@@ -21,20 +21,20 @@ def demo(
     kafka: Switch = False,
     exit: Switch = False,
 ) -> None:
-    """Run the whole system on a local cluster, with 35 generated days and jobs still arriving.
+    """Run queueledger on a local cluster, with 35 days of generated jobs and new ones arriving.
 
-    With VOLCANO_BIN_DIR set, Volcano's own programs do the scheduling.
+    If VOLCANO_BIN_DIR is set, the real Volcano schedules the jobs instead of a stand-in.
 
     Parameters
     ----------
     tenants
-        How many tenants there are, up to 500.
+        The number of tenants to generate, up to 500.
     directory
-        Keep the data here, and carry on from it next time. Default: a temporary folder.
+        Keep the data in this folder, and resume from it next time. Default: a temporary folder.
     kafka
-        Use Apache Kafka as the log.
+        Store the event log in Apache Kafka.
     exit
-        Stop once the usage table is printed, instead of at Ctrl-C.
+        Exit after printing the usage table, instead of running until Ctrl-C.
     """
     configure_logging("WARNING")
     with ExitStack() as stack:

@@ -13,14 +13,14 @@ _COLUMNS = ("check", "result", "detail", "fix")
 
 
 def doctor(*, output: Output = "table", flags: SettingsFlags = None) -> None:
-    """Check the cluster and the stores, and say how to mend what is wrong. It changes nothing.
+    """Check the cluster, Kafka and PostgreSQL, and suggest a fix for each problem.
 
-    Give it the service's settings. The exit status is 1 if a check fails.
+    Use the same settings as for `run`. Nothing is changed. The exit status is 1 if a check fails.
     """
-    logging.disable()  # Whatever the libraries would log is among the findings.
-    examination = Doctor(settings_from(flags))
-    asyncio.run(examination.run())
-    rows = [(name, *finding) for name, finding in examination.findings]
+    logging.disable()  # The findings already report every error that a library would log.
+    checks = Doctor(settings_from(flags))
+    asyncio.run(checks.run())
+    rows = [(name, *finding) for name, finding in checks.findings]
     if output == "json":
         print_json([dict(zip(_COLUMNS, row, strict=True)) for row in rows])
     elif output == "csv":
@@ -31,4 +31,4 @@ def doctor(*, output: Output = "table", flags: SettingsFlags = None) -> None:
             lines += [finding, *([["", "", f"fix: {fix}"]] if fix else [])]
         print_table(["CHECK", "RESULT", "DETAIL"], lines)
     if failed := dict.fromkeys(name for name, result, *_ in rows if result is CheckResult.FAILED):
-        raise QueueledgerError(f"failed: {', '.join(failed)}")
+        raise QueueledgerError(f"these checks failed: {', '.join(failed)}")

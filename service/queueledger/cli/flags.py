@@ -1,4 +1,4 @@
-"""The shapes that many commands' flags have."""
+"""Flag types that several commands share."""
 
 from typing import Annotated
 

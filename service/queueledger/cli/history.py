@@ -33,19 +33,19 @@ def history(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show each change to an object: what, when, and by whom.
+    """Show every recorded change to an object: what changed, when, and who changed it.
 
     Parameters
     ----------
     object
-        KIND/NAME or KIND/NAMESPACE/NAME, such as queue/research. A kind alone shows all of its
-        objects.
+        KIND/NAME or KIND/NAMESPACE/NAME, such as queue/research. Give only a kind to see all
+        objects of that kind.
     namespace
         The object's namespace.
     cluster
-        Only this cluster's objects.
+        Show only objects in this cluster. Repeat the flag for several.
     limit
-        The most changes to show; the latest are kept. Default: 1000.
+        Show only this many of the latest changes. Default: 1000.
     """
     params = {"object": object, "namespace": namespace, "cluster": cluster, "limit": limit}
     document = client.get("history", params)
@@ -62,7 +62,7 @@ def history(
     if document["omitted"]:
         print_note(f"{document['omitted']} earlier changes are not shown; raise --limit.")
     elif not document["objects"]:
-        print_note("No history.")
+        print_note(f'No changes are recorded for "{object}".')
     return None
 
 
@@ -104,20 +104,21 @@ def state(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show the queues, their limits and allocation, and the running jobs, at an instant.
+    """Show the queues, their limits and allocation, and the running jobs at a point in time.
 
     Parameters
     ----------
     at
-        A date or time, such as 2026-03-01T09:30Z. Default: as late as the ledger is complete.
+        A date or time, such as 2026-03-01T09:30Z. Default: the latest time for which the ledger is
+        complete.
     known_at
-        Answer from only what had been recorded by this time.
+        Use only the events that had been recorded by this time.
     tz
-        The IANA zone of times without an offset. Default: the service's.
+        The time zone for times without an offset, such as Europe/Paris. Default: the service's.
     namespace
-        Only this namespace's queues and jobs; repeat it for several.
+        Show only this namespace's queues and jobs. Repeat the flag for several.
     cluster
-        Only this cluster's; repeat it for several.
+        Show only this cluster's queues and jobs. Repeat the flag for several.
     """
     params = {"at": at, "known-at": known_at, "tz": tz, "namespace": namespace, "cluster": cluster}
     document = client.get("state", params)
@@ -131,7 +132,7 @@ def state(
         rows += [["job", *_cells(row, columns)] for row in document["jobs"]]
         print_csv(["type", *columns], rows)
     else:
-        # One cluster needs no column.
+        # Leave out the cluster column if there is only one cluster.
         first = len({row["cluster"] for row in document["queues"]}) < 2
         for name, columns in (("queues", queue_columns[first:]), ("jobs", job_columns[first:])):
             header = ["QUEUE" if column == "name" else column.upper() for column in columns]
@@ -149,8 +150,9 @@ def state(
 def note_if_not_final(document: Any) -> None:
     if document.get("final") is False:
         print_note(
-            f"The ledger has not moved past {document['known_at']} everywhere, "
-            "so more may yet prove to have been recorded by then."
+            "This answer is not final: some partitions have no event after "
+            f"{document['known_at']}, "
+            "so earlier events may still arrive. Ask again shortly."
         )
 
 

@@ -33,25 +33,27 @@ def import_(
     output: Annotated[Literal["table", "json"], Parameter(name=["--output", "-o"])] = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Backfill history from a CSV file. A row that is already in the ledger counts once.
+    """Import past usage from a CSV file. Rows that were imported before are skipped.
 
     Parameters
     ----------
     file
-        With the columns name, namespace, queue, start and end, optionally tenant and node_class,
-        and one for each resource, such as cpu, memory and nvidia.com/gpu. - is standard input.
+        The CSV file, or - for standard input. It needs the columns name, namespace, queue, start
+        and end, and one for each resource, such as cpu or nvidia.com/gpu. The columns tenant and
+        node_class are optional.
     dry_run
-        Check the file and add it up, but write nothing.
+        Check the file and show its totals, but import nothing.
     tz
-        The IANA zone of times that name none. Default: the service's.
+        The time zone for times without an offset, such as Europe/Paris. Default: the service's.
     date_order
         How to read a date such as 01/02/2026.
     decimal
         The decimal mark, for a number such as 1.234 or 1,234.
     dst
-        Which instant a local time means if the clocks repeated or skipped it.
+        How to read a local time that a daylight saving change repeats or skips.
     encoding
-        Such as cp1252. Default: UTF-8, or what the file's byte-order mark says.
+        The file's encoding, such as cp1252. Default: UTF-8, or what the file's byte-order mark
+        says.
     """
     options = {"tz": tz, "date_order": date_order, "decimal": decimal, "dst": dst}
     params = {**options, "encoding": encoding, "dry_run": dry_run, "progress": True}
@@ -59,7 +61,7 @@ def import_(
         try:
             source = sys.stdin.buffer if str(file) == "-" else stack.enter_context(file.open("rb"))
         except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from None
+            raise InputError(f'cannot read "{file}": {error.strerror}') from None
         size = file.stat().st_size if str(file) != "-" and file.is_file() else None
         result = _send(client, source, size, params, stack.enter_context(bars()))
     if output == "json":
@@ -90,7 +92,9 @@ def _send(
                 bar.remove_task(task)
                 stage, task = progress["stage"], bar.add_task(progress["stage"], total=None)
             bar.update(task, completed=progress["done"], total=progress["total"] or None)
-    raise QueueledgerError("the service stopped; import the same file again to finish")
+    raise QueueledgerError(
+        "the service stopped during the import; import the same file again to finish"
+    )
 
 
 def _summary(result: dict[str, Any]) -> Iterator[str]:
@@ -103,7 +107,7 @@ def _summary(result: dict[str, Any]) -> Iterator[str]:
     for key, what in (
         ("present", "Already in the ledger"),
         ("repeated", "Repeats of another row, counted once"),
-        ("empty", "Holding nothing, or for no time"),
+        ("empty", "Skipped for having no resources or no duration"),
     ):
         if result[key]:
             yield f"{what}: {result[key]:,}."

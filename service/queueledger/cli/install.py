@@ -27,28 +27,30 @@ def install(
     crds_only: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
-    """Install the CRDs, roles, policies and webhooks, for use without Helm.
+    """Install queueledger's CRDs, roles, admission policies and webhooks, without Helm.
 
     Parameters
     ----------
     webhook_url
-        Where the API server reaches `run` outside the cluster, such as https://10.0.0.5:8443.
+        The URL of the admission webhooks, if `queueledger run` is outside the cluster. For example,
+        https://10.0.0.5:8443.
     service
-        Without a URL: the Service, in --namespace, whose port 443 leads to the admission port.
+        The Service in --namespace that forwards port 443 to the admission port. It is used if you
+        give no --webhook-url.
     crds_only
-        Only put back the CRDs, after one was deleted by mistake.
+        Reinstall only the CRDs, for example after one was deleted by mistake.
     """
     settings = settings_from(flags)
     if crds_only:
         _on_cluster(settings, repair_crds)
-        print("The CRDs are in place. Apply again any objects that were deleted with one.")
+        print("The CRDs are installed. Reapply any objects that were deleted along with a CRD.")
         return
     mode = _on_cluster(
         settings,
         lambda cluster: installing.install(cluster, settings, url=webhook_url, service=service),
     )
     if mode is Mode.NATIVE:
-        print("Installed for accounting only: NamespaceQueues are Volcano's own in this cluster.")
+        print("Installed for accounting only, because Volcano itself manages NamespaceQueues here.")
     elif webhook_url:
         print(f"Installed. The webhooks' certificate is in {certificate_folder(settings)}.")
     else:
@@ -64,14 +66,19 @@ def uninstall(
     mirrors_only: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
-    """Remove what `install` added, and the NamespaceQueues. Running workloads carry on.
+    """Remove queueledger's webhooks, policies and NamespaceQueues from the cluster.
+
+    The NamespaceQueues are saved to a file first. Running workloads are not affected, and prices,
+    budgets, adjustments and the ledger are kept.
 
     Parameters
     ----------
     backup
-        A new file for the NamespaceQueues' manifests. Default: one in the data folder.
+        The file to save the NamespaceQueues in. It must not exist yet. Default: a file in the data
+        folder.
     mirrors_only
-        After Volcano has taken NamespaceQueues over: remove only the mirrors and their admission.
+        Remove only the mirror Queues and their webhooks and policies. Use this after upgrading to a
+        Volcano that manages NamespaceQueues itself.
     """
     settings = settings_from(flags)
     path = backup or settings.data_dir / f"namespacequeues-{datetime.now(UTC):%Y%m%d-%H%M%S}.yaml"
@@ -86,10 +93,10 @@ def uninstall(
     if result.kept:
         print(
             f"Workloads still use {', '.join(result.kept)}. These Queues and the policies that "
-            "guard them were kept; run this again when the workloads are gone."
+            "protect them were kept. Run this command again when the workloads are gone."
         )
     else:
-        print("The mirrors are gone." if mirrors_only else "Uninstalled.")
+        print("All mirror Queues were removed." if mirrors_only else "Uninstalled.")
 
 
 def _on_cluster(settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T:
@@ -101,5 +108,5 @@ def _on_cluster(settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T
         return asyncio.run(run())
     except CLUSTER_ERRORS as error:
         raise QueueledgerError(
-            f"{str(error) or type(error).__name__}; it is safe to run again"
+            f"{str(error) or type(error).__name__}; it is safe to run this command again"
         ) from error

@@ -1,6 +1,7 @@
-"""The `queueledger` command. Commands are imported on use, so that starting stays quick."""
+"""The `queueledger` command. Each subcommand is imported on first use, to keep startup fast."""
 
 import sys
+from typing import Literal
 
 from cyclopts import App
 
@@ -17,40 +18,49 @@ app = App(
     name="queueledger",
     help="Tenant-owned queues and an exact usage ledger for Volcano clusters.",
     version=_version,
-    help_format="plaintext",  # Loading a Markdown renderer would double the time.
+    help_format="plaintext",  # Loading a Markdown renderer would double the time of --help.
 )
 
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
 _COMMANDS = [
-    ("demo", "demo:demo", "Try everything on a local cluster, with a generated month of jobs."),
-    ("sandbox", "sandbox:sandbox", "Run a local cluster and stores, without Docker."),
-    ("console", "console:console", "Open the web console, signed in."),
-    ("run", "run:run", "Run the service."),
-    ("install", "install:install", "Install the CRDs and admission, for use without Helm."),
-    ("uninstall", "install:uninstall", "Remove them, leaving running workloads alone."),
-    ("import", "imports:import_", "Backfill history from a CSV file."),
+    ("demo", "demo:demo", "Try queueledger on a local cluster with generated jobs."),
+    ("sandbox", "sandbox:sandbox", "Run an empty local cluster and database, without Docker."),
+    ("console", "console:console", "Open the web console, signed in as you."),
+    ("run", "run:run", "Run the queueledger service."),
+    ("install", "install:install", "Install queueledger's CRDs and webhooks, without Helm."),
+    (
+        "uninstall",
+        "install:uninstall",
+        "Remove queueledger from a cluster; workloads keep running.",
+    ),
+    ("import", "imports:import_", "Import past usage from a CSV file."),
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
-    ("pending", "queues:pending", "Show who waits, in order."),
-    ("why", "queues:why", "Say why a PodGroup waits."),
-    ("history", "history:history", "Show each change to an object."),
-    ("state", "history:state", "Show the queues and the running jobs at an instant."),
-    ("audit", "audit:app", "Export, verify and replay the log."),
-    ("rebuild", "rebuild:rebuild", "Rebuild the ledger, or restore the database or the topic."),
-    ("doctor", "doctor:doctor", "Check an installation, and say how to mend it."),
-    ("clusters", "clusters:clusters", "Show the clusters that feed the ledger, or retire one."),
-    ("completion", "completion:completion", "Print a shell completion script."),
-    ("migrate", "run:migrate", "Bring the database's schema up to date."),
-    ("usage", "usage:usage", "Show usage and cost."),
+    ("pending", "queues:pending", "List the waiting PodGroups in their expected order."),
+    ("why", "queues:why", "Explain why a PodGroup or Job is waiting."),
+    ("history", "history:history", "Show every recorded change to an object."),
+    ("state", "history:state", "Show the queues and running jobs at a point in time."),
+    ("audit", "audit:app", "Export, verify and replay the event log."),
+    ("rebuild", "rebuild:rebuild", "Rebuild the ledger, or restore its database or Kafka topic."),
+    ("doctor", "doctor:doctor", "Check an installation, and suggest fixes."),
+    ("clusters", "clusters:clusters", "List the clusters in the ledger, or retire one."),
+    ("completion", "main:completion", "Print a shell completion script."),
+    ("migrate", "run:migrate", "Upgrade the database schema."),
+    ("usage", "usage:usage", "Show resource usage and its cost."),
     ("budgets", "budgets:budgets", "Show budgets, with spend and forecast."),
-    ("close", "statements:close", "Close a month and write its statements."),
+    ("close", "statements:close", "Close a month, making each tenant's statement final."),
     ("statement", "statements:statement", "Show a closed month's statements."),
 ]
 for _name, _target, _help in _COMMANDS:
     app.command(f"queueledger.cli.{_target}", name=_name, help=_help)
 
 
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
+    """Print a shell completion script. Load it with `source <(queueledger completion bash)`."""
+    print(app.generate_completion(shell=shell))
+
+
 def main() -> None:
-    # httpx would load its own command line, which costs more than the rest of it.
+    # Stop httpx from importing its own CLI, which takes longer than the rest of httpx.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
         app()

@@ -1,4 +1,4 @@
-"""Listings as a table, JSON or CSV. Users' text stays text in each."""
+"""Printing tables, JSON and CSV, with user-supplied text escaped for each."""
 
 import json
 import re
@@ -10,7 +10,9 @@ from cyclopts import Parameter
 
 from queueledger.domain.csv_output import csv_text
 
-Output = Annotated[Literal["table", "json", "csv"], Parameter(name=["--output", "-o"])]
+Output = Annotated[
+    Literal["table", "json", "csv"], Parameter(name=["--output", "-o"], help="The output format.")
+]
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -26,7 +28,7 @@ def print_csv(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Non
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()
 ) -> None:
-    """Like kubectl's: never wrapped or cut. `right` numbers the columns that hold figures."""
+    """Print a table as kubectl does, without wrapping. `right` lists the right-aligned columns."""
     from tabulate import tabulate
 
     cells = [[terminal_text(cell) for cell in row] for row in rows]
@@ -45,10 +47,10 @@ def print_table(
 
 
 def print_note(note: str) -> None:
-    """Beside a listing, not in it, so that piping the listing stays clean."""
+    """Print to standard error, so that the note stays out of piped output."""
     print(terminal_text(note), file=sys.stderr)
 
 
 def terminal_text(value: object) -> str:
-    """A name must not be able to move the cursor or recolour the terminal."""
+    """Replace control characters, so that a name cannot send escape codes to the terminal."""
     return "" if value is None else _CONTROL.sub("\ufffd", str(value))

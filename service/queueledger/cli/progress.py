@@ -1,4 +1,4 @@
-"""Progress bars. Kept light, since `import` only calls the API."""
+"""Progress bars. `import` uses this module, so it must be quick to import."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,14 +8,14 @@ from rich.progress import Progress, TaskID
 
 
 def bars() -> Progress:
-    """On a terminal only, and gone at the end."""
+    """A progress display that appears only on a terminal, and is erased when it ends."""
     console = Console(stderr=True)
     return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar for each stage: give it the stage's name, how much is done, and its size."""
+    """Yield a callback `(stage, done, total)` that shows one bar for each stage."""
     with bars() as shown:
         tasks: dict[str, TaskID] = {}
 

@@ -40,20 +40,21 @@ def queues(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show the queue tree: allocation against limits, and the headroom for a new job.
+    """Show the queue tree, with each queue's allocation, limits and headroom for a new job.
 
     Parameters
     ----------
     queue
-        Show only this queue and those below it.
+        Show only this queue and its descendants, such as research or vision/team.
     namespace
         Show only the queues that this namespace has or uses, and their ancestors.
     resource
-        A resource for the table; repeat it for several. Default: those that any queue limits.
+        A resource to show in the table. Repeat the flag for several. Default: every resource that a
+        queue limits.
     offset
         Skip this many queues.
     limit
-        Show this many at most. Default and most: 10000.
+        Show at most this many queues. Default and maximum: 10000.
     """
     report = client.get(
         "/queues", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
@@ -88,18 +89,18 @@ def pending(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show who waits, in one line for each cluster Queue. The order is an estimate.
+    """List the waiting PodGroups of each cluster Queue, in their estimated order.
 
     Parameters
     ----------
     queue
-        Show only the PodGroups of this queue and those below it.
+        Show only the PodGroups of this queue and its descendants.
     namespace
         Show only this namespace's PodGroups.
     offset
         Skip this many PodGroups.
     limit
-        Show this many at most. Default: 1000; most: 10000.
+        Show at most this many PodGroups. Default: 1000. Maximum: 10000.
     """
     report = client.get(
         "/pending", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
@@ -116,7 +117,9 @@ def pending(
     elif rows:
         header = ["LINE", "POSITION", "PODGROUP", "QUEUE", "PHASE", "PRIORITY", "WAITED", "SLA"]
         print_table([*header, "NEEDS"], map(_waiting_cells, rows), right=(1, 5, 6))
-        print_note("Positions are an estimate: priority, then age. `why PODGROUP` says more.")
+        print_note(
+            "Positions are estimated from priority, then age. For details, run `queueledger why`."
+        )
     elif not report["total"]:
         print_note("Nothing is waiting.")
     _print_page_notes(report)
@@ -129,18 +132,21 @@ def why(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Say why a PodGroup waits.
+    """Explain why a PodGroup or Job is waiting.
 
     Parameters
     ----------
     podgroup
         A PodGroup or a Volcano Job, as NAME or NAMESPACE/NAME.
     namespace
-        Its namespace. Default: any that you may see.
+        The PodGroup's namespace. Default: search all namespaces that you can read.
     """
     given, _, name = podgroup.rpartition("/")
     if given and namespace not in (None, given):
-        raise InputError(f"{podgroup} is not in the namespace {namespace}; give only one of them")
+        raise InputError(
+            f'"{podgroup}" and --namespace "{namespace}" name different namespaces; give only one '
+            "of them"
+        )
     report = client.get("/why", {"podgroup": name, "namespace": given or namespace})
     group, causes = report["podgroup"], report["causes"]
     if output == "json":
@@ -150,15 +156,15 @@ def why(
         where = [group["namespace"], group["name"]]
         print_csv(["namespace", "name", *fields], ([*where, *map(c.get, fields)] for c in causes))
     else:
-        story = f"{group['namespace']}/{group['name']} is {group['phase']} in {group['queue']}"
+        summary = f"{group['namespace']}/{group['name']} is {group['phase']} in {group['queue']}"
         if group["waited_seconds"] is not None:
-            story += f" and has waited {duration_text(group['waited_seconds'])}"
+            summary += f" and has waited {duration_text(group['waited_seconds'])}"
         if group["sla_breached"]:
-            story += f", past its SLA of {duration_text(group['sla_seconds'])}"
+            summary += f", past its SLA of {duration_text(group['sla_seconds'])}"
         if group["line"]:
-            story += f". It is about number {group['position']} of {group['line_length']}"
-            story += f" in the line for {group['line']}"
-        print(terminal_text(f"{story}.") + "\n")
+            summary += f". It is about number {group['position']} of {group['line_length']}"
+            summary += f" in the line for {group['line']}"
+        print(terminal_text(f"{summary}.") + "\n")
         print_table(["REASON", "DETAIL"], ([c["reason"], c["message"]] for c in causes))
 
 
@@ -177,7 +183,7 @@ def _print_tree(report: Row, resources: list[str]) -> None:
         if (ready := _ready(row)) and ready["status"] != "True":
             print_note(f"{row['name']}: {ready['reason']}: {ready['message']}")
     if any(row["partial"] for row in rows):
-        print_note("* Shared with others: the counts and allocation are only yours.")
+        print_note("* Other tenants also use this queue. The counts and allocation are only yours.")
     if not report["hierarchical"]:
         print_note("The scheduler does not enforce parents' limits, so headroom ignores them.")
 
@@ -218,7 +224,10 @@ def _waiting_cells(row: Row) -> list[object]:
 
 def _print_page_notes(report: Row) -> None:
     if report["next_offset"] is not None:
-        print_note(f"There are {report['total']} in all; --offset {report['next_offset']} is next.")
+        print_note(
+            f"There are {report['total']} rows. For the next page, use --offset "
+            f"{report['next_offset']}."
+        )
     if report["complete_through"] is None:
         print_note("The ledger is still catching up with the cluster.")
 

@@ -9,7 +9,7 @@ from queueledger.audit.archive import verify_archive
 from queueledger.cli.flags import Switch
 from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
-from queueledger.cli.store_jobs import work
+from queueledger.cli.store_jobs import run_on_stores
 from queueledger.domain.errors import InputError
 from queueledger.eventlog.topic import Topic
 from queueledger.recovery.rebuild import rebuild as rebuild_ledger
@@ -26,33 +26,42 @@ def rebuild(
     force: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
-    """Derive the ledger again beside the live one, then switch to it. The service may keep running.
+    """Recompute the ledger in new tables, then switch to them. The service can keep running.
 
     Parameters
     ----------
     source
-        `table` (the default) for the database's event table, `kafka`, or an archive's path. The
-        last two also restore a lost or damaged database.
+        Where to read the events: `table` (the database's event table, the default), `kafka`, or the
+        path of an archive. The last two also restore a lost or damaged database.
     topic
-        Write the Kafka topic from the database instead: after its loss, or to move to Kafka.
+        Rewrite the Kafka topic from the database instead. Use this if the topic was lost, or to
+        move to Kafka.
     force
-        Go on although the source and its target are different logs. The events of both are kept.
+        Continue even if the source and the target hold different logs. The events of both are kept.
     """
     settings = settings_from(flags)
     if topic and source:
-        raise InputError("--topic writes Kafka from the database, so it takes no --from")
+        raise InputError("--topic always reads from the database; leave out --from")
     if topic:
-        stopped = "stopped; nothing is lost, but recording waits until this is run again"
-        print(work(_restore(settings, force), stopped))
+        stopped = (
+            "interrupted; no events are lost, but recording is paused until you run this command "
+            "again"
+        )
+        print(run_on_stores(_restore(settings, force), stopped))
     else:
         print(
-            work(_rebuild(settings, source or "table", force), "stopped; the ledger is as it was")
+            run_on_stores(
+                _rebuild(settings, source or "table", force),
+                "interrupted; the ledger was not changed",
+            )
         )
 
 
 def _topic(settings: Settings) -> Topic:
     if (topic := topic_of(settings)) is None:
-        raise InputError("no Kafka is set; give --kafka-bootstrap or QUEUELEDGER_KAFKA_BOOTSTRAP")
+        raise InputError(
+            "Kafka is not configured; give --kafka-bootstrap or QUEUELEDGER_KAFKA_BOOTSTRAP"
+        )
     return topic
 
 
@@ -68,7 +77,7 @@ async def _rebuild(settings: Settings, name: str, force: bool) -> str:
             rebuilt = await rebuild_ledger(stores.database, source, force=force, progress=progress)
     report = f"Rebuilt the ledger from {rebuilt.events:,} events."
     if rebuilt.former_schema:
-        report += f" The former log and ledger are in the schema {rebuilt.former_schema}."
+        report += f" The previous log and ledger are in the schema {rebuilt.former_schema}."
     if isinstance(source, Path) and stores.topic:
         report += " If the topic was lost too, now run `queueledger rebuild --topic`."
     return report
@@ -82,8 +91,9 @@ async def _restore(settings: Settings, force: bool) -> str:
                 stores.database, topic, settings.cluster_name, force=force, progress=progress
             )
     if restored.was_whole:
-        return f"The topic {topic.name} already holds the whole log."
+        return f'The topic "{topic.name}" already holds the whole log; nothing was written.'
     return (
-        f"Wrote {restored.written:,} events to the topic {topic.name}, of which "
-        f"{restored.rescued:,} had reached only the former topic. The ledger is fed from it now."
+        f'Wrote {restored.written:,} events to the topic "{topic.name}", of which '
+        f"{restored.rescued:,} were only in the previous topic. The ledger now reads from this "
+        "topic."
     )

@@ -23,23 +23,23 @@ def run(
     role: Annotated[list[Role] | None, Parameter(negative=())] = None,
     flags: SettingsFlags = None,
 ) -> None:
-    """Run the service. Each flag is also a QUEUELEDGER_* variable.
+    """Run the queueledger service. Each setting can also be a QUEUELEDGER_* variable.
 
     Parameters
     ----------
     role
-        A role to run; repeat it for several. Default: all.
+        A role to run in this process. Repeat the flag for several. Default: all roles.
     """
     settings = settings_from(flags)
     roles = role or list(Role)
     configure_logging(settings.log_level, settings.log_format == "json", settings.secrets())
-    about = {"k8s.cluster.name": settings.cluster_name, "queueledger.roles": ",".join(roles)}
-    with exporting(about, settings.trace_ratio):
+    attributes = {"k8s.cluster.name": settings.cluster_name, "queueledger.roles": ",".join(roles)}
+    with exporting(attributes, settings.trace_ratio):
         run_until_signalled(run_service(settings, roles))
 
 
 def migrate(*, flags: SettingsFlags = None) -> None:
-    """Bring the database's schema up to date. `run` does this too."""
+    """Upgrade the database schema. `run` also does this when it starts."""
     try:
         asyncio.run(_migrate(settings_from(flags)))
     except DATABASE_ERRORS as error:

@@ -19,18 +19,18 @@ def sandbox(
     kafka: Switch = False,
     stand_ins: Switch = False,
 ) -> None:
-    """Run a local cluster and stores, with queueledger installed but not running, until Ctrl-C.
+    """Run a local cluster and database until Ctrl-C. queueledger is installed, but not started.
 
-    With VOLCANO_BIN_DIR set, Volcano's own programs run too.
+    If VOLCANO_BIN_DIR is set, the sandbox also runs the real Volcano.
 
     Parameters
     ----------
     directory
-        Where the servers keep their data. When they are ready, DIR/env is there to be sourced.
+        The folder for the servers' data. When the servers are ready, source the file DIR/env.
     kafka
-        Run Apache Kafka too, and use it as the log.
+        Also run Apache Kafka, and store the event log in it.
     stand_ins
-        Add Nodes, and stand-ins for the kubelet and scheduler that make pods seem to run.
+        Add Nodes and a simulated kubelet and scheduler, so that pods appear to run.
     """
     configure_logging("WARNING")
     run_until_signalled(_serve(Sandbox(directory.expanduser(), kafka=kafka, stand_ins=stand_ins)))
@@ -41,7 +41,7 @@ async def _serve(box: Sandbox) -> None:
     async with box, installed(box) as variables:
         with env_file(box.env_file, variables) as path:
             print(
-                "Ready. Ctrl-C stops it. In another shell:\n\n"
+                "The sandbox is ready. Press Ctrl-C to stop it. In another shell:\n\n"
                 f"  . {shlex.quote(str(path))}\n"
                 "  queueledger run &\n"
                 "  kubectl get queues\n",

@@ -12,7 +12,7 @@ SettingsFlags = Annotated[Settings | None, Parameter(name="*", negative=())]
 
 
 def settings_from(flags: Settings | None) -> Settings:
-    """With no flag given, the environment alone decides."""
+    """The settings from the flags. If no flag was given, they come from the environment."""
     try:
         return flags or Settings()
     except ValidationError as error:

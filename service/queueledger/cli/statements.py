@@ -33,14 +33,14 @@ def close(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Close a month: write each tenant's statement, which can then never change.
+    """Close a month, which makes each tenant's statement final. This cannot be undone.
 
     Parameters
     ----------
     month
-        Such as 2026-03, in the service's time zone.
+        The month to close, such as 2026-03, in the service's time zone.
     dry_run
-        Make every check and show the totals, but close nothing.
+        Run all checks and show the totals, but do not close the month.
     """
     with client.open("POST", "closes", {"month": month, "dry_run": dry_run}) as response:
         response.read()
@@ -72,11 +72,11 @@ def statement(
     Parameters
     ----------
     month
-        Such as 2026-03.
+        A closed month, such as 2026-03.
     tenant
-        Only this tenant's; repeat it for several.
+        Show only this tenant's statement. Repeat the flag for several.
     output
-        html is for printing, and focus is FOCUS 1.2 as CSV.
+        The output format. html is for printing, and focus is FOCUS 1.2 CSV for FinOps tools.
     """
     path = f"statements/{quote(month, safe='')}"
     if output == "json":

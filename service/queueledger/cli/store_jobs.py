@@ -1,4 +1,4 @@
-"""Running a long job on the stores: a clean stop, and errors in plain words."""
+"""Running a long job directly on Kafka and PostgreSQL."""
 
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -12,13 +12,14 @@ from queueledger.telemetry.logs import configure_logging
 T = TypeVar("T")
 
 
-def work(job: Coroutine[Any, Any, T], if_stopped: str = "stopped") -> T:
+def run_on_stores(job: Coroutine[Any, Any, T], if_stopped: str = "interrupted") -> T:
+    """Run `job` and return its result. After Ctrl-C or SIGTERM, fail with `if_stopped`."""
     results: list[T] = []
 
     async def run() -> None:
         results.append(await job)
 
-    # A rebuild meets every quarantined event again; `audit quarantine` lists them.
+    # At WARNING, a rebuild would log every quarantined event again.
     configure_logging("ERROR")
     try:
         run_until_signalled(run())

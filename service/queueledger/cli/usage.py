@@ -16,23 +16,29 @@ from queueledger.domain.periods import Step
 _PAGE = 100_000
 
 
-@Parameter(name="*", group="Filters (repeat one for several values)")
+@Parameter(name="*", group="Filters (repeat a flag for several values)")
 @dataclass(frozen=True, kw_only=True)
 class Filters:
     cluster: Several = None
+    """A cluster's name in the ledger."""
     tenant: Several = None
+    """A Namespace's queueledger.io/tenant label, or its name if it has none."""
     namespace: Annotated[Several, Parameter(alias="-n")] = None
+    """A namespace."""
     queue: Several = None
-    """A cluster Queue, or NAMESPACE/NAME."""
+    """A queue, such as research, vision/team, or namespace/team with -n."""
     workload: Several = None
     """A top-level owner, such as CronJob/nightly."""
     job: Several = None
+    """A job's name."""
     pod: Several = None
+    """A pod's name."""
     node_class: Several = None
+    """A node class, such as NVIDIA-H100."""
     label: Several = None
-    """As KEY=VALUE."""
+    """A label, as KEY=VALUE. The Namespace's value takes precedence over the pod's."""
     pod_label: Several = None
-    """The same, with the pod's value where its Namespace has the label too."""
+    """A label, as KEY=VALUE. The pod's value takes precedence over the Namespace's."""
 
 
 _NO_FILTERS = Filters()
@@ -57,33 +63,35 @@ def usage(
     filters: Filters = _NO_FILTERS,
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show usage and cost. By default: this month, by tenant.
+    """Show resource usage and its cost. The default is this month, grouped by tenant.
 
     Parameters
     ----------
     start
-        A date or time, such as 2026-03-01 or 2026-03-01T09:30Z.
+        The start of the period, such as 2026-03-01 or 2026-03-01T09:30Z.
     to
-        The end, which is not included. Default: now.
+        The end of the period, which is not included. Default: now.
     month
-        Such as 2026-03, instead of --from and --to.
+        A calendar month, such as 2026-03, instead of --from and --to.
     tz
-        The IANA zone of months, steps and times without an offset. Default: the service's.
+        The time zone for months, steps and times without an offset, such as Europe/Paris. Default:
+        the service's.
     known_at
-        Answer from only what had been recorded by this time.
+        Use only the events that had been recorded by this time.
     by
-        cluster, tenant, namespace, queue, workload, job, pod, node-class, label:KEY or
-        pod-label:KEY; several with commas.
+        Group by cluster, tenant, namespace, queue, workload, job, pod, node-class, label:KEY or
+        pod-label:KEY. Separate several with commas.
     step
-        A row for each local hour, day, week or month.
+        Show a row for each local hour, day, week or month.
     sort
-        cost or a resource: the largest first. Default: by name.
+        Sort by cost or by a resource, largest first. Default: sort by name.
     basis
-        What counts as held: bound pods (the default), admitted PodGroups, or queues' guarantees.
+        What to measure: bound pods (allocated, the default), admitted PodGroups (reserved), or
+        queues' guarantees (guaranteed).
     subtree
-        Count the queues below a queue as part of it.
+        Include each queue's descendants in its usage.
     cost
-        Apply the RateCards.
+        Price the usage with the RateCards.
     intervals
         List each pod's intervals with their rates, instead of totals.
     waits
@@ -118,7 +126,9 @@ def _all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:
     while document["next_page"]:
         page = client.get(path, {**params, "page": document["next_page"]})
         if (page["row_count"], page.get("total")) != (document["row_count"], document.get("total")):
-            raise InputError("the ledger changed between two pages of the answer; ask again")
+            raise InputError(
+                "the ledger changed while the result was being fetched; run the command again"
+            )
         document["rows"] += page["rows"]
         document["next_page"] = page["next_page"]
     return document

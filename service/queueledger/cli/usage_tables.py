@@ -1,4 +1,4 @@
-"""The answers about usage as tables and CSV, in the units that people read."""
+"""Usage results as tables and CSV, in hours and GiB-hours."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta

@@ -1,1 +1,1 @@
-"""The web console: pages that show what the API answers to the person signed in."""
+"""The web console. Each page shows the API's responses to the signed-in user."""

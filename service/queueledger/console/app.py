@@ -32,7 +32,7 @@ _HEADERS = {
 
 
 def add_console(api: FastAPI) -> None:
-    """`api` must have its backend."""
+    """Create the console application. `api` must already have its backend."""
     console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     console.state.api, console.state.backend = api, api.state.backend
     for module in (sign_in, overview, queues, usage, statements, history):
@@ -69,8 +69,9 @@ async def _add_headers(
 
 
 async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
-    """In place of the page, so that a shared URL is still there after signing in."""
-    # A link from another site comes without the cookie. Asked for again from here, it has it.
+    """Show the sign-in form at the requested URL, so that a shared link survives signing in."""
+    # The browser omits the cookie when it follows a link from another site, but sends it on a
+    # reload.
     retry = request.headers.get("sec-fetch-site") == "cross-site" and COOKIE not in request.cookies
     status = HTTPStatus.OK if retry else HTTPStatus.UNAUTHORIZED
     response = await render("sign_in.html", status, reason=str(error), retry=retry)

@@ -1,4 +1,4 @@
-"""Usage over time as stacked bars. Pygal draws them; the page's style sheet colours them."""
+"""Usage over time as stacked bar charts. Pygal draws them, and the style sheet colours them."""
 
 import math
 import sys
@@ -37,7 +37,7 @@ _TITLES = {
 
 
 def step_for(start: Instant, end: Instant) -> Step:
-    """The finest whose bars can still be told apart."""
+    """The smallest time step that leaves the bars wide enough to see."""
     return next((step for step, most in _LONGEST.items() if end - start <= most), "month")
 
 
@@ -50,13 +50,16 @@ def measured(figures: Document, measure: str, units: Units) -> Decimal:
 @dataclass(frozen=True)
 class Series:
     name: str | None
-    """None for all that have no series of their own."""
+    """None for the series that sums all the other groups."""
     colour: str
     values: list[Decimal | None]
 
 
 class Chart:
-    """Of an answer by `dimension` and `step`. `leaders` get the colours, in this order."""
+    """Chart a usage result that is grouped by `dimension` and `step`.
+
+    `leaders` are the groups that get their own colours, in order.
+    """
 
     def __init__(
         self, usage: Document, dimension: str, step: Step, measure: str, leaders: Sequence[str] = ()
@@ -100,7 +103,7 @@ class Chart:
         return list(found.values())
 
     def svg(self, width: int, height: int) -> Markup:
-        """It holds only numbers and dates: names are in the page's legend, as text."""
+        """Draw the SVG. It holds only numbers and dates; names go in the page's legend, as text."""
         every = math.ceil(len(self.columns) / (width // 80))
         bars = pygal.StackedBar(
             width=width,
@@ -146,7 +149,7 @@ class Chart:
         return root
 
     def _place(self, instant: Instant) -> float:
-        """In columns from the left."""
+        """The horizontal position of a time, in columns from the left."""
         instant = min(max(instant, self._cuts[0]), self._cuts[-1] - 1)
         place = bisect_right(self._cuts, instant) - 1
         start, end = self._cuts[place : place + 2]

@@ -1,4 +1,4 @@
-"""The tree at any instant, and an object's changes."""
+"""The History pages: the queue tree at a point in time, and an object's changes."""
 
 from collections import defaultdict
 from decimal import Decimal
@@ -48,7 +48,10 @@ async def changes(visit: WithPageRequest) -> Response:
 
 
 def _depth_first(queues: list[Document]) -> list[Document]:
-    """Each with its depth. One whose parent is not shown, or lies below it, is at the top."""
+    """The queues in tree order, each with its depth.
+
+    A queue is a root if its parent is not shown or is part of a cycle.
+    """
     left = {(queue["cluster"], queue["name"]): queue for queue in queues}
     children = defaultdict(list)
     for key, queue in left.items():

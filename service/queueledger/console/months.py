@@ -1,4 +1,4 @@
-"""Moving between months."""
+"""Month arithmetic for the console's previous and next links."""
 
 import time
 from zoneinfo import ZoneInfo

@@ -1,4 +1,4 @@
-"""The first page: a month by tenant, its days, the budgets, and how complete the ledger is."""
+"""The Overview page: a month's usage by tenant and by day, the budgets, and the watermark."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ async def overview(visit: WithPageRequest, backend: WithBackend) -> Response:
     month = visit["month"] or current
     days = {"month": month}
     if month == current:
-        # Early in a month its own days would make no chart.
+        # Early in a month there are too few days for a chart, so it covers the last 30.
         first = datetime.now(visit.zone).date() - timedelta(_RECENT_DAYS - 1)
         days = {"from": first.isoformat()}
     usage, budgets = await asyncio.gather(

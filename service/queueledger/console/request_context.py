@@ -1,4 +1,4 @@
-"""One request for a page: who asks, the API as that person, and the template that answers."""
+"""The context of a page request: the user, an API client for that user, and template rendering."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -28,7 +28,7 @@ Document = dict[str, Any]
 
 
 class ApiRefusedError(Exception):
-    """The API did not answer with success."""
+    """The API returned an error."""
 
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
@@ -57,7 +57,7 @@ _TEMPLATES.globals.update(link=link, meter=template_filters.meter)
 
 
 async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
-    """In a thread: admission may share this event loop."""
+    """Render in a thread, because the admission webhooks may share this event loop."""
     page = await asyncio.to_thread(lambda: _TEMPLATES.get_template(template).render(context))
     return HTMLResponse(page, status)
 
@@ -66,20 +66,20 @@ async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) 
 class PageRequest:
     caller: str
     page: str
-    """The path below the console's."""
+    """The request's path, relative to the console's root."""
     params: QueryParams
     zone: ZoneInfo
     api: httpx.AsyncClient
     template: str = "layout.html"
-    """A page sets it first, so that its form is still there if the API refuses."""
+    """Pages set this before calling the API, so that an error page still shows their form."""
     choices: dict[str, list[str]] = field(default_factory=dict)
-    """What that form offers."""
+    """The choices that the page's form offers."""
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
         try:
             answer = await self.api.get(path, params=_given(params))
         except httpx.InvalidURL as error:
-            raise InputError(f"the address cannot be used: {error}") from None
+            raise InputError(f"the URL is not valid: {error}") from None
         if not answer.is_success:
             raise ApiRefusedError(answer.status_code, str(answer.json()["detail"]))
         return answer
@@ -97,11 +97,11 @@ class PageRequest:
         return self.params.get(name, "")
 
     def chosen(self, *names: str) -> dict[str, list[str]]:
-        """These parameters, or all. An empty value is a form's way to leave one out."""
+        """The named query parameters, or all of them. Empty form fields are left out."""
         return _given({n: [*filter(None, self.params.getlist(n))] for n in names or self.params})
 
     def here(self, params: Document | None = None, /, **more: Any) -> str:
-        """This view with other parameters, from its first row."""
+        """The URL of this page with some parameters changed, starting at its first row."""
         return link(self.page, {**self.chosen(), "offset": None, **(params or {}), **more})
 
     def offset(self, name: str = "offset") -> int:
@@ -117,7 +117,7 @@ async def _visit(request: Request, backend: WithBackend) -> AsyncIterator[PageRe
     if not token:
         raise UnauthenticatedError("Your session has ended" if secret else "")
     caller = await backend.access.authenticate(token)
-    # Through the API's own front door, so that its checks and access rules are the only ones.
+    # Call the API's HTTP endpoints, so that the console needs no access rules of its own.
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(request.app.state.api),
         base_url="http://console/api/v1",
@@ -134,6 +134,6 @@ WithPageRequest = Annotated[PageRequest, Depends(_visit)]
 
 
 def download(content: bytes | str, media_type: str, filename: str) -> Response:
-    """`filename` must be ours, or checked: it goes into a header."""
+    """Send a download. `filename` goes into a header, so it must not be unchecked user input."""
     disposition = {"Content-Disposition": f'attachment; filename="{filename}"'}
     return Response(content, media_type=media_type, headers=disposition)

@@ -1,4 +1,4 @@
-"""Signing in and out. Another site cannot do either: both need a script of this origin."""
+"""Signing in and out. Both need a same-origin script, which prevents cross-site requests."""
 
 from http import HTTPStatus
 from typing import Annotated
@@ -27,10 +27,10 @@ async def create_link(
     caller: WithCaller,
     seconds: Annotated[int, Query(ge=1, le=sessions.MAX_SECONDS)] = 300,
 ) -> Link:
-    """A path on this server that signs one browser in as the caller, once, within `seconds`."""
+    """Create a link that signs the caller in. It works once, and expires after `seconds`."""
     _, token = _authorization(request)
     secret = await sessions.deposit(backend.database, "link", caller.name, token, seconds)
-    # Browsers send a fragment to no server, and leave it out of Referer.
+    # The secret is in the fragment, which browsers never send to a server or put in Referer.
     return Link(path=f"{ROOT}/sign-in#{secret}")
 
 
@@ -54,7 +54,7 @@ async def sign_in(request: Request, backend: WithBackend) -> Response:
     await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
     secret = await sessions.deposit(backend.database, "cookie", caller.name, token)
     response = Response(status_code=HTTPStatus.NO_CONTENT)
-    # Behind a proxy that ends TLS, only the browser knows the scheme.
+    # Behind a proxy that terminates TLS, only the browser knows the scheme.
     secure = request.headers.get("origin", str(request.url)).startswith("https:")
     response.set_cookie(COOKIE, secret, path=ROOT, secure=secure, httponly=True, samesite="strict")
     return response

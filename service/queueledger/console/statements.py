@@ -1,4 +1,4 @@
-"""Closed months with their statements, and open months as far as they have come."""
+"""The Statements page: a closed month's statements, or an open month's cost so far."""
 
 import asyncio
 import re
@@ -49,7 +49,7 @@ async def export(visit: WithPageRequest) -> Response:
 
 
 async def _so_far(visit: PageRequest, month: str) -> Document:
-    """A statement bills each basis that has a rate."""
+    """An open month's cost on each basis, because a statement bills every basis that has a rate."""
     question = {**visit.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
     answers = await asyncio.gather(*(visit.get("usage", question, basis=b.value) for b in Basis))
     bases = [each for each in answers if each["basis"] == Basis.ALLOCATED or each["total"]["cost"]]

@@ -1,4 +1,4 @@
-"""The API's figures and times as people read them. Nothing here changes a figure."""
+"""Template filters that format the API's numbers and times. They never change a value."""
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -22,7 +22,7 @@ NOTHING = "\N{EN DASH}"
 
 
 def figure(text: str | int | Decimal | None) -> str:
-    """With every digit kept, and thousands set apart."""
+    """Add thousands separators, and keep every digit."""
     return NOTHING if text is None else f"{Decimal(text):,f}"
 
 
@@ -39,10 +39,10 @@ def hours_unit(resource: str, answer: Mapping[str, Any]) -> str:
 
 
 def amount(text: str | None) -> Fraction | None:
-    """A quantity or a decimal, in base units."""
+    """Parse a quantity or a decimal into base units."""
     try:
         return None if text is None else Fraction(parse_quantity(text), NANO)
-    except InputError:  # Too large for any cluster, and so as good as no limit.
+    except InputError:  # No cluster is this large, so treat it as no limit.
         return None
 
 
@@ -67,7 +67,7 @@ def duration(seconds: float | None) -> str:
 
 
 def meter(**values: Fraction | Decimal | str | int | None) -> dict[str, float | None]:
-    """Where to draw each value, in percent of a bar whose end is the largest."""
+    """Each value as a percentage of the largest, for drawing them on one bar."""
     known = {name: Fraction(value) for name, value in values.items() if value is not None}
     end = max(known.values(), default=0) or 1
     places = {name: round(float(100 * value / end), 2) for name, value in known.items()}

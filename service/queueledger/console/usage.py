@@ -1,4 +1,4 @@
-"""Usage for any window, grouping and basis, from tenants down to pods."""
+"""The Usage page: any period, grouping and basis, from tenants down to pods."""
 
 import asyncio
 import time
@@ -38,7 +38,7 @@ _BELOW = {
     "job": "pod",
 }
 _OF_THE_PAGE = ("offset", "show", "chart")
-"""Every other parameter is the API's, which refuses those that it does not know."""
+"""The console's own parameters. All others go to the API, which rejects unknown ones."""
 
 
 @router.get("/usage")
@@ -57,7 +57,7 @@ async def usage(visit: WithPageRequest, backend: WithBackend) -> Response:
     found = await ranked(visit, question, min(offset + _ROWS, MAX_PAGE))
     dimension, measure, rows = found["by"][-1], lead_measure(found, visit["show"]), found["rows"]
     stacked = {**question, "step": step}
-    if dimension in _MANY:  # They are too many to colour.
+    if dimension in _MANY:  # There are too many groups to give each a colour.
         stacked["by"] = "node-class"
     return await visit.show(
         usage=found,
@@ -76,14 +76,16 @@ async def usage(visit: WithPageRequest, backend: WithBackend) -> Response:
 async def usage_csv(visit: WithPageRequest) -> Response:
     found = await visit.get("usage", _question(visit), limit=MAX_PAGE)
     if found["next_page"]:
-        raise InputError(f"that is over {MAX_PAGE:,} rows; use `queueledger usage -o csv`")
+        raise InputError(
+            f"the result has more than {MAX_PAGE:,} rows; use `queueledger usage -o csv`"
+        )
     return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
 
 
 async def charted(
     visit: PageRequest, question: Document, measure: str, ranking: Document
 ) -> Document:
-    """Among very many, the largest would be slivers under the rest, so they are charted alone."""
+    """Whether to chart only the largest groups, which would otherwise be too thin to see."""
     by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
     leaders = [] if dimension in _MANY else [row[dimension] for row in ranking["rows"]]
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
@@ -97,29 +99,31 @@ async def charted(
 
 
 def lead_measure(usage: Document, wanted: str) -> str:
-    """What ranks the rows and is charted: the choice, or cost, or else the foremost resource."""
+    """The measure to sort and chart by: the user's choice, or cost, or the main resource."""
     total = usage["total"]
     offered = [*([COST] if total["cost"] else []), *by_interest(total["usage"])]
     return wanted if wanted in offered else next(iter(offered), COST)
 
 
 async def ranked(visit: PageRequest, question: Document, count: int = _ROWS) -> Document:
-    """The answer with only its largest rows."""
+    """Fetch the usage result with only its largest rows."""
     return await visit.get("usage", question, sort=visit["show"] or COST, limit=count)
 
 
 def _question(visit: PageRequest) -> Document:
     by = visit["by"] or "tenant"
     if "," in by:
-        raise InputError("by: the console groups by one thing at a time")
+        raise InputError("by: the console groups by one dimension at a time; give only one")
     if taken := visit.chosen("step", "sort", "limit", "page"):
-        raise InputError(f"{min(taken)}: the console chooses this itself")
+        raise InputError(
+            f"{min(taken)}: the console sets this parameter itself; remove it from the URL"
+        )
     given = {name: values for name, values in visit.chosen().items() if name not in _OF_THE_PAGE}
     return {**given, "by": by}
 
 
 def _closer(visit: PageRequest, by: str, row: Document, dimension: str) -> str | None:
-    """The view of one row's parts."""
+    """The URL that breaks one row down by the next dimension."""
     if by == "pod" or not (value := row[dimension]):
         return None
     below = _BELOW.get(by, "queue" if visit["tenant"] else "tenant")

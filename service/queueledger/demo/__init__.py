@@ -1,1 +1,1 @@
-"""queueledger on a sandbox: installed and ready to run, or running on a generated month."""
+"""The demo: queueledger installed in a sandbox, with a generated month of jobs."""

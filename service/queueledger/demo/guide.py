@@ -1,4 +1,4 @@
-"""What to try next."""
+"""The example job and the suggested commands that the demo prints."""
 
 import shlex
 from pathlib import Path
@@ -28,8 +28,8 @@ def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
     token = f"$(kubectl -n {name} create token {objects.MEMBER})"
     steps = [
         ("queueledger queues", "the tree, with headroom"),
-        ("queueledger pending", "who waits"),
-        (f"queueledger why {name}/ablation", "and why"),
+        ("queueledger pending", "the waiting jobs"),
+        (f"queueledger why {name}/ablation", "why one of them waits"),
         (f"queueledger usage --month {last_month} --by tenant,node-class", ""),
         (f"queueledger usage --month {last_month} --tenant {name} --by queue --step week", ""),
         ("queueledger budgets", "spend and forecast"),

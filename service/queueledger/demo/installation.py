@@ -1,4 +1,4 @@
-"""From a sandbox's bare servers to a cluster that `queueledger run` and the clients can use."""
+"""Installing queueledger into a sandbox, so that `queueledger run` and the clients can use it."""
 
 import asyncio
 import shlex
@@ -20,12 +20,12 @@ from queueledger.settings import Settings
 
 SEAL_SECONDS = 2
 
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 @asynccontextmanager
 async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
-    """Install into a running sandbox, and give every variable that points at it."""
+    """Install queueledger into a running sandbox, and yield the variables that point at it."""
     directory, port, admission_port = sandbox.directory, free_port(), free_port()
     # Not read from the environment, which may describe a real cluster.
     settings = Settings.model_construct(admission_cert_dir=directory / "admission")
@@ -35,7 +35,7 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
     program.unlink(missing_ok=True)
     program.symlink_to(target)
     own = {
-        # Empty is unset: the shell may have values for another cluster.
+        # An empty value overrides any that the shell has for another cluster.
         "KUBECONFIG": "",
         "KAFKA_BOOTSTRAP": "",
         "NAMESPACE": settings.namespace,
@@ -53,7 +53,9 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
     async with StandInRoleAggregator(sandbox.cluster) as roles:
 
         async def in_force() -> bool:
-            return roles.is_settled() and (mode is Mode.NATIVE or await _guarded(sandbox.cluster))
+            return roles.is_settled() and (
+                mode is Mode.NATIVE or await _is_enforced(sandbox.cluster)
+            )
 
         await until(in_force, "the roles and admission policies to take effect")
         yield {f"QUEUELEDGER_{name}": str(own[name]) for name in own} | sandbox.environment()
@@ -61,7 +63,7 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
 
 @contextmanager
 def env_file(path: Path, variables: Mapping[str, str]) -> Iterator[Path]:
-    """The file exists exactly while what it describes is ready."""
+    """Write the variables as a shell script, and delete it when the sandbox stops."""
     lines = (f"export {name}={shlex.quote(variables[name])}\n" for name in sorted(variables))
     write_private(path, "".join(lines))
     try:
@@ -72,15 +74,15 @@ def env_file(path: Path, variables: Mapping[str, str]) -> Iterator[Path]:
 
 async def until(done: Callable[[], Awaitable[bool]], what: str, pause: float = 0.1) -> None:
     try:
-        async with asyncio.timeout(_PATIENCE_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             while not await done():
                 await asyncio.sleep(pause)
     except TimeoutError:
-        raise QueueledgerError(f"gave up waiting for {what}") from None
+        raise QueueledgerError(f"timed out waiting for {what}") from None
 
 
-async def _guarded(cluster: Cluster) -> bool:
-    """The API server compiles a policy a moment after it is stored."""
+async def _is_enforced(cluster: Cluster) -> bool:
+    """Whether the admission policies are enforced yet. That takes a moment after creation."""
     try:
         await try_submitting(cluster, "default", f"{PARENT_PREFIX}default.probe")
     except ApiError as error:

@@ -40,8 +40,8 @@ _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebinding
 Creation = tuple[Resource, Object]
 
 
-def administrators(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
-    """What only an administrator may create. None depends on another."""
+def cluster_objects(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
+    """The objects that only an administrator may create. They can be created in any order."""
     for department in sorted({tenant.department for tenant in tenants}):
         members = [tenant for tenant in tenants if tenant.department == department]
         shares = [tenant.queues[TEAM] for tenant in members]
@@ -76,8 +76,8 @@ def administrators(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
     yield ADJUSTMENTS, {"metadata": {"name": "faulty-node"}, "spec": credit}
 
 
-def tenants_own(tenant: Tenant) -> Iterator[Creation]:
-    """In this order: a parent comes before its children."""
+def tenant_objects(tenant: Tenant) -> Iterator[Creation]:
+    """The objects in a tenant's namespace. Each queue comes before its children."""
     for name, share in tenant.queues.items():
         parent = CLUSTER_PREFIX + tenant.department if name == TEAM else TEAM
         metadata = {"namespace": tenant.name, "name": name}
@@ -91,14 +91,14 @@ def tenants_own(tenant: Tenant) -> Iterator[Creation]:
 
 
 def workload(job: DemoJob) -> Iterator[Creation]:
-    """A PodGroup and its pods. Those of a job that has started are already on their Node."""
+    """A job's PodGroup and pods. If the job has started, its pods are already bound to a Node."""
     metadata = {"namespace": job.tenant.name, "labels": {"project": job.project}}
     queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
     spec: Object = {"minMember": job.pods, "queue": queue}
     if job.end is None:
         spec["minResources"] = _requests(job, job.pods)
     elif job.queue:
-        # What admission would make of it; asking for each of so many would only be slower.
+        # Name the mirror directly, which saves a webhook call for each past job.
         spec["queue"] = mirror_name(job.tenant.name, job.queue)
     if job.priority_class:
         spec["priorityClassName"] = job.priority_class
@@ -125,7 +125,7 @@ def workload(job: DemoJob) -> Iterator[Creation]:
 
 
 def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
-    """Some are too tight for the month. The one that blocks is not, so that jobs keep arriving."""
+    """Some Budgets run out during the month. The blocking one does not, so jobs keep arriving."""
     specs: dict[str, Object] = {
         tenant.name: {"tenant": tenant.name, "limits": {"cost": cost}}
         for tenant, cost in zip(tenants, (24_000, 12_000, 30_000, 16_000), strict=False)

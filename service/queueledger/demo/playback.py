@@ -1,4 +1,4 @@
-"""Playing the scenario on a cluster. Everything goes through the API server."""
+"""Creating the scenario's objects in a cluster, through the API server."""
 
 import asyncio
 import logging
@@ -25,28 +25,28 @@ T = TypeVar("T")
 _WORKERS = 8
 _ARRIVAL_SECONDS = 6
 _TENANT_SECONDS = 20
-"""Between one tenant's jobs, on average, at the least: any faster and they would pile up."""
+"""The smallest average time between one tenant's jobs. Any faster, and they would pile up."""
 _KEPT_ARRIVALS = 30
 _ARRIVALS = "eval-"
 
 
 async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -> None:
-    """Namespaces, Nodes, prices and queues; returns when every queue takes work."""
+    """Create any missing Namespaces, Nodes, prices and queues, and wait until all are Ready."""
 
-    async def settle(tenant: Tenant) -> None:
-        for creation in objects.tenants_own(tenant):
-            await cluster.create(*creation)
+    async def create_tenant(tenant: Tenant) -> None:
+        for creation in objects.tenant_objects(tenant):
+            await ensure(cluster, *creation)
 
     async def ready() -> bool:
         return all(map(_is_ready, await cluster.list(NAMESPACE_QUEUES)))
 
-    await _each(objects.administrators(tenants, now), lambda creation: ensure(cluster, *creation))
-    await _each(tenants, settle)
+    await _each(objects.cluster_objects(tenants, now), lambda creation: ensure(cluster, *creation))
+    await _each(tenants, create_tenant)
     await until(ready, "the NamespaceQueues to be Ready", pause=0.2 + len(tenants) / 200)
 
 
 async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:
-    """Create the jobs with their past times, and clear away those that have ended."""
+    """Create the jobs with their past times, and delete those that have ended."""
 
     async def play_one(job: DemoJob) -> None:
         await submit(cluster, job)
@@ -80,7 +80,7 @@ async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
             while len(recent) > _KEPT_ARRIVALS:
                 await _remove(cluster, *recent.popleft())
             await submit(cluster, job)
-        except CLUSTER_ERRORS as error:  # Whoever tries the demo may close or delete anything.
+        except CLUSTER_ERRORS as error:  # The user may have closed or deleted the queue.
             logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
         await asyncio.sleep(max(_ARRIVAL_SECONDS, _TENANT_SECONDS / len(tenants)))
 

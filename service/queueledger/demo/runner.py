@@ -1,4 +1,4 @@
-"""The demo from start to end."""
+"""The demo's steps, from starting the servers to printing the guide."""
 
 import time
 from collections.abc import Awaitable
@@ -12,21 +12,21 @@ from queueledger.demo.service import DemoService
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.instants import DAY, instant_text, moment_of
 from queueledger.kube.client import CLUSTER_ERRORS
-from queueledger.kube.resources import NAMESPACES
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.supervision import describe, together
 
 _FLAGS = "demo-flags"
+_PLAYING = "demo-playing"
 _GENERATED = "demo-generated"
 _TABLE_DAYS = 30
 
 
 class _Finished(Exception):
-    """Ends the watch on the servers along with the work."""
+    """Raised when the demo is done, to cancel the tasks that monitor the servers."""
 
 
 async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> None:
-    """With `stay`, run until cancelled."""
+    """Run the demo. With `stay`, keep submitting jobs until cancelled."""
     _claim(directory, f"--tenants {size}{' --kafka' * kafka}")
     tenants = scenario.tenants_of(size)
     box = Sandbox(directory, kafka=kafka, durable=False)
@@ -61,30 +61,40 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
 
 
 def _claim(directory: Path, flags: str) -> None:
-    """Refuse a folder that holds anything but this very demo."""
-    mark = directory / _FLAGS
+    """Accept only an empty folder, or one that holds a demo with the same flags."""
+    marker = directory / _FLAGS
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not any(directory.iterdir()):
-            mark.write_text(flags)
-        made = mark.read_text(errors="replace") if mark.exists() else None
+            marker.write_text(flags)
+        made = marker.read_text(errors="replace") if marker.exists() else None
     except OSError as error:
         raise InputError(f"cannot use the folder {directory}: {error.strerror}") from error
     if made is None:
-        raise InputError(f"{directory} holds something other than a demo; choose an empty folder")
+        raise InputError(
+            f'"{directory}" contains files that are not from a demo; choose an empty folder'
+        )
     if made != flags:
-        raise InputError(f"{directory} holds a demo of `{made}`; give that, or an empty folder")
+        raise InputError(
+            f'"{directory}" holds a demo that was started with `{made}`; use the same flags, or '
+            "choose an empty folder"
+        )
 
 
 async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
-    if await box.cluster.get(NAMESPACES, tenants[0].name):
-        # Generating again would double part of the history.
-        raise InputError(f"the demo in {box.directory} was stopped half made; delete the folder")
+    """Create the queues and the past jobs. An interrupted run can resume until the first job."""
+    if (box.directory / _PLAYING).exists():
+        # Generating the jobs again would count some of them twice.
+        raise InputError(
+            f'the demo in "{box.directory}" was interrupted while generating its jobs; delete the '
+            "folder and start again"
+        )
     now = int(time.time())
     _say(f"Creating the queues of {len(tenants)} tenant{'s' * (len(tenants) > 1)}")
     await playback.create_queues(box.cluster, tenants, now)
     jobs = list(scenario.history(tenants, now))
     _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
+    (box.directory / _PLAYING).touch()
     await playback.play(box.cluster, jobs)
     for job in scenario.waiting(tenants):
         await playback.submit(box.cluster, job)
@@ -105,7 +115,7 @@ async def _show_usage(service: DemoService) -> None:
 
 
 async def _close_last_month(service: DemoService) -> None:
-    """So that there are statements. In a folder that is used again, it may be closed already."""
+    """Close last month, so that there are statements. In a reused folder it may be closed."""
     month = scenario.last_month(int(time.time()))
     if await service.ask(f"/api/v1/closes?month={month}", "POST"):
         print(f"\nClosed {month}.")

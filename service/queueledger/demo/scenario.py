@@ -1,4 +1,4 @@
-"""The demo's tenants and their jobs. The same seed and time give the same ones."""
+"""The demo's tenants and their jobs. They depend only on the seed and the time."""
 
 import random
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ class DemoJob:
     model: str
     pods: int
     gpus: int
-    """Of each pod."""
+    """The GPUs of each pod."""
     project: str = _PROJECTS[0]
     start: Instant | None = None
     """None for a job that has yet to be scheduled."""
@@ -78,8 +78,8 @@ class DemoJob:
 
 
 @dataclass(frozen=True)
-class _Lane:
-    """Jobs of one sort, one after the other. Its last shape is what is running now."""
+class _JobSeries:
+    """A series of similar jobs. `shapes` are (pods, GPUs); the running job has the last shape."""
 
     stem: str
     queue: str
@@ -89,11 +89,11 @@ class _Lane:
     idle_hours: float
 
 
-_LANES = (
-    _Lane("pretrain", TRAIN, H100, ((1, 4), (2, 2), (2, 4)), (8, 44), 5),
-    _Lane("finetune", TRAIN, A100, ((1, 1), (1, 2), (1, 4)), (2, 14), 4),
-    _Lane("notebook", DEV, A100, ((1, 1),), (3, 9), 12),
-    _Lane("prepare-data", "", A100, ((1, 0),), (1, 5), 20),
+_JOB_SERIES = (
+    _JobSeries("pretrain", TRAIN, H100, ((1, 4), (2, 2), (2, 4)), (8, 44), 5),
+    _JobSeries("finetune", TRAIN, A100, ((1, 1), (1, 2), (1, 4)), (2, 14), 4),
+    _JobSeries("notebook", DEV, A100, ((1, 1),), (3, 9), 12),
+    _JobSeries("prepare-data", "", A100, ((1, 0),), (1, 5), 20),
 )
 
 
@@ -112,30 +112,34 @@ def history(tenants: list[Tenant], now: Instant) -> Iterator[DemoJob]:
     # However many quiet tenants there are, they share about the same number of jobs.
     hours = DAYS * 24 / max(min(_QUIET_JOBS / max(quiet, 1), 40), 2)
     for tenant in tenants:
-        chance = random.Random(f"{SEED} {tenant.name}")
-        shapes = tuple((1, chance.choice((1, 1, 2, 4, 6))) for _ in range(2))
-        own = _Lane("job", TEAM, chance.choice((A100, H100)), shapes, (hours / 3, hours), hours / 3)
-        for lane in _LANES if tenant.featured else (own,):
-            yield from _jobs_in(lane, tenant, chance, now)
+        rng = random.Random(f"{SEED} {tenant.name}")
+        shapes = tuple((1, rng.choice((1, 1, 2, 4, 6))) for _ in range(2))
+        own = _JobSeries(
+            "job", TEAM, rng.choice((A100, H100)), shapes, (hours / 3, hours), hours / 3
+        )
+        for series in _JOB_SERIES if tenant.featured else (own,):
+            yield from _jobs_in(series, tenant, rng, now)
 
 
-def _jobs_in(lane: _Lane, tenant: Tenant, chance: random.Random, now: Instant) -> Iterator[DemoJob]:
-    """From the present backwards."""
+def _jobs_in(
+    series: _JobSeries, tenant: Tenant, rng: random.Random, now: Instant
+) -> Iterator[DemoJob]:
+    """Generate a series' jobs backward from the present, and yield them oldest first."""
     calm = 1 + tenant.number * 0.8 if tenant.featured else 1
     first = now - DAYS * DAY
     jobs: list[DemoJob] = []
     end = now
     while end > first:
-        start = max(end - int(chance.uniform(*lane.hours) * HOUR), first)
-        pods, gpus = chance.choice(lane.shapes) if jobs else lane.shapes[-1]
+        start = max(end - int(rng.uniform(*series.hours) * HOUR), first)
+        pods, gpus = rng.choice(series.shapes) if jobs else series.shapes[-1]
         job = DemoJob(
-            tenant, "", lane.queue, lane.model, pods, gpus, chance.choice(_PROJECTS), start
+            tenant, "", series.queue, series.model, pods, gpus, rng.choice(_PROJECTS), start
         )
-        jobs.append(replace(job, end=end, failed=chance.random() < 0.06) if jobs else job)
+        jobs.append(replace(job, end=end, failed=rng.random() < 0.06) if jobs else job)
         weekend = moment_of(start).weekday() >= 5
-        end = start - int(chance.expovariate(1 / lane.idle_hours) * calm * (1 + 2 * weekend) * HOUR)
+        end = start - int(rng.expovariate(1 / series.idle_hours) * calm * (1 + 2 * weekend) * HOUR)
     for number, job in enumerate(reversed(jobs), 1):
-        yield replace(job, name=f"{lane.stem}-{number}")
+        yield replace(job, name=f"{series.stem}-{number}")
 
 
 def waiting(tenants: list[Tenant]) -> Iterator[DemoJob]:
@@ -155,10 +159,10 @@ def waiting(tenants: list[Tenant]) -> Iterator[DemoJob]:
 
 
 def arrivals(tenants: list[Tenant], now: Instant) -> Iterator[DemoJob]:
-    """Short jobs, without end, that fit beside the running ones."""
-    chance = random.Random(SEED)
+    """An endless stream of short jobs that fit beside the running ones."""
+    rng = random.Random(SEED)
     for number in count(1):
-        tenant = chance.choice(tenants)
-        queue, project = DEV if tenant.featured else TEAM, chance.choice(_PROJECTS)
-        name, seconds = f"eval-{now % 100_000}-{number}", chance.randint(10, 40)
+        tenant = rng.choice(tenants)
+        queue, project = DEV if tenant.featured else TEAM, rng.choice(_PROJECTS)
+        name, seconds = f"eval-{now % 100_000}-{number}", rng.randint(10, 40)
         yield DemoJob(tenant, name, queue, A100, 1, 1, project, seconds=seconds)

@@ -25,7 +25,7 @@ class DemoService(Server):
         self._env = {**inherited, **variables}
 
     async def ask(self, path: str, method: str = "GET") -> Any:
-        """The JSON of a successful answer to the administrator, or None."""
+        """Call the API as the administrator. Returns the JSON response, or None on any failure."""
         headers = {"Authorization": f"Bearer {self._token}"}
         # Plain HTTP on loopback: no certificates to load, and no proxy to pass.
         async with httpx.AsyncClient(verify=False, trust_env=False, headers=headers) as http:
@@ -38,11 +38,11 @@ class DemoService(Server):
     async def console_link(self) -> str:
         link = await self.ask(f"/api/v1/console/links?seconds={MAX_SECONDS}", "POST")
         if link is None:
-            raise QueueledgerError(f"the console gave no link; see {self.log}")
+            raise QueueledgerError(f"could not create a console sign-in link; see {self.log}")
         return f"{self.url}{link['path']}"
 
     async def command(self, *arguments: str) -> None:
-        """Run a client command, with its output on ours."""
+        """Run a client command, which prints to this process's standard output."""
         sys.stdout.flush()
         child = await asyncio.create_subprocess_exec(self._program, *arguments, env=self._env)
         if await child.wait():

@@ -1,4 +1,4 @@
-"""Kubernetes, Volcano, and what is installed in them."""
+"""Checks of Kubernetes, Volcano and queueledger's installed objects."""
 
 import re
 from http import HTTPStatus
@@ -49,8 +49,8 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
     else:
         yield Finding(
             CheckResult.WARNING,
-            f"its CRDs are there, but no scheduler's Deployment is in {namespace}",
-            "if it runs elsewhere, name its ConfigMap in --scheduler-config",
+            f"Volcano's CRDs exist, but namespace {namespace} has no scheduler Deployment",
+            "if the scheduler runs elsewhere, name its ConfigMap in --scheduler-config",
         )
 
 
@@ -61,10 +61,10 @@ async def scheduler(cluster: Cluster, settings: Settings) -> Check:
     namespace, name = settings.scheduler_config_key
     config = await cluster.get(CONFIG_MAPS, name, namespace)
     crd = await cluster.get(CRDS, QUEUES.crd_name)
-    if not (obstacle := unsupported(crd, config, settings.scheduler_config)):
+    if not (problem := unsupported(crd, config, settings.scheduler_config)):
         yield Finding(CheckResult.OK, "Volcano 1.14 or later, with the capacity plugin's hierarchy")
         return
-    cause, _, fix = obstacle.partition("; ")
+    cause, _, fix = problem.partition("; ")
     if await read_mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
         yield Finding(CheckResult.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
     else:
@@ -86,7 +86,11 @@ async def installation(cluster: Cluster) -> Check:
         if await cluster.get(resource_of(body), body["metadata"]["name"]) is None
     ]
     if missing:
-        yield Finding(CheckResult.FAILED, f"{mode} mode, without {', '.join(missing)}", _INSTALL)
+        yield Finding(
+            CheckResult.FAILED,
+            f"{mode} mode, but these objects are missing: {', '.join(missing)}",
+            _INSTALL,
+        )
     else:
         yield Finding(CheckResult.OK, f"{mode} mode")
     if mode is Mode.NATIVE and (left := list(filter(mirror_of, await cluster.list(QUEUES)))):
@@ -98,9 +102,9 @@ async def installation(cluster: Cluster) -> Check:
 
 
 async def webhook(cluster: Cluster) -> Check:
-    """Asks the API server to call it, since that is the path that must work."""
+    """Submit a dry-run workload, to check that the API server can reach the webhook."""
     if await read_mode(cluster) is not Mode.MIRROR:
-        yield Finding(CheckResult.SKIPPED, "workloads pass through none in this mode")
+        yield Finding(CheckResult.SKIPPED, "this mode has no webhook for workloads")
         return
     try:
         answer = await try_submitting(cluster, "default", "namespace/queueledger-doctor")
@@ -113,12 +117,14 @@ async def webhook(cluster: Cluster) -> Check:
         if not reached and error.status != HTTPStatus.UNPROCESSABLE_ENTITY:
             raise
     if reached:
-        yield Finding(CheckResult.OK, "the API server reaches it")
+        yield Finding(CheckResult.OK, "the API server reaches the webhook")
     else:
-        yield Finding(CheckResult.FAILED, "the API server did not call it", _INSTALL)
+        yield Finding(CheckResult.FAILED, "the API server did not call the webhook", _INSTALL)
 
 
 def _webhook_fix(message: str) -> str:
     if "x509" in message:
-        return f"its caBundle does not match its certificate; {_INSTALL}"
-    return "see that an admission pod is ready, and that the control plane may reach its port 8443"
+        return f"the webhook's caBundle does not match its certificate; {_INSTALL}"
+    return (
+        "check that an admission pod is ready, and that the control plane can reach its port 8443"
+    )

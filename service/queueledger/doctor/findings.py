@@ -1,4 +1,4 @@
-"""What a check finds."""
+"""The results of checks."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -31,7 +31,7 @@ Check = AsyncIterator[Finding]
 
 
 async def findings_of(check: Check, fix: str) -> list[Finding]:
-    """`fix` is for when the check cannot reach what it examines."""
+    """Run a check. `fix` is the remedy to suggest if it cannot reach the server."""
     found = []
     try:
         async with asyncio.timeout(_CHECK_SECONDS):
@@ -39,7 +39,9 @@ async def findings_of(check: Check, fix: str) -> list[Finding]:
                 found.append(finding)
     except (QueueledgerError, *CLUSTER_ERRORS, *DATABASE_ERRORS) as error:
         if isinstance(error, ApiError) and error.status == HTTPStatus.FORBIDDEN:
-            found.append(Finding(CheckResult.SKIPPED, error.message, "run it as an administrator"))
+            found.append(
+                Finding(CheckResult.SKIPPED, error.message, "run doctor as a cluster administrator")
+            )
         else:
             detail = "no answer" if type(error) is TimeoutError else describe(error)
             found.append(

@@ -1,4 +1,4 @@
-"""Whether each of the service's accounts may do all that its roles need."""
+"""The check that each service account has the RBAC permissions that its roles need."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _SHOWN = 6
 
 
 async def permissions(cluster: Cluster, settings: Settings) -> Check:
-    """The chart's accounts, where they can be seen; else whoever is asking."""
+    """Check the chart's service accounts or, if none can be listed, the current user."""
     try:
         selector = "app.kubernetes.io/name=queueledger"
         accounts = await cluster.list(_ACCOUNTS, settings.namespace, labelSelector=selector)
@@ -52,13 +52,13 @@ async def _review(
         if not review["status"]["allowed"]
     ]
     if not refused:
-        return Finding(CheckResult.OK, f"{user} may be {', '.join(roles)}")
+        return Finding(CheckResult.OK, f"{user} has the permissions for {', '.join(roles)}")
     more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
     wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
     return Finding(
         CheckResult.FAILED,
         f"{user} may not {', '.join(refused[:_SHOWN])}{more}",
-        f"run `helm upgrade`, or bind {wanted} and allow it Leases in {settings.namespace}",
+        f"run `helm upgrade`, or bind {wanted} and grant access to Leases in {settings.namespace}",
     )
 
 

@@ -1,4 +1,4 @@
-"""Every check, in order. One that cannot tell anything once another has failed is left out."""
+"""Runs every check in order, and skips those that depend on one that failed."""
 
 from queueledger.doctor import cluster as in_cluster
 from queueledger.doctor import stores as in_stores
@@ -13,7 +13,7 @@ from queueledger.settings import Settings
 from queueledger.telemetry.logs import redacted
 
 _REACH_CLUSTER = "check the kubeconfig with `kubectl version`"
-_REACH_KAFKA = "check QUEUELEDGER_KAFKA_BOOTSTRAP, the credentials and the authority's file"
+_REACH_KAFKA = "check QUEUELEDGER_KAFKA_BOOTSTRAP, the credentials and the CA file"
 _REACH_DATABASE = "check QUEUELEDGER_DATABASE_URL, and that the server is up"
 
 
@@ -45,7 +45,7 @@ class Doctor:
 
     async def _stores(self) -> None:
         if (topic := topic_of(self._settings)) is None:
-            self._note("topic", Finding(CheckResult.SKIPPED, "no Kafka is set"))
+            self._note("topic", Finding(CheckResult.SKIPPED, "Kafka is not configured"))
         elif not await self._passes("topic", in_stores.log_topic(topic), _REACH_KAFKA):
             topic = None
         if await self._passes("schema", in_stores.schema(self._settings), _REACH_DATABASE):

@@ -1,4 +1,4 @@
-"""What is held by pods that the collector has been told to leave out."""
+"""The check for devices that are held by pods outside QUEUELEDGER_SCHEDULER_NAMES."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -46,7 +46,7 @@ async def scope(cluster: Cluster, settings: Settings) -> Check:
                 held.update(parse_resources(fact.requests | fact.shares, "requests"))
     held += await _claimed(cluster, claims[False] - claims[True])
 
-    # Every device's name has a domain.
+    # Devices are the resources whose names have a domain, such as nvidia.com/gpu.
     devices = [name for name in by_interest(held) if "/" in name][:_SHOWN]
     amounts = ", ".join(f"{quantity_text(held[name])} {name}" for name in devices)
     only = f"only the pods of {', '.join(settings.scheduler_names)} are accounted for"

@@ -1,1 +1,1 @@
-"""Servers that run as children of this process, and the programs they need."""
+"""Local servers that run as child processes, and the installation of their programs."""

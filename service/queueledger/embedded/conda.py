@@ -1,6 +1,6 @@
 """Install one conda-forge package: `python -m queueledger.embedded.conda SPEC DRAFT FINAL CACHE`.
 
-A process of its own, so that the solver's memory and threads do not stay in the service.
+It runs as a separate process, so that the service does not keep the solver's memory and threads.
 """
 
 import asyncio

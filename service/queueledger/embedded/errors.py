@@ -1,4 +1,4 @@
-"""The one error of local servers."""
+"""The error that local servers raise."""
 
 from queueledger.domain.errors import FatalError
 

@@ -1,4 +1,4 @@
-"""Locks between processes, which the kernel releases when their holders die."""
+"""File locks between processes. The kernel releases a lock when its holder dies."""
 
 import asyncio
 import fcntl
@@ -11,7 +11,7 @@ from queueledger.embedded.errors import ServerError
 
 
 async def lock_file(path: Path, *, wait_s: float) -> IO[bytes] | None:
-    """Lock `path` until the returned file is closed; None if it stays taken for `wait_s`."""
+    """Lock `path` until the returned file is closed. Returns None after waiting `wait_s`."""
     deadline = time.monotonic() + wait_s
     file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
     try:
@@ -31,10 +31,10 @@ async def lock_file(path: Path, *, wait_s: float) -> IO[bytes] | None:
 
 
 async def claim_folder(directory: Path) -> IO[bytes]:
-    """Make `directory` if need be, private, and become its only user."""
+    """Create `directory` with private permissions if needed, and lock it for this process."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # The wait covers the servers of a killed owner, which take a moment to exit.
+        # Wait briefly, because the servers of a killed process take a moment to exit.
         lock = await lock_file(directory / "lock", wait_s=3)
     except OSError as error:
         raise ServerError(f"cannot use the folder {directory}: {error.strerror}") from error

@@ -42,7 +42,7 @@ _NOT_DURABLE = {"fsync": "off", "full_page_writes": "off"}
 class Postgres(Server):
     """PostgreSQL on a loopback port, behind a generated password, with its data in `directory`.
 
-    `durable=False` gives up surviving a power cut for speed. `settings` are server parameters.
+    `durable=False` is faster, but loses data in a power cut. `settings` are server parameters.
     """
 
     def __init__(
@@ -65,9 +65,9 @@ class Postgres(Server):
         return f"postgresql://{_ROLE}:{password}@{LOOPBACK}:{self.port}/{quote(database, safe='')}"
 
     async def _start(self) -> None:
-        # Every server process inherits the lock, so it is held exactly as long as one lives.
+        # Every server process inherits the lock, so it is held until the last one exits.
         with await claim_folder(self.directory) as lock:
-            program = self._program()  # First: it refuses a folder that is not PostgreSQL's.
+            program = self._program()  # Do this first: it rejects a non-PostgreSQL folder.
             user = self._user()
             postgres = await find(program, user)
             if not self._data.exists():
@@ -84,7 +84,7 @@ class Postgres(Server):
                     user=user,
                     pass_fds=(lock.fileno(), descriptor),
                     stop_signal=signal.SIGINT,
-                    # An immediate exit that takes the backends along, which SIGKILL would not.
+                    # Request an immediate shutdown. Unlike SIGKILL, it also stops the backends.
                     kill_signal=signal.SIGQUIT,
                     stop_deadline_s=30,
                 )
@@ -96,12 +96,16 @@ class Postgres(Server):
         except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
             return False
         except asyncpg.InvalidPasswordError as error:
-            raise ServerError(f"{self._password_file} does not open {self._data}") from error
+            raise ServerError(
+                f'the database "{self._data}" rejects the password in "{self._password_file}"; '
+                "restore both from the same backup"
+            ) from error
         await connection.close()
         return True
 
     def _program(self) -> Program:
-        """Any supported version for a new folder, else the major version that made it."""
+        """The PostgreSQL to run: the major version that created the data, or any for a new
+        folder."""
         if not self._data.exists():
             return POSTGRES
         try:
@@ -112,7 +116,7 @@ class Postgres(Server):
         return replace(POSTGRES, version=version, at_least=(major,), below=(major + 1,))
 
     def _user(self) -> pwd.struct_passwd | None:
-        """Whom to run as: PostgreSQL refuses root."""
+        """The user to run PostgreSQL as, because it refuses to run as root."""
         if os.geteuid() != 0:
             return None
         users = {user.pw_name: user for user in pwd.getpwall()}
@@ -124,11 +128,11 @@ class Postgres(Server):
             for known in users.values():
                 if known.pw_uid == owner != 0:
                     return known
-            _give(self._data, user)  # Restored by root, or brought from another machine.
+            _give(self._data, user)  # A restored folder may have another owner.
         return user
 
     async def _initialise(self, initdb: Path, user: pwd.struct_passwd | None) -> None:
-        """Make the data folder, which appears whole or not at all."""
+        """Create the data folder atomically."""
         draft = self.directory / "data.draft"
         shutil.rmtree(draft, ignore_errors=True)
         (draft / "data").mkdir(mode=0o700, parents=True)
@@ -156,7 +160,7 @@ class Postgres(Server):
 
 
 def _environment() -> dict[str, str]:
-    """Ours may hold secrets, and PG* variables meant for another server."""
+    """A minimal environment. Ours may hold secrets, or PG* variables for another server."""
     return {"PATH": os.defpath, "LC_ALL": "C"}
 
 
@@ -169,8 +173,8 @@ def _give(folder: Path, user: pwd.struct_passwd) -> None:
 def _way_into(folder: Path, user: pwd.struct_passwd | None) -> Iterator[tuple[str, int]]:
     """A path by which a child can reach `folder`, and the descriptor that it must inherit.
 
-    The folders above are root's and closed to `user`. An open descriptor leads past them, so
-    their permissions stay as they are.
+    `user` may have no access to the parent folders. A path through an open descriptor does not
+    traverse them, so their permissions need not change.
     """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:

@@ -21,12 +21,12 @@ from queueledger.embedded.errors import ServerError
 
 LOOPBACK = "127.0.0.1"
 
-# Below the range that the kernel gives to outgoing connections, one of which could otherwise
-# take a server's port while it restarts.
+# These ports are below the kernel's ephemeral range, so that no outgoing connection can take a
+# server's port while the server restarts.
 _PORTS = range(20000, 32768)
 _ports_given: set[int] = set()
 
-# Only this process holds the other end of the guard's input, so `read` returns when it dies.
+# Only this process holds the write end of the guard's pipe, so `read` returns when it dies.
 _GUARD = 'read -r _; kill -s "$1" -- "-$2"'
 _TAIL_BYTES = 3000
 
@@ -53,7 +53,7 @@ async def is_listening(port: int) -> bool:
 
 
 def write_private(path: Path, content: str | bytes) -> None:
-    """Replace `path` in one step by a file that only its owner can read."""
+    """Atomically replace `path` with a file that only its owner can read."""
     draft = path.with_name(f"{path.name}.new")
     with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
@@ -92,7 +92,7 @@ class Process:
         return self.pid != 0 and not self._exit.done()
 
     async def start(self, ready: Callable[[], Awaitable[bool]], timeout_s: float = 180) -> None:
-        """Launch the program and wait until `ready` says so; leave nothing behind on failure."""
+        """Start the program and wait until `ready` returns true. On failure, kill it."""
         self._launch()
         deadline = time.monotonic() + timeout_s
         try:
@@ -107,7 +107,7 @@ class Process:
             raise
 
     async def run(self) -> None:
-        """Run a program that is meant to end, and raise unless it succeeds."""
+        """Run the program to completion, and raise if it fails."""
         self._launch()
         try:
             status = await self.wait()
@@ -117,15 +117,15 @@ class Process:
             raise self.failure(f"exited with status {status}")
 
     async def wait(self) -> int:
-        """The exit status, once there is one."""
+        """Wait for the program to exit, and return its status."""
         return await asyncio.shield(asyncio.wrap_future(self._exit))
 
     async def stop(self) -> None:
-        """Ask the program to end, and kill it at the deadline."""
+        """Ask the program to stop, and kill it at the deadline."""
         await self._end(self.stop_signal, self.kill_signal, signal.SIGKILL)
 
     async def kill(self) -> None:
-        """End the program as a crash would."""
+        """Kill the program, as in a crash."""
         await self._end(self.kill_signal, signal.SIGKILL)
 
     def failure(self, what: str) -> ServerError:
@@ -151,7 +151,8 @@ class Process:
         output = os.open(self.log, flags, 0o600) if self.log else os.dup(2)
         self._log_start = os.fstat(output).st_size
         try:
-            # A session of its own keeps Ctrl-C away, so that servers stop in our order.
+            # A separate session shields the child from Ctrl-C, so that we can stop servers in
+            # order.
             child = subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
@@ -179,13 +180,13 @@ class Process:
 
     def _reap(self, child: subprocess.Popen[bytes], guard: subprocess.Popen[bytes]) -> None:
         status = child.wait()
-        guard.kill()  # The child's id may now be given to a stranger.
+        guard.kill()  # The kernel may now reuse the child's PID for another process.
         guard.communicate()
         self._exit.set_result(status)
 
 
 class Service(ABC):
-    """Something that `async with` starts and stops."""
+    """A base class for objects that `async with` starts and stops."""
 
     @abstractmethod
     async def start(self) -> None: ...
@@ -231,7 +232,7 @@ class Server(Service):
             await self.process.kill()
 
     async def exited(self) -> ServerError:
-        """Wait for the server to end, and return the error to raise if that was not wanted."""
+        """Wait for the server to exit, and return an error that describes the exit."""
         if self.process is None:
             return ServerError(f"{type(self).__name__} was never started")
         return self.process.failure(f"exited with status {await self.process.wait()}")

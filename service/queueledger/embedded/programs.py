@@ -23,7 +23,7 @@ _INSTALL_WAIT_S = 3600
 
 @dataclass(frozen=True)
 class Program:
-    """A program, the versions of it that will do, and the conda-forge package that has one."""
+    """A program, its acceptable versions, and the conda-forge package that provides it."""
 
     name: str
     package: str
@@ -32,11 +32,11 @@ class Program:
     below: tuple[float, ...] = (math.inf,)
     version_args: tuple[str, ...] = ("--version",)
     beside: tuple[str, ...] = ()
-    """Programs that must be in the same folder, which tells an installation from a wrapper."""
+    """Programs that must be in the same folder. They distinguish a real install from a wrapper."""
 
 
 def cache_dir() -> Path:
-    """Where programs are installed."""
+    """The folder that programs are installed in."""
     if chosen := os.environ.get("QUEUELEDGER_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
     # Root runs PostgreSQL as another user, who cannot enter root's home.
@@ -46,7 +46,7 @@ def cache_dir() -> Path:
 
 
 async def find(program: Program, user: pwd.struct_passwd | None = None) -> Path:
-    """The path of a copy of `program` that `user` (by default, we) can run."""
+    """The path of a copy of `program` that `user` can run. Default: the current user."""
     for folder in os.get_exec_path():
         if found := shutil.which(program.name, path=folder):
             path = Path(found).resolve() if program.beside else Path(found).absolute()
@@ -69,7 +69,7 @@ async def find(program: Program, user: pwd.struct_passwd | None = None) -> Path:
 
 
 async def cached(name: str, fill: Callable[[Path, Path], Awaitable[None]]) -> Path:
-    """The cache's folder `name`, which appears whole or not at all.
+    """Return the cache folder `name`, creating it atomically if it is missing.
 
     The first caller on the machine runs `fill(draft, final)`; the others wait for it.
     """

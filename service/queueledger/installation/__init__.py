@@ -1,1 +1,1 @@
-"""What queueledger puts into a cluster, and how it is taken out again."""
+"""Installing and uninstalling queueledger's cluster objects."""

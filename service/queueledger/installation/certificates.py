@@ -22,7 +22,7 @@ def certificate_folder(settings: Settings) -> Path:
 
 
 def self_signed(*hosts: str, name: str = "queueledger") -> tuple[bytes, bytes]:
-    """A certificate and its key, in PEM. Clients take the certificate as its own authority."""
+    """Create a self-signed certificate and its key, in PEM."""
     key = ec.generate_private_key(ec.SECP256R1())
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
     now = datetime.now(UTC)

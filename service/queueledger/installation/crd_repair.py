@@ -1,4 +1,4 @@
-"""Putting back a CRD that was deleted by mistake."""
+"""Reinstalling a CRD that was deleted by mistake."""
 
 from queueledger.installation.crds import install_crds
 from queueledger.installation.uninstall import remove_namespace_queues
@@ -8,13 +8,17 @@ from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES
 
 
 async def repair_crds(cluster: Cluster) -> None:
-    """A deletion cannot be called off, and our finalizers hold it up, so it is finished first."""
+    """Reinstall the CRDs.
+
+    A deletion in progress cannot be cancelled and is blocked by our finalizers, so it is completed
+    first.
+    """
     crd = await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name)
-    going = crd["metadata"] if crd and mode_of(crd) is Mode.MIRROR else {}
-    if "deletionTimestamp" in going:
+    metadata = crd["metadata"] if crd and mode_of(crd) is Mode.MIRROR else {}
+    if "deletionTimestamp" in metadata:
         await remove_namespace_queues(cluster)
     await install_crds(cluster)
-    if "deletionTimestamp" in going:
-        # Helm knows its own objects by these.
-        kept = {key: going.get(key, {}) for key in ("labels", "annotations")}
+    if "deletionTimestamp" in metadata:
+        # Helm recognises its own objects by their labels and annotations.
+        kept = {key: metadata.get(key, {}) for key in ("labels", "annotations")}
         await cluster.patch(CRDS, NAMESPACE_QUEUES.crd_name, {"metadata": kept})

@@ -1,4 +1,4 @@
-"""Installing our kinds."""
+"""Installing queueledger's CRDs."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""CRDs, roles, policies and webhooks, for use without Helm. Running it again changes nothing."""
+"""Installing the CRDs, roles, policies and webhooks without Helm. It is idempotent."""
 
 import base64
 from urllib.parse import urlsplit
@@ -34,8 +34,11 @@ SECRET = "queueledger-admission-tls"
 async def install(
     cluster: Cluster, settings: Settings, *, url: str | None = None, service: str = SERVICE
 ) -> Mode:
-    """The webhooks point at `url`, with the certificate in the settings' folder; or else at port
-    443 of `service` in the settings' namespace, with the certificate in a Secret beside it.
+    """Install everything, and return the mode that the cluster is in.
+
+    With `url`, the webhooks point there and their certificate goes in the settings' folder.
+    Otherwise they point at port 443 of `service`, and the certificate goes in a Secret. Both are in
+    the settings' namespace.
     """
     host = _host_of(url) if url else f"{service}.{settings.namespace}.svc"
     if await read_mode(cluster) is not Mode.NATIVE:
@@ -74,7 +77,7 @@ def _host_of(url: str) -> str:
 
 
 async def _check_names_are_free(cluster: Cluster) -> None:
-    """The policies would keep workloads off such a Queue."""
+    """Fail if a user's Queue has a mirror's prefix, since the policies would block its jobs."""
     if await cluster.get(CRDS, QUEUES.crd_name) is None:
         return
     taken = [
@@ -85,7 +88,8 @@ async def _check_names_are_free(cluster: Cluster) -> None:
     ]
     if taken:
         raise QueueledgerError(
-            f"Queue names that begin with {LEAF_PREFIX} or {PARENT_PREFIX} are needed for mirrors; "
+            f"Queue names that begin with {LEAF_PREFIX} or {PARENT_PREFIX} are reserved for "
+            "mirrors; "
             f"replace {', '.join(taken)} first. Nothing was installed."
         )
 

@@ -1,4 +1,4 @@
-"""The manifests, which the Helm chart shares."""
+"""Reading the manifests that `install` shares with the Helm chart."""
 
 from pathlib import Path
 

@@ -8,7 +8,7 @@ from queueledger.kube.client import Object
 
 SEAL_POLICY = "queueledger-sealed"
 SEAL_MARK = "is a parent of NamespaceQueues and takes no workloads"
-"""Part of the message with which it refuses."""
+"""A phrase from the policy's denial message, by which a denial is recognised."""
 
 
 def seal_policy(sealed: Iterable[str]) -> Object:

@@ -1,4 +1,4 @@
-"""A server's certificate, which may be replaced while it runs."""
+"""A TLS serving certificate that is reloaded when its files change."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ _RELOAD_SECONDS = 2
 
 
 class ServingCertificate:
-    """`remedy` is logged while the folder holds no usable pair."""
+    """Load the certificate from a folder. `remedy` is logged while it has no usable one."""
 
     def __init__(self, folder: Path, remedy: str) -> None:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -32,7 +32,10 @@ class ServingCertificate:
             self.reload()
 
     def reload(self) -> bool:
-        """Whether there is a certificate to serve. A broken pair never replaces a good one."""
+        """Reload, and return whether there is a certificate.
+
+        A broken one never replaces a good one.
+        """
         try:
             if (content := [path.read_bytes() for path in self._files]) != self._loaded:
                 ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*self._files, password="")

@@ -1,4 +1,4 @@
-"""Taking queueledger out of a cluster without stranding a workload."""
+"""Removing queueledger from a cluster without disturbing running workloads."""
 
 import asyncio
 from dataclasses import dataclass
@@ -31,9 +31,9 @@ from queueledger.kube.workloads import queues_in_use
 from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600
-# Prices, budgets and adjustments stay: deleting them would change the bills.
+# RateCards, Budgets and Adjustments are kept, because deleting them would change the bills.
 _DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES)
-# These keep workloads off the parents of the mirrors that are left.
+# These policies keep workloads off the parents of the remaining mirrors.
 _GUARDS = ("queueledger-mirrors", "queueledger-queues", "queueledger-commands", SEAL_POLICY)
 
 
@@ -55,7 +55,8 @@ async def uninstall(
     ours = await read_mode(cluster) is Mode.MIRROR
     if ours and mirrors_only:
         raise QueueledgerError(
-            "the NamespaceQueue CRD is still queueledger's; its mirrors are live"
+            "queueledger still manages NamespaceQueues, so their mirrors are in use; use "
+            "--mirrors-only only after Volcano has replaced the NamespaceQueue CRD"
         )
     saved = await _save(cluster, backup) if ours else 0
     await _delete(cluster, manifests("webhooks"))
@@ -77,7 +78,7 @@ async def uninstall(
 
 
 async def _save(cluster: Cluster, backup: Path) -> int:
-    """Parents come first, so that the file can be applied again."""
+    """Save the NamespaceQueues, parents first, so that the file can be applied again."""
     queues = await cluster.list(NAMESPACE_QUEUES)
     by_key = {(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in queues}
     ordered: dict[tuple[str, str], Object] = {}
@@ -110,7 +111,7 @@ async def _save(cluster: Cluster, backup: Path) -> int:
 
 
 async def remove_namespace_queues(cluster: Cluster) -> None:
-    """The CRD goes first, since that makes a running reconciler stand down."""
+    """Delete the CRD first, because that makes a running reconciler stop managing queues."""
     await cluster.delete(CRDS, NAMESPACE_QUEUES.crd_name)
     for _ in range(_DEADLINE_SECONDS * 2):
         for queue in await list_if_served(cluster, NAMESPACE_QUEUES):
@@ -118,7 +119,9 @@ async def remove_namespace_queues(cluster: Cluster) -> None:
         if await cluster.get(CRDS, NAMESPACE_QUEUES.crd_name) is None:
             return
         await asyncio.sleep(0.5)
-    raise QueueledgerError("NamespaceQueues are not going away; see `kubectl get nq -A -o yaml`")
+    raise QueueledgerError(
+        "timed out deleting the NamespaceQueues; see `kubectl get nq -A -o yaml`"
+    )
 
 
 async def _drop_finalizer(cluster: Cluster, metadata: Object) -> None:
@@ -154,7 +157,7 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
     reraise=True,
 )
 async def _delete_queue(cluster: Cluster, metadata: Object) -> None:
-    """Volcano's webhook refuses until its own copy shows the children gone."""
+    """Delete with retries: Volcano's webhook refuses until its cache shows the children gone."""
     await cluster.delete(QUEUES, metadata["name"], preconditions={"uid": metadata["uid"]})
 
 

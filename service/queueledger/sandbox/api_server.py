@@ -23,10 +23,10 @@ _FLAGS = (
     "--service-cluster-ip-range=10.96.0.0/24",
     "--authorization-mode=RBAC",
     "--service-account-issuer=https://kubernetes.default.svc",
-    # These wait for controllers that do not run here.
+    # These admission plugins depend on controllers that do not run here.
     "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
     "--profiling=false",
-    # Without this, open watches hold a shutdown up for a minute.
+    # Without this flag, open watches delay a shutdown by a minute.
     "--shutdown-watch-termination-grace-period=1s",
 )
 
@@ -50,7 +50,7 @@ class ApiServer(Server):
         self._flags = [*_FLAGS, f"--etcd-prefix={prefix}", *flags]
 
     def write_kubeconfig(self, path: Path, token: str) -> Path:
-        """Write a kubeconfig for whoever `token` stands for."""
+        """Write a kubeconfig that authenticates with `token`."""
         authority = base64.b64encode(self.certificate.read_bytes()).decode()
         cluster = {"server": self.url, "certificate-authority-data": authority}
         config = {
@@ -83,7 +83,7 @@ class ApiServer(Server):
             *self._flags,
         ]
         log = self.directory / "kube-apiserver.log"
-        # An empty environment keeps proxy settings away from its calls to webhooks.
+        # An empty environment keeps the API server from calling webhooks through a proxy.
         await self._launch(Process("kube-apiserver", command, log, env={}, stop_deadline_s=5))
 
     async def _ready(self) -> bool:

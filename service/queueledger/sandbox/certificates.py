@@ -9,14 +9,14 @@ from queueledger.installation.certificates import self_signed
 
 @dataclass(frozen=True)
 class Certificate:
-    """PEM files. The certificate signs itself, so clients take it as their authority too."""
+    """The PEM files of a self-signed certificate. Clients use the certificate as their CA."""
 
     certificate: Path
     key: Path
 
 
 def loopback_certificate(directory: Path, name: str) -> Certificate:
-    """`name.crt` and `name.key` in `directory`, for 127.0.0.1 and localhost; made once."""
+    """Create `name.crt` and `name.key` in `directory` for 127.0.0.1 and localhost, if missing."""
     files = Certificate(directory / f"{name}.crt", directory / f"{name}.key")
     if not files.certificate.exists():
         certificate, key = self_signed(LOOPBACK, "localhost", name=name)

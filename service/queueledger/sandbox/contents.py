@@ -1,4 +1,4 @@
-"""What a sandbox's cluster holds from the start."""
+"""The objects that a new sandbox cluster starts with."""
 
 import asyncio
 from collections.abc import Iterable
@@ -80,9 +80,9 @@ async def _served(cluster: Cluster, resource: Resource) -> None:
 
 
 async def ensure(cluster: Cluster, resource: Resource, body: Object) -> bool:
-    """Create an object unless it exists; whether it was created."""
+    """Create an object unless it exists. Returns whether it was created."""
     metadata = body["metadata"]
-    # Look first: a create would pass through webhooks, which may not be up yet.
+    # Read first, because a create would call webhooks that may not be running yet.
     if await cluster.get(resource, metadata["name"], metadata.get("namespace", "")):
         return False
     try:

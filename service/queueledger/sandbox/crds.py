@@ -1,4 +1,4 @@
-"""Volcano's kinds for the sandbox: the fields that queueledger reads, under v1.15's rules."""
+"""Simplified Volcano CRDs: the fields that queueledger reads, validated as in v1.15."""
 
 from queueledger.kube.client import Object
 from queueledger.kube.resources import COMMANDS, CRON_JOBS, JOBS, POD_GROUPS, QUEUES, Resource

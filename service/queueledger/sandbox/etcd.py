@@ -1,4 +1,4 @@
-"""etcd as one member."""
+"""A single-member etcd."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from queueledger.sandbox.programs import ETCD
 
 
 class Etcd(Server):
-    """etcd with its data in `directory`. `durable=False` gives up surviving a power cut."""
+    """etcd with its data in `directory`. `durable=False` is faster, but unsafe in a power cut."""
 
     def __init__(self, directory: Path, *, durable: bool = True) -> None:
         self.directory = directory.absolute()
@@ -27,7 +27,8 @@ class Etcd(Server):
             f"--listen-peer-urls={self._peer_url}",
             f"--initial-advertise-peer-urls={self._peer_url}",
             f"--initial-cluster=default={self._peer_url}",
-            # etcd 3.4 cannot be asked for progress, which the API server's caches wait for.
+            # etcd 3.4 does not support progress requests, which the API server's watch caches wait
+            # for.
             "--experimental-watch-progress-notify-interval=1s",
             "--logger=zap",
             "--log-level=warn",

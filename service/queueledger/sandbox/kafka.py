@@ -32,7 +32,7 @@ _POM = f"""<project>
 """
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 
-# Quick to start and small, rather than fastest when warm.
+# Tune the JVM for fast startup and low memory, rather than for throughput.
 _JVM_OPTIONS = (
     "-Xms128m",
     "-Xmx512m",
@@ -56,7 +56,7 @@ _PROPERTIES = {
     "transaction.state.log.num.partitions": "1",
     "group.initial.rebalance.delay.ms": "0",
     "group.min.session.timeout.ms": "1000",
-    # After a crash the node is refused until its earlier session has run out.
+    # After a crash, the broker cannot register again until its previous session expires.
     "broker.heartbeat.interval.ms": "500",
     "broker.session.timeout.ms": "4000",
     "log.cleaner.dedupe.buffer.size": str(8 * 2**20),
@@ -109,7 +109,7 @@ class Kafka(Server):
 
 
 def _escape(value: str) -> str:
-    """Java reads properties as Latin-1 with UTF-16 escapes, and a folder's name may be neither."""
+    """Escape a value for a Java properties file, which is Latin-1 with UTF-16 escapes."""
     return "".join(
         character
         if " " <= character <= "~" and character != "\\"

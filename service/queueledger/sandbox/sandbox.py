@@ -90,7 +90,7 @@ class Sandbox(ServerGroup):
 
     async def start_stand_ins(self) -> None:
         """Add Nodes, the stand-in kubelet and, without Volcano, the stand-in scheduler."""
-        await self._stand_ins.aclose()  # The scheduler has a queue controller of its own.
+        await self._stand_ins.aclose()  # The stand-in scheduler runs its own queue controller.
         await add_nodes(self.cluster)
         await self._stand_ins.enter_async_context(StandInKubelet(self.cluster))
         if not self.volcano:
@@ -107,7 +107,7 @@ class Sandbox(ServerGroup):
 
     async def _start(self) -> None:
         self._held.enter_context(await claim_folder(self.directory))
-        # One left by a crash must not pass for the sign that this sandbox is ready.
+        # Remove an env file left by a crash, which would signal that the sandbox is ready.
         self.env_file.unlink(missing_ok=True)
         stores = (server.start() for server in self._stores)
         await together(self._start_cluster(), self._link_kubectl(), *stores)
@@ -116,7 +116,7 @@ class Sandbox(ServerGroup):
         await together(self.etcd.start(), find(KUBE_APISERVER))
         await self.api_server.start()
         self.cluster = await self._held.enter_async_context(Cluster.connect(self.kubeconfig))
-        await remove_webhooks(self.cluster)  # Those of an earlier run.
+        await remove_webhooks(self.cluster)  # An earlier run may have left Volcano's.
         await populate(self.cluster, self._crds)
         if self.volcano:
             await self.volcano.start()
@@ -126,7 +126,7 @@ class Sandbox(ServerGroup):
             await self._stand_ins.enter_async_context(StandInQueueController(self.cluster))
 
     async def _link_kubectl(self) -> None:
-        """A folder of its own, so that putting it on PATH hides no other program."""
+        """Link kubectl into a separate folder, so that adding it to PATH shadows nothing else."""
         kubectl = (await find(KUBECTL)).resolve()
         link = self.directory / "bin" / "kubectl"
         link.parent.mkdir(exist_ok=True)

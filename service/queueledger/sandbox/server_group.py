@@ -8,7 +8,7 @@ from queueledger.embedded.process import Server, Service
 
 
 class ServerGroup(Service):
-    """`servers` stop last to first. A start that fails leaves none of them running."""
+    """Stops `servers` in reverse order. If one fails to start, all are stopped."""
 
     servers: Sequence[Server]
 
@@ -26,7 +26,7 @@ class ServerGroup(Service):
         try:
             for server in reversed(self.servers):
                 await server.stop()
-        finally:  # Cancelled, as by a second Ctrl-C: wait no longer.
+        finally:  # If cancelled, for example by a second Ctrl-C, stop waiting.
             await self.kill()
 
     async def kill(self) -> None:

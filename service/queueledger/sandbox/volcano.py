@@ -185,7 +185,7 @@ class Volcano(ServerGroup):
 
 
 async def remove_webhooks(cluster: Cluster) -> None:
-    """Take Volcano's webhooks out, since they refuse everything while it is not running."""
+    """Remove Volcano's webhooks, which would deny every request while Volcano is stopped."""
     for resource in _CONFIGURATIONS.values():
         selector = {"labelSelector": f"{_OWNER_LABEL}={MANAGER}"}
         await cluster.request("DELETE", resource.path(), params=selector)

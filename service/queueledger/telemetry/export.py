@@ -1,4 +1,4 @@
-"""Where telemetry goes: `/metrics` always, and OTLP when the standard variables name a receiver."""
+"""Telemetry export: always at `/metrics`, and over OTLP if the OTEL_* variables are set."""
 
 import os
 import socket
@@ -21,7 +21,7 @@ from prometheus_client import REGISTRY, CollectorRegistry
 from queueledger.telemetry.metrics import GAUGES, TENANT_GAUGES
 
 TENANT_REGISTRY = CollectorRegistry()
-"""Apart from the default registry, which is all that the API's port shows."""
+"""Metrics that name tenants. The API's port serves only the default registry."""
 
 MAX_SERIES = 200_000
 _FLUSH_SECONDS = 3
@@ -29,7 +29,7 @@ _FLUSH_SECONDS = 3
 
 @contextmanager
 def exporting(attributes: Mapping[str, str], trace_ratio: float) -> Iterator[None]:
-    """Enter it once in a process."""
+    """Export traces and metrics. Enter this context only once in a process."""
     identity = {
         "service.name": "queueledger",
         "service.version": version("queueledger"),

@@ -1,4 +1,4 @@
-"""The process's log, as text or JSON, with secrets struck out."""
+"""Logging as text or JSON, with secrets redacted."""
 
 import json
 import logging
@@ -9,24 +9,28 @@ from datetime import UTC, datetime
 from opentelemetry import trace
 
 _CREDENTIALS = re.compile(r"(://[^\s:/@]*:)[^\s@]+(?=@)|(\bBearer |\bpassword=)[^\s&'\"]+")
-# Striking out a shorter one would show what it is, wherever it is also a word.
+# Redacting a shorter secret would reveal it wherever it also occurs as an ordinary word.
 _SHORTEST_SECRET = 12
 
 
 def configure_logging(level: str, as_json: bool = False, secrets: Iterable[str] = ()) -> None:
-    """Only our own level moves: at DEBUG, libraries log request bodies and credentials."""
+    """Set up logging.
+
+    `level` applies only to queueledger's loggers, because libraries log request bodies and
+    credentials at DEBUG.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json, secrets))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     logging.getLogger("queueledger").setLevel(level.upper())
-    # They log each of their retries; what fails for good reaches our own log.
+    # These libraries log every retry. We log the final failure ourselves.
     for library in ("aiokafka", "kubernetes_asyncio"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
 
 
 def redacted(text: str, secrets: Iterable[str] = ()) -> str:
-    """The last line of defence: no message of ours is meant to hold a secret."""
+    """Remove secrets from `text`. This is a safety net: our own messages should contain none."""
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")

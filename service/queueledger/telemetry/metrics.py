@@ -38,7 +38,8 @@ ADMISSION = _meter.create_histogram(
 
 
 class Gauge:
-    """Shown only while something stands behind it, so a deposed leader leaves no stale value."""
+    """A gauge that is exported only while it has a source, so an ex-leader leaves no stale
+    value."""
 
     def __init__(self, name: str, description: str, unit: str = "") -> None:
         self._declaration = f"queueledger.{name}", unit, description
@@ -74,4 +75,4 @@ POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")
 BUDGET_USED = Gauge("budget.used", "The share of a Budget that is spent; 1 is all of it.")
 BUDGET_FORECAST = Gauge("budget.forecast", "That share at the period's end, by the forecast.")
 TENANT_GAUGES = (ALLOCATED, POD_GROUPS, BUDGET_USED, BUDGET_FORECAST)
-"""These tell of tenants, so the API's port never shows them."""
+"""These gauges name tenants, so they are never served on the API's port."""

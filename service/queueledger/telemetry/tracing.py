@@ -1,4 +1,4 @@
-"""Following a change from its watch to the status write.
+"""Tracing a change from the collector's watch to the status write.
 
 A trace is sampled once, for a whole batch of the collector's. Later batches mix several traces,
 so each continues the first and links to the rest. Work that no sampled trace reaches has no span.
@@ -33,14 +33,14 @@ def traceparent_of(span: Span | None = None) -> str:
 
 
 def resumed(traceparent: str) -> AbstractContextManager[object]:
-    """Make another process's span the current one."""
+    """Make a span from another process the current span."""
     return trace.use_span(_span_of(traceparent)) if traceparent else nullcontext()
 
 
 def continued(
     name: str, traceparents: Iterable[str], **attributes: str | int
 ) -> AbstractContextManager[object]:
-    """A span for work that these caused. They are not even read unless traces are exported."""
+    """Start a span that continues these traces. They are read only if traces are exported."""
     if not is_tracing():
         return nullcontext()
     distinct = islice(filter(None, dict.fromkeys(traceparents)), MAX_LINKS + 1)
@@ -64,9 +64,9 @@ class BatchTrace:
 
     def __init__(self) -> None:
         self.traceparent: str | None = None
-        """None until the batch has begun, and empty if it is not sampled."""
+        """The batch's traceparent: None until the batch begins, and empty if it is not sampled."""
         self.taken = ""
-        """That of the batch taken last."""
+        """The traceparent of the previous batch."""
         self._span: Span = trace.INVALID_SPAN
 
     def begin(self, cluster: str, subject: str) -> None:

@@ -23,7 +23,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No reconciler leads, so new NamespaceQueues do not become Ready.
-          description: The ledger's own alerts are silent meanwhile. See the reconciler's log.
+          description: The ledger's alerts cannot fire until a reconciler leads. See the reconciler's log.
       - alert: QueueledgerPartFailing
         expr: min by (part) (queueledger_part_working) == 0
         for: 5m

@@ -38,7 +38,7 @@ metadata:
 spec:
   selfSigned: {}
 ---
-# A lasting authority, so that renewing a serving certificate leaves the webhooks' caBundle alone.
+# A long-lived CA, so that renewing a serving certificate leaves the webhooks' caBundle alone.
 apiVersion: cert-manager.io/v1
 kind: Certificate
 metadata:

@@ -92,7 +92,7 @@ spec:
             httpGet: {port: metrics, path: /healthz}
             periodSeconds: 2
             failureThreshold: 90
-          # It asks only whether the process still answers, never whether a store does.
+          # This probe checks only the process, never Kafka or PostgreSQL.
           livenessProbe:
             httpGet: {port: metrics, path: /healthz}
             timeoutSeconds: 10
@@ -105,7 +105,7 @@ spec:
             failureThreshold: 4
           {{- if or (has "admission" $roles) (has "api" $roles) }}
           lifecycle:
-            # Go on serving until the Service has let go of this pod.
+            # Keep serving until the pod is removed from the Service's endpoints.
             preStop:
               sleep: {seconds: 5}
           {{- end }}

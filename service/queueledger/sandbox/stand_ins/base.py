@@ -1,4 +1,4 @@
-"""What the stand-ins share: watches, and a queue of steps that the watches fill."""
+"""The base class of the stand-ins: watches that feed a work queue."""
 
 import asyncio
 import logging
@@ -52,7 +52,7 @@ class StandIn(Service):
             await part.stop()
 
     def _watch(self, informer: Informer, changed: Callable[[Object], None]) -> Informer:
-        """Call `changed` with each object that changes; a deleted one comes as it last was."""
+        """Call `changed` for each changed object. A deleted object is passed in its last state."""
         informer.subscribe(lambda before, after: changed(after or before or {}))
         self._informers.append(informer)
         return informer
@@ -77,11 +77,11 @@ class StandIn(Service):
                 if not lost_race(error):
                     logger.warning("%s will try again: %r", type(self).__name__, error)
                 self._later(_RETRY_S, action, *arguments)
-            except Exception:  # One odd object must not stop the work on all the others.
+            except Exception:  # One malformed object must not stop the work on all the others.
                 logger.exception("%s skipped %s", type(self).__name__, arguments)
 
     async def _delete(self, resource: Resource, obj: Object, **options: object) -> None:
-        """Delete this very object, not a later one of its name."""
+        """Delete this object by UID, so that a newer one with the same name is safe."""
         metadata = obj["metadata"]
         await self._cluster.delete(
             resource,

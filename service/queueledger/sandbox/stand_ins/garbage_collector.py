@@ -1,4 +1,4 @@
-"""The clearing up that kube-controller-manager would do."""
+"""A stand-in for kube-controller-manager's garbage collector and namespace controller."""
 
 from collections import defaultdict
 from functools import partial
@@ -51,7 +51,7 @@ class StandInGarbageCollector(StandIn):
         metadata = obj["metadata"]
         namespace, _ = key
         if _FOREGROUND in metadata.get("finalizers", ()) and "deletionTimestamp" in metadata:
-            # Carry on as a background deletion: the dependents go once their owner has.
+            # Continue as a background deletion: dependents are deleted after their owner.
             await self._cluster.drop_finalizer(kind, metadata, _FOREGROUND)
         elif "ownerReferences" in metadata and "deletionTimestamp" not in metadata:
             for owner in metadata["ownerReferences"]:
@@ -66,7 +66,7 @@ class StandInGarbageCollector(StandIn):
         def is_owner(obj: Object | None) -> bool:
             return obj is not None and obj["metadata"]["uid"] == owner["uid"]
 
-        # Kinds are not ordered against each other, so only the server can say that it is gone.
+        # Watches of different kinds are not ordered, so ask the server whether the owner is gone.
         return is_owner(self._workloads[kind].get(owner["name"], namespace)) or is_owner(
             await self._cluster.get(kind, owner["name"], namespace)
         )
@@ -74,7 +74,7 @@ class StandInGarbageCollector(StandIn):
     async def _empty(self, name: str) -> None:
         if not _is_terminating(self._namespaces.get(name)):
             return
-        # Our copy may still show one that is gone, and whose name a new namespace has taken.
+        # The cache may still hold a deleted namespace whose name has been reused.
         namespace = await self._cluster.get(NAMESPACES, name)
         if namespace is None or not _is_terminating(namespace):
             return

@@ -1,4 +1,4 @@
-"""Pods that run nothing."""
+"""A stand-in for the kubelet, which updates pods' status but runs no containers."""
 
 import time
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""The states of Queues, which Volcano's queue controller would write."""
+"""A stand-in for Volcano's queue controller, which writes each Queue's state."""
 
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.informer import Informer, ObjectKey, key_of

@@ -1,4 +1,4 @@
-"""The rules of aggregated ClusterRoles, which kube-controller-manager would fill in."""
+"""A stand-in for kube-controller-manager's ClusterRole aggregation."""
 
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.informer import Informer
@@ -7,7 +7,7 @@ from queueledger.sandbox.stand_ins.base import StandIn
 
 
 class StandInRoleAggregator(StandIn):
-    """Keeps `admin`, `edit`, `view` and any other role that selects by `matchLabels` whole."""
+    """Fills in the rules of `admin`, `edit`, `view` and other roles that use `matchLabels`."""
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
@@ -23,7 +23,7 @@ class StandInRoleAggregator(StandIn):
             self._roles.remember(await self._cluster.replace(CLUSTER_ROLES, role))
 
     def _outdated(self) -> list[Object]:
-        """Those whose rules must change, with the new rules."""
+        """The roles whose rules must change, each with its new rules."""
         roles = [role for _, role in sorted(self._roles.objects.items())]
         outdated = []
         for role in roles:

@@ -1,4 +1,4 @@
-"""Scheduling for a cluster without Volcano."""
+"""A stand-in for Volcano's scheduler."""
 
 import asyncio
 from dataclasses import replace
@@ -78,6 +78,6 @@ class StandInScheduler(StandIn):
 def _trimmed(pod: Object) -> Object:
     try:
         parsed = Pod.of(pod)
-    except InputError:  # It asks for more than any Node could have, so it just waits.
+    except InputError:  # The request is larger than any Node, so the workload stays pending.
         parsed = None
     return {"metadata": pod["metadata"], "pod": parsed}

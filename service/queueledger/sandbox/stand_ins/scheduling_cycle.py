@@ -84,7 +84,7 @@ class Cycle:
     def plan(self, groups: Iterable[Object]) -> Plan:
         plan = Plan(allocated={name: {} for name in self._queues})
         groups = sorted(groups, key=lambda g: (g["metadata"]["creationTimestamp"], key_of(g)))
-        # What is already admitted comes before anything new.
+        # Count the admitted PodGroups before admitting new ones.
         for group in groups:
             held = self._held(group)
             for name in self._ancestry(group):
@@ -139,7 +139,7 @@ class Cycle:
         return True
 
     def _place(self, group: Object) -> list[tuple[Pod, str]]:
-        """Nodes for as many waiting pods as fit; for none unless that completes the gang."""
+        """Choose Nodes for the waiting pods that fit, but only if that completes the gang."""
         members = self._members[key_of(group)]
         waiting = [pod for pod in members if not pod.node and not pod.deleted]
         if not waiting or not self._is_open(group):
@@ -173,7 +173,7 @@ class Cycle:
     def _progress(self, group: Object) -> str:
         bound = [pod for pod in self._members[key_of(group)] if pod.node]
         if len(bound) < _gang_size(group):
-            # A finished group stays so when its pods are cleared away.
+            # A Completed PodGroup stays Completed after its pods are deleted.
             return "Completed" if group["status"]["phase"] == "Completed" else "Inqueue"
         return "Running" if any(pod.holds for pod in bound) else "Completed"
 

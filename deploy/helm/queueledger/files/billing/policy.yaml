@@ -1,4 +1,4 @@
-# The author is whoever wrote the spec. This holds while the service is down.
+# The author annotation must name the user who wrote the spec, even while the service is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

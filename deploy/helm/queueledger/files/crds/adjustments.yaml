@@ -43,7 +43,7 @@ spec:
                   maxLength: 63
                   pattern: '^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$'
                 month:
-                  description: Such as 2026-03.
+                  description: The month to adjust, such as 2026-03.
                   type: string
                   maxLength: 7
                   pattern: '^2[0-9]{3}-(0[1-9]|1[0-2])$'
@@ -53,7 +53,7 @@ spec:
                   maxLength: 20
                   pattern: '^-?[0-9]{1,15}(\.[0-9]{1,3})?$'
                 reason:
-                  description: Shown to the tenant.
+                  description: The reason for the adjustment, which is shown on the tenant's statement.
                   type: string
                   minLength: 1
                   maxLength: 500

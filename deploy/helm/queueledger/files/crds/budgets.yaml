@@ -65,7 +65,7 @@ spec:
                   enum: [Day, Week, Month, Quarter, Year]
                   default: Month
                 limits:
-                  description: The first of these to be reached exhausts the Budget.
+                  description: The Budget is exhausted as soon as one of these limits is reached.
                   type: object
                   minProperties: 1
                   properties:
@@ -80,13 +80,13 @@ spec:
                         minimum: 1
                         pattern: '^([1-9][0-9]{0,14}(\.[0-9]{1,9})?|0\.[0-9]{0,7}[1-9]0?)$'
                     cost:
-                      description: Money, in the RateCards' currency.
+                      description: The cost limit, in the RateCards' currency.
                       x-kubernetes-int-or-string: true
                       anyOf: [{type: integer}, {type: string}]
                       minimum: 1
                       pattern: '^([1-9][0-9]{0,14}(\.[0-9]{1,9})?|0\.[0-9]{0,7}[1-9]0?)$'
                 thresholds:
-                  description: Percentages of a limit. Each alerts once a period.
+                  description: Percentages of a limit at which to alert. Each alerts once a period.
                   type: array
                   maxItems: 20
                   x-kubernetes-list-type: set
@@ -105,13 +105,13 @@ spec:
                 state: {type: string, enum: [OK, Unknown, Warning, Exhausted, Blocking]}
                 from: {type: string, format: date-time}
                 to: {type: string, format: date-time}
-                through: {type: string, format: date-time, description: The time of the figures.}
-                usedPercent: {type: integer, description: Of the limit that is nearest to its end.}
+                through: {type: string, format: date-time, description: The time up to which the figures are measured.}
+                usedPercent: {type: integer, description: The percentage spent of the most-used limit.}
                 forecastPercent:
-                  description: The same at the period's end, if all that is held now stays held.
+                  description: The percentage at the end of the period, if the current allocation does not change.
                   type: integer
                 exhaustedAt:
-                  description: When a limit was reached or, by the forecast, will be.
+                  description: When a limit was reached, or is forecast to be reached.
                   type: string
                   format: date-time
                 limits:
@@ -125,10 +125,10 @@ spec:
                       spent: {type: string}
                       forecast: {type: string}
                 unpriced:
-                  description: Resources that the cost leaves out, for want of a rate.
+                  description: Resources that have no rate, and so are not included in the cost.
                   type: array
                   items: {type: string}
-                alertKey: {type: string, description: Names the period in the names of its Events.}
+                alertKey: {type: string, description: Identifies this period in the names of the Budget's Events.}
                 alerts:
                   description: The thresholds reached in this period, and when.
                   type: array

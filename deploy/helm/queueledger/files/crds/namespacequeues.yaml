@@ -1,5 +1,5 @@
 # The spec is that of Volcano's accepted design, so manifests carry over when Volcano ships it.
-# `status.mirror` is what tells this CRD from Volcano's.
+# `status.mirror` distinguishes this CRD from Volcano's.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -30,7 +30,7 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: A queue that a namespace runs for itself. Workloads name it namespace/<name>.
+          description: A Volcano queue that a tenant manages in its own namespace. Workloads refer to it as namespace/<name>.
           type: object
           properties:
             apiVersion: {type: string}
@@ -47,7 +47,7 @@ spec:
                   maxLength: 261
                   pattern: '^(cluster/)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'
                 capability:
-                  description: The most this queue may hold. What it omits is limited by its ancestors.
+                  description: The most that this queue may hold. Resources that are not listed are limited only by its ancestors.
                   type: object
                   maxProperties: 32
                   additionalProperties:
@@ -55,7 +55,7 @@ spec:
                     anyOf: [{type: integer}, {type: string}]
                     pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
                 deserved:
-                  description: Its share of the parent's, which it may reclaim from borrowers.
+                  description: This queue's share of its parent, which it may reclaim from queues that borrowed it.
                   type: object
                   maxProperties: 32
                   additionalProperties:
@@ -66,7 +66,7 @@ spec:
                   type: object
                   properties:
                     resource:
-                      description: Kept free for this queue even while it is idle.
+                      description: Resources that are kept free for this queue even while it is idle.
                       type: object
                       maxProperties: 32
                       additionalProperties:
@@ -74,15 +74,15 @@ spec:
                         anyOf: [{type: integer}, {type: string}]
                         pattern: '^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$'
                 priority:
-                  description: At most the cluster Queue's. Defaults to the parent's.
+                  description: The queue's priority, capped at the cluster Queue's. Defaults to the parent's.
                   type: integer
                   format: int32
                   minimum: 0
                 reclaimable:
-                  description: False holds only under a cluster Queue that is not reclaimable.
+                  description: Whether other queues can take back what this one borrows. False takes effect only under a cluster Queue that is not reclaimable.
                   type: boolean
                 dequeueStrategy:
-                  description: Passed on to Volcano.
+                  description: Volcano's dequeue strategy, passed on unchanged.
                   type: string
                   default: traverse
                   enum: [fifo, traverse]
@@ -95,14 +95,14 @@ spec:
               type: object
               properties:
                 state:
-                  description: Closing lasts until the queue is drained.
+                  description: The queue's state. A closed queue is Closing until its workloads have finished.
                   type: string
                   enum: [Open, Closing, Closed, Unknown]
                 mirror:
-                  description: The cluster Queue that stands for this one. Use it where a label names the queue.
+                  description: The cluster Queue that represents this queue to the scheduler. Use it where a label names the queue.
                   type: string
                 granted:
-                  description: What is in force. It differs from the spec while an edit does not fit.
+                  description: The limits that are in force. They differ from the spec while an edit does not fit under the parent.
                   type: object
                   x-kubernetes-map-type: atomic
                   properties:
@@ -148,14 +148,14 @@ spec:
                 completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
                 unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
                 allocated:
-                  description: What bound pods hold now.
+                  description: The resources that bound pods hold now.
                   type: object
                   x-kubernetes-map-type: atomic
                   additionalProperties:
                     x-kubernetes-int-or-string: true
                     anyOf: [{type: integer}, {type: string}]
                 usage:
-                  description: What was held this month, as of the last refresh.
+                  description: This month's usage and cost, as of the last refresh.
                   type: object
                   x-kubernetes-map-type: atomic
                   properties:
@@ -165,6 +165,6 @@ spec:
                       description: Resource-hours, as decimals; GiB-hours for bytes.
                       type: object
                       additionalProperties: {type: string}
-                    cost: {type: string, description: A decimal amount of the currency.}
+                    cost: {type: string, description: The cost as a decimal number.}
                     unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                     currency: {type: string}

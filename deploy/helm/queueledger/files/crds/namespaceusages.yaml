@@ -42,14 +42,14 @@ spec:
                 completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
                 unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
                 allocated:
-                  description: What bound pods hold now.
+                  description: The resources that bound pods hold now.
                   type: object
                   x-kubernetes-map-type: atomic
                   additionalProperties:
                     x-kubernetes-int-or-string: true
                     anyOf: [{type: integer}, {type: string}]
                 usage:
-                  description: What was held this month, as of the last refresh.
+                  description: This month's usage and cost, as of the last refresh.
                   type: object
                   x-kubernetes-map-type: atomic
                   properties:
@@ -59,12 +59,12 @@ spec:
                       description: Resource-hours, as decimals; GiB-hours for bytes.
                       type: object
                       additionalProperties: {type: string}
-                    cost: {type: string, description: A decimal amount of the currency.}
+                    cost: {type: string, description: The cost as a decimal number.}
                     unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                     currency: {type: string}
-                budget: {type: string, description: The worst state among budgets.}
+                budget: {type: string, description: The most severe state of any Budget in budgets.}
                 budgets:
-                  description: The Budgets of its tenant and its queues. A shared Queue's has no figures.
+                  description: The Budgets of the namespace's tenant and queues. A shared Queue's Budget shows only its state.
                   type: array
                   items:
                     type: object
@@ -106,14 +106,14 @@ spec:
                       completed: {type: integer, format: int32, minimum: 0, description: PodGroups that have finished.}
                       unknown: {type: integer, format: int32, minimum: 0, description: PodGroups in no known phase.}
                       allocated:
-                        description: What bound pods hold now.
+                        description: The resources that bound pods hold now.
                         type: object
                         x-kubernetes-map-type: atomic
                         additionalProperties:
                           x-kubernetes-int-or-string: true
                           anyOf: [{type: integer}, {type: string}]
                       usage:
-                        description: What was held this month, as of the last refresh.
+                        description: This month's usage and cost, as of the last refresh.
                         type: object
                         x-kubernetes-map-type: atomic
                         properties:
@@ -123,6 +123,6 @@ spec:
                             description: Resource-hours, as decimals; GiB-hours for bytes.
                             type: object
                             additionalProperties: {type: string}
-                          cost: {type: string, description: A decimal amount of the currency.}
+                          cost: {type: string, description: The cost as a decimal number.}
                           unpriced: {type: array, items: {type: string}, description: Resources with usage that has no rate.}
                           currency: {type: string}

@@ -30,7 +30,7 @@ spec:
               type: object
               x-kubernetes-map-type: atomic
               properties:
-                revision: {type: string, description: Changes with every write.}
+                revision: {type: string, description: A value that changes with every write.}
                 grants:
                   description: The grant of each NamespaceQueue.
                   type: object

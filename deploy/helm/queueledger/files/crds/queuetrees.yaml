@@ -33,8 +33,8 @@ spec:
               x-kubernetes-map-type: atomic
               properties:
                 open: {type: boolean, description: Whether the Queue is sealed and empty and so may have children.}
-                sealedAt: {type: string, format: date-time, description: When the seal was seen to hold.}
-                message: {type: string, description: Why it is not open.}
+                sealedAt: {type: string, format: date-time, description: When the policy was first seen to refuse workloads on the Queue.}
+                message: {type: string, description: Why the Queue cannot have children yet.}
                 shares:
                   description: The deserved and guaranteed resources set aside for each namespace.
                   type: object

@@ -43,7 +43,7 @@ spec:
                   maxLength: 3
                   pattern: '^[A-Z]{3}$'
                 validFrom:
-                  description: When the card begins, in whole seconds. It may be in the past.
+                  description: When the card takes effect, in whole seconds. It may be in the past.
                   type: string
                   format: date-time
                   maxLength: 25
@@ -91,12 +91,12 @@ spec:
                         enum: [allocated, reserved, guaranteed]
                         default: allocated
                       nodeClass:
-                        description: Only on nodes of this class.
+                        description: Apply the rate only on nodes of this class.
                         type: string
                         maxLength: 63
                         default: ""
                       queue:
-                        description: Only in this very queue, a cluster Queue or <namespace>/<name>.
+                        description: Apply the rate only in this queue, not in its descendants. A cluster Queue or <namespace>/<name>.
                         type: string
                         maxLength: 317
                         default: ""

@@ -1,4 +1,4 @@
-# A guarantee is charged to its NamespaceQueue, so that must last as long as its mirror.
+# A guarantee is charged to its NamespaceQueue, so the NamespaceQueue must outlive its mirror.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -1,5 +1,5 @@
-# A workload may name only a leaf mirror of its own namespace. CEL cannot hash, so whose a
-# shortened name is (63 characters, one dot) is settled by a webhook that fails closed.
+# A workload may name only a leaf mirror of its own namespace. CEL cannot hash, so the owner of a
+# shortened name (63 characters, one dot) is checked by a webhook that fails closed.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

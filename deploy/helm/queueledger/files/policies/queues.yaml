@@ -1,4 +1,4 @@
-# A mirror never changes its role or its place.
+# A mirror never changes its parent, and never turns from a leaf into a parent.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

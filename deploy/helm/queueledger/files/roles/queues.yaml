@@ -45,7 +45,7 @@ rules:
   - apiGroups: [scheduling.volcano.sh]
     resources: [namespacequeues/status]
     verbs: [patch]
-  # Only ever as a dry run, to see that a seal holds.
+  # Used only for dry runs, which check that a sealed Queue refuses workloads.
   - apiGroups: [scheduling.volcano.sh]
     resources: [podgroups]
     verbs: [create]

@@ -3,7 +3,7 @@ kind: ValidatingWebhookConfiguration
 metadata:
   name: queues.queueledger.io
 webhooks:
-  # Only the early answer: the reconciler is the gate.
+  # This only gives early feedback. The reconciler enforces the same rules.
   - name: namespacequeues.queueledger.io
     admissionReviewVersions: [v1]
     sideEffects: None
@@ -47,7 +47,7 @@ webhooks:
           request.operation == 'CREATE' ||
           object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('') !=
           oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
-  # Fails closed, because no policy can tell whose a shortened name is.
+  # Fails closed, because no policy can tell which namespace owns a shortened name.
   - name: shortened-mirrors.queueledger.io
     admissionReviewVersions: [v1]
     sideEffects: None
