@@ -16,7 +16,7 @@ from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
 from queueledger.cli.atomic_file import new_file
 from queueledger.cli.client import DEFAULT_CLIENT, Client
-from queueledger.cli.flags import Several
+from queueledger.cli.flags import Several, add_lazy_command
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.output import (
     Output,
@@ -39,11 +39,7 @@ from queueledger.store.database import Database
 from queueledger.store.partitions import Position
 
 app = App(name="audit", help="Export, verify and replay the event log.")
-app.command(
-    "queueledger.cli.replay:replay",
-    name="replay",
-    help="Replay an archive in a temporary database, and recompute its statements.",
-)
+add_lazy_command(app, "replay", "replay:replay", "Replay an archive, and recompute its statements.")
 
 Via = Annotated[
     Literal["api", "stores"] | None,

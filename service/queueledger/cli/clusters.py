@@ -3,14 +3,13 @@
 from cyclopts import App
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import add_lazy_command
 from queueledger.cli.output import Output, print_csv, print_json, print_table
 
 _COLUMNS = ("cluster", "recording_since", "complete_through", "retired")
 
 clusters = App(name="clusters")
-clusters.command(
-    "queueledger.cli.retire:retire", name="retire", help="Retire a cluster that no longer exists."
-)
+add_lazy_command(clusters, "retire", "retire:retire", "Retire a cluster that no longer exists.")
 
 
 @clusters.default

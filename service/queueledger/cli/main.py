@@ -5,6 +5,7 @@ from typing import Literal
 
 from cyclopts import App
 
+from queueledger.cli.flags import add_lazy_command
 from queueledger.domain.errors import QueueledgerError
 
 
@@ -18,7 +19,9 @@ app = App(
     name="queueledger",
     help="Tenant-owned queues and an exact usage ledger for Volcano clusters.",
     version=_version,
-    help_format="plaintext",  # Loading a Markdown renderer would double the time of --help.
+    # Markdown rewraps a command's docstring to fit the terminal. The list of commands has no need
+    # for that, and loading the renderer would double its time.
+    help_format="plaintext" if sys.argv[1:] in ([], ["--help"], ["-h"]) else "markdown",
 )
 
 # Name, "module:attribute" under queueledger.cli, and the line shown by --help.
@@ -51,7 +54,7 @@ _COMMANDS = [
     ("statement", "statements:statement", "Show a closed month's statements."),
 ]
 for _name, _target, _help in _COMMANDS:
-    app.command(f"queueledger.cli.{_target}", name=_name, help=_help)
+    add_lazy_command(app, _name, _target, _help)
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:

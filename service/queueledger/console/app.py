@@ -92,11 +92,11 @@ async def _show_problem(request: Request, error: Exception) -> Response:
     else:
         logger.warning("cannot answer %s: %s", request.url.path, describe(error))
         status = HTTPStatus.SERVICE_UNAVAILABLE
-        detail = "the ledger or Kubernetes does not answer; try again shortly"
+        detail = "the ledger or Kubernetes is not responding; try again shortly"
     if status == HTTPStatus.UNAUTHORIZED:
         return await _ask_to_sign_in(request, error)
     problem = {"status": status, "detail": detail}
-    if visit := getattr(request.state, "visit", None):
-        response: Response = await visit.show(status, problem=problem)
+    if page_request := getattr(request.state, "page_request", None):
+        response: Response = await page_request.show(status, problem=problem)
         return response
-    return await render("layout.html", status, visit=None, problem=problem)
+    return await render("layout.html", status, request=None, problem=problem)

@@ -18,14 +18,18 @@ _SLIDER_SECONDS = 30 * DAY
 
 
 @router.get("/history")
-async def history(visit: WithPageRequest) -> Response:
-    visit.template = "history.html"
-    visit.offset(), visit.offset("jobs")
-    state = await visit.get("state", visit.chosen("at", "known-at", "namespace", "cluster"))
-    at, latest = (parse_instant(state[name], visit.zone) for name in ("at", "complete_through"))
-    choice = resource_choice(state["queues"], visit["resource"])
+async def history(page_request: WithPageRequest) -> Response:
+    page_request.template = "history.html"
+    page_request.offset(), page_request.offset("jobs")
+    state = await page_request.get(
+        "state", page_request.chosen("at", "known-at", "namespace", "cluster")
+    )
+    at, latest = (
+        parse_instant(state[name], page_request.zone) for name in ("at", "complete_through")
+    )
+    choice = resource_choice(state["queues"], page_request["resource"])
     held = (Decimal(queue["allocated"].get(choice["resource"], 0)) for queue in state["queues"])
-    return await visit.show(
+    return await page_request.show(
         state=state,
         most=max(held, default=0),
         queues=_depth_first(state["queues"]),
@@ -40,11 +44,15 @@ async def history(visit: WithPageRequest) -> Response:
 
 
 @router.get("/changes")
-async def changes(visit: WithPageRequest) -> Response:
-    visit.template = "changes.html"
-    question = visit.chosen("object", "cluster")
-    found = await visit.get("history", question, limit=_CHANGES) if visit["object"] else None
-    return await visit.show(history=found)
+async def changes(page_request: WithPageRequest) -> Response:
+    page_request.template = "changes.html"
+    question = page_request.chosen("object", "cluster")
+    found = (
+        await page_request.get("history", question, limit=_CHANGES)
+        if page_request["object"]
+        else None
+    )
+    return await page_request.show(history=found)
 
 
 def _depth_first(queues: list[Document]) -> list[Document]:

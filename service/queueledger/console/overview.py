@@ -19,29 +19,29 @@ _RECENT_DAYS = 30
 
 
 @router.get("/")
-async def overview(visit: WithPageRequest, backend: WithBackend) -> Response:
-    visit.template = "overview.html"
-    current = this_month(visit.zone)
-    month = visit["month"] or current
+async def overview(page_request: WithPageRequest, backend: WithBackend) -> Response:
+    page_request.template = "overview.html"
+    current = this_month(page_request.zone)
+    month = page_request["month"] or current
     days = {"month": month}
     if month == current:
         # Early in a month there are too few days for a chart, so it covers the last 30.
-        first = datetime.now(visit.zone).date() - timedelta(_RECENT_DAYS - 1)
+        first = datetime.now(page_request.zone).date() - timedelta(_RECENT_DAYS - 1)
         days = {"from": first.isoformat()}
     usage, budgets = await asyncio.gather(
-        ranked(visit, {"month": month, "by": "tenant"}),
-        visit.get("budgets"),
+        ranked(page_request, {"month": month, "by": "tenant"}),
+        page_request.get("budgets"),
     )
-    measure = lead_measure(usage, visit["show"])
+    measure = lead_measure(usage, page_request["show"])
     fresh = instant_text(int(time.time()) - backend.settings.behind_seconds)
-    return await visit.show(
+    return await page_request.show(
         month=month,
-        earlier=month_after(month, visit.zone, -1),
-        later=month_after(month, visit.zone) if month < current else None,
+        earlier=month_after(month, page_request.zone, -1),
+        later=month_after(month, page_request.zone) if month < current else None,
         recent_days=_RECENT_DAYS if month == current else None,
         usage=usage,
         rows=usage["rows"],
-        **await charted(visit, {**days, "by": "tenant", "step": "day"}, measure, usage),
+        **await charted(page_request, {**days, "by": "tenant", "step": "day"}, measure, usage),
         budgets=sorted(budgets["rows"], key=_concern, reverse=True),
         behind=(usage["complete_through"] or "") < min(fresh, usage["to"]),
     )

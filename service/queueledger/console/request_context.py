@@ -90,7 +90,7 @@ class PageRequest:
         return document
 
     async def show(self, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
-        context = {"visit": self, "problem": None, **context}
+        context = {"request": self, "problem": None, **context}
         return await render(self.template, status, **context)
 
     def __getitem__(self, name: str) -> str:
@@ -111,7 +111,7 @@ class PageRequest:
         return int(text)
 
 
-async def _visit(request: Request, backend: WithBackend) -> AsyncIterator[PageRequest]:
+async def _page_request(request: Request, backend: WithBackend) -> AsyncIterator[PageRequest]:
     secret = request.cookies.get(COOKIE)
     token = secret and await sessions.look_up(backend.database, "cookie", secret)
     if not token:
@@ -126,11 +126,11 @@ async def _visit(request: Request, backend: WithBackend) -> AsyncIterator[PageRe
     ) as api:
         page = request.url.path.removeprefix(f"{ROOT}/")
         zone = zone_named(backend.settings.timezone)
-        request.state.visit = PageRequest(caller.name, page, request.query_params, zone, api)
-        yield request.state.visit
+        request.state.page_request = PageRequest(caller.name, page, request.query_params, zone, api)
+        yield request.state.page_request
 
 
-WithPageRequest = Annotated[PageRequest, Depends(_visit)]
+WithPageRequest = Annotated[PageRequest, Depends(_page_request)]
 
 
 def download(content: bytes | str, media_type: str, filename: str) -> Response:

@@ -17,41 +17,49 @@ _ROWS = 50
 
 
 @router.get("/statements")
-async def statements(visit: WithPageRequest) -> Response:
-    visit.template = "statements.html"
-    closed = {close["month"] for close in (await visit.get("closes"))["closes"]}
-    current = this_month(visit.zone)
-    month = visit["month"] or max(closed, default=current)
-    month_window(month, visit.zone)
+async def statements(page_request: WithPageRequest) -> Response:
+    page_request.template = "statements.html"
+    closed = {close["month"] for close in (await page_request.get("closes"))["closes"]}
+    current = this_month(page_request.zone)
+    month = page_request["month"] or max(closed, default=current)
+    month_window(month, page_request.zone)
     months = [current]
-    while months[-1] > min(closed, default=month_after(current, visit.zone, -1)):
-        months.append(month_after(months[-1], visit.zone, -1))
-    visit.choices = {
+    while months[-1] > min(closed, default=month_after(current, page_request.zone, -1)):
+        months.append(month_after(months[-1], page_request.zone, -1))
+    page_request.choices = {
         "months": sorted({*months, *closed, month}, reverse=True),
         "closed": sorted(closed),
         "month": [month],
     }
-    visit.offset()
+    page_request.offset()
     if month in closed:
-        closing = await visit.get(f"statements/{month}", visit.chosen("tenant"))
-        return await visit.show(month=month, closing=closing, size=_ROWS)
-    return await visit.show(month=month, closing=None, size=_ROWS, **await _so_far(visit, month))
+        closing = await page_request.get(f"statements/{month}", page_request.chosen("tenant"))
+        return await page_request.show(month=month, closing=closing, size=_ROWS)
+    return await page_request.show(
+        month=month, closing=None, size=_ROWS, **await _so_far(page_request, month)
+    )
 
 
 @router.get("/statements/export")
-async def export(visit: WithPageRequest) -> Response:
-    month, output = visit["month"], visit["output"] or "csv"
-    month_window(month, visit.zone)
-    answer = await visit.fetch(f"statements/{month}", {**visit.chosen("tenant"), "output": output})
-    name = re.sub(r"[^A-Za-z0-9._-]", "_", f"statement-{month}-{visit['tenant']}".rstrip("-"))
+async def export(page_request: WithPageRequest) -> Response:
+    month, output = page_request["month"], page_request["output"] or "csv"
+    month_window(month, page_request.zone)
+    answer = await page_request.fetch(
+        f"statements/{month}", {**page_request.chosen("tenant"), "output": output}
+    )
+    name = re.sub(
+        r"[^A-Za-z0-9._-]", "_", f"statement-{month}-{page_request['tenant']}".rstrip("-")
+    )
     suffix = "focus.csv" if output == "focus" else output
     return download(answer.content, answer.headers["content-type"], f"{name}.{suffix}")
 
 
-async def _so_far(visit: PageRequest, month: str) -> Document:
+async def _so_far(page_request: PageRequest, month: str) -> Document:
     """An open month's cost on each basis, because a statement bills every basis that has a rate."""
-    question = {**visit.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
-    answers = await asyncio.gather(*(visit.get("usage", question, basis=b.value) for b in Basis))
+    question = {**page_request.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
+    answers = await asyncio.gather(
+        *(page_request.get("usage", question, basis=b.value) for b in Basis)
+    )
     bases = [each for each in answers if each["basis"] == Basis.ALLOCATED or each["total"]["cost"]]
     tenants: dict[str, dict[str, Document]] = {}
     for usage in bases:

@@ -42,39 +42,44 @@ _OF_THE_PAGE = ("offset", "show", "chart")
 
 
 @router.get("/usage")
-async def usage(visit: WithPageRequest, backend: WithBackend) -> Response:
-    visit.template = "usage.html"
-    visit.choices = {
+async def usage(page_request: WithPageRequest, backend: WithBackend) -> Response:
+    page_request.template = "usage.html"
+    page_request.choices = {
         "groupings": [*_GROUPINGS, *map("".join, product(_LABELS, backend.settings.labels))],
         "filters": [*_GROUPINGS, "label", "pod-label"],
         "zones": await asyncio.to_thread(_zones),
     }
-    question, offset = _question(visit), visit.offset()
-    if visit["tz"]:
-        visit.zone = zone_named(visit["tz"])
-    start, end, month = (visit[name] or None for name in ("from", "to", "month"))
-    step = step_for(*window(start, end, month, visit.zone, int(time.time())))
-    found = await ranked(visit, question, min(offset + _ROWS, MAX_PAGE))
-    dimension, measure, rows = found["by"][-1], lead_measure(found, visit["show"]), found["rows"]
+    question, offset = _question(page_request), page_request.offset()
+    if page_request["tz"]:
+        page_request.zone = zone_named(page_request["tz"])
+    start, end, month = (page_request[name] or None for name in ("from", "to", "month"))
+    step = step_for(*window(start, end, month, page_request.zone, int(time.time())))
+    found = await ranked(page_request, question, min(offset + _ROWS, MAX_PAGE))
+    dimension, measure, rows = (
+        found["by"][-1],
+        lead_measure(found, page_request["show"]),
+        found["rows"],
+    )
     stacked = {**question, "step": step}
     if dimension in _MANY:  # There are too many groups to give each a colour.
         stacked["by"] = "node-class"
-    return await visit.show(
+    return await page_request.show(
         usage=found,
         dimension=dimension,
         largest=rows[0] if rows else None,
         rows=[
-            (row, _closer(visit, question["by"], row, dimension)) for row in rows[offset:][:_ROWS]
+            (row, _closer(page_request, question["by"], row, dimension))
+            for row in rows[offset:][:_ROWS]
         ],
         size=_ROWS,
         listed=min(found["row_count"], MAX_PAGE),
-        **await charted(visit, stacked, measure, found),
+        **await charted(page_request, stacked, measure, found),
     )
 
 
 @router.get("/usage.csv")
-async def usage_csv(visit: WithPageRequest) -> Response:
-    found = await visit.get("usage", _question(visit), limit=MAX_PAGE)
+async def usage_csv(page_request: WithPageRequest) -> Response:
+    found = await page_request.get("usage", _question(page_request), limit=MAX_PAGE)
     if found["next_page"]:
         raise InputError(
             f"the result has more than {MAX_PAGE:,} rows; use `queueledger usage -o csv`"
@@ -83,15 +88,15 @@ async def usage_csv(visit: WithPageRequest) -> Response:
 
 
 async def charted(
-    visit: PageRequest, question: Document, measure: str, ranking: Document
+    page_request: PageRequest, question: Document, measure: str, ranking: Document
 ) -> Document:
     """Whether to chart only the largest groups, which would otherwise be too thin to see."""
     by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
     leaders = [] if dimension in _MANY else [row[dimension] for row in ranking["rows"]]
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
-    if crowded and visit["chart"] != "all":
+    if crowded and page_request["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
-    steps = await visit.get("usage", question, limit=MAX_PAGE)
+    steps = await page_request.get("usage", question, limit=MAX_PAGE)
     chart = await asyncio.to_thread(
         Chart, steps, steps["by"][0], question["step"], measure, leaders
     )
@@ -105,34 +110,38 @@ def lead_measure(usage: Document, wanted: str) -> str:
     return wanted if wanted in offered else next(iter(offered), COST)
 
 
-async def ranked(visit: PageRequest, question: Document, count: int = _ROWS) -> Document:
+async def ranked(page_request: PageRequest, question: Document, count: int = _ROWS) -> Document:
     """Fetch the usage result with only its largest rows."""
-    return await visit.get("usage", question, sort=visit["show"] or COST, limit=count)
+    return await page_request.get("usage", question, sort=page_request["show"] or COST, limit=count)
 
 
-def _question(visit: PageRequest) -> Document:
-    by = visit["by"] or "tenant"
+def _question(page_request: PageRequest) -> Document:
+    by = page_request["by"] or "tenant"
     if "," in by:
         raise InputError("by: the console groups by one dimension at a time; give only one")
-    if taken := visit.chosen("step", "sort", "limit", "page"):
+    if taken := page_request.chosen("step", "sort", "limit", "page"):
         raise InputError(
             f"{min(taken)}: the console sets this parameter itself; remove it from the URL"
         )
-    given = {name: values for name, values in visit.chosen().items() if name not in _OF_THE_PAGE}
+    given = {
+        name: values for name, values in page_request.chosen().items() if name not in _OF_THE_PAGE
+    }
     return {**given, "by": by}
 
 
-def _closer(visit: PageRequest, by: str, row: Document, dimension: str) -> str | None:
+def _closer(page_request: PageRequest, by: str, row: Document, dimension: str) -> str | None:
     """The URL that breaks one row down by the next dimension."""
     if by == "pod" or not (value := row[dimension]):
         return None
-    below = _BELOW.get(by, "queue" if visit["tenant"] else "tenant")
+    below = _BELOW.get(by, "queue" if page_request["tenant"] else "tenant")
     if by.startswith(_LABELS):
         kind, _, key = by.partition(":")
-        others = [each for each in visit.params.getlist(kind) if not each.startswith(f"{key}=")]
-        return visit.here({kind: [*others, f"{key}={value}"]}, by=below)
+        others = [
+            each for each in page_request.params.getlist(kind) if not each.startswith(f"{key}=")
+        ]
+        return page_request.here({kind: [*others, f"{key}={value}"]}, by=below)
     place = {"namespace": row["namespace"]} if by == "workload" else {}
-    return visit.here({**place, by.replace("_", "-"): value}, by=below)
+    return page_request.here({**place, by.replace("_", "-"): value}, by=below)
 
 
 def _sheet(usage: Document) -> str:

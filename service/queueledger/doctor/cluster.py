@@ -49,7 +49,7 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
     else:
         yield Finding(
             CheckResult.WARNING,
-            f"Volcano's CRDs exist, but namespace {namespace} has no scheduler Deployment",
+            f'the CRDs exist, but namespace "{namespace}" has no scheduler Deployment',
             "if the scheduler runs elsewhere, name its ConfigMap in --scheduler-config",
         )
 

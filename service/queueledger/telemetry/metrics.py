@@ -72,7 +72,7 @@ GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED)
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
 POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")
-BUDGET_USED = Gauge("budget.used", "The share of a Budget that is spent; 1 is all of it.")
-BUDGET_FORECAST = Gauge("budget.forecast", "That share at the period's end, by the forecast.")
+BUDGET_USED = Gauge("budget.used", "The fraction of a Budget that is spent; 1 is 100%.")
+BUDGET_FORECAST = Gauge("budget.forecast", "The fraction forecast for the end of the period.")
 TENANT_GAUGES = (ALLOCATED, POD_GROUPS, BUDGET_USED, BUDGET_FORECAST)
 """These gauges name tenants, so they are never served on the API's port."""

@@ -38,7 +38,7 @@ groups:
         annotations:
           summary: The ledger is {{ $value | humanizeDuration }} behind {{ $labels.cluster }}.
           description: >-
-            Bring back its collector, Kafka or the projector before the API server forgets the
+            Restart the cluster's collector, Kafka or the projector before the API server discards the
             changes. If the cluster is gone for good, run `queueledger clusters retire`.
       - alert: QueueledgerConsumerLag
         expr: max by (partition) (queueledger_consumer_lag) > 100000

@@ -1,4 +1,4 @@
-// Conveniences. The server makes every page whole, and no figure is worked out here.
+// Optional enhancements. The server renders every page in full, and computes every figure.
 
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const loading = (on) => document.body.classList.toggle("loading", on);
@@ -25,7 +25,7 @@ addEventListener("input", ({ target }) => {
   for (const name of target.dataset.clears?.split(" ") ?? []) target.form.elements[name].value = "";
 });
 
-// A column's tip is its row of the table below the chart.
+// A column's tooltip shows its row from the table below the chart.
 for (const chart of all(".chart:has(.drawing)")) {
   const [drawing, tip] = all(".drawing, .tip", chart);
   const [titles, ...rows] = all("tr", chart);
@@ -50,7 +50,7 @@ for (const chart of all(".chart:has(.drawing)")) {
   });
 }
 
-// Why each job waits is a question of its own, so they are asked in turn as they come into view.
+// Each job's waiting reason is a separate request, sent when the job scrolls into view.
 let asking = Promise.resolve();
 const sight = new IntersectionObserver((entries) => {
   for (const { target: link } of entries.filter((entry) => entry.isIntersecting)) {

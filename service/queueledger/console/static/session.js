@@ -5,7 +5,7 @@ const form = document.querySelector("#sign-in");
 async function signIn(authorization) {
   const refusal = form.querySelector("#refusal");
   if (!isSecureContext) {
-    refusal.textContent = "This address would carry your token in the clear; use https://.";
+    refusal.textContent = "This address is plain HTTP and would expose your token; use https://.";
     return;
   }
   form.setAttribute("aria-busy", "true");

@@ -22,8 +22,8 @@ spec:
       schema:
         openAPIV3Schema:
           description: >-
-            This cluster's prices from a time on. The latest card that has begun applies. Deleting
-            a card ends it then.
+            This cluster's prices from validFrom on. The latest card that has taken effect applies.
+            Deleting a card ends it at that moment.
           type: object
           required: [spec]
           properties:
@@ -66,7 +66,7 @@ spec:
                     properties:
                       resource:
                         description: >-
-                          As pods request it, such as cpu or nvidia.com/mig-1g.10gb, or "*" for
+                          The resource's name, such as cpu or nvidia.com/mig-1g.10gb, or "*" for
                           whatever no other rate matches.
                         type: string
                         minLength: 1
