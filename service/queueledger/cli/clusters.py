@@ -3,19 +3,18 @@
 from cyclopts import App
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.flags import add_lazy_command
 from queueledger.cli.output import Output, print_csv, print_json, print_table
 
 _COLUMNS = ("cluster", "recording_since", "complete_through", "retired")
 
 clusters = App(name="clusters")
-clusters.command(
-    "queueledger.cli.retire:retire", name="retire", help="Stop waiting for a cluster that is gone."
-)
+add_lazy_command(clusters, "retire", "retire:retire", "Retire a cluster that no longer exists.")
 
 
 @clusters.default
 def listing(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> None:
-    """Show the clusters that feed the ledger, and how complete each one's record is."""
+    """List the clusters in the ledger, and the time up to which each one's data is complete."""
     found = client.get("/status")["clusters"]
     rows = [[cluster[column] for column in _COLUMNS] for cluster in found]
     if output == "json":

@@ -1,4 +1,4 @@
-"""The tree at any instant, and an object's changes."""
+"""The History pages: the queue tree at a point in time, and an object's changes."""
 
 from collections import defaultdict
 from decimal import Decimal
@@ -18,14 +18,18 @@ _SLIDER_SECONDS = 30 * DAY
 
 
 @router.get("/history")
-async def history(visit: WithPageRequest) -> Response:
-    visit.template = "history.html"
-    visit.offset(), visit.offset("jobs")
-    state = await visit.get("state", visit.chosen("at", "known-at", "namespace", "cluster"))
-    at, latest = (parse_instant(state[name], visit.zone) for name in ("at", "complete_through"))
-    choice = resource_choice(state["queues"], visit["resource"])
+async def history(page_request: WithPageRequest) -> Response:
+    page_request.template = "history.html"
+    page_request.offset(), page_request.offset("jobs")
+    state = await page_request.get(
+        "state", page_request.chosen("at", "known-at", "namespace", "cluster")
+    )
+    at, latest = (
+        parse_instant(state[name], page_request.zone) for name in ("at", "complete_through")
+    )
+    choice = resource_choice(state["queues"], page_request["resource"])
     held = (Decimal(queue["allocated"].get(choice["resource"], 0)) for queue in state["queues"])
-    return await visit.show(
+    return await page_request.show(
         state=state,
         most=max(held, default=0),
         queues=_depth_first(state["queues"]),
@@ -40,15 +44,22 @@ async def history(visit: WithPageRequest) -> Response:
 
 
 @router.get("/changes")
-async def changes(visit: WithPageRequest) -> Response:
-    visit.template = "changes.html"
-    question = visit.chosen("object", "cluster")
-    found = await visit.get("history", question, limit=_CHANGES) if visit["object"] else None
-    return await visit.show(history=found)
+async def changes(page_request: WithPageRequest) -> Response:
+    page_request.template = "changes.html"
+    question = page_request.chosen("object", "cluster")
+    found = (
+        await page_request.get("history", question, limit=_CHANGES)
+        if page_request["object"]
+        else None
+    )
+    return await page_request.show(history=found)
 
 
 def _depth_first(queues: list[Document]) -> list[Document]:
-    """Each with its depth. One whose parent is not shown, or lies below it, is at the top."""
+    """The queues in tree order, each with its depth.
+
+    A queue is a root if its parent is not shown or is part of a cycle.
+    """
     left = {(queue["cluster"], queue["name"]): queue for queue in queues}
     children = defaultdict(list)
     for key, queue in left.items():

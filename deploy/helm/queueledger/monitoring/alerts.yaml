@@ -23,7 +23,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No reconciler leads, so new NamespaceQueues do not become Ready.
-          description: The ledger's own alerts are silent meanwhile. See the reconciler's log.
+          description: The ledger's alerts cannot fire until a reconciler leads. See the reconciler's log.
       - alert: QueueledgerPartFailing
         expr: min by (part) (queueledger_part_working) == 0
         for: 5m
@@ -38,7 +38,7 @@ groups:
         annotations:
           summary: The ledger is {{ $value | humanizeDuration }} behind {{ $labels.cluster }}.
           description: >-
-            Bring back its collector, Kafka or the projector before the API server forgets the
+            Restart the cluster's collector, Kafka or the projector before the API server discards the
             changes. If the cluster is gone for good, run `queueledger clusters retire`.
       - alert: QueueledgerConsumerLag
         expr: max by (partition) (queueledger_consumer_lag) > 100000

@@ -22,8 +22,8 @@ spec:
       schema:
         openAPIV3Schema:
           description: >-
-            This cluster's prices from a time on. The latest card that has begun applies. Deleting
-            a card ends it then.
+            This cluster's prices from validFrom on. The latest card that has taken effect applies.
+            Deleting a card ends it at that moment.
           type: object
           required: [spec]
           properties:
@@ -43,7 +43,7 @@ spec:
                   maxLength: 3
                   pattern: '^[A-Z]{3}$'
                 validFrom:
-                  description: When the card begins, in whole seconds. It may be in the past.
+                  description: When the card takes effect, in whole seconds. It may be in the past.
                   type: string
                   format: date-time
                   maxLength: 25
@@ -66,7 +66,7 @@ spec:
                     properties:
                       resource:
                         description: >-
-                          As pods request it, such as cpu or nvidia.com/mig-1g.10gb, or "*" for
+                          The resource's name, such as cpu or nvidia.com/mig-1g.10gb, or "*" for
                           whatever no other rate matches.
                         type: string
                         minLength: 1
@@ -91,12 +91,12 @@ spec:
                         enum: [allocated, reserved, guaranteed]
                         default: allocated
                       nodeClass:
-                        description: Only on nodes of this class.
+                        description: Apply the rate only on nodes of this class.
                         type: string
                         maxLength: 63
                         default: ""
                       queue:
-                        description: Only in this very queue, a cluster Queue or <namespace>/<name>.
+                        description: Apply the rate only in this queue, not in its descendants. A cluster Queue or <namespace>/<name>.
                         type: string
                         maxLength: 317
                         default: ""
