@@ -7,11 +7,15 @@ import pytest
 from queueledger.billing.close_publisher import close_month
 from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
+from queueledger.domain.queues.references import MIRROR_OF, mirror_name
 from queueledger.kube.resources import NAMESPACES
 from tests.audit.support import record
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, unique
 from tests.support.story import Story, at
+
+LONG = "x" * 60
+"""Its mirror has a shortened name."""
 
 
 def text(hours):
@@ -55,6 +59,15 @@ async def service(postgres, api_server, cluster, space, tmp_path_factory):
     story.heartbeat(at(30))
     story.listing = 2
     story.relisted(at(31), "Pod", [], since=at(30))
+    mirror, owner = mirror_name(space, LONG), {MIRROR_OF: f"{space}/{LONG}"}
+    request = {"parent": "research", "capability": {GPU: "40"}, "deserved": {GPU: "30"}}
+    story.see(at(50), space, LONG, NamespaceQueueFact(**request), uid="long")
+    granted = NamespaceQueueFact(**request, granted=GrantFact("research"), mirror=mirror)
+    story.see(at(51), space, LONG, granted, uid="long")
+    for hours, gpus in (51, "15"), (52, "20"):
+        limits = {"capability": {GPU: gpus}, "deserved": {GPU: "5"}}
+        fact = QueueFact("research", **limits, annotations=owner)
+        story.see(at(hours), "", mirror, fact, uid="mirror")
     story.heartbeat(at(745))
 
     folder = tmp_path_factory.mktemp("history")
@@ -117,6 +130,36 @@ async def test_state_has_the_limits_and_the_jobs_of_the_time(service, space):
     assert (await service.get("state", at="2030-01-01"))["at"] <= text(801)
     _, printed, _ = await service.cli("state", f"--at={text(24)}", "-n", space)
     assert f"now       {space}  {space}/team  train  {text(22)}" in printed
+
+
+async def test_state_has_a_namespace_queues_grant_and_not_its_request(service, cluster, space):
+    for caller in {}, {"namespace": space}, {"token": await tenant_token(cluster, space)}:
+        for hours, limits in {
+            50: (None, None),
+            51: ({GPU: "15"}, {GPU: "5"}),
+            52: ({GPU: "20"}, {GPU: "5"}),
+        }.items():
+            state = await service.get("state", at=text(hours), **caller)
+            queues = {q["name"]: (q["capability"], q["deserved"]) for q in state["queues"]}
+            assert queues[f"{space}/{LONG}"] == limits
+            assert mirror_name(space, LONG) not in queues
+
+
+async def test_history_takes_every_spelling_of_a_queue(service, cluster, space):
+    token = await tenant_token(cluster, space)
+    team = f"NamespaceQueue-{space}-team"
+    for name, options, uid in [
+        (f"queue/{space}/team", {}, team),
+        ("queue/namespace/team", {"namespace": space}, team),
+        ("nq/namespace/team", {"namespace": space}, team),
+        (f"nq/nq.{space}.team", {}, team),
+        (f"nq/{mirror_name(space, LONG)}", {}, "long"),
+    ]:
+        found = await changes(service, name, token=token, **options)
+        assert list(found) == [uid]
+    assert list(await changes(service, "queue/cluster/research")) == ["Queue--research"]
+    mirror = mirror_name(space, LONG)
+    assert list(await changes(service, f"queue/{mirror}")) == ["mirror"]
 
 
 async def test_a_tenant_sees_nothing_of_others_or_of_its_predecessors(service, cluster, space):

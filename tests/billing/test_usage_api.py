@@ -9,6 +9,7 @@ import pytest
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
 from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
+from queueledger.domain.queues.references import mirror_name
 from queueledger.kube.resources import NAMESPACES
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, remove_namespace, tenant_token, unique
@@ -224,6 +225,54 @@ async def test_a_subtree_includes_its_deleted_queues(scene):
     above = {"research": "3.00", "root": "3.00", "default": "4.00"}
     assert await scene.costs("queue", subtree=True) == below | above
     assert await scene.costs(subtree=True, queue="research") == {"a": "3.00"}
+
+
+async def test_a_subtree_follows_each_clusters_own_tree(served):
+    first, second = Scene(*served), Scene(*served)
+    top, other, gpu = unique("research"), unique("prod"), unique("gpu")
+    # Short, since a query of every cluster stops at the earliest of their watermarks.
+    for scene, parent, hours in (first, top, 0.05), (second, other, 0.5):
+        card(scene, "standard", rate(per_hour="20"))
+        scene.see(at(0), "", gpu, QueueFact(parent=parent))
+        for queue, length in (gpu, hours), (top, 2 * hours):
+            scene.group(at(0), "a", queue, queue)
+            scene.ran(at(0), at(length), "a", queue, group=queue)
+        await scene.tell()
+    subtree = {"queue": top, "subtree": True}
+    assert await first.costs("queue", **subtree) == {top: "3.00", gpu: "1.00"}
+    assert await second.costs("queue", **subtree) == {top: "20.00"}
+    assert await second.costs("job", **subtree) == {top: "20.00"}
+    assert [row["queue"] for row in (await second.get("usage/intervals", **subtree))["rows"]] == [
+        top
+    ]
+    everywhere = await first.service.get("usage", month="2026-03", by="queue", **subtree)
+    assert {row["queue"]: row["cost"] for row in everywhere["rows"]} == {top: "23.00", gpu: "1.00"}
+
+
+async def test_a_queue_is_found_by_every_spelling(scene):
+    card(scene, "standard", rate())
+    long = "x" * 60
+    for name, hours in ("team", 1), (long, 2), ("", 4):
+        queue = f"vision/{name}" if name else "research"
+        if name:
+            scene.see(at(0), "vision", name, NamespaceQueueFact("research"), uid=name)
+        scene.group(at(0), "vision", f"job-{hours}", queue)
+        scene.ran(at(0), at(hours), "vision", f"pod-{hours}", group=f"job-{hours}")
+    await scene.tell()
+    for spelling, queue, cost in [
+        *((each, "vision/team", "1.00") for each in ("namespace/team", "nq.vision.team")),
+        ("nqp.vision.team", "vision/team", "1.00"),
+        (mirror_name("vision", long), f"vision/{long}", "2.00"),
+        ("cluster/research", "research", "4.00"),
+    ]:
+        wanted = {"queue": spelling, "namespace": "vision"}
+        assert await scene.costs("queue", **wanted) == {queue: cost}
+        for path, by in ("usage/intervals", {}), ("usage/waits", {"by": "queue"}):
+            rows = (await scene.get(path, **wanted, **by))["rows"]
+            assert [row["queue"] for row in rows] == [queue]
+    assert await scene.costs(queue="nq.vision.team") == {"vision": "1.00"}
+    assert await scene.costs(queue="cluster/research", subtree=True) == {"vision": "7.00"}
+    assert "needs one --namespace" in await scene.refusal(queue="namespace/team")
 
 
 async def test_gaps_and_estimates_are_shown(scene):

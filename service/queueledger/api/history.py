@@ -1,5 +1,6 @@
 """The past: an object's changes, and the state of the queues at an instant."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -9,14 +10,16 @@ from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.api.known_at import log_read, snapshot_known_at
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
-from queueledger.audit.state_at import JobKey, JobState, QueueState, state_at
+from queueledger.audit.state_at import LIMITS, JobKey, JobState, QueueState, state_at
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
+from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
 from queueledger.store.completeness import complete_through, gap_documents, gaps_within
+from queueledger.store.queue_parents import namespace_queue_refs
 
 router = APIRouter(tags=["history"])
 
@@ -50,7 +53,13 @@ async def read_history(
     backend: WithBackend, caller: WithCaller, asked: Annotated[HistoryQuestion, Query()]
 ) -> dict[str, Any]:
     """Each object of that name with its changes, oldest first."""
-    subject = Subject.parse(asked.object, asked.namespace)
+    known: Collection[QueueRef] = ()
+    if asked.object.partition("/")[2].startswith(MIRROR_PREFIXES):
+        log_read(caller, f"the owner of {asked.object}")
+        namespaces = await backend.access.visible(caller)
+        async with backend.database.snapshot() as ledger:
+            known = await namespace_queue_refs(ledger, namespaces)
+    subject = Subject.parse(asked.object, asked.namespace, known)
     log_read(caller, f"the history of {subject}")
     visible = None
     if subject.kind in TENANTS_KINDS and subject.namespace:
@@ -134,10 +143,7 @@ def _queue(cluster: str, name: str, queue: QueueState) -> dict[str, Any]:
         "name": name,
         "parent": queue.parent or None,
         "state": (fact and fact.state) or None,
-        **{
-            limit: fact and getattr(fact, limit)
-            for limit in ("guarantee", "deserved", "capability")
-        },
+        **{limit: queue.limits.get(limit) for limit in LIMITS},
         "allocated": decimal_texts(queue.allocated),
         "jobs": queue.jobs,
     }

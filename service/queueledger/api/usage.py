@@ -65,9 +65,9 @@ async def usage(
     if (sort := wanted.sort) and not (sort == COST or is_resource(sort)):
         raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
     async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
-        lineage = asked.lineage if "queue" in by else None
+        trees = asked.trees if "queue" in by else None
         prices = await wanted.prices(asked)
-        found = await report(asked.ledger, asked.question, asked.through, prices, lineage)
+        found = await report(asked.ledger, asked.question, asked.through, prices, trees)
     return await asyncio.to_thread(_usage_page, asked, wanted, found, prices.units)
 
 

@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -20,13 +20,14 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, window
 from queueledger.domain.pricing.rate_cards import PricingError
+from queueledger.domain.queues.references import MIRROR_PREFIXES, NAMESPACE_PREFIX, QueueRef
 from queueledger.store.completeness import (
     complete_through,
     gap_documents,
     gaps_within,
     quarantined_count,
 )
-from queueledger.store.queue_parents import Lineage, load_lineage
+from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
 DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
@@ -56,6 +57,7 @@ class UsageParameters(BaseModel):
     tenant: Names = []
     namespace: Names = []
     queue: Names = []
+    """Such as research, vision/team, nq.vision.team or, with a namespace, namespace/team."""
     workload: Names = []
     """A top-level owner, as Kind/name."""
     job: Names = []
@@ -104,7 +106,7 @@ class QueryContext:
     question: UsageQuery
     """It stops at the watermark, and covers only what the caller may see."""
     through: Instant
-    lineage: Lineage | None
+    trees: ClusterTrees | None
     head: dict[str, Any]
     """What every answer begins with."""
     page: slice
@@ -147,11 +149,11 @@ async def query_context(
         watermark = await complete_through(ledger, clusters)
         through = min(watermark or 0, pinned or watermark or 0)
         cuts = boundaries(start, min(end, through), step, zone)
-        question = UsageQuery(cuts, by, {**filters, "basis": [basis]}, tenures)
-        lineage = await load_lineage(ledger, visible) if selection.subtree else None
-        if lineage and selection.queue:
-            below = lineage.below(selection.queue)
-            question = replace(question, filters={**question.filters, "queue": below})
+        if selection.queue:
+            filters["queue"] = await _ledger_names(ledger, selection, visible)
+        trees = await load_trees(ledger, visible) if selection.subtree else None
+        subtrees = trees.subtrees(filters.get("queue", ())) if trees else ()
+        question = UsageQuery(cuts, by, {**filters, "basis": [basis]}, tenures, subtrees=subtrees)
         head = {
             "from": instant_text(start),
             "to": instant_text(end),
@@ -163,8 +165,24 @@ async def query_context(
         }
         try:
             page = slice(offset, offset + selection.limit)
-            yield QueryContext(ledger, question, through, lineage, head, page)
+            yield QueryContext(ledger, question, through, trees, head, page)
         except PricingError as error:
             # The cause may name other tenants' queues.
             cause = error if visible is None else "the RateCards conflict; tell an administrator"
             raise PricingError(f"{cause}. Ask with --no-cost for usage alone") from None
+
+
+async def _ledger_names(
+    ledger: AsyncConnection, selection: UsageParameters, visible: Collection[str] | None
+) -> list[str]:
+    """The selected queues as the ledger spells them."""
+    names_a_mirror = any(text.startswith(MIRROR_PREFIXES) for text in selection.queue)
+    known = await namespace_queue_refs(ledger, visible) if names_a_mirror else ()
+    namespaces = selection.namespace or [""]
+    names = {
+        str(QueueRef.from_user(text, namespace, known))
+        for text in selection.queue
+        for namespace in (namespaces if text.startswith(NAMESPACE_PREFIX) else [""])
+    }
+    # A workload that names another namespace's mirror is recorded under the name that it gave.
+    return sorted(names.union(selection.queue))

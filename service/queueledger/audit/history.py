@@ -18,6 +18,7 @@ from queueledger.domain.accounting.facts import (
     NamespaceQueueFact,
     PodFact,
     PodGroupFact,
+    QueueFact,
     ResourceClaimFact,
 )
 from queueledger.domain.accounting.fold import Fold
@@ -25,6 +26,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
+from queueledger.domain.queues.references import QueueRef
 from queueledger.store.database import Driver, driver_of
 from queueledger.store.events import StoredEvent, events_about, events_under, load_control_events
 from queueledger.store.record_queries import records_of
@@ -49,11 +51,24 @@ class Subject(NamedTuple):
     """None for every object of the kind, in the namespace if one is given."""
 
     @classmethod
-    def parse(cls, text: str, namespace: str | None = None) -> "Subject":
-        """KIND, KIND/NAME, or KIND/NAMESPACE/NAME."""
+    def parse(
+        cls, text: str, namespace: str | None = None, known: Iterable[QueueRef] = ()
+    ) -> "Subject":
+        """KIND, KIND/NAME, or KIND/NAMESPACE/NAME. A queue's NAME may have any spelling.
+
+        A mirror has a history of its own: `queue/nq.vision.team` is the mirror, and
+        `namespacequeue/nq.vision.team` its NamespaceQueue.
+        """
         spelling, _, name = text.partition("/")
         if (kind := _SPELLINGS.get(spelling.lower())) is None:
             raise InputError(f"{spelling[:80]!r} is not one of the kinds {', '.join(KINDS)}")
+        if kind == QueueFact.kind and "/" in name:
+            queue = QueueRef.from_user(name, namespace or "")
+            return cls(NamespaceQueueFact.kind if queue.namespace else kind, *queue)
+        if kind == NamespaceQueueFact.kind and name:
+            queue = QueueRef.from_user(name, namespace or "", known)
+            if queue.namespace and queue.name and namespace in (None, queue.namespace):
+                return cls(kind, *queue)
         if kind not in _NAMESPACED:
             own = name if kind == NamespaceFact.kind else ""
             return cls(kind, own if name else None, name or None)

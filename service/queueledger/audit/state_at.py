@@ -9,18 +9,20 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit.history import HistoryFilter, lives_of
 from queueledger.domain.accounting.events import subject_of
-from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, Quantities, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources, total
-from queueledger.domain.queues.references import MIRROR_PREFIXES
+from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
 from queueledger.store.database import driver_of
-from queueledger.store.events import events_about, namespaces_with
-from queueledger.store.queue_parents import Lineage
+from queueledger.store.events import events_about
+from queueledger.store.queue_parents import ClusterTrees, namespace_queue_records
 from queueledger.store.record_queries import records_of
 from queueledger.store.tables import accounts, holdings
 from queueledger.store.usage_queries import UsageQuery, conditions, overlapping
+
+LIMITS = ("guarantee", "deserved", "capability")
 
 _SUBJECTS_AT_ONCE = 200
 
@@ -46,15 +48,15 @@ class JobState:
 class QueueState:
     fact: QueueFact | NamespaceQueueFact | None = None
     """None where jobs name a queue that is unknown, or that the caller may not see."""
+    limits: Mapping[str, Quantities] = field(default_factory=dict)
+    """Those of `LIMITS` that were in force, as far as the ledger knows them."""
     jobs: int = 0
     allocated: Resources = field(default_factory=dict)
     """With that of the queues below it, like `jobs`."""
 
     @property
     def parent(self) -> str:
-        if isinstance(self.fact, NamespaceQueueFact) and self.fact.granted:
-            return self.fact.granted.parent
-        return self.fact.parent if self.fact else ""
+        return self.fact.effective_parent if self.fact else ""
 
 
 class ClusterState(NamedTuple):
@@ -77,30 +79,53 @@ async def state_at(
     jobs = await _jobs(connection, question)
 
     if visible is None:
-        driver = await driver_of(connection)
-        names = namespaces or await namespaces_with(driver, NamespaceQueueFact.kind)
-        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=names)
+        found = await namespace_queue_records(connection, namespaces or None)
         found += await records_of(connection, QueueFact.kind)
     else:
-        sight = await HistoryFilter.of(connection, visible.values(), visible)
-        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=list(visible))
-        found = [record for record in found if sight.sees_at(record, at)]
+        tenant = await HistoryFilter.of(connection, visible.values(), visible)
+        found = await namespace_queue_records(connection, visible)
+        found = [record for record in found if tenant.sees_at(record, at)]
+        names = [mirror_name(r.namespace, r.name, parent=p) for r in found for p in (False, True)]
+        found += await records_of(connection, QueueFact.kind, names=names)
     found = [record for record in found if not clusters or record.cluster in clusters]
-    queues = {
-        (record.cluster, f"{record.namespace}/{record.name}".removeprefix("/")): QueueState(fact)
-        for record, fact in await _facts_at(connection, found, at)
-        if isinstance(fact, NamespaceQueueFact | QueueFact)
-        # The ledger knows a mirror by its NamespaceQueue.
-        and (record.namespace or not record.name.startswith(MIRROR_PREFIXES))
-    }
+    queues = _queue_states(await _facts_at(connection, found, at))
 
-    lineage = Lineage({key: queue.parent for key, queue in queues.items()})
+    trees = ClusterTrees({key: queue.parent for key, queue in queues.items()})
     for key, job in jobs.items():
-        for name in lineage.path(key.cluster, key.queue):
+        for name in trees.path(key.cluster, key.queue):
             queue = queues.setdefault((key.cluster, name), QueueState())
             queue.jobs += 1
             queue.allocated = total([queue.allocated, job.allocated])
     return ClusterState(dict(sorted(queues.items())), dict(sorted(jobs.items())))
+
+
+def _queue_states(facts: Sequence[tuple[Record, Fact]]) -> dict[tuple[str, str], QueueState]:
+    """A mirror is not listed. It supplies the limits of its NamespaceQueue."""
+    mirrors = {
+        (record.cluster, owner): fact
+        for record, fact in facts
+        if isinstance(fact, QueueFact)
+        and (owner := QueueRef.from_mirror(record.name, fact.annotations))
+    }
+    queues = {}
+    for record, fact in facts:
+        queue = QueueRef(record.namespace, record.name)
+        if isinstance(fact, NamespaceQueueFact) or (
+            isinstance(fact, QueueFact) and not record.name.startswith(MIRROR_PREFIXES)
+        ):
+            limits = _limits_in_force(mirrors.get((record.cluster, queue), fact))
+            queues[record.cluster, str(queue)] = QueueState(fact, limits)
+    return queues
+
+
+def _limits_in_force(fact: QueueFact | NamespaceQueueFact) -> dict[str, Quantities]:
+    """A NamespaceQueue's spec is only a request, except where Volcano itself has accepted it."""
+    limits = {name: getattr(fact, name) for name in LIMITS}
+    if isinstance(fact, QueueFact):
+        return limits
+    if fact.granted is None:
+        return {}
+    return {**({} if fact.mirror else limits), "guarantee": fact.granted.guarantee}
 
 
 async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKey, JobState]:

@@ -16,7 +16,7 @@ from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
-from queueledger.store.queue_parents import Lineage
+from queueledger.store.queue_parents import ClusterTrees
 from queueledger.store.usage_queries import UsageQuery
 
 _OBSERVED, _ESTIMATED = Origin.OBSERVED.value, Origin.ESTIMATED.value
@@ -71,15 +71,15 @@ async def report(
     question: UsageQuery,
     horizon: Instant,
     prices: Prices,
-    lineage: Lineage | None = None,
+    trees: ClusterTrees | None = None,
 ) -> UsageReport:
-    """With a lineage, the row of a queue includes the queues below it."""
+    """With `trees`, the row of a queue includes the queues below it."""
     finer = replace(question, by=(*question.by, "cluster", "tenant", "origin"))
     found = await charges(connection, finer, horizon, prices)
-    return await asyncio.to_thread(_tally, found, question, lineage)
+    return await asyncio.to_thread(_tally, found, question, trees)
 
 
-def _tally(found: Charges, question: UsageQuery, lineage: Lineage | None) -> UsageReport:
+def _tally(found: Charges, question: UsageQuery, trees: ClusterTrees | None) -> UsageReport:
     rows: dict[tuple[int, tuple[str, ...]], Tally] = defaultdict(Tally)
     total = Tally()
     costs = found.rounded(item.key[-2] for item in found.items)
@@ -87,17 +87,16 @@ def _tally(found: Charges, question: UsageQuery, lineage: Lineage | None) -> Usa
         key = item.key
         part = item.resource, item.amount, key[-1], cost if item.rate else None
         total.add(*part)
-        for names in _above(key[:-3], key[-3], question, lineage) if lineage else (key[:-3],):
+        for names in _above(key[:-3], key[-3], question, trees) if trees else (key[:-3],):
             rows[item.period, names].add(*part)
     return UsageReport(found.currency, sorted(rows.items()), total)
 
 
 def _above(
-    names: Sequence[str], cluster: str, question: UsageQuery, lineage: Lineage
+    names: Sequence[str], cluster: str, question: UsageQuery, trees: ClusterTrees
 ) -> Iterable[tuple[str, ...]]:
     """The row itself, and those of its ancestors that the question's filter lets through."""
     at = question.by.index("queue")
-    wanted = question.filters.get("queue")
-    for queue in lineage.path(cluster, names[at]):
-        if wanted is None or queue in wanted:
+    for queue in trees.path(cluster, names[at]):
+        if question.selects_queue(cluster, queue):
             yield (*names[:at], queue, *names[at + 1 :])

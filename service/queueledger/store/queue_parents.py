@@ -1,47 +1,73 @@
-"""Which queue lies below which, deleted ones included."""
+"""Each cluster's queue tree as last recorded, deleted queues included."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.accounting.facts import NamespaceQueueFact, QueueFact
-from queueledger.domain.queues.tree import upward
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.tree import tree_of_parents
+from queueledger.store.database import driver_of
+from queueledger.store.events import namespaces_with
 from queueledger.store.record_queries import records_of
 from queueledger.store.tables import accounts
 
 
-@dataclass(frozen=True)
-class Lineage:
-    parents: Mapping[tuple[str, str], str]
-    """By cluster and queue: the last parent that it was known to have."""
+class ClusterTrees:
+    """One tree for each cluster, since two clusters may put one name under different parents."""
+
+    def __init__(self, parents: Mapping[tuple[str, str], str]) -> None:
+        """`parents` is by cluster and queue."""
+        by_cluster: dict[str, dict[str, str]] = defaultdict(dict)
+        for (cluster, queue), parent in parents.items():
+            by_cluster[cluster][queue] = parent
+        self._trees = {cluster: tree_of_parents(own) for cluster, own in by_cluster.items()}
 
     def path(self, cluster: str, queue: str) -> list[str]:
         """The queue and its ancestors, nearest first."""
-        return upward(queue, lambda name: self.parents.get((cluster, name)))
+        return self._trees[cluster].path(queue) if cluster in self._trees else [queue]
 
-    def below(self, queues: Collection[str]) -> list[str]:
-        """These queues and all of their descendants."""
-        tops = set(queues)
-        return sorted(tops | {key[1] for key in self.parents if tops.intersection(self.path(*key))})
+    def subtrees(self, tops: Collection[str]) -> set[tuple[str, str]]:
+        """These queues and their descendants, each with its cluster."""
+        return {
+            (cluster, queue)
+            for cluster, tree in self._trees.items()
+            for queue, _ in tree.depth_first(tops)
+        }
 
 
-async def load_lineage(
+async def namespace_queue_records(
+    connection: AsyncConnection, namespaces: Collection[str] | None = None
+) -> list[Record]:
+    """By default of every namespace."""
+    if namespaces is None:
+        namespaces = await namespaces_with(await driver_of(connection), NamespaceQueueFact.kind)
+    return await records_of(connection, NamespaceQueueFact.kind, namespaces=list(namespaces))
+
+
+async def namespace_queue_refs(
+    connection: AsyncConnection, namespaces: Collection[str] | None = None
+) -> set[QueueRef]:
+    """What `QueueRef.from_user` needs to resolve a shortened mirror name."""
+    found = await namespace_queue_records(connection, namespaces)
+    return {QueueRef(record.namespace, record.name) for record in found}
+
+
+async def load_trees(
     connection: AsyncConnection, visible: Collection[str] | None = None
-) -> Lineage:
+) -> ClusterTrees:
     """`visible` limits it to these namespaces, since a PodGroup can name another's queue."""
-    used = select(accounts.c.namespace).distinct()
-    namespaces = list(await connection.scalars(used) if visible is None else visible)
-    parents = {}
-    for record in (
-        *await records_of(connection, QueueFact.kind),
-        *await records_of(connection, NamespaceQueueFact.kind, namespaces=namespaces),
-    ):
-        match record.fact:
-            case NamespaceQueueFact() as fact:
-                parent = fact.granted.parent if fact.granted else fact.parent
-                parents[record.cluster, f"{record.namespace}/{record.name}"] = parent
-            case QueueFact() as fact:
-                parents[record.cluster, record.name] = fact.parent
-    return Lineage(parents)
+    if visible is None:
+        visible = list(await connection.scalars(select(accounts.c.namespace).distinct()))
+    found = await records_of(connection, QueueFact.kind)
+    found += await namespace_queue_records(connection, visible)
+    return ClusterTrees(
+        {
+            (each.cluster, str(QueueRef(each.namespace, each.name))): each.fact.effective_parent
+            for each in found
+            if isinstance(each.fact, QueueFact | NamespaceQueueFact)
+        }
+    )

@@ -61,6 +61,12 @@ class UsageQuery:
     """All that the caller may see; None for everything."""
     apart: Mapping[str, Collection[str]] = field(default_factory=dict)
     """Further dimensions of the account to group by, where all but these values count as ""."""
+    subtrees: Collection[tuple[str, str]] = ()
+    """Further queues that pass the `queue` filter, each in one cluster only: (cluster, queue)."""
+
+    def selects_queue(self, cluster: str, queue: str) -> bool:
+        wanted = self.filters.get("queue")
+        return wanted is None or queue in wanted or (cluster, queue) in self.subtrees
 
 
 Usage = dict[tuple[str, ...], dict[str, list[int]]]
@@ -134,7 +140,11 @@ async def check_holdings(connection: AsyncConnection, question: UsageQuery, most
 
 
 def conditions(question: UsageQuery) -> list[ColumnElement[bool]]:
-    found = [_is_among(name, values) for name, values in question.filters.items()]
+    filters = {name: _is_among(name, values) for name, values in question.filters.items()}
+    if question.subtrees:
+        below = rows_of("below", ("cluster", "queue"), list(question.subtrees), Text())
+        filters["queue"] |= tuple_(*accounts.c["cluster", "queue"]).in_(select(below))
+    found = list(filters.values())
     if question.tenures is not None:
         allowed = rows_of("allowed", TenantScope._fields, question.tenures, Text())
         found.append(tuple_(*accounts.c[TenantScope._fields]).in_(select(allowed)))

@@ -11,8 +11,10 @@ from queueledger.billing.importing import importer as importing
 from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.importer import Importer, UnfinishedError
 from queueledger.domain.accounting.events import Gap, read_event
+from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.queues.references import mirror_name
 from queueledger.eventlog.interface import LogError
 from tests.support.story import Story, at
 
@@ -63,6 +65,14 @@ async def test_each_row_counts_once(ledger, story, importer):
     assert await load(importer, respelt, row("d", 0, 8), tz="Europe/Paris") == (1, 1, 0, 0)
     assert await ledger.gpu_hours(origin="imported") == {"lab": 12, "old": 4}
     assert [seen.fact.author for seen in await imported_events(ledger)] == ["ada"] * 4
+
+
+async def test_a_shortened_mirror_name_is_its_namespace_queue(ledger, story, importer):
+    long = "x" * 60
+    story.see(at(RECORDING), "vision", long, NamespaceQueueFact(), uid="long")
+    await ledger.tell(story)
+    await load(importer, row("a", 0, 2).replace("default", mirror_name("vision", long)))
+    assert await ledger.gpu_hours("queue") == {f"vision/{long}": 2}
 
 
 async def test_a_conflict_names_its_line_and_nothing_is_written(ledger, story, importer):

@@ -60,6 +60,8 @@ SAME = {
     "namespace case": CLEAN.replace("speech", " Speech"),
     "queue as a workload names it": CLEAN.replace("speech/asr", "namespace/asr"),
     "queue by its mirror": CLEAN.replace("speech/asr", "nq.speech.asr"),
+    "queue by its parent mirror": CLEAN.replace("speech/asr", "nqp.speech.asr"),
+    "queue as a parent is named": CLEAN.replace("default", "cluster/default"),
     "other units": CLEAN.replace("1.5,16Gi,8", "1500m,16384Mi,8.0").replace("1200", "1.2E+03"),
 }
 

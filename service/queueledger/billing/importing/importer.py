@@ -22,6 +22,7 @@ from queueledger.domain.units import Units
 from queueledger.eventlog.interface import Log, LogError
 from queueledger.store.completeness import gaps_within, watermarks
 from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.units import load_units
 
 BATCH_ROWS = 1000
@@ -106,7 +107,9 @@ class Importer:
         self.progress.total = file.seek(0, io.SEEK_END)
         file.seek(0)
         sheet = await asyncio.to_thread(Sheet, file, spelling.encoding)
-        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units)
+        async with self.database.snapshot() as connection:
+            queues = await namespace_queue_refs(connection)
+        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units, queues)
         outcome.ignored_columns = rows.columns.ignored
         latest, unread = 0, iter(rows)
         while batch := await asyncio.to_thread(_take, unread):

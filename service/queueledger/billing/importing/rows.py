@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from queueledger.billing.importing.cells import Spelling, quoted, read_amount, read_time
@@ -14,7 +15,7 @@ from queueledger.billing.importing.problems import Problems
 from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.queues.references import CLUSTER_PREFIX, NO_QUEUE, QueueRef
+from queueledger.domain.queues.references import DEFAULT_QUEUE, NO_QUEUE, QueueRef
 from queueledger.domain.units import WELL_KNOWN, Units
 
 T = TypeVar("T")
@@ -55,12 +56,14 @@ class Rows:
         known: Mapping[str, Collection[str]],
         now: Instant,
         units: Units = WELL_KNOWN,
+        queues: Collection[QueueRef] = (),
     ) -> None:
         self.columns = read_header(sheet.header, sheet.header_line, known.get("resource", ()))
         self._sheet = sheet
         self._spelling = spelling
         self._now = now
         self._units = units
+        self._queue = lru_cache(maxsize=4096)(partial(_queue, known=queues))
         self._exact = {name: set(known.get(name, ())) for name in ("tenant", "node_class")}
         self._folded = {
             name: {each.casefold(): each for each in sorted(values)}
@@ -107,7 +110,7 @@ class Rows:
                     "one, such as cpu, memory or nvidia.com/gpu, or remove it",
                 )
         fact = ImportFact(
-            queue=field("queue", _queue, namespace),
+            queue=field("queue", self._queue, namespace),
             start=start,
             end=end,
             resources={name: amount for name, amount in sorted(amounts.items()) if amount != "0"},
@@ -186,11 +189,13 @@ def _namespace(text: str) -> str:
     return namespace
 
 
-def _queue(text: str, namespace: str) -> str:
-    """Spelt as a workload or the ledger would; empty is Volcano's `default`."""
-    queue = _plain(text).lower()
+def _queue(text: str, namespace: str, known: Collection[QueueRef]) -> str:
+    """Any spelling of a queue that the namespace can use. Empty is Volcano's `default`."""
+    queue = _plain(text).lower() or DEFAULT_QUEUE
     if not queue.startswith(f"{namespace}/"):
-        queue = str(QueueRef.from_workload(namespace, queue.removeprefix(CLUSTER_PREFIX)))
+        named = QueueRef.from_user(queue, namespace, known)
+        # Another namespace's mirror keeps its name, as when the collector records it.
+        queue = str(named) if named.namespace in ("", namespace) else queue
     if queue != NO_QUEUE and not _QUEUE.fullmatch(queue.removeprefix(f"{namespace}/")):
         raise InputError(
             f"{quoted(text)} is neither a Queue's name nor {namespace}/<a NamespaceQueue's name>"
