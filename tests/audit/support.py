@@ -20,10 +20,10 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.hash_chain import GENESIS, link
 from queueledger.eventlog.interface import by_partition
-from queueledger.projector.batches import project
+from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.digest import ledger_digest
-from queueledger.store.partitions import lock_position
+from queueledger.store.partition_tables import PartitionTables
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU, unique
 from tests.support.story import Story, at
@@ -84,10 +84,11 @@ async def record(ledger, messages, second):
     """Append the messages as recorded in that second."""
     async with ledger.database.writing() as driver:
         for partition, batch in by_partition(messages).items():
-            position = await lock_position(driver, partition)
+            store = PartitionTables(driver, partition)
+            position = await store.lock()
             numbered = enumerate(batch, position.next_offset)
             entries = [Entry(offset, second * 1000 + 999, m.payload) for offset, m in numbered]
-            await project(driver, partition, position, entries)
+            await project(store, position, entries)
 
 
 async def digest_of(database):

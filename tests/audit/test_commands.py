@@ -3,7 +3,7 @@
 import gzip
 import json
 
-from queueledger.audit.verification import topic_entries
+from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.installation.manifest_files import manifests
 from queueledger.kube.resources import PODS, Resource

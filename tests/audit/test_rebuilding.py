@@ -9,15 +9,16 @@ from queueledger.audit.archive import Archive, verify_archive
 from queueledger.audit.chain_check import IntegrityError
 from queueledger.audit.replay import replay
 from queueledger.audit.summaries import quarantine_document
-from queueledger.audit.verification import topic_entries, verify_live
+from queueledger.audit.verification import verify_live
 from queueledger.domain.accounting.events import Message, route
 from queueledger.domain.accounting.hash_chain import GENESIS, link
 from queueledger.domain.errors import FatalError, InputError, QueueledgerError
 from queueledger.eventlog import topic_replacement
 from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
-from queueledger.projector import batches
+from queueledger.projector import folding
 from queueledger.projector.kafka_consumer import run_projector
 from queueledger.recovery import topic_restore
 from queueledger.recovery.rebuild import DifferentLogError, rebuild
@@ -207,7 +208,7 @@ async def test_a_rebuild_retries_what_an_earlier_version_could_not_read(ledger, 
     story = Story()
     story.ran(at(0), at(1), "ns", "worker")
     with monkeypatch.context() as earlier:
-        earlier.setattr(batches, "read_event", cannot_read)
+        earlier.setattr(folding, "read_event", cannot_read)
         await ledger.tell(story)
     found = await quarantined()
     assert (found["count"], [event["offset"] for event in found["events"]]) == (2, [1])

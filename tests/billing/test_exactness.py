@@ -17,7 +17,7 @@ from queueledger.domain.instants import DAY, FOREVER, HOUR, zone_named
 from queueledger.domain.periods import boundaries, month_of, month_window
 from queueledger.domain.quantities import NANO
 from queueledger.store import usage_queries
-from queueledger.store.holdings import HoldingChanges
+from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.usage_queries import UsageQuery
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -131,5 +131,5 @@ async def test_the_benchmarks_ledger_is_what_the_projector_would_write(ledger):
         changes.replace(record, [held])
     async with ledger.database.writing() as driver:
         await driver.execute("TRUNCATE holdings, rollups")
-        await changes.save(driver)
+        await save_holdings(driver, changes)
     assert [await ledger.query(query) for query in tables] == made

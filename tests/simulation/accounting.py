@@ -18,7 +18,7 @@ from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
 from tests.simulation.checker import WATCH_SECONDS, Checker, require
 from tests.simulation.loop import START, Clock, Loop, Process
-from tests.simulation.stores import Books, Log, Partition, in_memory
+from tests.simulation.stores import Books, Log, Partition, project_batch
 from tests.simulation.world import CUSTOM, World
 
 PARTITIONS = 2
@@ -32,16 +32,19 @@ def _settings():
 
 
 class Run:
-    def __init__(self, seed, say=lambda *_: None):
+    def __init__(self, seed, say=lambda *_: None, *, projector=project_batch, wrap_log=None):
+        """`projector` and `wrap_log` let a test take a safeguard out of the production code."""
         self.loop, self.chance, self.say = Loop(), random.Random(seed), say
         self.api = Api(self.loop, self.chance)
         self.log = Log(self.loop, self.chance, PARTITIONS)
-        self.partitions = [Partition() for _ in range(PARTITIONS)]
+        self.partitions = [Partition(number) for number in range(PARTITIONS)]
         self.world = World(self.api, random.Random(f"world {seed}"))
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
         self.faults = Counter()
         self._calm_at = 0
         self._processes = []
+        self._projector = projector
+        self._collectors_log = wrap_log(self.log) if wrap_log else self.log
 
     def play(self):
         with self._patched():
@@ -83,13 +86,10 @@ class Run:
                 (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
             ):
                 stack.enter_context(patch.object(owner, name, value))
-            stack.enter_context(in_memory())
             yield
 
-    async def _main(self):
+    def _schedule(self):
         loop, chance = self.loop, self.chance
-        for plural in CUSTOM:
-            self.world.add_crd(plural)
         for _ in range(12):
             self.world.act()
         # Early in each second, so that a prompt delivery falls within the same one.
@@ -98,6 +98,12 @@ class Run:
         for _ in range(chance.choice([0, 1, 2, 3, 4, 6, 9])):
             loop.at(chance.uniform(RECORDING, LAST_FAULT), self._strike)
         loop.at(chance.uniform(1, LAST_ACT), self.world.put_node, "late")
+
+    async def _main(self):
+        loop, chance = self.loop, self.chance
+        for plural in CUSTOM:
+            self.world.add_crd(plural)
+        self._schedule()
         self._start_collector()
         try:
             await asyncio.sleep(chance.uniform(20, LAST_ACT))
@@ -114,15 +120,13 @@ class Run:
     def _project(self, *, everything):
         """In batches of any size, from projectors that crash or have read from an old offset."""
         chance = self.chance
-        for number, (partition, entries) in enumerate(
-            zip(self.partitions, self.log.entries, strict=True)
-        ):
+        for partition, entries in zip(self.partitions, self.log.entries, strict=True):
             end = len(entries) if everything else chance.randint(0, len(entries))
             while (start := (partition.position.next_offset + 1) // 2) < end:
                 stop = min(start + chance.choice([1, 1, 2, 5, 30]), end)
                 start = max(start - chance.choice([0, 0, 0, 3]), 0)
                 crash_at = chance.randrange(6) if chance.random() < 0.1 else -1
-                partition.project(number, entries[start:stop], crash_at)
+                partition.deliver(entries[start:stop], self._projector, crash_at)
 
     def _start_collector(self):
         """A leader that has lost its Lease goes on until it finds out."""
@@ -130,7 +134,9 @@ class Run:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
             self._calm_at = max(self._calm_at, end - 20)
             self.loop.at(end, old.kill)
-        work = partial(watch_loop.run_collector, Client(self.api), self.log, _settings())
+        work = partial(
+            watch_loop.run_collector, Client(self.api), self._collectors_log, _settings()
+        )
         skew = self.chance.randint(-self.skew, self.skew)
         self._processes.append(Process(self.loop, work, (LogError, *CLUSTER_ERRORS), skew))
 
@@ -253,6 +259,27 @@ class Run:
         for entries in self.log.entries:
             for entry in entries:
                 self.say("log", entry.payload.decode())
+
+
+class Scenario(Run):
+    """A run in which nothing happens but what a test schedules with `at`."""
+
+    def __init__(self, **options):
+        super().__init__(0, **options)
+        self.skew = 0
+        self.faults["scheduled by the test"] = 1
+        self.at = self.loop.at
+
+    def _schedule(self):
+        pass
+
+    def billed(self, thing):
+        """Start, end and tenant of each of its holdings, in seconds of the run."""
+        return sorted(
+            (held.start - START, min(held.end, self.books.through) - START, held.account.tenant)
+            for uid, held in self.books.holdings
+            if uid == thing.uid
+        )
 
 
 _FAULTS = [

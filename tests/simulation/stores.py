@@ -1,9 +1,8 @@
 """The log and the database, in memory. The projector's own code runs on top of them."""
 
 from collections import Counter
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import msgspec
 
@@ -11,8 +10,7 @@ from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.records import decode_record, encode_record
 from queueledger.domain.instants import FOREVER
 from queueledger.eventlog.interface import LogError
-from queueledger.projector import batches
-from queueledger.store.holdings import HoldingChanges
+from queueledger.projector.folding import project
 from queueledger.store.partitions import Position
 from tests.simulation.loop import refuse_the_dead, settle
 
@@ -38,9 +36,6 @@ class Log:
             publish=lambda messages, saved: self._send(self._commit, number, messages, saved),
         )
 
-    def is_fenced(self, term):
-        return term != self._term
-
     def _send(self, operation, *arguments):
         refuse_the_dead()
         loop, answer = self._loop, self._loop.create_future()
@@ -57,7 +52,7 @@ class Log:
         return self._term, self.checkpoint
 
     def _commit(self, term, messages, checkpoint):
-        if self.is_fenced(term):
+        if term != self._term:
             return LogError("fenced")
         for partition, _, payload in messages:
             entries = self.entries[partition]
@@ -78,39 +73,46 @@ class CrashError(Exception):
     pass
 
 
-class Partition:
-    """One partition's rows. It is the `driver`, and its methods stand in for the SQL."""
+async def project_batch(partition, entries, **options):
+    """As the projector does: a batch's events, effects and position commit together."""
+    with partition.transaction():
+        await project(partition, partition.position, entries, **options)
 
-    def __init__(self):
+
+class Partition:
+    """The projector's `PartitionStore`, in memory."""
+
+    def __init__(self, number=0):
+        self.partition = number
         self.position = Position(0, 0, b"")
         self.events, self.gaps, self.quarantine = [], [], []
-        self.records, self.marks = {}, {}
+        self.records, self.watermarks = {}, {}
         self.holdings, self.rollups = {}, {}
-        self.writes_left = -1
+        self._writes_left = -1
 
-    def project(self, number, entries, crash_at=-1):
-        """One transaction, which may die before its `crash_at`th write."""
-        self.writes_left = crash_at
-        before = self.begin() if crash_at >= 0 else None
+    def deliver(self, entries, projector=project_batch, crash_at=-1):
+        """Hand a batch to a projector, which may die before its `crash_at`th write."""
+        self._writes_left = crash_at
+        with suppress(CrashError, StopIteration):
+            projector(self, entries).send(None)
+            raise AssertionError("the projector waited for something other than its store")
+
+    @contextmanager
+    def transaction(self):
+        rows = vars(self).items() if self._writes_left >= 0 else ()
+        before = {name: v.copy() if type(v) in (list, dict) else v for name, v in rows}
         try:
-            batches.project(self, number, self.position, entries).send(None)
+            yield
         except CrashError:
-            self.roll_back(before)
-        except StopIteration:
-            pass
-
-    def begin(self):
-        return {k: v.copy() if type(v) in (list, dict) else v for k, v in vars(self).items()}
-
-    def roll_back(self, before):
-        vars(self).update(before)
+            vars(self).update(before)
+            raise
 
     def _write(self):
-        self.writes_left -= 1
-        if self.writes_left == -1:
+        self._writes_left -= 1
+        if self._writes_left == -1:
             raise CrashError
 
-    async def append_events(self, _partition, position, entries, _subjects):
+    async def append_events(self, position, entries, _subjects):
         self._write()
         self.events += entries
         self.position = Position(entries[-1].offset + 1, position.sequence + len(entries), b"")
@@ -119,19 +121,19 @@ class Partition:
     async def load_records(self, keys):
         return [decode_record(self.records[key][-1]) for key in sorted(keys) if key in self.records]
 
-    async def keys_selected(self, _partition, selections):
+    async def keys_selected(self, selectors):
         return {
             key
-            for _, namespace, kind, link, since in selections
+            for _, namespace, kind, link, since in selectors
             for key, row in self.records.items()
             if row[0] == kind and row[3] >= since
             if (row[1] == namespace and link in (None, row[2])) or ("", row[4]) == (namespace, link)
         }
 
-    async def load_selected(self, partition, selections):
-        return await self.load_records(await self.keys_selected(partition, selections))
+    async def load_selected(self, selectors):
+        return await self.load_records(await self.keys_selected(selectors))
 
-    async def keys_missing(self, _partition, _cluster, listing):
+    async def keys_missing(self, _cluster, listing):
         return {
             key
             for key, (kind, _, _, until, *_) in self.records.items()
@@ -140,63 +142,49 @@ class Partition:
             and key[1] not in listing.alive
         }
 
-    async def save_records(self, _partition, records, new=()):
+    async def save_records(self, records, new=()):
         self._write()
         assert self.records.keys().isdisjoint(new)
         for r in records:
             place = r.kind, r.namespace, r.link, r.until, r.unclassed_node or False
             self.records[r.key] = *place, encode_record(r)
 
-    async def load_marks(self, _partition):
-        return dict(self.marks)
+    async def save_holdings(self, changes):
+        for record, holding in changes.removed:
+            del self.holdings[record.uid, holding.start]
+        for record, holding in changes.added:
+            assert (record.uid, holding.start) not in self.holdings
+            self.holdings[record.uid, holding.start] = holding
+        for account, _, resource, step, moment in changes.steps:
+            steps, moments = self.rollups.get((account, resource), (0, 0))
+            self.rollups[account, resource] = steps + step, moments + moment
 
-    async def save_mark(self, _partition, cluster, mark):
+    async def load_watermarks(self):
+        return dict(self.watermarks)
+
+    async def save_watermark(self, cluster, new):
         self._write()
-        self.marks[cluster] = msgspec.structs.replace(mark)
+        self.watermarks[cluster] = msgspec.structs.replace(new)
 
     async def save_gaps(self, gaps):
         self._write()
         self.gaps += [(gap.start, gap.end) for _, gap in gaps]
 
-    async def save_quarantined(self, _partition, causes):
-        self.quarantine += causes.values()
-
-    async def ignore(self, *_):
+    async def save_control_events(self, _events):
         self._write()
 
+    async def save_quarantined(self, causes):
+        self.quarantine += causes.values()
 
-class _HoldingChanges(HoldingChanges):
-    async def save(self, driver):
-        for record, holding in self._gone:
-            del driver.holdings[record.uid, holding.start]
-        for record, holding in self._come:
-            assert (record.uid, holding.start) not in driver.holdings
-            driver.holdings[record.uid, holding.start] = holding
-        for account, _, resource, step, moment in self._steps:
-            steps, moments = driver.rollups.get((account, resource), (0, 0))
-            driver.rollups[account, resource] = steps + step, moments + moment
-
-
-@contextmanager
-def in_memory():
-    stand_ins = {
-        "records": Partition,
-        "append_events": Partition.append_events,
-        "save_control_events": Partition.ignore,
-        "notifications": SimpleNamespace(announce=Partition.ignore),
-        "HoldingChanges": _HoldingChanges,
-    }
-    with ExitStack() as patches:
-        for name, stand_in in stand_ins.items():
-            patches.enter_context(patch.object(batches, name, stand_in))
-        yield
+    async def announce(self, _namespaces):
+        self._write()
 
 
 class Books:
     """What a reader of the ledger would be told at one moment."""
 
     def __init__(self, partitions):
-        throughs = [mark.through for each in partitions for mark in each.marks.values()]
+        throughs = [w.through for each in partitions for w in each.watermarks.values()]
         complete = len(throughs) == len(partitions) and None not in throughs
         self.through = min(throughs) if complete else None
         self.holdings = [(uid, h) for each in partitions for (uid, _), h in each.holdings.items()]

@@ -92,7 +92,7 @@ class World:
         for name in QUEUES:
             queue = self._metadata(Thing("queues", name, "", name, -99), 0)
             api.put("queues", {"metadata": queue})
-        self._reusable = [self._create("namespaces", "", name, owner=name) for name in "abe"]
+        self._reusable = [self.create("namespaces", "", name, owner=name) for name in "abe"]
         self._acts = [
             *[self._new_pod, self._advance_pod, self._advance_pod] * 3,
             *[self._change_group, self._change_group, self._change_queue] * 2,
@@ -115,7 +115,7 @@ class World:
 
     def drop_crd(self, plural):
         for thing in self._all(plural):
-            self._write(thing, remove=True)
+            self.write(thing, remove=True)
         self._api.absent.add(plural)
         self._api.objects["customresourcedefinitions"].pop(("", f"{plural}.scheduling.volcano.sh"))
         self._api.break_watches("early", plural)
@@ -136,11 +136,11 @@ class World:
         things, version = self._backup
         self._spared = {uid for uid, thing in self.things.items() if thing.deleted is not None}
         for thing in [each for uid, each in self.things.items() if uid not in things]:
-            self._write(thing, remove=True)
+            self.write(thing, remove=True)
         self._api.version = self._api.version + 5000 if bump else version
         for thing in things.values():
             if thing.plural not in self._api.absent:
-                self._write(thing, dated=False)
+                self.write(thing, dated=False)
         self._api.compact()
         self.restored = True
 
@@ -155,17 +155,17 @@ class World:
     def _pick(self, things):
         return self._chance.choice(things) if things else None
 
-    def _home(self, namespace):
-        return next((t for t in self._all("namespaces") if t.name == namespace), None)
+    def namespace(self, name):
+        return next((t for t in self._all("namespaces") if t.name == name), None)
 
-    def _create(self, plural, namespace, name, **fields):
-        home = self._home(namespace)
+    def create(self, plural, namespace, name, **fields):
+        home = self.namespace(namespace)
         if plural in self._api.absent or (namespace and not home):
             return None
         uid = f"{self._chance.getrandbits(16):04x}-{plural}-{next(self._numbers)}"
         thing = Thing(plural, uid, namespace, name, self._now, **fields)
         self.lives[uid] = Life(thing, home.uid if home else uid)
-        return self._write(thing)
+        return self.write(thing)
 
     def _new_pod(self, namespace):
         pick = self._chance.choice
@@ -175,16 +175,16 @@ class World:
         name = f"pod-{next(self._numbers)}"
         if not node:  # Only a scheduler allocates a claim.
             fields["claim"] = pick(["", "shared", "shared", f"{name}-gpus"])
-        self._create("pods", namespace, name, **fields)
+        self.create("pods", namespace, name, **fields)
 
     def _allocate(self, pod):
         """As the scheduler does just before it binds the pod."""
         claim = self._claim_named(pod.namespace, pod.claim)
         if claim is None:
-            claim = self._create("resourceclaims", pod.namespace, pod.claim)
+            claim = self.create("resourceclaims", pod.namespace, pod.claim)
         # With alternatives, each allocation can differ from the last.
         gpus = claim.gpus or self._chance.choice([1, 2, 2])
-        self._write(replace(claim, gpus=gpus, users=(*claim.users, pod.uid)))
+        self.write(replace(claim, gpus=gpus, users=(*claim.users, pod.uid)))
         self.lives[pod.uid].claims.append(Change(self._loop.now, gpus, self._last_write))
 
     def _release_claims(self):
@@ -193,9 +193,9 @@ class World:
         for claim in self._all("resourceclaims"):
             users = tuple(uid for uid in claim.users if uid in running)
             if users != claim.users:
-                claim = self._write(replace(claim, users=users, gpus=claim.gpus if users else 0))
+                claim = self.write(replace(claim, users=users, gpus=claim.gpus if users else 0))
                 if not users and (claim.name != "shared" or self._chance.random() < 0.3):
-                    self._write(claim, remove=True)
+                    self.write(claim, remove=True)
 
     def _claim_named(self, namespace, name):
         return next((t for t in self._all("resourceclaims", namespace) if t.name == name), None)
@@ -208,19 +208,19 @@ class World:
             node = self.lives[pod.uid].node or self._chance.choice(list(NODE_CLASSES))
             if pod.claim:
                 self._allocate(pod)
-            self._write(replace(pod, node=node, scheduled=now))
+            self.write(replace(pod, node=node, scheduled=now))
         elif pod.phase == "Pending":
             # The kubelet adds PodScheduled to a pod that was created with its node.
-            self._write(replace(pod, phase="Running", scheduled=pod.scheduled or now))
+            self.write(replace(pod, phase="Running", scheduled=pod.scheduled or now))
         elif pod.phase != "Running":
-            self._write(pod, remove=True)
+            self.write(pod, remove=True)
         elif pod.deadline is not None and now >= pod.deadline:
             # A node that has rebooted gives the time of the reboot as the pod's end.
-            self._write(replace(pod, phase="Succeeded", finished=now), remove=luck < 0.5)
+            self.write(replace(pod, phase="Succeeded", finished=now), remove=luck < 0.5)
         elif luck < 0.4:
-            self._write(replace(pod, phase="Succeeded", finished=now))
+            self.write(replace(pod, phase="Succeeded", finished=now))
         elif luck < 0.6:
-            self._write(replace(pod, phase="Failed"))
+            self.write(replace(pod, phase="Failed"))
 
     def _delete_pod(self, _):
         pod = self._pick([t for t in self._all("pods") if t.uid not in self._spared])
@@ -229,10 +229,10 @@ class World:
         now, grace = self._now, self._chance.choice([0, 4, 30, *OVERFLOWING])
         if pod.deleted is not None or not grace or not pod.node:
             # A shorter grace period counts from the first request.
-            self._write(replace(pod, deleted=pod.deleted or now, grace=0), remove=True)
+            self.write(replace(pod, deleted=pod.deleted or now, grace=0), remove=True)
             return
         deadline = None if grace in OVERFLOWING else now + grace
-        self._write(replace(pod, deleted=now, grace=grace, deadline=deadline))
+        self.write(replace(pod, deleted=now, grace=grace, deadline=deadline))
         if deadline:
             self._loop.at(deadline, self._expire, pod.uid, self._last_write)
 
@@ -243,11 +243,11 @@ class World:
     def _trick(self, _):
         pod = self._pick([t for t in self._all("pods") if t.phase in ("Pending", "Running")])
         if pod and pod.node == "hami":
-            self._write(replace(pod, granted=1))
+            self.write(replace(pod, granted=1))
         elif pod and pod.node and self._chance.random() < 0.7:
-            self._write(replace(pod, gpus=self._chance.choice([1, 2, 3, 4])))
+            self.write(replace(pod, gpus=self._chance.choice([1, 2, 3, 4])))
         elif pod and pod.owner:
-            self._write(replace(pod, owner=self._chance.choice(["j1", "j2", "free"])))
+            self.write(replace(pod, owner=self._chance.choice(["j1", "j2", "free"])))
 
     def _change_group(self, namespace):
         pick = self._chance.choice
@@ -263,9 +263,9 @@ class World:
         )
         if group is None:
             fields = {"gpus": 3, "owner": pick(["q1", "q2"]), "phase": pick(["Pending", "Inqueue"])}
-            self._create("podgroups", namespace, name, **fields)
+            self.create("podgroups", namespace, name, **fields)
         else:
-            self._write(replace(group, **edit or {}), remove=edit is None)
+            self.write(replace(group, **edit or {}), remove=edit is None)
 
     def _change_queue(self, namespace):
         queues = {t.name: t for t in self._all("namespacequeues", namespace)}
@@ -273,26 +273,26 @@ class World:
         gpus = self._chance.choice([4, 6, 8] if name == "team" else [0, 1, 2])
         if name not in queues:
             parent = "cluster/research" if name == "team" else "team"
-            self._create("namespacequeues", namespace, name, gpus=gpus, owner=parent)
+            self.create("namespacequeues", namespace, name, gpus=gpus, owner=parent)
         elif self._chance.random() < 0.3 and (name != "team" or len(queues) == 1):
-            self._write(queues[name], remove=True)
+            self.write(queues[name], remove=True)
         else:
-            self._write(replace(queues[name], gpus=gpus))
+            self.write(replace(queues[name], gpus=gpus))
 
     def _change_namespace(self, name):
         tenant = self._chance.choice(["vision", "speech", "search"])
-        if (home := self._home(name)) is None:
+        if (home := self.namespace(name)) is None:
             return
         if self._chance.random() < 0.6 or home.uid not in {t.uid for t in self._reusable}:
-            self._write(replace(home, owner=tenant))
+            self.write(replace(home, owner=tenant))
         else:
             for thing in [t for t in reversed(self.things.values()) if t.namespace == name]:
-                self._write(thing, remove=True)
-            self._write(home, remove=True)
+                self.write(thing, remove=True)
+            self.write(home, remove=True)
             again = self._loop.now + self._chance.choice([1, 5])
-            self._loop.at(again, lambda: self._create("namespaces", "", name, owner=tenant))
+            self._loop.at(again, lambda: self.create("namespaces", "", name, owner=tenant))
 
-    def _write(self, thing, *, remove=False, dated=True):
+    def write(self, thing, *, remove=False, dated=True):
         number = self._last_write = next(self._numbers)
         if thing.uid not in self.things and self.lives[thing.uid].removals:
             self.lives[thing.uid].returns.append(number)

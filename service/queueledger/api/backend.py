@@ -6,14 +6,13 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.api.authorization import Access, Caller
 from queueledger.api.concurrency_limiter import ConcurrencyLimiter
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
 from queueledger.settings import Settings
-from queueledger.store.database import Database
+from queueledger.store.database import Connection, Database
 
 
 @dataclass(frozen=True)
@@ -58,10 +57,10 @@ WithCaller = Annotated[Caller, Depends(_caller)]
 """It has its turn until the answer has been sent."""
 
 
-async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[AsyncConnection]:
+async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[Connection]:
     async with backend.database.snapshot() as connection:
         yield connection
 
 
-WithSnapshot = Annotated[AsyncConnection, Depends(_snapshot, scope="function")]
+WithSnapshot = Annotated[Connection, Depends(_snapshot, scope="function")]
 """The ledger at one moment. Only a known caller is given a connection."""

@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from zoneinfo import ZoneInfo
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend
 from queueledger.audit.known_at import known_at
 from queueledger.domain.instants import instant_text
 from queueledger.domain.periods import parse_instant
+from queueledger.store.database import Connection
 
 # Its own level, so that a quieter service still says who has read what.
 _access_log = logging.getLogger("queueledger.audit.access")
@@ -30,7 +29,7 @@ def log_read(caller: Caller, what: str) -> None:
 @asynccontextmanager
 async def snapshot_known_at(
     backend: Backend, caller: Caller, text: str | None, zone: ZoneInfo
-) -> AsyncIterator[tuple[AsyncConnection, dict[str, object]]]:
+) -> AsyncIterator[tuple[Connection, dict[str, object]]]:
     """The ledger as it stood at that time, or as it is, and what the answer must say of that."""
     if text is None:
         async with backend.database.snapshot() as ledger:

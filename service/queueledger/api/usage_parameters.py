@@ -10,7 +10,6 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend
@@ -27,6 +26,7 @@ from queueledger.store.completeness import (
     gaps_within,
     quarantined_count,
 )
+from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
@@ -102,7 +102,7 @@ def dimensions(by: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class QueryContext:
-    ledger: AsyncConnection
+    ledger: Connection
     question: UsageQuery
     """It stops at the watermark, and covers only what the caller may see."""
     through: Instant
@@ -173,7 +173,7 @@ async def query_context(
 
 
 async def _ledger_names(
-    ledger: AsyncConnection, selection: UsageParameters, visible: Collection[str] | None
+    ledger: Connection, selection: UsageParameters, visible: Collection[str] | None
 ) -> list[str]:
     """The selected queues as the ledger spells them."""
     names_a_mirror = any(text.startswith(MIRROR_PREFIXES) for text in selection.queue)

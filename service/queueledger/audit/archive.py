@@ -26,14 +26,20 @@ from queueledger.audit.chain_check import (
     TrustedHead,
     check_partitions,
     no_progress,
-    points_of,
 )
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.store.database import Database, driver_of
 from queueledger.store.digest import ledger_digest
-from queueledger.store.events import PAGE_BYTES, PAGE_EVENTS, StoredEvent, pages, positions
+from queueledger.store.events import (
+    PAGE_BYTES,
+    PAGE_EVENTS,
+    StoredEvent,
+    pages,
+    points_of,
+    positions,
+)
 from queueledger.store.partitions import Position
 
 FORMAT = "queueledger-archive"
@@ -113,14 +119,11 @@ async def write_archive(
         return packer.compress(_encoder.encode_lines(map(_line_of, page)))
 
     done, total = 0, sum(end.sequence for end in ends.values())
-    driver = await database.connect()
-    try:
+    async with database.session() as driver:
         for partition, end in ends.items():
             async for page in pages(driver, partition, 0, end.sequence):
                 yield await asyncio.to_thread(pack, page)
                 progress("exporting", done := done + len(page), total)
-    finally:
-        driver.terminate()
     yield packer.flush()
 
 

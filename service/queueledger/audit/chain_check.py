@@ -1,6 +1,6 @@
 """Checking a copy of the log against its own chain, and against heads that were kept elsewhere."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import CutPoint
@@ -32,13 +32,6 @@ class TrustedHead(NamedTuple):
 
 def anchors_of(cut: Iterable[CutPoint], source: str) -> list[TrustedHead]:
     return [TrustedHead(p.partition, p.sequence, bytes.fromhex(p.head), source) for p in cut]
-
-
-def points_of(positions: Mapping[int, Position]) -> list[CutPoint]:
-    return [
-        CutPoint(partition, at.sequence, at.next_offset, at.head.hex())
-        for partition, at in positions.items()
-    ]
 
 
 def place(partition: int, offset: int, sequence: int) -> str:

@@ -6,10 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.audit.field_changes import Difference, differences, fields_of
-from queueledger.audit.object_replay import Step, observations, steps_for
 from queueledger.domain.accounting.attribution import Attribution
 from queueledger.domain.accounting.events import ObjectEvent, Observation
 from queueledger.domain.accounting.facts import (
@@ -27,7 +24,8 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
 from queueledger.domain.queues.references import QueueRef
-from queueledger.store.database import Driver, driver_of
+from queueledger.projector.object_replay import Step, observations, steps_for
+from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import StoredEvent, events_about, events_under, load_control_events
 from queueledger.store.record_queries import records_of
 
@@ -142,7 +140,7 @@ def _author(version: Version) -> tuple[str, str]:
 
 
 async def history(
-    connection: AsyncConnection,
+    connection: Connection,
     subject: Subject,
     tenures: Collection[TenantScope] | None = None,
     clusters: Collection[str] = (),
@@ -178,7 +176,7 @@ class HistoryFilter:
 
     @classmethod
     async def of(
-        cls, connection: AsyncConnection, tenures: Iterable[TenantScope], namespaces: Iterable[str]
+        cls, connection: Connection, tenures: Iterable[TenantScope], namespaces: Iterable[str]
     ) -> "HistoryFilter":
         found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
         return cls(frozenset(tenures), Attribution(found))

@@ -25,10 +25,10 @@ import uvloop
 from queueledger.audit.chain_check import ProgressCallback
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.projector.batches import project
+from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.events import Cut, StoredEvent
-from queueledger.store.partitions import lock_position
+from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import collect_garbage_seldom, together
 
 _TASK_BYTES = 32 * 2**20
@@ -150,7 +150,7 @@ def _project(url: str, partition: int, pages: Sequence[_SpooledPage], through: i
 
     async def run() -> None:
         async with Database.open(url) as database, database.writing() as driver:
-            position = await lock_position(driver, partition)
-            await project(driver, partition, position, entries, _TASK_RECORDS)
+            store = PartitionTables(driver, partition)
+            await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
 
     uvloop.run(run())

@@ -8,14 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import TextClause, text
-from sqlalchemy.ext.asyncio import AsyncConnection
-from sqlalchemy.schema import CreateIndex, DropIndex, ExecutableDDLElement
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chain_check import ProgressCallback, TrustedHead, no_progress, place
 from queueledger.audit.known_at import at_cut
-from queueledger.audit.object_replay import event_of
 from queueledger.audit.parallel_replay import Spool
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
@@ -24,12 +20,13 @@ from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.facts import CloseFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.units import WELL_KNOWN, recorded_units
-from queueledger.store.database import LONG_SECONDS, Database, driver_of
+from queueledger.projector.object_replay import event_of
+from queueledger.store.bulk_load import begin_bulk_load, finish_bulk_load
+from queueledger.store.database import Connection, Database, driver_of
 from queueledger.store.digest import DIGESTED, combined, table_digest
 from queueledger.store.events import Cut, StoredEvent, cut_of, events_at
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
-from queueledger.store.tables import events, metadata
 from queueledger.store.units import load_units
 from queueledger.supervision import together
 
@@ -64,9 +61,7 @@ async def replay(
     ends = archive.header.ends
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
-    # A scratch database need not survive a crash, and folding looks up no event.
-    unlogged = (text(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
-    await _execute(database, *unlogged, *map(DropIndex, events.indexes))
+    await begin_bulk_load(database)
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
         for close in await _read(archive.pages(anchors, progress), spool):
@@ -108,16 +103,8 @@ async def _finish(database: Database) -> str:
         async with database.snapshot() as connection:
             digests[table] = await table_digest(connection, table)
 
-    indexes = (CreateIndex(index) for index in events.indexes)
-    await together(_execute(database, *indexes, text("ANALYZE")), *map(hash_rows, DIGESTED))
+    await together(finish_bulk_load(database), *map(hash_rows, DIGESTED))
     return combined(digests)
-
-
-async def _execute(database: Database, *statements: TextClause | ExecutableDDLElement) -> None:
-    async with database.writing() as driver:
-        for statement in statements:
-            sql = str(statement.compile(database.engine.sync_engine))
-            await driver.execute(sql, timeout=LONG_SECONDS)
 
 
 async def _read(pages: Iterable[list[StoredEvent]], spool: Spool) -> list[CloseFact]:
@@ -138,7 +125,7 @@ def _cut_of(close: CloseFact) -> Cut:
     return {point.partition: point.sequence for point in close.cut}
 
 
-async def _recompute(connection: AsyncConnection, close: CloseFact) -> Closing | str:
+async def _recompute(connection: Connection, close: CloseFact) -> Closing | str:
     units = recorded_units(close.byte_resources)
     if close.byte_resources is not None:
         # A later version may know more names than the close did; the rest must be on the log.

@@ -4,9 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.audit.history import HistoryFilter, lives_of
 from queueledger.domain.accounting.events import subject_of
 from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, Quantities, QueueFact
@@ -15,12 +12,12 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources, total
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
-from queueledger.store.database import driver_of
+from queueledger.store.database import Connection, driver_of
 from queueledger.store.events import events_about
+from queueledger.store.interval_queries import held_by_job
 from queueledger.store.queue_parents import ClusterTrees, namespace_queue_records
 from queueledger.store.record_queries import records_of
-from queueledger.store.tables import accounts, holdings
-from queueledger.store.usage_queries import UsageQuery, conditions, overlapping
+from queueledger.store.usage_queries import UsageQuery
 
 LIMITS = ("guarantee", "deserved", "capability")
 
@@ -66,7 +63,7 @@ class ClusterState(NamedTuple):
 
 
 async def state_at(
-    connection: AsyncConnection,
+    connection: Connection,
     at: Instant,
     clusters: Sequence[str] = (),
     namespaces: Sequence[str] = (),
@@ -128,17 +125,9 @@ def _limits_in_force(fact: QueueFact | NamespaceQueueFact) -> dict[str, Quantiti
     return {**({} if fact.mirror else limits), "guarantee": fact.granted.guarantee}
 
 
-async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKey, JobState]:
-    keys = [*accounts.c[JobKey._fields[:-1]], holdings.c.job]
-    alike = [*keys, holdings.c.resources, accounts.c.origin]
-    query = (
-        select(*alike, func.count(), func.min(holdings.c.start_at))
-        .select_from(overlapping(*question.boundaries))
-        .where(*conditions(question))
-        .group_by(*alike)
-    )
+async def _jobs(connection: Connection, question: UsageQuery) -> dict[JobKey, JobState]:
     jobs: dict[JobKey, JobState] = {}
-    for *key, resources, origin, pods, since in await connection.execute(query):
+    for *key, resources, origin, pods, since in await held_by_job(connection, question):
         job = jobs.setdefault(JobKey(*key), JobState(since))
         job.since, job.pods = min(job.since, since), job.pods + pods
         job.allocated = total([job.allocated, {name: n * pods for name, n in resources.items()}])
@@ -147,7 +136,7 @@ async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKe
 
 
 async def _facts_at(
-    connection: AsyncConnection, records: list[Record], at: Instant
+    connection: Connection, records: list[Record], at: Instant
 ) -> list[tuple[Record, Fact]]:
     """Of the objects that existed then. Only those that have changed since need their events."""
     alive = [record for record in records if record.created <= at < record.until]

@@ -3,19 +3,15 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
-from queueledger.audit.chain_check import points_of
 from queueledger.domain.instants import instant_text
-from queueledger.store.completeness import quarantined_count
-from queueledger.store.database import driver_of
+from queueledger.store.completeness import latest_quarantined, quarantined_count
+from queueledger.store.database import Connection, driver_of
 from queueledger.store.digest import combined, table_digests
-from queueledger.store.events import positions
-from queueledger.store.tables import events, quarantine
+from queueledger.store.events import points_of, positions
 
 
-async def digest_document(connection: AsyncConnection) -> dict[str, Any]:
+async def digest_document(connection: Connection) -> dict[str, Any]:
     """Its cut is spelled like a statement's, so either can vouch for an archive."""
     cut = points_of(await positions(await driver_of(connection)))
     tables = await table_digests(connection)
@@ -26,16 +22,9 @@ async def digest_document(connection: AsyncConnection) -> dict[str, Any]:
     }
 
 
-async def quarantine_document(connection: AsyncConnection, limit: int) -> dict[str, Any]:
+async def quarantine_document(connection: Connection, limit: int) -> dict[str, Any]:
     """The latest `limit` events, oldest first."""
-    key = [events.c[name] == quarantine.c[name] for name in ("partition", "sequence")]
-    query = (
-        select(*events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
-        .join_from(quarantine, events, key[0] & key[1])
-        .order_by(events.c.recorded_ms.desc(), events.c.partition, events.c.sequence.desc())
-        .limit(limit)
-    )
-    rows = (await connection.execute(query)).all()
+    rows = await latest_quarantined(connection, limit)
     return {
         "count": await quarantined_count(connection),
         "events": [

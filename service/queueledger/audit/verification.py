@@ -1,13 +1,10 @@
 """Checking the live system: the event table's chain, Kafka's copy, and the ledger itself."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import NamedTuple
 
-import asyncpg
 import msgspec
-from aiokafka import TopicPartition
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit.chain_check import (
     Chain,
@@ -19,22 +16,16 @@ from queueledger.audit.chain_check import (
     no_progress,
     place,
 )
+from queueledger.audit.shadow_ledger import ShadowLedger
 from queueledger.billing.statements import closes
 from queueledger.domain.accounting.events import Entry
-from queueledger.eventlog.partition_reader import entry_of, offsets_of, read_between
+from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
-from queueledger.recovery.rebuild import Follower
-from queueledger.store.database import LONG_SECONDS, Database, Driver, driver_of
-from queueledger.store.digest import DIGESTED, rows_query, unreadable_row
-from queueledger.store.events import StoredEvent, pages, positions
+from queueledger.store.database import Database, Driver, driver_of
+from queueledger.store.digest import DIGESTED, UnreadableRowError
+from queueledger.store.events import StoredEvent, event_beyond_end, pages, positions
 from queueledger.store.partitions import Position
-from queueledger.store.shadow_schema import DERIVED, SCHEMA, ShadowSchema
-
-_STRAY = """
-SELECT events.partition, log_offset, events.sequence
-FROM events LEFT JOIN partitions USING (partition)
-WHERE events.sequence NOT BETWEEN 1 AND coalesce(partitions.sequence, 0) LIMIT 1
-"""
+from queueledger.store.shadow_schema import DERIVED, DifferentRow, ShadowSchema, first_different_row
 
 
 class VerifyResult(NamedTuple):
@@ -56,7 +47,7 @@ async def verify_live(
         driver = await driver_of(connection)
         ends = await positions(driver)
         check_partitions(anchors, len(ends))
-        if stray := await driver.fetchrow(_STRAY, timeout=LONG_SECONDS):
+        if stray := await event_beyond_end(driver):
             flaws.append(f"{place(*stray)}: the event lies beyond the log's end; it was added")
         # A close whose record is damaged shows when the ledger is compared.
         with suppress(msgspec.DecodeError, ValueError):
@@ -65,16 +56,13 @@ async def verify_live(
     if topic:
         await topic.require()
     done, total = 0, sum(end.sequence for end in ends.values())
-    driver = await database.connect()
-    try:
+    async with database.session() as driver:
         for partition, end in ends.items():
             try:
                 async for count in check_log(driver, topic, Chain(partition, anchors), end):
                     progress("checking the log", done := done + count, total)
             except IntegrityError as flaw:
                 flaws.append(str(flaw))
-    finally:
-        await driver.close()
     if ledger and not flaws:
         flaws = await _check_ledger(database, progress)
     return VerifyResult(ends, flaws)
@@ -94,20 +82,6 @@ async def check_log(
     chain.finish(end)
 
 
-async def topic_entries(
-    topic: Topic | None, number: int, before: int | None = None
-) -> AsyncGenerator[Entry, None]:
-    """All that one partition holds now, or those before an offset."""
-    if topic:
-        partition = TopicPartition(topic.name, number)
-        first, end = await offsets_of(topic, partition)
-        async with topic.consumer() as consumer:
-            last = end if before is None else min(end, before)
-            async for records in read_between(consumer, partition, first, last):
-                for record in records:
-                    yield entry_of(record)
-
-
 def _differs(row: StoredEvent, entry: Entry | None) -> IntegrityError:
     offset = min(row.offset, entry.offset) if entry else row.offset
     cause = "Kafka and the event table hold different events"
@@ -119,54 +93,35 @@ def _differs(row: StoredEvent, entry: Entry | None) -> IntegrityError:
 
 
 async def _check_ledger(database: Database, progress: ProgressCallback) -> list[str]:
-    """Fold the log again beside the ledger, and compare the two in one snapshot."""
-    async with ShadowSchema.open(database, DERIVED) as beside, AsyncExitStack() as stack:
-        snapshots: list[AsyncConnection] = []
+    """Fold the log again into a shadow schema, and compare the two ledgers in one snapshot."""
+    async with ShadowSchema.open(database, DERIVED) as shadow, AsyncExitStack() as stack:
+        snapshots: list[Driver] = []
 
         async def take_snapshot(_: Driver) -> None:
-            snapshots.append(await stack.enter_async_context(database.snapshot()))
-            await snapshots[0].exec_driver_sql("SELECT FROM partitions")
+            snapshots.append(await driver_of(await stack.enter_async_context(database.snapshot())))
+            await positions(snapshots[0])  # A transaction's first query fixes what it sees.
 
-        follower = await Follower.of(beside, progress)
-        await follower.catch_up()
-        await beside.analyse()
-        await follower.level(take_snapshot)
-        flaws, driver = [], await driver_of(snapshots[0])
-        if where := follower.folder.mislabelled:
+        ledger = ShadowLedger(shadow, progress)
+        await ledger.catch_up()
+        await shadow.analyse()
+        await ledger.when_level(take_snapshot)
+        flaws = []
+        if event := ledger.misfiled:
             flaws.append(
-                f"{where}: the event is filed under the wrong object, so history misses it"
+                f"{place(event.partition, event.offset, event.sequence)}: "
+                "the event is filed under the wrong object, so history misses it"
             )
         for number, table in enumerate(DIGESTED):
             progress("comparing", number, len(DIGESTED))
             try:
-                if flaw := await _compare(driver, table):
-                    flaws.append(flaw)
-            except asyncpg.DataError as error:
-                return [*flaws, unreadable_row(table, error)]
+                if row := await first_different_row(snapshots[0], table):
+                    flaws.append(_describe(table, row))
+            except UnreadableRowError as error:
+                return [*flaws, str(error)]
         return flaws
 
 
-async def _compare(driver: Driver, table: str) -> str | None:
-    row = await driver.fetchrow(
-        f"SELECT holder, line, sum(side) FROM (SELECT *, 1 AS side FROM ({rows_query(table)}) AS a"
-        f" UNION ALL SELECT *, -1 FROM ({rows_query(table, SCHEMA)}) AS b) AS either"
-        " GROUP BY holder, line HAVING sum(side) <> 0 ORDER BY 3 DESC, 2 LIMIT 1",
-        timeout=LONG_SECONDS,
-    )
-    if row is None:
-        return None
-    holder, line, side = row
-    cause = "has a row that does not follow" if side > 0 else "lacks a row that follows"
-    return f"{await _origin(driver, holder)}the table {table} {cause} from the log: {line[:400]}"
-
-
-async def _origin(driver: Driver, holder: str | None) -> str:
-    """The last event of the object that a row is about."""
-    row = await driver.fetchrow(
-        f"SELECT events.partition, log_offset, sequence FROM {SCHEMA}.records JOIN events"
-        " ON subject = kind || '/' || namespace || '/'"
-        " || (convert_from(record, 'UTF8')::jsonb->>'name')"
-        " WHERE uid = $1 ORDER BY sequence DESC LIMIT 1",
-        holder,
-    )
-    return f"{place(*row)}: " if row else ""
+def _describe(table: str, row: DifferentRow) -> str:
+    where = f"{place(*row.last_event)}: " if row.last_event else ""
+    cause = "has a row that does not follow" if row.is_live else "lacks a row that follows"
+    return f"{where}the table {table} {cause} from the log: {row.text[:400]}"

@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charges
 from queueledger.billing.statements import statements_of
@@ -23,6 +22,7 @@ from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import month_window
 from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.quantities import check_decimal
+from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 
 
@@ -55,7 +55,7 @@ class Drafts:
         ]
 
 
-async def already_billed(connection: AsyncConnection, earlier: Sequence[CloseFact]) -> Billed:
+async def already_billed(connection: Connection, earlier: Sequence[CloseFact]) -> Billed:
     billed = Billed(defaultdict(Counter), defaultdict(set), set())
 
     def add(past: CloseFact, statements: Sequence[StatementFact]) -> None:
@@ -105,7 +105,7 @@ def add_corrections(
 
 
 async def add_adjustments(
-    connection: AsyncConnection, drafts: Drafts, close: CloseFact, billed: Billed
+    connection: Connection, drafts: Drafts, close: CloseFact, billed: Billed
 ) -> None:
     for record in await records_of(connection, AdjustmentFact.kind):
         if record.removed is not None or not isinstance(fact := record.fact, AdjustmentFact):

@@ -1,7 +1,7 @@
 """What Budgets have spent and will spend, from the ledger.
 
 The forecast is no guess at a trend: it is the spend at the period's end if everything that is
-held now stays held, at the prices that will apply.
+held now periods held, at the prices that will apply.
 """
 
 from bisect import bisect_right
@@ -12,15 +12,14 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.billing.pricing import Spend, load_prices, priced
 from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.accounting.holdings import Basis, TenantScope
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST, Budget, BudgetAmounts, BudgetState, Window
 from queueledger.domain.pricing.rate_cards import Prices, PricingError
-from queueledger.store.queue_parent_history import Ancestry, Stays
+from queueledger.store.database import Connection
+from queueledger.store.queue_parent_history import Ancestry, Periods
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_queries import UsageQuery
 
@@ -43,13 +42,13 @@ class _SpendSource(NamedTuple):
     """Usage that counts toward a Budget at these times."""
 
     question: UsageQuery
-    stays: Stays
+    periods: Periods
 
     async def parts(
-        self, connection: AsyncConnection, cuts: Sequence[Instant], now: Instant, prices: Prices
+        self, connection: Connection, cuts: Sequence[Instant], now: Instant, prices: Prices
     ) -> tuple[list[_Part], str | None]:
         """From the first cut to the last, split at each; and the currency."""
-        edges = [edge for stay in self.stays for edge in stay]
+        edges = [edge for period in self.periods for edge in period]
         cuts = sorted({*cuts, *(edge for edge in edges if cuts[0] < edge < cuts[-1])})
         found = await priced(connection, replace(self.question, boundaries=cuts), now, prices)
         return [
@@ -76,7 +75,7 @@ class Assessment:
     sources: Sequence[_SpendSource]
     prices: Prices
 
-    async def reached(self, connection: AsyncConnection, percent: int) -> Instant | None:
+    async def reached(self, connection: Connection, percent: int) -> Instant | None:
         """The second at which so much was used or, by the forecast, will be."""
         if self.budget.percent(self.forecast) < percent:
             return None
@@ -104,7 +103,7 @@ class _WindowSpend:
     problem: PricingError | None = None
     by_tenant: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
     by_queue: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
-    below: dict[str, dict[Stays, list[str]]] = field(default_factory=lambda: defaultdict(dict))
+    below: dict[str, dict[Periods, list[str]]] = field(default_factory=lambda: defaultdict(dict))
     """For each queue, the used ones of its subtree, by when they were in it."""
 
 
@@ -113,7 +112,7 @@ class Assessor:
 
     def __init__(
         self,
-        connection: AsyncConnection,
+        connection: Connection,
         cluster: str,
         through: Instant,
         budgets: Collection[Budget],
@@ -169,10 +168,14 @@ class Assessor:
         )
 
     def _source(
-        self, dimension: str, values: list[str], stays: Stays, own: list[TenantScope] | None = None
+        self,
+        dimension: str,
+        values: list[str],
+        periods: Periods,
+        own: list[TenantScope] | None = None,
     ) -> _SpendSource:
         filters = {"cluster": [self._cluster], dimension: values}
-        return _SpendSource(UsageQuery((), ("basis",), filters, own), stays)
+        return _SpendSource(UsageQuery((), ("basis",), filters, own), periods)
 
     def _home(self, part: _Part) -> str:
         return self._names.get((part.key[1], part.key[0]), "")
@@ -184,12 +187,12 @@ class Assessor:
         if budget.namespace:
             # What an earlier tenant of the namespace spent is not this one's to see or answer for.
             own = [self._tenures[name] for name in {budget.namespace} & self._tenures.keys()]
-        for stays, queues in survey.below[budget.queue].items():
-            sources.append(source := self._source("queue", queues, stays, own))
-            if stays == (window,):
+        for periods, queues in survey.below[budget.queue].items():
+            sources.append(source := self._source("queue", queues, periods, own))
+            if periods == (window,):
                 parts += [part for queue in queues for part in survey.by_queue[queue]]
             else:
-                moved = _SpendSource(replace(source.question, by=_BY), stays)
+                moved = _SpendSource(replace(source.question, by=_BY), periods)
                 found, _ = await moved.parts(self._connection, survey.cuts, self._through, prices)
                 parts += found
         return [p for p in parts if own is None or self._home(p) == budget.namespace], sources
@@ -202,7 +205,7 @@ class Assessor:
             for record in await records_of(self._connection, kind, namespaces=namespaces):
                 is_mirrored = isinstance(record.fact, NamespaceQueueFact) and record.fact.mirror
                 if is_mirrored and record.removed is None and record.cluster == self._cluster:
-                    above = self._ancestry.stays(f"{record.namespace}/{record.name}", now)
+                    above = self._ancestry.periods_below(f"{record.namespace}/{record.name}", now)
                     self._guarded.update(("", queue) for queue in above)
                     self._guarded.add((self._tenures[record.namespace].tenant, ""))
         return (budget.tenant, budget.queue) in self._guarded
@@ -228,10 +231,10 @@ class Assessor:
             survey.by_tenant[tenant].append(part)
             survey.by_queue[queue].append(part)
         for queue in survey.by_queue:
-            for above, stays in self._ancestry.stays(queue, window).items():
+            for above, periods in self._ancestry.periods_below(queue, window).items():
                 known = survey.below[above]
-                is_exact = stays in known or len(known) < MAX_MOVES
-                known.setdefault(stays if is_exact else (window,), []).append(queue)
+                is_exact = periods in known or len(known) < MAX_MOVES
+                known.setdefault(periods if is_exact else (window,), []).append(queue)
         return survey
 
 

@@ -10,13 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import UNREADABLE, Closing, closes
-from queueledger.domain.accounting.facts import CloseFact, CutPoint, StatementLineFact
+from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
 from queueledger.domain.accounting.holdings import Basis, Origin
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
@@ -31,7 +28,8 @@ from queueledger.store.completeness import (
     quarantined_count,
     watermarks,
 )
-from queueledger.store.tables import partitions
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.events import points_of, positions
 from queueledger.store.usage_queries import UsageQuery
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
@@ -40,7 +38,7 @@ _MAX_NAMED = 20
 
 
 async def compute_closing(
-    connection: AsyncConnection, month: str, zone: str, units: Units | None = None
+    connection: Connection, month: str, zone: str, units: Units | None = None
 ) -> Closing:
     """`connection` must be a snapshot. Raises `InputError` with the reason if it cannot close.
 
@@ -58,12 +56,9 @@ async def compute_closing(
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
         raise InputError(f"cannot close {month}: it has no usage and no RateCard")
-    cut = await connection.execute(
-        select(*(partitions.c[name] for name in CutPoint.__struct_fields__)).order_by("partition")
-    )
     close = CloseFact(
         *(len(earlier) + 1, "", month, zone, start, end, currency),
-        cut=[CutPoint(number, count, offset, head.hex()) for number, count, offset, head in cut],
+        cut=points_of(await positions(await driver_of(connection))),
         gaps=[(g.cluster, g.start, g.end) for g in await gaps_within(connection, start, end)],
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
@@ -98,7 +93,7 @@ def already_closed(close: CloseFact) -> str:
     return f"{close.month} was closed at {instant_text(close.closed)} by {close.author}"
 
 
-async def _check_complete(connection: AsyncConnection, month: str, end: Instant) -> None:
+async def _check_complete(connection: Connection, month: str, end: Instant) -> None:
     if (await complete_through(connection) or 0) >= end:
         return
     short = [
@@ -113,7 +108,7 @@ async def _check_complete(connection: AsyncConnection, month: str, end: Instant)
 
 
 async def _billable(
-    connection: AsyncConnection,
+    connection: Connection,
     month: str,
     start: Instant,
     end: Instant,

@@ -11,7 +11,6 @@ from math import lcm
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.accounting.facts import RateCardFact
 from queueledger.domain.instants import FOREVER, Instant
@@ -19,6 +18,7 @@ from queueledger.domain.pricing.money import minor_units, share_out
 from queueledger.domain.pricing.rate_cards import Card, Prices, Rate, one_currency, read_card
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import STANDARD, Units
+from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
 from queueledger.store.usage_queries import Usage, UsageQuery, measure
@@ -84,7 +84,7 @@ class Rater:
         return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
 
 
-async def load_prices(connection: AsyncConnection, units: Units | None = None) -> Prices:
+async def load_prices(connection: Connection, units: Units | None = None) -> Prices:
     """By default in the units that the ledger knows now."""
     units = units or await load_units(connection)
     cards = defaultdict(list)
@@ -99,7 +99,7 @@ async def load_prices(connection: AsyncConnection, units: Units | None = None) -
 
 
 async def charges(
-    connection: AsyncConnection, question: UsageQuery, horizon: Instant, prices: Prices
+    connection: Connection, question: UsageQuery, horizon: Instant, prices: Prices
 ) -> Charges:
     """The question's usage, split wherever its price differs. Raises `PricingError`."""
     if len(question.boundaries) < 2:
@@ -150,7 +150,7 @@ class Priced(NamedTuple):
 
 
 async def priced(
-    connection: AsyncConnection,
+    connection: Connection,
     question: UsageQuery,
     horizon: Instant,
     prices: Prices | None = None,

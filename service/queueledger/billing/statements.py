@@ -4,14 +4,13 @@ import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.validation import check_line
 from queueledger.domain.errors import InputError
 from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.units import Units, recorded_units
+from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 
 UNREADABLE = (
@@ -45,14 +44,14 @@ def part_name(close: CloseFact, tenant: str) -> str:
     return f"{close.id}/{tenant}"
 
 
-async def closes(connection: AsyncConnection) -> list[CloseFact]:
+async def closes(connection: Connection) -> list[CloseFact]:
     """The closes that won, in the order in which they were made."""
     facts = (record.fact for record in await records_of(connection, CloseFact.kind))
     return sorted((f for f in facts if isinstance(f, CloseFact)), key=lambda close: close.number)
 
 
 async def statements_of(
-    connection: AsyncConnection, close: CloseFact, tenants: Sequence[str] | None = None
+    connection: Connection, close: CloseFact, tenants: Sequence[str] | None = None
 ) -> list[StatementFact]:
     """Whole, and in order of tenant."""
     names = None if tenants is None else [part_name(close, tenant) for tenant in tenants]

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.billing.pricing import Charges, charges
 from queueledger.domain.accounting.holdings import Origin
@@ -16,6 +15,7 @@ from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
+from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees
 from queueledger.store.usage_queries import UsageQuery
 
@@ -67,7 +67,7 @@ class UsageReport(NamedTuple):
 
 
 async def report(
-    connection: AsyncConnection,
+    connection: Connection,
     question: UsageQuery,
     horizon: Instant,
     prices: Prices,

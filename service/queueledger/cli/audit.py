@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit import known_at as past
 from queueledger.audit.archive import verify_archive, write_archive
@@ -35,7 +34,7 @@ from queueledger.domain.periods import parse_instant
 from queueledger.runtime.store_access import has_private_ledger, open_stores
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count
-from queueledger.store.database import Database
+from queueledger.store.database import Connection, Database
 from queueledger.store.partitions import Position
 
 app = App(name="audit", help="Export, verify and replay the log.")
@@ -211,7 +210,7 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
             async with past.known_at(stores.database, instant, None) as (ledger, final):
                 known = {"known_at": instant_text(instant), "final": final}
                 return await digest_document(ledger) | known
-        snapshot: AbstractAsyncContextManager[AsyncConnection] = stores.database.snapshot()
+        snapshot: AbstractAsyncContextManager[Connection] = stores.database.snapshot()
         if at_cut:
             cut = {
                 anchor.partition: anchor.sequence for anchor in read_trusted_heads(at_cut).anchors

@@ -11,15 +11,13 @@ import time
 from typing import Literal
 
 from cryptography.fernet import Fernet
-from sqlalchemy import ColumnElement, delete, insert, select
 
 from queueledger.store.database import Database
-from queueledger.store.tables import sessions
+from queueledger.store.sessions import add_session, session_token
 
 Purpose = Literal["link", "cookie"]
 
 MAX_SECONDS = 12 * 3600
-_MOST_OF_ONE_CALLER = 1000
 
 
 async def deposit(
@@ -27,44 +25,23 @@ async def deposit(
 ) -> str:
     """Keep the token for this long, and give the secret that gets it back."""
     secret, now = secrets.token_urlsafe(32), int(time.time())
-    surplus = (
-        select(sessions.c.id)
-        .where(sessions.c.caller == caller)
-        .order_by(sessions.c.expires.desc())
-        .offset(_MOST_OF_ONE_CALLER - 1)
-    )
-    row = insert(sessions).values(
-        id=_derived(secret, purpose),
-        caller=caller,
-        expires=now + seconds,
-        sealed_token=_cipher(secret).encrypt(token.encode()),
-    )
-    async with database.engine.begin() as connection:
-        stale = (sessions.c.expires <= now) | sessions.c.id.in_(surplus)
-        await connection.execute(delete(sessions).where(stale))
-        await connection.execute(row)
+    encrypted = _cipher(secret).encrypt(token.encode())
+    await add_session(database, _derived(secret, purpose), caller, encrypted, now, now + seconds)
     return secret
 
 
-async def look_up(database: Database, purpose: Purpose, secret: str) -> str | None:
-    query = select(sessions.c.sealed_token).where(_is_live(purpose, secret))
-    async with database.engine.connect() as connection:
-        return _unsealed(secret, await connection.scalar(query))
+async def look_up(
+    database: Database, purpose: Purpose, secret: str, *, remove: bool = False
+) -> str | None:
+    found = await session_token(
+        database, _derived(secret, purpose), int(time.time()), remove=remove
+    )
+    return None if found is None else _cipher(secret).decrypt(found).decode()
 
 
 async def withdraw(database: Database, purpose: Purpose, secret: str) -> str | None:
-    """The token, which this secret then never gives again."""
-    query = delete(sessions).where(_is_live(purpose, secret)).returning(sessions.c.sealed_token)
-    async with database.engine.begin() as connection:
-        return _unsealed(secret, await connection.scalar(query))
-
-
-def _is_live(purpose: Purpose, secret: str) -> ColumnElement[bool]:
-    return (sessions.c.id == _derived(secret, purpose)) & (sessions.c.expires > int(time.time()))
-
-
-def _unsealed(secret: str, sealed: bytes | None) -> str | None:
-    return None if sealed is None else _cipher(secret).decrypt(sealed).decode()
+    """Return the token and end the session, so that the secret works only once."""
+    return await look_up(database, purpose, secret, remove=True)
 
 
 def _cipher(secret: str) -> Fernet:

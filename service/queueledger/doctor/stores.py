@@ -3,7 +3,6 @@
 import time
 
 from aiokafka import TopicPartition
-from sqlalchemy import select
 
 from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.domain.errors import InputError
@@ -12,9 +11,9 @@ from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, deadline
 from queueledger.runtime.store_access import open_stores, port_in_use
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count, watermarks
-from queueledger.store.database import Database
+from queueledger.store.database import Database, driver_of
+from queueledger.store.events import positions
 from queueledger.store.migration import head_revision
-from queueledger.store.tables import partitions
 
 _SAFE_REPLICAS = 3
 _TOLERABLE_BACKLOG = 100_000
@@ -92,8 +91,8 @@ async def lag(database: Database, settings: Settings) -> Check:
 
 async def backlog(database: Database, topic: Topic) -> Check:
     async with database.snapshot() as connection:
-        rows = await connection.execute(select(partitions.c.partition, partitions.c.next_offset))
-        reached = {TopicPartition(topic.name, number): offset for number, offset in rows}
+        projected = await positions(await driver_of(connection))
+    reached = {TopicPartition(topic.name, at): end.next_offset for at, end in projected.items()}
     async with topic.consumer() as consumer, deadline("reading offsets"):
         ends = await consumer.end_offsets(list(reached))
     if any(ends[at] < offset for at, offset in reached.items()):

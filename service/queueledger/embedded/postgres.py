@@ -12,12 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-import asyncpg
-
 from queueledger.embedded.errors import ServerError
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.process import LOOPBACK, Process, Server, free_port, write_private
 from queueledger.embedded.programs import Program, find
+from queueledger.store.database import WrongPasswordError, accepts_connections
 
 POSTGRES = Program("postgres", "postgresql", "18.6", at_least=(15,), beside=("initdb",))
 
@@ -92,13 +91,9 @@ class Postgres(Server):
 
     async def _ready(self) -> bool:
         try:
-            connection = await asyncpg.connect(self.url, ssl=False, timeout=10)
-        except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
-            return False
-        except asyncpg.InvalidPasswordError as error:
+            return await accepts_connections(self.url)
+        except WrongPasswordError as error:
             raise ServerError(f"{self._password_file} does not open {self._data}") from error
-        await connection.close()
-        return True
 
     def _program(self) -> Program:
         """Any supported version for a new folder, else the major version that made it."""

@@ -1,6 +1,6 @@
 """Reading a fixed stretch of one partition."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
@@ -36,3 +36,17 @@ async def read_between(
                 position = await consumer.position(partition)
         if wanted := [record for record in records if record.offset < end]:
             yield wanted
+
+
+async def topic_entries(
+    topic: Topic | None, number: int, before: int | None = None
+) -> AsyncGenerator[Entry, None]:
+    """All that one partition holds now, or those before an offset."""
+    if topic:
+        partition = TopicPartition(topic.name, number)
+        first, end = await offsets_of(topic, partition)
+        async with topic.consumer() as consumer:
+            last = end if before is None else min(end, before)
+            async for records in read_between(consumer, partition, first, last):
+                for record in records:
+                    yield entry_of(record)

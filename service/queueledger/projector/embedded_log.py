@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from queueledger.domain.accounting.events import Entry, Message
 from queueledger.eventlog.interface import LogError, by_partition
-from queueledger.projector.batches import project
+from queueledger.projector.folding import project
 from queueledger.store.database import DATABASE_ERRORS, Database, Driver
-from queueledger.store.partitions import Feed, lock_position
+from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.partitions import Feed, begin_term, save_checkpoint
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,7 @@ class DirectLog:
     @asynccontextmanager
     async def term(self, cluster: str) -> AsyncIterator["_DirectTerm"]:
         async with _writing(self.database) as driver:
-            [(number, checkpoint)] = await driver.fetch(
-                "INSERT INTO checkpoints (cluster, term) VALUES ($1, 1) ON CONFLICT (cluster)"
-                " DO UPDATE SET term = checkpoints.term + 1 RETURNING term, checkpoint",
-                cluster,
-            )
+            number, checkpoint = await begin_term(driver, cluster)
         yield _DirectTerm(self.database, cluster, number, checkpoint)
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
@@ -41,11 +38,7 @@ class _DirectTerm:
 
     async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
         async with _writing(self.database) as driver:
-            if not await driver.fetchval(
-                "UPDATE checkpoints SET checkpoint = coalesce($3, checkpoint)"
-                " WHERE cluster = $1 AND term = $2 RETURNING true",
-                *(self.cluster, self.number, checkpoint),
-            ):
+            if not await save_checkpoint(driver, self.cluster, self.number, checkpoint):
                 raise LogError("another collector has taken over")
             await _project(driver, messages)
 
@@ -62,12 +55,13 @@ async def _writing(database: Database) -> AsyncIterator[Driver]:
 async def _project(driver: Driver, messages: Sequence[Message]) -> dict[int, int]:
     last_offsets = {}
     for partition, batch in by_partition(messages).items():
-        position = await lock_position(driver, partition, Feed.DIRECT)
+        store = PartitionTables(driver, partition)
+        position = await store.lock(Feed.DIRECT)
         now_ms = time.time_ns() // 10**6
         entries = [
             Entry(offset, now_ms, message.payload)
             for offset, message in enumerate(batch, position.next_offset)
         ]
-        await project(driver, partition, position, entries)
+        await project(store, position, entries)
         last_offsets[partition] = entries[-1].offset
     return last_offsets

@@ -12,9 +12,10 @@ from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import FatalError
 from queueledger.eventlog.partition_reader import entry_of
 from queueledger.eventlog.topic import Topic, deadline
-from queueledger.projector.batches import PART_EVENTS, project
+from queueledger.projector.folding import PART_EVENTS, project
 from queueledger.store.database import Database
-from queueledger.store.partitions import last_entry, lock_position
+from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.partitions import last_entry
 from queueledger.supervision import together
 from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
@@ -162,12 +163,13 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             return
         turn = self._large if len(entries) > _LARGE_EVENTS else nullcontext()
         async with turn, self._database.writing() as driver:
-            position = await lock_position(driver, partition.partition)
+            store = PartitionTables(driver, partition.partition)
+            position = await store.lock()
             if position.next_offset < self._read_from[partition]:
                 # The database has been restored to an earlier state under us.
                 self._assignments += 1
                 return
-            await project(driver, partition.partition, position, entries)
+            await project(store, position, entries)
         self._read_from[partition] = entries[-1].offset + 1
 
 

@@ -1,6 +1,7 @@
-"""Rebuilding the ledger beside the live one, which goes on being written and read meanwhile."""
+"""Rebuilding the ledger in a shadow schema, while the live one stays in use."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,20 +10,32 @@ from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, w
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chain_check import IntegrityError, ProgressCallback, no_progress
+from queueledger.audit.shadow_ledger import ShadowLedger, log_ends
+from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.facts import CloseFact
 from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.errors import InputError
 from queueledger.eventlog.partition_reader import entry_of, offsets_of, read_between
 from queueledger.eventlog.topic import Topic
-from queueledger.recovery.refold import Refolder, store, store_archive
-from queueledger.store.database import LONG_SECONDS, Database, Driver, driver_of
-from queueledger.store.events import cut_of, events_at, events_under, pages, positions
-from queueledger.store.notifications import announce
-from queueledger.store.partitions import Feed, Position
-from queueledger.store.shadow_schema import DERIVED, LOG, SCHEMA, ShadowSchema, TablesLockedError
+from queueledger.projector.folding import decode_all, subjects_of
+from queueledger.store.database import (
+    Database,
+    Driver,
+    commit_without_flush,
+)
+from queueledger.store.events import (
+    StoredEvent,
+    events_at,
+    events_under,
+    pages,
+    positions,
+    set_subjects,
+)
+from queueledger.store.notifications import announce_all
+from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of, set_feed
+from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema, TablesLockedError
 
-_CLOSE_ENOUGH = 5000
-"""Events that may be left to fold while writers wait."""
 _PATIENCE_SECONDS = 600
 
 
@@ -49,32 +62,13 @@ async def rebuild(
     and so is a whole log begun since an archive's end. If the two disagree, `force` lets the
     source win.
     """
-    async with ShadowSchema.open(live, DERIVED if source is None else (*LOG, *DERIVED)) as beside:
-        follower = await Follower.of(beside, progress)
-        follower.folder.relabel = True
-        former: str | None = None
+    async with ShadowSchema.open(live, DERIVED if source is None else (*LOG, *DERIVED)) as shadow:
+        ledger = _NewLedger(shadow, progress)
         if source is not None:
-            await _load(beside, source, progress)
-            await _meet(beside, follower, isinstance(source, Path), force)
-
-        async def switch(driver: Driver) -> None:
-            nonlocal former
-            if follower.is_adrift:
-                # The collector must list again, since what it had written is gone.
-                await driver.execute("UPDATE checkpoints SET term = term + 1, checkpoint = NULL")
-            former = await beside.switch(driver, keep=follower.is_adrift or bool(follower.graft))
-            if follower.graft:
-                # The topic lacks the archive's events, and its offsets mean nothing any more.
-                await driver.execute(
-                    "UPDATE partitions SET feed = $1 WHERE feed = $2",
-                    Feed.RESTORING,
-                    Feed.KAFKA,
-                )
-            namespaces = await driver.fetch("SELECT DISTINCT cluster, namespace FROM accounts")
-            await announce(driver, [(row[0], row[1]) for row in namespaces])
-
-        await follower.catch_up()
-        await beside.analyse()
+            await _load(shadow, source, progress)
+            await ledger.join_logs(is_archive=isinstance(source, Path), force=force)
+        await ledger.catch_up()
+        await shadow.analyse()
         async for attempt in AsyncRetrying(
             retry=retry_if_exception_type(TablesLockedError),
             stop=stop_after_delay(_PATIENCE_SECONDS),
@@ -82,136 +76,123 @@ async def rebuild(
             reraise=True,
         ):
             with attempt:
-                await follower.level(switch)
-    return Rebuilt(follower.folder.done, former)
+                await ledger.when_level(ledger.switch)
+    return Rebuilt(ledger.folded, ledger.former_schema)
 
 
-class Follower:
-    """Keeps the ledger that is being built in step with the live one."""
+class _NewLedger(ShadowLedger):
+    """The ledger that will replace the live one."""
 
-    def __init__(self, beside: ShadowSchema, folder: Refolder) -> None:
-        self.folder = folder
-        self.is_adrift = False
-        """Set to stop following, and fold only the events that were loaded."""
-        self.graft: dict[int, Position] = {}
-        """Where the loaded log ends, if the whole of the live one is to follow it."""
-        self._beside = beside
+    former_schema: str | None = None
+    _has_diverged = False
+    """The live log disagrees with the loaded one and is dropped, so only the latter is folded."""
+    _archive_ends: dict[int, Position] | None = None
+    """Where the loaded log ends, if the whole of the live log is to be appended to it."""
 
-    @classmethod
-    async def of(cls, beside: ShadowSchema, progress: ProgressCallback) -> "Follower":
-        return cls(beside, Refolder(beside.database, await _positions(beside.live), progress))
+    async def join_logs(self, *, is_archive: bool, force: bool) -> None:
+        """Decide how the live log relates to the one that has been loaded."""
+        if is_archive and await _began_later(self.shadow):
+            self._archive_ends = await log_ends(self.shadow.database)
+            return
+        try:
+            await self._copy_tail()
+        except DifferentLogError:
+            if not force:
+                raise
+            self._has_diverged = True
+        else:
+            if is_archive:
+                # An archive's offsets are out of date if the topic has been restored since.
+                await self.shadow.adopt_live_offsets()
 
-    async def catch_up(self) -> None:
-        while await self._step() > _CLOSE_ENOUGH:
-            pass
+    async def fold_new_events(self) -> int:
+        if "events" in self.shadow.tables and not self._has_diverged:
+            await self._copy_tail()
+        return await super().fold_new_events()
 
-    async def level(self, then: Callable[[Driver], Awaitable[None]]) -> None:
-        """Call `then` at a moment when both ledgers have folded the same events."""
-        await self.catch_up()
-        async with self._beside.writers_paused() as driver:
-            await self._step()
-            await then(driver)
+    async def on_misfiled(self, driver: Driver, events: list[StoredEvent]) -> None:
+        await set_subjects(driver, events)
 
-    async def _step(self) -> int:
-        before = self.folder.done
-        if "events" in self._beside.tables and not self.is_adrift:
-            await self.copy_tail()
-        ends = await _positions(self._beside.database)
-        await self.folder.fold_to(cut_of(ends))
-        for partition, end in ends.items():
-            self.folder.chains[partition].finish(end)
-        return self.folder.done - before
+    async def switch(self, driver: Driver) -> None:
+        if self._has_diverged:
+            # The collector must list again, since what it had written is gone.
+            await erase_checkpoints(driver)
+        is_another_log = self._has_diverged or bool(self._archive_ends)
+        self.former_schema = await self.shadow.switch(driver, keep=is_another_log)
+        if self._archive_ends and await feed_of(driver) is Feed.KAFKA:
+            # The topic lacks the archive's events, and its offsets no longer match.
+            await set_feed(driver, Feed.RESTORING)
+        await announce_all(driver)
 
-    async def copy_tail(self) -> None:
+    async def _copy_tail(self) -> None:
         """Add what only the live event table has. The new chain must pass through the live head."""
-        live, new = self._beside.live, self._beside.database
-        reached = await _positions(new)
-        for partition, end in (await _positions(live)).items():
-            stock = self.graft.get(partition, Position(0, 0, GENESIS))
-            after = reached[partition].sequence - stock.sequence
+        live, new = self.shadow.live, self.shadow.database
+        reached = await log_ends(new)
+        for partition, end in (await log_ends(live)).items():
+            base = self._archive_ends[partition] if self._archive_ends else None
+            after = reached[partition].sequence - (base.sequence if base else 0)
             async with live.writing() as reader:
                 async for page in pages(reader, partition, after, end.sequence):
-                    if self.graft:
-                        page = [r._replace(offset=stock.next_offset + r.sequence - 1) for r in page]
-                    await store(new, partition, [row.entry for row in page])
-            if self.graft:
+                    if base:
+                        page = [r._replace(offset=base.next_offset + r.sequence - 1) for r in page]
+                    await _append(new, partition, [row.entry for row in page])
+            if base:
                 continue
             async with new.writing() as driver:
                 found = await events_at(driver, partition, [end.sequence])
             if (found[0].chain if found else GENESIS) != end.head:
-                raise DifferentLogError(await self._first_difference(partition))
-
-    async def _first_difference(self, partition: int) -> str:
-        async with self._beside.database.writing() as driver:
-            offset = await driver.fetchval(
-                "SELECT new.log_offset FROM events AS new"
-                f" LEFT JOIN {self._beside.live_schema}.events AS old USING (partition, sequence)"
-                " WHERE partition = $1"
-                " AND new.chain IS DISTINCT FROM old.chain ORDER BY sequence LIMIT 1",
-                partition,
-                timeout=LONG_SECONDS,
-            )
-        where = f"partition {partition}" + ("" if offset is None else f", offset {offset}")
-        return (
-            f"{where}: the source and the database's event table are different logs from here on; "
-            "nothing was changed. If the topic was lost, run `queueledger rebuild --topic`. If the "
-            "source is the true log, add --force: the database's own is then set aside"
-        )
+                raise _different_log(partition, await self.shadow.first_different_offset(partition))
 
 
-async def _meet(beside: ShadowSchema, follower: Follower, is_archive: bool, force: bool) -> None:
-    """Decide how the live log relates to the one that has been loaded."""
-    if is_archive and await _began_later(beside):
-        follower.graft = await _positions(beside.database)
-        return
-    try:
-        await follower.copy_tail()
-    except DifferentLogError:
-        if not force:
-            raise
-        follower.is_adrift = True
-    else:
-        if is_archive:
-            await _keep_offsets(beside)
+def _different_log(partition: int, offset: int | None) -> DifferentLogError:
+    where = f"partition {partition}" + ("" if offset is None else f", offset {offset}")
+    return DifferentLogError(
+        f"{where}: the source and the database's event table are different logs from here on; "
+        "nothing was changed. If the topic was lost, run `queueledger rebuild --topic`. If the "
+        "source is the true log, add --force: the database's own is then set aside"
+    )
 
 
-async def _began_later(beside: ShadowSchema) -> bool:
+async def _began_later(shadow: ShadowSchema) -> bool:
     """Whether the service has begun a new log since the loaded one ended, as after a loss.
 
     Not if it has closed a month, whose cut would then be false.
     """
-    async with beside.database.writing() as driver:
+    async with shadow.database.writing() as driver:
         ends = await positions(driver)
         lasts = [row for at in ends for row in await events_at(driver, at, [ends[at].sequence])]
-    async with beside.live.writing() as driver:
+    async with shadow.live.writing() as driver:
         firsts = [row for at in ends for row in await events_at(driver, at, [1])]
         if not (firsts and lasts) or await events_under(driver, CloseFact.kind, 1):
             return False
     return min(row.recorded_ms for row in firsts) > max(row.recorded_ms for row in lasts)
 
 
-async def _positions(database: Database) -> dict[int, Position]:
-    async with database.writing() as driver:
-        return await positions(driver)
-
-
-async def _load(beside: ShadowSchema, source: Topic | Path, progress: ProgressCallback) -> None:
-    async with beside.database.writing() as driver:
-        await driver.execute(
-            "INSERT INTO partitions (partition, feed, next_offset, sequence, head)"
-            f" SELECT partition, feed, 0, 0, $1 FROM {beside.live_schema}.partitions",
-            GENESIS,
-        )
-        count = len(await positions(driver))
+async def _load(shadow: ShadowSchema, source: Topic | Path, progress: ProgressCallback) -> None:
+    await shadow.create_partitions()
     if isinstance(source, Topic):
-        return await _load_topic(beside.database, source, progress)
+        return await _load_topic(shadow.database, source, progress)
+    count = len(await log_ends(shadow.database))
     with Archive.open(source) as archive:
         if len(archive.header.cut) != count:
             raise InputError(
                 f"{source} has {len(archive.header.cut)} partitions and this ledger {count}; "
                 f"restore it to an empty database with --partitions {len(archive.header.cut)}"
             )
-        return await store_archive(beside.database, archive, progress)
+        return await _load_archive(shadow.database, archive, progress)
+
+
+async def _load_archive(database: Database, archive: Archive, progress: ProgressCallback) -> None:
+    """Into an empty event table. Each page is written while the next is being read."""
+    reading = archive.pages((), progress)
+    page = next(reading, None)
+    while page:
+        following = asyncio.ensure_future(asyncio.to_thread(next, reading, None))
+        try:
+            await _append(database, page[0].partition, [row.entry for row in page])
+        finally:
+            await asyncio.wait([following])
+        page = following.result()
 
 
 async def _load_topic(database: Database, topic: Topic, progress: ProgressCallback) -> None:
@@ -227,22 +208,15 @@ async def _load_topic(database: Database, topic: Topic, progress: ProgressCallba
                     "offsets; rebuild from the event table or an archive"
                 )
             async for records in read_between(consumer, part, 0, end):
-                await store(database, part.partition, [entry_of(record) for record in records])
+                await _append(database, part.partition, [entry_of(record) for record in records])
                 progress("reading", done + records[-1].offset + 1, total)
             done += end
 
 
-async def _keep_offsets(beside: ShadowSchema) -> None:
-    """An archive's offsets are out of date if the topic has been restored since."""
-    live = beside.live_schema
-    async with beside.database.engine.begin() as connection:
-        driver = await driver_of(connection)
-        await driver.execute(
-            f"UPDATE {SCHEMA}.events AS new SET log_offset = old.log_offset FROM {live}.events old"
-            " WHERE (new.partition, new.sequence) = (old.partition, old.sequence)"
-            " AND new.log_offset <> old.log_offset;"
-            f"UPDATE {SCHEMA}.partitions AS new SET next_offset = log_offset + 1"
-            f" FROM {SCHEMA}.events"
-            " WHERE (events.partition, events.sequence) = (new.partition, new.sequence)",
-            timeout=LONG_SECONDS,
-        )
+async def _append(database: Database, partition: int, entries: Sequence[Entry]) -> None:
+    """Add to the event table, without folding. The caller is its only writer."""
+    async with database.writing() as driver:
+        await commit_without_flush(driver)
+        position = (await positions(driver))[partition]
+        subjects = subjects_of(decode_all(entries))
+        await PartitionTables(driver, partition).append_events(position, entries, subjects)

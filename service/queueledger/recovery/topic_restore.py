@@ -13,39 +13,34 @@ from typing import NamedTuple
 from aiokafka import TopicPartition
 
 from queueledger.audit.chain_check import Chain, ProgressCallback, no_progress
-from queueledger.audit.object_replay import event_of
-from queueledger.audit.verification import check_log, topic_entries
+from queueledger.audit.verification import check_log
 from queueledger.domain.accounting.events import Entry, Message, ObjectEvent, route
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.eventlog import topic_replacement
 from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import producing, send
-from queueledger.eventlog.partition_reader import offsets_of
+from queueledger.eventlog.partition_reader import offsets_of, topic_entries
 from queueledger.eventlog.topic import Topic, deadline
-from queueledger.projector.batches import project, read_all
+from queueledger.projector.folding import decode_all, project
+from queueledger.projector.object_replay import event_of
+from queueledger.store.completeness import watermarks
 from queueledger.store.database import Database, Driver
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
     StoredEvent,
+    entries_not_stored,
     events_at,
     pages,
     positions,
+    set_offsets,
 )
-from queueledger.store.partitions import Feed, lock_position
-from queueledger.store.records import columns_of
+from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.partitions import Feed, feed_of, set_feed
 from queueledger.store.shadow_schema import sole_use
 
 _ROUNDS = 10
 _CLOCK_SKEW_MS = 300_000
-
-_UNKNOWN = """
-SELECT number FROM unnest($2::int8[], $3::bytea[]) WITH ORDINALITY AS given (at, payload, number)
-WHERE (at, sha256(payload)) NOT IN (
-    SELECT recorded_ms, sha256(payload) FROM events
-    WHERE partition = $1 AND recorded_ms BETWEEN $4 AND $5
-) ORDER BY number
-"""
 
 
 class Restored(NamedTuple):
@@ -93,7 +88,7 @@ class _Restorer:
         await self._check_table()
         shape = await topic_replacement.shape_of(self.topic)
         surveys = await self._survey(shape, renumber=False)
-        feed = await self.driver.fetchval("SELECT feed FROM partitions")
+        feed = await feed_of(self.driver)
         in_step = surveys and all(each.is_complete and not each.has_moved for each in surveys)
         if in_step and feed == Feed.KAFKA and not shape.is_marked:
             return Restored(0, 0, was_whole=True)
@@ -108,8 +103,9 @@ class _Restorer:
 
         await topic_replacement.mark(self.topic)
         await self._set_feed(Feed.RESTORING)
-        known = await self.driver.fetch("SELECT DISTINCT cluster FROM marks")
-        await topic_replacement.fence(self.topic, {cluster, *(row[0] for row in known)})
+        async with self.database.snapshot() as connection:
+            known = await watermarks(connection)
+        await topic_replacement.fence(self.topic, {cluster, *known})
         # More than one round, since a writer that was just starting may slip past the marker.
         for _ in range(_ROUNDS):
             if await self._round():
@@ -142,13 +138,7 @@ class _Restorer:
 
     async def _set_feed(self, feed: Feed) -> None:
         async with self.database.writing() as driver:
-            await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
-            await driver.execute(
-                "UPDATE partitions SET feed = $1, next_offset = coalesce(("
-                " SELECT log_offset + 1 FROM events"
-                " WHERE (partition, sequence) = (partitions.partition, partitions.sequence)), 0)",
-                feed,
-            )
+            await set_feed(driver, feed)
 
     async def _check_table(self) -> None:
         """The topic may be the only other copy, so it gives way to nothing but a sound one."""
@@ -169,7 +159,7 @@ class _Restorer:
             oldest = last[0].recorded_ms - _CLOCK_SKEW_MS if last else 0
             async with aclosing(self._unknown(shape, partition)) as batches:
                 first = (await anext(batches, []))[:1]
-            if first and (first[0].recorded_ms < oldest or isinstance(read_all(first)[0], str)):
+            if first and (first[0].recorded_ms < oldest or isinstance(decode_all(first)[0], str)):
                 raise InputError(
                     f"partition {partition}, offset {first[0].offset} of {self.topic.name} is "
                     "not in the database, and does not look like an event written since a loss; "
@@ -188,22 +178,17 @@ class _Restorer:
             return _TopicState(0, False, False, False)
         async with aclosing(topic_entries(self.topic, partition)) as entries:
             async for page in pages(self.driver, partition, 0, count):
-                moved = []
+                moved = {}
                 for row in page:
                     entry = await anext(entries, None)
                     if entry is None or entry[1:] != row.entry[1:]:
                         return _TopicState(matched, entry is None, False, has_moved)
                     matched += 1
                     if entry.offset != row.offset:
-                        moved.append((row.sequence, entry.offset))
+                        moved[row.sequence] = entry.offset
                 has_moved |= bool(moved)
                 if moved and renumber:
-                    await self.driver.execute(
-                        "UPDATE events SET log_offset = new.at FROM unnest($2::int8[], $3::int8[])"
-                        " AS new (number, at) WHERE partition = $1 AND sequence = new.number"
-                        " AND sequence BETWEEN $4 AND $5",
-                        *(partition, *columns_of(moved), moved[0][0], moved[-1][0]),
-                    )
+                    await set_offsets(self.driver, partition, moved)
                 self.progress(f"comparing partition {partition}", matched, count)
         return _TopicState(matched, True, True, has_moved)
 
@@ -215,22 +200,18 @@ class _Restorer:
             return
         async with aclosing(topic_entries(self.topic, partition)) as entries:
             while batch := await _some(entries):
-                times = [entry.recorded_ms for entry in batch]
-                payloads = [entry.payload for entry in batch]
-                rows = await self.driver.fetch(
-                    _UNKNOWN, partition, times, payloads, min(times), max(times)
-                )
-                if rows:
-                    yield [batch[row[0] - 1] for row in rows]
+                if unknown := await entries_not_stored(self.driver, partition, batch):
+                    yield unknown
 
     async def _rescue(self, shape: topic_replacement.Shape) -> None:
         for partition in range(self.topic.partitions):
             async for batch in self._unknown(shape, partition):
                 async with self.database.writing() as driver:
-                    position = await lock_position(driver, partition, Feed.RESTORING)
+                    store = PartitionTables(driver, partition)
+                    position = await store.lock(Feed.RESTORING)
                     numbered = enumerate(batch, position.next_offset)
                     entries = [entry._replace(offset=offset) for offset, entry in numbered]
-                    await project(driver, partition, position, entries)
+                    await project(store, position, entries)
                 self.rescued += len(batch)
 
     async def _write(self, matched: Sequence[int]) -> None:

@@ -1,13 +1,13 @@
 """How far the ledger can be trusted: watermarks, gaps and quarantined events."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.store.tables import gaps, marks, partitions, quarantine
+from queueledger.store.database import Connection
+from queueledger.store.tables import events, gaps, marks, partitions, quarantine
 
 
 class Watermark(NamedTuple):
@@ -24,7 +24,7 @@ class ReportedGap(NamedTuple):
     end: Instant
 
 
-async def watermarks(connection: AsyncConnection) -> dict[str, Watermark]:
+async def watermarks(connection: Connection) -> dict[str, Watermark]:
     everywhere = (
         func.count(marks.c.through)
         == select(func.count()).select_from(partitions).scalar_subquery()
@@ -43,7 +43,7 @@ async def watermarks(connection: AsyncConnection) -> dict[str, Watermark]:
 
 
 async def complete_through(
-    connection: AsyncConnection, clusters: Sequence[str] | None = None
+    connection: Connection, clusters: Sequence[str] | None = None
 ) -> Instant | None:
     """Where queries on these clusters stop. A retired cluster has nothing more to say."""
     found = [
@@ -58,7 +58,7 @@ async def complete_through(
 
 
 async def gaps_within(
-    connection: AsyncConnection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
+    connection: Connection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
 ) -> list[ReportedGap]:
     """The gaps that touch [start, end), with those of one outage merged."""
     query = (
@@ -84,5 +84,17 @@ def gap_documents(found: Iterable[tuple[str, Instant, Instant]]) -> list[dict[st
     ]
 
 
-async def quarantined_count(connection: AsyncConnection) -> int:
+async def quarantined_count(connection: Connection) -> int:
     return await connection.scalar(select(func.count()).select_from(quarantine)) or 0
+
+
+async def latest_quarantined(connection: Connection, limit: int) -> Sequence[Any]:
+    """Newest first: rows of `recorded_ms`, `partition`, `log_offset`, `subject` and `cause`."""
+    key = [events.c[name] == quarantine.c[name] for name in ("partition", "sequence")]
+    query = (
+        select(*events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
+        .join_from(quarantine, events, key[0] & key[1])
+        .order_by(events.c.recorded_ms.desc(), events.c.partition, events.c.sequence.desc())
+        .limit(limit)
+    )
+    return (await connection.execute(query)).all()

@@ -1,7 +1,7 @@
 """Connections to PostgreSQL."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
 else:
     Driver = asyncpg.Connection
+
+Connection: TypeAlias = AsyncConnection
+"""Other packages pass a `Connection` or a `Driver` to this one, and run no SQL on either."""
 
 DATABASE_ERRORS = (
     DBAPIError,
@@ -67,8 +70,34 @@ _READING = (
 )
 
 
+class WrongPasswordError(Exception):
+    pass
+
+
 async def driver_of(connection: AsyncConnection) -> Driver:
     return cast(Driver, (await connection.get_raw_connection()).driver_connection)
+
+
+def columns_of(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
+    """Transpose the rows into one array for each column, as `unnest` takes them."""
+    return list(zip(*rows, strict=True))
+
+
+async def accepts_connections(url: str) -> bool:
+    """For a local server that is starting. Raises `WrongPasswordError`."""
+    try:
+        driver = await asyncpg.connect(url, ssl=False, timeout=_CONNECT_SECONDS)
+    except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
+        return False
+    except asyncpg.InvalidPasswordError as error:
+        raise WrongPasswordError from error
+    await driver.close()
+    return True
+
+
+async def commit_without_flush(driver: Driver) -> None:
+    """For a transaction that nothing depends on until a later commit, which flushes it too."""
+    await driver.execute("SET LOCAL synchronous_commit = off")
 
 
 def scans(value: Literal["on", "off"]) -> str:
@@ -143,6 +172,15 @@ class Database:
             driver.terminate()
             raise
         return driver
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[Driver]:
+        """A connection of its own, for long work outside any transaction."""
+        driver = await self.connect()
+        try:
+            yield driver
+        finally:
+            driver.terminate()
 
     @asynccontextmanager
     async def snapshot(self, *, scratch: bool = False) -> AsyncIterator[AsyncConnection]:

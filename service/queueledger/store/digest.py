@@ -4,13 +4,14 @@ Two ledgers that have folded the same events have the same digest. So it leaves 
 on how they came in: account ids, offsets, the order of rows and keys, and rollups that are zero.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from hashlib import sha256
 
 import asyncpg
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.store.database import LONG_SECONDS, driver_of
+from queueledger.store.database import LONG_SECONDS, Connection, driver_of
 from queueledger.store.tables import ACCOUNT_FIELDS
 
 _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
@@ -42,6 +43,10 @@ _ROWS = {
 DIGESTED = tuple(_ROWS)
 
 
+class UnreadableRowError(QueueledgerError):
+    pass
+
+
 def rows_query(table: str, schema: str = "") -> str:
     """Selects each row that counts as a `line` of text, and its `holder` if it has one."""
     columns, rest = _ROWS[table]
@@ -51,11 +56,11 @@ def rows_query(table: str, schema: str = "") -> str:
     return f"SELECT ROW({columns})::text AS line, {holder} AS holder FROM {source}"
 
 
-async def table_digests(connection: AsyncConnection) -> dict[str, str]:
+async def table_digests(connection: Connection) -> dict[str, str]:
     return {table: await table_digest(connection, table) for table in DIGESTED}
 
 
-async def table_digest(connection: AsyncConnection, table: str) -> str:
+async def table_digest(connection: Connection, table: str) -> str:
     """The server sorts and hashes the rows, in 4,096 groups, so none of them comes here."""
     driver = await driver_of(connection)
     query = f"""
@@ -68,23 +73,25 @@ async def table_digest(connection: AsyncConnection, table: str) -> str:
             ) AS hashes GROUP BY 1
         ) AS parts
     """
-    try:
+    with reading_rows(table):
         return bytes(await driver.fetchval(query, timeout=LONG_SECONDS)).hex()
+
+
+@contextmanager
+def reading_rows(table: str) -> Iterator[None]:
+    try:
+        yield
     except asyncpg.DataError as error:
-        raise QueueledgerError(unreadable_row(table, error)) from error
-
-
-def unreadable_row(table: str, error: asyncpg.DataError) -> str:
-    return (
-        f"the table {table} holds a row that queueledger cannot have written "
-        f"({error.args[0]}); `queueledger rebuild` derives it again"
-    )
+        raise UnreadableRowError(
+            f"the table {table} holds a row that queueledger cannot have written "
+            f"({error.args[0]}); `queueledger rebuild` derives it again"
+        ) from error
 
 
 def combined(digests: dict[str, str]) -> str:
     return sha256("".join(f"{name} {digests[name]}\n" for name in DIGESTED).encode()).hexdigest()
 
 
-async def ledger_digest(connection: AsyncConnection) -> str:
+async def ledger_digest(connection: Connection) -> str:
     """`connection` should be a snapshot, so that the digest is that of one cut."""
     return combined(await table_digests(connection))

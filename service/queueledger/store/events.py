@@ -1,14 +1,11 @@
-"""Reading the event table: by position, by subject, and by the time of recording."""
+"""The event table: reading by position, subject or time of recording, and repairs."""
 
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from queueledger.domain.accounting.control_events import (
-    ControlEvent,
-    decode_control_event,
-    encode_control_event,
-)
+from queueledger.domain.accounting.control_events import ControlEvent, decode_control_event
 from queueledger.domain.accounting.events import Entry
+from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.instants import Instant
 from queueledger.store.database import LONG_SECONDS, Driver
 from queueledger.store.partitions import Position
@@ -48,6 +45,14 @@ SELECT {_COLUMNS} FROM (
 ) AS sized WHERE before < {PAGE_BYTES} ORDER BY sequence
 """
 
+_NOT_STORED = """
+SELECT number FROM unnest($2::int8[], $3::bytea[]) WITH ORDINALITY AS given (at, payload, number)
+WHERE (at, sha256(payload)) NOT IN (
+    SELECT recorded_ms, sha256(payload) FROM events
+    WHERE partition = $1 AND recorded_ms BETWEEN $4 AND $5
+) ORDER BY number
+"""
+
 
 async def positions(driver: Driver) -> dict[int, Position]:
     query = "SELECT partition, next_offset, sequence, head FROM partitions ORDER BY partition"
@@ -56,6 +61,13 @@ async def positions(driver: Driver) -> dict[int, Position]:
 
 def cut_of(found: Mapping[int, Position]) -> Cut:
     return {partition: position.sequence for partition, position in found.items()}
+
+
+def points_of(positions: Mapping[int, Position]) -> list[CutPoint]:
+    return [
+        CutPoint(partition, at.sequence, at.next_offset, at.head.hex())
+        for partition, at in positions.items()
+    ]
 
 
 async def page_after(driver: Driver, partition: int, after: int, through: int) -> list[StoredEvent]:
@@ -126,11 +138,36 @@ async def load_control_events(driver: Driver, partition: int) -> dict[int, Contr
     return {row[0]: decode_control_event(row[1]) for row in await driver.fetch(query, partition)}
 
 
-async def save_control_events(
-    driver: Driver, partition: int, landmarks: dict[int, ControlEvent]
-) -> None:
-    if landmarks:
-        await driver.executemany(
-            "INSERT INTO landmarks (partition, sequence, landmark) VALUES ($1, $2, $3)",
-            [(partition, at, encode_control_event(landmark)) for at, landmark in landmarks.items()],
-        )
+async def event_beyond_end(driver: Driver) -> tuple[int, int, int] | None:
+    """The partition, offset and sequence of an event that no position counts, if there is one."""
+    row = await driver.fetchrow(
+        "SELECT events.partition, log_offset, events.sequence"
+        " FROM events LEFT JOIN partitions USING (partition)"
+        " WHERE events.sequence NOT BETWEEN 1 AND coalesce(partitions.sequence, 0) LIMIT 1",
+        timeout=LONG_SECONDS,
+    )
+    return None if row is None else (row[0], row[1], row[2])
+
+
+async def entries_not_stored(driver: Driver, partition: int, given: Sequence[Entry]) -> list[Entry]:
+    """Compared by time and payload, since a restored topic has other offsets."""
+    _, times, payloads = zip(*given, strict=True)
+    rows = await driver.fetch(_NOT_STORED, partition, times, payloads, min(times), max(times))
+    return [given[row[0] - 1] for row in rows]
+
+
+async def set_offsets(driver: Driver, partition: int, offsets: Mapping[int, int]) -> None:
+    """`offsets` is by sequence."""
+    await driver.execute(
+        "UPDATE events SET log_offset = new.at FROM unnest($2::int8[], $3::int8[])"
+        " AS new (number, at) WHERE partition = $1 AND sequence = new.number"
+        " AND sequence BETWEEN $4 AND $5",
+        *(partition, list(offsets), list(offsets.values()), min(offsets), max(offsets)),
+    )
+
+
+async def set_subjects(driver: Driver, events: Sequence[StoredEvent]) -> None:
+    await driver.executemany(
+        "UPDATE events SET subject = $3 WHERE partition = $1 AND sequence = $2",
+        [(each.partition, each.sequence, each.subject) for each in events],
+    )

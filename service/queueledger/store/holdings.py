@@ -8,8 +8,7 @@ from queueledger.domain.accounting.holdings import Account, Holding, span_class
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.accounting.rollups import Steps, Tier
 from queueledger.domain.instants import FOREVER
-from queueledger.store.database import Driver
-from queueledger.store.records import columns_of
+from queueledger.store.database import Driver, columns_of
 from queueledger.store.tables import ACCOUNT_FIELDS
 
 _FIELDS = ", ".join(ACCOUNT_FIELDS)
@@ -73,12 +72,12 @@ _encode = msgspec.json.Encoder().encode
 
 
 class HoldingChanges:
-    """The difference that deriving some records again has made."""
+    """The holdings to delete and to insert, and what that adds to the rollups."""
 
     def __init__(self) -> None:
-        self._gone: list[tuple[Record, Holding]] = []
-        self._come: list[tuple[Record, Holding]] = []
-        self._steps = Steps()
+        self.removed: list[tuple[Record, Holding]] = []
+        self.added: list[tuple[Record, Holding]] = []
+        self.steps = Steps()
 
     def replace(self, record: Record, holdings: list[Holding]) -> bool:
         """Give the record these holdings, and say whether that changed anything."""
@@ -89,49 +88,50 @@ class HoldingChanges:
             if before.get(holding.start) == holding:
                 del before[holding.start]
             else:
-                self._come.append((record, holding))
-                self._steps.add(holding, 1)
+                self.added.append((record, holding))
+                self.steps.add(holding, 1)
         for holding in before.values():
-            self._gone.append((record, holding))
-            self._steps.add(holding, -1)
+            self.removed.append((record, holding))
+            self.steps.add(holding, -1)
         record.holdings = holdings
         return True
 
-    async def save(self, driver: Driver) -> None:
-        accounts = {holding.account for _, holding in (*self._gone, *self._come)}
-        if not accounts:
-            return
-        shared = {account: msgspec.structs.replace(account, queue="") for account in accounts}
-        ids = await _account_ids(driver, {*accounts, *shared.values()})
-        if self._gone:
-            keys = [
-                (ids[held.account], span_class(held.start, held.end), held.start, record.uid)
-                for record, held in self._gone
-            ]
-            await driver.execute(_DELETE, *columns_of(keys))
-        if self._come:
-            rows = [
-                (
-                    *(ids[held.account], span_class(held.start, held.end), held.start, record.uid),
-                    *(held.end, record.name, held.job),
-                    *(_encode(held.resources).decode(), _encode(held.labels).decode()),
-                    held.workload or None,
-                    _encode(held.quota_offset).decode()
-                    if held.quota_offset and held.end == FOREVER
-                    else None,
-                )
-                for record, held in self._come
-            ]
-            await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
-        sums = [
-            (resource, ids[account], ids[shared[account]], hour, step, moment)
-            for account, hour, resource, step, moment in self._steps
+
+async def save_holdings(driver: Driver, changes: HoldingChanges) -> None:
+    accounts = {holding.account for _, holding in (*changes.removed, *changes.added)}
+    if not accounts:
+        return
+    shared = {account: msgspec.structs.replace(account, queue="") for account in accounts}
+    ids = await _account_ids(driver, {*accounts, *shared.values()})
+    if changes.removed:
+        keys = [
+            (ids[held.account], span_class(held.start, held.end), held.start, record.uid)
+            for record, held in changes.removed
         ]
-        if sums:
-            resources, *numbers = columns_of(sums)
-            # As array literals, since the driver would make a Decimal of each number first.
-            literals = (f"{{{_encode(column)[1:-1].decode()}}}" for column in numbers)
-            await driver.execute(_ROLL_UP, resources, *literals)
+        await driver.execute(_DELETE, *columns_of(keys))
+    if changes.added:
+        rows = [
+            (
+                *(ids[held.account], span_class(held.start, held.end), held.start, record.uid),
+                *(held.end, record.name, held.job),
+                *(_encode(held.resources).decode(), _encode(held.labels).decode()),
+                held.workload or None,
+                _encode(held.quota_offset).decode()
+                if held.quota_offset and held.end == FOREVER
+                else None,
+            )
+            for record, held in changes.added
+        ]
+        await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
+    sums = [
+        (resource, ids[account], ids[shared[account]], hour, step, moment)
+        for account, hour, resource, step, moment in changes.steps
+    ]
+    if sums:
+        resources, *numbers = columns_of(sums)
+        # As array literals, since the driver would make a Decimal of each number first.
+        literals = (f"{{{_encode(column)[1:-1].decode()}}}" for column in numbers)
+        await driver.execute(_ROLL_UP, resources, *literals)
 
 
 async def _account_ids(driver: Driver, accounts: Collection[Account]) -> dict[Account, int]:

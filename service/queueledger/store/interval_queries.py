@@ -22,12 +22,12 @@ from sqlalchemy import (
     true,
 )
 from sqlalchemy.dialects.postgresql import distinct_on
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
+from queueledger.store.database import Connection
 from queueledger.store.tables import accounts, holdings, records
 from queueledger.store.usage_queries import (
     UsageQuery,
@@ -54,7 +54,7 @@ class Held(NamedTuple):
     resources: Resources
 
 
-async def held(connection: AsyncConnection, question: UsageQuery) -> list[Held]:
+async def held(connection: Connection, question: UsageQuery) -> list[Held]:
     """The holdings in the question's window, cut to it, in order of start."""
     if len(question.boundaries) < 2:
         return []
@@ -83,7 +83,7 @@ class Waits(NamedTuple):
     longest: int
 
 
-async def waits(connection: AsyncConnection, question: UsageQuery) -> list[Waits]:
+async def waits(connection: Connection, question: UsageQuery) -> list[Waits]:
     """From a PodGroup's creation to its first pod's binding, for those that began in a period."""
     if len(question.boundaries) < 2:
         return []
@@ -166,3 +166,19 @@ def _first_bindings(question: UsageQuery) -> Select[*tuple[Any, ...]]:
         .ext(distinct_on(accounts.c.cluster, group.c.uid))
         .order_by(accounts.c.cluster, group.c.uid, holdings.c.start_at, holdings.c.holder)
     )
+
+
+async def held_by_job(connection: Connection, question: UsageQuery) -> Sequence[Any]:
+    """The window's holdings, with those of one job that hold the same resources counted together.
+
+    Each row has cluster, tenant, namespace, queue, job, resources, origin, count and first start.
+    """
+    place = accounts.c["cluster", "tenant", "namespace", "queue"]
+    alike = [*place, holdings.c.job, holdings.c.resources, accounts.c.origin]
+    query = (
+        select(*alike, func.count(), func.min(holdings.c.start_at))
+        .select_from(overlapping(*question.boundaries))
+        .where(*conditions(question))
+        .group_by(*alike)
+    )
+    return (await connection.execute(query)).all()

@@ -20,6 +20,11 @@ async def announce(driver: Driver, namespaces: Collection[tuple[str, str]]) -> N
         )
 
 
+async def announce_all(driver: Driver) -> None:
+    rows = await driver.fetch("SELECT DISTINCT cluster, namespace FROM accounts")
+    await announce(driver, [(row[0], row[1]) for row in rows])
+
+
 async def listen(
     database: Database, on_listening: Callable[[], None], on_change: Callable[[str, str], None]
 ) -> None:
@@ -31,12 +36,9 @@ async def listen(
         with resumed(cause):
             on_change(cluster, namespace)
 
-    driver = await database.connect()
-    try:
+    async with database.session() as driver:
         await driver.add_listener(_CHANNEL, notified)
         on_listening()
         while True:
             await asyncio.sleep(_PING_SECONDS)
             await driver.execute("SELECT 1", timeout=_PING_SECONDS)
-    finally:
-        driver.terminate()

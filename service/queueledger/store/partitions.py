@@ -1,11 +1,10 @@
 """The log as the database keeps it: each partition's position, events and chain."""
 
-from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from queueledger.domain.accounting.events import Entry
-from queueledger.domain.accounting.hash_chain import GENESIS, link
+from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.errors import FatalError
 from queueledger.store.database import Database, Driver
 
@@ -56,20 +55,24 @@ async def prepare_partitions(database: Database, count: int, feed: Feed) -> None
             )
 
 
-async def lock_position(driver: Driver, partition: int, feed: Feed | None = None) -> Position:
-    """Whoever holds this lock is the partition's only writer, whatever Kafka's group thinks."""
-    [(fed_by, *position)] = await driver.fetch(
-        "SELECT feed, next_offset, sequence, head FROM partitions WHERE partition = $1 FOR UPDATE",
-        partition,
+async def pause_writers(driver: Driver) -> None:
+    """Until the transaction ends. The tables are locked in the order in which writers lock them."""
+    await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
+
+
+async def feed_of(driver: Driver) -> Feed:
+    return Feed(await driver.fetchval("SELECT feed FROM partitions"))
+
+
+async def set_feed(driver: Driver, feed: Feed) -> None:
+    """Each position also moves to just after its last event, whose offset may have changed."""
+    await pause_writers(driver)
+    await driver.execute(
+        "UPDATE partitions SET feed = $1, next_offset = coalesce(("
+        " SELECT log_offset + 1 FROM events"
+        " WHERE (partition, sequence) = (partitions.partition, partitions.sequence)), 0)",
+        feed,
     )
-    if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:
-        raise PausedError(
-            "the log must be copied to Kafka first; unless that is under way, "
-            "run `queueledger rebuild --topic`"
-        )
-    if fed_by == Feed.KAFKA and feed is Feed.DIRECT:
-        raise FatalError("this ledger is fed from Kafka; set QUEUELEDGER_KAFKA_BOOTSTRAP")
-    return Position(*position)
 
 
 async def last_entry(driver: Driver, partition: int) -> Entry | None:
@@ -81,25 +84,29 @@ async def last_entry(driver: Driver, partition: int) -> Entry | None:
     return None if row is None else Entry(*row)
 
 
-async def append_events(
-    driver: Driver,
-    partition: int,
-    position: Position,
-    entries: Sequence[Entry],
-    subjects: Sequence[str | None],
-) -> Position:
-    """Chain and store every entry, repeats and unreadable ones too: the table is the log's copy."""
-    _, sequence, head = position
-    rows = []
-    for (offset, recorded_ms, payload), subject in zip(entries, subjects, strict=True):
-        sequence += 1
-        head = link(head, recorded_ms, payload)
-        rows.append((sequence, offset, recorded_ms, partition, head, payload, subject))
-    columns = ["sequence", "log_offset", "recorded_ms", "partition", "chain", "payload", "subject"]
-    await driver.copy_records_to_table("events", records=rows, columns=columns)
-    reached = Position(entries[-1].offset + 1, sequence, head)
-    await driver.execute(
-        "UPDATE partitions SET next_offset = $2, sequence = $3, head = $4 WHERE partition = $1",
-        *(partition, *reached),
+async def begin_term(driver: Driver, cluster: str) -> tuple[int, bytes | None]:
+    """Fence the cluster's earlier collectors. Returns the new term and the last checkpoint."""
+    [(term, checkpoint)] = await driver.fetch(
+        "INSERT INTO checkpoints (cluster, term) VALUES ($1, 1) ON CONFLICT (cluster)"
+        " DO UPDATE SET term = checkpoints.term + 1 RETURNING term, checkpoint",
+        cluster,
     )
-    return reached
+    return term, checkpoint
+
+
+async def save_checkpoint(
+    driver: Driver, cluster: str, term: int, checkpoint: bytes | None
+) -> bool:
+    """False if the term has been fenced. None keeps the stored checkpoint."""
+    return bool(
+        await driver.fetchval(
+            "UPDATE checkpoints SET checkpoint = coalesce($3, checkpoint)"
+            " WHERE cluster = $1 AND term = $2 RETURNING true",
+            *(cluster, term, checkpoint),
+        )
+    )
+
+
+async def erase_checkpoints(driver: Driver) -> None:
+    """Fence every collector, and make the next one list again."""
+    await driver.execute("UPDATE checkpoints SET term = term + 1, checkpoint = NULL")

@@ -3,26 +3,29 @@
 A queue's record has only its last parent, so the earlier ones are read from its events.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
-
-from sqlalchemy.ext.asyncio import AsyncConnection
+from functools import partial
+from operator import itemgetter
 
 from queueledger.domain.accounting.events import ObjectEvent, read_event
 from queueledger.domain.accounting.facts import NamespaceQueueFact, QueueFact
 from queueledger.domain.accounting.hash_chain import GENESIS
-from queueledger.domain.accounting.records import Timeline, changes_within, put, value_at
-from queueledger.domain.instants import instant_of
+from queueledger.domain.accounting.records import Timeline, put, value_at
+from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.pricing.budgets import Window
-from queueledger.store.database import Driver, driver_of
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.tree import QueueTree
+from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import events_at, positions
 
-MAX_STAYS = 32
-"""Below one queue in one window. The next lasts to its end, so moving often lowers nothing."""
+MAX_PERIODS = 32
+"""Separate periods below one ancestor in one window. A further one lasts to the window's end, so
+moving a queue often cannot lower what a Budget counts."""
 
-Stays = tuple[Window, ...]
+Periods = tuple[Window, ...]
 
 _PAGE = 500
 _ABOUT_QUEUES = f"""
@@ -34,7 +37,7 @@ SELECT sequence FROM events WHERE partition = $1 AND sequence > $2 AND (
 
 
 class Ancestry:
-    """Of one cluster. Keep it between snapshots, and it reads each event once."""
+    """One cluster's queue tree over time. Kept between snapshots, it reads each event once."""
 
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
@@ -43,10 +46,11 @@ class Ancestry:
     def _forget(self) -> None:
         self._read: dict[int, tuple[int, bytes]] = {}
         self._versions: dict[str, tuple[int, int]] = {}
-        self._parents: dict[str, Timeline[str]] = defaultdict(list)
-        self._asked: dict[str, str] = {}
+        self._parents: dict[str, Timeline[str]] = {}
+        self._placed: set[str] = set()
+        """The queues that have had a parent in force, and not merely requested one."""
 
-    async def follow(self, connection: AsyncConnection) -> None:
+    async def follow(self, connection: Connection) -> None:
         driver = await driver_of(connection)
         if not await self._is_same_log(driver):
             self._forget()
@@ -71,39 +75,45 @@ class Ancestry:
 
     def _note(self, event: ObjectEvent) -> None:
         seen, at = event.data, instant_of(event.time)
-        queue = f"{seen.namespace}/{seen.name}".removeprefix("/")
+        queue = str(QueueRef(seen.namespace, seen.name))
         version = seen.listing, int(seen.resource_version)
         if event.source != self._cluster or version <= self._versions.get(queue, (-1, -1)):
             return
         self._versions[queue] = version
         match seen.fact:
-            case NamespaceQueueFact(granted=None, parent=parent):
-                self._asked[queue] = parent
-            case NamespaceQueueFact(granted=grant) if grant and not seen.removed:
-                put(self._parents[queue], at, grant.parent)
-            case QueueFact(parent=parent) if not seen.removed:
-                put(self._parents[queue], at, parent)
+            case NamespaceQueueFact(granted=None) as fact:
+                if queue not in self._placed:
+                    self._parents[queue] = [(0, fact.effective_parent)]
+            case QueueFact() | NamespaceQueueFact() as fact if not seen.removed:
+                if queue not in self._placed:
+                    self._placed.add(queue)
+                    self._parents[queue] = []
+                put(self._parents[queue], at, fact.effective_parent)
 
-    def stays(self, queue: str, window: Window) -> dict[str, Stays]:
+    def periods_below(self, queue: str, window: Window) -> dict[str, Periods]:
         """The queue and each ancestor, with the parts of the window in which it was one."""
         found: dict[str, list[Window]] = defaultdict(list)
-        for above, stay in self._climb(queue, window):
-            stays = found[above]
-            if stays and stays[-1].end >= stay.start:
-                stays[-1] = Window(stays[-1].start, max(stays[-1].end, stay.end))
-            else:
-                stays.append(stay if len(stays) < MAX_STAYS else Window(stay.start, window.end))
-        return {above: tuple(stays) for above, stays in found.items()}
+        for path, (start, end) in self._paths(queue, window):
+            for periods in (found[above] for above in path):
+                if periods and periods[-1].end >= start:
+                    periods[-1] = Window(periods[-1].start, max(periods[-1].end, end))
+                else:
+                    periods.append(Window(start, end if len(periods) < MAX_PERIODS else window.end))
+        return {above: tuple(periods) for above, periods in found.items()}
 
-    def _climb(self, queue: str, window: Window) -> Iterator[tuple[str, Window]]:
-        """Depth first, which gives each ancestor's stays in order of time."""
-        unvisited = [([queue], window)]
-        while unvisited:
-            path, window = unvisited.pop()
-            yield path[-1], window
-            # The parent that it asks for counts only if it has never been granted one.
-            parents = self._parents.get(path[-1]) or [(0, self._asked.get(path[-1], ""))]
-            edges = [window.start, *changes_within(parents, *window), window.end]
-            for start, end in reversed(list(pairwise(edges))):
-                if (parent := value_at(parents, start)) and parent not in path:
-                    unvisited.append(([*path, parent], Window(start, end)))
+    def _paths(self, queue: str, window: Window) -> Iterator[tuple[list[str], Window]]:
+        """The queue's path to the top in each part of the window, in order of time."""
+        start = window.start
+        while start < window.end:
+            path = QueueTree(self._parents, partial(_parent_at, start)).path(queue)
+            end = window.end
+            for parents in (self._parents.get(name, []) for name in path):
+                following = bisect_right(parents, start, key=itemgetter(0))
+                if following < len(parents):
+                    end = min(end, parents[following][0])
+            yield path, Window(start, end)
+            start = end
+
+
+def _parent_at(at: Instant, parents: Timeline[str]) -> str:
+    return value_at(parents, at)

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.accounting.facts import NamespaceQueueFact, QueueFact
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of_parents
-from queueledger.store.database import driver_of
+from queueledger.store.database import Connection, driver_of
 from queueledger.store.events import namespaces_with
 from queueledger.store.record_queries import records_of
 from queueledger.store.tables import accounts
@@ -40,7 +39,7 @@ class ClusterTrees:
 
 
 async def namespace_queue_records(
-    connection: AsyncConnection, namespaces: Collection[str] | None = None
+    connection: Connection, namespaces: Collection[str] | None = None
 ) -> list[Record]:
     """By default of every namespace."""
     if namespaces is None:
@@ -49,7 +48,7 @@ async def namespace_queue_records(
 
 
 async def namespace_queue_refs(
-    connection: AsyncConnection, namespaces: Collection[str] | None = None
+    connection: Connection, namespaces: Collection[str] | None = None
 ) -> set[QueueRef]:
     """What `QueueRef.from_user` needs to resolve a shortened mirror name."""
     found = await namespace_queue_records(connection, namespaces)
@@ -57,7 +56,7 @@ async def namespace_queue_refs(
 
 
 async def load_trees(
-    connection: AsyncConnection, visible: Collection[str] | None = None
+    connection: Connection, visible: Collection[str] | None = None
 ) -> ClusterTrees:
     """`visible` limits it to these namespaces, since a PodGroup can name another's queue."""
     if visible is None:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.accounting.records import Record, decode_record
+from queueledger.store.database import Connection
 from queueledger.store.tables import among, records
 
 
 async def records_of(
-    connection: AsyncConnection,
+    connection: Connection,
     kind: str,
     *,
     namespaces: Sequence[str] = ("",),

@@ -3,12 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.rollups import Range, Tier
-from queueledger.store.database import driver_of
-from queueledger.store.records import columns_of
+from queueledger.store.database import Connection, columns_of, driver_of
 
 FEW_ACCOUNTS = 200
 """So many are best read one by one, and more by time."""
@@ -53,7 +50,7 @@ GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 
 
 async def step_sums(
-    connection: AsyncConnection, ranges: Sequence[Range], groups: Mapping[int, int], limit: int
+    connection: Connection, ranges: Sequence[Range], groups: Mapping[int, int], limit: int
 ) -> Sequence[Sequence[Any]]:
     """Group, resource and slot, with the sum of the steps and of step x time, both as text.
 

@@ -5,12 +5,15 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import asyncpg
 
+from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.errors import QueueledgerError
-from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver
-from queueledger.store.digest import DIGESTED
+from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver, driver_of
+from queueledger.store.digest import DIGESTED, reading_rows, rows_query
+from queueledger.store.partitions import pause_writers
 from queueledger.store.tables import metadata
 
 SCHEMA = "queueledger_rebuild"
@@ -30,6 +33,14 @@ SELECT format('GRANT %s ON %s.%I TO %s', privilege_type, $2::text, relname,
 FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
 WHERE oid = ANY ($1::text[]::regclass[])
 """
+
+
+class DifferentRow(NamedTuple):
+    text: str
+    is_live: bool
+    """Whether it is the live table that has the row, and the shadow table that lacks it."""
+    last_event: tuple[int, int, int] | None
+    """The partition, offset and sequence of the last event of the row's object."""
 
 
 class TablesLockedError(QueueledgerError):
@@ -81,13 +92,48 @@ class ShadowSchema:
     async def writers_paused(self) -> AsyncIterator[Driver]:
         """A transaction on the live tables, during which no event is projected. Readers go on."""
         async with self.live.writing() as driver:
-            # In the order in which writers take them.
-            await driver.execute("LOCK checkpoints, partitions IN EXCLUSIVE MODE")
+            await pause_writers(driver)
             yield driver
 
     async def analyse(self) -> None:
         async with self.database.writing() as driver:
             await driver.execute(f"ANALYZE {', '.join(self.tables)}", timeout=LONG_SECONDS)
+
+    async def create_partitions(self) -> None:
+        """Empty ones, as many as the live log has."""
+        async with self.database.writing() as driver:
+            await driver.execute(
+                "INSERT INTO partitions (partition, feed, next_offset, sequence, head)"
+                f" SELECT partition, feed, 0, 0, $1 FROM {self.live_schema}.partitions",
+                GENESIS,
+            )
+
+    async def first_different_offset(self, partition: int) -> int | None:
+        """Where the new event table stops agreeing with the live one."""
+        async with self.database.writing() as driver:
+            offset: int | None = await driver.fetchval(
+                "SELECT new.log_offset FROM events AS new"
+                f" LEFT JOIN {self.live_schema}.events AS old USING (partition, sequence)"
+                " WHERE partition = $1"
+                " AND new.chain IS DISTINCT FROM old.chain ORDER BY sequence LIMIT 1",
+                partition,
+                timeout=LONG_SECONDS,
+            )
+        return offset
+
+    async def adopt_live_offsets(self) -> None:
+        async with self.database.engine.begin() as connection:
+            driver = await driver_of(connection)
+            await driver.execute(
+                f"UPDATE {SCHEMA}.events AS new SET log_offset = old.log_offset"
+                f" FROM {self.live_schema}.events old"
+                " WHERE (new.partition, new.sequence) = (old.partition, old.sequence)"
+                " AND new.log_offset <> old.log_offset;"
+                f"UPDATE {SCHEMA}.partitions AS new SET next_offset = log_offset + 1"
+                f" FROM {SCHEMA}.events"
+                " WHERE (events.partition, events.sequence) = (new.partition, new.sequence)",
+                timeout=LONG_SECONDS,
+            )
 
     async def _lock_everything(self, driver: Driver) -> None:
         """Every table, so that no reader sees some of each ledger."""
@@ -138,3 +184,26 @@ class ShadowSchema:
                 "left behind; drop it, rebuild, and create it again"
             ) from None
         return None
+
+
+async def first_different_row(live: Driver, table: str) -> DifferentRow | None:
+    """Compare a live table with its shadow. Raises `UnreadableRowError`."""
+    with reading_rows(table):
+        row = await live.fetchrow(
+            "SELECT holder, line, sum(side) FROM"
+            f" (SELECT *, 1 AS side FROM ({rows_query(table)}) AS a"
+            f" UNION ALL SELECT *, -1 FROM ({rows_query(table, SCHEMA)}) AS b) AS either"
+            " GROUP BY holder, line HAVING sum(side) <> 0 ORDER BY 3 DESC, 2 LIMIT 1",
+            timeout=LONG_SECONDS,
+        )
+        if row is None:
+            return None
+        holder, line, side = row
+        event = await live.fetchrow(
+            f"SELECT events.partition, log_offset, sequence FROM {SCHEMA}.records JOIN events"
+            " ON subject = kind || '/' || namespace || '/'"
+            " || (convert_from(record, 'UTF8')::jsonb->>'name')"
+            " WHERE uid = $1 ORDER BY sequence DESC LIMIT 1",
+            holder,
+        )
+    return DifferentRow(line, side > 0, (event[0], event[1], event[2]) if event else None)

@@ -27,13 +27,13 @@ from sqlalchemy import (
     true,
     tuple_,
 )
-from sqlalchemy.ext.asyncio import AsyncConnection
 from sqlalchemy.types import NullType, TypeEngine
 
 from queueledger.domain.accounting.holdings import POD_LABEL_PREFIX, SPAN_CLASSES, TenantScope
 from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant
+from queueledger.store.database import Connection
 from queueledger.store.rollup_sums import step_sums
 from queueledger.store.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
@@ -73,7 +73,7 @@ Usage = dict[tuple[str, ...], dict[str, list[int]]]
 """By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
 
 
-async def measure(connection: AsyncConnection, question: UsageQuery, horizon: Instant) -> Usage:
+async def measure(connection: Connection, question: UsageQuery, horizon: Instant) -> Usage:
     """`horizon` is about the ledger's present. It only guides the plan."""
     if len(question.boundaries) < 2:
         return {}
@@ -123,7 +123,7 @@ def _check_size(figures: int) -> None:
         )
 
 
-async def check_holdings(connection: AsyncConnection, question: UsageQuery, most: int) -> None:
+async def check_holdings(connection: Connection, question: UsageQuery, most: int) -> None:
     """Refuse before the work is done. Counting stops at the limit."""
     found = (
         select(literal(1))
@@ -174,9 +174,7 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     ).join(accounts, accounts.c.id == holdings.c.account)
 
 
-async def _from_rollups(
-    connection: AsyncConnection, question: UsageQuery, horizon: Instant
-) -> Usage:
+async def _from_rollups(connection: Connection, question: UsageQuery, horizon: Instant) -> Usage:
     # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
     keys = _keys(question)
     query = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
@@ -211,7 +209,7 @@ async def _from_rollups(
     return dict(usage)
 
 
-async def _from_holdings(connection: AsyncConnection, question: UsageQuery) -> Usage:
+async def _from_holdings(connection: Connection, question: UsageQuery) -> Usage:
     await check_holdings(connection, question, MAX_PODS if "pod" in question.by else MAX_HOLDINGS)
     count = len(question.boundaries) - 1
     cuts = literal(list(question.boundaries), ARRAY(BigInteger))

@@ -12,8 +12,7 @@ from typing import BinaryIO
 from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.conflicts import settle
 from queueledger.billing.importing.csv_reader import Sheet
-from queueledger.billing.importing.rows import Row, Rows
-from queueledger.billing.importing.staging import Staging
+from queueledger.billing.importing.rows import Rows
 from queueledger.domain.accounting.events import Message, Observation, route, write_event
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import FOREVER, Instant, moment_of
@@ -22,6 +21,7 @@ from queueledger.domain.units import Units
 from queueledger.eventlog.interface import Log, LogError
 from queueledger.store.completeness import gaps_within, watermarks
 from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.import_staging import Row, Staging
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.units import load_units
 

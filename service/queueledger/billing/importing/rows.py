@@ -1,12 +1,11 @@
 """From cells to rows in one normal form, so that any spelling of a row is the same row."""
 
-import hashlib
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from queueledger.billing.importing.cells import Spelling, quoted, read_amount, read_time
 from queueledger.billing.importing.columns import read_header
@@ -17,6 +16,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.queues.references import DEFAULT_QUEUE, NO_QUEUE, QueueRef
 from queueledger.domain.units import WELL_KNOWN, Units
+from queueledger.store.import_staging import Row
 
 T = TypeVar("T")
 
@@ -27,19 +27,6 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|#+)
 _MAX_NAME = 253
 _MAX_LABEL = 63
 _MAX_LABELS = 100_000
-
-
-class Row(NamedTuple):
-    line: int
-    namespace: str
-    name: str
-    fact: ImportFact
-
-    @property
-    def uid(self) -> str:
-        """As in Kubernetes, a name is one holder at a time. It is stored, so it cannot change."""
-        identity = f"{self.namespace}/{self.fact.start}/{self.name}".encode().lower()
-        return f"import-{hashlib.sha256(identity).hexdigest()[:32]}"
 
 
 class _CellError(Exception):

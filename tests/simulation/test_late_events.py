@@ -1,8 +1,9 @@
-"""Ways in which news that is late, lost or taken back could give a wrong bill."""
+"""Ways in which events that are late, lost or undone could give a wrong bill."""
 
 import asyncio
 import random
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 
@@ -15,15 +16,16 @@ from queueledger.kube.list_watch import (
     CaughtUp,
     Changes,
     ListBegan,
+    ListEnded,
     WatchSource,
     decode_object,
     follow,
 )
 from queueledger.kube.resources import PODS
-from tests.simulation.accounting import Run
+from tests.simulation.accounting import Run, Scenario
 from tests.simulation.api import Api, Client
 from tests.simulation.loop import START, Clock, Loop
-from tests.simulation.stores import Partition, in_memory
+from tests.simulation.stores import Partition
 from tests.support.objects import GPU
 from tests.support.story import Story
 
@@ -39,9 +41,8 @@ def story():
 def billed(story, basis="allocated", by=None):
     """Each holding's start, end, and its GPUs or the named part of its account."""
     partition = Partition()
-    with in_memory():
-        for offset, message in enumerate(story.messages):
-            partition.project(0, [Entry(offset, 0, message.payload)])
+    for offset, message in enumerate(story.messages):
+        partition.deliver([Entry(offset, 0, message.payload)])
     return sorted(
         (held.start, held.end, getattr(held.account, by) if by else held.resources[GPU] // NANO)
         for held in partition.holdings.values()
@@ -74,7 +75,7 @@ def test_nobody_pays_while_it_is_unknown_whose_a_namespace_was(story):
     assert billed(story, by="tenant") == [(100, 200, "vision"), (900, FOREVER, "speech")]
 
 
-def test_a_change_in_the_second_of_the_first_sighting_leaves_the_past(story):
+def test_a_change_in_the_second_of_the_first_observation_leaves_the_past(story):
     story.namespace(900, "old", "vision", created=100)
     story.group(900, "old", "job", "dear", created=100)
     story.pod(900, "old", "pod", group="job", created=100, scheduled_at=100)
@@ -139,15 +140,15 @@ def api(monkeypatch):
     return Api(Loop(), random.Random(0))
 
 
-def news_until(api, kind, version, selector=""):
+def events_until(api, kind, version, selector=""):
     async def read():
-        news = []
+        events = []
         source = WatchSource(PODS, decode_object, field_selector=selector)
         async with aclosing(follow(Client(api), source, seconds=5, version=version)) as stream:
             async with asyncio.timeout(600):
-                while not (news and isinstance(news[-1], kind)):
-                    news.append(await anext(stream))
-        return news
+                while not (events and isinstance(events[-1], kind)):
+                    events.append(await anext(stream))
+        return events
 
     return api.loop.play(read())
 
@@ -156,17 +157,42 @@ def test_a_watch_that_times_out_within_a_backlog_is_no_evidence(api):
     for number in range(30):
         api.put("pods", {"metadata": {"name": str(number)}})
     api.loop.now, api.pace = 100, 1
-    news = news_until(api, CaughtUp, "100")
-    assert sum(len(each.items) for each in news if isinstance(each, Changes)) == 30
+    events = events_until(api, CaughtUp, "100")
+    assert sum(len(each.items) for each in events if isinstance(each, Changes)) == 30
+
+
+def test_a_pause_just_before_a_watch_does_not_hide_its_backlog(api):
+    """The reader learns the newest version at 3 s, but acts on it only 30 s later."""
+    api.pace = 1
+    api.loop.at(2, api.delays.update, {"pods": 29})
+    api.loop.at(4, api.delays.clear)
+    for number in range(30):
+        api.loop.at(5, api.put, "pods", {"metadata": {"name": str(number)}})
+
+    async def changes_before_it_claims_to_have_all():
+        count = 0
+        async with aclosing(
+            follow(Client(api), WatchSource(PODS, decode_object), seconds=5)
+        ) as stream:
+            async for event in stream:
+                if isinstance(event, ListEnded):
+                    await asyncio.sleep(3)
+                elif isinstance(event, Changes):
+                    count += len(event.items)
+                elif isinstance(event, CaughtUp) and event.at > START + 5:
+                    break
+        return count
+
+    assert api.loop.play(changes_before_it_claims_to_have_all()) == 30
 
 
 def test_a_first_watch_that_reaches_the_newest_version_is_evidence_at_once(api):
     for number in range(3):
         api.put("pods", {"metadata": {"name": str(number)}})
     api.loop.now = 100
-    news = news_until(api, CaughtUp, "100")
-    assert sum(len(each.items) for each in news if isinstance(each, Changes)) == 3
-    assert news[-1].at // 1 == START + 100
+    events = events_until(api, CaughtUp, "100")
+    assert sum(len(each.items) for each in events if isinstance(each, Changes)) == 3
+    assert events[-1].at // 1 == START + 100
     assert api.loop.now < 102
 
 
@@ -177,7 +203,7 @@ def test_a_rewind_is_noticed_even_if_no_request_failed(api):
 
     api.version = 200
     api.loop.at(7, restore)
-    assert news_until(api, ListBegan, "200")[-1] == ListBegan()
+    assert events_until(api, ListBegan, "200")[-1] == ListBegan()
 
 
 def test_a_watch_of_one_name_resumes_without_the_right_to_list_the_others(api, monkeypatch):
@@ -187,7 +213,7 @@ def test_a_watch_of_one_name_resumes_without_the_right_to_list_the_others(api, m
         return Api._page(api, plural, wanted, params)
 
     monkeypatch.setattr(api, "_page", page)
-    assert news_until(api, CaughtUp, "100", "metadata.name=one")[-1].at // 1 == START + 3 + 5
+    assert events_until(api, CaughtUp, "100", "metadata.name=one")[-1].at // 1 == START + 3 + 5
 
 
 def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():
@@ -200,3 +226,38 @@ def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():
     run.play()
     gaps = [gap for each in run.partitions for gap in each.gaps]
     assert any(start <= START + 45 and end >= START + 90 for start, end in gaps)
+
+
+def test_a_pod_that_a_restore_brings_back_bound_is_not_charged_for_its_absence():
+    """It is bound, backed up and deleted while the collector is away, so is last seen pending."""
+    run = Scenario()
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1)
+    bound = replace(pod, node="node-1", scheduled=20, phase="Running")
+    run.at(11, run.crash, 20)
+    run.at(20.2, world.write, bound)
+    run.at(22, world.back_up)
+    run.at(25.2, lambda: world.write(bound, remove=True))
+    run.at(26, run.api.compact)
+    run.at(60, run.api_outage, 3)
+    run.at(60.2, lambda: world.restore(bump=False))
+    run.play()
+    [(start, end, _)] = run.billed(pod)
+    assert 60 <= start < 70 < end
+
+
+def test_nobody_pays_for_the_unseen_end_of_a_namespace_that_changed_hands():
+    """The pod's end is seen, but neither the Namespace's new tenant nor its deletion."""
+    run = Scenario()
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running")
+    sold = replace(world.namespace("a"), owner="speech")
+    run.at(16, run.api.break_watches, "silent", "namespaces")
+    run.at(17.2, world.write, sold)
+    run.at(24.2, lambda: world.write(pod, remove=True))
+    run.at(24.3, lambda: world.write(sold, remove=True))
+    run.at(25, run.api.compact)
+    run.play()
+    [(start, end, tenant)] = run.billed(pod)
+    assert (start, tenant) == (0, "a")
+    assert 10 <= end <= 17

@@ -8,6 +8,7 @@ import msgspec
 from queueledger.domain.accounting.control_events import ControlEvent
 from queueledger.domain.accounting.events import Event, ObjectEvent, read_event
 from queueledger.domain.accounting.fold import Fold
+from queueledger.domain.accounting.records import decode_record, encode_record
 from queueledger.domain.errors import InputError
 from queueledger.store.database import Driver
 from queueledger.store.events import StoredEvent, events_at
@@ -24,6 +25,17 @@ class Step(NamedTuple):
         if self.landmark and self.landmark.mark:
             fold.marks[self.landmark.cluster] = msgspec.structs.replace(self.landmark.mark)
         return None if self.event is None else fold.apply(self.event)
+
+
+def fold_steps(steps: Iterable[Step], start: Fold | None = None) -> Fold:
+    """From nothing, or from a copy of the records of `start`."""
+    fold = Fold((), {})
+    if start:
+        copies = (decode_record(encode_record(record)) for record in start.records.values())
+        fold = Fold(copies, start.marks)
+    for step in steps:
+        step.apply(fold)
+    return fold
 
 
 def observations(rows: Iterable[StoredEvent]) -> list[tuple[StoredEvent, ObjectEvent]]:

@@ -1,0 +1,84 @@
+"""Folding the log again into a shadow schema, while the live ledger stays in use."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from queueledger.audit.chain_check import Chain, ProgressCallback
+from queueledger.projector.folding import Decoded, fold_stored, subjects_of
+from queueledger.store.database import Database, Driver, commit_without_flush
+from queueledger.store.events import StoredEvent, positions
+from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.partitions import Position
+from queueledger.store.shadow_schema import ShadowSchema
+from queueledger.supervision import together
+
+_BATCH_EVENTS = 50_000
+_PARTITIONS_AT_ONCE = 3
+_CLOSE_ENOUGH = 5000
+"""Events that may be left to fold while writers wait."""
+
+
+async def log_ends(database: Database) -> dict[int, Position]:
+    async with database.writing() as driver:
+        return await positions(driver)
+
+
+class ShadowLedger:
+    """Follows the event table, and checks the hash chain on the way."""
+
+    def __init__(self, shadow: ShadowSchema, progress: ProgressCallback) -> None:
+        self.shadow, self.progress = shadow, progress
+        self.misfiled: StoredEvent | None = None
+        """The first event that is stored under another subject than its own."""
+        self._chains: dict[int, Chain] = {}
+        self._slots = asyncio.Semaphore(_PARTITIONS_AT_ONCE)
+
+    @property
+    def folded(self) -> int:
+        return sum(chain.sequence for chain in self._chains.values())
+
+    async def catch_up(self) -> None:
+        while await self.fold_new_events() > _CLOSE_ENOUGH:
+            pass
+
+    async def when_level(self, action: Callable[[Driver], Awaitable[None]]) -> None:
+        """Call `action` with writers paused, once both ledgers have folded the same events."""
+        await self.catch_up()
+        async with self.shadow.writers_paused() as driver:
+            await self.fold_new_events()
+            await action(driver)
+
+    async def fold_new_events(self) -> int:
+        """Returns how many there were."""
+        before, ends = self.folded, await log_ends(self.shadow.database)
+        total = sum(end.sequence for end in ends.values())
+
+        async def fold(chain: Chain, end: Position) -> None:
+            while chain.sequence < end.sequence:
+                async with self._slots:
+                    await self._fold_batch(chain, end.sequence)
+                self.progress("folding", self.folded, total)
+            chain.finish(end)
+
+        await together(*(fold(self._chains.setdefault(at, Chain(at)), ends[at]) for at in ends))
+        return self.folded - before
+
+    async def on_misfiled(self, driver: Driver, events: list[StoredEvent]) -> None:
+        """`events` carry the subjects that they should have."""
+        self.misfiled = self.misfiled or events[0]
+
+    async def _fold_batch(self, chain: Chain, through: int) -> None:
+        async def check(page: list[StoredEvent], decoded: list[Decoded]) -> None:
+            for row in page:
+                chain.take(row)
+            pairs = zip(page, subjects_of(decoded), strict=True)
+            if wrong := [row._replace(subject=due) for row, due in pairs if row.subject != due]:
+                await self.on_misfiled(driver, wrong)
+
+        after = chain.sequence
+        async with self.shadow.database.writing() as driver:
+            await commit_without_flush(driver)
+            store = PartitionTables(driver, chain.partition)
+            await fold_stored(store, after, min(through, after + _BATCH_EVENTS), check)
+        if chain.sequence == after:
+            raise chain.flaw(f"the log ends here, but it should have {through} events")

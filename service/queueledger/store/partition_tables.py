@@ -1,0 +1,203 @@
+"""One partition's rows, as the projector reads and writes them within a transaction."""
+
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from queueledger.domain.accounting.control_events import ControlEvent, encode_control_event
+from queueledger.domain.accounting.events import Entry, Gap, Listing
+from queueledger.domain.accounting.facts import PodGroupFact
+from queueledger.domain.accounting.fold import PartitionWatermark
+from queueledger.domain.accounting.hash_chain import link
+from queueledger.domain.accounting.records import (
+    Record,
+    RecordKey,
+    RecordSelector,
+    decode_record,
+    encode_record,
+)
+from queueledger.domain.errors import FatalError
+from queueledger.store.database import Driver, columns_of
+from queueledger.store.holdings import HoldingChanges, save_holdings
+from queueledger.store.notifications import announce
+from queueledger.store.partitions import Feed, PausedError, Position
+from queueledger.store.tables import IS_LIVE
+
+# OFFSET 0 keeps each lookup a probe of the intended index, whatever the statistics say.
+_SELECTED = """
+SELECT found.*
+FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::int8[])
+    AS wanted (cluster, namespace, kind, link, since),
+LATERAL (
+    SELECT {columns} FROM records
+    WHERE namespace = wanted.namespace AND kind = wanted.kind AND link = wanted.link
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
+    UNION ALL
+    SELECT {columns} FROM records
+    WHERE wanted.link IS NULL AND namespace = wanted.namespace AND kind = wanted.kind
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
+    UNION ALL
+    SELECT {columns} FROM records
+    WHERE wanted.namespace = '' AND wanted.kind = 'Pod' AND unclassed_node = wanted.link
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
+    OFFSET 0
+) AS found
+"""
+
+_COLUMNS = [
+    *("partition", "cluster", "uid", "kind", "namespace"),
+    *("link", "until", "queue", "phase", "unclassed_node", "record"),
+]
+
+_SAVE = f"""
+INSERT INTO records ({", ".join(_COLUMNS)})
+SELECT $1, * FROM unnest(
+    $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[], $8::text[],
+    $9::text[], $10::text[], $11::bytea[]
+)
+ON CONFLICT (uid, cluster) DO UPDATE SET link = excluded.link, until = excluded.until,
+    queue = excluded.queue, phase = excluded.phase, unclassed_node = excluded.unclassed_node,
+    record = excluded.record
+"""
+
+
+_EVENT_COLUMNS = [
+    "sequence",
+    "log_offset",
+    "recorded_ms",
+    "partition",
+    "chain",
+    "payload",
+    "subject",
+]
+
+
+@dataclass(frozen=True)
+class PartitionTables:
+    """The projector's `PartitionStore`, in PostgreSQL."""
+
+    driver: Driver
+    partition: int
+
+    async def lock(self, feed: Feed | None = None) -> Position:
+        """The lock's holder is the partition's only writer, whatever Kafka's group has assigned."""
+        [(fed_by, *position)] = await self.driver.fetch(
+            "SELECT feed, next_offset, sequence, head FROM partitions"
+            " WHERE partition = $1 FOR UPDATE",
+            self.partition,
+        )
+        if fed_by == Feed.RESTORING and feed is not Feed.RESTORING:
+            raise PausedError(
+                "the log must be copied to Kafka first; unless that is under way, "
+                "run `queueledger rebuild --topic`"
+            )
+        if fed_by == Feed.KAFKA and feed is Feed.DIRECT:
+            raise FatalError("this ledger is fed from Kafka; set QUEUELEDGER_KAFKA_BOOTSTRAP")
+        return Position(*position)
+
+    async def append_events(
+        self, position: Position, entries: Sequence[Entry], subjects: Sequence[str | None]
+    ) -> Position:
+        _, sequence, head = position
+        rows = []
+        for (offset, recorded_ms, payload), subject in zip(entries, subjects, strict=True):
+            sequence += 1
+            head = link(head, recorded_ms, payload)
+            rows.append((sequence, offset, recorded_ms, self.partition, head, payload, subject))
+        await self.driver.copy_records_to_table("events", records=rows, columns=_EVENT_COLUMNS)
+        reached = Position(entries[-1].offset + 1, sequence, head)
+        await self.driver.execute(
+            "UPDATE partitions SET next_offset = $2, sequence = $3, head = $4 WHERE partition = $1",
+            *(self.partition, *reached),
+        )
+        return reached
+
+    async def load_records(self, keys: Collection[RecordKey]) -> list[Record]:
+        if not keys:
+            return []
+        rows = await self.driver.fetch(
+            "SELECT record FROM unnest($1::text[], $2::text[]) AS wanted (cluster, uid)"
+            " JOIN records USING (uid, cluster)",
+            *columns_of(keys),
+        )
+        return [decode_record(row[0]) for row in rows]
+
+    async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
+        return [decode_record(row[0]) for row in await self._select("record", selectors)]
+
+    async def keys_selected(self, selectors: Sequence[RecordSelector]) -> set[RecordKey]:
+        return {(cluster, uid) for cluster, uid in await self._select("cluster, uid", selectors)}
+
+    async def _select(self, columns: str, selectors: Sequence[RecordSelector]) -> list[Any]:
+        if not selectors:
+            return []
+        query = _SELECTED.format(columns=columns)
+        return await self.driver.fetch(query, self.partition, *columns_of(selectors))
+
+    async def keys_missing(self, cluster: str, listing: Listing) -> set[RecordKey]:
+        rows = await self.driver.fetch(
+            f"SELECT uid FROM records WHERE {IS_LIVE} AND kind = $1 AND cluster = $2"
+            " AND partition = $3 AND uid || '' > $4 AND uid || '' <= coalesce($5, uid)",
+            *(listing.kind, cluster, self.partition, listing.after, listing.through),
+        )
+        return {(cluster, uid) for uid in {row[0] for row in rows}.difference(listing.alive)}
+
+    async def save_records(self, records: Iterable[Record], new: Container[RecordKey] = ()) -> None:
+        """Those known to be `new` go by COPY, which costs less."""
+        added: list[tuple[object, ...]] = []
+        others: list[tuple[object, ...]] = []
+        for record in records:
+            fact, key = record.fact, record.key
+            queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
+            place = record.kind, record.namespace, record.link, record.until, queue, phase
+            row = *key, *place, record.unclassed_node or None, encode_record(record)
+            if key in new:
+                added.append((self.partition, *row))
+            else:
+                others.append(row)
+        if added:
+            await self.driver.copy_records_to_table("records", records=added, columns=_COLUMNS)
+        if others:
+            await self.driver.execute(_SAVE, self.partition, *columns_of(others))
+
+    async def save_holdings(self, changes: HoldingChanges) -> None:
+        await save_holdings(self.driver, changes)
+
+    async def load_watermarks(self) -> dict[str, PartitionWatermark]:
+        query = "SELECT cluster, epoch, first, through, retired FROM marks WHERE partition = $1"
+        rows = await self.driver.fetch(query, self.partition)
+        return {cluster: PartitionWatermark(*values) for cluster, *values in rows}
+
+    async def save_watermark(self, cluster: str, new: PartitionWatermark) -> None:
+        await self.driver.execute(
+            "INSERT INTO marks (partition, cluster, epoch, first, through, retired)"
+            " VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT (partition, cluster) DO UPDATE SET"
+            " epoch = $3, first = $4, through = $5, retired = $6",
+            *(self.partition, cluster, new.epoch, new.first, new.through, new.retired),
+        )
+
+    async def save_gaps(self, gaps: Sequence[tuple[str, Gap]]) -> None:
+        if gaps:
+            await self.driver.executemany(
+                "INSERT INTO gaps (cluster, kind, start_at, end_at) VALUES ($1, $2, $3, $4)"
+                " ON CONFLICT DO NOTHING",
+                [(cluster, gap.kind, gap.start, gap.end) for cluster, gap in gaps],
+            )
+
+    async def save_control_events(self, events: Mapping[int, ControlEvent]) -> None:
+        if events:
+            await self.driver.executemany(
+                "INSERT INTO landmarks (partition, sequence, landmark) VALUES ($1, $2, $3)",
+                [(self.partition, at, encode_control_event(each)) for at, each in events.items()],
+            )
+
+    async def save_quarantined(self, causes: Mapping[int, str]) -> None:
+        """A cause may quote a bad payload, so it is shortened and its NULs are escaped."""
+        if causes:
+            await self.driver.executemany(
+                "INSERT INTO quarantine (partition, sequence, cause) VALUES ($1, $2, $3)",
+                [(self.partition, at, c[:2000].replace("\0", "\\0")) for at, c in causes.items()],
+            )
+
+    async def announce(self, namespaces: Collection[tuple[str, str]]) -> None:
+        await announce(self.driver, namespaces)

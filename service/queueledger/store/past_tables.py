@@ -1,0 +1,179 @@
+"""Temporary tables and views that take the real tables' names, to hold an earlier ledger.
+
+They exist on one connection, in a transaction that is never committed.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from queueledger.domain.accounting.hash_chain import GENESIS
+from queueledger.domain.accounting.records import Record, RecordKey, RecordSelector, decode_record
+from queueledger.store import tables
+from queueledger.store.database import Driver, columns_of, scans
+from queueledger.store.digest import DIGESTED
+from queueledger.store.events import PAGE_EVENTS, Cut, events_at
+from queueledger.store.partition_tables import PartitionTables
+
+_KEYS = "unnest($1::text[], $2::text[]) AS given (cluster, uid)"
+
+# The filter stands outside the union, where it lets the planner use each table's indexes.
+_OVERLAY = """
+ALTER TABLE pg_temp.{table} RENAME TO past_{table};
+ANALYZE past_{table};
+CREATE TEMP VIEW {table} AS SELECT {columns} FROM (
+    SELECT *, true AS is_past FROM past_{table} UNION ALL SELECT *, false FROM {schema}.{table}
+) AS either WHERE is_past OR NOT {is_undone}
+"""
+_IS_UNDONE = {
+    tables.records: "EXISTS (SELECT FROM undone WHERE uid = either.uid"
+    " AND cluster = either.cluster)",
+    tables.holdings: "EXISTS (SELECT FROM undone JOIN pg_temp.accounts USING (cluster)"
+    " WHERE uid = either.holder AND id = either.account)",
+    # Rollups are only ever summed, so the past's are differences.
+    tables.rollups: "false",
+}
+
+
+@dataclass(frozen=True)
+class PastTables:
+    """Fill them either `from_empty` or `as_overlay`."""
+
+    driver: Driver
+    schema: str
+    """Of the real tables; quoted."""
+
+    @classmethod
+    @asynccontextmanager
+    async def at(cls, driver: Driver, cut: Cut) -> AsyncIterator[Self]:
+        """Hide the events after the cut. On leaving, the connection is ready for queries."""
+        past = cls(driver, await driver.fetchval("SELECT quote_ident(current_schema())"))
+        await past._hide_events_after(cut)
+        # As in any write: the tables are young, so their statistics mislead the planner.
+        await driver.execute(scans("off"))
+        yield past
+        await driver.execute(scans("on"))
+        await driver.execute("DISCARD PLANS")
+
+    @asynccontextmanager
+    async def from_empty(self) -> AsyncIterator[None]:
+        """Every derived table starts empty."""
+        await self._create_empty(DIGESTED)
+        yield
+        await self.driver.execute("ANALYZE pg_temp.records, pg_temp.holdings, pg_temp.rollups")
+
+    @asynccontextmanager
+    async def as_overlay(self) -> AsyncIterator[None]:
+        """On leaving, views join what was written with the real rows that were not hidden."""
+        await self._create_empty(("records", "holdings", "rollups", "marks", "gaps"))
+        await self.driver.execute(
+            'CREATE TEMP TABLE undone (uid text COLLATE "C", cluster text COLLATE "C",'
+            " PRIMARY KEY (uid, cluster));"
+            "CREATE TEMP TABLE dependants (LIKE undone INCLUDING ALL)"
+        )
+        yield
+        await self.driver.execute("ANALYZE undone")
+        for table, is_undone in _IS_UNDONE.items():
+            names = {"table": table.name, "columns": ", ".join(table.c.keys())}
+            await self.driver.execute(
+                _OVERLAY.format(**names, schema=self.schema, is_undone=is_undone)
+            )
+
+    @asynccontextmanager
+    async def present(self) -> AsyncIterator[None]:
+        """Within this, names stand for the real tables, so nothing may be written."""
+        choose = "SELECT set_config('search_path', $1, true)"
+        await self.driver.execute(choose, f"{self.schema}, pg_temp")
+        yield
+        await self.driver.execute(choose, f"pg_temp, {self.schema}")
+
+    async def hide(self, keys: Collection[RecordKey]) -> list[RecordKey]:
+        """Hide these real records and their holdings. Returns the keys that were not hidden yet."""
+        return await self._insert_keys("undone", keys)
+
+    async def add_dependants(self, keys: Collection[RecordKey]) -> None:
+        await self._insert_keys("dependants", keys)
+
+    async def take_dependants(self) -> list[RecordKey]:
+        """Remove and return a page of them."""
+        rows = await self.driver.fetch(
+            "DELETE FROM dependants WHERE (uid, cluster) IN"
+            f" (SELECT uid, cluster FROM dependants LIMIT {PAGE_EVENTS}) RETURNING cluster, uid"
+        )
+        return [(row[0], row[1]) for row in rows]
+
+    async def written_records(self) -> AsyncIterator[tuple["OverlaidPartition", list[Record]]]:
+        """The overlay's own records, in batches that each belong to one partition."""
+        after = "", ""
+        while rows := await self.driver.fetch(
+            "SELECT uid, cluster, partition, record FROM pg_temp.records"
+            f" WHERE (uid, cluster) > ($1, $2) ORDER BY uid, cluster LIMIT {PAGE_EVENTS}",
+            *after,
+        ):
+            after = rows[-1][0], rows[-1][1]
+            batches = defaultdict(list)
+            for _, _, partition, record in rows:
+                batches[partition].append(decode_record(record))
+            for partition, records in batches.items():
+                yield OverlaidPartition(self.driver, partition, self), records
+
+    async def _insert_keys(self, table: str, keys: Collection[RecordKey]) -> list[RecordKey]:
+        if not keys:
+            return []
+        rows = await self.driver.fetch(
+            f"INSERT INTO {table} (cluster, uid) SELECT * FROM {_KEYS}"
+            " ON CONFLICT DO NOTHING RETURNING cluster, uid",
+            *columns_of(keys),
+        )
+        return [(row[0], row[1]) for row in rows]
+
+    async def _hide_events_after(self, cut: Cut) -> None:
+        driver, ends = self.driver, [cut[partition] for partition in sorted(cut)]
+        await driver.execute(f"CREATE TEMP TABLE partitions AS TABLE {self.schema}.partitions")
+        for partition, sequence in cut.items():
+            last = await events_at(driver, partition, [sequence])
+            await driver.execute(
+                "UPDATE pg_temp.partitions SET sequence = $2, next_offset = $3, head = $4"
+                " WHERE partition = $1 AND sequence <> $2",
+                *(partition, sequence),
+                *((last[0].offset + 1, last[0].chain) if last else (0, GENESIS)),
+            )
+        for table in ("events", "quarantine", "landmarks"):
+            await driver.execute(
+                f"CREATE TEMP VIEW {table} AS SELECT * FROM {self.schema}.{table}"
+                f" WHERE sequence <= (ARRAY{ends}::int8[])[partition + 1]"
+            )
+
+    async def _create_empty(self, names: Collection[str]) -> None:
+        """Also copies the accounts, so that their ids stay the same."""
+        for table in (*names, "accounts"):
+            await self.driver.execute(
+                f"DROP VIEW IF EXISTS pg_temp.{table};"
+                f"CREATE TEMP TABLE {table} (LIKE {self.schema}.{table} INCLUDING ALL)"
+            )
+        await self.driver.execute(
+            f"INSERT INTO pg_temp.accounts TABLE {self.schema}.accounts;"
+            "SELECT setval(pg_get_serial_sequence('pg_temp.accounts', 'id'), max(id))"
+            " FROM pg_temp.accounts;"
+            # A statement that this connection prepared earlier is still bound to the real tables.
+            "ANALYZE pg_temp.accounts; DISCARD PLANS"
+        )
+
+
+@dataclass(frozen=True)
+class OverlaidPartition(PartitionTables):
+    """Selects from both the overlay and the real records that it does not hide."""
+
+    past: PastTables
+
+    async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
+        async with self.past.present():
+            found = {record.key: record for record in await super().load_selected(selectors)}
+        if found:
+            hidden = f"SELECT cluster, uid FROM {_KEYS} JOIN undone USING (cluster, uid)"
+            for cluster, uid in await self.driver.fetch(hidden, *columns_of(found)):
+                del found[cluster, uid]
+        found |= {record.key: record for record in await super().load_selected(selectors)}
+        return list(found.values())
