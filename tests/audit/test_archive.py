@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from queueledger.audit.archive import MAX_LINE_BYTES, Archive, verify_archive
-from queueledger.audit.chain_check import IntegrityError, anchors_of
+from queueledger.audit.chain_check import IntegrityError, heads_of
 from queueledger.audit.replay import check_copy, replay
 from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
 from queueledger.billing import statement_documents
@@ -88,7 +88,7 @@ def test_an_altered_event_is_named(lines, tmp_path, alter):
 def test_a_recomputed_chain_holds_by_itself_but_not_against_a_statement(
     march, lines, tmp_path, alter
 ):
-    anchors = anchors_of(march[1].close.cut, "the statement")
+    anchors = heads_of(march[1].close.cut, "the statement")
     verify_archive(march[0], anchors)
     alter(lines, worker(lines))
     forged = rewrite(tmp_path / "a", lines, rechain=True)
@@ -188,7 +188,7 @@ async def test_a_bill_from_an_edited_ledger_does_not_follow_from_the_log(
         closing = await compute_closing(connection, "2026-04", "UTC")
     closing.close.id = "forged"
     await ledger.log.append(list(messages(closing)))
-    flaws = (await replayed(postgres, await export(ledger.database, tmp_path / "a"))).flaws
+    flaws = (await replayed(postgres, await export(ledger.database, tmp_path / "a"))).problems
     assert any(
         "2026-04: vision, line 1: " in f and "8.00, but the log gives 4.00" in f for f in flaws
     )
@@ -213,7 +213,7 @@ async def test_an_incomplete_statement_spoils_only_its_month(postgres, ledger, t
 
 async def test_a_replay_finds_a_recomputed_chain_by_the_close_within(postgres, lines, tmp_path):
     retime(lines, worker(lines))
-    flaws = (await replayed(postgres, rewrite(tmp_path / "a", lines, rechain=True))).flaws
+    flaws = (await replayed(postgres, rewrite(tmp_path / "a", lines, rechain=True))).problems
     assert len(flaws) == 1
     assert flaws[0].startswith(f"2026-03: partition {HOME}, offset ")
 
@@ -224,7 +224,7 @@ def test_a_statement_vouches_however_a_shell_saved_it(march, tmp_path, encoding)
     path.write_text(
         json.dumps(statement_documents.document(march[1]), indent=2), encoding, newline="\r\n"
     )
-    assert read_trusted_heads(path).anchors == anchors_of(march[1].close.cut, str(path))
+    assert read_trusted_heads(path).heads == heads_of(march[1].close.cut, str(path))
 
 
 def test_what_cannot_vouch_is_refused(march, tmp_path):

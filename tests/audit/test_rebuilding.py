@@ -56,7 +56,7 @@ async def project(ledger, log, events):
 
 
 async def flaws(ledger, topic=None):
-    return (await verify_live(ledger.database, topic)).flaws
+    return (await verify_live(ledger.database, topic)).problems
 
 
 @asynccontextmanager

@@ -44,7 +44,7 @@ async def assert_it_is_the_stored_march(database, stored):
         [event] = (await quarantine_document(connection, 10))["events"]
     assert (statement, statement["total"]) == (voucher.statement, "22.50")
     assert (imported.author, event["partition"]) == ("pat", 1)
-    assert (await verify_live(database, None, voucher.anchors)).flaws == []
+    assert (await verify_live(database, None, voucher.heads)).problems == []
 
 
 async def test_the_archive(stored, database_url):
@@ -53,8 +53,8 @@ async def test_the_archive(stored, database_url):
         with Archive.open(stored / "archive.jsonl.gz") as archive:
             # The digest is of one version's ledger, and only that version compares it.
             archive.header.writer = "earlier"
-            replayed = await replay(archive, database, voucher.anchors)
-        assert replayed.flaws == check_copy(voucher.statement, replayed.proofs) == []
+            replayed = await replay(archive, database, voucher.heads)
+        assert replayed.problems == check_copy(voucher.statement, replayed.proofs) == []
         await assert_it_is_the_stored_march(database, stored)
 
 

@@ -51,7 +51,7 @@ async def flaws_of(postgres, ledger, folder):
     path = await export(ledger.database, folder / "archive")
     async with new_database(postgres) as database:
         with Archive.open(path) as archive:
-            return (await replay(archive, database)).flaws
+            return (await replay(archive, database)).problems
 
 
 @pytest.mark.parametrize(

@@ -103,14 +103,14 @@ async def test_deleting_a_card_does_not_reprice_the_past(books):
 
 
 async def test_close_refuses_with_the_reason(books):
-    with pytest.raises(InputError, match="cluster test is complete only through 2026-03-31T23"):
+    with pytest.raises(InputError, match='cluster "test" is complete only through 2026-03-31T23'):
         await books.close("2026-03", through=APRIL - 1)
     books.ran(at(0), at(2), "a", "odd", requests={"example.com/fpga": "1"})
     with pytest.raises(InputError, match=r"unpriced: 2\.00 example\.com/fpga-hours"):
         await books.close("2026-03", through=APRIL)
     card(books, "full", rate(per_hour="10"), rate("example.com/fpga", "0"), valid_from=1)
     adjustment(books, "fine", "a", "2026-03", "0.005")
-    with pytest.raises(InputError, match=r"Adjustment fine .* more decimals than USD"):
+    with pytest.raises(InputError, match=r'Adjustment "fine" .* more decimals than USD'):
         await books.close("2026-03")
     adjustment(books, "fine", "a", "2026-03", "0.005", removed=True)
     assert await books.stored() == {}
@@ -204,7 +204,7 @@ async def test_a_statement_that_lacks_a_part_is_refused(books, monkeypatch, lost
     sent = list(messages(march))
     sent[lost] = unreadable(sent[lost])
     await books.ledger.log.append(sent)
-    cause = f"statement of {harmed} for 2026-03 is incomplete.*audit quarantine"
+    cause = f'statement of "{harmed}" for 2026-03 is incomplete.*audit quarantine'
     async with books.ledger.database.snapshot() as connection:
         for tenants in None, [harmed]:
             with pytest.raises(InputError, match=cause):
@@ -227,7 +227,7 @@ async def test_no_month_closes_while_an_earlier_close_is_unreadable(books):
 
 async def test_one_catch_all_rate_ends_any_number_of_invented_resources(books):
     books.ran(at(0), at(1), "b", "odd", requests={f"x.io/r{n:02}": "1" for n in range(25)})
-    cause = 'and 5 more.*RateCard standard.*{resource: "\\*", perHour: "0"}'
+    cause = 'and 5 more.*RateCard "standard".*{resource: "\\*", perHour: "0"}'
     with pytest.raises(InputError, match=cause):
         await books.close("2026-03")
     card(books, "standard", rate(per_hour="10"), time=at(APRIL + 1), removed=True)

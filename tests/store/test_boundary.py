@@ -8,7 +8,7 @@ import queueledger
 ROOT = Path(queueledger.__file__).parent
 SQL = re.compile(
     r"\b(SELECT|INSERT INTO|DELETE FROM|UPDATE \w+ SET|SET LOCAL|CREATE TEMP\w*)\s"
-    r"|\b(driver|connection|ledger)\.(exec|fetch|scalar|copy_)\w*\("
+    r"|\b(driver|connection|ledger)\.(execute|exec_|fetch|scalar|copy_)\w*\("
 )
 NOT_YET_MOVED = {"queue_queries"}
 

@@ -1,4 +1,4 @@
-"""For auditors: the whole log, the ledger's digest, and the events that were set aside."""
+"""For auditors: the whole log, the ledger's digest, and the quarantined events."""
 
 import asyncio
 from collections.abc import AsyncIterator

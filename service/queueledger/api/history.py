@@ -24,13 +24,13 @@ from queueledger.store.queue_parents import namespace_queue_refs
 router = APIRouter(tags=["history"])
 
 
-class _Asked(BaseModel):
+class _ClusterFilter(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     cluster: Names = []
 
 
-class HistoryQuestion(_Asked):
+class HistoryParameters(_ClusterFilter):
     object: Name
     """KIND/NAME, KIND/NAMESPACE/NAME, or a kind alone for all of its objects."""
     namespace: Name | None = None
@@ -38,7 +38,7 @@ class HistoryQuestion(_Asked):
     """The most changes to show. The latest are kept."""
 
 
-class StateQuestion(_Asked):
+class StateParameters(_ClusterFilter):
     at: Name | None = None
     """An ISO 8601 date or time. The default, and the latest possible, is the watermark."""
     known_at: Name | None = Field(None, alias="known-at")
@@ -50,28 +50,30 @@ class StateQuestion(_Asked):
 
 @router.get("/history")
 async def read_history(
-    backend: WithBackend, caller: WithCaller, asked: Annotated[HistoryQuestion, Query()]
+    backend: WithBackend, caller: WithCaller, wanted: Annotated[HistoryParameters, Query()]
 ) -> dict[str, Any]:
     """Each object of that name with its changes, oldest first."""
     known: Collection[QueueRef] = ()
-    if asked.object.partition("/")[2].startswith(MIRROR_PREFIXES):
-        log_read(caller, f"the owner of {asked.object}")
+    if wanted.object.partition("/")[2].startswith(MIRROR_PREFIXES):
+        log_read(caller, f"the owner of {wanted.object}")
         namespaces = await backend.access.visible(caller)
         async with backend.database.snapshot() as ledger:
             known = await namespace_queue_refs(ledger, namespaces)
-    subject = Subject.parse(asked.object, asked.namespace, known)
+    subject = Subject.parse(wanted.object, wanted.namespace, known)
     log_read(caller, f"the history of {subject}")
     visible = None
     if subject.kind in TENANTS_KINDS and subject.namespace:
         visible = await backend.access.visible(caller, [subject.namespace])
     else:
         await backend.access.require(caller, "get", NAMESPACE_USAGES.plural)
-    tenures = None if visible is None else visible.values()
+    scopes = None if visible is None else visible.values()
     async with backend.database.snapshot() as ledger:
-        found = await history(ledger, subject, tenures, asked.cluster)
+        found = await history(ledger, subject, scopes, wanted.cluster)
     if not found and subject.name:
-        raise NotFoundError(f"the ledger has no history of {asked.object}")
-    return _history_page(found, asked.limit)
+        raise NotFoundError(
+            f"the ledger has no history of {wanted.object}; check its kind and namespace"
+        )
+    return _history_page(found, wanted.limit)
 
 
 def _history_page(found: list[tuple[Record, list[Change]]], limit: int) -> dict[str, Any]:
@@ -111,20 +113,22 @@ def _change(change: Change) -> dict[str, Any]:
 
 @router.get("/state")
 async def read_state(
-    backend: WithBackend, caller: WithCaller, asked: Annotated[StateQuestion, Query()]
+    backend: WithBackend, caller: WithCaller, wanted: Annotated[StateParameters, Query()]
 ) -> dict[str, Any]:
     """Queues, limits, allocation and running jobs at an instant."""
-    zone = zone_named(asked.tz or backend.settings.timezone)
-    wanted = None if asked.at is None else parse_instant(asked.at, zone)
-    log_read(caller, f"the state at {'the watermark' if wanted is None else instant_text(wanted)}")
-    visible = await backend.access.visible(caller, asked.namespace)
-    clusters = asked.cluster if visible is None else [backend.settings.cluster_name]
-    async with snapshot_known_at(backend, caller, asked.known_at, zone) as (ledger, knowledge):
+    zone = zone_named(wanted.tz or backend.settings.timezone)
+    instant = None if wanted.at is None else parse_instant(wanted.at, zone)
+    log_read(
+        caller, f"the state at {'the watermark' if instant is None else instant_text(instant)}"
+    )
+    visible = await backend.access.visible(caller, wanted.namespace)
+    clusters = wanted.cluster if visible is None else [backend.settings.cluster_name]
+    async with snapshot_known_at(backend, caller, wanted.known_at, zone) as (ledger, knowledge):
         through = await complete_through(ledger, clusters)
         if through is None:
             raise NotFoundError("the ledger was not complete through any time yet")
-        at = through if wanted is None else min(wanted, through)
-        state = await state_at(ledger, at, asked.cluster, asked.namespace, visible)
+        at = through if instant is None else min(instant, through)
+        state = await state_at(ledger, at, wanted.cluster, wanted.namespace, visible)
         gaps = await gaps_within(ledger, at, at + 1, clusters)
     return {
         "at": instant_text(at),

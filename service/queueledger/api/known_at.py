@@ -17,12 +17,12 @@ from queueledger.store.database import Connection
 _access_log = logging.getLogger("queueledger.audit.access")
 _access_log.setLevel(logging.INFO)
 
-# Going back shares a process with the projector, so only this many do it at once.
-_going_back = asyncio.Semaphore(2)
+# Rebuilding an earlier ledger competes with the projector for this process, so limit it.
+_refold_slots = asyncio.Semaphore(2)
 
 
 def log_read(caller: Caller, what: str) -> None:
-    """Before access is decided, so that refused attempts are there too."""
+    """Call it before authorization, so that refused attempts are logged too."""
     _access_log.info("audit: %r asked for %r", caller.name, what)
 
 
@@ -30,7 +30,7 @@ def log_read(caller: Caller, what: str) -> None:
 async def snapshot_known_at(
     backend: Backend, caller: Caller, text: str | None, zone: ZoneInfo
 ) -> AsyncIterator[tuple[Connection, dict[str, object]]]:
-    """The ledger as it stood at that time, or as it is, and what the answer must say of that."""
+    """The ledger as known at that time, or else now, and the response fields that say which."""
     if text is None:
         async with backend.database.snapshot() as ledger:
             yield ledger, {}
@@ -39,7 +39,7 @@ async def snapshot_known_at(
     log_read(caller, f"the ledger as known at {instant_text(instant)}")
     async with (
         backend.refolds.take(caller),
-        _going_back,
+        _refold_slots,
         known_at(backend.database, instant) as known,
     ):
         yield known.ledger, {"known_at": instant_text(instant), "final": known.is_final}

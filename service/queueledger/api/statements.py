@@ -150,9 +150,9 @@ async def statements(
     visible = await backend.access.visible(caller)
     tenants = options.tenant or None
     if visible is not None:
-        own = sorted({tenure.tenant for tenure in visible.values()})
+        own = sorted({scope.tenant for scope in visible.values()})
         if others := set(options.tenant).difference(own):
-            raise ForbiddenError(f"{caller.name} may not read the statement of {min(others)}")
+            raise ForbiddenError(f'"{caller.name}" may not read the statement of "{min(others)}"')
         tenants = tenants or own
     async with backend.database.snapshot() as ledger:
         close = next((each for each in await closes(ledger) if each.month == month), None)
@@ -162,12 +162,12 @@ async def statements(
             )
         found = await statements_of(ledger, close, tenants)
     if missing := set(options.tenant).difference(each.tenant for each in found):
-        raise NotFoundError(f"{min(missing)} has no statement for {month}")
+        raise NotFoundError(f'"{min(missing)}" has no statement for {month}')
     if visible is not None:
         hidden = [each for each in found if not may_read(each, visible.values())]
         if hidden and (options.tenant or hidden == found):
             raise ForbiddenError(
-                f"the statement of {hidden[0].tenant} covers a namespace that {caller.name} "
+                f'the statement of "{hidden[0].tenant}" covers a namespace that "{caller.name}" '
                 "cannot see, or one that no longer exists; ask a cluster-wide reader for it"
             )
         found = [each for each in found if each not in hidden]

@@ -1,4 +1,4 @@
-"""How complete the ledger is, and what it has had to set aside."""
+"""How complete the ledger is, and how many events are quarantined."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ async def status(backend: WithBackend, caller: WithCaller, ledger: WithSnapshot)
         "clusters": [
             {
                 "cluster": cluster,
-                "recording_since": _text(mark.first),
-                "complete_through": _text(mark.through),
-                "retired": mark.retired,
+                "recording_since": _text(watermark.first),
+                "complete_through": _text(watermark.through),
+                "retired": watermark.retired,
             }
-            for cluster, mark in sorted((await watermarks(ledger)).items())
+            for cluster, watermark in sorted((await watermarks(ledger)).items())
         ],
         "quarantined": await quarantined_count(ledger),
     }

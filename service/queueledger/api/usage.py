@@ -38,9 +38,9 @@ class Costed(UsageParameters):
     cost: bool = True
     """False leaves all usage unpriced, which works even while the RateCards conflict."""
 
-    async def prices(self, asked: QueryContext) -> Prices:
-        units = await load_units(asked.ledger)
-        return await load_prices(asked.ledger, units) if self.cost else Prices({}, units)
+    async def prices(self, context: QueryContext) -> Prices:
+        units = await load_units(context.ledger)
+        return await load_prices(context.ledger, units) if self.cost else Prices({}, units)
 
 
 class Grouping(UsageParameters):
@@ -64,26 +64,26 @@ async def usage(
     by = dimensions(wanted.by)
     if (sort := wanted.sort) and not (sort == COST or is_resource(sort)):
         raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
-    async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as asked:
-        trees = asked.trees if "queue" in by else None
-        prices = await wanted.prices(asked)
-        found = await report(asked.ledger, asked.question, asked.through, prices, trees)
-    return await asyncio.to_thread(_usage_page, asked, wanted, found, prices.units)
+    async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as context:
+        trees = context.trees if "queue" in by else None
+        prices = await wanted.prices(context)
+        found = await report(context.ledger, context.query, context.through, prices, trees)
+    return await asyncio.to_thread(_usage_page, context, wanted, found, prices.units)
 
 
 def _usage_page(
-    asked: QueryContext, wanted: CostedGrouping, found: UsageReport, units: Units
+    context: QueryContext, wanted: CostedGrouping, found: UsageReport, units: Units
 ) -> Response:
     if wanted.sort:
         found = found.ranked(wanted.sort)
     rows = [
-        {**_group(asked, wanted, period, key), **_figures(tally, found.currency)}
-        for (period, key), tally in found.rows[asked.page]
+        {**_group(context, wanted, period, key), **_figures(tally, found.currency)}
+        for (period, key), tally in found.rows[context.page]
     ]
-    return asked.answer(
+    return context.answer(
         len(found.rows),
         basis=wanted.basis,
-        by=asked.question.by,
+        by=context.query.by,
         currency=found.currency,
         rows=rows,
         total=_figures(found.total, found.currency),
@@ -96,14 +96,14 @@ async def intervals(
     backend: WithBackend, caller: WithCaller, wanted: Annotated[Costed, Query()]
 ) -> Response:
     """What a total is made of: each holder's resources, from when to when, and at what rate."""
-    async with query_context(backend, caller, wanted, wanted.basis) as asked:
-        held = await interval_queries.held(asked.ledger, asked.question)
-        prices = await wanted.prices(asked)
-        return await asyncio.to_thread(_interval_page, asked, wanted.basis, held, prices)
+    async with query_context(backend, caller, wanted, wanted.basis) as context:
+        held = await interval_queries.held(context.ledger, context.query)
+        prices = await wanted.prices(context)
+        return await asyncio.to_thread(_interval_page, context, wanted.basis, held, prices)
 
 
 def _interval_page(
-    asked: QueryContext, basis: Basis, held: list[interval_queries.Held], prices: Prices
+    context: QueryContext, basis: Basis, held: list[interval_queries.Held], prices: Prices
 ) -> Response:
     found = interval_charges(held, basis, prices)
     tenant, origin = map(interval_queries.PLACE.index, ("tenant", "origin"))
@@ -112,11 +112,11 @@ def _interval_page(
     total = Tally()
     for item, cost in lines:
         total.add(item.resource, item.amount, item.key[origin], cost)
-    return asked.answer(
+    return context.answer(
         len(lines),
         basis=basis,
         currency=found.currency,
-        rows=[_interval(item, _money(cost, found.currency)) for item, cost in lines[asked.page]],
+        rows=[_interval(item, _money(cost, found.currency)) for item, cost in lines[context.page]],
         total=_figures(total, found.currency),
         byte_resources=prices.units.bytes_among(total.usage),
     )
@@ -130,25 +130,25 @@ async def waits(
     by = dimensions(wanted.by)
     if wanted.subtree and "queue" in by:
         raise InputError("waiting times have no subtree totals; filter by the subtree's top queue")
-    async with query_context(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as asked:
-        found = await interval_queries.waits(asked.ledger, asked.question)
+    async with query_context(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as context:
+        found = await interval_queries.waits(context.ledger, context.query)
     rows = [
         {
-            **_group(asked, wanted, row.period, row.key),
+            **_group(context, wanted, row.period, row.key),
             **dict(zip(row._fields[2:], row[2:], strict=True)),
         }
-        for row in found[asked.page]
+        for row in found[context.page]
     ]
-    return asked.answer(len(found), by=by, rows=rows)
+    return context.answer(len(found), by=by, rows=rows)
 
 
 def _group(
-    asked: QueryContext, wanted: Grouping, period: int, key: tuple[str, ...]
+    context: QueryContext, wanted: Grouping, period: int, key: tuple[str, ...]
 ) -> dict[str, str]:
-    names = dict(zip(asked.question.by, key, strict=True))
+    names = dict(zip(context.query.by, key, strict=True))
     if wanted.step is None:
         return names
-    start, end = asked.question.boundaries[period : period + 2]
+    start, end = context.query.boundaries[period : period + 2]
     return {"from": instant_text(start), "to": instant_text(end), **names}
 
 

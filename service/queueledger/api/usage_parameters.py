@@ -1,4 +1,4 @@
-"""From a request's parameters to a question that its caller may ask of the ledger."""
+"""From a request's parameters to a ledger query that covers only what the caller may see."""
 
 import time
 from collections import defaultdict
@@ -103,12 +103,12 @@ def dimensions(by: Sequence[str]) -> list[str]:
 @dataclass(frozen=True)
 class QueryContext:
     ledger: Connection
-    question: UsageQuery
+    query: UsageQuery
     """It stops at the watermark, and covers only what the caller may see."""
     through: Instant
     trees: ClusterTrees | None
     head: dict[str, Any]
-    """What every answer begins with."""
+    """The fields that every response begins with."""
     page: slice
 
     def answer(self, count: int, **body: object) -> Response:
@@ -142,7 +142,7 @@ async def query_context(
                 f"the label {key!r} is not recorded; QUEUELEDGER_LABELS has {recorded}"
             )
     visible = await backend.access.visible(caller, selection.namespace)
-    tenures = None if visible is None else list(visible.values())
+    scopes = None if visible is None else list(visible.values())
     clusters = selection.cluster if visible is None else [backend.settings.cluster_name]
 
     async with snapshot_known_at(backend, caller, selection.known_at, zone) as (ledger, known):
@@ -153,7 +153,7 @@ async def query_context(
             filters["queue"] = await _ledger_names(ledger, selection, visible)
         trees = await load_trees(ledger, visible) if selection.subtree else None
         subtrees = trees.subtrees(filters.get("queue", ())) if trees else ()
-        question = UsageQuery(cuts, by, {**filters, "basis": [basis]}, tenures, subtrees=subtrees)
+        query = UsageQuery(cuts, by, {**filters, "basis": [basis]}, scopes, subtrees=subtrees)
         head = {
             "from": instant_text(start),
             "to": instant_text(end),
@@ -165,11 +165,11 @@ async def query_context(
         }
         try:
             page = slice(offset, offset + selection.limit)
-            yield QueryContext(ledger, question, through, trees, head, page)
+            yield QueryContext(ledger, query, through, trees, head, page)
         except PricingError as error:
             # The cause may name other tenants' queues.
             cause = error if visible is None else "the RateCards conflict; tell an administrator"
-            raise PricingError(f"{cause}. Ask with --no-cost for usage alone") from None
+            raise PricingError(f"{cause}. Use --no-cost for usage alone") from None
 
 
 async def _ledger_names(

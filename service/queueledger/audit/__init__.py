@@ -1,1 +1,1 @@
-"""Auditing: history, the ledger as it stood, archives, checks and rebuilds."""
+"""Auditing: objects' history, the ledger at an earlier time, archives and integrity checks."""

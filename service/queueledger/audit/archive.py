@@ -57,8 +57,8 @@ Hash = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Offset = Annotated[int, Meta(ge=0, le=2**62)]
 
 
-class _Label(Data):
-    """All that a header has in every version."""
+class _FormatHeader(Data):
+    """The header fields that every version of the format has."""
 
     format: str
     version: int
@@ -71,13 +71,13 @@ class End(Data):
     head: Hash
 
 
-class Header(_Label):
+class Header(_FormatHeader):
     writer: Short
     """The version of queueledger that wrote it."""
     created: Time
     cut: Annotated[list[End], Meta(min_length=1, max_length=MAX_PARTITIONS)]
     digest: Hash | None = None
-    """The live ledger's, at the cut."""
+    """The live ledger's digest at the cut."""
 
     @property
     def ends(self) -> dict[int, Position]:
@@ -107,7 +107,7 @@ async def write_archive(
     """Events never change, so only the header needs a snapshot and a slow reader holds none."""
     async with database.snapshot() as connection:
         ends, digest = await positions(await driver_of(connection)), None
-        # A damaged ledger is one more reason to want the log.
+        # The log must be exportable even when the ledger is too damaged to have a digest.
         with suppress(QueueledgerError):
             digest = await ledger_digest(connection)
     cut = [End(*msgspec.structs.astuple(point)) for point in points_of(ends)]
@@ -163,38 +163,40 @@ class Archive:
             yield cls(stream, str(path))
 
     def pages(
-        self, anchors: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
+        self, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
     ) -> Iterator[list[StoredEvent]]:
-        """Each partition's events in order. Only the end of this shows that the whole is sound."""
+        """Each partition's events in order. The archive is verified only once all are read."""
         ends = self.header.ends
-        check_partitions(anchors, len(ends))
+        check_partitions(heads, len(ends))
         done = 0
         for partition, end in ends.items():
-            chain = Chain(partition, anchors)
+            chain = Chain(partition, heads)
             while chain.sequence < end.sequence:
                 page = self._read_page(chain, end.sequence)
                 yield page
                 progress("reading", done := done + len(page), self.size)
             chain.finish(end)
         if self._read_line(chain):
-            raise chain.flaw("the archive goes on beyond the end that its header gives")
+            raise chain.error("the archive goes on beyond the end that its header gives")
 
     def _read_header(self) -> Header:
-        other = f"{self.name} is not a queueledger archive; `queueledger audit export` makes one"
+        not_an_archive = (
+            f"{self.name} is not a queueledger archive; `queueledger audit export` makes one"
+        )
         try:
             line = self._stream.readline(MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)
-            label = msgspec.json.decode(line, type=_Label)
+            declared = msgspec.json.decode(line, type=_FormatHeader)
         except (EOFError, OSError, zlib.error) as error:
             raise InputError(
                 f"{self.name} is damaged or cut short in its header ({error})"
             ) from None
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise InputError(other) from None
-        if label.format != FORMAT:
-            raise InputError(other)
-        if label.version != VERSION:
+            raise InputError(not_an_archive) from None
+        if declared.format != FORMAT:
+            raise InputError(not_an_archive)
+        if declared.version != VERSION:
             raise InputError(
-                f"{self.name} is in version {label.version} of the archive format, and this "
+                f"{self.name} is in version {declared.version} of the archive format, and this "
                 f"queueledger reads version {VERSION}; upgrade queueledger"
             )
         try:
@@ -217,9 +219,11 @@ class Archive:
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 whole = text.endswith(b"\n")
                 cause = f"its line is damaged ({error})" if whole else "the archive is cut short"
-                raise chain.flaw(cause) from None
+                raise chain.error(cause) from None
             if line.partition != chain.partition:
-                raise chain.flaw(f"the event is missing; one of partition {line.partition} follows")
+                raise chain.error(
+                    f"the event is missing; one of partition {line.partition} follows"
+                )
             row = StoredEvent(
                 line.partition, line.sequence, line.offset, line.recorded_ms, payload, link
             )
@@ -239,18 +243,18 @@ class Archive:
             while text.isspace() and text.endswith(b"\n"):
                 text = self._stream.readline(MAX_LINE_BYTES)
         except EOFError:
-            raise chain.flaw("the archive is cut short") from None
+            raise chain.error("the archive is cut short") from None
         except (OSError, zlib.error) as error:
-            raise chain.flaw(f"the archive is damaged here or soon after ({error})") from None
+            raise chain.error(f"the archive is damaged here or soon after ({error})") from None
         if len(text) == MAX_LINE_BYTES:
-            raise chain.flaw(f"its line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+            raise chain.error(f"its line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
         return text
 
 
 def verify_archive(
-    path: Path, anchors: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
+    path: Path, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
 ) -> Header:
     with Archive.open(path) as archive:
-        for _ in archive.pages(anchors, progress):
+        for _ in archive.pages(heads, progress):
             pass
     return archive.header

@@ -10,7 +10,7 @@ from queueledger.store.events import StoredEvent
 from queueledger.store.partitions import Position
 
 ProgressCallback = Callable[[str, int, int], None]
-"""Told a stage's name, how much of it is done, and its size."""
+"""Called with a stage's name, how much of it is done, and its size."""
 
 
 def no_progress(_stage: str, _done: int, _total: int) -> None:
@@ -18,7 +18,7 @@ def no_progress(_stage: str, _done: int, _total: int) -> None:
 
 
 class IntegrityError(QueueledgerError):
-    """The evidence is not what was recorded. The message says where."""
+    """A copy of the log differs from what was recorded. The message says where."""
 
 
 class TrustedHead(NamedTuple):
@@ -30,7 +30,7 @@ class TrustedHead(NamedTuple):
     source: str
 
 
-def anchors_of(cut: Iterable[CutPoint], source: str) -> list[TrustedHead]:
+def heads_of(cut: Iterable[CutPoint], source: str) -> list[TrustedHead]:
     return [TrustedHead(p.partition, p.sequence, bytes.fromhex(p.head), source) for p in cut]
 
 
@@ -41,20 +41,20 @@ def place(partition: int, offset: int, sequence: int) -> str:
 class Chain:
     """Takes one partition's events in order, and raises at the first that is wrong."""
 
-    def __init__(self, partition: int, anchors: Iterable[TrustedHead] = ()) -> None:
+    def __init__(self, partition: int, heads: Iterable[TrustedHead] = ()) -> None:
         self.partition = partition
         self.sequence = self.next_offset = 0
         self.head = GENESIS
         self._proved_offset = 0
-        self._anchors = sorted(
-            (anchor for anchor in anchors if anchor.partition == partition and anchor.sequence),
+        self._heads = sorted(
+            (trusted for trusted in heads if trusted.partition == partition and trusted.sequence),
             reverse=True,
         )
 
     def take(self, row: StoredEvent) -> None:
         _, sequence, offset, recorded_ms, payload, chain, _ = row
         if sequence != self.sequence + 1:
-            raise self.flaw(
+            raise self.error(
                 f"the event is missing or out of order; event {sequence} is in its place"
             )
         head = link(self.head, recorded_ms, payload)
@@ -64,41 +64,41 @@ class Chain:
                 "the chain; it was edited, moved, or follows one that was removed"
             )
         self.sequence, self.next_offset, self.head = sequence, offset + 1, head
-        while self._anchors and self._anchors[-1].sequence == sequence:
-            self._meet(self._anchors.pop())
+        while self._heads and self._heads[-1].sequence == sequence:
+            self._compare(self._heads.pop())
 
     def finish(self, end: Position) -> None:
         if self.sequence != end.sequence:
-            raise self.flaw(f"the log ends here, but it should have {end.sequence} events")
-        self._meet(
+            raise self.error(f"the log ends here, but it should have {end.sequence} events")
+        self._compare(
             TrustedHead(self.partition, end.sequence, end.head, "the log's own record of its end")
         )
-        if self._anchors:
-            furthest = self._anchors[0]
-            raise self.flaw(
+        if self._heads:
+            furthest = self._heads[0]
+            raise self.error(
                 f"the log ends here, but {furthest.source} rests on {furthest.sequence} events"
             )
 
-    def flaw(self, cause: str) -> IntegrityError:
-        """At the event that should come next."""
+    def error(self, cause: str) -> IntegrityError:
+        """An error located at the event that should come next."""
         return IntegrityError(
             f"{place(self.partition, self.next_offset, self.sequence + 1)}: {cause}"
         )
 
-    def _meet(self, anchor: TrustedHead) -> None:
-        if anchor.head != self.head:
+    def _compare(self, trusted: TrustedHead) -> None:
+        if trusted.head != self.head:
             raise IntegrityError(
                 f"{place(self.partition, self.next_offset - 1, self.sequence)}: the chain's head "
-                f"differs from that in {anchor.source}; an event from offset "
+                f"differs from that in {trusted.source}; an event from offset "
                 f"{self._proved_offset} to here was changed and the chain recomputed"
             )
         self._proved_offset = self.next_offset
 
 
-def check_partitions(anchors: Iterable[TrustedHead], count: int) -> None:
-    for anchor in anchors:
-        if anchor.partition >= count:
+def check_partitions(heads: Iterable[TrustedHead], count: int) -> None:
+    for trusted in heads:
+        if trusted.partition >= count:
             raise IntegrityError(
-                f"partition {anchor.partition}, offset 0: {anchor.source} rests on this partition, "
-                f"but the log has only {count}"
+                f"partition {trusted.partition}, offset 0: {trusted.source} rests on this "
+                f"partition, but the log has only {count}"
             )

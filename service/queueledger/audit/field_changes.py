@@ -32,7 +32,7 @@ def differences(before: dict[str, str], after: dict[str, str]) -> list[Differenc
 
 
 def fields_of(fact: Fact) -> dict[str, str]:
-    """By path, such as `capability.cpu`. The author is shown beside a change, not in it."""
+    """By path, such as `capability.cpu`. The author is left out: it has a column of its own."""
     return {path[1:]: text for path, text in _leaves("", fact, None) if path != ".author"}
 
 

@@ -30,7 +30,7 @@ from queueledger.store.events import StoredEvent, events_about, events_under, lo
 from queueledger.store.record_queries import records_of
 
 MAX_EVENTS = 200_000
-"""The most events that one question about history may read."""
+"""The most events that one query about history may read."""
 
 KINDS: tuple[str, ...] = tuple(fact.kind for fact in get_args(Fact))
 TENANTS_KINDS = (PodFact.kind, ResourceClaimFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind)
@@ -105,7 +105,7 @@ class Change(NamedTuple):
 
 @dataclass
 class ObjectHistory:
-    """One object, as opposed to others of its name."""
+    """The history of one UID. Other objects may have had the same name."""
 
     record: Record
     versions: list[Version] = field(default_factory=list)
@@ -142,10 +142,10 @@ def _author(version: Version) -> tuple[str, str]:
 async def history(
     connection: Connection,
     subject: Subject,
-    tenures: Collection[TenantScope] | None = None,
+    scopes: Collection[TenantScope] | None = None,
     clusters: Collection[str] = (),
 ) -> list[tuple[Record, list[Change]]]:
-    """Oldest object first. With `tenures`, only the changes that were made within one of them."""
+    """Oldest object first. With `scopes`, only the changes made within one of them."""
     driver = await driver_of(connection)
     if subject.name is None:
         rows = await events_under(driver, str(subject), MAX_EVENTS + 1)
@@ -156,14 +156,16 @@ async def history(
             f"{subject} has more than {MAX_EVENTS:,} events; name one object, "
             "or read them with `queueledger audit export`"
         )
-    lives = await lives_of(driver, rows)
-    lives = [life for life in lives if not clusters or life.record.cluster in clusters]
-    found = await asyncio.to_thread(lambda: [(life.record, [*life.changes()]) for life in lives])
-    if tenures is None:
+    histories = await histories_of(driver, rows)
+    histories = [each for each in histories if not clusters or each.record.cluster in clusters]
+    found = await asyncio.to_thread(
+        lambda: [(each.record, [*each.changes()]) for each in histories]
+    )
+    if scopes is None:
         return found
-    sight = await HistoryFilter.of(connection, tenures, {record.namespace for record, _ in found})
-    seen = [(r, [c for c in changes if sight.sees(r, c.version)]) for r, changes in found]
-    # What an earlier tenant left behind does not become theirs by being cleared away.
+    tenant = await HistoryFilter.of(connection, scopes, {record.namespace for record, _ in found})
+    seen = [(r, [c for c in changes if tenant.sees(r, c.version)]) for r, changes in found]
+    # Deleting an earlier tenant's object does not reveal it to the present tenant.
     return [(r, changes) for r, changes in seen if not all(c.version.removed for c in changes)]
 
 
@@ -171,41 +173,41 @@ async def history(
 class HistoryFilter:
     """What a tenant may see of the namespaces that are now theirs."""
 
-    tenures: frozenset[TenantScope]
+    scopes: frozenset[TenantScope]
     attribution: Attribution
 
     @classmethod
     async def of(
-        cls, connection: Connection, tenures: Iterable[TenantScope], namespaces: Iterable[str]
+        cls, connection: Connection, scopes: Iterable[TenantScope], namespaces: Iterable[str]
     ) -> "HistoryFilter":
         found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
-        return cls(frozenset(tenures), Attribution(found))
+        return cls(frozenset(scopes), Attribution(found))
 
     def sees_at(self, record: Record, at: Instant) -> bool:
-        return self.attribution.tenure_of(record, at) in self.tenures
+        return self.attribution.tenure_of(record, at) in self.scopes
 
     def sees(self, record: Record, version: Version) -> bool:
-        """A change that was seen late must be theirs whenever it happened."""
+        """A change that was seen late must be the tenant's at both ends of its possible time."""
         return self.sees_at(record, version.time) and self.sees_at(record, version.earliest)
 
 
-async def lives_of(driver: Driver, rows: Iterable[StoredEvent]) -> list[ObjectHistory]:
+async def histories_of(driver: Driver, rows: Iterable[StoredEvent]) -> list[ObjectHistory]:
     """`rows` must hold every event of their subjects."""
     partitions = defaultdict(list)
     for row, event in await asyncio.to_thread(observations, rows):
         partitions[row.partition].append((row, event))
-    lives: list[ObjectHistory] = []
+    histories: list[ObjectHistory] = []
     for partition, own in partitions.items():
         steps = await steps_for(
             driver, partition, own, await load_control_events(driver, partition)
         )
-        lives += await asyncio.to_thread(_live_through, steps)
-    return sorted(lives, key=lambda life: (life.record.created, life.versions[0].stored[:2]))
+        histories += await asyncio.to_thread(_fold_histories, steps)
+    return sorted(histories, key=lambda each: (each.record.created, each.versions[0].stored[:2]))
 
 
-def _live_through(steps: Iterable[Step]) -> Iterable[ObjectHistory]:
+def _fold_histories(steps: Iterable[Step]) -> Iterable[ObjectHistory]:
     fold = Fold((), {})
-    lives: dict[tuple[str, str], ObjectHistory] = {}
+    histories: dict[tuple[str, str], ObjectHistory] = {}
     for step in steps:
         fold.changed.clear()
         step.apply(fold)
@@ -218,7 +220,7 @@ def _live_through(steps: Iterable[Step]) -> Iterable[ObjectHistory]:
                 record.seen if since is None else min(max(since, record.created), record.seen)
             )
             removed = seen is None or seen.removed
-            lives.setdefault(record.key, ObjectHistory(record)).versions.append(
+            histories.setdefault(record.key, ObjectHistory(record)).versions.append(
                 Version(record.seen, step.stored, record.fact, removed, seen, earliest)
             )
-    return lives.values()
+    return histories.values()

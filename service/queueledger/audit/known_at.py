@@ -20,7 +20,7 @@ from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
 
 MAX_EVENTS = 1_000_000
-"""The most that one question to the service may undo or fold."""
+"""The most that one query to the service may roll back or fold."""
 
 _UNDO_COST = 2
 
@@ -28,7 +28,7 @@ _UNDO_COST = 2
 class Known(NamedTuple):
     ledger: Connection
     is_final: bool
-    """False while some partition has no later event, so that more may yet prove earlier."""
+    """False while some partition has no later event: it may still receive an earlier one."""
 
 
 @asynccontextmanager
@@ -41,7 +41,7 @@ async def known_at(
     await asyncio.sleep(max(wait, 0))
     async with _scratch(database) as (connection, driver):
         cut, now = await cut_known_at(driver, instant), cut_of(await positions(driver))
-        await _go_back(driver, cut, limit)
+        await _restore_cut(driver, cut, limit)
         yield Known(connection, all(cut[partition] < now[partition] for partition in cut))
 
 
@@ -51,7 +51,7 @@ async def at_cut(database: Database, cut: Cut) -> AsyncIterator[Connection]:
         now = cut_of(await positions(driver))
         if cut.keys() != now.keys() or any(cut[at] > now[at] for at in cut):
             raise InputError("the ledger does not reach that cut")
-        await _go_back(driver, cut, None)
+        await _restore_cut(driver, cut, None)
         yield connection
 
 
@@ -61,7 +61,7 @@ async def _scratch(database: Database) -> AsyncIterator[tuple[Connection, Driver
         yield connection, await driver_of(connection)
 
 
-async def _go_back(driver: Driver, cut: Cut, limit: int | None) -> None:
+async def _restore_cut(driver: Driver, cut: Cut, limit: int | None) -> None:
     now = cut_of(await positions(driver))
     earlier = sum(cut.values())
     later = sum(now.values()) - earlier
@@ -71,7 +71,8 @@ async def _go_back(driver: Driver, cut: Cut, limit: int | None) -> None:
     if limit is not None and (later if undo else earlier) > limit:
         raise InputError(
             f"known-at: {earlier:,} events were recorded by then and {later:,} since, and the "
-            f"service refolds at most {limit:,}. Ask an archive: `queueledger audit replay`"
+            f"service refolds at most {limit:,}. Export an archive, "
+            "and query it with `queueledger audit replay`"
         )
     async with PastTables.at(driver, cut) as past:
         if undo:

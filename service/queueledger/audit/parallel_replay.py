@@ -1,7 +1,7 @@
 """Projecting an archive on every core.
 
 An archive holds one partition after another, but a close's cut runs across them all. So its pages
-are first checked and laid out as files, from which processes project the partitions side by side.
+are first checked and laid out as files, from which processes project the partitions in parallel.
 """
 
 import asyncio
@@ -87,7 +87,7 @@ class Spool:
         idle = set(self.reached)
 
         async def work() -> None:
-            # The longest first, or it would be left to finish alone.
+            # Take the longest partition first, so that it does not finish long after the rest.
             while idle and left(partition := max(idle, key=left)):
                 idle.remove(partition)
                 await self._project_some(partition, cut[partition])
@@ -125,7 +125,7 @@ def _workers(count: int) -> Iterator[_Workers]:
     except BrokenProcessPool:
         raise QueueledgerError("a worker was killed; if memory is short, try --workers 1") from None
     finally:
-        # Whatever they are still doing is not wanted.
+        # After an error or Ctrl-C, their unfinished work is of no use.
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
         workers.shutdown(cancel_futures=True)

@@ -40,19 +40,19 @@ _MAX_CLOSES = 10_000
 class Proof(NamedTuple):
     stated: Closing
     differences: list[str]
-    """Between what was stated and what follows from the log. None of them proves it."""
+    """Between the statements and what follows from the log. Empty if they are proved."""
 
 
 class Replayed(NamedTuple):
     digest: str
     proofs: list[Proof]
-    flaws: list[str]
+    problems: list[str]
 
 
 async def replay(
     archive: Archive,
     database: Database,
-    anchors: Sequence[TrustedHead] = (),
+    heads: Sequence[TrustedHead] = (),
     progress: ProgressCallback = no_progress,
     scratch: Path | None = None,
     workers: int | None = None,
@@ -64,7 +64,7 @@ async def replay(
     await begin_bulk_load(database)
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
-        for close in await _read(archive.pages(anchors, progress), spool):
+        for close in await _read(archive.pages(heads, progress), spool):
             cut = _cut_of(close)
             if cut.keys() == ends.keys() and all(
                 spool.reached[at] <= cut[at] <= ends[at].sequence for at in cut
@@ -76,27 +76,27 @@ async def replay(
     digest = await _finish(database)
 
     async with database.snapshot() as connection:
-        stated, flaws = [], []
+        stated, problems = [], []
         for close in await closes(connection):
             try:
                 stated.append(Closing(close, await statements_of(connection, close)))
             except InputError as error:
-                flaws.append(f"{close.month}: {error}")
+                problems.append(f"{close.month}: {error}")
     proofs = [await _prove(database, each, recomputed.get(each.close.id)) for each in stated]
-    flaws += [
+    problems += [
         f"{proof.stated.close.month}: {cause}" for proof in proofs for cause in proof.differences
     ]
     # Another version may keep other things in its ledger, and so have another digest.
     if archive.header.writer == version("queueledger") and archive.header.digest != digest:
-        flaws.append(
+        problems.append(
             f"the live ledger's digest was {archive.header.digest or 'unreadable'} when it was "
             f"exported, but its log gives {digest}; run `queueledger audit verify` on it"
         )
-    return Replayed(digest, proofs, flaws)
+    return Replayed(digest, proofs, problems)
 
 
 async def _finish(database: Database) -> str:
-    """Make the ledger fit for questions, and return its digest. Nothing writes to it any more."""
+    """Index the ledger for queries, and return its digest. Nothing writes to it any more."""
     digests = {}
 
     async def hash_rows(table: str) -> None:
@@ -108,7 +108,7 @@ async def _finish(database: Database) -> str:
 
 
 async def _read(pages: Iterable[list[StoredEvent]], spool: Spool) -> list[CloseFact]:
-    """Spool the pages. Returns their closes, winners and losers, in the order of their cuts."""
+    """Spool the pages. Returns their closes, even those that lost a race, in order of cut."""
     found: list[CloseFact] = []
     hint = f'"{CloseFact.kind}"'.encode()
     for page in pages:
@@ -161,12 +161,14 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
         return Proof(stated, [*found, recomputed])
     taken = "id", "closed", "author", "cut", "byte_resources"
     given = {name: getattr(close, name) for name in taken}
-    due = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
+    expected = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
     try:
         return Proof(
             stated,
             found
-            + differences(statement_documents.document(stated), statement_documents.document(due)),
+            + differences(
+                statement_documents.document(stated), statement_documents.document(expected)
+            ),
         )
     except ValueError as error:
         return Proof(stated, [*found, f"a statement cannot be read: {error}"])
@@ -184,28 +186,28 @@ def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
     return [f"the archive has no close of {copy['month']}; export one made since"]
 
 
-def differences(stated: Document, due: Document) -> list[str]:
-    found = list(_differences(stated, due))
+def differences(stated: Document, expected: Document) -> list[str]:
+    found = list(_differences(stated, expected))
     more = len(found) - _MAX_DIFFERENCES
     return found[:_MAX_DIFFERENCES] + [f"and {more} more differences"] * (more > 0)
 
 
-def _differences(stated: Document, due: Document) -> Iterator[str]:
-    yield from _unequal("", stated, due, "statements")
-    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, due))
+def _differences(stated: Document, expected: Document) -> Iterator[str]:
+    yield from _unequal("", stated, expected, "statements")
+    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, expected))
     for tenant in sorted(left.keys() | right.keys()):
         first, second = left.get(tenant, {}), right.get(tenant, {})
         yield from _unequal(f"{tenant}: ", first, second, "lines")
         pairs = zip_longest(first.get("lines") or (), second.get("lines") or ())
-        for number, (line, due_line) in enumerate(pairs, 1):
-            yield from _unequal(f"{tenant}, line {number}: ", line or {}, due_line or {}, None)
+        for number, (line, expected_line) in enumerate(pairs, 1):
+            yield from _unequal(f"{tenant}, line {number}: ", line or {}, expected_line or {}, None)
 
 
-def _unequal(where: str, stated: Document, due: Document, but: str | None) -> Iterator[str]:
+def _unequal(where: str, stated: Document, expected: Document, but: str | None) -> Iterator[str]:
     parts = [
-        f"{name} is {stated.get(name)}, but the log gives {due.get(name)}"
-        for name in {**stated, **due}
-        if name != but and stated.get(name) != due.get(name)
+        f"{name} is {stated.get(name)}, but the log gives {expected.get(name)}"
+        for name in {**stated, **expected}
+        if name != but and stated.get(name) != expected.get(name)
     ]
     if parts:
         yield where + "; ".join(parts)

@@ -72,7 +72,9 @@ class ShadowLedger:
             for row in page:
                 chain.take(row)
             pairs = zip(page, subjects_of(decoded), strict=True)
-            if wrong := [row._replace(subject=due) for row, due in pairs if row.subject != due]:
+            if wrong := [
+                row._replace(subject=expected) for row, expected in pairs if row.subject != expected
+            ]:
                 await self.on_misfiled(driver, wrong)
 
         after = chain.sequence
@@ -81,4 +83,4 @@ class ShadowLedger:
             store = PartitionTables(driver, chain.partition)
             await fold_stored(store, after, min(through, after + _BATCH_EVENTS), check)
         if chain.sequence == after:
-            raise chain.flaw(f"the log ends here, but it should have {through} events")
+            raise chain.error(f"the log ends here, but it should have {through} events")

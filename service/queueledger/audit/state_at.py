@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from queueledger.audit.history import HistoryFilter, lives_of
+from queueledger.audit.history import HistoryFilter, histories_of
 from queueledger.domain.accounting.events import subject_of
 from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, Quantities, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
@@ -71,9 +71,9 @@ async def state_at(
 ) -> ClusterState:
     """`visible` is all that the caller may see, by namespace; None for everything."""
     filters = {"basis": [Basis.ALLOCATED], "cluster": clusters, "namespace": namespaces}
-    tenures = None if visible is None else list(visible.values())
-    question = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, tenures)
-    jobs = await _jobs(connection, question)
+    scopes = None if visible is None else list(visible.values())
+    query = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, scopes)
+    jobs = await _jobs(connection, query)
 
     if visible is None:
         found = await namespace_queue_records(connection, namespaces or None)
@@ -125,9 +125,9 @@ def _limits_in_force(fact: QueueFact | NamespaceQueueFact) -> dict[str, Quantiti
     return {**({} if fact.mirror else limits), "guarantee": fact.granted.guarantee}
 
 
-async def _jobs(connection: Connection, question: UsageQuery) -> dict[JobKey, JobState]:
+async def _jobs(connection: Connection, query: UsageQuery) -> dict[JobKey, JobState]:
     jobs: dict[JobKey, JobState] = {}
-    for *key, resources, origin, pods, since in await held_by_job(connection, question):
+    for *key, resources, origin, pods, since in await held_by_job(connection, query):
         job = jobs.setdefault(JobKey(*key), JobState(since))
         job.since, job.pods = min(job.since, since), job.pods + pods
         job.allocated = total([job.allocated, {name: n * pods for name, n in resources.items()}])
@@ -146,8 +146,8 @@ async def _facts_at(
     driver = await driver_of(connection)
     for start in range(0, len(subjects), _SUBJECTS_AT_ONCE):
         rows = await events_about(driver, subjects[start : start + _SUBJECTS_AT_ONCE])
-        for life in await lives_of(driver, rows):
-            earlier = [version for version in life.versions if version.time <= at]
-            if life.record.key in changed and earlier and not earlier[-1].removed:
-                facts.append((life.record, earlier[-1].fact))
+        for each in await histories_of(driver, rows):
+            earlier = [version for version in each.versions if version.time <= at]
+            if each.record.key in changed and earlier and not earlier[-1].removed:
+                facts.append((each.record, earlier[-1].fact))
     return facts

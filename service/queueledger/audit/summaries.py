@@ -12,7 +12,7 @@ from queueledger.store.events import points_of, positions
 
 
 async def digest_document(connection: Connection) -> dict[str, Any]:
-    """Its cut is spelled like a statement's, so either can vouch for an archive."""
+    """Its cut has the format of a statement's, so an archive can be verified against either."""
     cut = points_of(await positions(await driver_of(connection)))
     tables = await table_digests(connection)
     return {

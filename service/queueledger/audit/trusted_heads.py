@@ -1,4 +1,4 @@
-"""What an auditor brings along: a saved statement or digest, or heads copied from paper."""
+"""Chain heads that an auditor kept: in a saved statement or digest, or given by --head."""
 
 import json
 import re
@@ -36,7 +36,7 @@ class _SavedFile(msgspec.Struct):
 
 class TrustedHeads(NamedTuple):
     name: str
-    anchors: list[TrustedHead]
+    heads: list[TrustedHead]
     statement: dict[str, Any] | None
     """None for a digest."""
 
@@ -57,12 +57,12 @@ def read_trusted_heads(path: Path) -> TrustedHeads:
         raise InputError(
             f"{path} is not the JSON of `statement -o json` or `audit digest -o json` ({error})"
         ) from None
-    anchors = [
+    heads = [
         TrustedHead(p.partition, p.sequence, bytes.fromhex(p.head), str(path)) for p in saved.cut
     ]
     # The count is no part of any bill, and a tenant's copy lacks it.
     statement = {"statements": [], **document, "quarantined": None}
-    return TrustedHeads(str(path), anchors, statement if saved.month else None)
+    return TrustedHeads(str(path), heads, statement if saved.month else None)
 
 
 def parse_head(text: str) -> TrustedHead:

@@ -11,8 +11,8 @@ from queueledger.audit.chain_check import (
     IntegrityError,
     ProgressCallback,
     TrustedHead,
-    anchors_of,
     check_partitions,
+    heads_of,
     no_progress,
     place,
 )
@@ -30,42 +30,42 @@ from queueledger.store.shadow_schema import DERIVED, DifferentRow, ShadowSchema,
 
 class VerifyResult(NamedTuple):
     ends: dict[int, Position]
-    flaws: list[str]
-    """The first of each partition or, if the log is sound, of each table."""
+    problems: list[str]
+    """The first in each partition or, if the log is intact, in each table."""
 
 
 async def verify_live(
     database: Database,
     topic: Topic | None,
-    anchors: Sequence[TrustedHead] = (),
+    heads: Sequence[TrustedHead] = (),
     *,
     ledger: bool = True,
     progress: ProgressCallback = no_progress,
 ) -> VerifyResult:
-    flaws = []
+    problems = []
     async with database.snapshot() as connection:
         driver = await driver_of(connection)
         ends = await positions(driver)
-        check_partitions(anchors, len(ends))
-        if stray := await event_beyond_end(driver):
-            flaws.append(f"{place(*stray)}: the event lies beyond the log's end; it was added")
+        check_partitions(heads, len(ends))
+        if extra := await event_beyond_end(driver):
+            problems.append(f"{place(*extra)}: the event lies beyond the log's end; it was added")
         # A close whose record is damaged shows when the ledger is compared.
         with suppress(msgspec.DecodeError, ValueError):
             for close in await closes(connection):
-                anchors = [*anchors, *anchors_of(close.cut, f"the close of {close.month}")]
+                heads = [*heads, *heads_of(close.cut, f"the close of {close.month}")]
     if topic:
         await topic.require()
     done, total = 0, sum(end.sequence for end in ends.values())
     async with database.session() as driver:
         for partition, end in ends.items():
             try:
-                async for count in check_log(driver, topic, Chain(partition, anchors), end):
+                async for count in check_log(driver, topic, Chain(partition, heads), end):
                     progress("checking the log", done := done + count, total)
-            except IntegrityError as flaw:
-                flaws.append(str(flaw))
-    if ledger and not flaws:
-        flaws = await _check_ledger(database, progress)
-    return VerifyResult(ends, flaws)
+            except IntegrityError as error:
+                problems.append(str(error))
+    if ledger and not problems:
+        problems = await _check_ledger(database, progress)
+    return VerifyResult(ends, problems)
 
 
 async def check_log(
@@ -105,9 +105,9 @@ async def _check_ledger(database: Database, progress: ProgressCallback) -> list[
         await ledger.catch_up()
         await shadow.analyse()
         await ledger.when_level(take_snapshot)
-        flaws = []
+        problems = []
         if event := ledger.misfiled:
-            flaws.append(
+            problems.append(
                 f"{place(event.partition, event.offset, event.sequence)}: "
                 "the event is filed under the wrong object, so history misses it"
             )
@@ -115,10 +115,10 @@ async def _check_ledger(database: Database, progress: ProgressCallback) -> list[
             progress("comparing", number, len(DIGESTED))
             try:
                 if row := await first_different_row(snapshots[0], table):
-                    flaws.append(_describe(table, row))
+                    problems.append(_describe(table, row))
             except UnreadableRowError as error:
-                return [*flaws, str(error)]
-        return flaws
+                return [*problems, str(error)]
+        return problems
 
 
 def _describe(table: str, row: DifferentRow) -> str:

@@ -38,19 +38,19 @@ class Billed(NamedTuple):
 
     amounts: dict[str, Counter[str]]
     """For usage and its corrections: by month, then tenant."""
-    tenures: dict[tuple[str, str], set[tuple[str, str]]]
-    """By month and tenant."""
+    namespaces: dict[tuple[str, str], set[tuple[str, str]]]
+    """By month and tenant: the cluster and UID of each Namespace on the statement."""
     adjustments: set[tuple[str, ...]]
 
 
 class Drafts:
     def __init__(self) -> None:
         self.lines: dict[str, list[StatementLineFact]] = defaultdict(list)
-        self.tenures: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        self.namespaces: dict[str, set[tuple[str, str]]] = defaultdict(set)
 
     def statements(self) -> list[StatementFact]:
         return [
-            StatementFact(tenant, lines, sorted(self.tenures[tenant]))
+            StatementFact(tenant, lines, sorted(self.namespaces[tenant]))
             for tenant, lines in sorted(self.lines.items())
         ]
 
@@ -66,7 +66,7 @@ async def already_billed(connection: Connection, earlier: Sequence[CloseFact]) -
                     billed.adjustments.add(_identity(tenant, line))
                 else:
                     billed.amounts[line.month][tenant] += parse_minor(line.amount, past.currency)
-            billed.tenures[past.month, tenant].update(statement.tenures)
+            billed.namespaces[past.month, tenant].update(statement.tenures)
 
     for past in earlier:
         await asyncio.to_thread(add, past, await statements_of(connection, past))
@@ -78,11 +78,11 @@ def add_corrections(
 ) -> None:
     """What a closed month costs by today's ledger, less all that has been billed for it."""
     due: Counter[str] = Counter()
-    tenures = defaultdict(set)
+    namespaces = defaultdict(set)
     for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
         tenant, _, cluster, uid = item.key
         due[tenant] += cost
-        tenures[tenant].add((cluster, uid))
+        namespaces[tenant].add((cluster, uid))
     paid = billed.amounts[past.month]
     changed = sorted(tenant for tenant in {*due, *paid} if due[tenant] != paid[tenant])
     currencies = {past.currency, now.currency or past.currency, *([close.currency] * bool(changed))}
@@ -101,7 +101,7 @@ def add_corrections(
             "correction", past.month, past.start, past.end, amount, reason=reason
         )
         drafts.lines[tenant].append(line)
-        drafts.tenures[tenant] |= tenures[tenant] | billed.tenures[past.month, tenant]
+        drafts.namespaces[tenant] |= namespaces[tenant] | billed.namespaces[past.month, tenant]
 
 
 async def add_adjustments(
@@ -128,7 +128,8 @@ async def add_adjustments(
             line.amount = minor_text(parse_minor(spec.amount, close.currency), close.currency)
         except ValueError as error:
             raise InputError(
-                f"cannot close {close.month}: the Adjustment {record.name} cannot be used: {error}"
+                f'cannot close {close.month}: the Adjustment "{record.name}" '
+                f"cannot be used: {error}"
             ) from None
         billed.adjustments.add(identity)
         drafts.lines[spec.tenant].append(line)

@@ -1,7 +1,7 @@
 """What Budgets have spent and will spend, from the ledger.
 
-The forecast is no guess at a trend: it is the spend at the period's end if everything that is
-held now periods held, at the prices that will apply.
+The forecast extrapolates no trend. It is the spend at the period's end if everything that is
+allocated now remains allocated, at the prices that will apply.
 """
 
 from bisect import bisect_right
@@ -26,14 +26,15 @@ from queueledger.store.usage_queries import UsageQuery
 _BY = ("tenant", "namespace_uid", "queue", "basis")
 _PROBES = 16
 MAX_MOVES = 100
-"""Below one queue in one window, since each costs a query. Further queues count throughout."""
+"""Moves into or out of one subtree that are followed in a window, since each costs a query.
+Queues that moved in further ways count for the whole window."""
 _MAX_UNPRICED = 20
 """Tenants can invent resources, and a status that is too large would never be written."""
 
 
 class _Part(NamedTuple):
     key: tuple[str, ...]
-    """The values of the question's `by`, which ends with the basis."""
+    """The values of the query's `by`, which ends with the basis."""
     start: Instant
     spend: Spend
 
@@ -41,7 +42,7 @@ class _Part(NamedTuple):
 class _SpendSource(NamedTuple):
     """Usage that counts toward a Budget at these times."""
 
-    question: UsageQuery
+    query: UsageQuery
     periods: Periods
 
     async def parts(
@@ -50,7 +51,7 @@ class _SpendSource(NamedTuple):
         """From the first cut to the last, split at each; and the currency."""
         edges = [edge for period in self.periods for edge in period]
         cuts = sorted({*cuts, *(edge for edge in edges if cuts[0] < edge < cuts[-1])})
-        found = await priced(connection, replace(self.question, boundaries=cuts), now, prices)
+        found = await priced(connection, replace(self.query, boundaries=cuts), now, prices)
         return [
             _Part(key, start, spend)
             for key, spends in found.spends.items()
@@ -71,7 +72,7 @@ class Assessment:
     unpriced: list[str]
     """The first of the resources that a limit in money has had to leave out."""
     namespaces: dict[str, TenantScope]
-    """For a queue: its own namespace, or the present tenures that have used it."""
+    """For a queue: its own namespace, or those whose present tenants have used it."""
     sources: Sequence[_SpendSource]
     prices: Prices
 
@@ -104,7 +105,7 @@ class _WindowSpend:
     by_tenant: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
     by_queue: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
     below: dict[str, dict[Periods, list[str]]] = field(default_factory=lambda: defaultdict(dict))
-    """For each queue, the used ones of its subtree, by when they were in it."""
+    """For each queue, its descendants that have usage, grouped by when they were below it."""
 
 
 class Assessor:
@@ -116,36 +117,36 @@ class Assessor:
         cluster: str,
         through: Instant,
         budgets: Collection[Budget],
-        tenures: Mapping[str, TenantScope],
+        scopes: Mapping[str, TenantScope],
         ancestry: Ancestry,
     ) -> None:
         """If a Budget names a queue, `ancestry` must have followed this snapshot."""
         self._connection = connection
         self._through = through
         self._cluster = cluster
-        self._tenures = tenures
+        self._scopes = scopes
         self._ancestry = ancestry
-        self._names = {(t.namespace_uid, t.tenant): name for name, t in tenures.items()}
+        self._names = {(t.namespace_uid, t.tenant): name for name, t in scopes.items()}
         self._filters: dict[str, Sequence[str]] = {"cluster": [cluster]}
         if all(budget.tenant for budget in budgets):
             self._filters["tenant"] = sorted({budget.tenant for budget in budgets})
-        self._surveys: dict[Window, _WindowSpend] = {}
+        self._window_spends: dict[Window, _WindowSpend] = {}
         self._guarded: set[tuple[str, str]] | None = None
 
     async def assess(self, budget: Budget, window: Window) -> Assessment:
         """Raises `PricingError` for a limit in money while the RateCards conflict."""
-        if window not in self._surveys:
-            self._surveys[window] = await self._survey(window)
-        survey, in_money = self._surveys[window], COST in budget.limits
-        if survey.problem and in_money:
-            raise survey.problem
-        prices = survey.prices if in_money else Prices({})
+        if window not in self._window_spends:
+            self._window_spends[window] = await self._spend_in(window)
+        totals, in_money = self._window_spends[window], COST in budget.limits
+        if totals.problem and in_money:
+            raise totals.problem
+        prices = totals.prices if in_money else Prices({})
         if budget.tenant:
-            parts, names = survey.by_tenant[budget.tenant], set()
+            parts, names = totals.by_tenant[budget.tenant], set()
             sources = [self._source("tenant", [budget.tenant], (window,))]
         else:
             parts, sources = await self._subtree(budget, window, prices)
-            names = {budget.namespace} if budget.namespace else set(map(self._home, parts))
+            names = {budget.namespace} if budget.namespace else set(map(self._namespace_of, parts))
         unpriced = {
             resource
             for key, _, spend in parts
@@ -160,9 +161,9 @@ class Assessor:
             *(budget, window, through, spent),
             forecast=_amounts(parts, window.end),
             state=state,
-            currency=survey.currency or self._currency(survey.prices, window),
+            currency=totals.currency or self._currency(totals.prices, window),
             unpriced=sorted(unpriced)[:_MAX_UNPRICED],
-            namespaces={name: self._tenures[name] for name in names & self._tenures.keys()},
+            namespaces={name: self._scopes[name] for name in names & self._scopes.keys()},
             sources=sources,
             prices=prices,
         )
@@ -177,65 +178,67 @@ class Assessor:
         filters = {"cluster": [self._cluster], dimension: values}
         return _SpendSource(UsageQuery((), ("basis",), filters, own), periods)
 
-    def _home(self, part: _Part) -> str:
+    def _namespace_of(self, part: _Part) -> str:
         return self._names.get((part.key[1], part.key[0]), "")
 
     async def _subtree(
         self, budget: Budget, window: Window, prices: Prices
     ) -> tuple[list[_Part], list[_SpendSource]]:
-        survey, own, parts, sources = self._surveys[window], None, [], []
+        totals, own, parts, sources = self._window_spends[window], None, [], []
         if budget.namespace:
-            # What an earlier tenant of the namespace spent is not this one's to see or answer for.
-            own = [self._tenures[name] for name in {budget.namespace} & self._tenures.keys()]
-        for periods, queues in survey.below[budget.queue].items():
+            # What an earlier tenant of the namespace spent neither shows nor counts here.
+            own = [self._scopes[name] for name in {budget.namespace} & self._scopes.keys()]
+        for periods, queues in totals.below[budget.queue].items():
             sources.append(source := self._source("queue", queues, periods, own))
             if periods == (window,):
-                parts += [part for queue in queues for part in survey.by_queue[queue]]
+                parts += [part for queue in queues for part in totals.by_queue[queue]]
             else:
-                moved = _SpendSource(replace(source.question, by=_BY), periods)
-                found, _ = await moved.parts(self._connection, survey.cuts, self._through, prices)
+                moved = _SpendSource(replace(source.query, by=_BY), periods)
+                found, _ = await moved.parts(self._connection, totals.cuts, self._through, prices)
                 parts += found
-        return [p for p in parts if own is None or self._home(p) == budget.namespace], sources
+        return [
+            p for p in parts if own is None or self._namespace_of(p) == budget.namespace
+        ], sources
 
     async def _guards_a_queue(self, budget: Budget) -> bool:
         """Whether it covers a mirrored NamespaceQueue, which is all that admission guards."""
         if self._guarded is None:
             self._guarded, now = set(), Window(self._through, self._through + 1)
-            kind, namespaces = NamespaceQueueFact.kind, list(self._tenures)
+            kind, namespaces = NamespaceQueueFact.kind, list(self._scopes)
             for record in await records_of(self._connection, kind, namespaces=namespaces):
                 is_mirrored = isinstance(record.fact, NamespaceQueueFact) and record.fact.mirror
                 if is_mirrored and record.removed is None and record.cluster == self._cluster:
                     above = self._ancestry.periods_below(f"{record.namespace}/{record.name}", now)
                     self._guarded.update(("", queue) for queue in above)
-                    self._guarded.add((self._tenures[record.namespace].tenant, ""))
+                    self._guarded.add((self._scopes[record.namespace].tenant, ""))
         return (budget.tenant, budget.queue) in self._guarded
 
     def _currency(self, prices: Prices, window: Window) -> str | None:
         cards = prices.cards.get(self._cluster, ())
         return next((card.currency for card in cards if card.removed > window.start), None)
 
-    async def _survey(self, window: Window) -> _WindowSpend:
+    async def _spend_in(self, window: Window) -> _WindowSpend:
         connection, through = self._connection, self._through
         cuts = sorted({*window, min(through, window.end)})
         everything = _SpendSource(UsageQuery((), _BY, self._filters), (window,))
-        survey = _WindowSpend(cuts, await load_prices(connection))
+        totals = _WindowSpend(cuts, await load_prices(connection))
         try:
-            parts, survey.currency = await everything.parts(
-                connection, cuts, through, survey.prices
+            parts, totals.currency = await everything.parts(
+                connection, cuts, through, totals.prices
             )
         except PricingError as error:
-            survey.problem = error
+            totals.problem = error
             parts, _ = await everything.parts(connection, cuts, through, Prices({}))
         for part in parts:
             tenant, _, queue, _ = part.key
-            survey.by_tenant[tenant].append(part)
-            survey.by_queue[queue].append(part)
-        for queue in survey.by_queue:
+            totals.by_tenant[tenant].append(part)
+            totals.by_queue[queue].append(part)
+        for queue in totals.by_queue:
             for above, periods in self._ancestry.periods_below(queue, window).items():
-                known = survey.below[above]
+                known = totals.below[above]
                 is_exact = periods in known or len(known) < MAX_MOVES
                 known.setdefault(periods if is_exact else (window,), []).append(queue)
-        return survey
+        return totals
 
 
 def _amounts(parts: Iterable[_Part], until: Instant) -> BudgetAmounts:

@@ -79,7 +79,7 @@ async def compute_closing(
 
 
 def _window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
-    """It meets its closed neighbours, so a change of zone bills no hour twice and drops none."""
+    """Aligned with adjacent closed months, so a change of zone repeats or drops no hour."""
     start, end = month_window(month, zone_named(zone))
     for past in earlier:
         if past.month == month:
@@ -97,11 +97,11 @@ async def _check_complete(connection: Connection, month: str, end: Instant) -> N
     if (await complete_through(connection) or 0) >= end:
         return
     short = [
-        f"the cluster {name} is complete only through {instant_text(mark.through)}"
-        if mark.through
-        else f"the cluster {name} has not reported in full"
-        for name, mark in sorted((await watermarks(connection)).items())
-        if not mark.retired and (mark.through or 0) < end
+        f'the cluster "{name}" is complete only through {instant_text(watermark.through)}'
+        if watermark.through
+        else f'the cluster "{name}" has not reported in full'
+        for name, watermark in sorted((await watermarks(connection)).items())
+        if not watermark.retired and (watermark.through or 0) < end
     ]
     cause = "; ".join(short) or "the ledger does not reach that far"
     raise InputError(f"cannot close {month}, which ends at {instant_text(end)}: {cause}")
@@ -117,8 +117,8 @@ async def _billable(
 ) -> Charges:
     """All allocated usage, which must have a price, and the other bases where they have one."""
     bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
-    question = UsageQuery([start, end], by, {"basis": sorted(bases)})
-    found = await charges(connection, question, end, prices)
+    query = UsageQuery([start, end], by, {"basis": sorted(bases)})
+    found = await charges(connection, query, end, prices)
     card_at = cache(prices.card_at)
     unpriced = [
         item
@@ -126,7 +126,9 @@ async def _billable(
         if not item.rate and (item.key[1] == Basis.ALLOCATED or _lacks_unit(item, card_at))
     ]
     if unpriced:
-        raise InputError(f"cannot close: usage in {month} is unpriced: {_lack(unpriced, prices)}")
+        raise InputError(
+            f"cannot close: usage in {month} is unpriced: {_describe_unpriced(unpriced, prices)}"
+        )
     return Charges(found.currency, [item for item in found.items if item.rate])
 
 
@@ -136,14 +138,14 @@ def _lacks_unit(item: Charge, card_at: Callable[[str, Instant], Card | None]) ->
     return card is not None and (item.resource, basis) in card.lacking_units
 
 
-def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
+def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
     """What has no rate, and what to do about it."""
     sums: Counter[tuple[str, str]] = Counter()
     for item in unpriced:
         sums[item.key[2], item.resource] += item.amount
     units, card_at = prices.units, cache(prices.card_at)
     amounts = [
-        f"{units.hours_text(name, amount)} {units.hours_unit(name)} in the cluster {cluster}"
+        f'{units.hours_text(name, amount)} {units.hours_unit(name)} in the cluster "{cluster}"'
         for (cluster, name), amount in sorted(sums.items())[:_MAX_NAMED]
     ]
     if len(sums) > _MAX_NAMED:
@@ -152,7 +154,7 @@ def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
     for at, cluster in sorted({(item.start, item.key[2]) for item in unpriced}):
         card = card_at(cluster, at)
         step = (
-            f"replace the RateCard {card.name}, keeping its validFrom"
+            f'replace the RateCard "{card.name}", keeping its validFrom'
             if card
             else f"create a RateCard that is valid from {instant_text(at)}"
         )
@@ -173,7 +175,7 @@ def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
     costs = used.rounded(item.key[:2] for item in used.items)
     for item, cost in zip(used.items, costs, strict=True):
         tenant, basis, cluster, uid, namespace, queue, node_class, _ = item.key
-        drafts.tenures[tenant].add((cluster, uid))
+        drafts.namespaces[tenant].add((cluster, uid))
         place = tenant, cluster, namespace, queue, node_class, basis, item.resource
         groups[*place, item.rate].append((item, cost))
     for group in groups.values():

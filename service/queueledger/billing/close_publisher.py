@@ -17,7 +17,7 @@ from queueledger.eventlog.interface import Log
 from queueledger.store.database import Database
 
 SOURCE = "(billing)"
-"""No cluster's name, and the same for every closer, so that their closes meet as one object."""
+"""No cluster can have this name. Every replica uses it, so rival closes are one object."""
 PARTITION = 0
 PART_LINES = 500
 WAIT_SECONDS = 120

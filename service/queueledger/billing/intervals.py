@@ -1,4 +1,4 @@
-"""The finest view of a cost: each holder, interval and rate."""
+"""Cost itemized by holder, interval and rate."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence

@@ -28,9 +28,9 @@ class Charge(msgspec.Struct, gc=False):
     """The usage of one resource at one price."""
 
     key: tuple[str, ...]
-    """The values of the question's `by`."""
+    """The values of the query's `by`."""
     period: int
-    """Counts the question's periods, from 0."""
+    """Counts the query's periods, from 0."""
     start: Instant
     end: Instant
     resource: str
@@ -99,28 +99,28 @@ async def load_prices(connection: Connection, units: Units | None = None) -> Pri
 
 
 async def charges(
-    connection: Connection, question: UsageQuery, horizon: Instant, prices: Prices
+    connection: Connection, query: UsageQuery, horizon: Instant, prices: Prices
 ) -> Charges:
-    """The question's usage, split wherever its price differs. Raises `PricingError`."""
-    if len(question.boundaries) < 2:
+    """The query's usage, split wherever its price differs. Raises `PricingError`."""
+    if len(query.boundaries) < 2:
         return Charges(None, [])
-    start, end = question.boundaries[0], question.boundaries[-1]
+    start, end = query.boundaries[0], query.boundaries[-1]
     named = [key for card in prices.during(start, end) for key in card.rates]
     finer = replace(
-        question,
-        boundaries=sorted({*question.boundaries, *prices.changes(start, end)}),
-        by=(*question.by, "cluster", "basis"),
+        query,
+        boundaries=sorted({*query.boundaries, *prices.changes(start, end)}),
+        by=(*query.by, "cluster", "basis"),
         apart={"queue": {key[2] for key in named}, "node_class": {key[3] for key in named}},
     )
     usage = await measure(connection, finer, horizon)
     # In a thread, since a large answer must not hold up admission in the same process.
-    return await asyncio.to_thread(_rate, usage, finer.boundaries, question.boundaries, prices)
+    return await asyncio.to_thread(_rate, usage, finer.boundaries, query.boundaries, prices)
 
 
 def _rate(
-    usage: Usage, cuts: Sequence[Instant], asked: Sequence[Instant], prices: Prices
+    usage: Usage, cuts: Sequence[Instant], boundaries: Sequence[Instant], prices: Prices
 ) -> Charges:
-    periods = [bisect_right(asked, at) - 1 for at in cuts]
+    periods = [bisect_right(boundaries, at) - 1 for at in cuts]
     rater, items = Rater(prices), []
     # Sorted, so that rounding breaks ties in the same way every time.
     for names in sorted(usage):
@@ -146,24 +146,24 @@ class Priced(NamedTuple):
     currency: str | None
     """None if no card applied to any of the usage."""
     spends: dict[tuple[str, ...], list[Spend]]
-    """By the values of the question's `by`: one for each of its periods."""
+    """By the values of the query's `by`: one for each of its periods."""
 
 
 async def priced(
     connection: Connection,
-    question: UsageQuery,
+    query: UsageQuery,
     horizon: Instant,
     prices: Prices | None = None,
 ) -> Priced:
-    """Usage and exact cost for any question. Raises `PricingError`.
+    """Usage and exact cost for any query. Raises `PricingError`.
 
-    It does not stop at the watermark: past it, whatever is running is taken to run on.
+    It does not stop at the watermark: past it, running pods are assumed to keep running.
     """
-    found = await charges(connection, question, horizon, prices or await load_prices(connection))
+    found = await charges(connection, query, horizon, prices or await load_prices(connection))
     spends: dict[tuple[str, ...], list[Spend]] = {}
     for key, period, _, _, resource, amount, rate in map(msgspec.structs.astuple, found.items):
         if key not in spends:
-            spends[key] = [Spend() for _ in question.boundaries[1:]]
+            spends[key] = [Spend() for _ in query.boundaries[1:]]
         spend = spends[key][period]
         spend.usage[resource] = spend.usage.get(resource, 0) + amount
         if rate:

@@ -35,7 +35,7 @@ def close_document(close: CloseFact) -> dict[str, Any]:
 
 
 def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> dict[str, Any]:
-    """Only an `overall` one, which is not for any tenant, tells of the quarantine."""
+    """Only an `overall` document, which no tenant receives, has the count of quarantined events."""
     close = closing.close
     statements = [
         {

@@ -16,7 +16,7 @@ from queueledger.store.record_queries import records_of
 UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
     "unreadable ones; after an upgrade run `queueledger audit retry`, "
-    "else rebuild from a sound copy"
+    "else rebuild from an intact copy"
 )
 
 
@@ -67,25 +67,25 @@ async def statements_of(
     for tenant in close.sizes if tenants is None else close.sizes.keys() & tenants:
         if tenant not in whole or whole[tenant].size != close.sizes[tenant]:
             raise InputError(
-                f"the statement of {tenant} for {close.month} is incomplete: {UNREADABLE}"
+                f'the statement of "{tenant}" for {close.month} is incomplete: {UNREADABLE}'
             )
     await asyncio.to_thread(_check, close, whole.values())
     return list(whole.values())
 
 
 def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
-    """Here and not in the fold, where setting a part aside would leave a smaller bill."""
+    """Checked here, not in the fold, where quarantining a part would leave a smaller bill."""
     for statement in statements:
         try:
             for line in statement.lines:
                 check_line(line, close.currency)
         except InputError as error:
             raise InputError(
-                f"the statement of {statement.tenant} for {close.month} is damaged: {error}"
+                f'the statement of "{statement.tenant}" for {close.month} is damaged: {error}'
             ) from None
 
 
 def may_read(statement: StatementFact, visible: Collection[TenantScope]) -> bool:
-    """Only the tenant's own, and only one who can see every namespace on it."""
+    """A caller may read only its own tenant's statement, and must see every namespace on it."""
     own = {(cluster, uid) for cluster, uid, tenant in visible if tenant == statement.tenant}
     return bool(own) and own.issuperset(statement.tenures)

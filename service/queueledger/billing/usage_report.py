@@ -68,18 +68,18 @@ class UsageReport(NamedTuple):
 
 async def report(
     connection: Connection,
-    question: UsageQuery,
+    query: UsageQuery,
     horizon: Instant,
     prices: Prices,
     trees: ClusterTrees | None = None,
 ) -> UsageReport:
     """With `trees`, the row of a queue includes the queues below it."""
-    finer = replace(question, by=(*question.by, "cluster", "tenant", "origin"))
+    finer = replace(query, by=(*query.by, "cluster", "tenant", "origin"))
     found = await charges(connection, finer, horizon, prices)
-    return await asyncio.to_thread(_tally, found, question, trees)
+    return await asyncio.to_thread(_tally, found, query, trees)
 
 
-def _tally(found: Charges, question: UsageQuery, trees: ClusterTrees | None) -> UsageReport:
+def _tally(found: Charges, query: UsageQuery, trees: ClusterTrees | None) -> UsageReport:
     rows: dict[tuple[int, tuple[str, ...]], Tally] = defaultdict(Tally)
     total = Tally()
     costs = found.rounded(item.key[-2] for item in found.items)
@@ -87,16 +87,16 @@ def _tally(found: Charges, question: UsageQuery, trees: ClusterTrees | None) -> 
         key = item.key
         part = item.resource, item.amount, key[-1], cost if item.rate else None
         total.add(*part)
-        for names in _above(key[:-3], key[-3], question, trees) if trees else (key[:-3],):
+        for names in _above(key[:-3], key[-3], query, trees) if trees else (key[:-3],):
             rows[item.period, names].add(*part)
     return UsageReport(found.currency, sorted(rows.items()), total)
 
 
 def _above(
-    names: Sequence[str], cluster: str, question: UsageQuery, trees: ClusterTrees
+    names: Sequence[str], cluster: str, query: UsageQuery, trees: ClusterTrees
 ) -> Iterable[tuple[str, ...]]:
-    """The row itself, and those of its ancestors that the question's filter lets through."""
-    at = question.by.index("queue")
+    """The row itself, and those of its ancestors that the query's filter lets through."""
+    at = query.by.index("queue")
     for queue in trees.path(cluster, names[at]):
-        if question.selects_queue(cluster, queue):
+        if query.selects_queue(cluster, queue):
             yield (*names[:at], queue, *names[at + 1 :])

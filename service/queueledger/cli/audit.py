@@ -125,7 +125,7 @@ def verify(
     ledger
         On the live system, also derive the ledger again and compare it. This takes the longest.
     """
-    anchors = [anchor for path in against or () for anchor in read_trusted_heads(path).anchors]
+    anchors = [anchor for path in against or () for anchor in read_trusted_heads(path).heads]
     anchors += map(parse_head, head or ())
     if file is None:
         ends = work(_verify_live(settings_from(flags), anchors, ledger))
@@ -212,9 +212,7 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
                 return await digest_document(ledger) | known
         snapshot: AbstractAsyncContextManager[Connection] = stores.database.snapshot()
         if at_cut:
-            cut = {
-                anchor.partition: anchor.sequence for anchor in read_trusted_heads(at_cut).anchors
-            }
+            cut = {anchor.partition: anchor.sequence for anchor in read_trusted_heads(at_cut).heads}
             snapshot = past.at_cut(stores.database, cut)
         async with snapshot as ledger:
             return await digest_document(ledger)

@@ -79,7 +79,7 @@ async def _replay(
     command: Sequence[str],
     serve: bool,
 ) -> bool:
-    anchors = [anchor for voucher in vouchers for anchor in voucher.anchors]
+    anchors = [anchor for voucher in vouchers for anchor in voucher.heads]
     async with (
         Postgres(folder, durable=False, settings=_SCRATCH) as server,
         Database.open(server.url) as database,
@@ -103,7 +103,7 @@ def _report(
     archive: Archive, replayed: archive_replay.Replayed, vouchers: list[TrustedHeads]
 ) -> tuple[list[str], list[str]]:
     lines = [f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."]
-    flaws = list(replayed.flaws)
+    flaws = list(replayed.problems)
     for stated, differences in replayed.proofs:
         if not differences:
             count = sum(len(statement.lines) for statement in stated.statements)

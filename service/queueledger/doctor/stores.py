@@ -1,4 +1,4 @@
-"""The topic, the database, and how far the ledger has come."""
+"""The topic, the database, and how far behind the ledger is."""
 
 import time
 
@@ -69,19 +69,23 @@ async def schema(settings: Settings) -> Check:
 
 async def lag(database: Database, settings: Settings) -> Check:
     async with database.snapshot() as connection:
-        marks = await watermarks(connection)
+        recorded = await watermarks(connection)
         quarantined = await quarantined_count(connection)
     start = "see that its collector runs and reaches the log, and that a projector runs"
-    if settings.cluster_name not in marks:
+    if settings.cluster_name not in recorded:
         yield Finding(CheckResult.FAILED, f"nothing is recorded of {settings.cluster_name}", start)
-    for name, mark in sorted(marks.items()):
-        behind = int(time.time()) - (mark.through or 0)
-        if mark.retired:
+    for name, watermark in sorted(recorded.items()):
+        behind = int(time.time()) - (watermark.through or 0)
+        if watermark.retired:
             yield Finding(CheckResult.OK, f"{name} is retired")
         elif behind <= settings.behind_seconds:
             yield Finding(CheckResult.OK, f"{name} is complete up to {behind} s ago")
         else:
-            since = f"since {instant_text(mark.through)}" if mark.through else "from the start"
+            since = (
+                f"since {instant_text(watermark.through)}"
+                if watermark.through
+                else "from the start"
+            )
             fix = f"{start}; if it is gone for good, run `queueledger clusters retire {name}`"
             yield Finding(CheckResult.FAILED, f"{name} is incomplete {since}", fix)
     if quarantined:

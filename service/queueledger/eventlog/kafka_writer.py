@@ -69,7 +69,7 @@ class KafkaLog:
         return None
 
     async def _last_saved(self, key: bytes) -> _SavedCheckpoint | None:
-        """Search backward from the end, in ever longer stretches."""
+        """Search backward from the end, in ever larger ranges."""
         partition = TopicPartition(self.topic.checkpoints, 0)
         first, end = await offsets_of(self.topic, partition)
         length = 64
@@ -122,7 +122,7 @@ class _KafkaTerm:
         """A broker lets a producer carry on in a re-created topic, as if nothing had been lost."""
         for partition, sent in by_partition(messages).items():
             if last_offsets[partition] - len(sent) < self._reached.get(partition, -1):
-                raise LogError(f"the topic {self.topic.name} was re-created or truncated")
+                raise LogError(f'the topic "{self.topic.name}" was re-created or truncated')
         self._reached |= last_offsets
 
 
@@ -149,7 +149,7 @@ async def producing(
         yield producer
     finally:
         await close_quietly(producer.stop)
-        # With the broker gone that gives up half way, and the sender would retry for ever.
+        # If the broker is gone, `stop` times out half way and the sender would retry for ever.
         if (sending := producer._sender.sender_task) and not sending.done():
             producer._message_accumulator.fail_all(LogError("the producer was closed"))
             await close_quietly(producer._sender.close)

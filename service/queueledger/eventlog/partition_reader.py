@@ -1,4 +1,4 @@
-"""Reading a fixed stretch of one partition."""
+"""Reading a fixed range of offsets from one partition."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 

@@ -18,7 +18,7 @@ from queueledger.eventlog.interface import MAX_EVENT_BYTES, LogError
 DEADLINE_SECONDS = 30
 
 KEEP_FOR_EVER = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
-_IF_REMADE = "If a broker made it anew after a deletion, run `queueledger rebuild --topic`"
+_IF_REMADE = "If a broker re-created it after a deletion, run `queueledger rebuild --topic`"
 _CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
 
 
@@ -79,7 +79,9 @@ class Topic:
             yield consumer
         finally:
             await close_quietly(consumer.stop)
-            await close_quietly(consumer._client.close)  # Should that have given up before it.
+            await close_quietly(
+                consumer._client.close
+            )  # In case `stop` timed out before this step.
 
     @asynccontextmanager
     async def admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
@@ -106,14 +108,14 @@ class Topic:
             config = await self.config(admin)
         if len(partitions) != self.partitions:
             raise FatalError(
-                f"the topic {self.name} has {len(partitions)} partitions, but "
+                f'the topic "{self.name}" has {len(partitions)} partitions, but '
                 f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change. "
                 f"{_IF_REMADE}"
             )
         for key, value in KEEP_FOR_EVER.items():
             if config.get(key) != value:
                 raise FatalError(
-                    f"the topic {self.name} has {key}={config.get(key)}, so it would lose "
+                    f'the topic "{self.name}" has {key}={config.get(key)}, so it would lose '
                     f"events; set {key}={value} on it. {_IF_REMADE}"
                 )
 
@@ -123,7 +125,7 @@ class Topic:
             exists = self.name in await admin.list_topics()
         if not exists:
             raise FatalError(
-                f"Kafka has no topic {self.name}; if it was lost, "
+                f'Kafka has no topic "{self.name}"; if it was lost, '
                 "restore it from the database with `queueledger rebuild --topic`"
             )
         await self.prepare()
@@ -145,7 +147,7 @@ class Topic:
         existing = await admin.list_topics()
         if self.marker in existing and not self.is_restorer:
             raise LogError(
-                f"the topic {self.name} is being restored; if that was interrupted, "
+                f'the topic "{self.name}" is being restored; if that was interrupted, '
                 "run `queueledger rebuild --topic` again"
             )
         replicas = self.replication or min(len((await admin.describe_cluster())["brokers"]), 3)
@@ -163,4 +165,6 @@ class Topic:
         if missing := [topic for topic in wanted if topic.name not in existing]:
             for name, code, *message in (await admin.create_topics(missing)).topic_errors:
                 if code not in (0, TopicAlreadyExistsError.errno):
-                    raise LogError(f"cannot create the topic {name}: {for_code(code)(*message)!r}")
+                    raise LogError(
+                        f'cannot create the topic "{name}": {for_code(code)(*message)!r}'
+                    )

@@ -19,35 +19,35 @@ _RESTORABLE = {**KEEP_FOR_EVER, "message.timestamp.type": "CreateTime"}
 _SETTLE_SECONDS = 1
 
 
-class Shape(NamedTuple):
+class TopicShape(NamedTuple):
     partitions: int
     """0 if there is no such topic."""
-    is_fit: bool
-    """Whether it can be the log as it is."""
-    is_marked: bool
+    is_usable: bool
+    """Whether its settings and partition count are those that the log needs."""
+    has_marker: bool
 
 
-async def shape_of(topic: Topic) -> Shape:
+async def shape_of(topic: Topic) -> TopicShape:
     async with topic.admin() as admin:
         counts = {each["topic"]: len(each["partitions"]) for each in await admin.describe_topics()}
         config = await topic.config(admin) if topic.name in counts else {}
     count = counts.get(topic.name, 0)
-    fit = _RESTORABLE.items() <= config.items() and not _FROZEN.items() <= config.items()
-    return Shape(count, fit and count == topic.partitions, topic.marker in counts)
+    usable = _RESTORABLE.items() <= config.items() and not _FROZEN.items() <= config.items()
+    return TopicShape(count, usable and count == topic.partitions, topic.marker in counts)
 
 
-async def mark(topic: Topic) -> None:
+async def create_marker(topic: Topic) -> None:
     """From now on, no collector, importer or projector starts on the topic."""
     async with topic.admin() as admin:
         [(_, code, *_)] = (await admin.create_topics([NewTopic(topic.marker, 1, 1)])).topic_errors
         if code not in (0, TopicAlreadyExistsError.errno):
-            raise LogError(f"cannot create the topic {topic.marker}: {for_code(code)()!r}")
+            raise LogError(f'cannot create the topic "{topic.marker}": {for_code(code)()!r}')
         while topic.marker not in await admin.list_topics():
             await asyncio.sleep(0.05)
 
 
 async def fence(topic: Topic, clusters: Iterable[str]) -> None:
-    """End the terms of the collectors that are running."""
+    """Fence the transactional producers of the running collectors."""
     for cluster in clusters:
         async with producing(topic, f"collector.{cluster}", prepare=False):
             pass
@@ -60,7 +60,9 @@ async def freeze(topic: Topic) -> None:
         [response] = await admin.alter_configs([resource])
         [(code, *_)] = response.resources
         if code:
-            raise LogError(f"cannot close the topic {topic.name} to writers: {for_code(code)()!r}")
+            raise LogError(
+                f'cannot close the topic "{topic.name}" to writers: {for_code(code)()!r}'
+            )
         while not _FROZEN.items() <= (await topic.config(admin)).items():
             await asyncio.sleep(0.05)
     await asyncio.sleep(_SETTLE_SECONDS)  # For the other brokers to hear of it.
@@ -70,7 +72,7 @@ async def delete(topic: Topic, name: str) -> None:
     async with topic.admin() as admin:
         [(_, code)] = (await admin.delete_topics([name])).topic_error_codes
         if code:
-            raise LogError(f"cannot delete the topic {name}: {for_code(code)()!r}")
+            raise LogError(f'cannot delete the topic "{name}": {for_code(code)()!r}')
         # A reader's request may make a broker create it again at once, so do not wait for long.
         with suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):

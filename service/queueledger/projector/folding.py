@@ -37,7 +37,7 @@ from queueledger.telemetry.tracing import continued
 logger = logging.getLogger(__name__)
 
 PART_EVENTS = 1000
-"""So many are decoded at a time, which bounds memory and how long other work must wait."""
+"""Events decoded at a time. This bounds memory, and how long other tasks must wait."""
 BATCH_RECORDS = 4000
 
 Decoded = Event | str

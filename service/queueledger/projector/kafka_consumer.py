@@ -49,7 +49,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         self._database = database
         self._consumer = consumer
         self._read_from: dict[TopicPartition, int] = {}
-        """For each partition that is in place, the offset after all we have taken from it."""
+        """For each partition whose position is set, the offset after the last one consumed."""
         self._expected: dict[TopicPartition, Entry] = {}
         """The last stored event, which is read again to prove that the topic is the same."""
         self._assignments = 0
@@ -69,34 +69,34 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
 
     async def run(self, on_working: Callable[[], None]) -> None:
         self._consumer.subscribe([self._topic.name], listener=self)
-        placed = 0
+        sought = 0
         heard_at = time.monotonic()
         while True:
-            if placed != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
-                placed = self._assignments
-                await self._place(placed)
+            if sought != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
+                sought = self._assignments
+                await self._seek(sought)
                 on_working()
                 heard_at = time.monotonic()
             try:
                 wait_ms = _POLL_MS if self._assignments else 20
-                batches = await self._gather(wait_ms)
+                batches = await self._poll(wait_ms)
             except (OffsetOutOfRangeError, NoOffsetForPartitionError):
-                batches, placed = {}, -1
+                batches, sought = {}, -1
             # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
             # topic may have been replaced by one that is as long.
             if time.monotonic() - heard_at > _SILENCE_SECONDS:
-                placed = -1
+                sought = -1
             elif batches:
                 heard_at = time.monotonic()
-            if placed == self._assignments:
-                # The longest first, or it would end the round alone.
+            if sought == self._assignments:
+                # Start the longest batch first, so that it does not finish long after the rest.
                 order = sorted(batches, key=lambda at: -len(batches[at]))
-                await together(*(self._take(at, batches[at]) for at in order))
+                await together(*(self._project_batch(at, batches[at]) for at in order))
                 self._measure_lag()
-            del batches  # Or two rounds would be in memory at once.
+            del batches  # Otherwise two rounds would be in memory at once.
 
-    async def _gather(self, wait_ms: int) -> dict[TopicPartition, list[Entry]]:
-        """What has arrived, within a budget. The larger a batch, the less each event costs."""
+    async def _poll(self, wait_ms: int) -> dict[TopicPartition, list[Entry]]:
+        """All that has arrived, up to a size limit: a larger batch costs less for each event."""
         batches: dict[TopicPartition, list[Entry]] = {}
         size = 0
         while size < _ROUND_BYTES and (
@@ -118,8 +118,8 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             if at in assigned and (end := self._consumer.last_stable_offset(at)) is not None
         ]
 
-    async def _place(self, assignment: int) -> None:
-        """Go to where the database has come in each assigned partition."""
+    async def _seek(self, assignment: int) -> None:
+        """Seek to the database's position in each assigned partition."""
         self._read_from, self._expected = {}, {}
         if (
             len(self._consumer.partitions_for_topic(self._topic.name) or ())
@@ -156,17 +156,17 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         async with deadline("reading offsets"):
             return bool((await self._consumer.end_offsets([partition]))[partition] <= last.offset)
 
-    async def _take(self, partition: TopicPartition, entries: list[Entry]) -> None:
+    async def _project_batch(self, partition: TopicPartition, entries: list[Entry]) -> None:
         if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
             raise _replaced(partition, expected)
         if not entries:
             return
-        turn = self._large if len(entries) > _LARGE_EVENTS else nullcontext()
-        async with turn, self._database.writing() as driver:
+        slot = self._large if len(entries) > _LARGE_EVENTS else nullcontext()
+        async with slot, self._database.writing() as driver:
             store = PartitionTables(driver, partition.partition)
             position = await store.lock()
             if position.next_offset < self._read_from[partition]:
-                # The database has been restored to an earlier state under us.
+                # The database has been restored to an earlier state since the last seek.
                 self._assignments += 1
                 return
             await project(store, position, entries)

@@ -1,4 +1,4 @@
-"""Folding some objects again, from their own events and the partition's landmarks."""
+"""Folding some objects again, from their own events and the partition's control events."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -16,14 +16,14 @@ from queueledger.store.events import StoredEvent, events_at
 
 class Step(NamedTuple):
     sequence: int
-    landmark: ControlEvent | None
+    control: ControlEvent | None
     stored: StoredEvent | None
     event: Event | None
-    """None for a landmark that only moves its cluster's mark."""
+    """None for a control event that only moves its cluster's watermark."""
 
     def apply(self, fold: Fold) -> str | None:
-        if self.landmark and self.landmark.mark:
-            fold.marks[self.landmark.cluster] = msgspec.structs.replace(self.landmark.mark)
+        if self.control and self.control.mark:
+            fold.marks[self.control.cluster] = msgspec.structs.replace(self.control.mark)
         return None if self.event is None else fold.apply(self.event)
 
 
@@ -57,14 +57,14 @@ async def steps_for(
     driver: Driver,
     partition: int,
     own: list[tuple[StoredEvent, ObjectEvent]],
-    landmarks: Mapping[int, ControlEvent],
+    control_events: Mapping[int, ControlEvent],
 ) -> list[Step]:
-    """What takes a fold of only these objects through the same states as the whole log did."""
+    """The steps that take these objects through the same states as the whole log did."""
     keys = {(event.source, event.data.uid) for _, event in own}
     endings = [
         sequence
-        for sequence, landmark in landmarks.items()
-        if any((landmark.cluster, uid) in keys for uid in landmark.ended)
+        for sequence, control in control_events.items()
+        if any((control.cluster, uid) in keys for uid in control.ended)
     ]
     listings = await events_at(driver, partition, endings) if endings else []
     read: dict[int, tuple[StoredEvent, Event | None]] = {
@@ -72,6 +72,6 @@ async def steps_for(
         **{row.sequence: (row, event) for row, event in own},
     }
     return [
-        Step(sequence, landmarks.get(sequence), *read.get(sequence, (None, None)))
-        for sequence in sorted(read.keys() | landmarks.keys())
+        Step(sequence, control_events.get(sequence), *read.get(sequence, (None, None)))
+        for sequence in sorted(read.keys() | control_events.keys())
     ]

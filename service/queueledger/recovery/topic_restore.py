@@ -54,12 +54,12 @@ class _TopicState(NamedTuple):
     """How one partition of the topic compares with the event table."""
 
     matched: int
-    """The events with which both begin."""
+    """How many events both have in common at their start."""
     is_prefix: bool
-    """Whether one of them has nothing more."""
+    """Whether the topic or the table ends after those."""
     is_complete: bool
     has_moved: bool
-    """Whether any is at another offset than the table says."""
+    """Whether any of those has another offset in the topic than in the table."""
 
 
 async def restore_topic(
@@ -87,21 +87,21 @@ class _Restorer:
     async def run(self, cluster: str, force: bool) -> Restored:
         await self._check_table()
         shape = await topic_replacement.shape_of(self.topic)
-        surveys = await self._survey(shape, renumber=False)
+        states = await self._compare_all(shape, renumber=False)
         feed = await feed_of(self.driver)
-        in_step = surveys and all(each.is_complete and not each.has_moved for each in surveys)
-        if in_step and feed == Feed.KAFKA and not shape.is_marked:
+        in_step = states and all(each.is_complete and not each.has_moved for each in states)
+        if in_step and feed == Feed.KAFKA and not shape.has_marker:
             return Restored(0, 0, was_whole=True)
         for extra in range(self.topic.partitions, shape.partitions):
             if (await offsets_of(self.topic, TopicPartition(self.topic.name, extra)))[1]:
                 raise InputError(
-                    f"the topic {self.topic.name} has records in partition {extra}, which this "
+                    f'the topic "{self.topic.name}" has records in partition {extra}, which this '
                     "ledger does not have; it cannot be this ledger's topic"
                 )
-        if not force and not (surveys and all(each.is_prefix for each in surveys)):
-            await self._check_kinship(shape)
+        if not force and not (states and all(each.is_prefix for each in states)):
+            await self._check_same_ledger(shape)
 
-        await topic_replacement.mark(self.topic)
+        await topic_replacement.create_marker(self.topic)
         await self._set_feed(Feed.RESTORING)
         async with self.database.snapshot() as connection:
             known = await watermarks(connection)
@@ -113,18 +113,18 @@ class _Restorer:
                 await topic_replacement.delete(self.topic, self.topic.marker)
                 return Restored(self.written, self.rescued)
         raise LogError(
-            f"something keeps creating or writing to the topic {self.topic.name}; "
+            f'something keeps creating or writing to the topic "{self.topic.name}"; '
             "stop every queueledger that uses it, and run this again"
         )
 
     async def _round(self) -> bool:
-        """Come one step nearer, and say whether the topic already was the log."""
+        """Take the next step of the restore. Returns True if the topic already equals the table."""
         shape = await topic_replacement.shape_of(self.topic)
-        surveys = await self._survey(shape, renumber=True)
-        if surveys and all(each.is_complete for each in surveys):
+        states = await self._compare_all(shape, renumber=True)
+        if states and all(each.is_complete for each in states):
             return True
-        matched = [each.matched for each in surveys]
-        if not (surveys and all(each.is_prefix for each in surveys)):
+        matched = [each.matched for each in states]
+        if not (states and all(each.is_prefix for each in states)):
             if shape.partitions:
                 await topic_replacement.freeze(self.topic)
                 await self._rescue(shape)
@@ -141,7 +141,7 @@ class _Restorer:
             await set_feed(driver, feed)
 
     async def _check_table(self) -> None:
-        """The topic may be the only other copy, so it gives way to nothing but a sound one."""
+        """The topic may be the only other copy, so only an intact table may replace it."""
         ends = await positions(self.driver)
         if len(ends) != self.topic.partitions:
             raise InputError(
@@ -152,8 +152,8 @@ class _Restorer:
             async for count in check_log(self.driver, None, Chain(partition), end):
                 self.progress("checking the event table", done := done + count, total)
 
-    async def _check_kinship(self, shape: topic_replacement.Shape) -> None:
-        """What a collector wrote after a loss is readable, and no older than the table's last."""
+    async def _check_same_ledger(self, shape: topic_replacement.TopicShape) -> None:
+        """Refuse another ledger's topic. Events written since a loss are readable and recent."""
         for partition, end in (await positions(self.driver)).items():
             last = await events_at(self.driver, partition, [end.sequence])
             oldest = last[0].recorded_ms - _CLOCK_SKEW_MS if last else 0
@@ -161,15 +161,17 @@ class _Restorer:
                 first = (await anext(batches, []))[:1]
             if first and (first[0].recorded_ms < oldest or isinstance(decode_all(first)[0], str)):
                 raise InputError(
-                    f"partition {partition}, offset {first[0].offset} of {self.topic.name} is "
+                    f'partition {partition}, offset {first[0].offset} of "{self.topic.name}" is '
                     "not in the database, and does not look like an event written since a loss; "
                     "nothing was changed. Is this the ledger's own topic? If the database is at "
                     "fault, use `queueledger rebuild --from kafka`. To merge the two, add --force"
                 )
 
-    async def _survey(self, shape: topic_replacement.Shape, *, renumber: bool) -> list[_TopicState]:
-        """Nothing, if the topic cannot be the log whatever it holds."""
-        ends = await positions(self.driver) if shape.is_fit else {}
+    async def _compare_all(
+        self, shape: topic_replacement.TopicShape, *, renumber: bool
+    ) -> list[_TopicState]:
+        """Empty if the topic's settings or partition count rule it out as the log."""
+        ends = await positions(self.driver) if shape.is_usable else {}
         return [await self._compare(at, end.sequence, renumber) for at, end in ends.items()]
 
     async def _compare(self, partition: int, count: int, renumber: bool) -> _TopicState:
@@ -193,17 +195,17 @@ class _Restorer:
         return _TopicState(matched, True, True, has_moved)
 
     async def _unknown(
-        self, shape: topic_replacement.Shape, partition: int
+        self, shape: topic_replacement.TopicShape, partition: int
     ) -> AsyncGenerator[list[Entry], None]:
         """The entries of a partition that the event table lacks."""
         if partition >= shape.partitions:
             return
         async with aclosing(topic_entries(self.topic, partition)) as entries:
-            while batch := await _some(entries):
+            while batch := await _next_batch(entries):
                 if unknown := await entries_not_stored(self.driver, partition, batch):
                     yield unknown
 
-    async def _rescue(self, shape: topic_replacement.Shape) -> None:
+    async def _rescue(self, shape: topic_replacement.TopicShape) -> None:
         for partition in range(self.topic.partitions):
             async for batch in self._unknown(shape, partition):
                 async with self.database.writing() as driver:
@@ -237,7 +239,7 @@ class _Restorer:
         return event.source.encode() if event else b""
 
 
-async def _some(entries: AsyncIterator[Entry]) -> list[Entry]:
+async def _next_batch(entries: AsyncIterator[Entry]) -> list[Entry]:
     batch, size = [], 0
     async for entry in entries:
         batch.append(entry)

@@ -1,4 +1,4 @@
-"""How far the ledger can be trusted: watermarks, gaps and quarantined events."""
+"""How complete the ledger is: watermarks, gaps and quarantined events."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.store.database import Connection
-from queueledger.store.tables import events, gaps, marks, partitions, quarantine
+from queueledger.store.tables import events, gaps, partition_watermarks, partitions, quarantine
 
 
 class Watermark(NamedTuple):
@@ -26,16 +26,16 @@ class ReportedGap(NamedTuple):
 
 async def watermarks(connection: Connection) -> dict[str, Watermark]:
     everywhere = (
-        func.count(marks.c.through)
+        func.count(partition_watermarks.c.through)
         == select(func.count()).select_from(partitions).scalar_subquery()
     )
     query = select(
-        marks.c.cluster,
-        func.min(marks.c.first),
-        func.min(marks.c.through),
-        func.bool_and(marks.c.retired),
+        partition_watermarks.c.cluster,
+        func.min(partition_watermarks.c.first),
+        func.min(partition_watermarks.c.through),
+        func.bool_and(partition_watermarks.c.retired),
         everywhere,
-    ).group_by(marks.c.cluster)
+    ).group_by(partition_watermarks.c.cluster)
     return {
         cluster: Watermark(first, through if complete else None, retired)
         for cluster, first, through, retired, complete in await connection.execute(query)
@@ -45,15 +45,15 @@ async def watermarks(connection: Connection) -> dict[str, Watermark]:
 async def complete_through(
     connection: Connection, clusters: Sequence[str] | None = None
 ) -> Instant | None:
-    """Where queries on these clusters stop. A retired cluster has nothing more to say."""
+    """Where queries on these clusters stop. A retired cluster does not hold the others back."""
     found = [
-        mark
-        for cluster, mark in (await watermarks(connection)).items()
+        each
+        for cluster, each in (await watermarks(connection)).items()
         if not clusters or cluster in clusters
     ]
-    active = [mark.through for mark in found if not mark.retired]
+    active = [each.through for each in found if not each.retired]
     if not active:
-        return max((mark.through for mark in found if mark.through is not None), default=None)
+        return max((each.through for each in found if each.through is not None), default=None)
     return None if None in active else min(through for through in active if through is not None)
 
 

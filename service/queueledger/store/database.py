@@ -39,7 +39,7 @@ _PING_SECONDS = 5
 
 _SETTINGS = {
     "timezone": "UTC",
-    # Compiling costs more than any of our queries.
+    # JIT compilation takes longer than any of our queries.
     "jit": "off",
     # A paused projector must not keep its partition locked from its successor.
     "idle_in_transaction_session_timeout": "30s",
@@ -48,7 +48,7 @@ _SETTINGS = {
     # The digest hashes rows as text.
     "bytea_output": "hex",
     # Advisory locks last as long as the session, and a listener holds back the queue of
-    # notifications. So a session must outlive idleness, but not a client that is gone.
+    # notifications. So a session must survive being idle, but end when its client is gone.
     "idle_session_timeout": "0",
     "tcp_keepalives_idle": "30",
     "tcp_user_timeout": "120s",
@@ -65,7 +65,7 @@ SELECT set_config(name, value, false) FROM (
 _READING = (
     # The best plan depends on the window and filters, which a generic one cannot see.
     "SET LOCAL plan_cache_mode = force_custom_plan",
-    # A close works for long between two statements, and keeps no writer waiting.
+    # Closing a month can compute for minutes between two statements. It blocks no writer.
     "SET LOCAL idle_in_transaction_session_timeout = '10min'",
 )
 
@@ -124,7 +124,7 @@ class Database:
         self.url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
         self.engine = self._pool()
-        # Apart, so that many slow questions cannot keep the projector from a connection.
+        # A separate pool, so that slow queries cannot leave the projector without a connection.
         self._writers = self._pool()
 
     def _pool(self) -> AsyncEngine:

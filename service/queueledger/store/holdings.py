@@ -80,7 +80,7 @@ class HoldingChanges:
         self.steps = Steps()
 
     def replace(self, record: Record, holdings: list[Holding]) -> bool:
-        """Give the record these holdings, and say whether that changed anything."""
+        """Give the record these holdings. Returns whether they differ from its earlier ones."""
         if record.holdings == holdings:
             return False
         before = {holding.start: holding for holding in record.holdings}

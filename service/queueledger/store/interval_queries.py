@@ -1,4 +1,4 @@
-"""Below the totals: single holdings, and how long jobs waited."""
+"""Queries on single holdings: their intervals, and how long jobs waited."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -39,7 +39,7 @@ from queueledger.store.usage_queries import (
 
 MAX_INTERVALS = 100_000
 MAX_WAITS = 1_000_000
-"""Holdings in the window."""
+"""The most holdings that the window of a query may contain."""
 
 PLACE = ("cluster", "tenant", "namespace", "queue", "job", "pod", "node_class", "origin")
 
@@ -54,22 +54,22 @@ class Held(NamedTuple):
     resources: Resources
 
 
-async def held(connection: Connection, question: UsageQuery) -> list[Held]:
-    """The holdings in the question's window, cut to it, in order of start."""
-    if len(question.boundaries) < 2:
+async def held(connection: Connection, query: UsageQuery) -> list[Held]:
+    """The holdings in the query's window, cut to it, in order of start."""
+    if len(query.boundaries) < 2:
         return []
-    await check_holdings(connection, question, MAX_INTERVALS)
-    start, end = question.boundaries[0], question.boundaries[-1]
+    await check_holdings(connection, query, MAX_INTERVALS)
+    start, end = query.boundaries[0], query.boundaries[-1]
     times = holdings.c.start_at, holdings.c.end_at
-    query = (
+    statement = (
         select(*map(dimension, PLACE), *times, cast(holdings.c.resources, Text))
         .select_from(overlapping(start, end))
-        .where(*conditions(question))
+        .where(*conditions(query))
         .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
     )
     return [
         Held(tuple(place), max(first, start), min(last, end), _decode(resources))
-        for *place, first, last, resources in await connection.execute(query)
+        for *place, first, last, resources in await connection.execute(statement)
     ]
 
 
@@ -83,13 +83,13 @@ class Waits(NamedTuple):
     longest: int
 
 
-async def waits(connection: Connection, question: UsageQuery) -> list[Waits]:
+async def waits(connection: Connection, query: UsageQuery) -> list[Waits]:
     """From a PodGroup's creation to its first pod's binding, for those that began in a period."""
-    if len(question.boundaries) < 2:
+    if len(query.boundaries) < 2:
         return []
-    await check_holdings(connection, question, MAX_WAITS)
-    start = question.boundaries[0]
-    firsts = _first_bindings(question).subquery()
+    await check_holdings(connection, query, MAX_WAITS)
+    start = query.boundaries[0]
+    firsts = _first_bindings(query).subquery()
     created = cast(
         cast(func.convert_from(records.c.record, "UTF8"), JSON)["created"].as_string(), BigInteger
     )
@@ -110,27 +110,28 @@ async def waits(connection: Connection, question: UsageQuery) -> list[Waits]:
         holdings.c.job == jobs.c.job,
     )
     wait = func.greatest(jobs.c.start_at - jobs.c.created, 0)
-    keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(question.by)))]
+    keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(query.by)))]
     figures: Sequence[ColumnElement[Any]] = (
         func.count(),
         cast(func.avg(wait), BigInteger),
         *(func.percentile_disc(share).within_group(wait) for share in (0.5, 0.95)),
         func.max(wait),
     )
-    query = (
+    statement = (
         select(*keys, *figures)
         .where(or_(jobs.c.created >= start, ~began_earlier))
         .group_by(*keys)
         .order_by(*keys)
     )
     return [
-        Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:]) for row in await connection.execute(query)
+        Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:])
+        for row in await connection.execute(statement)
     ]
 
 
-def _first_bindings(question: UsageQuery) -> Select[*tuple[Any, ...]]:
+def _first_bindings(query: UsageQuery) -> Select[*tuple[Any, ...]]:
     """For each PodGroup, the first of its pods' holdings that starts in the window."""
-    start, end = question.boundaries[0], question.boundaries[-1]
+    start, end = query.boundaries[0], query.boundaries[-1]
     pod, groups = records.alias("pod"), records.alias("groups")
     group = (
         select(groups.c.uid)
@@ -146,7 +147,7 @@ def _first_bindings(question: UsageQuery) -> Select[*tuple[Any, ...]]:
         .correlate(pod, holdings)
         .lateral()
     )
-    cuts = literal(list(question.boundaries), ARRAY(BigInteger))
+    cuts = literal(list(query.boundaries), ARRAY(BigInteger))
     return (
         select(
             group.c.uid,
@@ -155,30 +156,30 @@ def _first_bindings(question: UsageQuery) -> Select[*tuple[Any, ...]]:
             holdings.c.job,
             holdings.c.start_at,
             func.width_bucket(holdings.c.start_at, cuts).label("period"),
-            *(dimension(name).label(f"key{at}") for at, name in enumerate(question.by)),
+            *(dimension(name).label(f"key{at}") for at, name in enumerate(query.by)),
         )
         .select_from(
             overlapping(start, end)
             .join(pod, and_(pod.c.uid == holdings.c.holder, pod.c.cluster == accounts.c.cluster))
             .join(group, true())
         )
-        .where(holdings.c.start_at >= start, *conditions(question))
+        .where(holdings.c.start_at >= start, *conditions(query))
         .ext(distinct_on(accounts.c.cluster, group.c.uid))
         .order_by(accounts.c.cluster, group.c.uid, holdings.c.start_at, holdings.c.holder)
     )
 
 
-async def held_by_job(connection: Connection, question: UsageQuery) -> Sequence[Any]:
+async def held_by_job(connection: Connection, query: UsageQuery) -> Sequence[Any]:
     """The window's holdings, with those of one job that hold the same resources counted together.
 
     Each row has cluster, tenant, namespace, queue, job, resources, origin, count and first start.
     """
     place = accounts.c["cluster", "tenant", "namespace", "queue"]
     alike = [*place, holdings.c.job, holdings.c.resources, accounts.c.origin]
-    query = (
+    statement = (
         select(*alike, func.count(), func.min(holdings.c.start_at))
-        .select_from(overlapping(*question.boundaries))
-        .where(*conditions(question))
+        .select_from(overlapping(*query.boundaries))
+        .where(*conditions(query))
         .group_by(*alike)
     )
-    return (await connection.execute(query)).all()
+    return (await connection.execute(statement)).all()

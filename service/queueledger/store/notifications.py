@@ -28,7 +28,7 @@ async def announce_all(driver: Driver) -> None:
 async def listen(
     database: Database, on_listening: Callable[[], None], on_change: Callable[[str, str], None]
 ) -> None:
-    """Report changes until the connection fails. Those before `on_listening` were missed."""
+    """Report changes until the connection fails. Changes before `on_listening` are missed."""
 
     def notified(_driver: object, _pid: int, _channel: str, key: object) -> None:
         cause, _, place = str(key).partition(" ")

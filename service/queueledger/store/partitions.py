@@ -1,4 +1,4 @@
-"""The log as the database keeps it: each partition's position, events and chain."""
+"""Each partition's position and feed, and the checkpoints of collectors that run without Kafka."""
 
 from enum import StrEnum
 from typing import NamedTuple
@@ -10,14 +10,16 @@ from queueledger.store.database import Database, Driver
 
 
 class Feed(StrEnum):
+    """Where the event table's events come from."""
+
     KAFKA = "kafka"
     DIRECT = "direct"
     RESTORING = "restoring"
-    """The topic is being written from the event table, which must stand still meanwhile."""
+    """The topic is being written from the event table, which must not change meanwhile."""
 
 
 class PausedError(OSError):
-    """To a writer, an outage like any other: it tries again."""
+    """An `OSError`, so that a writer treats it as an outage and tries again."""
 
 
 class Position(NamedTuple):
@@ -28,7 +30,7 @@ class Position(NamedTuple):
 
 
 async def prepare_partitions(database: Database, count: int, feed: Feed) -> None:
-    """Create the partitions, or make sure that this is how they have always been fed."""
+    """Create the partitions, or check that the existing ones have this count and feed."""
     async with database.writing() as driver:
         await driver.execute("LOCK partitions IN SHARE ROW EXCLUSIVE MODE")
         rows = await driver.fetch("SELECT feed, sequence FROM partitions")

@@ -1,4 +1,4 @@
-"""Which queue lay below which at each time, so that moving a queue does not move its past.
+"""Each queue's parent over time, so that moving a queue does not move its past usage.
 
 A queue's record has only its last parent, so the earlier ones are read from its events.
 """
@@ -67,7 +67,7 @@ class Ancestry:
                 self._read[partition] = end.sequence, end.head
 
     async def _is_same_log(self, driver: Driver) -> bool:
-        """Not after a restore, or a rebuild from another source."""
+        """False after a restore, or after a rebuild from another source."""
         for partition, (sequence, head) in self._read.items():
             if [row.chain for row in await events_at(driver, partition, [sequence])] != [head]:
                 return False

@@ -1,4 +1,4 @@
-"""Summing the steps in ranges of the rollups. Every question about usage spends its time here."""
+"""Summing the steps in ranges of the rollups. Every query about usage spends its time here."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -8,7 +8,7 @@ from queueledger.domain.accounting.rollups import Range, Tier
 from queueledger.store.database import Connection, columns_of, driver_of
 
 FEW_ACCOUNTS = 200
-"""So many are best read one by one, and more by time."""
+"""Up to this many accounts are looked up by index. With more, scanning by time is faster."""
 
 _NUMBER = "($6::int4[])[account - $7]"
 _WANTED = "($8::int4[] IS NULL OR account = ANY ($8))"

@@ -1,4 +1,4 @@
-"""A second set of tables in a schema beside the live ones, and the switch from one to the other."""
+"""A second set of tables in a schema of their own, and the switch that makes them live."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ DERIVED = ("accounts", *DIGESTED)
 LOG = ("partitions", "events")
 
 _AUDIT_LOCK = 0x716C_7262
-_GIVING_WAY = (
+_LOCK_FAILURES = (
     asyncpg.QueryCanceledError,
     asyncpg.DeadlockDetectedError,
     asyncpg.LockNotAvailableError,
@@ -49,11 +49,13 @@ class TablesLockedError(QueueledgerError):
 
 @asynccontextmanager
 async def sole_use(database: Database) -> AsyncIterator[Driver]:
-    """One rebuild or full check at a time. The lock goes with the process."""
+    """One rebuild or full check at a time. The lock is released if the process dies."""
     driver = await database.connect()
     try:
         if not await driver.fetchval(f"SELECT pg_try_advisory_lock({_AUDIT_LOCK})"):
-            raise QueueledgerError("another rebuild or check of this ledger is running")
+            raise QueueledgerError(
+                "another rebuild or check of this ledger is running; wait for it to end"
+            )
         yield driver
     finally:
         await asyncio.gather(driver.close(timeout=5), return_exceptions=True)
@@ -66,9 +68,9 @@ class ShadowSchema:
     """Quoted."""
     tables: Sequence[str]
     database: Database
-    """In which `tables` are the new ones, and the rest the live ones."""
+    """Its search path finds the shadow version of `tables`, and the live version of the rest."""
     holder: Driver
-    """Of the lock that keeps other rebuilds away."""
+    """The connection that holds the lock against other rebuilds."""
 
     @classmethod
     @asynccontextmanager
@@ -151,7 +153,7 @@ class ShadowSchema:
                     f"SET LOCAL statement_timeout = '{seconds}s'; LOCK {tables} IN {mode} MODE;"
                     "SET LOCAL statement_timeout = 0"
                 )
-            except _GIVING_WAY:
+            except _LOCK_FAILURES:
                 raise TablesLockedError(f"{obstacle} the ledger") from None
 
     async def switch(self, driver: Driver, *, keep: bool) -> str | None:

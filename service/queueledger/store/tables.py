@@ -87,7 +87,7 @@ events = Table(
     ),
 )
 
-landmarks = Table(
+control_events = Table(
     "landmarks",
     metadata,
     *_columns(partition=SmallInteger, sequence=BigInteger, landmark=LargeBinary),
@@ -109,7 +109,7 @@ quarantine = Table(
     PrimaryKeyConstraint("partition", "sequence"),
 )
 
-marks = Table(
+partition_watermarks = Table(
     "marks",
     metadata,
     *_columns(partition=SmallInteger, cluster=_TEXT, epoch=BigInteger, retired=Boolean),

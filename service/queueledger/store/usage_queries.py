@@ -42,11 +42,11 @@ POD_LABEL = "pod-label:"
 """As a label, but where the pod and its Namespace both have it, the pod's value wins."""
 
 MAX_FIGURES = 1_000_000
-"""Groups x resources x periods in one answer."""
+"""The most groups x resources x periods in one answer."""
 MAX_HOLDINGS = 5_000_000
-"""In a window that is grouped or filtered by job, pod or label."""
+"""The most holdings in a window that is grouped or filtered by job, pod or label."""
 MAX_PODS = 250_000
-"""Holdings in a window that is listed pod by pod."""
+"""The most holdings in a window that is listed pod by pod."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class UsageQuery:
     """Increasing; usage is measured between each pair."""
     by: Sequence[str] = ()
     filters: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    tenures: Sequence[TenantScope] | None = None
+    scopes: Sequence[TenantScope] | None = None
     """All that the caller may see; None for everything."""
     apart: Mapping[str, Collection[str]] = field(default_factory=dict)
     """Further dimensions of the account to group by, where all but these values count as ""."""
@@ -73,13 +73,13 @@ Usage = dict[tuple[str, ...], dict[str, list[int]]]
 """By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
 
 
-async def measure(connection: Connection, question: UsageQuery, horizon: Instant) -> Usage:
-    """`horizon` is about the ledger's present. It only guides the plan."""
-    if len(question.boundaries) < 2:
+async def measure(connection: Connection, query: UsageQuery, horizon: Instant) -> Usage:
+    """`horizon` is roughly the ledger's watermark. It affects the speed, never the result."""
+    if len(query.boundaries) < 2:
         return {}
-    if all(name in ACCOUNT_FIELDS for name in (*question.by, *question.filters)):
-        return await _from_rollups(connection, question, horizon)
-    return await _from_holdings(connection, question)
+    if all(name in ACCOUNT_FIELDS for name in (*query.by, *query.filters)):
+        return await _from_rollups(connection, query, horizon)
+    return await _from_holdings(connection, query)
 
 
 def dimension(name: str) -> ColumnElement[str]:
@@ -96,12 +96,12 @@ def dimension(name: str) -> ColumnElement[str]:
     return holdings.c[{"job": "job", "pod": "name"}[name]]
 
 
-def _keys(question: UsageQuery) -> list[ColumnElement[str]]:
+def _keys(query: UsageQuery) -> list[ColumnElement[str]]:
     return [
-        *map(dimension, question.by),
+        *map(dimension, query.by),
         *(
             case((_is_among(name, values), dimension(name)), else_="")
-            for name, values in question.apart.items()
+            for name, values in query.apart.items()
         ),
     ]
 
@@ -123,12 +123,12 @@ def _check_size(figures: int) -> None:
         )
 
 
-async def check_holdings(connection: Connection, question: UsageQuery, most: int) -> None:
-    """Refuse before the work is done. Counting stops at the limit."""
+async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
+    """Refuse a query that would read more than `most` holdings. Counting stops there."""
     found = (
         select(literal(1))
-        .select_from(overlapping(question.boundaries[0], question.boundaries[-1]))
-        .where(*conditions(question))
+        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
+        .where(*conditions(query))
         .offset(most)
         .limit(1)
     )
@@ -139,14 +139,14 @@ async def check_holdings(connection: Connection, question: UsageQuery, most: int
         )
 
 
-def conditions(question: UsageQuery) -> list[ColumnElement[bool]]:
-    filters = {name: _is_among(name, values) for name, values in question.filters.items()}
-    if question.subtrees:
-        below = rows_of("below", ("cluster", "queue"), list(question.subtrees), Text())
+def conditions(query: UsageQuery) -> list[ColumnElement[bool]]:
+    filters = {name: _is_among(name, values) for name, values in query.filters.items()}
+    if query.subtrees:
+        below = rows_of("below", ("cluster", "queue"), list(query.subtrees), Text())
         filters["queue"] |= tuple_(*accounts.c["cluster", "queue"]).in_(select(below))
     found = list(filters.values())
-    if question.tenures is not None:
-        allowed = rows_of("allowed", TenantScope._fields, question.tenures, Text())
+    if query.scopes is not None:
+        allowed = rows_of("allowed", TenantScope._fields, query.scopes, Text())
         found.append(tuple_(*accounts.c[TenantScope._fields]).in_(select(allowed)))
     return found
 
@@ -174,26 +174,26 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     ).join(accounts, accounts.c.id == holdings.c.account)
 
 
-async def _from_rollups(connection: Connection, question: UsageQuery, horizon: Instant) -> Usage:
+async def _from_rollups(connection: Connection, query: UsageQuery, horizon: Instant) -> Usage:
     # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
-    keys = _keys(question)
-    query = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
-        *conditions(question)
+    keys = _keys(query)
+    statement = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
+        *conditions(query)
     )
-    groups = (await connection.execute(query.group_by(*_first(len(keys))))).all()
+    groups = (await connection.execute(statement.group_by(*_first(len(keys))))).all()
     members: dict[Any, int] = {
         id: number for number, group in enumerate(groups) for id in group[-1] or ()
     }
     if not members:
         return {}
-    periods = len(question.boundaries) - 1
+    periods = len(query.boundaries) - 1
     if periods > 1 and len(groups) * periods * 10 > MAX_FIGURES:
         # The window as a whole is quick to measure, and tells how large the answer would be.
-        whole = replace(question, boundaries=[question.boundaries[0], question.boundaries[-1]])
+        whole = replace(query, boundaries=[query.boundaries[0], query.boundaries[-1]])
         found = await _from_rollups(connection, whole, horizon)
         _check_size(sum(map(len, found.values())) * periods)
-    ranges = cover(question.boundaries, horizon)
-    if not ("queue" in (*question.by, *question.filters) or any(question.apart.get("queue", ()))):
+    ranges = cover(query.boundaries, horizon)
+    if not ("queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))):
         ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
     rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
     _check_size(len(rows))
@@ -204,15 +204,15 @@ async def _from_rollups(connection: Connection, question: UsageQuery, horizon: I
     usage: Usage = defaultdict(dict)
     names = [group[:-1] for group in groups]
     for (number, resource), slots in sums.items():
-        if any(amounts := integrate(question.boundaries, slots)):
+        if any(amounts := integrate(query.boundaries, slots)):
             usage[names[number]][resource] = amounts
     return dict(usage)
 
 
-async def _from_holdings(connection: Connection, question: UsageQuery) -> Usage:
-    await check_holdings(connection, question, MAX_PODS if "pod" in question.by else MAX_HOLDINGS)
-    count = len(question.boundaries) - 1
-    cuts = literal(list(question.boundaries), ARRAY(BigInteger))
+async def _from_holdings(connection: Connection, query: UsageQuery) -> Usage:
+    await check_holdings(connection, query, MAX_PODS if "pod" in query.by else MAX_HOLDINGS)
+    count = len(query.boundaries) - 1
+    cuts = literal(list(query.boundaries), ARRAY(BigInteger))
     periods = (
         func.generate_series(
             func.greatest(func.width_bucket(holdings.c.start_at, cuts), 1),
@@ -226,20 +226,18 @@ async def _from_holdings(connection: Connection, question: UsageQuery) -> Usage:
     seconds = func.least(holdings.c.end_at, edges[periods.c.number + 1]) - func.greatest(
         holdings.c.start_at, edges[periods.c.number]
     )
-    # Pods mostly ask for the same things, so their seconds are summed before any resource is read.
-    keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(question), periods.c.number])]
+    # Most pods request the same resources, so their seconds are summed before any resource is read.
+    keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(query), periods.c.number])]
     alike = (
         select(*keys, holdings.c.resources, func.sum(seconds).label("seconds"))
-        .select_from(
-            overlapping(question.boundaries[0], question.boundaries[-1]).join(periods, true())
-        )
-        .where(*conditions(question))
+        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]).join(periods, true()))
+        .where(*conditions(query))
         .group_by(*_first(len(keys) + 1))
         .subquery()
     )
     entries = func.jsonb_each(alike.c.resources).table_valued("key", "value").lateral()
     total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
-    query = (
+    statement = (
         select(*(alike.c[key.name] for key in keys), entries.c.key, cast(total, Text))
         .join_from(alike, entries, true())
         .group_by(*_first(len(keys) + 1))
@@ -247,7 +245,7 @@ async def _from_holdings(connection: Connection, question: UsageQuery) -> Usage:
     )
     usage: Usage = defaultdict(dict)
     figures = 0
-    for *key, number, resource, amount_seconds in await connection.execute(query):
+    for *key, number, resource, amount_seconds in await connection.execute(statement):
         group = usage[tuple(key)]
         if resource not in group:
             _check_size(figures := figures + count)

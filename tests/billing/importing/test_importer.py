@@ -106,7 +106,7 @@ async def test_what_the_collector_recorded_is_not_billed_again(ledger, story, im
         with pytest.raises(InputError, match=f"line 2, .*'{name}' was recorded in the cluster"):
             await load(importer, row(name, 49, 61))
     for start, end in ((99, 101), (205, 211)):
-        with pytest.raises(InputError, match="line 2, column end: vision has been recorded since"):
+        with pytest.raises(InputError, match='line 2, column end: "vision" has been recorded'):
             await load(importer, row("late", start, end))
     elsewhere = row("slurm", 150, 151, namespace="other")
     await load(importer, row("adopted", 40, 50), row("lost", 201, 203), elsewhere)
@@ -117,7 +117,7 @@ async def test_a_namespace_that_changed_hands_needs_a_tenant(ledger, story, impo
     story.namespace(at(300), "vision", "lab", removed=True)
     story.namespace(at(301), "vision", "newcomer", uid="second")
     await ledger.tell(story)
-    with pytest.raises(InputError, match=r"line 2, column tenant: .* lab and newcomer"):
+    with pytest.raises(InputError, match=r"line 2, column tenant: .* 'lab' and 'newcomer'"):
         await load(importer, row("a", 0, 1))
     await load(importer, row("a", 0, 1, tenant="lab"))
     assert await ledger.gpu_hours() == {"lab": 1}

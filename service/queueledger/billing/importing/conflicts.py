@@ -14,7 +14,7 @@ from queueledger.store.import_staging import Staging
 _OWN_NAME = "if they are different work, give each a name of its own"
 
 
-async def settle(
+async def check_conflicts(
     staging: Staging, cluster: str, recording_since: Instant, gaps: Sequence[ReportedGap]
 ) -> None:
     """Drop the rows that are in the ledger already, and raise if any other conflicts with it."""
@@ -33,7 +33,7 @@ async def settle(
         problems.add(
             line,
             "end",
-            f"{namespace} has been recorded since {instant_text(recording_since)}, so this would "
+            f'"{namespace}" has been recorded since {instant_text(recording_since)}, so this would '
             "be billed twice; after that time, only rows within a gap can be imported",
         )
 
@@ -42,8 +42,12 @@ async def settle(
         tenants[line].add(stored.tenancies[0][1].tenant)
     for line, names in tenants.items():
         if len(names) > 1:
-            owners = " and ".join(sorted(names))
-            problems.add(line, "tenant", f"a namespace of this name was {owners}'s; say whose")
+            owners = " and ".join(map(quoted, sorted(names)))
+            problems.add(
+                line,
+                "tenant",
+                f"namespaces of this name have belonged to {owners}; name the tenant",
+            )
     problems.check()
 
 

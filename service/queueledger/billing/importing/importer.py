@@ -10,7 +10,7 @@ from itertools import islice
 from typing import BinaryIO
 
 from queueledger.billing.importing.cells import Spelling
-from queueledger.billing.importing.conflicts import settle
+from queueledger.billing.importing.conflicts import check_conflicts
 from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.rows import Rows
 from queueledger.domain.accounting.events import Message, Observation, route, write_event
@@ -81,7 +81,7 @@ class Importer:
             recording_since = await self._recorded_through(latest)
             async with self.database.snapshot() as connection:
                 gaps = await gaps_within(connection, 0, FOREVER, [self.cluster])
-            await settle(staging, self.cluster, recording_since, gaps)
+            await check_conflicts(staging, self.cluster, recording_since, gaps)
             outcome.new = await staging.count()
             outcome.present = distinct - outcome.new
             outcome.repeated = outcome.rows - outcome.empty - distinct
@@ -127,9 +127,14 @@ class Importer:
         deadline = time.monotonic() + self.patience_seconds
         while True:
             async with self.database.snapshot() as connection:
-                mark = (await watermarks(connection)).get(self.cluster)
-            if mark and mark.first and mark.through and (mark.retired or mark.through >= needed):
-                return mark.first
+                watermark = (await watermarks(connection)).get(self.cluster)
+            if (
+                watermark
+                and watermark.first
+                and watermark.through
+                and (watermark.retired or watermark.through >= needed)
+            ):
+                return watermark.first
             if time.monotonic() > deadline:
                 raise UnfinishedError(
                     "nothing was imported: the ledger is behind, so the rows cannot be compared "

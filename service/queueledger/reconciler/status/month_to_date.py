@@ -25,7 +25,7 @@ async def month_to_date(
         sorted({start, through}),
         by=("namespace", "queue"),
         filters={"basis": [Basis.ALLOCATED], "namespace": list(tenures)},
-        tenures=list(tenures.values()),
+        scopes=list(tenures.values()),
     )
     prices = await load_prices(connection)
     try:
