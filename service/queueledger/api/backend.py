@@ -7,7 +7,6 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.api.authorization import Access, Caller
 from queueledger.api.concurrency_limiter import ConcurrencyLimiter
@@ -16,7 +15,7 @@ from queueledger.kube.client import Cluster
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.scheduler_config import SchedulingCache
 from queueledger.settings import Settings
-from queueledger.store.database import Database
+from queueledger.store.database import Connection, Database
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,10 @@ WithCaller = Annotated[Caller, Depends(_caller)]
 """The request holds its concurrency slot until the response is sent."""
 
 
-async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[AsyncConnection]:
+async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[Connection]:
     async with backend.database.snapshot() as connection:
         yield connection
 
 
-WithSnapshot = Annotated[AsyncConnection, Depends(_snapshot, scope="function")]
+WithSnapshot = Annotated[Connection, Depends(_snapshot, scope="function")]
 """The ledger at one moment. Only an authenticated caller gets a connection."""

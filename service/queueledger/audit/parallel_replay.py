@@ -1,7 +1,7 @@
 """Projecting an archive on every core.
 
 An archive holds one partition after another, but a close's cut runs across them all. So its pages
-are first checked and laid out as files, from which processes project the partitions side by side.
+are first checked and laid out as files, from which processes project the partitions in parallel.
 """
 
 import asyncio
@@ -25,10 +25,10 @@ import uvloop
 from queueledger.audit.chain_check import ProgressCallback
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.projector.batches import project
+from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.events import Cut, StoredEvent
-from queueledger.store.partitions import lock_position
+from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import collect_garbage_seldom, together
 
 _TASK_BYTES = 32 * 2**20
@@ -87,7 +87,7 @@ class Spool:
         idle = set(self.reached)
 
         async def work() -> None:
-            # The longest first, or it would be left to finish alone.
+            # Take the longest partition first, so that it does not finish long after the rest.
             while idle and left(partition := max(idle, key=left)):
                 idle.remove(partition)
                 await self._project_some(partition, cut[partition])
@@ -125,7 +125,7 @@ def _workers(count: int) -> Iterator[_Workers]:
     except BrokenProcessPool:
         raise QueueledgerError("a worker was killed; if memory is short, try --workers 1") from None
     finally:
-        # Whatever they are still doing is not wanted.
+        # After an error or Ctrl-C, their unfinished work is of no use.
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
         workers.shutdown(cancel_futures=True)
@@ -150,7 +150,7 @@ def _project(url: str, partition: int, pages: Sequence[_SpooledPage], through: i
 
     async def run() -> None:
         async with Database.open(url) as database, database.writing() as driver:
-            position = await lock_position(driver, partition)
-            await project(driver, partition, position, entries, _TASK_RECORDS)
+            store = PartitionTables(driver, partition)
+            await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
 
     uvloop.run(run())

@@ -8,14 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import TextClause, text
-from sqlalchemy.ext.asyncio import AsyncConnection
-from sqlalchemy.schema import CreateIndex, DropIndex, ExecutableDDLElement
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.chain_check import ProgressCallback, TrustedHead, no_progress, place
 from queueledger.audit.known_at import at_cut
-from queueledger.audit.object_replay import event_of
 from queueledger.audit.parallel_replay import Spool
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
@@ -24,12 +20,13 @@ from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.facts import CloseFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.units import WELL_KNOWN, recorded_units
-from queueledger.store.database import LONG_SECONDS, Database, driver_of
+from queueledger.projector.object_replay import event_of
+from queueledger.store.bulk_load import begin_bulk_load, finish_bulk_load
+from queueledger.store.database import Connection, Database, driver_of
 from queueledger.store.digest import DIGESTED, combined, table_digest
 from queueledger.store.events import Cut, StoredEvent, cut_of, events_at
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
-from queueledger.store.tables import events, metadata
 from queueledger.store.units import load_units
 from queueledger.supervision import together
 
@@ -43,19 +40,19 @@ _MAX_CLOSES = 10_000
 class Proof(NamedTuple):
     stated: Closing
     differences: list[str]
-    """Between what was stated and what follows from the log. None of them proves it."""
+    """Between the statements and what follows from the log. Empty if they are proved."""
 
 
 class Replayed(NamedTuple):
     digest: str
     proofs: list[Proof]
-    flaws: list[str]
+    problems: list[str]
 
 
 async def replay(
     archive: Archive,
     database: Database,
-    anchors: Sequence[TrustedHead] = (),
+    heads: Sequence[TrustedHead] = (),
     progress: ProgressCallback = no_progress,
     scratch: Path | None = None,
     workers: int | None = None,
@@ -64,12 +61,10 @@ async def replay(
     ends = archive.header.ends
     await migrate(database)
     await prepare_partitions(database, len(ends), Feed.DIRECT)
-    # A scratch database need not survive a crash, and folding looks up no event.
-    unlogged = (text(f"ALTER TABLE {table} SET UNLOGGED") for table in metadata.tables)
-    await _execute(database, *unlogged, *map(DropIndex, events.indexes))
+    await begin_bulk_load(database)
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
-        for close in await _read(archive.pages(anchors, progress), spool):
+        for close in await _read(archive.pages(heads, progress), spool):
             cut = _cut_of(close)
             if cut.keys() == ends.keys() and all(
                 spool.reached[at] <= cut[at] <= ends[at].sequence for at in cut
@@ -81,47 +76,39 @@ async def replay(
     digest = await _finish(database)
 
     async with database.snapshot() as connection:
-        stated, flaws = [], []
+        stated, problems = [], []
         for close in await closes(connection):
             try:
                 stated.append(Closing(close, await statements_of(connection, close)))
             except InputError as error:
-                flaws.append(f"{close.month}: {error}")
+                problems.append(f"{close.month}: {error}")
     proofs = [await _prove(database, each, recomputed.get(each.close.id)) for each in stated]
-    flaws += [
+    problems += [
         f"{proof.stated.close.month}: {cause}" for proof in proofs for cause in proof.differences
     ]
     # Another version may keep other things in its ledger, and so have another digest.
     if archive.header.writer == version("queueledger") and archive.header.digest != digest:
-        flaws.append(
+        problems.append(
             f"the live ledger's digest was {archive.header.digest or 'unreadable'} when it was "
             f"exported, but its log gives {digest}; run `queueledger audit verify` on it"
         )
-    return Replayed(digest, proofs, flaws)
+    return Replayed(digest, proofs, problems)
 
 
 async def _finish(database: Database) -> str:
-    """Make the ledger fit for questions, and return its digest. Nothing writes to it any more."""
+    """Index the ledger for queries, and return its digest. Nothing writes to it any more."""
     digests = {}
 
     async def hash_rows(table: str) -> None:
         async with database.snapshot() as connection:
             digests[table] = await table_digest(connection, table)
 
-    indexes = (CreateIndex(index) for index in events.indexes)
-    await together(_execute(database, *indexes, text("ANALYZE")), *map(hash_rows, DIGESTED))
+    await together(finish_bulk_load(database), *map(hash_rows, DIGESTED))
     return combined(digests)
 
 
-async def _execute(database: Database, *statements: TextClause | ExecutableDDLElement) -> None:
-    async with database.writing() as driver:
-        for statement in statements:
-            sql = str(statement.compile(database.engine.sync_engine))
-            await driver.execute(sql, timeout=LONG_SECONDS)
-
-
 async def _read(pages: Iterable[list[StoredEvent]], spool: Spool) -> list[CloseFact]:
-    """Spool the pages. Returns their closes, winners and losers, in the order of their cuts."""
+    """Spool the pages. Returns their closes, even those that lost a race, in order of cut."""
     found: list[CloseFact] = []
     hint = f'"{CloseFact.kind}"'.encode()
     for page in pages:
@@ -138,7 +125,7 @@ def _cut_of(close: CloseFact) -> Cut:
     return {point.partition: point.sequence for point in close.cut}
 
 
-async def _recompute(connection: AsyncConnection, close: CloseFact) -> Closing | str:
+async def _recompute(connection: Connection, close: CloseFact) -> Closing | str:
     units = recorded_units(close.byte_resources)
     if close.byte_resources is not None:
         # A later version may know more names than the close did; the rest must be on the log.
@@ -174,12 +161,14 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
         return Proof(stated, [*found, recomputed])
     taken = "id", "closed", "author", "cut", "byte_resources"
     given = {name: getattr(close, name) for name in taken}
-    due = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
+    expected = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
     try:
         return Proof(
             stated,
             found
-            + differences(statement_documents.document(stated), statement_documents.document(due)),
+            + differences(
+                statement_documents.document(stated), statement_documents.document(expected)
+            ),
         )
     except ValueError as error:
         return Proof(stated, [*found, f"a statement cannot be read: {error}"])
@@ -197,28 +186,28 @@ def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
     return [f"the archive has no close of {copy['month']}; export one made since"]
 
 
-def differences(stated: Document, due: Document) -> list[str]:
-    found = list(_differences(stated, due))
+def differences(stated: Document, expected: Document) -> list[str]:
+    found = list(_differences(stated, expected))
     more = len(found) - _MAX_DIFFERENCES
     return found[:_MAX_DIFFERENCES] + [f"and {more} more differences"] * (more > 0)
 
 
-def _differences(stated: Document, due: Document) -> Iterator[str]:
-    yield from _unequal("", stated, due, "statements")
-    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, due))
+def _differences(stated: Document, expected: Document) -> Iterator[str]:
+    yield from _unequal("", stated, expected, "statements")
+    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, expected))
     for tenant in sorted(left.keys() | right.keys()):
         first, second = left.get(tenant, {}), right.get(tenant, {})
         yield from _unequal(f"{tenant}: ", first, second, "lines")
         pairs = zip_longest(first.get("lines") or (), second.get("lines") or ())
-        for number, (line, due_line) in enumerate(pairs, 1):
-            yield from _unequal(f"{tenant}, line {number}: ", line or {}, due_line or {}, None)
+        for number, (line, expected_line) in enumerate(pairs, 1):
+            yield from _unequal(f"{tenant}, line {number}: ", line or {}, expected_line or {}, None)
 
 
-def _unequal(where: str, stated: Document, due: Document, but: str | None) -> Iterator[str]:
+def _unequal(where: str, stated: Document, expected: Document, but: str | None) -> Iterator[str]:
     parts = [
-        f"{name} is {stated.get(name)}, but the log gives {due.get(name)}"
-        for name in {**stated, **due}
-        if name != but and stated.get(name) != due.get(name)
+        f"{name} is {stated.get(name)}, but the log gives {expected.get(name)}"
+        for name in {**stated, **expected}
+        if name != but and stated.get(name) != expected.get(name)
     ]
     if parts:
         yield where + "; ".join(parts)

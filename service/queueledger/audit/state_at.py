@@ -4,23 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
-from queueledger.audit.history import HistoryFilter, lives_of
+from queueledger.audit.history import HistoryFilter, histories_of
 from queueledger.domain.accounting.events import subject_of
-from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, QueueFact
+from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, Quantities, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources, total
-from queueledger.domain.queues.references import MIRROR_PREFIXES
-from queueledger.store.database import driver_of
-from queueledger.store.events import events_about, namespaces_with
-from queueledger.store.queue_parents import Lineage
+from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.events import events_about
+from queueledger.store.interval_queries import held_by_job
+from queueledger.store.queue_parents import ClusterTrees, namespace_queue_records
 from queueledger.store.record_queries import records_of
-from queueledger.store.tables import accounts, holdings
-from queueledger.store.usage_queries import UsageQuery, conditions, overlapping
+from queueledger.store.usage_queries import UsageQuery
+
+LIMITS = ("guarantee", "deserved", "capability")
 
 _SUBJECTS_AT_ONCE = 200
 
@@ -46,15 +45,15 @@ class JobState:
 class QueueState:
     fact: QueueFact | NamespaceQueueFact | None = None
     """None where jobs name a queue that is unknown, or that the caller may not see."""
+    limits: Mapping[str, Quantities] = field(default_factory=dict)
+    """Those of `LIMITS` that were in force, as far as the ledger knows them."""
     jobs: int = 0
     allocated: Resources = field(default_factory=dict)
     """With that of the queues below it, like `jobs`."""
 
     @property
     def parent(self) -> str:
-        if isinstance(self.fact, NamespaceQueueFact) and self.fact.granted:
-            return self.fact.granted.parent
-        return self.fact.parent if self.fact else ""
+        return self.fact.effective_parent if self.fact else ""
 
 
 class ClusterState(NamedTuple):
@@ -64,7 +63,7 @@ class ClusterState(NamedTuple):
 
 
 async def state_at(
-    connection: AsyncConnection,
+    connection: Connection,
     at: Instant,
     clusters: Sequence[str] = (),
     namespaces: Sequence[str] = (),
@@ -72,48 +71,63 @@ async def state_at(
 ) -> ClusterState:
     """`visible` is all that the caller may see, by namespace; None for everything."""
     filters = {"basis": [Basis.ALLOCATED], "cluster": clusters, "namespace": namespaces}
-    tenures = None if visible is None else list(visible.values())
-    question = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, tenures)
-    jobs = await _jobs(connection, question)
+    scopes = None if visible is None else list(visible.values())
+    query = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, scopes)
+    jobs = await _jobs(connection, query)
 
     if visible is None:
-        driver = await driver_of(connection)
-        names = namespaces or await namespaces_with(driver, NamespaceQueueFact.kind)
-        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=names)
+        found = await namespace_queue_records(connection, namespaces or None)
         found += await records_of(connection, QueueFact.kind)
     else:
-        sight = await HistoryFilter.of(connection, visible.values(), visible)
-        found = await records_of(connection, NamespaceQueueFact.kind, namespaces=list(visible))
-        found = [record for record in found if sight.sees_at(record, at)]
+        tenant = await HistoryFilter.of(connection, visible.values(), visible)
+        found = await namespace_queue_records(connection, visible)
+        found = [record for record in found if tenant.sees_at(record, at)]
+        names = [mirror_name(r.namespace, r.name, parent=p) for r in found for p in (False, True)]
+        found += await records_of(connection, QueueFact.kind, names=names)
     found = [record for record in found if not clusters or record.cluster in clusters]
-    queues = {
-        (record.cluster, f"{record.namespace}/{record.name}".removeprefix("/")): QueueState(fact)
-        for record, fact in await _facts_at(connection, found, at)
-        if isinstance(fact, NamespaceQueueFact | QueueFact)
-        # The ledger knows a mirror by its NamespaceQueue.
-        and (record.namespace or not record.name.startswith(MIRROR_PREFIXES))
-    }
+    queues = _queue_states(await _facts_at(connection, found, at))
 
-    lineage = Lineage({key: queue.parent for key, queue in queues.items()})
+    trees = ClusterTrees({key: queue.parent for key, queue in queues.items()})
     for key, job in jobs.items():
-        for name in lineage.path(key.cluster, key.queue):
+        for name in trees.path(key.cluster, key.queue):
             queue = queues.setdefault((key.cluster, name), QueueState())
             queue.jobs += 1
             queue.allocated = total([queue.allocated, job.allocated])
     return ClusterState(dict(sorted(queues.items())), dict(sorted(jobs.items())))
 
 
-async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKey, JobState]:
-    keys = [*accounts.c[JobKey._fields[:-1]], holdings.c.job]
-    alike = [*keys, holdings.c.resources, accounts.c.origin]
-    query = (
-        select(*alike, func.count(), func.min(holdings.c.start_at))
-        .select_from(overlapping(*question.boundaries))
-        .where(*conditions(question))
-        .group_by(*alike)
-    )
+def _queue_states(facts: Sequence[tuple[Record, Fact]]) -> dict[tuple[str, str], QueueState]:
+    """A mirror is not listed. It supplies the limits of its NamespaceQueue."""
+    mirrors = {
+        (record.cluster, owner): fact
+        for record, fact in facts
+        if isinstance(fact, QueueFact)
+        and (owner := QueueRef.from_mirror(record.name, fact.annotations))
+    }
+    queues = {}
+    for record, fact in facts:
+        queue = QueueRef(record.namespace, record.name)
+        if isinstance(fact, NamespaceQueueFact) or (
+            isinstance(fact, QueueFact) and not record.name.startswith(MIRROR_PREFIXES)
+        ):
+            limits = _limits_in_force(mirrors.get((record.cluster, queue), fact))
+            queues[record.cluster, str(queue)] = QueueState(fact, limits)
+    return queues
+
+
+def _limits_in_force(fact: QueueFact | NamespaceQueueFact) -> dict[str, Quantities]:
+    """A NamespaceQueue's spec is only a request, except where Volcano itself has accepted it."""
+    limits = {name: getattr(fact, name) for name in LIMITS}
+    if isinstance(fact, QueueFact):
+        return limits
+    if fact.granted is None:
+        return {}
+    return {**({} if fact.mirror else limits), "guarantee": fact.granted.guarantee}
+
+
+async def _jobs(connection: Connection, query: UsageQuery) -> dict[JobKey, JobState]:
     jobs: dict[JobKey, JobState] = {}
-    for *key, resources, origin, pods, since in await connection.execute(query):
+    for *key, resources, origin, pods, since in await held_by_job(connection, query):
         job = jobs.setdefault(JobKey(*key), JobState(since))
         job.since, job.pods = min(job.since, since), job.pods + pods
         job.allocated = total([job.allocated, {name: n * pods for name, n in resources.items()}])
@@ -122,7 +136,7 @@ async def _jobs(connection: AsyncConnection, question: UsageQuery) -> dict[JobKe
 
 
 async def _facts_at(
-    connection: AsyncConnection, records: list[Record], at: Instant
+    connection: Connection, records: list[Record], at: Instant
 ) -> list[tuple[Record, Fact]]:
     """Of the objects that existed then. Only those that have changed since need their events."""
     alive = [record for record in records if record.created <= at < record.until]
@@ -132,8 +146,8 @@ async def _facts_at(
     driver = await driver_of(connection)
     for start in range(0, len(subjects), _SUBJECTS_AT_ONCE):
         rows = await events_about(driver, subjects[start : start + _SUBJECTS_AT_ONCE])
-        for life in await lives_of(driver, rows):
-            earlier = [version for version in life.versions if version.time <= at]
-            if life.record.key in changed and earlier and not earlier[-1].removed:
-                facts.append((life.record, earlier[-1].fact))
+        for each in await histories_of(driver, rows):
+            earlier = [version for version in each.versions if version.time <= at]
+            if each.record.key in changed and earlier and not earlier[-1].removed:
+                facts.append((each.record, earlier[-1].fact))
     return facts

@@ -10,13 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
-from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import UNREADABLE, Closing, closes
-from queueledger.domain.accounting.facts import CloseFact, CutPoint, StatementLineFact
+from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
 from queueledger.domain.accounting.holdings import Basis, Origin
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
@@ -31,7 +28,8 @@ from queueledger.store.completeness import (
     quarantined_count,
     watermarks,
 )
-from queueledger.store.tables import partitions
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.events import points_of, positions
 from queueledger.store.usage_queries import UsageQuery
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
@@ -40,7 +38,7 @@ _MAX_NAMED = 20
 
 
 async def compute_closing(
-    connection: AsyncConnection, month: str, zone: str, units: Units | None = None
+    connection: Connection, month: str, zone: str, units: Units | None = None
 ) -> Closing:
     """`connection` must be a snapshot. Raises `InputError` with the reason if it cannot close.
 
@@ -58,12 +56,9 @@ async def compute_closing(
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
         raise InputError(f"cannot close {month}: it has no usage and no RateCard")
-    cut = await connection.execute(
-        select(*(partitions.c[name] for name in CutPoint.__struct_fields__)).order_by("partition")
-    )
     close = CloseFact(
         *(len(earlier) + 1, "", month, zone, start, end, currency),
-        cut=[CutPoint(number, count, offset, head.hex()) for number, count, offset, head in cut],
+        cut=points_of(await positions(await driver_of(connection))),
         gaps=[(g.cluster, g.start, g.end) for g in await gaps_within(connection, start, end)],
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
@@ -84,7 +79,7 @@ async def compute_closing(
 
 
 def _window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
-    """It meets its closed neighbours, so a change of zone bills no hour twice and drops none."""
+    """Aligned with adjacent closed months, so a change of zone repeats or drops no hour."""
     start, end = month_window(month, zone_named(zone))
     for past in earlier:
         if past.month == month:
@@ -98,22 +93,22 @@ def already_closed(close: CloseFact) -> str:
     return f"{close.month} was closed at {instant_text(close.closed)} by {close.author}"
 
 
-async def _check_complete(connection: AsyncConnection, month: str, end: Instant) -> None:
+async def _check_complete(connection: Connection, month: str, end: Instant) -> None:
     if (await complete_through(connection) or 0) >= end:
         return
     short = [
-        f"the cluster {name} is complete only through {instant_text(mark.through)}"
-        if mark.through
-        else f"the cluster {name} has not reported in full"
-        for name, mark in sorted((await watermarks(connection)).items())
-        if not mark.retired and (mark.through or 0) < end
+        f'the cluster "{name}" is complete only through {instant_text(watermark.through)}'
+        if watermark.through
+        else f'the cluster "{name}" has not reported in full'
+        for name, watermark in sorted((await watermarks(connection)).items())
+        if not watermark.retired and (watermark.through or 0) < end
     ]
     cause = "; ".join(short) or "the ledger does not reach that far"
     raise InputError(f"cannot close {month}, which ends at {instant_text(end)}: {cause}")
 
 
 async def _billable(
-    connection: AsyncConnection,
+    connection: Connection,
     month: str,
     start: Instant,
     end: Instant,
@@ -122,8 +117,8 @@ async def _billable(
 ) -> Charges:
     """All allocated usage, which must have a price, and the other bases where they have one."""
     bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
-    question = UsageQuery([start, end], by, {"basis": sorted(bases)})
-    found = await charges(connection, question, end, prices)
+    query = UsageQuery([start, end], by, {"basis": sorted(bases)})
+    found = await charges(connection, query, end, prices)
     card_at = cache(prices.card_at)
     unpriced = [
         item
@@ -131,7 +126,9 @@ async def _billable(
         if not item.rate and (item.key[1] == Basis.ALLOCATED or _lacks_unit(item, card_at))
     ]
     if unpriced:
-        raise InputError(f"cannot close: usage in {month} is unpriced: {_lack(unpriced, prices)}")
+        raise InputError(
+            f"cannot close: usage in {month} is unpriced: {_describe_unpriced(unpriced, prices)}"
+        )
     return Charges(found.currency, [item for item in found.items if item.rate])
 
 
@@ -141,14 +138,14 @@ def _lacks_unit(item: Charge, card_at: Callable[[str, Instant], Card | None]) ->
     return card is not None and (item.resource, basis) in card.lacking_units
 
 
-def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
+def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
     """What has no rate, and what to do about it."""
     sums: Counter[tuple[str, str]] = Counter()
     for item in unpriced:
         sums[item.key[2], item.resource] += item.amount
     units, card_at = prices.units, cache(prices.card_at)
     amounts = [
-        f"{units.hours_text(name, amount)} {units.hours_unit(name)} in the cluster {cluster}"
+        f'{units.hours_text(name, amount)} {units.hours_unit(name)} in the cluster "{cluster}"'
         for (cluster, name), amount in sorted(sums.items())[:_MAX_NAMED]
     ]
     if len(sums) > _MAX_NAMED:
@@ -157,7 +154,7 @@ def _lack(unpriced: Sequence[Charge], prices: Prices) -> str:
     for at, cluster in sorted({(item.start, item.key[2]) for item in unpriced}):
         card = card_at(cluster, at)
         step = (
-            f"replace the RateCard {card.name}, keeping its validFrom"
+            f'replace the RateCard "{card.name}", keeping its validFrom'
             if card
             else f"create a RateCard that is valid from {instant_text(at)}"
         )
@@ -178,7 +175,7 @@ def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
     costs = used.rounded(item.key[:2] for item in used.items)
     for item, cost in zip(used.items, costs, strict=True):
         tenant, basis, cluster, uid, namespace, queue, node_class, _ = item.key
-        drafts.tenures[tenant].add((cluster, uid))
+        drafts.namespaces[tenant].add((cluster, uid))
         place = tenant, cluster, namespace, queue, node_class, basis, item.resource
         groups[*place, item.rate].append((item, cost))
     for group in groups.values():

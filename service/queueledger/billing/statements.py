@@ -4,20 +4,19 @@ import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.validation import check_line
 from queueledger.domain.errors import InputError
 from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.units import Units, recorded_units
+from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 
 UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
     "unreadable ones; after an upgrade run `queueledger audit retry`, "
-    "else rebuild from a sound copy"
+    "else rebuild from an intact copy"
 )
 
 
@@ -45,14 +44,14 @@ def part_name(close: CloseFact, tenant: str) -> str:
     return f"{close.id}/{tenant}"
 
 
-async def closes(connection: AsyncConnection) -> list[CloseFact]:
+async def closes(connection: Connection) -> list[CloseFact]:
     """The closes that won, in the order in which they were made."""
     facts = (record.fact for record in await records_of(connection, CloseFact.kind))
     return sorted((f for f in facts if isinstance(f, CloseFact)), key=lambda close: close.number)
 
 
 async def statements_of(
-    connection: AsyncConnection, close: CloseFact, tenants: Sequence[str] | None = None
+    connection: Connection, close: CloseFact, tenants: Sequence[str] | None = None
 ) -> list[StatementFact]:
     """Whole, and in order of tenant."""
     names = None if tenants is None else [part_name(close, tenant) for tenant in tenants]
@@ -68,25 +67,25 @@ async def statements_of(
     for tenant in close.sizes if tenants is None else close.sizes.keys() & tenants:
         if tenant not in whole or whole[tenant].size != close.sizes[tenant]:
             raise InputError(
-                f"the statement of {tenant} for {close.month} is incomplete: {UNREADABLE}"
+                f'the statement of "{tenant}" for {close.month} is incomplete: {UNREADABLE}'
             )
     await asyncio.to_thread(_check, close, whole.values())
     return list(whole.values())
 
 
 def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
-    """Here and not in the fold, where setting a part aside would leave a smaller bill."""
+    """Checked here, not in the fold, where quarantining a part would leave a smaller bill."""
     for statement in statements:
         try:
             for line in statement.lines:
                 check_line(line, close.currency)
         except InputError as error:
             raise InputError(
-                f"the statement of {statement.tenant} for {close.month} is damaged: {error}"
+                f'the statement of "{statement.tenant}" for {close.month} is damaged: {error}'
             ) from None
 
 
 def may_read(statement: StatementFact, visible: Collection[TenantScope]) -> bool:
-    """Only the tenant's own, and only one who can see every namespace on it."""
+    """A caller may read only its own tenant's statement, and must see every namespace on it."""
     own = {(cluster, uid) for cluster, uid, tenant in visible if tenant == statement.tenant}
     return bool(own) and own.issuperset(statement.tenures)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.audit import known_at as past
 from queueledger.audit.archive import verify_archive, write_archive
@@ -35,7 +34,7 @@ from queueledger.domain.periods import parse_instant
 from queueledger.runtime.store_access import has_private_ledger, open_stores
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count
-from queueledger.store.database import Database
+from queueledger.store.database import Connection, Database
 from queueledger.store.partitions import Position
 
 app = App(name="audit", help="Export, verify and replay the event log.")
@@ -130,7 +129,7 @@ def verify(
     ledger
         In the live system, also recompute the ledger and compare every row. This is the slow part.
     """
-    heads = [saved for path in against or () for saved in read_trusted_heads(path).anchors]
+    heads = [saved for path in against or () for saved in read_trusted_heads(path).heads]
     heads += map(parse_head, head or ())
     if file is None:
         ends = run_on_stores(_verify_live(settings_from(flags), heads, ledger))
@@ -235,9 +234,9 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
             async with past.known_at(stores.database, instant, None) as (ledger, final):
                 known = {"known_at": instant_text(instant), "final": final}
                 return await digest_document(ledger) | known
-        snapshot: AbstractAsyncContextManager[AsyncConnection] = stores.database.snapshot()
+        snapshot: AbstractAsyncContextManager[Connection] = stores.database.snapshot()
         if at_cut:
-            cut = {saved.partition: saved.sequence for saved in read_trusted_heads(at_cut).anchors}
+            cut = {saved.partition: saved.sequence for saved in read_trusted_heads(at_cut).heads}
             snapshot = past.at_cut(stores.database, cut)
         async with snapshot as ledger:
             return await digest_document(ledger)

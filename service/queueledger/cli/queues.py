@@ -16,13 +16,13 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.errors import InputError
+from queueledger.domain.queues.model import PHASES
 from queueledger.domain.units import duration_text, readable_quantity
 
 Row = Mapping[str, Any]
 Namespace = Annotated[str | None, Parameter(name=["--namespace", "-n"])]
 
 _AMOUNTS = ("allocated", "guarantee", "deserved", "capability", "headroom")
-_PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 _WAITING_FIELDS = (
     *("line", "position", "line_length", "namespace", "name", "job", "queue", "phase"),
     *("priority", "priority_class", "min_member", "created", "waited_seconds"),
@@ -66,10 +66,10 @@ def queues(
         fields = ("name", "kind", "parent", "state", "in_force", "priority", "weight", "partial")
         amounts = [(kind, name) for name in _resources(rows, _AMOUNTS) for kind in _AMOUNTS]
         print_csv(
-            [*fields, "ready", *_PHASES, *(f"{kind}:{name}" for kind, name in amounts)],
+            [*fields, "ready", *PHASES, *(f"{kind}:{name}" for kind, name in amounts)],
             (
                 [row[field] for field in fields]
-                + [_ready(row).get("reason"), *(row["counts"][phase] for phase in _PHASES)]
+                + [_ready(row).get("reason"), *(row["counts"][phase] for phase in PHASES)]
                 + [(row[kind] or {}).get(name) for kind, name in amounts]
                 for row in rows
             ),

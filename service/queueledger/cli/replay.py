@@ -82,7 +82,7 @@ async def _replay(
     command: Sequence[str],
     serve: bool,
 ) -> bool:
-    heads = [head for copy in copies for head in copy.anchors]
+    heads = [head for copy in copies for head in copy.heads]
     async with (
         Postgres(folder, durable=False, settings=_SCRATCH) as server,
         Database.open(server.url) as database,
@@ -106,7 +106,7 @@ def _report(
     archive: Archive, replayed: archive_replay.Replayed, copies: list[TrustedHeads]
 ) -> tuple[list[str], list[str]]:
     lines = [f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."]
-    problems = list(replayed.flaws)
+    problems = list(replayed.problems)
     for stated, differences in replayed.proofs:
         if not differences:
             count = sum(len(statement.lines) for statement in stated.statements)

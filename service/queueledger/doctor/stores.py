@@ -1,9 +1,8 @@
-"""The topic, the database, and how far the ledger has come."""
+"""The topic, the database, and how far behind the ledger is."""
 
 import time
 
 from aiokafka import TopicPartition
-from sqlalchemy import select
 
 from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.domain.errors import InputError
@@ -12,9 +11,9 @@ from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, deadline
 from queueledger.runtime.store_access import open_stores, port_in_use
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count, watermarks
-from queueledger.store.database import Database
+from queueledger.store.database import Database, driver_of
+from queueledger.store.events import positions
 from queueledger.store.migration import head_revision
-from queueledger.store.tables import partitions
 
 _SAFE_REPLICAS = 3
 _TOLERABLE_BACKLOG = 100_000
@@ -70,19 +69,23 @@ async def schema(settings: Settings) -> Check:
 
 async def lag(database: Database, settings: Settings) -> Check:
     async with database.snapshot() as connection:
-        marks = await watermarks(connection)
+        recorded = await watermarks(connection)
         quarantined = await quarantined_count(connection)
     start = "see that its collector runs and reaches the log, and that a projector runs"
-    if settings.cluster_name not in marks:
+    if settings.cluster_name not in recorded:
         yield Finding(CheckResult.FAILED, f"nothing is recorded of {settings.cluster_name}", start)
-    for name, mark in sorted(marks.items()):
-        behind = int(time.time()) - (mark.through or 0)
-        if mark.retired:
+    for name, watermark in sorted(recorded.items()):
+        behind = int(time.time()) - (watermark.through or 0)
+        if watermark.retired:
             yield Finding(CheckResult.OK, f"{name} is retired")
         elif behind <= settings.behind_seconds:
             yield Finding(CheckResult.OK, f"{name} is complete up to {behind} s ago")
         else:
-            since = f"since {instant_text(mark.through)}" if mark.through else "from the start"
+            since = (
+                f"since {instant_text(watermark.through)}"
+                if watermark.through
+                else "from the start"
+            )
             fix = f"{start}; if it is gone for good, run `queueledger clusters retire {name}`"
             yield Finding(CheckResult.FAILED, f"{name} is incomplete {since}", fix)
     if quarantined:
@@ -92,8 +95,8 @@ async def lag(database: Database, settings: Settings) -> Check:
 
 async def backlog(database: Database, topic: Topic) -> Check:
     async with database.snapshot() as connection:
-        rows = await connection.execute(select(partitions.c.partition, partitions.c.next_offset))
-        reached = {TopicPartition(topic.name, number): offset for number, offset in rows}
+        projected = await positions(await driver_of(connection))
+    reached = {TopicPartition(topic.name, at): end.next_offset for at, end in projected.items()}
     async with topic.consumer() as consumer, deadline("reading offsets"):
         ends = await consumer.end_offsets(list(reached))
     if any(ends[at] < offset for at, offset in reached.items()):

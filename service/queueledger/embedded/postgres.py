@@ -12,12 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-import asyncpg
-
 from queueledger.embedded.errors import ServerError
 from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.process import LOOPBACK, Process, Server, free_port, write_private
 from queueledger.embedded.programs import Program, find
+from queueledger.store.database import WrongPasswordError, accepts_connections
 
 POSTGRES = Program("postgres", "postgresql", "18.6", at_least=(15,), beside=("initdb",))
 
@@ -92,16 +91,12 @@ class Postgres(Server):
 
     async def _ready(self) -> bool:
         try:
-            connection = await asyncpg.connect(self.url, ssl=False, timeout=10)
-        except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
-            return False
-        except asyncpg.InvalidPasswordError as error:
+            return await accepts_connections(self.url)
+        except WrongPasswordError as error:
             raise ServerError(
                 f'the database "{self._data}" rejects the password in "{self._password_file}"; '
                 "restore both from the same backup"
             ) from error
-        await connection.close()
-        return True
 
     def _program(self) -> Program:
         """The PostgreSQL to run: the major version that created the data, or any for a new

@@ -10,7 +10,7 @@ import yaml
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.queues.mirrors import mirror_of, plan
 from queueledger.domain.queues.model import FINALIZER
-from queueledger.domain.queues.tree import tree_of, upward
+from queueledger.domain.queues.tree import tree_of, tree_of_parents
 from queueledger.installation.install import SECRET
 from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.installation.seal_policy import SEAL_POLICY
@@ -80,11 +80,14 @@ async def uninstall(
 async def _save(cluster: Cluster, backup: Path) -> int:
     """Save the NamespaceQueues, parents first, so that the file can be applied again."""
     queues = await cluster.list(NAMESPACE_QUEUES)
-    by_key = {(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in queues}
-    ordered: dict[tuple[str, str], Object] = {}
-    parents = {key: (key[0], each["spec"]["parent"]) for key, each in by_key.items()}
-    for key in by_key:
-        ordered |= {at: by_key[at] for at in reversed(upward(key, parents.get)) if at in by_key}
+    by_name = {"{namespace}/{name}".format_map(each["metadata"]): each for each in queues}
+    tree = tree_of_parents(
+        {
+            name: f"{each['metadata']['namespace']}/{each['spec']['parent']}"
+            for name, each in by_name.items()
+        }
+    )
+    ordered = [by_name[name] for name in sorted(by_name, key=lambda name: len(tree.path(name)))]
     if ordered:
         fields = ("namespace", "name", "labels", "annotations")
         documents = (
@@ -96,7 +99,7 @@ async def _save(cluster: Cluster, backup: Path) -> int:
                 },
                 "spec": each["spec"],
             }
-            for each in ordered.values()
+            for each in ordered
         )
         try:
             backup.parent.mkdir(parents=True, exist_ok=True)

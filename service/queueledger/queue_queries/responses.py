@@ -8,11 +8,11 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.headroom import Headroom
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
+from queueledger.domain.queues.model import PHASES
 from queueledger.domain.queues.pending_order import WAITING, PodGroupView, QueuePosition, needs_of
 from queueledger.domain.queues.queue_nodes import Kind, QueueNode
 from queueledger.domain.queues.visibility import redact
 from queueledger.domain.queues.waiting_reasons import Cause
-from queueledger.store.queue_stats import PHASES
 
 Amounts = dict[str, str]
 

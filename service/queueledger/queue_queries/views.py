@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.queues.headroom import HeadroomCalculator
 from queueledger.domain.queues.load_tree import QueueLoad, display_order
+from queueledger.domain.queues.model import counted_as
 from queueledger.domain.queues.pending_order import WAITING, PodGroupEntry, Ticket
 from queueledger.domain.queues.queue_nodes import QueueNode
 from queueledger.domain.queues.references import QueueRef
@@ -14,7 +15,6 @@ from queueledger.domain.queues.tree import QueueTree
 from queueledger.domain.queues.visibility import TenantFilter, with_ancestors
 from queueledger.queue_queries.index import QueueIndex
 from queueledger.queue_queries.responses import QueueRow
-from queueledger.store.queue_stats import counted_as
 
 
 @dataclass(frozen=True)

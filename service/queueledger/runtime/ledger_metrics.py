@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
-from sqlalchemy.ext.asyncio import AsyncConnection
-
 from queueledger.domain.instants import DAY, FOREVER
 from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.model import PHASES
 from queueledger.settings import Settings
 from queueledger.store.completeness import gaps_within, quarantined_count, watermarks
-from queueledger.store.database import Database
-from queueledger.store.queue_stats import PHASES, QueueStats, queue_stats
+from queueledger.store.database import Connection, Database
+from queueledger.store.queue_stats import QueueStats, queue_stats
 from queueledger.telemetry import metrics
 from queueledger.telemetry.metrics import Gauge, Reading
 
-_Standings = dict[str, dict[str, QueueStats]]
+_StatsByNamespace = dict[str, dict[str, QueueStats]]
 
 
 async def run_ledger_metrics(
@@ -25,7 +24,7 @@ async def run_ledger_metrics(
 ) -> None:
     cluster = settings.cluster_name
     readings: dict[Gauge, list[Reading]] = {}
-    now: _Standings = {}
+    now: _StatsByNamespace = {}
     with ExitStack() as shown:
         # There are tens of thousands of these, so they are spelled out only for a scrape.
         shown.enter_context(metrics.ALLOCATED.showing(lambda: _allocated(cluster, now)))
@@ -42,7 +41,7 @@ async def run_ledger_metrics(
             await asyncio.sleep(3 * settings.watch_seconds)
 
 
-async def _completeness(connection: AsyncConnection) -> dict[Gauge, list[Reading]]:
+async def _completeness(connection: Connection) -> dict[Gauge, list[Reading]]:
     now = int(time.time())
     active = {name: m for name, m in (await watermarks(connection)).items() if not m.retired}
     gaps = [gap.cluster for gap in await gaps_within(connection, now - DAY, FOREVER)]
@@ -56,20 +55,20 @@ async def _completeness(connection: AsyncConnection) -> dict[Gauge, list[Reading
     }
 
 
-def _allocated(cluster: str, now: _Standings) -> Iterator[Reading]:
-    for place, standing in _places(cluster, now):
-        for resource, amount in standing.allocated.items():
-            yield amount / NANO, {**place, "resource": resource}
+def _allocated(cluster: str, now: _StatsByNamespace) -> Iterator[Reading]:
+    for labels, stats in _labelled(cluster, now):
+        for resource, amount in stats.allocated.items():
+            yield amount / NANO, {**labels, "resource": resource}
 
 
-def _groups(cluster: str, now: _Standings) -> Iterator[Reading]:
-    for place, standing in _places(cluster, now):
+def _groups(cluster: str, now: _StatsByNamespace) -> Iterator[Reading]:
+    for labels, stats in _labelled(cluster, now):
         for phase in PHASES:
-            yield standing.counts[phase], {**place, "phase": phase}
+            yield stats.counts[phase], {**labels, "phase": phase}
 
 
-def _places(cluster: str, now: _Standings) -> Iterator[tuple[dict[str, str], QueueStats]]:
+def _labelled(cluster: str, now: _StatsByNamespace) -> Iterator[tuple[dict[str, str], QueueStats]]:
     for namespace, queues in now.items():
-        for queue, standing in queues.items():
+        for queue, stats in queues.items():
             # Not `namespace`, which Prometheus gives to the pod that it scrapes.
-            yield {"cluster": cluster, "workload_namespace": namespace, "queue": queue}, standing
+            yield {"cluster": cluster, "workload_namespace": namespace, "queue": queue}, stats

@@ -1,13 +1,13 @@
-"""How far the ledger can be trusted: watermarks, gaps and quarantined events."""
+"""How complete the ledger is: watermarks, gaps and quarantined events."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.store.tables import gaps, marks, partitions, quarantine
+from queueledger.store.database import Connection
+from queueledger.store.tables import events, gaps, partition_watermarks, partitions, quarantine
 
 
 class Watermark(NamedTuple):
@@ -24,18 +24,18 @@ class ReportedGap(NamedTuple):
     end: Instant
 
 
-async def watermarks(connection: AsyncConnection) -> dict[str, Watermark]:
+async def watermarks(connection: Connection) -> dict[str, Watermark]:
     everywhere = (
-        func.count(marks.c.through)
+        func.count(partition_watermarks.c.through)
         == select(func.count()).select_from(partitions).scalar_subquery()
     )
     query = select(
-        marks.c.cluster,
-        func.min(marks.c.first),
-        func.min(marks.c.through),
-        func.bool_and(marks.c.retired),
+        partition_watermarks.c.cluster,
+        func.min(partition_watermarks.c.first),
+        func.min(partition_watermarks.c.through),
+        func.bool_and(partition_watermarks.c.retired),
         everywhere,
-    ).group_by(marks.c.cluster)
+    ).group_by(partition_watermarks.c.cluster)
     return {
         cluster: Watermark(first, through if complete else None, retired)
         for cluster, first, through, retired, complete in await connection.execute(query)
@@ -43,22 +43,22 @@ async def watermarks(connection: AsyncConnection) -> dict[str, Watermark]:
 
 
 async def complete_through(
-    connection: AsyncConnection, clusters: Sequence[str] | None = None
+    connection: Connection, clusters: Sequence[str] | None = None
 ) -> Instant | None:
-    """Where queries on these clusters stop. A retired cluster has nothing more to say."""
+    """Where queries on these clusters stop. A retired cluster does not hold the others back."""
     found = [
-        mark
-        for cluster, mark in (await watermarks(connection)).items()
+        each
+        for cluster, each in (await watermarks(connection)).items()
         if not clusters or cluster in clusters
     ]
-    active = [mark.through for mark in found if not mark.retired]
+    active = [each.through for each in found if not each.retired]
     if not active:
-        return max((mark.through for mark in found if mark.through is not None), default=None)
+        return max((each.through for each in found if each.through is not None), default=None)
     return None if None in active else min(through for through in active if through is not None)
 
 
 async def gaps_within(
-    connection: AsyncConnection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
+    connection: Connection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
 ) -> list[ReportedGap]:
     """The gaps that touch [start, end), with those of one outage merged."""
     query = (
@@ -84,5 +84,17 @@ def gap_documents(found: Iterable[tuple[str, Instant, Instant]]) -> list[dict[st
     ]
 
 
-async def quarantined_count(connection: AsyncConnection) -> int:
+async def quarantined_count(connection: Connection) -> int:
     return await connection.scalar(select(func.count()).select_from(quarantine)) or 0
+
+
+async def latest_quarantined(connection: Connection, limit: int) -> Sequence[Any]:
+    """Newest first: rows of `recorded_ms`, `partition`, `log_offset`, `subject` and `cause`."""
+    key = [events.c[name] == quarantine.c[name] for name in ("partition", "sequence")]
+    query = (
+        select(*events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
+        .join_from(quarantine, events, key[0] & key[1])
+        .order_by(events.c.recorded_ms.desc(), events.c.partition, events.c.sequence.desc())
+        .limit(limit)
+    )
+    return (await connection.execute(query)).all()

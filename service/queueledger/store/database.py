@@ -1,7 +1,7 @@
 """Connections to PostgreSQL."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
 else:
     Driver = asyncpg.Connection
+
+Connection: TypeAlias = AsyncConnection
+"""Other packages pass a `Connection` or a `Driver` to this one, and run no SQL on either."""
 
 DATABASE_ERRORS = (
     DBAPIError,
@@ -36,7 +39,7 @@ _PING_SECONDS = 5
 
 _SETTINGS = {
     "timezone": "UTC",
-    # Compiling costs more than any of our queries.
+    # JIT compilation takes longer than any of our queries.
     "jit": "off",
     # A paused projector must not keep its partition locked from its successor.
     "idle_in_transaction_session_timeout": "30s",
@@ -45,7 +48,7 @@ _SETTINGS = {
     # The digest hashes rows as text.
     "bytea_output": "hex",
     # Advisory locks last as long as the session, and a listener holds back the queue of
-    # notifications. So a session must outlive idleness, but not a client that is gone.
+    # notifications. So a session must survive being idle, but end when its client is gone.
     "idle_session_timeout": "0",
     "tcp_keepalives_idle": "30",
     "tcp_user_timeout": "120s",
@@ -62,13 +65,39 @@ SELECT set_config(name, value, false) FROM (
 _READING = (
     # The best plan depends on the window and filters, which a generic one cannot see.
     "SET LOCAL plan_cache_mode = force_custom_plan",
-    # A close works for long between two statements, and keeps no writer waiting.
+    # Closing a month can compute for minutes between two statements. It blocks no writer.
     "SET LOCAL idle_in_transaction_session_timeout = '10min'",
 )
 
 
+class WrongPasswordError(Exception):
+    pass
+
+
 async def driver_of(connection: AsyncConnection) -> Driver:
     return cast(Driver, (await connection.get_raw_connection()).driver_connection)
+
+
+def columns_of(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
+    """Transpose the rows into one array for each column, as `unnest` takes them."""
+    return list(zip(*rows, strict=True))
+
+
+async def accepts_connections(url: str) -> bool:
+    """For a local server that is starting. Raises `WrongPasswordError`."""
+    try:
+        driver = await asyncpg.connect(url, ssl=False, timeout=_CONNECT_SECONDS)
+    except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
+        return False
+    except asyncpg.InvalidPasswordError as error:
+        raise WrongPasswordError from error
+    await driver.close()
+    return True
+
+
+async def commit_without_flush(driver: Driver) -> None:
+    """For a transaction that nothing depends on until a later commit, which flushes it too."""
+    await driver.execute("SET LOCAL synchronous_commit = off")
 
 
 def scans(value: Literal["on", "off"]) -> str:
@@ -95,7 +124,7 @@ class Database:
         self.url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
         self.engine = self._pool()
-        # Apart, so that many slow questions cannot keep the projector from a connection.
+        # A separate pool, so that slow queries cannot leave the projector without a connection.
         self._writers = self._pool()
 
     def _pool(self) -> AsyncEngine:
@@ -143,6 +172,15 @@ class Database:
             driver.terminate()
             raise
         return driver
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[Driver]:
+        """A connection of its own, for long work outside any transaction."""
+        driver = await self.connect()
+        try:
+            yield driver
+        finally:
+            driver.terminate()
 
     @asynccontextmanager
     async def snapshot(self, *, scratch: bool = False) -> AsyncIterator[AsyncConnection]:

@@ -4,8 +4,7 @@ from collections.abc import AsyncIterator, Collection, Iterable
 from dataclasses import dataclass
 
 from queueledger.domain.instants import FOREVER
-from queueledger.store.database import Driver
-from queueledger.store.records import columns_of
+from queueledger.store.database import Driver, columns_of
 from queueledger.store.tables import IS_LIVE
 
 _PAGE_RECORDS = 2000

@@ -27,9 +27,8 @@ from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.quantities import Resources
+from queueledger.domain.queues.model import counted_as
 from queueledger.store.tables import IS_LIVE, accounts, holdings, records, rollups
-
-PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 
 
 @dataclass(slots=True)
@@ -37,10 +36,6 @@ class QueueStats:
     counts: Counter[str] = field(default_factory=Counter)
     allocated: Resources = field(default_factory=dict)
     """As the scheduler counts: without terminating pods, and with shared GPUs as requested."""
-
-
-def counted_as(phase: str) -> str:
-    return phase.lower() if phase.lower() in PHASES else "unknown"
 
 
 async def queue_stats(

@@ -11,8 +11,10 @@ from queueledger.billing.importing import importer as importing
 from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.importer import Importer, UnfinishedError
 from queueledger.domain.accounting.events import Gap, read_event
+from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.queues.references import mirror_name
 from queueledger.eventlog.interface import LogError
 from tests.support.story import Story, at
 
@@ -65,6 +67,14 @@ async def test_each_row_counts_once(ledger, story, importer):
     assert [seen.fact.author for seen in await imported_events(ledger)] == ["ada"] * 4
 
 
+async def test_a_shortened_mirror_name_is_its_namespace_queue(ledger, story, importer):
+    long = "x" * 60
+    story.see(at(RECORDING), "vision", long, NamespaceQueueFact(), uid="long")
+    await ledger.tell(story)
+    await load(importer, row("a", 0, 2).replace("default", mirror_name("vision", long)))
+    assert await ledger.gpu_hours("queue") == {f"vision/{long}": 2}
+
+
 async def test_a_conflict_names_its_line_and_nothing_is_written(ledger, story, importer):
     await load(importer, row("a", 10, 20, 2))
     conflicts = {
@@ -96,7 +106,7 @@ async def test_what_the_collector_recorded_is_not_billed_again(ledger, story, im
         with pytest.raises(InputError, match=f"line 2, .*'{name}' was recorded in the cluster"):
             await load(importer, row(name, 49, 61))
     for start, end in ((99, 101), (205, 211)):
-        with pytest.raises(InputError, match="line 2, column end: vision has been recorded since"):
+        with pytest.raises(InputError, match='line 2, column end: "vision" has been recorded'):
             await load(importer, row("late", start, end))
     elsewhere = row("slurm", 150, 151, namespace="other")
     await load(importer, row("adopted", 40, 50), row("lost", 201, 203), elsewhere)
@@ -107,7 +117,7 @@ async def test_a_namespace_that_changed_hands_needs_a_tenant(ledger, story, impo
     story.namespace(at(300), "vision", "lab", removed=True)
     story.namespace(at(301), "vision", "newcomer", uid="second")
     await ledger.tell(story)
-    with pytest.raises(InputError, match=r"line 2, column tenant: .* lab and newcomer"):
+    with pytest.raises(InputError, match=r"line 2, column tenant: .* 'lab' and 'newcomer'"):
         await load(importer, row("a", 0, 1))
     await load(importer, row("a", 0, 1, tenant="lab"))
     assert await ledger.gpu_hours() == {"lab": 1}

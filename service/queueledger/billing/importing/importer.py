@@ -10,10 +10,9 @@ from itertools import islice
 from typing import BinaryIO
 
 from queueledger.billing.importing.cells import Spelling
-from queueledger.billing.importing.conflicts import settle
+from queueledger.billing.importing.conflicts import check_conflicts
 from queueledger.billing.importing.csv_reader import Sheet
-from queueledger.billing.importing.rows import Row, Rows
-from queueledger.billing.importing.staging import Staging
+from queueledger.billing.importing.rows import Rows
 from queueledger.domain.accounting.events import Message, Observation, route, write_event
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import FOREVER, Instant, moment_of
@@ -22,6 +21,8 @@ from queueledger.domain.units import Units
 from queueledger.eventlog.interface import Log, LogError
 from queueledger.store.completeness import gaps_within, watermarks
 from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.import_staging import Row, Staging
+from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.units import load_units
 
 BATCH_ROWS = 1000
@@ -80,7 +81,7 @@ class Importer:
             recording_since = await self._recorded_through(latest)
             async with self.database.snapshot() as connection:
                 gaps = await gaps_within(connection, 0, FOREVER, [self.cluster])
-            await settle(staging, self.cluster, recording_since, gaps)
+            await check_conflicts(staging, self.cluster, recording_since, gaps)
             outcome.new = await staging.count()
             outcome.present = distinct - outcome.new
             outcome.repeated = outcome.rows - outcome.empty - distinct
@@ -106,7 +107,9 @@ class Importer:
         self.progress.total = file.seek(0, io.SEEK_END)
         file.seek(0)
         sheet = await asyncio.to_thread(Sheet, file, spelling.encoding)
-        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units)
+        async with self.database.snapshot() as connection:
+            queues = await namespace_queue_refs(connection)
+        rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units, queues)
         outcome.ignored_columns = rows.columns.ignored
         latest, unread = 0, iter(rows)
         while batch := await asyncio.to_thread(_take, unread):
@@ -124,9 +127,14 @@ class Importer:
         deadline = time.monotonic() + self.patience_seconds
         while True:
             async with self.database.snapshot() as connection:
-                mark = (await watermarks(connection)).get(self.cluster)
-            if mark and mark.first and mark.through and (mark.retired or mark.through >= needed):
-                return mark.first
+                watermark = (await watermarks(connection)).get(self.cluster)
+            if (
+                watermark
+                and watermark.first
+                and watermark.through
+                and (watermark.retired or watermark.through >= needed)
+            ):
+                return watermark.first
             if time.monotonic() > deadline:
                 raise UnfinishedError(
                     "nothing was imported: the ledger is behind, so the rows cannot be compared "

@@ -67,10 +67,3 @@ def tree_of(queues: Mapping[str, HasParent]) -> QueueTree[HasParent]:
 
 def tree_of_parents(parents: Mapping[str, str]) -> QueueTree[str]:
     return QueueTree(parents, str)
-
-
-def upward(start: Q, parent_of: Callable[[Q], Q | None]) -> list[Q]:
-    path = [start]
-    while (parent := parent_of(path[-1])) and parent not in path:
-        path.append(parent)
-    return path
