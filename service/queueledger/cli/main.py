@@ -1,5 +1,6 @@
 """The `queueledger` command. Each subcommand is imported on first use, to keep startup fast."""
 
+import gc
 import sys
 from typing import Literal
 
@@ -65,6 +66,8 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
 def main() -> None:
     # Stop httpx from importing its own CLI, which takes longer than the rest of httpx.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    # Imports make many objects and no garbage, so collecting often only slows the start.
+    gc.set_threshold(50_000)
     try:
         app()
     except QueueledgerError as error:
