@@ -260,11 +260,11 @@ async def test_lost_records_are_rebuilt_from_the_mirrors(site, monkeypatch):
     uid = (await site.admin.get(QUEUES, mirror))["metadata"]["uid"]
     replace = site.writer.replace
 
-    async def slow_to_restore(resource, body):
+    async def slow_to_restore(resource, body, *subresource):
         status = body["status"] if resource == QUEUE_TREES else {}
         if holder.name in status.get("shares", {}):
             await asyncio.sleep(0.5)
-        return await replace(resource, body)
+        return await replace(resource, body, *subresource)
 
     monkeypatch.setattr(site.writer, "replace", slow_to_restore)
     async with site.reconciler.stopped(), site.admission.stopped():

@@ -6,13 +6,13 @@ import time
 
 import httpx
 import pytest
-from queueledger.reconciler.status.month_to_date import month_to_date
 
 from queueledger.api.statements import Statements
 from queueledger.api.usage_models import IntervalPage, UsagePage
 from queueledger.domain.accounting.facts import ResourceUnitFact
 from queueledger.domain.accounting.holdings import TenantScope
-from queueledger.reconciler.status.figures import StatusFigures
+from queueledger.reconciler.status.figures import NamespaceFigures
+from queueledger.reconciler.status.ledger_reader import month_to_date
 from tests.support.money import card, rate, served_ledger
 from tests.support.story import Story, at
 
@@ -105,7 +105,8 @@ async def test_imports(service, tmp_path):
 
 
 async def test_a_namespaces_status(served):
-    async with served[0].database.snapshot() as connection:
-        months = await month_to_date(connection, {"b": TenantScope("test", "b", "b")}, at(9), "UTC")
-    usage = StatusFigures({}, months["b"]).of_namespace("b")["usage"]
+    scopes = {"b": TenantScope("test", "b", "b")}
+    months = await month_to_date(served[0].database, scopes, at(9), "UTC")
+    figures = NamespaceFigures({}, months["b"])
+    usage = figures.of(figures.queues)["usage"]
     assert (usage["hours"], usage["cost"]) == ({"cpu": "250.00", SCRATCH: "250.00"}, "2.00")

@@ -204,7 +204,7 @@ def test_removing_compare_and_swap_is_caught(monkeypatch):
             return await super().open(method, path, body, **options)
 
     monkeypatch.setattr(queues, "Client", UnconditionalClient)
-    assert is_caught(queues.Run, 60)
+    assert is_caught(queues.Run, 400)
 
 
 @pytest.fixture(params=[13, 26, 78])

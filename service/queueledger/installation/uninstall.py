@@ -148,6 +148,7 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
         for cron_job in await list_if_served(cluster, CRON_JOBS)
     }
     kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
+    kept &= mirrors.keys()  # A path ends at a cluster Queue.
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
         await _delete_queue(cluster, queues[mirror.name]["metadata"])
     return sorted(kept)

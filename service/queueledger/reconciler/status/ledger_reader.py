@@ -115,7 +115,9 @@ class LedgerReader:
             if number and self._through is not None:
                 await asyncio.sleep(self._settings.watch_seconds / len(parts))
             if self._through is not None and (scopes := self._scopes(part)):
-                months = await self._month_to_date(scopes, self._through)
+                months = await month_to_date(
+                    self._database, scopes, self._through, self._settings.timezone
+                )
                 # A namespace may have changed tenant during the query.
                 same = [name for name, now in self._scopes(scopes).items() if now == scopes[name]]
                 self._months |= {name: months[name] for name in same}
@@ -128,24 +130,25 @@ class LedgerReader:
             if (namespace := self._namespaces.get(name))
         }
 
-    async def _month_to_date(
-        self, scopes: dict[str, TenantScope], through: Instant
-    ) -> dict[str, MonthToDate]:
-        """By namespace. Leaves out earlier tenants, and earlier namespaces of the same name."""
-        start = month_start(through, zone_named(self._settings.timezone))
-        filters = {"basis": [Basis.ALLOCATED.value], "namespace": list(scopes)}
-        by = "namespace", "queue"
-        query = UsageQuery(sorted({start, through}), by, filters, list(scopes.values()))
-        async with self._database.snapshot() as connection:
-            prices = await load_prices(connection)
-            try:
-                currency, spends = await priced(connection, query, through, prices)
-            except PricingError as error:
-                logger.warning("showing usage without cost: %s", error)
-                currency, spends = await priced(connection, query, through, Prices({}))
-        used: dict[str, dict[str, QueueUsage]] = defaultdict(dict)
-        for (namespace, queue), [spend] in spends.items():
-            used[namespace][queue] = QueueUsage(spend.usage, spend.unpriced, spend.cost)
-        return {
-            name: MonthToDate(start, through, used[name], currency, prices.units) for name in scopes
-        }
+
+async def month_to_date(
+    database: Database, scopes: dict[str, TenantScope], through: Instant, timezone: str
+) -> dict[str, MonthToDate]:
+    """By namespace. Leaves out earlier tenants, and earlier namespaces of the same name."""
+    start = month_start(through, zone_named(timezone))
+    filters = {"basis": [Basis.ALLOCATED.value], "namespace": list(scopes)}
+    by = "namespace", "queue"
+    query = UsageQuery(sorted({start, through}), by, filters, list(scopes.values()))
+    async with database.snapshot() as connection:
+        prices = await load_prices(connection)
+        try:
+            currency, spends = await priced(connection, query, through, prices)
+        except PricingError as error:
+            logger.warning("showing usage without cost: %s", error)
+            currency, spends = await priced(connection, query, through, Prices({}))
+    used: dict[str, dict[str, QueueUsage]] = defaultdict(dict)
+    for (namespace, queue), [spend] in spends.items():
+        used[namespace][queue] = QueueUsage(spend.usage, spend.unpriced, spend.cost)
+    return {
+        name: MonthToDate(start, through, used[name], currency, prices.units) for name in scopes
+    }

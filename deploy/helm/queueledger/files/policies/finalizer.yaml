@@ -22,7 +22,7 @@ spec:
     # The kind's controller, ours or Volcano's, and whoever may uninstall it.
     - expression: >-
         authorizer.group('scheduling.volcano.sh').resource('namespacequeues')
-        .subresource('status').check('patch').allowed() ||
+        .subresource('status').check('update').allowed() ||
         authorizer.group('apiextensions.k8s.io').resource('customresourcedefinitions')
         .name('namespacequeues.scheduling.volcano.sh').check('delete').allowed()
       reason: Forbidden
