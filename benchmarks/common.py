@@ -25,12 +25,6 @@ def cpu_seconds(pid):
     return times.user + times.system
 
 
-def family_cpu_seconds(pid):
-    """With that of its children, living and dead."""
-    parent = psutil.Process(pid)
-    return sum(sum(member.cpu_times()[:4]) for member in (parent, *parent.children()))
-
-
 def megabytes(pid):
     return psutil.Process(pid).memory_info().rss / 1e6
 

@@ -119,7 +119,7 @@ class Access:
     async def visible(
         self, caller: Caller, among: Collection[str] = ()
     ) -> dict[str, TenantScope] | None:
-        """By namespace, the tenures whose data the caller may see; None for all there is.
+        """By namespace, the scopes whose data the caller may see; None for all there is.
 
         Naming the namespaces of interest in `among` saves asking about the others.
         """
@@ -131,14 +131,14 @@ class Access:
         verdicts = await asyncio.gather(
             *(self.may(caller, "get", NAMESPACE_USAGES.plural, name) for name in names)
         )
-        tenures = {
+        scopes = {
             name: TenantScope.of(self._cluster_name, namespace["metadata"])
             for name, allowed in zip(names, verdicts, strict=True)
             if allowed and (namespace := self.namespaces.get(name))
         }
-        if not tenures:
+        if not scopes:
             where = f"the namespace {', '.join(sorted(among))[:200]}" if among else "any namespace"
             raise ForbiddenError(
                 f"{caller.name} may not get {NAMESPACE_USAGES.crd_name} in {where}"
             )
-        return tenures
+        return scopes

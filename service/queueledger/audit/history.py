@@ -184,7 +184,7 @@ class HistoryFilter:
         return cls(frozenset(scopes), Attribution(found))
 
     def sees_at(self, record: Record, at: Instant) -> bool:
-        return self.attribution.tenure_of(record, at) in self.scopes
+        return self.attribution.scope_of(record, at) in self.scopes
 
     def sees(self, record: Record, version: Version) -> bool:
         """A change that was seen late must be the tenant's at both ends of its possible time."""

@@ -139,7 +139,7 @@ class Attribution:
             for holding in self._split(template, stretch, [(0, stretch[2].queue)])
         ]
 
-    def tenure_of(self, record: Record, at: Instant) -> TenantScope:
+    def scope_of(self, record: Record, at: Instant) -> TenantScope:
         uid, tenancies = self._namespace_of(record)
         return TenantScope(record.cluster, uid, value_at(tenancies, at).tenant)
 

@@ -130,7 +130,7 @@ class Budgets:
         """None while the ledger is behind."""
         name = self._settings.cluster_name
         measurements = [_Measurement(obj) for obj in self.budgets.objects.values()]
-        tenures = {
+        scopes = {
             namespace: TenantScope.of(name, obj["metadata"])
             for (_, namespace), obj in self.namespaces.objects.items()
         }
@@ -147,9 +147,7 @@ class Budgets:
                     measurement.problem = "InvalidSpec", str(error)
             if any(budget.queue for budget in budgets.values()):
                 await self._ancestry.follow(connection)
-            assessor = Assessor(
-                connection, name, through, budgets.values(), tenures, self._ancestry
-            )
+            assessor = Assessor(connection, name, through, budgets.values(), scopes, self._ancestry)
             for index, budget in budgets.items():
                 try:
                     await self._assess(assessor, budget, measurements[index], through)

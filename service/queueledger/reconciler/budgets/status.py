@@ -55,8 +55,8 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
         "alertKey": alert_key(obj, found),
         "alerts": alerts_sent(obj, found),
         "namespaces": [
-            {"name": name, "uid": tenure.namespace_uid, "tenant": tenure.tenant}
-            for name, tenure in sorted(found.namespaces.items())
+            {"name": name, "uid": scope.namespace_uid, "tenant": scope.tenant}
+            for name, scope in sorted(found.namespaces.items())
         ],
     }
     within = "False", "WithinBudget", ""
