@@ -273,7 +273,7 @@ async def test_our_claimed_devices_are_the_schedulers_and_so_is_their_limit(site
     ):
         await start(name, claim)
         await eventually(allocated, tuple(expected))
-    # To admit a PodGroup, Volcano wants room even for a claim that the queue already counts.
+    # Volcano wants room in the parent even for a claim that the queue already counts.
     for name, claim in (("d", "large"), ("e", "shared")):
         await start(name, claim)
         await asyncio.sleep(STEADY_SECONDS)

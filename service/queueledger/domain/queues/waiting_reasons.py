@@ -1,6 +1,6 @@
 """Why a PodGroup waits. A message names only its queue and that queue's ancestors."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import itemgetter
@@ -101,7 +101,7 @@ def _shortages(
     )
     bound = (pod for pod in pods if pod.node and pod.phase in ("Pending", "Running"))
     lacking = remainder(gang, total(needs_of(pod.requests) for pod in bound))
-    gang_devices, lacking_devices = _claimed(group, pods, claims)
+    gang_devices, lacking_devices, new_devices = _claimed(group, pods, claims)
     gang, lacking = gang | gang_devices, lacking | lacking_devices
     headroom = HeadroomCalculator(tree)
     # From the top, so that a tie goes to the ancestor that a limit is inherited from.
@@ -120,12 +120,14 @@ def _shortages(
             )
             yield Cause(WaitingReason.GANG_TOO_LARGE, message, lowest.name, resource)
             continue
-        rooms = ((each, most - _used(tree, each, resource, group)) for each, most in limits)
-        fullest, room = min(rooms, key=itemgetter(1))
-        if amount > room:
+        rooms = [(each, most - _used(tree, each, resource, group)) for each, most in limits]
+        own = new_devices.get(resource, 0) if resource in gang_devices else amount
+        needs = [(each, room, own if each is node else amount) for each, room in rooms]
+        fullest, room, needed = min(needs, key=lambda each: each[1] - each[2])
+        if needed > max(room, 0):
             message = (
                 f"{_subject(fullest, node)} has {quantity_text(max(room, 0))} {resource} left "
-                f"and the gang needs {quantity_text(amount)}. "
+                f"and the gang needs {quantity_text(needed)}. "
                 f"{_explain_ceiling(headroom, fullest, resource)} "
                 "Wait for other jobs to finish, or ask for a higher limit."
             )
@@ -135,17 +137,27 @@ def _shortages(
 
 def _claimed(
     group: PodGroupView, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
-) -> tuple[Resources, Resources]:
-    """The devices that the gang claims, and those of them that its queue needs room for."""
+) -> tuple[Resources, Resources, Resources]:
+    """The gang's claimed devices: all, those that ancestors need room for, and its own queue.
+
+    Volcano 1.15 sees that a claim is already counted only in the queue itself, after admission.
+    """
     gang = sorted(pods, key=lambda pod: (not pod.node, len(pod.claims)))[
         : max(group.fact.min_member, 1)
     ]
-    names = {name for pod in gang for name in pod.claims if name != pod.extended_claim}
-    own = [claims[name] for name in names & claims.keys()]
-    needed = total(needs_of(claim.requested) for claim in own)
-    if group.fact.phase not in _ADMITTED:  # Volcano then counts even a claim that is in use.
-        return needed, needed
-    return needed, total(needs_of(claim.requested) for claim in own if not claim.allocated)
+
+    def claims_of(members: Iterable[PodFact]) -> list[ResourceClaimFact]:
+        names = {name for pod in members for name in pod.claims if name != pod.extended_claim}
+        return [claims[name] for name in names & claims.keys()]
+
+    def devices(wanted: Iterable[ResourceClaimFact]) -> Resources:
+        return total(needs_of(claim.requested) for claim in wanted)
+
+    whole = devices(claims_of(gang))
+    if group.fact.phase not in _ADMITTED:
+        return whole, whole, whole
+    unbound = claims_of(pod for pod in gang if not pod.node)
+    return whole, devices(unbound), devices(claim for claim in unbound if not claim.allocated)
 
 
 def _least_needs(requests: Sequence[Resources], size: int) -> Resources:
