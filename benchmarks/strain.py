@@ -23,6 +23,7 @@ from queueledger.kube.credentials import load_credentials
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role
 from queueledger.store.database import Database
+from queueledger.store.notifications import listen
 from tests.faults.faults import paused
 from tests.support.objects import create_group
 from tests.support.queues import Site, gpus
@@ -36,13 +37,16 @@ OUTAGE_SECONDS = 45
 class Groups:
     """One PodGroup for each tenant."""
 
-    def __init__(self, session, queues, objects):
-        self._session, self._queues, self._objects = session, queues, objects
+    def __init__(self, session, objects):
+        self._session, self._objects = session, objects
         self._versions = itertools.count(2)
         self._in_order = asyncio.Lock()
         self._written = asyncio.Event()
         self.flaps = 0
-        queues.subscribe(lambda *_: self._written.set())
+
+    def ledger_changed(self, _cluster, namespace):
+        if namespace == QUIET:
+            self._written.set()
 
     async def set(self, tenant, *phases):
         group, lines = self._objects[tenant], []
@@ -54,15 +58,14 @@ class Groups:
             await self._session.post("/tell/podgroups", data="".join(lines))
 
     async def delays(self, samples):
-        """From each change of the quiet tenant's to its status."""
+        """From each change of the quiet tenant's until the ledger has it."""
         found, pause = [], random.Random(1)
         for phase in itertools.islice(itertools.cycle(["Pending", "Running"]), samples):
             await asyncio.sleep(pause.uniform(0.05, 0.15))
             began = time.perf_counter()
+            self._written.clear()
             await self.set(QUIET, phase)
-            while not self._queues.get("top", QUIET)["status"].get(phase.lower()):
-                self._written.clear()
-                await self._written.wait()
+            await asyncio.wait_for(self._written.wait(), 30)
             found.append(time.perf_counter() - began)
         return found
 
@@ -75,19 +78,26 @@ class Groups:
             self.flaps += due
 
 
-async def flapping(site, bench, session, rate):
+async def flapping(site, bench, session, url, rate):
     await eventually(bench.informer.synced.is_set)
     objects = {}
     for tenant in TENANTS:
         await bench.create(tenant, "top")
         objects[tenant] = await create_group(site.admin, tenant, "job", "namespace/top")
-    groups = Groups(session, bench.informer, objects)
-    await groups.delays(20)
-    alone = await groups.delays(100)
-    beside = await race(groups.delays(100), groups.flap(rate))
+    groups, listening = Groups(session, objects), asyncio.Event()
+
+    async def measure():
+        await listening.wait()
+        await groups.delays(20)
+        return await groups.delays(100), await race(groups.delays(100), groups.flap(rate))
+
+    async with Database.open(url) as database:
+        alone, beside = await race(
+            measure(), listen(database, listening.set, groups.ledger_changed)
+        )
     for label, delays in (("alone", alone), (f"beside {rate} flaps a second", beside)):
         p50, p99 = (percentile(delays, fraction) * 1000 for fraction in (0.5, 0.99))
-        print(f"a change to its status, {label}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")
+        print(f"a change to the ledger, {label}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")
 
 
 async def outage(sandbox, collector, session, lines, pods):
@@ -136,7 +146,8 @@ async def main(sizes):
         host = (await load_credentials(kubeconfig)).host
         session = await held.enter_async_context(aiohttp.ClientSession(host, raise_for_status=True))
         bench = Bench(site, await site.parent(**gpus(10**6, 10**6, 10**6)))
-        await race(flapping(site, bench, session, sizes.rate), bench.informer.run())
+        measuring = flapping(site, bench, session, sandbox.postgres.url, sizes.rate)
+        await race(measuring, bench.informer.run())
         await outage(sandbox, collector.process.pid, session, lines, sizes.pods)
 
 
