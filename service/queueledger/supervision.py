@@ -1,25 +1,20 @@
 """Keeping the parts of the service running through outages, and saying how they are."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from queueledger.domain.errors import FatalError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _STEADY_SECONDS = 10
 _FATAL_RETRY_SECONDS = 15
-
-
-def collect_garbage_seldom() -> None:
-    """Modules and batches are many objects without cycles, so frequent collection is wasted."""
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 async def together(*parts: Coroutine[Any, Any, object]) -> None:
@@ -43,6 +38,15 @@ async def _never_silent(part: Awaitable[object]) -> None:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("a library cancelled its caller") from error
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """A thread cannot be stopped, so a cancellation waits for it, and for its memory."""
+    running = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])
 
 
 def backoff_seconds(failures: int, first: float = 0.1, most: float = 5) -> float:

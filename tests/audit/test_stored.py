@@ -40,7 +40,8 @@ async def assert_it_is_the_stored_march(database, stored):
         statement = statement_documents.document(
             Closing(close, await statements_of(connection, close))
         )
-        [(_, [imported])] = await history(connection, Subject.parse("import/other/old-job"))
+        batches = history(connection, Subject.parse("import/other/old-job"))
+        [imported] = [change async for batch in batches for change in batch]
         [event] = (await quarantine_document(connection, 10))["events"]
     assert (statement, statement["total"]) == (voucher.statement, "22.50")
     assert (imported.author, event["partition"]) == ("pat", 1)

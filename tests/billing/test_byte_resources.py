@@ -153,7 +153,7 @@ async def test_a_close_by_version_0_1_stays_as_it_was(postgres, database_url, tm
             ("focus.csv", statement_documents.as_focus),
             ("html", statement_documents.as_html),
         ]:
-            assert render(march).encode() == (OLD / f"statement.{suffix}").read_bytes()
+            assert "".join(render(march)).encode() == (OLD / f"statement.{suffix}").read_bytes()
 
         ledger, story = Ledger(database), Story()
         offer(story, SCRATCH)

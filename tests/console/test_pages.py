@@ -255,7 +255,7 @@ async def test_markup_stays_text_and_corrections_are_shown(page, demo, tmp_path)
         ("queues?offset=-1", 400, "not a number of rows"),
         ("statements?month=../status", 400, "is not a month"),
         ("history?at=yesterday", 400, "'yesterday' is not a date"),
-        ("changes?object=queue/none", 404, "no history of queue/none"),
+        ("changes?object=queue/none", 404, "no history of &#34;queue/none&#34;"),
         ("nowhere", 404, "no such page"),
     ],
 )

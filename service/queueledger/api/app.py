@@ -14,6 +14,7 @@ from queueledger.api import audit, budgets, history, imports, queues, statements
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import probes
+from queueledger.api.slots_middleware import SlotsMiddleware
 from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
 from queueledger.eventlog.interface import LogError
 from queueledger.kube.client import ApiError
@@ -70,6 +71,7 @@ def build_app(
         app.state.backend = backend
         for router in routers:
             app.include_router(router, prefix="/api/v1")
+    app.add_middleware(SlotsMiddleware)
     app.add_exception_handler(RequestValidationError, _invalid)
     for client_error in _CLIENT_ERRORS:
         app.add_exception_handler(client_error, _refused)

@@ -1,6 +1,5 @@
 """For auditors: the whole log, the ledger's digest, and the quarantined events."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any
@@ -10,16 +9,15 @@ from fastapi.responses import StreamingResponse
 
 from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
 from queueledger.api.known_at import log_read, snapshot_known_at
+from queueledger.api.request_slots import current_slots
 from queueledger.api.usage_parameters import Name
 from queueledger.audit.archive import write_archive
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.domain.instants import zone_named
+from queueledger.store.result_size import expect
 
 AUDIT_LOGS = "auditlogs"
 """The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
-
-# Each reads the whole ledger.
-_digesting = asyncio.Semaphore(2)
 
 
 async def _auditor(backend: WithBackend, caller: WithCaller, request: Request) -> None:
@@ -35,14 +33,18 @@ async def archive(backend: WithBackend, caller: WithCaller) -> StreamingResponse
     """The whole log, as gzipped JSON Lines. Needs `get` on `auditlogs.queueledger.io`."""
     chunks = write_archive(backend.database)
     # The header first, so that an outage is still an error status.
-    async with backend.digests.take(caller), _digesting:
-        first = await anext(chunks)
+    slots = current_slots.get()
+    await slots.take(slots.limiters.digests)
+    first = await anext(chunks)
+    slots.release()
 
     async def body() -> AsyncIterator[bytes]:
+        chunk: bytes | None = first
         async with aclosing(chunks):
-            yield first
-            async for chunk in chunks:
+            while chunk is not None:
                 yield chunk
+                async with slots.limiters.export_pages.take(caller.name):
+                    chunk = await anext(chunks, None)
 
     disposition = {"Content-Disposition": 'attachment; filename="queueledger.jsonl.gz"'}
     return StreamingResponse(body(), media_type="application/gzip", headers=disposition)
@@ -56,11 +58,9 @@ async def digest(
 ) -> dict[str, Any]:
     """The ledger's digest, and the cut of the log that it follows from."""
     zone = zone_named(backend.settings.timezone)
-    async with (
-        backend.digests.take(caller),
-        _digesting,
-        snapshot_known_at(backend, caller, known_at, zone) as (ledger, known),
-    ):
+    slots = current_slots.get()
+    await slots.take(slots.limiters.digests)
+    async with snapshot_known_at(backend, caller, known_at, zone) as (ledger, known):
         return {**await digest_document(ledger), **known}
 
 
@@ -69,4 +69,5 @@ async def quarantine(
     ledger: WithSnapshot, limit: Annotated[int, Query(ge=1, le=100_000)] = 1000
 ) -> dict[str, Any]:
     """The latest events that could not be used, or not in full, and why."""
+    await expect(rows=limit)
     return await quarantine_document(ledger, limit)

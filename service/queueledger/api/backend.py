@@ -1,6 +1,7 @@
 """The objects that routes share, and the FastAPI dependencies that provide them."""
 
 from collections.abc import AsyncIterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated
@@ -9,7 +10,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from queueledger.api.authorization import Access, Caller
-from queueledger.api.concurrency_limiter import ConcurrencyLimiter
+from queueledger.api.request_slots import current_slots
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
 from queueledger.queue_queries.index_loader import IndexLoader
@@ -25,16 +26,6 @@ class Backend:
     database: Database
     log: Log
     access: Access
-    # Under half of the read pool for each caller. A console page makes up to three at once.
-    requests: ConcurrencyLimiter = field(
-        default_factory=lambda: ConcurrencyLimiter("requests", running=8, most=32)
-    )
-    refolds: ConcurrencyLimiter = field(
-        default_factory=lambda: ConcurrencyLimiter("known-at questions", running=1, most=6)
-    )
-    digests: ConcurrencyLimiter = field(
-        default_factory=lambda: ConcurrencyLimiter("digests", running=1, most=6)
-    )
     scheduling: SchedulingCache = field(default_factory=SchedulingCache)
 
     @cached_property
@@ -55,14 +46,23 @@ _bearer = HTTPBearer(auto_error=False, description="A Kubernetes bearer token.")
 async def _caller(
     backend: WithBackend,
     credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
-) -> AsyncIterator[Caller]:
+) -> Caller:
     caller = await backend.access.authenticate(credentials.credentials if credentials else "")
-    async with backend.requests.take(caller):
-        yield caller
+    await current_slots.get().start(caller)
+    return caller
 
 
 WithCaller = Annotated[Caller, Depends(_caller)]
-"""The request holds its concurrency slot until the response is sent."""
+"""It also waits for the request's slot."""
+
+
+async def _exit_stack() -> AsyncIterator[ExitStack]:
+    with ExitStack() as stack:
+        yield stack
+
+
+WithExitStack = Annotated[ExitStack, Depends(_exit_stack)]
+"""For what a streamed response reads. It is closed after the response."""
 
 
 async def _snapshot(backend: WithBackend, _caller: WithCaller) -> AsyncIterator[Connection]:

@@ -1,17 +1,22 @@
 """The past: an object's changes, and the state of the queues at an instant."""
 
-from collections.abc import Collection
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from itertools import groupby, starmap
+from operator import itemgetter
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.known_at import log_read, snapshot_known_at
+from queueledger.api.streaming import JsonObject
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
-from queueledger.audit.state_at import LIMITS, JobKey, JobState, QueueState, state_at
-from queueledger.domain.accounting.records import Record
+from queueledger.audit.state_at import LIMITS, JobKey, JobState, QueueState, RunningJobs, state_at
+from queueledger.billing.spool import Spool
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
@@ -20,6 +25,7 @@ from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
 from queueledger.store.completeness import complete_through, gap_documents, gaps_within
 from queueledger.store.queue_parents import namespace_queue_refs
+from queueledger.supervision import in_thread
 
 router = APIRouter(tags=["history"])
 
@@ -48,10 +54,13 @@ class StateParameters(_ClusterFilter):
     namespace: Names = []
 
 
-@router.get("/history")
+@router.get("/history", response_model=dict[str, Any])
 async def read_history(
-    backend: WithBackend, caller: WithCaller, wanted: Annotated[HistoryParameters, Query()]
-) -> dict[str, Any]:
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[HistoryParameters, Query()],
+) -> Response:
     """Each object of that name with its changes, oldest first."""
     known: Collection[QueueRef] = ()
     if wanted.object.partition("/")[2].startswith(MIRROR_PREFIXES):
@@ -67,42 +76,65 @@ async def read_history(
     else:
         await backend.access.require(caller, "get", NAMESPACE_USAGES.plural)
     scopes = None if visible is None else visible.values()
+    listing = _Listing(stack.enter_context(Spool()), for_tenant=scopes is not None)
     async with backend.database.snapshot() as ledger:
-        found = await history(ledger, subject, scopes, wanted.cluster)
-    if not found and subject.name:
+        async for changes in history(ledger, subject, scopes, wanted.cluster):
+            await in_thread(partial(listing.add, changes))
+    if not listing.shown and subject.name:
         raise NotFoundError(
-            f"the ledger has no history of {wanted.object}; check its kind and namespace"
+            f'the ledger has no history of "{wanted.object}"; check its kind and namespace'
         )
-    return _history_page(found, wanted.limit)
+    return (await in_thread(partial(listing.page, wanted.limit))).response()
 
 
-def _history_page(found: list[tuple[Record, list[Change]]], limit: int) -> dict[str, Any]:
-    order = sorted(_place(change) for _, changes in found for change in changes)
-    kept = set(order[-limit:])
-    objects = [
-        {
-            **{name: getattr(record, name) for name in ("cluster", "kind", "namespace", "name")},
-            "uid": record.uid,
-            "created": instant_text(record.created),
-            "changes": shown,
-        }
-        for record, changes in found
-        if (shown := [_change(change) for change in changes if _place(change) in kept])
-    ]
-    return {"objects": objects, "omitted": sum(place not in kept for place in order)}
+class _Listing:
+    """Changes in any order, to be listed by object."""
+
+    def __init__(self, spool: Spool[tuple[Any, ...]], *, for_tenant: bool) -> None:
+        self.shown: set[tuple[int, int, str]] = set()
+        self._spool = spool
+        self._for_tenant = for_tenant
+
+    def add(self, changes: Iterable[Change]) -> None:
+        self._spool.extend(map(self._row, changes))
+
+    def _row(self, change: Change) -> tuple[Any, ...]:
+        record, first, _, version = change.transition
+        key = *first, record.uid
+        # Deleting an earlier tenant's object does not reveal it to the present tenant.
+        if not (self._for_tenant and version.removed):
+            self.shown.add(key)
+        owner = record.created, key, record.cluster, record.kind, record.namespace, record.name
+        return owner, version.stored.sequence, (version.time, *version.stored[:2]), _change(change)
+
+    def page(self, limit: int) -> JsonObject:
+        """Oldest object first, with the latest `limit` changes of all objects together."""
+        places = sorted(row[2] for row in self._rows())
+        earliest = places[-limit:][0] if places else ()
+        kept = self._spool.sorted(row for row in self._rows() if row[2] >= earliest)
+        objects = (_object(*group) for group in groupby(kept, itemgetter(0)))
+        return JsonObject({"objects": objects, "omitted": bisect_left(places, earliest)})
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        return (row for row in self._spool if row[0][1] in self.shown)
 
 
-def _place(change: Change) -> tuple[int, ...]:
-    return change.version.time, *change.version.stored[:2]
+def _object(owner: tuple[Any, ...], rows: Iterable[tuple[Any, ...]]) -> JsonObject:
+    created, (_, _, uid), *names = owner
+    return JsonObject(
+        dict(zip(("cluster", "kind", "namespace", "name"), names, strict=True)),
+        {"uid": uid, "created": instant_text(created), "changes": (row[-1] for row in rows)},
+    )
 
 
 def _change(change: Change) -> dict[str, Any]:
-    version, stored = change.version, change.version.stored
+    version = change.transition.version
+    stored = version.stored
     return {
         "time": instant_text(version.time),
         "earliest": instant_text(version.earliest) if version.earliest < version.time else None,
         "recorded": instant_text(stored.recorded_ms // 1000),
-        "action": change.action,
+        "action": change.transition.action,
         "author": change.author,
         "author_source": change.author_source,
         "partition": stored.partition,
@@ -111,10 +143,13 @@ def _change(change: Change) -> dict[str, Any]:
     }
 
 
-@router.get("/state")
+@router.get("/state", response_model=dict[str, Any])
 async def read_state(
-    backend: WithBackend, caller: WithCaller, wanted: Annotated[StateParameters, Query()]
-) -> dict[str, Any]:
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[StateParameters, Query()],
+) -> Response:
     """Queues, limits, allocation and running jobs at an instant."""
     zone = zone_named(wanted.tz or backend.settings.timezone)
     instant = None if wanted.at is None else parse_instant(wanted.at, zone)
@@ -128,16 +163,18 @@ async def read_state(
         if through is None:
             raise NotFoundError("the ledger was not complete through any time yet")
         at = through if instant is None else min(instant, through)
-        state = await state_at(ledger, at, wanted.cluster, wanted.namespace, visible)
+        jobs = stack.enter_context(RunningJobs())
+        queues = await state_at(ledger, at, jobs, wanted.cluster, wanted.namespace, visible)
         gaps = await gaps_within(ledger, at, at + 1, clusters)
-    return {
+    document = {
         "at": instant_text(at),
         "complete_through": instant_text(through),
         **knowledge,
         "gaps": gap_documents(gaps),
-        "queues": [_queue(*key, queue) for key, queue in state.queues.items()],
-        "jobs": [_job(key, job) for key, job in state.jobs.items()],
+        "queues": (_queue(*key, queue) for key, queue in queues.items()),
+        "jobs": starmap(_job, jobs.states()),
     }
+    return JsonObject(document).response()
 
 
 def _queue(cluster: str, name: str, queue: QueueState) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from queueledger.api.authorization import BusyError
 from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.request_slots import current_slots
 from queueledger.billing.importing.cells import ClockChange, DateOrder, DecimalMark, Spelling
 from queueledger.billing.importing.importer import Importer, ImportResult, UnfinishedError
 from queueledger.domain.errors import InputError
@@ -69,6 +70,8 @@ async def create_import(
     Needs `create` on `imports.queueledger.io`.
     """
     await backend.access.require(caller, "create", IMPORTS)
+    # An upload may be slow, and imports have a limit of their own.
+    current_slots.get().release()
     settings = backend.settings
     zone = zone_named(options.tz or settings.timezone)
     spelling = Spelling(zone, options.date_order, options.decimal, options.dst, options.encoding)

@@ -1,6 +1,5 @@
 """What the routes that read the past share: the access log, and `known-at`."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend
+from queueledger.api.request_slots import current_slots
 from queueledger.audit.known_at import known_at
 from queueledger.domain.instants import instant_text
 from queueledger.domain.periods import parse_instant
@@ -16,9 +16,6 @@ from queueledger.store.database import Connection
 # Its own level, so that a quieter service still says who has read what.
 _access_log = logging.getLogger("queueledger.audit.access")
 _access_log.setLevel(logging.INFO)
-
-# Rebuilding an earlier ledger competes with the projector for this process, so limit it.
-_refold_slots = asyncio.Semaphore(2)
 
 
 def log_read(caller: Caller, what: str) -> None:
@@ -37,9 +34,7 @@ async def snapshot_known_at(
         return
     instant = parse_instant(text, zone)
     log_read(caller, f"the ledger as known at {instant_text(instant)}")
-    async with (
-        backend.refolds.take(caller),
-        _refold_slots,
-        known_at(backend.database, instant) as known,
-    ):
+    slots = current_slots.get()
+    await slots.take(slots.limiters.refolds)
+    async with known_at(backend.database, instant) as known:
         yield known.ledger, {"known_at": instant_text(instant), "final": known.is_final}

@@ -9,6 +9,8 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.request_slots import current_slots
+from queueledger.api.streaming import JsonObject, text_response
 from queueledger.api.usage_models import Decimal, Gap, Span, Time, UsageModel
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.billing import statement_documents
@@ -19,6 +21,7 @@ from queueledger.domain.errors import ForbiddenError, NotFoundError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import month_window
 from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.supervision import in_thread
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["statements"])
@@ -116,6 +119,8 @@ async def create_close(
     """Close a month for good. Needs `create` on `closes.queueledger.io`, and to read all usage."""
     await backend.access.require(caller, "create", CLOSES)
     await backend.access.require(caller, "get", NAMESPACE_USAGES.plural)
+    slots = current_slots.get()
+    await slots.take(slots.limiters.large)
     month, zone = options.month, backend.settings.timezone
     if options.dry_run:
         async with backend.database.snapshot() as ledger:
@@ -174,14 +179,19 @@ async def statements(
         gaps = [gap for gap in close.gaps if gap[0] == backend.settings.cluster_name]
         close = msgspec.structs.replace(close, gaps=gaps)
     closing = Closing(close, found)
-    body, media_type = await asyncio.to_thread(_render, closing, options.output, tenants is None)
-    return Response(body, media_type=media_type, headers={"X-Content-Type-Options": "nosniff"})
+    if options.output == "json":
+        response = (await in_thread(lambda: _json(closing, overall=tenants is None))).response()
+    else:
+        render, media_type = _FORMATS[options.output]
+        response = text_response(render(closing), media_type)
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    return response
 
 
-def _render(closing: Closing, output: str, overall: bool) -> tuple[str | bytes, str]:
-    if output == "json":
-        return msgspec.json.encode(
-            statement_documents.document(closing, overall=overall)
-        ), "application/json"
-    render, media_type = _FORMATS[output]
-    return render(closing), media_type
+def _json(closing: Closing, *, overall: bool) -> JsonObject:
+    document = statement_documents.document(closing, lines=False, overall=overall)
+    statements = (
+        JsonObject(head | {"lines": map(statement_documents.line_document, statement.lines)})
+        for head, statement in zip(document["statements"], closing.statements, strict=True)
+    )
+    return JsonObject(document | {"statements": statements})

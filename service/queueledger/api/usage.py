@@ -1,11 +1,12 @@
 """Usage and cost: totals, the intervals behind them, and waiting times."""
 
-import asyncio
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
 
-from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
 from queueledger.api.usage_parameters import (
     Name,
@@ -15,9 +16,11 @@ from queueledger.api.usage_parameters import (
     dimensions,
     query_context,
 )
+from queueledger.billing.charge_spool import ChargeSpool, CostedCharge
 from queueledger.billing.intervals import interval_charges
-from queueledger.billing.pricing import Charge, load_prices
-from queueledger.billing.usage_report import Tally, UsageReport, report
+from queueledger.billing.pricing import Rater, load_prices
+from queueledger.billing.spool import Spool, batched
+from queueledger.billing.usage_report import Place, Tally, UsageReport
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text
@@ -28,9 +31,13 @@ from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.units import Units, is_resource
 from queueledger.store import interval_queries
+from queueledger.store.result_size import BATCH_ROWS
 from queueledger.store.units import load_units
 
 router = APIRouter(prefix="/usage", tags=["usage"])
+
+_TENANT, _ORIGIN = map(interval_queries.PLACE.index, ("tenant", "origin"))
+_time = lru_cache(4096)(instant_text)
 
 
 class Costed(UsageParameters):
@@ -58,7 +65,10 @@ class CostedGrouping(Costed, Grouping):
 
 @router.get("", response_model=UsagePage)
 async def usage(
-    backend: WithBackend, caller: WithCaller, wanted: Annotated[CostedGrouping, Query()]
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[CostedGrouping, Query()],
 ) -> Response:
     """Usage and cost in a window, within the namespaces that the caller may see."""
     by = dimensions(wanted.by)
@@ -67,79 +77,73 @@ async def usage(
     async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as context:
         trees = context.trees if "queue" in by else None
         prices = await wanted.prices(context)
-        found = await report(context.ledger, context.query, context.through, prices, trees)
-    return await asyncio.to_thread(_usage_page, context, wanted, found, prices.units)
+        report = UsageReport(stack.enter_context(ChargeSpool()), context.query, trees)
+        await report.load(context.ledger, context.through, prices)
+    currency = report.charges.currency
 
+    def show(row: tuple[Place, Tally]) -> dict[str, Any]:
+        return _group(context, wanted, *row[0]) | _figures(row[1], currency)
 
-def _usage_page(
-    context: QueryContext, wanted: CostedGrouping, found: UsageReport, units: Units
-) -> Response:
-    if wanted.sort:
-        found = found.ranked(wanted.sort)
-    rows = [
-        {**_group(context, wanted, period, key), **_figures(tally, found.currency)}
-        for (period, key), tally in found.rows[context.page]
-    ]
     return context.answer(
-        len(found.rows),
-        basis=wanted.basis,
-        by=context.query.by,
-        currency=found.currency,
-        rows=rows,
-        total=_figures(found.total, found.currency),
-        byte_resources=units.bytes_among(found.total.usage),
+        {"basis": wanted.basis, "by": by, "currency": currency},
+        report.ranked(sort) if sort else report.rows(),
+        show,
+        lambda: _totals(report.total, currency, prices.units),
     )
 
 
 @router.get("/intervals", response_model=IntervalPage)
 async def intervals(
-    backend: WithBackend, caller: WithCaller, wanted: Annotated[Costed, Query()]
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[Costed, Query()],
 ) -> Response:
     """What a total is made of: each holder's resources, from when to when, and at what rate."""
+    charges, total = stack.enter_context(ChargeSpool()), Tally()
     async with query_context(backend, caller, wanted, wanted.basis) as context:
-        held = await interval_queries.held(context.ledger, context.query)
-        prices = await wanted.prices(context)
-        return await asyncio.to_thread(_interval_page, context, wanted.basis, held, prices)
+        rater = Rater(await wanted.prices(context))
+        async for held in interval_queries.held(context.ledger, context.query):
+            # Each change of a RateCard splits every holding, so this can be many times longer.
+            for batch in batched(interval_charges(held, wanted.basis, rater), BATCH_ROWS):
+                await charges.add(batch)
+        currency = charges.currency = rater.currency()
 
+    def lines() -> Iterator[CostedCharge]:
+        for line in charges.costed(_TENANT):
+            key, _, _, _, resource, amount, _, cost = line
+            total.add(resource, amount, key[_ORIGIN], cost)
+            yield line
 
-def _interval_page(
-    context: QueryContext, basis: Basis, held: list[interval_queries.Held], prices: Prices
-) -> Response:
-    found = interval_charges(held, basis, prices)
-    tenant, origin = map(interval_queries.PLACE.index, ("tenant", "origin"))
-    shares = found.rounded(item.key[tenant] for item in found.items)
-    lines = [(i, cost if i.rate else None) for i, cost in zip(found.items, shares, strict=True)]
-    total = Tally()
-    for item, cost in lines:
-        total.add(item.resource, item.amount, item.key[origin], cost)
     return context.answer(
-        len(lines),
-        basis=basis,
-        currency=found.currency,
-        rows=[_interval(item, _money(cost, found.currency)) for item, cost in lines[context.page]],
-        total=_figures(total, found.currency),
-        byte_resources=prices.units.bytes_among(total.usage),
+        {"basis": wanted.basis, "currency": currency},
+        lines(),
+        lambda line: _interval(line, currency),
+        lambda: _totals(total, currency, rater.prices.units),
     )
 
 
 @router.get("/waits", response_model=WaitPage)
 async def waits(
-    backend: WithBackend, caller: WithCaller, wanted: Annotated[Grouping, Query()]
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[Grouping, Query()],
 ) -> Response:
     """How long the jobs that began in a window had waited for their first pod to be bound."""
     by = dimensions(wanted.by)
     if wanted.subtree and "queue" in by:
         raise InputError("waiting times have no subtree totals; filter by the subtree's top queue")
+    rows: Spool[tuple[Any, ...]] = stack.enter_context(Spool())
     async with query_context(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as context:
-        found = await interval_queries.waits(context.ledger, context.query)
-    rows = [
-        {
-            **_group(context, wanted, row.period, row.key),
-            **dict(zip(row._fields[2:], row[2:], strict=True)),
-        }
-        for row in found[context.page]
-    ]
-    return context.answer(len(found), by=by, rows=rows)
+        async for batch in interval_queries.waits(context.ledger, context.query):
+            rows.extend(map(tuple, batch))
+
+    def show(row: tuple[Any, ...]) -> dict[str, Any]:
+        figures = zip(interval_queries.Waits._fields[2:], row[2:], strict=True)
+        return _group(context, wanted, *row[:2]) | dict(figures)
+
+    return context.answer({"by": by}, rows, show)
 
 
 def _group(
@@ -149,7 +153,7 @@ def _group(
     if wanted.step is None:
         return names
     start, end = context.query.boundaries[period : period + 2]
-    return {"from": instant_text(start), "to": instant_text(end), **names}
+    return {"from": _time(start), "to": _time(end), **names}
 
 
 def _money(minor: int | None, currency: str | None) -> str | None:
@@ -166,15 +170,19 @@ def _figures(tally: Tally, currency: str | None) -> dict[str, Any]:
     }
 
 
-def _interval(item: Charge, cost: str | None) -> dict[str, Any]:
-    rate = item.rate
+def _totals(total: Tally, currency: str | None, units: Units) -> dict[str, Any]:
+    return {"total": _figures(total, currency), "byte_resources": units.bytes_among(total.usage)}
+
+
+def _interval(line: CostedCharge, currency: str | None) -> dict[str, Any]:
+    key, _, start, end, resource, amount, rate, cost = line
     return {
-        "from": instant_text(item.start),
-        "to": instant_text(item.end),
-        **dict(zip(interval_queries.PLACE, item.key, strict=True)),
-        "resource": item.resource,
-        "held": decimal_text(item.amount // (item.end - item.start)),
-        "usage": decimal_text(item.amount),
+        "from": _time(start),
+        "to": _time(end),
+        **dict(zip(interval_queries.PLACE, key, strict=True)),
+        "resource": resource,
+        "held": decimal_text(amount // (end - start)),
+        "usage": decimal_text(amount),
         "rate": rate and {"card": rate.card, "per_hour": rate.per_hour, "unit": rate.unit},
-        "cost": cost,
+        "cost": _money(cost, currency),
     }

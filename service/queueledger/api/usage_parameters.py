@@ -2,18 +2,26 @@
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-import msgspec
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend
 from queueledger.api.known_at import snapshot_known_at
+from queueledger.api.streaming import JsonObject
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
@@ -34,6 +42,7 @@ DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod
 MAX_PAGE = 100_000
 MAX_DIMENSIONS = 16
 
+T = TypeVar("T")
 Name = Annotated[str, Field(max_length=400, pattern=r"^[^\x00]*$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
 
@@ -111,11 +120,27 @@ class QueryContext:
     """The fields that every response begins with."""
     page: slice
 
-    def answer(self, count: int, **body: object) -> Response:
-        """Encoded directly, since checking thousands of rows against their model is slow."""
-        following = f"{self.through}-{self.page.stop}" if self.page.stop < count else None
-        document = {**self.head, **body, "row_count": count, "next_page": following}
-        return Response(msgspec.json.encode(document), media_type="application/json")
+    def answer(
+        self,
+        fields: Mapping[str, object],
+        rows: Iterable[T],
+        show: Callable[[T], object],
+        totals: Callable[[], Mapping[str, object]] = dict,
+    ) -> Response:
+        """The page's part of `rows`. `totals` is called once all of them have been read."""
+        count = 0
+
+        def shown() -> Iterator[object]:
+            nonlocal count
+            for count, row in enumerate(rows, 1):
+                if self.page.start < count <= self.page.stop:
+                    yield show(row)
+
+        def paging() -> dict[str, object]:
+            following = f"{self.through}-{self.page.stop}" if self.page.stop < count else None
+            return {"row_count": count, "next_page": following}
+
+        return JsonObject(self.head, fields, {"rows": shown()}, totals, paging).response()
 
 
 @asynccontextmanager

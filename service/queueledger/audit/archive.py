@@ -6,7 +6,6 @@ chain as it goes.
 
 import asyncio
 import codecs
-import gzip
 import io
 import time
 import zlib
@@ -27,6 +26,7 @@ from queueledger.audit.chain_check import (
     check_partitions,
     no_progress,
 )
+from queueledger.audit.gzip_reader import GzipReader
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
@@ -36,7 +36,7 @@ from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
     StoredEvent,
-    pages,
+    page_after,
     points_of,
     positions,
 )
@@ -48,6 +48,10 @@ MAX_HEADER_BYTES = 2**16
 MAX_LINE_BYTES = 2**25
 """Kafka takes no event of more than 16 MiB, and base64 adds a third."""
 MAX_PARTITIONS = 256
+MAX_BLANK_BYTES = 256
+"""Of blank lines in a row, which an editor may have added."""
+MAX_LINE_OVERHEAD = 1024
+"""What a line may have beyond its event, which escaping can make six times as long."""
 
 _MAX_TEXT_BYTES = 2**22
 _GZIP = b"\x1f\x8b"
@@ -104,7 +108,7 @@ _decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 async def write_archive(
     database: Database, progress: ProgressCallback = no_progress
 ) -> AsyncGenerator[bytes, None]:
-    """Events never change, so only the header needs a snapshot and a slow reader holds none."""
+    """Events never change, so each page has its own snapshot, and a slow reader holds none."""
     async with database.snapshot() as connection:
         ends, digest = await positions(await driver_of(connection)), None
         # The log must be exportable even when the ledger is too damaged to have a digest.
@@ -115,15 +119,21 @@ async def write_archive(
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
     yield packer.compress(_encoder.encode_lines([header]))
 
-    def pack(page: list[StoredEvent]) -> bytes:
-        return packer.compress(_encoder.encode_lines(map(_line_of, page)))
+    async def pack(partition: int, after: int, through: int) -> tuple[bytes, int]:
+        async with database.snapshot() as connection:
+            page = await page_after(await driver_of(connection), partition, after, through)
+        lines = map(_line_of, page)
+        chunk = await asyncio.to_thread(lambda: packer.compress(_encoder.encode_lines(lines)))
+        return chunk, page[-1].sequence if page else through
 
     done, total = 0, sum(end.sequence for end in ends.values())
-    async with database.session() as driver:
-        for partition, end in ends.items():
-            async for page in pages(driver, partition, 0, end.sequence):
-                yield await asyncio.to_thread(pack, page)
-                progress("exporting", done := done + len(page), total)
+    for partition, end in ends.items():
+        after = 0
+        while after < end.sequence:
+            chunk, after = await pack(partition, after, end.sequence)
+            yield chunk
+            progress("exporting", done + after, total)
+        done += after
     yield packer.flush()
 
 
@@ -156,8 +166,7 @@ class Archive:
             try:
                 stream = stack.enter_context(path.open("rb"))
                 if stream.peek(2).startswith(_GZIP):
-                    unpacked = stack.enter_context(gzip.GzipFile(fileobj=stream))
-                    stream = io.BufferedReader(unpacked, 2**16)
+                    stream = io.BufferedReader(GzipReader(stream), 2**16)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}") from None
             yield cls(stream, str(path))
@@ -220,6 +229,8 @@ class Archive:
                 whole = text.endswith(b"\n")
                 cause = f"its line is damaged ({error})" if whole else "the archive is cut short"
                 raise chain.error(cause) from None
+            if len(text) > 6 * len(payload) + MAX_LINE_OVERHEAD:
+                raise chain.error("its line is padded; export the archive again")
             if line.partition != chain.partition:
                 raise chain.error(
                     f"the event is missing; one of partition {line.partition} follows"
@@ -239,8 +250,13 @@ class Archive:
 
     def _read_line(self, chain: Chain) -> bytes:
         try:
-            text = self._stream.readline(MAX_LINE_BYTES)
+            text, blank = self._stream.readline(MAX_LINE_BYTES), 0
             while text.isspace() and text.endswith(b"\n"):
+                if (blank := blank + len(text)) > MAX_BLANK_BYTES:
+                    raise chain.error(
+                        f"the archive has more than {MAX_BLANK_BYTES} bytes of blank lines here; "
+                        "export it again"
+                    )
                 text = self._stream.readline(MAX_LINE_BYTES)
         except EOFError:
             raise chain.error("the archive is cut short") from None

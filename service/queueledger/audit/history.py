@@ -1,9 +1,9 @@
 """An object's history: each event that the ledger accepted, as what it changed."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+import math
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, get_args
 
 from queueledger.audit.field_changes import Difference, differences, fields_of
@@ -20,14 +20,16 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.fold import Fold
 from queueledger.domain.accounting.holdings import TenantScope
-from queueledger.domain.accounting.records import Record
+from queueledger.domain.accounting.records import Record, RecordKey
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
-from queueledger.store.events import StoredEvent, events_about, events_under, load_control_events
+from queueledger.store.events import StoredEvent, events_at, load_control_events
 from queueledger.store.record_queries import records_of
+from queueledger.store.subject_events import Selection, count_events, subject_groups
+from queueledger.supervision import in_thread
 
 MAX_EVENTS = 200_000
 """The most events that one query about history may read."""
@@ -95,38 +97,38 @@ class Version(NamedTuple):
     """Before `time` if the change was seen late."""
 
 
-class Change(NamedTuple):
+class Transition(NamedTuple):
+    """One step in the history of one UID. Other objects may have had the same name."""
+
+    record: Record
+    first: tuple[int, int]
+    """The partition and sequence of the object's first version."""
+    previous: Version | None
     version: Version
-    action: str
+
+    @property
+    def action(self) -> str:
+        if self.version.removed:
+            return "removed" if self.version.seen else "found missing"
+        if self.previous is None:
+            is_new = self.version.time <= self.record.created + CLOCK_SKEW_SECONDS
+            return "created" if is_new else "first seen"
+        return "found again" if self.previous.removed else "changed"
+
+
+class Change(NamedTuple):
+    transition: Transition
     fields: list[Difference]
     author: str
     author_source: str
 
 
-@dataclass
-class ObjectHistory:
-    """The history of one UID. Other objects may have had the same name."""
-
-    record: Record
-    versions: list[Version] = field(default_factory=list)
-
-    def changes(self) -> Iterator[Change]:
-        before: dict[str, str] = {}
-        previous = None
-        for version in self.versions:
-            after = fields_of(version.fact)
-            fields = differences(before, after)
-            if previous is None or fields or version.removed != previous.removed:
-                yield Change(version, self._action(previous, version), fields, *_author(version))
-            before, previous = after, version
-
-    def _action(self, previous: Version | None, version: Version) -> str:
-        if version.removed:
-            return "removed" if version.seen else "found missing"
-        if previous is None:
-            is_new = version.time <= self.record.created + CLOCK_SKEW_SECONDS
-            return "created" if is_new else "first seen"
-        return "found again" if previous.removed else "changed"
+def _changes(transitions: Iterable[Transition]) -> Iterator[Change]:
+    for each in transitions:
+        previous, version = each.previous, each.version
+        fields = differences(fields_of(previous.fact) if previous else {}, fields_of(version.fact))
+        if previous is None or fields or version.removed != previous.removed:
+            yield Change(each, fields, *_author(version))
 
 
 def _author(version: Version) -> tuple[str, str]:
@@ -144,29 +146,23 @@ async def history(
     subject: Subject,
     scopes: Collection[TenantScope] | None = None,
     clusters: Collection[str] = (),
-) -> list[tuple[Record, list[Change]]]:
-    """Oldest object first. With `scopes`, only the changes made within one of them."""
+) -> AsyncIterator[Iterator[Change]]:
+    """In batches, and in order for each object. With `scopes`, only the changes within them."""
     driver = await driver_of(connection)
-    if subject.name is None:
-        rows = await events_under(driver, str(subject), MAX_EVENTS + 1)
-    else:
-        rows = await events_about(driver, [str(subject)], MAX_EVENTS + 1)
-    if len(rows) > MAX_EVENTS:
+    name = str(subject)
+    selection = Selection.under(name) if subject.name is None else Selection.of([name])
+    if await count_events(driver, selection, MAX_EVENTS + 1) > MAX_EVENTS:
         raise InputError(
-            f"{subject} has more than {MAX_EVENTS:,} events; name one object, "
+            f'"{subject}" has more than {MAX_EVENTS:,} events; name one object, '
             "or read them with `queueledger audit export`"
         )
-    histories = await histories_of(driver, rows)
-    histories = [each for each in histories if not clusters or each.record.cluster in clusters]
-    found = await asyncio.to_thread(
-        lambda: [(each.record, [*each.changes()]) for each in histories]
-    )
-    if scopes is None:
-        return found
-    tenant = await HistoryFilter.of(connection, scopes, {record.namespace for record, _ in found})
-    seen = [(r, [c for c in changes if tenant.sees(r, c.version)]) for r, changes in found]
-    # Deleting an earlier tenant's object does not reveal it to the present tenant.
-    return [(r, changes) for r, changes in seen if not all(c.version.removed for c in changes)]
+    async for batch in transitions_of(driver, selection):
+        wanted = [each for each in batch if not clusters or each.record.cluster in clusters]
+        if scopes is not None:
+            namespaces = {each.record.namespace for each in wanted}
+            tenant = await HistoryFilter.of(connection, scopes, namespaces)
+            wanted = [each for each in wanted if tenant.sees(each.record, each.version)]
+        yield _changes(wanted)
 
 
 @dataclass(frozen=True)
@@ -191,36 +187,47 @@ class HistoryFilter:
         return self.sees_at(record, version.time) and self.sees_at(record, version.earliest)
 
 
-async def histories_of(driver: Driver, rows: Iterable[StoredEvent]) -> list[ObjectHistory]:
-    """`rows` must hold every event of their subjects."""
-    partitions = defaultdict(list)
-    for row, event in await asyncio.to_thread(observations, rows):
-        partitions[row.partition].append((row, event))
-    histories: list[ObjectHistory] = []
-    for partition, own in partitions.items():
-        steps = await steps_for(
-            driver, partition, own, await load_control_events(driver, partition)
-        )
-        histories += await asyncio.to_thread(_fold_histories, steps)
-    return sorted(histories, key=lambda each: (each.record.created, each.versions[0].stored[:2]))
+async def transitions_of(driver: Driver, selection: Selection) -> AsyncIterator[list[Transition]]:
+    """In batches, and in order for each object."""
+    loaded = None
+    async for partition, pages in subject_groups(driver, selection):
+        if partition != loaded:
+            loaded, control_events = partition, await load_control_events(driver, partition)
+        replay, after = _Replay(), 0.0
+        for page in pages:
+            rows = await events_at(driver, partition, page)
+            own = await in_thread(partial(observations, rows))
+            through = math.inf if page is pages[-1] else page[-1]
+            between = {at: each for at, each in control_events.items() if after < at <= through}
+            steps = await steps_for(driver, partition, own, between, replay.keys)
+            replay.keys.update((event.source, event.data.uid) for _, event in own)
+            yield await in_thread(partial(replay.apply, steps))
+            after = through
 
 
-def _fold_histories(steps: Iterable[Step]) -> Iterable[ObjectHistory]:
-    fold = Fold((), {})
-    histories: dict[tuple[str, str], ObjectHistory] = {}
-    for step in steps:
-        fold.changed.clear()
-        step.apply(fold)
-        for record in fold.changed.values():
-            if step.stored is None or record.kind != record.fact.kind:
-                continue
-            seen = step.event.data if type(step.event) is ObjectEvent else None
-            since = seen.since if seen else record.removed
-            earliest = (
-                record.seen if since is None else min(max(since, record.created), record.seen)
-            )
-            removed = seen is None or seen.removed
-            histories.setdefault(record.key, ObjectHistory(record)).versions.append(
-                Version(record.seen, step.stored, record.fact, removed, seen, earliest)
-            )
-    return histories.values()
+class _Replay:
+    def __init__(self) -> None:
+        self.keys: set[RecordKey] = set()
+        self._fold = Fold((), {})
+        self._latest: dict[RecordKey, tuple[tuple[int, int], Version]] = {}
+
+    def apply(self, steps: Iterable[Step]) -> list[Transition]:
+        found = []
+        for step in steps:
+            self._fold.changed.clear()
+            step.apply(self._fold)
+            for record in self._fold.changed.values():
+                if step.stored is None or record.kind != record.fact.kind:
+                    continue
+                seen = step.event.data if type(step.event) is ObjectEvent else None
+                version = _version(record, step.stored, seen)
+                first, previous = self._latest.get(record.key, (step.stored[:2], None))
+                self._latest[record.key] = first, version
+                found.append(Transition(record, first, previous, version))
+        return found
+
+
+def _version(record: Record, stored: StoredEvent, seen: Observation | None) -> Version:
+    since = seen.since if seen else record.removed
+    earliest = record.seen if since is None else min(max(since, record.created), record.seen)
+    return Version(record.seen, stored, record.fact, seen is None or seen.removed, seen, earliest)

@@ -25,11 +25,12 @@ import uvloop
 from queueledger.audit.chain_check import ProgressCallback
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.events import Cut, StoredEvent
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.supervision import collect_garbage_seldom, together
+from queueledger.supervision import together
 
 _TASK_BYTES = 32 * 2**20
 _TASK_RECORDS = 20_000

@@ -101,7 +101,7 @@ class _PartitionRollback:
         for record in present:
             if since.records.get(record.key) != record:
                 raise FatalError(
-                    f"the record of {subjects[record.key]} does not follow from its events; "
+                    f'the record of "{subjects[record.key]}" does not follow from its events; '
                     "run `queueledger audit verify`"
                 )
         # Archives, uses of claims and reservations change with their objects.

@@ -1,27 +1,28 @@
 """The queues, their limits, what they held and the jobs that ran, at one instant."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from queueledger.audit.history import HistoryFilter, histories_of
+from queueledger.audit.history import HistoryFilter, transitions_of
+from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.events import subject_of
 from queueledger.domain.accounting.facts import Fact, NamespaceQueueFact, Quantities, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
-from queueledger.domain.accounting.records import Record
-from queueledger.domain.instants import Instant
+from queueledger.domain.accounting.records import Record, RecordKey
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources, total
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
 from queueledger.store.database import Connection, driver_of
-from queueledger.store.events import events_about
 from queueledger.store.interval_queries import held_by_job
 from queueledger.store.queue_parents import ClusterTrees, namespace_queue_records
 from queueledger.store.record_queries import records_of
+from queueledger.store.subject_events import Selection
 from queueledger.store.usage_queries import UsageQuery
+from queueledger.supervision import in_thread
 
 LIMITS = ("guarantee", "deserved", "capability")
-
-_SUBJECTS_AT_ONCE = 200
 
 
 class JobKey(NamedTuple):
@@ -56,24 +57,39 @@ class QueueState:
         return self.fact.effective_parent if self.fact else ""
 
 
-class ClusterState(NamedTuple):
-    queues: dict[tuple[str, str], QueueState]
-    """By cluster and name."""
-    jobs: dict[JobKey, JobState]
+class RunningJobs(Spool[tuple[Any, ...]]):
+    """The rows of `held_by_job`."""
+
+    def states(self) -> Iterator[tuple[JobKey, JobState]]:
+        """In order."""
+        for key, rows in groupby(self, lambda row: row[:-4]):
+            job = JobState(FOREVER)
+            for *_, resources, origin, pods, since in rows:
+                job.since, job.pods = min(job.since, since), job.pods + pods
+                job.allocated = total(
+                    [job.allocated, {name: n * pods for name, n in resources.items()}]
+                )
+                job.estimated |= origin == Origin.ESTIMATED
+            yield JobKey(*key), job
 
 
 async def state_at(
     connection: Connection,
     at: Instant,
+    jobs: RunningJobs,
     clusters: Sequence[str] = (),
     namespaces: Sequence[str] = (),
     visible: Mapping[str, TenantScope] | None = None,
-) -> ClusterState:
-    """`visible` is all that the caller may see, by namespace; None for everything."""
+) -> dict[tuple[str, str], QueueState]:
+    """Fill `jobs`, and return the queues by cluster and name.
+
+    `visible` is all that the caller may see, by namespace; None for everything.
+    """
     filters = {"basis": [Basis.ALLOCATED], "cluster": clusters, "namespace": namespaces}
     scopes = None if visible is None else list(visible.values())
     query = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, scopes)
-    jobs = await _jobs(connection, query)
+    async for batch in held_by_job(connection, query):
+        jobs.extend(map(tuple, batch))
 
     if visible is None:
         found = await namespace_queue_records(connection, namespaces or None)
@@ -86,14 +102,17 @@ async def state_at(
         found += await records_of(connection, QueueFact.kind, names=names)
     found = [record for record in found if not clusters or record.cluster in clusters]
     queues = _queue_states(await _facts_at(connection, found, at))
+    await in_thread(lambda: _add_up(jobs, queues))
+    return dict(sorted(queues.items()))
 
+
+def _add_up(jobs: RunningJobs, queues: dict[tuple[str, str], QueueState]) -> None:
     trees = ClusterTrees({key: queue.parent for key, queue in queues.items()})
-    for key, job in jobs.items():
+    for key, job in jobs.states():
         for name in trees.path(key.cluster, key.queue):
             queue = queues.setdefault((key.cluster, name), QueueState())
             queue.jobs += 1
             queue.allocated = total([queue.allocated, job.allocated])
-    return ClusterState(dict(sorted(queues.items())), dict(sorted(jobs.items())))
 
 
 def _queue_states(facts: Sequence[tuple[Record, Fact]]) -> dict[tuple[str, str], QueueState]:
@@ -125,16 +144,6 @@ def _limits_in_force(fact: QueueFact | NamespaceQueueFact) -> dict[str, Quantiti
     return {**({} if fact.mirror else limits), "guarantee": fact.granted.guarantee}
 
 
-async def _jobs(connection: Connection, query: UsageQuery) -> dict[JobKey, JobState]:
-    jobs: dict[JobKey, JobState] = {}
-    for *key, resources, origin, pods, since in await held_by_job(connection, query):
-        job = jobs.setdefault(JobKey(*key), JobState(since))
-        job.since, job.pods = min(job.since, since), job.pods + pods
-        job.allocated = total([job.allocated, {name: n * pods for name, n in resources.items()}])
-        job.estimated |= origin == Origin.ESTIMATED
-    return jobs
-
-
 async def _facts_at(
     connection: Connection, records: list[Record], at: Instant
 ) -> list[tuple[Record, Fact]]:
@@ -142,12 +151,10 @@ async def _facts_at(
     alive = [record for record in records if record.created <= at < record.until]
     facts = [(record, record.fact) for record in alive if record.seen <= at]
     changed = {record.key: record for record in alive if record.seen > at}
-    subjects = sorted({subject_of(r) for r in changed.values()})
-    driver = await driver_of(connection)
-    for start in range(0, len(subjects), _SUBJECTS_AT_ONCE):
-        rows = await events_about(driver, subjects[start : start + _SUBJECTS_AT_ONCE])
-        for each in await histories_of(driver, rows):
-            earlier = [version for version in each.versions if version.time <= at]
-            if each.record.key in changed and earlier and not earlier[-1].removed:
-                facts.append((each.record, earlier[-1].fact))
-    return facts
+    selection = Selection.of({subject_of(record) for record in changed.values()})
+    then: dict[RecordKey, Fact | None] = {}
+    async for batch in transitions_of(await driver_of(connection), selection):
+        for record, _, _, version in batch:
+            if record.key in changed and version.time <= at:
+                then[record.key] = None if version.removed else version.fact
+    return facts + [(changed[key], fact) for key, fact in then.items() if fact is not None]

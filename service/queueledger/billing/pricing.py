@@ -1,12 +1,12 @@
 """Prices applied to usage, exactly. Nothing here is rounded."""
 
-import asyncio
+import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from math import lcm
 from typing import NamedTuple
 
@@ -21,7 +21,9 @@ from queueledger.domain.units import STANDARD, Units
 from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
-from queueledger.store.usage_queries import Usage, UsageQuery, measure
+from queueledger.store.usage_queries import UsageQuery, figures
+
+_CACHED_RATES = 50_000
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -46,10 +48,7 @@ class Charges:
 
     def rounded(self, payers: Iterable[object]) -> list[int]:
         """Each item's cost in minor units, such that each payer's add up to its rounded total."""
-        rates = {item.rate for item in self.items if item.rate}
-        denominator = lcm(*(rate.price.denominator for rate in rates))
-        scale = denominator * minor_units(self.currency or "")
-        weights = {rate: int(rate.price * scale) for rate in rates}
+        weights, denominator = weights_of({i.rate for i in self.items if i.rate}, self.currency)
         exact = [item.amount * weights[item.rate] if item.rate else 0 for item in self.items]
         indexes = defaultdict(list)
         for index, payer in enumerate(payers):
@@ -63,14 +62,22 @@ class Charges:
         return costs
 
 
+def weights_of(rates: Iterable[Rate], currency: str | None) -> tuple[dict[Rate, int], int]:
+    """The rates' prices in minor units, as numerators and their common denominator."""
+    prices = {rate: rate.price for rate in rates}
+    denominator = lcm(*(price.denominator for price in prices.values()))
+    scale = denominator * minor_units(currency or "")
+    return {rate: int(price * scale) for rate, price in prices.items()}, denominator
+
+
 class Rater:
     """Finds rates, and remembers the cards that it took them from."""
 
     def __init__(self, prices: Prices) -> None:
+        self.prices = prices
         self._cards: set[Card] = set()
-        self._units = prices.units
         self._card_at = cache(prices.card_at)
-        self.rate = cache(self._rate)
+        self.rate = lru_cache(_CACHED_RATES)(self._rate)
 
     def _rate(
         self, at: Instant, resource: str, cluster: str, basis: str, queue: str, node_class: str
@@ -78,7 +85,7 @@ class Rater:
         if (card := self._card_at(cluster, at)) is None:
             return None
         self._cards.add(card)
-        return card.rate(resource, basis, queue, node_class, self._units)
+        return card.rate(resource, basis, queue, node_class, self.prices.units)
 
     def currency(self) -> str | None:
         return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
@@ -102,8 +109,19 @@ async def charges(
     connection: Connection, query: UsageQuery, horizon: Instant, prices: Prices
 ) -> Charges:
     """The query's usage, split wherever its price differs. Raises `PricingError`."""
+    rater, items = Rater(prices), []
+    async for batch in charge_batches(connection, query, horizon, rater):
+        items += batch
+    return Charges(rater.currency(), items)
+
+
+async def charge_batches(
+    connection: Connection, query: UsageQuery, horizon: Instant, rater: Rater
+) -> AsyncIterator[list[Charge]]:
+    """Sorted by key, so that rounding breaks ties in the same way every time."""
     if len(query.boundaries) < 2:
-        return Charges(None, [])
+        return
+    prices = rater.prices
     start, end = query.boundaries[0], query.boundaries[-1]
     named = [key for card in prices.during(start, end) for key in card.rates]
     finer = replace(
@@ -112,26 +130,20 @@ async def charges(
         by=(*query.by, "cluster", "basis"),
         apart={"queue": {key[2] for key in named}, "node_class": {key[3] for key in named}},
     )
-    usage = await measure(connection, finer, horizon)
-    # In a thread, since a large answer must not hold up admission in the same process.
-    return await asyncio.to_thread(_rate, usage, finer.boundaries, query.boundaries, prices)
-
-
-def _rate(
-    usage: Usage, cuts: Sequence[Instant], boundaries: Sequence[Instant], prices: Prices
-) -> Charges:
-    periods = [bisect_right(boundaries, at) - 1 for at in cuts]
-    rater, items = Rater(prices), []
-    # Sorted, so that rounding breaks ties in the same way every time.
-    for names in sorted(usage):
-        key, place = names[:-4], names[-4:]
-        for resource, amounts in sorted(usage[names].items()):
-            for index, amount in enumerate(amounts):
-                if amount:
-                    start, end = cuts[index], cuts[index + 1]
-                    rate = rater.rate(start, resource, *place)
-                    items.append(Charge(key, periods[index], start, end, resource, amount, rate))
-    return Charges(rater.currency(), items)
+    cuts = finer.boundaries
+    periods = [bisect_right(query.boundaries, at) - 1 for at in cuts]
+    group: tuple[str, ...] | None = None
+    async for batch in figures(connection, finer, horizon):
+        items = []
+        for names, resource, index, amount in batch:
+            if names is not group:
+                group, key, place = names, names[:-4], names[-4:]
+            start, end = cuts[index], cuts[index + 1]
+            rate = rater.rate(start, resource, *place)
+            items.append(
+                Charge(key, periods[index], start, end, sys.intern(resource), amount, rate)
+            )
+        yield items
 
 
 @dataclass

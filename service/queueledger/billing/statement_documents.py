@@ -1,5 +1,6 @@
 """Statements as JSON, CSV, FOCUS and printable HTML."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
@@ -9,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from queueledger.billing import focus
 from queueledger.billing.statements import Closing
 from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
-from queueledger.domain.csv_output import csv_text
+from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.store.completeness import gap_documents
 
@@ -42,7 +43,7 @@ def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> 
             "tenant": statement.tenant,
             "reference": closing.reference(statement),
             "total": closing.total(statement.lines),
-            "lines": list(map(_line, statement.lines)) if lines else None,
+            "lines": list(map(line_document, statement.lines)) if lines else None,
         }
         for statement in closing.statements
     ]
@@ -65,13 +66,13 @@ def _byte_resources(closing: Closing) -> dict[str, list[str]]:
     return {"byte_resources": closing.units.bytes_among(named)}
 
 
-def _line(line: StatementLineFact) -> dict[str, str]:
+def line_document(line: StatementLineFact) -> dict[str, str]:
     fields = msgspec.structs.asdict(line)
     times = {"from": instant_text(fields.pop("start")), "to": instant_text(fields.pop("end"))}
     return {**times, **{name: value for name, value in fields.items() if value}}
 
 
-def as_csv(closing: Closing) -> str:
+def as_csv(closing: Closing) -> Iterator[str]:
     header = ["statement", "tenant", "type", "month", "from", "to", *_PLACE]
     header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
     hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
@@ -88,16 +89,16 @@ def as_csv(closing: Closing) -> str:
         for statement in closing.statements
         for line in statement.lines
     )
-    return csv_text([*header, *_TERMS, "amount", "currency"], rows)
+    return csv_lines([*header, *_TERMS, "amount", "currency"], rows)
 
 
-def as_focus(closing: Closing) -> str:
-    return csv_text(focus.COLUMNS, focus.focus_rows(closing))
+def as_focus(closing: Closing) -> Iterator[str]:
+    return csv_lines(focus.COLUMNS, focus.focus_rows(closing))
 
 
-def as_html(closing: Closing) -> str:
+def as_html(closing: Closing) -> Iterator[str]:
     zone = zone_named(closing.close.zone)
-    return _TEMPLATES.get_template("statement.html").render(
+    return _TEMPLATES.get_template("statement.html").generate(
         closing=closing,
         close=closing.close,
         hours_of=closing.units.hours_of,

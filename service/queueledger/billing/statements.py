@@ -1,6 +1,5 @@
 """Closed months and their statements, as the ledger has them from the log."""
 
-import asyncio
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.units import Units, recorded_units
 from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
+from queueledger.store.result_size import expect
+from queueledger.supervision import in_thread
 
 UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
@@ -54,6 +55,8 @@ async def statements_of(
     connection: Connection, close: CloseFact, tenants: Sequence[str] | None = None
 ) -> list[StatementFact]:
     """Whole, and in order of tenant."""
+    sizes = close.sizes.values() if tenants is None else (close.sizes.get(t, 0) for t in tenants)
+    await expect(rows=sum(sizes))
     names = None if tenants is None else [part_name(close, tenant) for tenant in tenants]
     found = await records_of(
         connection, StatementFact.kind, names=names, prefix=part_name(close, "")
@@ -69,7 +72,7 @@ async def statements_of(
             raise InputError(
                 f'the statement of "{tenant}" for {close.month} is incomplete: {UNREADABLE}'
             )
-    await asyncio.to_thread(_check, close, whole.values())
+    await in_thread(lambda: _check(close, whole.values()))
     return list(whole.values())
 
 

@@ -1,14 +1,14 @@
-"""Usage and cost as a listing whose rows add up."""
+"""Usage and cost as a listing whose rows add up. Only a few rows are in memory at a time."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 
 import msgspec
 
-from queueledger.billing.pricing import Charges, charges
+from queueledger.billing.charge_spool import ChargeSpool
+from queueledger.billing.pricing import Rater, charge_batches
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST
@@ -43,53 +43,64 @@ class Tally(msgspec.Struct, gc=False):
             part[resource] = part.get(resource, 0) + amount
 
 
-class UsageReport(NamedTuple):
-    currency: str | None
-    rows: list[tuple[tuple[int, tuple[str, ...]], Tally]]
-    """In order of period, then of the values of `by`."""
-    total: Tally
-
-    def ranked(self, measure: str) -> "UsageReport":
-        """The largest first in each period: by a resource if one is named, else by cost."""
-        resource = None if measure == COST else measure
-        foremost = next(iter(by_interest(self.total.usage)), "")
-
-        def order(row: tuple[tuple[int, object], Tally]) -> tuple[int, ...]:
-            (period, _), tally = row
-            sizes = (
-                tally.usage.get(resource, 0) if resource else 0,
-                tally.cost or 0,
-                tally.usage.get(foremost, 0),
-            )
-            return period, -sizes[0], -sizes[1], -sizes[2]
-
-        return self._replace(rows=sorted(self.rows, key=order))
+Place = tuple[int, tuple[str, ...]]
+"""A period, and the values of `by`."""
 
 
-async def report(
-    connection: Connection,
-    query: UsageQuery,
-    horizon: Instant,
-    prices: Prices,
-    trees: ClusterTrees | None = None,
-) -> UsageReport:
+@dataclass
+class UsageReport:
     """With `trees`, the row of a queue includes the queues below it."""
-    finer = replace(query, by=(*query.by, "cluster", "tenant", "origin"))
-    found = await charges(connection, finer, horizon, prices)
-    return await asyncio.to_thread(_tally, found, query, trees)
 
+    charges: ChargeSpool
+    query: UsageQuery
+    trees: ClusterTrees | None = None
+    total: Tally = field(default_factory=Tally)
+    """Complete once all the rows have been read."""
 
-def _tally(found: Charges, query: UsageQuery, trees: ClusterTrees | None) -> UsageReport:
-    rows: dict[tuple[int, tuple[str, ...]], Tally] = defaultdict(Tally)
-    total = Tally()
-    costs = found.rounded(item.key[-2] for item in found.items)
-    for item, cost in zip(found.items, costs, strict=True):
-        key = item.key
-        part = item.resource, item.amount, key[-1], cost if item.rate else None
-        total.add(*part)
-        for names in _above(key[:-3], key[-3], query, trees) if trees else (key[:-3],):
-            rows[item.period, names].add(*part)
-    return UsageReport(found.currency, sorted(rows.items()), total)
+    async def load(self, connection: Connection, horizon: Instant, prices: Prices) -> None:
+        finer = replace(self.query, by=(*self.query.by, "cluster", "tenant", "origin"))
+        rater = Rater(prices)
+        async for batch in charge_batches(connection, finer, horizon, rater):
+            await self.charges.add(batch)
+        self.charges.currency = rater.currency()
+
+    def rows(self) -> Iterator[tuple[Place, Tally]]:
+        """In order of period, then of the values of `by`."""
+        parts = self._parts()
+        if self.trees or len(self.query.boundaries) > 2:
+            parts = self.charges.sorted(parts)
+        for place, own in groupby(parts, itemgetter(0)):
+            tally = Tally()
+            for _, _, resource, amount, origin, cost in own:
+                tally.add(resource, amount, origin, cost)
+            yield place, tally
+
+    def ranked(self, measure: str) -> Iterator[tuple[Place, Tally]]:
+        """The largest first in each period: by a resource if one is named, else by cost."""
+        resource = "" if measure == COST else measure
+        foremost = next(iter(by_interest(self.charges.resources)), "")
+        ranks = (
+            (
+                period,
+                -tally.usage.get(resource, 0),
+                -(tally.cost or 0),
+                -tally.usage.get(foremost, 0),
+                names,
+                msgspec.structs.astuple(tally),
+            )
+            for (period, names), tally in self.rows()
+        )
+        for period, _, _, _, names, fields in self.charges.sorted(ranks):
+            yield (period, names), Tally(*fields)
+
+    def _parts(self) -> Iterator[tuple[Place, int, str, int, str, int | None]]:
+        """Numbered, so that sorting never compares a cost with None."""
+        query, trees = self.query, self.trees
+        for number, item in enumerate(self.charges.costed(tenant_at=-2)):
+            key, period, _, _, resource, amount, _, cost = item
+            self.total.add(resource, amount, key[-1], cost)
+            for names in _above(key[:-3], key[-3], query, trees) if trees else (key[:-3],):
+                yield (period, names), number, resource, amount, key[-1], cost
 
 
 def _above(

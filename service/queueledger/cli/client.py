@@ -1,16 +1,22 @@
 """The API client. Most commands import this module, so it must be quick to import."""
 
 import ipaddress
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
 from cyclopts import Parameter
 
+from queueledger.cli.output import print_note
 from queueledger.domain.errors import InputError, QueueledgerError
+
+PATIENCE_SECONDS = 300
+"""How long a command keeps trying while the service is busy."""
 
 
 @Parameter(name="*", group="Connection")
@@ -38,13 +44,14 @@ class Client:
         """
         given = {name: value for name, value in (params or {}).items() if value is not None}
         try:
-            with (
-                self._http() as http,
-                http.stream(method, path, params=given, **request) as response,
-            ):
-                if not response.is_success:
-                    raise QueueledgerError(_detail(response))
-                yield response
+            with self._http() as http:
+                built = http.build_request(method, path, params=given, **request)
+                # A body is read from a file or a pipe, so it can be sent only once.
+                patience = 0 if "content" in request else PATIENCE_SECONDS
+                with closing(_send(http, built, patience)) as response:
+                    if not response.is_success:
+                        raise QueueledgerError(_detail(response))
+                    yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise QueueledgerError(
                 f"no answer from {self.server} ({error}); is `queueledger run` running? "
@@ -72,6 +79,21 @@ class Client:
 
 
 DEFAULT_CLIENT = Client()
+
+
+def _send(http: httpx.Client, request: httpx.Request, patience: float) -> httpx.Response:
+    """A 429 means that nothing was done, so it is safe to send any request again."""
+    deadline, is_first = time.monotonic() + patience, True
+    while (response := http.send(request, stream=True)).status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        wait = response.headers.get("Retry-After", "")
+        if not wait.isdecimal() or time.monotonic() + int(wait) >= deadline:
+            break
+        detail = _detail(response)
+        if is_first:
+            print_note(f"Waiting, because {detail.partition(';')[0]}.")
+        is_first = False
+        time.sleep(max(int(wait), 1))
+    return response
 
 
 def _is_loopback(host: str) -> bool:

@@ -56,7 +56,7 @@ def history(
     else:
         for number, found in enumerate(document["objects"]):
             title = "/".join(found[part] for part in ("kind", "namespace", "name") if found[part])
-            identity = f"uid {found['uid']}, created {found['created']}, in {found['cluster']}"
+            identity = f'uid {found["uid"]}, created {found["created"]}, in "{found["cluster"]}"'
             print("\n" * bool(number) + terminal_text(f"{title} ({identity})"))
             print_table(["TIME", "RECORDED", "AUTHOR", "CHANGE"], _change_lines(found))
     if document["omitted"]:
@@ -142,7 +142,7 @@ def state(
         f"At {document['at']}. The ledger is complete through {document['complete_through']}."
     )
     for gap in document["gaps"]:
-        print_note(f"Changes in {gap['cluster']} were missed from {gap['from']} to {gap['to']}.")
+        print_note(f'Changes in "{gap["cluster"]}" were missed from {gap["from"]} to {gap["to"]}.')
     note_if_not_final(document)
     return None
 

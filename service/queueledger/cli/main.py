@@ -1,13 +1,14 @@
 """The `queueledger` command. Each subcommand is imported on first use, to keep startup fast."""
 
-import gc
 import sys
 from typing import Literal
 
 from cyclopts import App
 
 from queueledger.cli.flags import add_lazy_command
+from queueledger.cli.pipes import discard_output_to_closed_pipes
 from queueledger.domain.errors import QueueledgerError
+from queueledger.garbage_collection import collect_garbage_seldom
 
 
 def _version() -> str:
@@ -66,8 +67,8 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> None:
 def main() -> None:
     # Stop httpx from importing its own CLI, which takes longer than the rest of httpx.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
-    # Imports make many objects and no garbage, so collecting often only slows the start.
-    gc.set_threshold(50_000)
+    collect_garbage_seldom()
+    discard_output_to_closed_pipes()
     try:
         app()
     except QueueledgerError as error:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from queueledger.domain.csv_output import csv_text
+from queueledger.domain.csv_output import csv_lines
 
 Output = Annotated[
     Literal["table", "json", "csv"], Parameter(name=["--output", "-o"], help="The output format.")
@@ -22,7 +22,7 @@ def print_json(document: object) -> None:
 
 
 def print_csv(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    sys.stdout.write(csv_text(header, rows))
+    sys.stdout.writelines(csv_lines(header, rows))
 
 
 def print_table(

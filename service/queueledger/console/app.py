@@ -65,6 +65,8 @@ async def _add_headers(
     response = await answer(request)
     response.headers.update(_HEADERS)
     response.headers["Cache-Control"] = "no-cache" if "etag" in response.headers else "no-store"
+    if response.status_code == HTTPStatus.TOO_MANY_REQUESTS:
+        response.headers["Retry-After"] = "1"
     return response
 
 

@@ -1,6 +1,5 @@
 """The Overview page: a month's usage by tenant and by day, the budgets, and the watermark."""
 
-import asyncio
 import time
 from datetime import datetime, timedelta
 
@@ -28,10 +27,8 @@ async def overview(page_request: WithPageRequest, backend: WithBackend) -> Respo
         # Early in a month there are too few days for a chart, so it covers the last 30.
         first = datetime.now(page_request.zone).date() - timedelta(_RECENT_DAYS - 1)
         days = {"from": first.isoformat()}
-    usage, budgets = await asyncio.gather(
-        ranked(page_request, {"month": month, "by": "tenant"}),
-        page_request.get("budgets"),
-    )
+    usage = await ranked(page_request, {"month": month, "by": "tenant"})
+    budgets = await page_request.get("budgets")
     measure = lead_measure(usage, page_request["show"])
     fresh = instant_text(int(time.time()) - backend.settings.behind_seconds)
     return await page_request.show(

@@ -1,6 +1,5 @@
 """The queue tree, the waiting line, and why a job waits."""
 
-import asyncio
 from collections.abc import Iterable
 
 from fastapi import APIRouter, Response
@@ -19,10 +18,8 @@ _LIMITS = ("guarantee", "deserved", "capability")
 async def queues(page: WithPageRequest) -> Response:
     page.template = "queues.html"
     part, offset, line = page.chosen("queue", "namespace"), page.offset(), page.offset("line")
-    tree, waiting = await asyncio.gather(
-        page.get("queues", part, offset=offset, limit=QUEUE_ROWS),
-        page.get("pending", part, offset=line, limit=_WAITING_ROWS),
-    )
+    tree = await page.get("queues", part, offset=offset, limit=QUEUE_ROWS)
+    waiting = await page.get("pending", part, offset=line, limit=_WAITING_ROWS)
     return await page.show(
         tree=tree,
         waiting=waiting,

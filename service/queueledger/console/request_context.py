@@ -1,6 +1,5 @@
 """The context of a page request: the user, an API client for that user, and template rendering."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -9,7 +8,6 @@ from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 import httpx
-import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -17,9 +15,12 @@ from starlette.datastructures import QueryParams
 
 from queueledger.api.authorization import UnauthenticatedError
 from queueledger.api.backend import WithBackend
+from queueledger.api.request_slots import current_slots
 from queueledger.console import sessions, template_filters
+from queueledger.console.documents import decode_document
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
+from queueledger.supervision import in_thread
 
 ROOT = "/console"
 COOKIE = "queueledger_session"
@@ -57,8 +58,7 @@ _TEMPLATES.globals.update(link=link, meter=template_filters.meter)
 
 
 async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
-    """Render in a thread, because the admission webhooks may share this event loop."""
-    page = await asyncio.to_thread(lambda: _TEMPLATES.get_template(template).render(context))
+    page = await in_thread(lambda: _TEMPLATES.get_template(template).render(context))
     return HTMLResponse(page, status)
 
 
@@ -76,6 +76,7 @@ class PageRequest:
     """The choices that the page's form offers."""
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
+        """One at a time, since the calls share the page's slot."""
         try:
             answer = await self.api.get(path, params=_given(params))
         except httpx.InvalidURL as error:
@@ -86,8 +87,7 @@ class PageRequest:
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
         answer = await self.fetch(path, {**(params or {}), **more})
-        document: Document = msgspec.json.decode(answer.content)
-        return document
+        return decode_document(answer.content)
 
     async def show(self, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
         context = {"request": self, "problem": None, **context}
@@ -117,6 +117,7 @@ async def _page_request(request: Request, backend: WithBackend) -> AsyncIterator
     if not token:
         raise UnauthenticatedError("Your session has ended" if secret else "")
     caller = await backend.access.authenticate(token)
+    await current_slots.get().start(caller)
     # Call the API's HTTP endpoints, so that the console needs no access rules of its own.
     async with httpx.AsyncClient(
         transport=httpx.ASGITransport(request.app.state.api),
@@ -133,7 +134,7 @@ async def _page_request(request: Request, backend: WithBackend) -> AsyncIterator
 WithPageRequest = Annotated[PageRequest, Depends(_page_request)]
 
 
-def download(content: bytes | str, media_type: str, filename: str) -> Response:
-    """Send a download. `filename` goes into a header, so it must not be unchecked user input."""
-    disposition = {"Content-Disposition": f'attachment; filename="{filename}"'}
-    return Response(content, media_type=media_type, headers=disposition)
+def download(response: Response, filename: str) -> Response:
+    """Make it a download. `filename` goes into a header, so it must not be unchecked user input."""
+    response.headers["Content-Disposition"] = f'attachment; filename="{filename}"'
+    return response

@@ -1,6 +1,5 @@
 """The Statements page: a closed month's statements, or an open month's cost so far."""
 
-import asyncio
 import re
 
 from fastapi import APIRouter, Response
@@ -51,15 +50,15 @@ async def export(page_request: WithPageRequest) -> Response:
         r"[^A-Za-z0-9._-]", "_", f"statement-{month}-{page_request['tenant']}".rstrip("-")
     )
     suffix = "focus.csv" if output == "focus" else output
-    return download(answer.content, answer.headers["content-type"], f"{name}.{suffix}")
+    return download(
+        Response(answer.content, media_type=answer.headers["content-type"]), f"{name}.{suffix}"
+    )
 
 
 async def _so_far(page_request: PageRequest, month: str) -> Document:
     """An open month's cost on each basis, because a statement bills every basis that has a rate."""
     question = {**page_request.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
-    answers = await asyncio.gather(
-        *(page_request.get("usage", question, basis=b.value) for b in Basis)
-    )
+    answers = [await page_request.get("usage", question, basis=basis.value) for basis in Basis]
     bases = [each for each in answers if each["basis"] == Basis.ALLOCATED or each["total"]["cost"]]
     tenants: dict[str, dict[str, Document]] = {}
     for usage in bases:

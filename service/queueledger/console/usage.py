@@ -9,10 +9,11 @@ from zoneinfo import available_timezones
 from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
+from queueledger.api.streaming import text_response
 from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE
 from queueledger.console.charts import NAMED_SERIES, Chart, step_for
 from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
-from queueledger.domain.csv_output import csv_text
+from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
@@ -20,6 +21,7 @@ from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.units import by_interest
 from queueledger.domain.usage_table import usage_sheet
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL
+from queueledger.supervision import in_thread
 
 router = APIRouter()
 
@@ -84,7 +86,8 @@ async def usage_csv(page_request: WithPageRequest) -> Response:
         raise InputError(
             f"the result has more than {MAX_PAGE:,} rows; use `queueledger usage -o csv`"
         )
-    return download(await asyncio.to_thread(_sheet, found), "text/csv", "usage.csv")
+    sheet = usage_sheet(found)
+    return download(text_response(csv_lines(next(sheet), sheet), "text/csv"), "usage.csv")
 
 
 async def charted(
@@ -97,8 +100,8 @@ async def charted(
     if crowded and page_request["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
     steps = await page_request.get("usage", question, limit=MAX_PAGE)
-    chart = await asyncio.to_thread(
-        Chart, steps, steps["by"][0], question["step"], measure, leaders
+    chart = await in_thread(
+        lambda: Chart(steps, steps["by"][0], question["step"], measure, leaders)
     )
     return {"steps": steps, "chart": chart, "crowd": count if crowded else None}
 
@@ -142,11 +145,6 @@ def _closer(page_request: PageRequest, by: str, row: Document, dimension: str) -
         return page_request.here({kind: [*others, f"{key}={value}"]}, by=below)
     place = {"namespace": row["namespace"]} if by == "workload" else {}
     return page_request.here({**place, by.replace("_", "-"): value}, by=below)
-
-
-def _sheet(usage: Document) -> str:
-    header, *rows = usage_sheet(usage)
-    return csv_text(header, rows)
 
 
 @cache

@@ -80,7 +80,7 @@ async def installation(cluster: Cluster) -> Check:
         return
     folders = ["crds", "billing", *(["policies", "webhooks"] if mode is Mode.MIRROR else [])]
     missing = [
-        f"{body['kind']} {body['metadata']['name']}"
+        f'{body["kind"]} "{body["metadata"]["name"]}"'
         for folder in folders
         for body in manifests(folder)
         if await cluster.get(resource_of(body), body["metadata"]["name"]) is None

@@ -52,13 +52,14 @@ async def _review(
         if not review["status"]["allowed"]
     ]
     if not refused:
-        return Finding(CheckResult.OK, f"{user} has the permissions for {', '.join(roles)}")
+        return Finding(CheckResult.OK, f'"{user}" has the permissions for {", ".join(roles)}')
     more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
     wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
     return Finding(
         CheckResult.FAILED,
-        f"{user} may not {', '.join(refused[:_SHOWN])}{more}",
-        f"run `helm upgrade`, or bind {wanted} and grant access to Leases in {settings.namespace}",
+        f'"{user}" may not {", ".join(refused[:_SHOWN])}{more}',
+        f"run `helm upgrade`, or bind {wanted} and grant access to Leases in the namespace "
+        f'"{settings.namespace}"',
     )
 
 

@@ -1,7 +1,7 @@
 """The check for devices that are held by pods outside QUEUELEDGER_SCHEDULER_NAMES."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import msgspec
 
@@ -49,16 +49,20 @@ async def scope(cluster: Cluster, settings: Settings) -> Check:
     # Devices are the resources whose names have a domain, such as nvidia.com/gpu.
     devices = [name for name in by_interest(held) if "/" in name][:_SHOWN]
     amounts = ", ".join(f"{quantity_text(held[name])} {name}" for name in devices)
-    only = f"only the pods of {', '.join(settings.scheduler_names)} are accounted for"
+    only = f"only the pods of {_quoted(settings.scheduler_names)} are accounted for"
     if not devices:
         yield Finding(CheckResult.OK, f"{only}; the {schedulers.total():,} others hold no devices")
         return
-    others = ", ".join(name for name, _ in schedulers.most_common(_SHOWN))
+    others = _quoted(name for name, _ in schedulers.most_common(_SHOWN))
     yield Finding(
         CheckResult.WARNING,
         f"{only}; pods of {others} hold {amounts} that nobody is billed for",
         "unset QUEUELEDGER_SCHEDULER_NAMES to account for every pod",
     )
+
+
+def _quoted(names: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
 
 
 async def _claimed(cluster: Cluster, names: Collection[_Name]) -> Counter[str]:

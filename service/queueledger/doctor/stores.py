@@ -25,10 +25,12 @@ async def log_topic(topic: Topic) -> Check:
         config = await topic.config(admin) if described else {}
     if not described:
         fix = "start the collector, which creates them"
-        yield Finding(CheckResult.FAILED, f"{topic.name} or {topic.checkpoints} is missing", fix)
+        yield Finding(
+            CheckResult.FAILED, f'the topic "{topic.name}" or "{topic.checkpoints}" is missing', fix
+        )
         return
     if len(described) != topic.partitions:
-        detail = f"{topic.name} has {len(described)} partitions, not {topic.partitions}"
+        detail = f'the topic "{topic.name}" has {len(described)} partitions, not {topic.partitions}'
         yield Finding(
             CheckResult.FAILED, detail, "set QUEUELEDGER_PARTITIONS to the ledger's count"
         )
@@ -36,9 +38,9 @@ async def log_topic(topic: Topic) -> Check:
         has = ", ".join(f"{key}={config.get(key)}" for key in wrong)
         wanted = ",".join(f"{key}={KEEP_FOR_EVER[key]}" for key in wrong)
         fix = f"kafka-configs.sh --alter --topic {topic.name} --add-config {wanted}"
-        yield Finding(CheckResult.FAILED, f"{topic.name} would lose events: {has}", fix)
+        yield Finding(CheckResult.FAILED, f'the topic "{topic.name}" would lose events: {has}', fix)
     else:
-        yield Finding(CheckResult.OK, f"{topic.name} keeps its events for ever")
+        yield Finding(CheckResult.OK, f'the topic "{topic.name}" keeps its events for ever')
     replicas = min(len(each["replicas"]) for each in described)
     in_sync = min(len(each["isr"]) for each in described)
     needed = int(config["min.insync.replicas"])
@@ -73,13 +75,17 @@ async def lag(database: Database, settings: Settings) -> Check:
         quarantined = await quarantined_count(connection)
     start = "see that its collector runs and reaches the log, and that a projector runs"
     if settings.cluster_name not in recorded:
-        yield Finding(CheckResult.FAILED, f"nothing is recorded of {settings.cluster_name}", start)
+        yield Finding(
+            CheckResult.FAILED,
+            f'nothing is recorded of the cluster "{settings.cluster_name}"',
+            start,
+        )
     for name, watermark in sorted(recorded.items()):
         behind = int(time.time()) - (watermark.through or 0)
         if watermark.retired:
-            yield Finding(CheckResult.OK, f"{name} is retired")
+            yield Finding(CheckResult.OK, f'the cluster "{name}" is retired')
         elif behind <= settings.behind_seconds:
-            yield Finding(CheckResult.OK, f"{name} is complete up to {behind} s ago")
+            yield Finding(CheckResult.OK, f'the cluster "{name}" is complete up to {behind} s ago')
         else:
             since = (
                 f"since {instant_text(watermark.through)}"
@@ -87,7 +93,7 @@ async def lag(database: Database, settings: Settings) -> Check:
                 else "from the start"
             )
             fix = f"{start}; if it is gone for good, run `queueledger clusters retire {name}`"
-            yield Finding(CheckResult.FAILED, f"{name} is incomplete {since}", fix)
+            yield Finding(CheckResult.FAILED, f'the cluster "{name}" is incomplete {since}', fix)
     if quarantined:
         fix = "`queueledger audit quarantine` lists them"
         yield Finding(CheckResult.WARNING, f"{quarantined} events are quarantined", fix)

@@ -1,10 +1,10 @@
 """CSV output in which users' text cannot run as a spreadsheet formula."""
 
 import csv
-import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import chain
+from types import SimpleNamespace
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
@@ -16,7 +16,7 @@ def spreadsheet_text(value: object) -> str:
     return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text
 
 
-def csv_text(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(map(spreadsheet_text, row) for row in chain([header], rows))
-    return text.getvalue()
+def csv_lines(header: Iterable[object], rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    # `writerow` returns whatever the file's `write` does.
+    writer = csv.writer(SimpleNamespace(write=str))
+    return (writer.writerow(map(spreadsheet_text, row)) for row in chain([header], rows))

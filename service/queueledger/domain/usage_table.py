@@ -1,6 +1,6 @@
 """A usage response as columns of hours, for the command line and the console alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from queueledger.domain.units import Units, units_of
@@ -35,12 +35,11 @@ def hours_in(
     return [units.hours_of(name, row[part].get(name, "0"), places) for part, name in columns]
 
 
-def usage_sheet(document: Document) -> list[list[object]]:
+def usage_sheet(document: Document) -> Iterator[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
-    rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency"]]
+    yield [*names, *columns.values(), "cost", "currency"]
     units = units_of(document)
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
-        rows.append([*map(row.get, names), *hours, row["cost"], document["currency"]])
-    return rows
+        yield [*map(row.get, names), *hours, row["cost"], document["currency"]]

@@ -1,6 +1,6 @@
 """Folding some objects again, from their own events and the partition's control events."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -58,9 +58,13 @@ async def steps_for(
     partition: int,
     own: list[tuple[StoredEvent, ObjectEvent]],
     control_events: Mapping[int, ControlEvent],
+    earlier: Collection[tuple[str, str]] = (),
 ) -> list[Step]:
-    """The steps that take these objects through the same states as the whole log did."""
-    keys = {(event.source, event.data.uid) for _, event in own}
+    """The steps that take these objects through the same states as the whole log did.
+
+    `earlier` has the keys of further objects, whose own events came before these.
+    """
+    keys = {(event.source, event.data.uid) for _, event in own}.union(earlier)
     endings = [
         sequence
         for sequence, control in control_events.items()

@@ -26,7 +26,6 @@ from queueledger.store.database import (
 from queueledger.store.events import (
     StoredEvent,
     events_at,
-    events_under,
     pages,
     positions,
     set_subjects,
@@ -35,6 +34,7 @@ from queueledger.store.notifications import announce_all
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of, set_feed
 from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema, TablesLockedError
+from queueledger.store.subject_events import Selection, count_events
 
 _PATIENCE_SECONDS = 600
 
@@ -163,7 +163,7 @@ async def _began_later(shadow: ShadowSchema) -> bool:
         lasts = [row for at in ends for row in await events_at(driver, at, [ends[at].sequence])]
     async with shadow.live.writing() as driver:
         firsts = [row for at in ends for row in await events_at(driver, at, [1])]
-        if not (firsts and lasts) or await events_under(driver, CloseFact.kind, 1):
+        if not (firsts and lasts) or await count_events(driver, Selection.under(CloseFact.kind), 1):
             return False
     return min(row.recorded_ms for row in firsts) > max(row.recorded_ms for row in lasts)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import uvloop
 
-from queueledger.supervision import collect_garbage_seldom
+from queueledger.garbage_collection import collect_garbage_seldom
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:

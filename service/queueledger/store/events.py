@@ -90,19 +90,9 @@ async def events_at(
     return list(map(StoredEvent._make, await driver.fetch(query, partition, list(sequences))))
 
 
-async def events_about(
-    driver: Driver, subjects: Collection[str], limit: int | None = None
-) -> list[StoredEvent]:
-    query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[]) LIMIT $2"
-    return list(map(StoredEvent._make, await driver.fetch(query, list(subjects), limit)))
-
-
-async def events_under(driver: Driver, prefix: str, limit: int) -> list[StoredEvent]:
-    """Those whose subject begins with `prefix` and a slash."""
-    query = f"SELECT {_COLUMNS} FROM events WHERE subject >= $1 AND subject < $2 LIMIT $3"
-    return list(
-        map(StoredEvent._make, await driver.fetch(query, f"{prefix}/", f"{prefix}0", limit))
-    )
+async def events_about(driver: Driver, subjects: Collection[str]) -> list[StoredEvent]:
+    query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[])"
+    return list(map(StoredEvent._make, await driver.fetch(query, list(subjects))))
 
 
 async def namespaces_with(driver: Driver, kind: str) -> list[str]:

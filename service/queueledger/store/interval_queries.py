@@ -1,6 +1,6 @@
 """Queries on single holdings: their intervals, and how long jobs waited."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,8 +28,10 @@ from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
+from queueledger.store.result_size import batches
 from queueledger.store.tables import accounts, holdings, records
 from queueledger.store.usage_queries import (
+    MAX_HOLDINGS,
     UsageQuery,
     check_holdings,
     conditions,
@@ -54,10 +56,10 @@ class Held(NamedTuple):
     resources: Resources
 
 
-async def held(connection: Connection, query: UsageQuery) -> list[Held]:
-    """The holdings in the query's window, cut to it, in order of start."""
+async def held(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Held]]:
+    """The holdings in the query's window, cut to it, in order of start, in batches."""
     if len(query.boundaries) < 2:
-        return []
+        return
     await check_holdings(connection, query, MAX_INTERVALS)
     start, end = query.boundaries[0], query.boundaries[-1]
     times = holdings.c.start_at, holdings.c.end_at
@@ -67,10 +69,11 @@ async def held(connection: Connection, query: UsageQuery) -> list[Held]:
         .where(*conditions(query))
         .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
     )
-    return [
-        Held(tuple(place), max(first, start), min(last, end), _decode(resources))
-        for *place, first, last, resources in await connection.execute(statement)
-    ]
+    async for batch in batches(connection, statement):
+        yield [
+            Held(tuple(place), max(first, start), min(last, end), _decode(resources))
+            for *place, first, last, resources in batch
+        ]
 
 
 class Waits(NamedTuple):
@@ -83,10 +86,10 @@ class Waits(NamedTuple):
     longest: int
 
 
-async def waits(connection: Connection, query: UsageQuery) -> list[Waits]:
+async def waits(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Waits]]:
     """From a PodGroup's creation to its first pod's binding, for those that began in a period."""
     if len(query.boundaries) < 2:
-        return []
+        return
     await check_holdings(connection, query, MAX_WAITS)
     start = query.boundaries[0]
     firsts = _first_bindings(query).subquery()
@@ -123,10 +126,8 @@ async def waits(connection: Connection, query: UsageQuery) -> list[Waits]:
         .group_by(*keys)
         .order_by(*keys)
     )
-    return [
-        Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:])
-        for row in await connection.execute(statement)
-    ]
+    async for batch in batches(connection, statement):
+        yield [Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:]) for row in batch]
 
 
 def _first_bindings(query: UsageQuery) -> Select[*tuple[Any, ...]]:
@@ -169,11 +170,13 @@ def _first_bindings(query: UsageQuery) -> Select[*tuple[Any, ...]]:
     )
 
 
-async def held_by_job(connection: Connection, query: UsageQuery) -> Sequence[Any]:
+async def held_by_job(connection: Connection, query: UsageQuery) -> AsyncIterator[Sequence[Any]]:
     """The window's holdings, with those of one job that hold the same resources counted together.
 
     Each row has cluster, tenant, namespace, queue, job, resources, origin, count and first start.
+    They come in batches, in that order.
     """
+    await check_holdings(connection, query, MAX_HOLDINGS)
     place = accounts.c["cluster", "tenant", "namespace", "queue"]
     alike = [*place, holdings.c.job, holdings.c.resources, accounts.c.origin]
     statement = (
@@ -181,5 +184,7 @@ async def held_by_job(connection: Connection, query: UsageQuery) -> Sequence[Any
         .select_from(overlapping(*query.boundaries))
         .where(*conditions(query))
         .group_by(*alike)
+        .order_by(*alike)
     )
-    return (await connection.execute(statement)).all()
+    async for batch in batches(connection, statement):
+        yield batch

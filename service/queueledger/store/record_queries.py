@@ -6,6 +6,7 @@ from sqlalchemy import select
 
 from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.store.database import Connection
+from queueledger.store.result_size import expect
 from queueledger.store.tables import among, records
 
 
@@ -25,5 +26,7 @@ async def records_of(
         query = query.where(among(records.c.link, names))
     if prefix:
         query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
-    found = map(decode_record, await connection.scalars(query))
+    encoded = (await connection.scalars(query)).all()
+    await expect(size=sum(map(len, encoded)))
+    found = map(decode_record, encoded)
     return sorted(found, key=lambda record: (record.created, record.until, record.key))

@@ -1,11 +1,12 @@
 """Summing the steps in ranges of the rollups. Every query about usage spends its time here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, cast
 
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.rollups import Range, Tier
 from queueledger.store.database import Connection, columns_of, driver_of
+from queueledger.store.result_size import BATCH_ROWS, expect
 
 FEW_ACCOUNTS = 200
 """Up to this many accounts are looked up by index. With more, scanning by time is faster."""
@@ -34,7 +35,7 @@ def _sum(column: str) -> str:
 
 # Before the first boundary only the level matters, and many buckets leave it unchanged. Each
 # OFFSET keeps its part a scan of one range, whatever the statistics say.
-_SUMS = f"""
+_UNSORTED = f"""
 SELECT {_NUMBER}, resource, slot, {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
     AS ranges (slot, tier, first, last, weight),
@@ -47,14 +48,16 @@ LATERAL (
 WHERE {_NUMBER} >= 0
 GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 """
+_SUMS = f"SELECT * FROM ({_UNSORTED}) AS sums ORDER BY 1, 2"
 
 
 async def step_sums(
     connection: Connection, ranges: Sequence[Range], groups: Mapping[int, int], limit: int
-) -> Sequence[Sequence[Any]]:
+) -> AsyncIterator[Sequence[Sequence[Any]]]:
     """Group, resource and slot, with the sum of the steps and of step x time, both as text.
 
-    `groups` gives each wanted account the number of its group.
+    They come in batches, in order of group and resource. `groups` gives each wanted account the
+    number of its group.
     """
     below = min(groups) - 1
     numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
@@ -62,6 +65,11 @@ async def step_sums(
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
-    rows = await driver.fetch(_SUMS, *columns_of(ranges), numbers, below, few, limit)
+    cursor = await driver.cursor(_SUMS, *columns_of(ranges), numbers, below, few, limit)
     await driver.execute("SET LOCAL enable_sort = DEFAULT")
-    return cast(Sequence[Sequence[Any]], rows)
+    rows = 0
+    while batch := await cursor.fetch(BATCH_ROWS):
+        await expect(rows=(rows := rows + len(batch)))
+        yield cast(Sequence[Sequence[Any]], batch)
+        if len(batch) < BATCH_ROWS:
+            return

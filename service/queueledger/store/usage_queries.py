@@ -4,8 +4,9 @@ Dimensions of the account are answered from the rollups, at a cost that does not
 number of holdings. Job, pod and labels read the holdings that overlap the window.
 """
 
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from sqlalchemy import (
     and_,
     case,
     cast,
+    column,
     func,
     literal,
     literal_column,
@@ -34,6 +36,7 @@ from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection
+from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
 from queueledger.store.rollup_sums import step_sums
 from queueledger.store.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
@@ -69,17 +72,40 @@ class UsageQuery:
         return wanted is None or queue in wanted or (cluster, queue) in self.subtrees
 
 
+Figure = tuple[tuple[str, ...], str, int, int]
+"""The values of `by` and `apart`, a resource, a period from 0, and the nano-unit-seconds used."""
+
+
+async def figures(
+    connection: Connection, query: UsageQuery, horizon: Instant
+) -> AsyncIterator[list[Figure]]:
+    """The figures that are not zero, sorted, in batches.
+
+    `horizon` is roughly the ledger's watermark. It affects the speed, never the result.
+    """
+    if len(query.boundaries) < 2:
+        return
+    if all(name in ACCOUNT_FIELDS for name in (*query.by, *query.filters)):
+        found = _from_rollups(connection, query, horizon)
+    else:
+        found = _from_holdings(connection, query)
+    async for batch in found:
+        yield batch
+
+
 Usage = dict[tuple[str, ...], dict[str, list[int]]]
 """By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
 
 
 async def measure(connection: Connection, query: UsageQuery, horizon: Instant) -> Usage:
-    """`horizon` is roughly the ledger's watermark. It affects the speed, never the result."""
-    if len(query.boundaries) < 2:
-        return {}
-    if all(name in ACCOUNT_FIELDS for name in (*query.by, *query.filters)):
-        return await _from_rollups(connection, query, horizon)
-    return await _from_holdings(connection, query)
+    """All of the `figures` at once."""
+    usage: Usage = defaultdict(dict)
+    async for batch in figures(connection, query, horizon):
+        for names, resource, period, amount in batch:
+            if resource not in usage[names]:
+                usage[names][resource] = [0] * (len(query.boundaries) - 1)
+            usage[names][resource][period] = amount
+    return dict(usage)
 
 
 def dimension(name: str) -> ColumnElement[str]:
@@ -115,8 +141,8 @@ def _first(count: int) -> list[ColumnElement[Any]]:
     return [literal_column(str(number + 1)) for number in range(count)]
 
 
-def _check_size(figures: int) -> None:
-    if figures > MAX_FIGURES:
+def _check_size(count: int) -> None:
+    if count > MAX_FIGURES:
         raise InputError(
             f"the answer would have more than {MAX_FIGURES:,} figures; "
             "group by less, add a filter, or take a longer step"
@@ -129,10 +155,14 @@ async def check_holdings(connection: Connection, query: UsageQuery, most: int) -
         select(literal(1))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
         .where(*conditions(query))
-        .offset(most)
         .limit(1)
     )
-    if await connection.scalar(found):
+    # Each holding may count in every period.
+    few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
+    if not await connection.scalar(found.offset(few)):
+        return
+    await expect_large()
+    if await connection.scalar(found.offset(most)):
         raise InputError(
             f"that would read more than {most:,} holdings; take a shorter window, "
             "or filter by tenant, namespace or queue"
@@ -174,42 +204,67 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     ).join(accounts, accounts.c.id == holdings.c.account)
 
 
-async def _from_rollups(connection: Connection, query: UsageQuery, horizon: Instant) -> Usage:
+async def _from_rollups(
+    connection: Connection, query: UsageQuery, horizon: Instant
+) -> AsyncIterator[list[Figure]]:
     # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
     keys = _keys(query)
-    statement = select(*keys, func.array_agg(accounts.c.id, type_=NullType())).where(
-        *conditions(query)
+    statement = (
+        select(*keys, func.array_agg(accounts.c.id, type_=NullType()))
+        .where(*conditions(query))
+        .group_by(*_first(len(keys)))
     )
-    groups = (await connection.execute(statement.group_by(*_first(len(keys))))).all()
-    members: dict[Any, int] = {
-        id: number for number, group in enumerate(groups) for id in group[-1] or ()
-    }
+    groups = [
+        (tuple(map(sys.intern, row[:-1])), row[-1] or ())
+        async for batch in batches(connection, statement)
+        for row in batch
+    ]
+    groups.sort()
+    members = {id: number for number, (_, ids) in enumerate(groups) for id in ids}
     if not members:
-        return {}
+        return
     periods = len(query.boundaries) - 1
+    await expect(rows=len(groups) * periods)
     if periods > 1 and len(groups) * periods * 10 > MAX_FIGURES:
         # The window as a whole is quick to measure, and tells how large the answer would be.
         whole = replace(query, boundaries=[query.boundaries[0], query.boundaries[-1]])
-        found = await _from_rollups(connection, whole, horizon)
-        _check_size(sum(map(len, found.values())) * periods)
+        found = _from_rollups(connection, whole, horizon)
+        _check_size(sum([len(batch) async for batch in found]) * periods)
     ranges = cover(query.boundaries, horizon)
     if not ("queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))):
         ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
-    rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
-    _check_size(len(rows))
-    sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
-    for number, resource, slot, step, moment in rows:
-        sums[number, resource][slot] = int(step), int(moment)
-    _check_size(len(sums) * periods)
-    usage: Usage = defaultdict(dict)
-    names = [group[:-1] for group in groups]
-    for (number, resource), slots in sums.items():
-        if any(amounts := integrate(query.boundaries, slots)):
-            usage[names[number]][resource] = amounts
-    return dict(usage)
+    ready: list[Figure] = []
+    count = 0
+    sums = step_sums(connection, ranges, members, MAX_FIGURES + 1)
+    async for series in _series(sums):
+        for (number, resource), slots in series.items():
+            _check_size(count := count + periods)
+            amounts = enumerate(integrate(query.boundaries, slots))
+            names = groups[number][0]
+            ready += [(names, resource, period, amount) for period, amount in amounts if amount]
+            if len(ready) >= BATCH_ROWS:
+                yield ready
+                ready = []
+    yield ready
 
 
-async def _from_holdings(connection: Connection, query: UsageQuery) -> Usage:
+async def _series(
+    sums: AsyncIterator[Sequence[Sequence[Any]]],
+) -> AsyncIterator[dict[tuple[int, str], dict[int, tuple[int, int]]]]:
+    """The sums of each slot, by group and resource. No series is split between two batches."""
+    series: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
+    rows = 0
+    async for batch in sums:
+        _check_size(rows := rows + len(batch))
+        for number, resource, slot, step, moment in batch:
+            series[number, resource][slot] = int(step), int(moment)
+        unfinished = series.popitem()
+        yield series
+        series = defaultdict(dict, [unfinished])
+    yield series
+
+
+async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Figure]]:
     await check_holdings(connection, query, MAX_PODS if "pod" in query.by else MAX_HOLDINGS)
     count = len(query.boundaries) - 1
     cuts = literal(list(query.boundaries), ARRAY(BigInteger))
@@ -235,20 +290,29 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> Usage:
         .group_by(*_first(len(keys) + 1))
         .subquery()
     )
-    entries = func.jsonb_each(alike.c.resources).table_valued("key", "value").lateral()
-    total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
-    statement = (
-        select(*(alike.c[key.name] for key in keys), entries.c.key, cast(total, Text))
-        .join_from(alike, entries, true())
-        .group_by(*_first(len(keys) + 1))
-        .limit(MAX_FIGURES + 1)
+    entries = (
+        func.jsonb_each(alike.c.resources).table_valued(column("key", Text), "value").lateral()
     )
-    usage: Usage = defaultdict(dict)
-    figures = 0
-    for *key, number, resource, amount_seconds in await connection.execute(statement):
-        group = usage[tuple(key)]
-        if resource not in group:
-            _check_size(figures := figures + count)
-            group[resource] = [0] * count
-        group[resource][number - 1] = int(amount_seconds)
-    return dict(usage)
+    total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
+    # Labels and resources come out of JSON in the database's collation; Python's order is "C".
+    *names, period = (alike.c[key.name] for key in keys)
+    columns = [*(name.collate("C") for name in (*names, entries.c.key)), period]
+    statement = (
+        select(*columns, cast(total, Text))
+        .join_from(alike, entries, true())
+        .group_by(*_first(len(columns)))
+        .order_by(*_first(len(columns)))
+    )
+    group: tuple[str, ...] = ()
+    size, resource = 0, None
+    async for batch in batches(connection, statement):
+        ready = []
+        for row in batch:
+            if (key := tuple(row[:-3])) != group:
+                group, resource = key, None
+            if row[-3] != resource:
+                size, resource = size + count, row[-3]
+            if amount := int(row[-1]):
+                ready.append((group, row[-3], row[-2] - 1, amount))
+        _check_size(size)
+        yield ready

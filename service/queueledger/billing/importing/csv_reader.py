@@ -14,6 +14,10 @@ from queueledger.domain.errors import InputError
 REQUIRED = ("name", "namespace", "queue", "start", "end")
 MAX_ROW_CHARACTERS = 65536
 MAX_TITLE_LINES = 100
+MAX_SKIPPED_ROWS = 1_100_000
+"""A spreadsheet may be saved with all its 1,048,576 rows. Each row with data allows ten more."""
+MAX_SKIPPED_CHARACTERS = 2**26
+"""The same for their length. Each row with data allows its own length more."""
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _UNSEEN = " \t\r\n\xa0\u202f\u3000\ufeff\u200b"
@@ -53,13 +57,22 @@ class Sheet:
         reader = csv.reader(
             self._lines(), delimiter=self.delimiter, skipinitialspace=True, strict=True
         )
+        rows_left, characters_left = MAX_SKIPPED_ROWS, MAX_SKIPPED_CHARACTERS
         self._next_row()
         try:
             for raw in reader:
                 cells = [cell.strip(_UNSEEN) for cell in raw]
                 is_comment = len(cells) == 1 and cells[0].startswith("#")
                 if any(cells) and not is_comment and cells != self.header:
+                    rows_left, characters_left = rows_left + 10, characters_left + self._row_size
                     yield self._row_line, cells
+                else:
+                    rows_left, characters_left = rows_left - 1, characters_left - self._row_size
+                    if rows_left < 0 or characters_left < 0:
+                        raise InputError(
+                            f"line {self._row_line}: the file has too many blank rows, comments "
+                            "and repeated headers; remove them"
+                        )
                 self._next_row()
         except csv.Error as error:
             raise InputError(

@@ -4,7 +4,7 @@ Costs stay exact until a tenant's total is known. That total is rounded half up,
 currency's minor unit, and is then shared among its lines so that they add up to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from queueledger.domain.errors import InputError
@@ -24,17 +24,44 @@ def minor_units(currency: str) -> int:
     return int(10 ** _PLACES.get(currency, 2))
 
 
-def share_out(costs: Sequence[int], denominator: int) -> list[int]:
-    """Round each `cost / denominator` up or down, so that they add up to their rounded sum.
+class Rounding:
+    """Rounds each `cost / denominator` up or down, so that they add up to their rounded sum.
 
     Those with the largest remainders go up, and among equals the first.
     """
-    shares = [cost // denominator for cost in costs]
-    short = (2 * sum(costs) + denominator) // (2 * denominator) - sum(shares)
-    if short:
-        for index in sorted(range(len(costs)), key=lambda at: -(costs[at] % denominator))[:short]:
-            shares[index] += 1
-    return shares
+
+    def __init__(self, denominator: int) -> None:
+        self._denominator = denominator
+        self._remainders: list[int] = []
+
+    def count(self, cost: int) -> None:
+        if remainder := cost % self._denominator:
+            self._remainders.append(remainder)
+
+    def sharer(self) -> Callable[[int], int]:
+        """The function that rounds the counted costs. Give it each of them once, in order."""
+        denominator, remainders = self._denominator, self._remainders
+        remainders.sort(reverse=True)
+        short = (2 * sum(remainders) + denominator) // (2 * denominator)
+        least = remainders[short - 1] if short else denominator
+        ties = short - remainders.index(least) if short else 0
+
+        def share(cost: int) -> int:
+            nonlocal ties
+            whole, remainder = divmod(cost, denominator)
+            if remainder == least and ties:
+                ties -= 1
+                return whole + 1
+            return whole + (remainder > least)
+
+        return share
+
+
+def share_out(costs: Sequence[int], denominator: int) -> list[int]:
+    rounding = Rounding(denominator)
+    for cost in costs:
+        rounding.count(cost)
+    return list(map(rounding.sharer(), costs))
 
 
 def minor_text(minor: int, currency: str) -> str:

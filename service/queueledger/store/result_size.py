@@ -1,0 +1,42 @@
+"""Reading large results in batches, and telling whoever schedules the work that it is large."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from sqlalchemy import Select
+
+from queueledger.store.database import Connection
+
+SMALL_ROWS = 10_000
+"""A query that reads more holdings, or returns more rows, is large."""
+SMALL_BYTES = 2 * 2**20
+"""The same for events and records, which take several times their size once decoded."""
+BATCH_ROWS = 2000
+
+on_large: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("on_large", default=None)
+"""Called before large work starts. It may wait, or raise to abandon the work."""
+
+
+async def expect_large() -> None:
+    if callback := on_large.get():
+        await callback()
+
+
+async def expect(*, rows: int = 0, size: int = 0) -> None:
+    """Call it before holding or working through so many rows or bytes."""
+    if rows > SMALL_ROWS or size > SMALL_BYTES:
+        await expect_large()
+
+
+async def batches(
+    connection: Connection, statement: Select[*tuple[Any, ...]]
+) -> AsyncIterator[Sequence[Sequence[Any]]]:
+    """The rows, from a cursor that lasts until the transaction ends.
+
+    PostgreSQL gives a cursor no parallel workers, so the query takes one core at most.
+    """
+    result, rows = await connection.stream(statement.execution_options(yield_per=BATCH_ROWS)), 0
+    async for batch in result.partitions():
+        await expect(rows=(rows := rows + len(batch)))
+        yield batch
