@@ -2,11 +2,14 @@
 
 import asyncio
 from collections import Counter
-from contextlib import asynccontextmanager
 
 import httpx
 import pytest
 
+from queueledger.api import concurrency_limiter
+from queueledger.api.authorization import BusyError
+from queueledger.api.concurrency_limiter import ConcurrencyLimiter
+from tests.api.support import flood, locked
 from tests.support.money import served_ledger
 from tests.support.objects import create_namespace, tenant_token, unique
 from tests.support.story import Story, at
@@ -32,24 +35,6 @@ async def served(postgres, api_server, cluster, tmp_path_factory):
             yield ledger, noisy, quiet
 
 
-@asynccontextmanager
-async def locked(ledger, table):
-    """Gives a function that counts the queries that wait for it."""
-    async with ledger.database.writing() as driver:
-        await driver.execute(f"LOCK {table}")
-        query = "SELECT count(*) FROM pg_locks WHERE relation = $1::text::regclass AND NOT granted"
-        yield lambda: driver.fetchval(query, table)
-
-
-async def flood(client, url, count, refused):
-    requests = [asyncio.create_task(client.get(url)) for _ in range(count)]
-    await eventually(lambda: sum(each.done() for each in requests), refused, seconds=20)
-    for answer in (each.result() for each in requests if each.done()):
-        assert (answer.status_code, answer.headers["Retry-After"]) == (429, "1")
-        assert f"has {count - refused} " in answer.json()["detail"]
-    return requests
-
-
 async def statuses(requests):
     return Counter(answer.status_code for answer in await asyncio.gather(*requests))
 
@@ -58,7 +43,7 @@ async def test_a_flood_of_questions_leaves_connections_for_another_tenant(served
     ledger, noisy, quiet = served
     async with locked(ledger, "accounts") as waiting:
         requests = await flood(noisy, "usage?month=2026-03", 40, refused=8)
-        await eventually(waiting, 8)
+        await eventually(waiting, 3)
         assert (await quiet.get("closes")).is_success
     assert await statuses(requests) == {200: 32, 429: 8}
     assert (await noisy.get("closes")).is_success
@@ -75,3 +60,76 @@ async def test_a_flood_of_known_at_leaves_a_turn_for_another_tenant(served):
         await eventually(waiting, 2)
     assert (await other).is_success
     assert await statuses(requests) == {200: 6, 429: 2}
+
+
+class Requests:
+    """Requests named by their caller and a number, such as "a1", which run until finished."""
+
+    def __init__(self, **limits):
+        self.limiter = ConcurrencyLimiter("requests", most=100, **limits)
+        self.started, self.tasks = [], {}
+
+    async def send(self, names):
+        for name in names.split():
+            self.tasks[name] = asyncio.create_task(self._run(name))
+        await self.settle()
+
+    async def finish(self, names):
+        for name in names.split():
+            self.tasks[name].cancel()
+        await self.settle()
+
+    async def settle(self):
+        for _ in range(10):
+            await asyncio.sleep(0)
+
+    async def _run(self, name):
+        async with self.limiter.take(name[0]):
+            self.started.append(name)
+            await asyncio.Event().wait()
+
+
+async def test_callers_take_turns_whatever_their_backlogs():
+    requests = Requests(total=1, each=1)
+    await requests.send("a1 a2 a3 a4 b1 b2 c1")
+    for _ in range(7):
+        await requests.finish(requests.started[-1])
+    assert " ".join(requests.started) == "a1 b1 c1 a2 b2 a3 a4"
+
+
+async def test_a_free_slot_goes_to_the_caller_who_has_fewest():
+    requests = Requests(total=3, each=3)
+    await requests.send("a1 a2 b1 a3 c1")
+    await requests.finish("b1")
+    assert requests.started[3:] == ["c1"]
+    await requests.finish("a1 a2 a3 c1")
+
+
+async def test_a_request_that_leaves_as_its_turn_comes_passes_it_on():
+    requests = Requests(total=1, each=1)
+    await requests.send("a1 b1 c1 d1")
+    await requests.finish("c1 a1 b1")
+    assert requests.started == ["a1", "d1"]
+    await requests.finish("d1")
+    assert requests.limiter.is_free("a")
+
+
+async def test_a_full_queue_refuses_the_longest_backlog(monkeypatch):
+    monkeypatch.setattr(concurrency_limiter, "MAX_WAITING", 3)
+    requests = Requests(total=1, each=1)
+    await requests.send("a1 a2 a3 a4 b1 a5")
+    refused = {name: task.exception() for name, task in requests.tasks.items() if task.done()}
+    assert {name: type(error) for name, error in refused.items()} == dict.fromkeys(
+        ("a4", "a5"), BusyError
+    )
+    await requests.finish("a2 a3 b1 a1")
+
+
+async def test_a_wait_ends(monkeypatch):
+    monkeypatch.setattr(concurrency_limiter, "MAX_WAIT_SECONDS", 0)
+    requests = Requests(total=1, each=1)
+    await requests.send("a1")
+    with pytest.raises(BusyError, match="more requests than it can answer"):
+        await requests.limiter.acquire("b")
+    await requests.finish("a1")
+    assert requests.limiter.is_free("b")

@@ -1,17 +1,22 @@
 """History, state and known-at, as callers with different rights get them from the API."""
 
+import asyncio
+import os
 import time
 
 import pytest
 
+from queueledger.audit.history import Subject, history
 from queueledger.billing.close_publisher import close_month
 from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
 from queueledger.domain.queues.references import MIRROR_OF, mirror_name
 from queueledger.kube.resources import NAMESPACES
+from queueledger.store import subject_events
 from tests.audit.support import record
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, unique
+from tests.support.service import PROGRAM
 from tests.support.story import Story, at
 
 LONG = "x" * 60
@@ -207,3 +212,50 @@ async def test_a_late_event_changes_at_but_not_known_at_or_a_statement(service):
     assert await service.get("statements/2026-03") == statement
     printed = await service.cli_json("usage", "--month=2026-03", f"--known-at={then['known-at']}")
     assert (printed["final"], printed["complete_through"]) == (True, text(745))
+
+
+async def test_a_history_is_the_same_however_it_is_paged(ledger, monkeypatch):
+    story = Story()
+    for hour in range(6):
+        for name in "lost", "kept":
+            story.group(at(hour), "a", name, phase=["Pending", "Running"][hour % 2])
+    story.listing += 1
+    story.relisted(at(7), "PodGroup", ["PodGroup-a-kept"], at(6))
+    story.group(at(8), "a", "lost", uid="namesake")
+    await ledger.tell(story)
+
+    async def changes():
+        async with ledger.database.snapshot() as connection:
+            batches = history(connection, Subject.parse("podgroup"))
+            found = [change async for batch in batches for change in batch]
+        return sorted(
+            (c.transition.record.uid, c.transition.version.time, c.transition.action, c.fields)
+            for c in found
+        )
+
+    whole = await changes()
+    assert [action for uid, _, action, _ in whole if uid == "PodGroup-a-lost"] == [
+        "created",
+        *["changed"] * 5,
+        "found missing",
+    ]
+    for size in 1, 1500:
+        monkeypatch.setattr(subject_events, "PAGE_BYTES", size)
+        assert await changes() == whole
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["history", "queue/research"], ["usage", "-o", "csv"], ["audit", "digest"], ["--help"]],
+    ids=" ".join,
+)
+async def test_a_command_ends_quietly_when_its_reader_has_left(service, command):
+    reader, writer = os.pipe()
+    os.close(reader)
+    env = {**service.env, "QUEUELEDGER_TOKEN": service.api_server.token}
+    child = await asyncio.create_subprocess_exec(
+        PROGRAM, *command, env=env, stdout=writer, stderr=asyncio.subprocess.PIPE
+    )
+    os.close(writer)
+    _, err = await child.communicate()
+    assert (child.returncode, b"Error" in err) == (0, False), err

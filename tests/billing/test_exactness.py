@@ -16,7 +16,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import DAY, FOREVER, HOUR, zone_named
 from queueledger.domain.periods import boundaries, month_of, month_window
 from queueledger.domain.quantities import NANO
-from queueledger.store import usage_queries
+from queueledger.store import rollup_sums, usage_queries
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.usage_queries import UsageQuery
 from tests.support.money import card, rate
@@ -47,7 +47,8 @@ def random_cuts(rng):
     return boundaries(start, start + rng.randrange(1, days * DAY), step, zone)
 
 
-async def test_rollups_and_costs_equal_a_naive_sum(ledger):
+async def test_rollups_and_costs_equal_a_naive_sum(ledger, monkeypatch):
+    monkeypatch.setattr(rollup_sums, "BATCH_ROWS", 50)
     rng, story, pods = random.Random(4), Story(), []
     card(story, "old", rate(per_hour="0.7"))
     card(story, "new", rate(per_hour="1.1"), valid_from=REPRICED)
