@@ -4,13 +4,17 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from queueledger.domain.errors import FatalError
 
 logger = logging.getLogger(__name__)
+
+Part = Callable[[Callable[[], None]], Awaitable[None]]
+"""Runs until it fails, and calls its argument once it is working."""
 
 _STEADY_SECONDS = 10
 _FATAL_RETRY_SECONDS = 15
@@ -62,6 +66,42 @@ def describe(error: BaseException) -> str:
     return text if isinstance(error, FatalError) else f"{type(error).__name__}: {text}"
 
 
+PROBE_PATHS = ("/healthz", "/readyz", "/metrics")
+
+
+class ProbeAnswer(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+class PartHealth:
+    """What keeps one part from working. It starts with the problem "starting"."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.problems = {"": "starting"}
+        """By the key that reported each. The empty key is for the part as a whole."""
+
+    def working(self) -> None:
+        self.report("", None)
+
+    def report(self, key: str, problem: str | None) -> None:
+        if problem is not None:
+            self.problems[key] = problem
+        elif self.problems.pop(key, None) and not self.problems:
+            logger.info("%s is working", self.name)
+
+
+_current_part: ContextVar[PartHealth | None] = ContextVar("part", default=None)
+
+
+def report(key: str, problem: str | None) -> None:
+    """For code that retries by itself: its part is not working until `key` reports None."""
+    if health := _current_part.get():
+        health.report(key, problem)
+
+
 class Supervisor:
     """With `exit_on_fatal` false, a fatal error stops only its own part.
 
@@ -70,39 +110,61 @@ class Supervisor:
     """
 
     def __init__(self, *, exit_on_fatal: bool) -> None:
-        self.problems: dict[str, str] = {}
-        """What keeps each part from working. A part that works is not here."""
+        self._parts: dict[str, PartHealth] = {}
+        self.checks: dict[str, Callable[[], bool]] = {}
+        """Parts that run nothing, and are asked whether they work."""
         self._exit_on_fatal = exit_on_fatal
 
-    def working(self, name: str) -> None:
-        if self.problems.pop(name, None):
-            logger.info("%s is working", name)
+    def working(self) -> dict[str, bool]:
+        """Whether each part works. The metric exporters' threads call this too."""
+        parts = {name: not health.problems for name, health in self._parts.copy().items()}
+        return parts | {name: check() for name, check in self.checks.items()}
 
-    async def keep(self, name: str, part: Callable[[], Awaitable[object]]) -> None:
-        """Run `part` until it returns, starting it again after each failure."""
+    @contextmanager
+    def part(self, name: str) -> Iterator[PartHealth]:
+        """Code in this block, and the tasks that it starts, `report` to this part."""
+        health = self._parts[name] = PartHealth(name)
+        token = _current_part.set(health)
+        try:
+            yield health
+        finally:
+            _current_part.reset(token)
+            del self._parts[name]
+
+    async def keep(self, name: str, part: Part) -> None:
+        """Run `part` until cancelled, starting it again after each failure."""
         failures = 0
-        while True:
-            started = time.monotonic()
-            steady = asyncio.get_running_loop().call_later(_STEADY_SECONDS, self.working, name)
-            try:
-                await _never_silent(part())
-            except Exception as error:
-                fatal = isinstance(error, FatalError)
-                if fatal and self._exit_on_fatal:
-                    raise
-                self._report(name, error)
+        with self.part(name) as health:
+            while True:
+                started = time.monotonic()
+                try:
+                    await _never_silent(_attempt(part, health.working))
+                    await asyncio.Future()  # It has finished its work, and goes on showing so.
+                except Exception as error:
+                    fatal = isinstance(error, FatalError)
+                    if fatal and self._exit_on_fatal:
+                        raise
+                    if (problem := describe(error)) != health.problems.get(""):
+                        _log_failure(name, error)
+                    health.problems = {"": problem}
                 failures = 0 if time.monotonic() - started > _STEADY_SECONDS else failures + 1
-                backoff = backoff_seconds(failures)
-            else:
-                return self.working(name)
-            finally:
-                steady.cancel()
-            await asyncio.sleep(_FATAL_RETRY_SECONDS if fatal else backoff)
+                await asyncio.sleep(_FATAL_RETRY_SECONDS if fatal else backoff_seconds(failures))
 
-    def _report(self, name: str, error: Exception) -> None:
-        problem = describe(error)
-        if self.problems.get(name) != problem:
-            level = logging.ERROR if isinstance(error, FatalError) else logging.WARNING
-            is_bug = isinstance(error, LookupError | TypeError | AttributeError | ValueError)
-            logger.log(level, "%s stopped: %s", name, problem, exc_info=is_bug)
-        self.problems[name] = problem
+
+async def _attempt(part: Part, on_working: Callable[[], None]) -> None:
+    """A part that fails while it is being stopped must not be started again.
+
+    It has a task of its own, because a failed TaskGroup leaves its task looking cancelled.
+    """
+    try:
+        await asyncio.ensure_future(part(on_working))
+    except Exception:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from None
+        raise
+
+
+def _log_failure(name: str, error: Exception) -> None:
+    level = logging.ERROR if isinstance(error, FatalError) else logging.WARNING
+    is_bug = isinstance(error, LookupError | TypeError | AttributeError | ValueError)
+    logger.log(level, "%s stopped: %s", name, describe(error), exc_info=is_bug)

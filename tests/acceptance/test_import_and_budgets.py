@@ -16,7 +16,7 @@ from queueledger.kube.resources import BUDGETS, NAMESPACE_USAGES
 from tests.support.objects import GPU, create_namespace, run_pod, tenant_token, unique
 from tests.support.service import Service
 from tests.support.waiting import eventually
-from tests.support.writes import writes
+from tests.support.writes import writes_nothing
 
 SEPTEMBER = 1_598_918_400
 HEADER = "name,namespace,queue,start,end,nvidia.com/gpu"
@@ -126,6 +126,4 @@ async def test_a_budget_shows_to_its_tenant_alone_and_then_rests(service, server
     assert [line.split()[0] for line in out.splitlines()] == ["NAME", "other", "spender"]
     assert out.splitlines()[2].split()[4:9] == ["Warning", "2.25", "2.00", "2.00", "GPU-hours"]
 
-    before = await writes(server)
-    await service.caught_up()
-    assert await writes(server) == before
+    await eventually(lambda: writes_nothing(service))

@@ -30,7 +30,7 @@ from tests.support.objects import (
 from tests.support.service import Service
 from tests.support.story import at
 from tests.support.waiting import eventually
-from tests.support.writes import writes
+from tests.support.writes import writes, writes_nothing
 
 MARCH = {"month": "2026-03"}
 
@@ -191,18 +191,12 @@ async def test_numbers_reach_the_cluster_settle_and_are_repaired(
         shown = (await status_of(cluster, NAMESPACE_QUEUES, "train", namespace)).get("usage")
         return shown and abs(float(shown["hours"][GPU]) - int(row["usage"][GPU]) / HOUR) <= 0.005
 
-    async def settled():
-        before = await writes(server)
-        await service.caught_up()
-        await service.caught_up()
-        return await writes(server) == before
-
     await eventually(hours_are_final)
-    await eventually(settled)
+    await eventually(lambda: writes_nothing(service))
     before = await writes(server)
     await service.stop()
     await service.start()
-    assert await settled()
+    assert await writes_nothing(service)
     assert await writes(server) == before
 
     edit = {"status": {"running": 99, "allocated": {"cpu": "1"}}}

@@ -1,9 +1,7 @@
 """Stopping a part, as a signal or the loss of a Lease does."""
 
 import asyncio
-from functools import partial
 
-from queueledger.runtime.service import _attempt
 from queueledger.supervision import Supervisor
 
 
@@ -12,13 +10,14 @@ async def test_a_part_whose_clean_up_fails_still_stops():
 
     async def part(on_working):
         starts.append(on_working())
+        started.set()
         try:
             await asyncio.Event().wait()
         finally:
             raise ConnectionResetError("rolling back on a database that is gone")
 
     supervisor = Supervisor(exit_on_fatal=False)
-    kept = asyncio.create_task(supervisor.keep("part", partial(_attempt, part, started.set)))
+    kept = asyncio.create_task(supervisor.keep("part", part))
     await started.wait()
     kept.cancel()
     await asyncio.wait([kept], timeout=5)

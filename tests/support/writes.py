@@ -17,3 +17,11 @@ async def writes(server):
         and ('group="queueledger.io"' in line or 'group="scheduling.volcano.sh"' in line)
         and any(f'verb="{verb}"' in line for verb in ("APPLY", "PATCH", "PUT", "POST", "DELETE"))
     )
+
+
+async def writes_nothing(service):
+    """Whether there is no such write while the ledger moves on twice."""
+    before = await writes(service.api_server)
+    await service.caught_up()
+    await service.caught_up()
+    return await writes(service.api_server) == before

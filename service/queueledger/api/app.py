@@ -1,4 +1,4 @@
-"""The HTTP application: probes for every role, and the API for the `api` role."""
+"""The HTTP application: the API's routes, and the answers to its errors."""
 
 import logging
 from collections.abc import Sequence
@@ -13,12 +13,12 @@ from fastapi.responses import JSONResponse
 from queueledger.api import audit, budgets, history, imports, queues, statements, status, usage
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.backend import Backend
-from queueledger.api.probes import probes
+from queueledger.api.probes import AnswerProbe, probes
 from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
 from queueledger.eventlog.interface import LogError
 from queueledger.kube.client import ApiError
 from queueledger.store.database import DATABASE_ERRORS
-from queueledger.supervision import Supervisor, describe
+from queueledger.supervision import PROBE_PATHS, describe
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ _OUTAGES: dict[type[Exception], str] = {
 
 
 def build_app(
-    supervisor: Supervisor, backend: Backend | None, routers: Sequence[APIRouter] = _ROUTERS
+    backend: Backend, answer_probe: AnswerProbe, routers: Sequence[APIRouter] = _ROUTERS
 ) -> FastAPI:
     # The documentation pages are off because they load their scripts from elsewhere.
     app = FastAPI(
@@ -62,14 +62,13 @@ def build_app(
         redoc_url=None,
         telemetry={
             "operation_spans": False,
-            "exclude": lambda scope: scope["path"] in ("/healthz", "/readyz", "/metrics"),
+            "exclude": lambda scope: scope["path"] in PROBE_PATHS,
         },
     )
-    app.include_router(probes(supervisor))
-    if backend is not None:
-        app.state.backend = backend
-        for router in routers:
-            app.include_router(router, prefix="/api/v1")
+    app.include_router(probes(answer_probe))
+    app.state.backend = backend
+    for router in routers:
+        app.include_router(router, prefix="/api/v1")
     app.add_exception_handler(RequestValidationError, _invalid)
     for client_error in _CLIENT_ERRORS:
         app.add_exception_handler(client_error, _refused)

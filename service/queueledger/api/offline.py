@@ -9,11 +9,11 @@ from queueledger.api import audit, history, statements, status, usage
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend
+from queueledger.api.probes import AnswerProbe
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
 from queueledger.settings import Settings
 from queueledger.store.database import Database
-from queueledger.supervision import Supervisor
 
 _ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router]
 
@@ -31,9 +31,11 @@ class _SingleTokenAccess(Access):
         return verb == "get"
 
 
-def offline_app(settings: Settings, database: Database, token: str) -> FastAPI:
+def offline_app(
+    settings: Settings, database: Database, token: str, answer_probe: AnswerProbe
+) -> FastAPI:
     # These routes never use the cluster. Only writes use the log, and they are refused.
     backend = Backend(
         settings, cast(Cluster, None), database, cast(Log, None), _SingleTokenAccess(token)
     )
-    return build_app(Supervisor(exit_on_fatal=True), backend, _ROUTERS)
+    return build_app(backend, answer_probe, _ROUTERS)

@@ -48,7 +48,7 @@ _COMMANDS = [
     ("doctor", "doctor:doctor", "Check an installation, and suggest fixes."),
     ("clusters", "clusters:clusters", "List the clusters in the ledger, or retire one."),
     ("completion", "main:completion", "Print a shell completion script."),
-    ("migrate", "run:migrate", "Upgrade the database schema."),
+    ("migrate", "migrate:migrate", "Upgrade the database schema."),
     ("usage", "usage:usage", "Show resource usage and its cost."),
     ("budgets", "budgets:budgets", "Show budgets, with spend and forecast."),
     ("close", "statements:close", "Close a month, making each tenant's statement final."),

@@ -24,8 +24,11 @@ from queueledger.cli.store_jobs import run_on_stores
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
 from queueledger.runtime import http
+from queueledger.runtime.listening import listen
+from queueledger.runtime.probes import Probes
 from queueledger.settings import Settings
 from queueledger.store.database import Database
+from queueledger.supervision import Supervisor
 
 _QUERY_COMMANDS = ("usage", "statement", "history", "state")
 # The temporary database needs no replication or vacuuming.
@@ -124,9 +127,12 @@ def _report(
 
 async def _serve_queries(settings: Settings, database: Database, command: Sequence[str]) -> None:
     token = secrets.token_urlsafe(32)
-    with http.listen("127.0.0.1", 0, "--serve") as listener:
+    probes = Probes(Supervisor(exit_on_fatal=True))
+    with listen("127.0.0.1", 0, "--serve") as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        serving = asyncio.create_task(http.serve(offline_app(settings, database, token), listener))
+        serving = asyncio.create_task(
+            http.serve(offline_app(settings, database, token, probes.answer), listener)
+        )
         try:
             if command:
                 await asyncio.to_thread(

@@ -5,6 +5,7 @@ The collector keeps watches of its own, since their positions are its checkpoint
 """
 
 import asyncio
+import contextvars
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -27,6 +28,8 @@ class ClusterCache:
         self.cluster = cluster
         self.settings = settings
         self._tasks: list[asyncio.Task[None]] = []
+        # An informer outlives the part that first asked for it, so it must not report to that part.
+        self._context = contextvars.copy_context()
         self._named: dict[tuple[Resource, str, str], Informer] = {}
 
     @classmethod
@@ -84,7 +87,7 @@ class ClusterCache:
 
     def _start(self, resource: Resource, **options: Any) -> Informer:
         informer = Informer(self.cluster, resource, **options)
-        self._tasks.append(asyncio.create_task(informer.run()))
+        self._tasks.append(asyncio.create_task(informer.run(), context=self._context))
         return informer
 
 

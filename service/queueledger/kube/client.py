@@ -4,7 +4,9 @@ kubernetes-asyncio gives us credentials and a connection pool. Deadlines, status
 `Retry-After` are ours, because it has none.
 """
 
+import logging
 import re
+import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from http import HTTPStatus
@@ -24,6 +26,8 @@ from queueledger.kube.credentials import Refresher, load_credentials
 from queueledger.kube.resources import Resource
 from queueledger.telemetry.metrics import WRITES
 
+logger = logging.getLogger(__name__)
+
 Object = dict[str, Any]
 
 PAGE_SIZE = 500
@@ -32,6 +36,9 @@ MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
 _RESOURCE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/(?:namespaces/[^/]+/)?([^/]+)")
+_RBAC_REFUSAL = re.compile(r'\S+ ("[^"]*" )?is forbidden: User "[^"]*" cannot \w+ resource ')
+_REFUSAL_SECONDS = 600
+"""How long a refusal counts, if the request is never made again."""
 
 
 class ApiError(QueueledgerError):
@@ -90,6 +97,12 @@ class Cluster:
         configuration.trust_env = False
         self._proxy = configuration.proxy or _proxy_for(str(configuration.host))
         self._session = RESTClientObject(configuration).pool_manager
+        self._refused_at: dict[tuple[object, ...], float] = {}
+
+    def is_permitted(self) -> bool:
+        """False while RBAC refuses a kind of request that this process needs to make."""
+        since = time.monotonic() - _REFUSAL_SECONDS
+        return all(at < since for at in self._refused_at.copy().values())
 
     @classmethod
     @asynccontextmanager
@@ -128,12 +141,22 @@ class Cluster:
             proxy=self._proxy,
             server_hostname=self.configuration.tls_server_name,
         )
-        if method != "GET" and (resource := _RESOURCE.match(path)):
-            WRITES.add(1, {"resource": resource[1], "code": str(response.status)})
+        resource = match[1] if (match := _RESOURCE.match(path)) else path
+        if method != "GET":
+            WRITES.add(1, {"resource": resource, "code": str(response.status)})
+        # RBAC tells apart a watch, a list and a get, and an object and its status.
+        permission = method, resource, path.count("/"), "watch" in (params or ())
         if response.ok:
+            self._refused_at.pop(permission, None)
             return response
         async with response:
             error = await _error_of(response)
+        if error.status == HTTPStatus.FORBIDDEN and _RBAC_REFUSAL.match(error.message):
+            if permission not in self._refused_at:
+                logger.error("%s. Run `queueledger doctor` to list what is missing.", error.message)
+            self._refused_at[permission] = time.monotonic()
+        else:
+            self._refused_at.pop(permission, None)
         refresher = self.configuration.refresh_api_key_hook
         if error.status == HTTPStatus.UNAUTHORIZED and isinstance(refresher, Refresher):
             await refresher.after_refusal()

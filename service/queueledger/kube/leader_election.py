@@ -1,4 +1,4 @@
-"""Leader election on a Lease, where a leader that cannot renew stops by itself.
+"""Leader election on a Lease.
 
 Expiry is judged by how long a record has stood still on our own monotonic clock, so clocks need
 not agree. A Lease does not fence: whatever a leader writes must be guarded where it lands.
@@ -16,6 +16,7 @@ from http import HTTPStatus
 
 from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.kube.resources import LEASES, NAMESPACES
+from queueledger.supervision import report
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +27,19 @@ def lease_time() -> str:
 
 
 class Election:
-    def __init__(self, cluster: Cluster, namespace: str, name: str, *, seconds: int) -> None:
+    """A leader that cannot renew its Lease stops before a rival may start.
+
+    If its writes are `fenced`, two leaders do no harm, while stopping could lose events. So it
+    then goes on until it sees that a rival has the Lease.
+    """
+
+    def __init__(
+        self, cluster: Cluster, namespace: str, name: str, *, seconds: int, fenced: bool = False
+    ) -> None:
+        self._name = name
         self.leading = False
+        self._fenced = fenced
+        self._renewed_at = 0.0
         self._cluster = cluster
         self._metadata = {"namespace": namespace, "name": name}
         self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
@@ -39,35 +51,47 @@ class Election:
         self._seen_at = 0.0
 
     async def run(
-        self, work: Callable[[], Awaitable[None]], on_standby: Callable[[], None] = lambda: None
+        self, work: Callable[[], Awaitable[None]], on_decided: Callable[[], None] = lambda: None
     ) -> None:
-        """Run `work` whenever we lead, and cancel it when we no longer can be sure."""
+        """Run `work` whenever we lead. `on_decided` is called once we know who leads."""
         while True:
-            asked_at = time.monotonic()
             if await self._claim():
-                await self._lead(work, asked_at)
+                await self._lead(work, on_decided)
             elif self._seen is not None:
-                on_standby()
+                on_decided()
             await asyncio.sleep(self._retry_seconds)
 
-    async def _lead(self, work: Callable[[], Awaitable[None]], renewed_at: float) -> None:
-        logger.info("leading %s", self._metadata["name"])
+    async def confirmed(self) -> None:
+        """Wait until no rival can have the Lease."""
+        while self._seconds_left() <= 0:
+            await asyncio.sleep(self._retry_seconds / 4)
+
+    def _seconds_left(self) -> float:
+        return self._renewed_at + self._hold_seconds - time.monotonic()
+
+    def _has_lost(self) -> bool:
+        holder = self._seen["spec"].get("holderIdentity") if self._seen else None
+        return holder != self._identity or not (self._fenced or self._seconds_left() > 0)
+
+    async def _lead(
+        self, work: Callable[[], Awaitable[None]], on_decided: Callable[[], None]
+    ) -> None:
+        logger.info("leading %s", self._name)
         self.leading = True
         working = asyncio.ensure_future(work())
         try:
-            while (left := renewed_at + self._hold_seconds - time.monotonic()) > 0:
-                asked_at = time.monotonic()
+            # The work's parts show as starting by then, so the process is never ready too early.
+            await asyncio.wait([working], timeout=0.05)
+            on_decided()
+            while not (working.done() or self._has_lost()):
                 with suppress(TimeoutError):
+                    left = self._hold_seconds if self._fenced else self._seconds_left()
                     async with asyncio.timeout(left):
                         await asyncio.wait([working], timeout=self._retry_seconds)
-                        if working.done():
-                            break
-                        asked_at = time.monotonic()
-                        if await self._claim():
-                            renewed_at = asked_at
+                        await self._claim()
             if working.done():
                 return working.result()
-            logger.warning("stopped leading %s: cannot renew its Lease", self._metadata["name"])
+            logger.warning("stopped leading %s: cannot renew its Lease", self._name)
         finally:
             self.leading = False
             working.cancel()
@@ -75,6 +99,7 @@ class Election:
             await self._release()
 
     async def _claim(self) -> bool:
+        asked_at = time.monotonic()
         try:
             lease = await self._cluster.get(LEASES, **self._metadata)
             if lease is None:
@@ -83,11 +108,15 @@ class Election:
                 spec = self._spec(lease["spec"])
                 self._seen = await self._cluster.replace(LEASES, {**lease, "spec": spec})
             else:
+                report("lease", None)
                 return False
         except CLUSTER_ERRORS as error:
             if not (isinstance(error, ApiError) and error.status == HTTPStatus.CONFLICT):
-                logger.warning("cannot claim the Lease %s: %r", self._metadata["name"], error)
+                logger.warning("cannot claim the Lease %s: %r", self._name, error)
+                report("lease", str(error))
             return False
+        report("lease", None)
+        self._renewed_at = asked_at
         return True
 
     async def _create(self) -> None:

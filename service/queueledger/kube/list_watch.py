@@ -17,7 +17,7 @@ import msgspec
 
 from queueledger.kube.client import CLUSTER_ERRORS, PAGE_SIZE, ApiError, Cluster, Object
 from queueledger.kube.resources import CRDS, Resource
-from queueledger.supervision import backoff_seconds
+from queueledger.supervision import backoff_seconds, report
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,10 @@ class WatchSource(Generic[T]):
     def params(self, **more: str) -> dict[str, str]:
         given = {"fieldSelector": self.field_selector, **more}
         return {name: value for name, value in given.items() if value}
+
+    @property
+    def title(self) -> str:
+        return f"the watch of {self.resource.plural} {self.field_selector}".strip()
 
     def headers(self, shape: str = "") -> dict[str, str]:
         return {"Accept": _METADATA_ONLY.format(shape)} if self.metadata_only else {}
@@ -146,6 +150,7 @@ async def follow(
                 served = None
             if served is None:
                 version = None
+                report(source.title, None)
                 if not absent:
                     yield ListBegan()
                     yield ListEnded(None, started)
@@ -187,6 +192,8 @@ async def follow(
                 version = None
             else:
                 logger.warning("following %s failed: %r", source.resource.plural, error)
+            if failures:  # One failure is routine, as when an API server restarts.
+                report(source.title, str(error))
             await asyncio.sleep(backoff_seconds(failures))
             failures += 1
 
@@ -297,6 +304,7 @@ async def _watch(
     async with await cluster.open(
         "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
     ) as response:
+        report(source.title, None)
         # If this process was paused, more changes may have queued up since `target` was read.
         reach = target.at if time.time() - target.at > 2 * _MAX_LAG_SECONDS else due_at
         if resuming and int(version) < int(target.version):

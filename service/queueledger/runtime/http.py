@@ -1,4 +1,4 @@
-"""Serving HTTP inside the service's own event loop."""
+"""Serving a FastAPI application inside a running event loop."""
 
 import asyncio
 import socket
@@ -9,7 +9,6 @@ from pathlib import Path
 import uvicorn
 from fastapi import FastAPI
 
-from queueledger.domain.errors import FatalError
 from queueledger.installation.serving_certificate import ServingCertificate
 from queueledger.supervision import together
 
@@ -21,17 +20,6 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Signals stop the whole service, which then cancels `serve`."""
         yield
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """The address :: takes IPv4 too."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
-    except OSError as error:
-        raise FatalError(
-            f"cannot listen on {host}:{port} ({error.strerror}); choose another with {flag}"
-        ) from error
 
 
 async def serve(app: FastAPI, listener: socket.socket, cert_dir: Path | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The gauges that come from the ledger. The leading reconciler reads them, so each shows once."""
+"""Gauges of the ledger and the queues. The leading reconciler reads them, so each shows once."""
 
 import asyncio
 import time
@@ -9,7 +9,8 @@ from functools import partial
 from queueledger.domain.instants import DAY, FOREVER
 from queueledger.domain.quantities import NANO
 from queueledger.domain.queues.model import PHASES
-from queueledger.settings import Settings
+from queueledger.kube.cache import ClusterCache
+from queueledger.reconciler.status.figures import PodGroupCounts
 from queueledger.store.completeness import gaps_within, quarantined_count, watermarks
 from queueledger.store.database import Connection, Database
 from queueledger.store.queue_stats import QueueStats, queue_stats
@@ -20,25 +21,27 @@ _StatsByNamespace = dict[str, dict[str, QueueStats]]
 
 
 async def run_ledger_metrics(
-    database: Database, settings: Settings, on_working: Callable[[], None]
+    database: Database, cache: ClusterCache, on_working: Callable[[], None]
 ) -> None:
-    cluster = settings.cluster_name
+    cluster = cache.settings.cluster_name
     readings: dict[Gauge, list[Reading]] = {}
     now: _StatsByNamespace = {}
+    groups: dict[str, PodGroupCounts] = {}
     with ExitStack() as shown:
         # There are tens of thousands of these, so they are spelled out only for a scrape.
         shown.enter_context(metrics.ALLOCATED.showing(lambda: _allocated(cluster, now)))
-        shown.enter_context(metrics.POD_GROUPS.showing(lambda: _groups(cluster, now)))
+        shown.enter_context(metrics.POD_GROUPS.showing(lambda: _groups(cluster, groups)))
         while True:
             async with database.snapshot() as connection:
                 fresh = await _completeness(connection)
-                now = await queue_stats(connection, cluster)
+                now = await queue_stats(connection, cluster, counts=False)
+            groups = {name: PodGroupCounts(cache, name) for _, name in cache.namespaces.objects}
             new = fresh.keys() - readings.keys()
             readings.update(fresh)
             for gauge in new:
                 shown.enter_context(gauge.showing(partial(readings.__getitem__, gauge)))
             on_working()
-            await asyncio.sleep(3 * settings.watch_seconds)
+            await asyncio.sleep(3 * cache.settings.watch_seconds)
 
 
 async def _completeness(connection: Connection) -> dict[Gauge, list[Reading]]:
@@ -56,19 +59,19 @@ async def _completeness(connection: Connection) -> dict[Gauge, list[Reading]]:
 
 
 def _allocated(cluster: str, now: _StatsByNamespace) -> Iterator[Reading]:
-    for labels, stats in _labelled(cluster, now):
-        for resource, amount in stats.allocated.items():
-            yield amount / NANO, {**labels, "resource": resource}
-
-
-def _groups(cluster: str, now: _StatsByNamespace) -> Iterator[Reading]:
-    for labels, stats in _labelled(cluster, now):
-        for phase in PHASES:
-            yield stats.counts[phase], {**labels, "phase": phase}
-
-
-def _labelled(cluster: str, now: _StatsByNamespace) -> Iterator[tuple[dict[str, str], QueueStats]]:
     for namespace, queues in now.items():
         for queue, stats in queues.items():
-            # Not `namespace`, which Prometheus gives to the pod that it scrapes.
-            yield {"cluster": cluster, "workload_namespace": namespace, "queue": queue}, stats
+            for resource, amount in stats.allocated.items():
+                yield amount / NANO, _labels(cluster, namespace, queue, resource=resource)
+
+
+def _groups(cluster: str, groups: dict[str, PodGroupCounts]) -> Iterator[Reading]:
+    for namespace, counts in groups.items():
+        for queue, phases in counts.by_queue.items():
+            for phase in PHASES:
+                yield phases[phase], _labels(cluster, namespace, queue, phase=phase)
+
+
+def _labels(cluster: str, namespace: str, queue: str, **more: str) -> dict[str, str]:
+    # Not `namespace`, which Prometheus gives to the pod that it scrapes.
+    return {"cluster": cluster, "workload_namespace": namespace, "queue": queue, **more}

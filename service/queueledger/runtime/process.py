@@ -2,13 +2,25 @@
 
 import asyncio
 import signal
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from typing import Any
 
 import uvloop
 
+from queueledger.settings import Role, Settings
 from queueledger.supervision import collect_garbage_seldom
+
+
+def run_roles(settings: Settings, roles: Collection[Role], work: Coroutine[Any, Any, None]) -> None:
+    """With the service's logging and telemetry."""
+    from queueledger.telemetry.export import exporting
+    from queueledger.telemetry.logs import configure_logging
+
+    configure_logging(settings.log_level, settings.log_format == "json", settings.secrets())
+    attributes = {"k8s.cluster.name": settings.cluster_name, "queueledger.roles": ",".join(roles)}
+    with exporting(attributes, settings.trace_ratio):
+        run_until_signalled(work)
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:

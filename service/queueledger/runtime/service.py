@@ -1,109 +1,72 @@
-"""The roles, wired to their adapters and run side by side."""
+"""`queueledger run`: the roles, wired to their adapters and run side by side.
+
+Libraries take most of the time to start, so a role's modules are imported only if it runs.
+"""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import starmap
+from typing import TYPE_CHECKING
 
-from fastapi import FastAPI
-
-from queueledger.admission import run_admission
-from queueledger.admission.budgets import BudgetGate
-from queueledger.api.authorization import Access
-from queueledger.api.backend import Backend
-from queueledger.api.probes import probes
-from queueledger.collector.restore_detector import RestoreDetector
-from queueledger.collector.watch_loop import run_collector
-from queueledger.domain.errors import FatalError
-from queueledger.embedded.errors import ServerError
 from queueledger.kube.cache import ClusterCache
-from queueledger.kube.client import Cluster
 from queueledger.kube.leader_election import Election
-from queueledger.projector.kafka_consumer import run_projector
-from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.reconciler.status.figures import LedgerFigures
-from queueledger.reconciler.status.ledger_reader import LedgerReader
 from queueledger.reconciler.status.namespace_usage import NamespaceUsageWriter
 from queueledger.reconciler.tree.controller import run_queues
-from queueledger.runtime import http
-from queueledger.runtime.ledger_metrics import run_ledger_metrics
-from queueledger.runtime.stores import Stores
+from queueledger.runtime.api_process import ApiProcess
+from queueledger.runtime.cluster_access import open_cluster
+from queueledger.runtime.listening import listen
+from queueledger.runtime.probes import Probes
 from queueledger.settings import Role, Settings
-from queueledger.supervision import Supervisor, together
-from queueledger.telemetry.metrics import LEADING, WORKING
+from queueledger.supervision import Part, PartHealth, Supervisor, together
+from queueledger.telemetry.metrics import LEADING
+
+if TYPE_CHECKING:
+    from queueledger.runtime.ledger_parts import LedgerParts
 
 logger = logging.getLogger(__name__)
-
-Part = Callable[[Callable[[], None]], Awaitable[None]]
-"""Runs until it fails, and calls its argument once it is working."""
 
 
 async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role)) -> None:
     """Run until cancelled."""
     async with AsyncExitStack() as held:
-        listener = held.enter_context(http.listen(settings.host, settings.port, "--port"))
-        cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
-        stores = await held.enter_async_context(Stores.open(settings))
-        cache = await held.enter_async_context(ClusterCache.open(cluster, settings))
-        service = _Roles(set(roles), cache, stores)
-        supervisor, backend = service.supervisor, service.backend
-        app = _api_app(supervisor, backend) if backend else _probes_app(supervisor)
-        servers = [(app, listener, settings.cert_dir)]
+        listener = held.enter_context(listen(settings.host, settings.port, "--port"))
+        supervisor = Supervisor(exit_on_fatal=not {Role.ADMISSION, Role.RECONCILER} & set(roles))
+        cache = await held.enter_async_context(open_cluster(settings, supervisor))
+        service = _Roles(set(roles), cache, supervisor, held)
+        probes = Probes(supervisor)
+        if Role.API not in roles:
+            servers = [probes.serve(listener, settings.cert_dir)]
+        elif set(roles) == {Role.API}:
+            from queueledger.runtime.api_role import serve_api
+
+            servers = [serve_api(cache, (await service.ledger()).stores, listener, probes.answer)]
+        else:
+            child = held.enter_context(ApiProcess.prepared(settings, listener, probes))
+            servers = [service.keep_with_ledger(Role.API, lambda ledger: child.part(ledger.stores))]
         if settings.metrics_port is not None:
-            private = http.listen(settings.host, settings.metrics_port, "--metrics-port")
-            app = _probes_app(supervisor, tenant_metrics=True)
-            servers.append((app, held.enter_context(private), None))
+            private = listen(settings.host, settings.metrics_port, "--metrics-port")
+            servers.append(probes.serve(held.enter_context(private), tenant_metrics=True))
         port = listener.getsockname()[1]
         logger.info("running %s on %s:%d", ", ".join(roles), settings.host, port)
-        await together(service.run(), *starmap(http.serve, servers))
-
-
-def _api_app(supervisor: Supervisor, backend: Backend) -> FastAPI:
-    # The other roles are spared the time and memory that these take.
-    from queueledger.api.app import build_app
-    from queueledger.console.app import add_console
-
-    app = build_app(supervisor, backend)
-    add_console(app)
-    return app
-
-
-def _probes_app(supervisor: Supervisor, *, tenant_metrics: bool = False) -> FastAPI:
-    app = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
-    app.include_router(probes(supervisor, tenant_metrics=tenant_metrics))
-    return app
-
-
-async def _attempt(part: Part, on_working: Callable[[], None]) -> None:
-    """A part that fails while it is being stopped must not be started again.
-
-    It has a task of its own, because a failed TaskGroup leaves its task looking cancelled.
-    """
-    try:
-        await asyncio.ensure_future(part(on_working))
-    except Exception:
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError from None
-        raise
+        await together(service.run(), *servers)
 
 
 class _Roles:
-    def __init__(self, roles: set[Role], cache: ClusterCache, stores: Stores) -> None:
-        self._settings = settings = cache.settings
+    def __init__(
+        self, roles: set[Role], cache: ClusterCache, supervisor: Supervisor, held: AsyncExitStack
+    ) -> None:
+        self._settings = cache.settings
         self._roles = roles
-        self._cluster = cluster = cache.cluster
         self._cache = cache
-        self._stores = stores
-        self.supervisor = Supervisor(exit_on_fatal=not roles & {Role.ADMISSION, Role.RECONCILER})
-        # The Service sends reviews to a ready pod, so it is not ready until the webhooks listen.
-        if Role.ADMISSION in roles:
-            self.supervisor.problems[Role.ADMISSION] = "not listening"
-        self.backend = None
-        if Role.API in roles:
-            access = Access(cache)
-            self.backend = Backend(settings, cluster, stores.database, stores.log, access)
+        self._supervisor = supervisor
+        self._held = held
+        self._ledger: LedgerParts | None = None
+        self._opening = asyncio.Lock()
 
     async def run(self) -> None:
         runners = {
@@ -113,99 +76,75 @@ class _Roles:
             Role.ADMISSION: self._admission,
         }
         parts = [run() for role, run in runners.items() if role in self._roles]
-        if self._needs_database():
-            parts.append(self._keep("database", self._database))
+        spared = {Role.ADMISSION, *([Role.COLLECTOR] if self._settings.kafka_bootstrap else [])}
+        if self._roles - spared:
+            parts.append(self.keep_with_ledger("database", lambda ledger: ledger.database))
         await together(*parts)
 
-    def _needs_database(self) -> bool:
-        spared = {Role.ADMISSION, Role.COLLECTOR} if self._stores.topic else {Role.ADMISSION}
-        return bool(self._roles - spared)
+    async def ledger(self) -> "LedgerParts":
+        """Queues and admission need no store, so they work while its libraries are imported."""
+        async with self._opening:
+            if self._ledger is None:
+                module = await asyncio.to_thread(import_module, "queueledger.runtime.ledger_parts")
+                opening = module.LedgerParts.open(self._cache)
+                self._ledger = await self._held.enter_async_context(opening)
+            return self._ledger
 
-    async def _keep(self, name: str, part: Part, *, needs_database: bool = False) -> None:
-        supervisor = self.supervisor
-        supervisor.problems[name] = "starting"
-        try:
-            with WORKING.showing(lambda: [(int(name not in supervisor.problems), {"part": name})]):
-                if needs_database:
-                    await self._stores.prepared.wait()
-                await supervisor.keep(
-                    name, partial(_attempt, part, partial(supervisor.working, name))
-                )
-        finally:
-            supervisor.problems.pop(name, None)
+    async def keep_with_ledger(self, name: str, choose: Callable[["LedgerParts"], Part]) -> None:
+        async def part(on_working: Callable[[], None]) -> None:
+            await choose(await self.ledger())(on_working)
 
-    async def _lead(self, role: Role, work: Callable[[], Awaitable[None]]) -> None:
-        settings = self._settings
-        name = f"queueledger-{role}"
-        election = Election(self._cluster, settings.namespace, name, seconds=settings.lease_seconds)
-        # A replica is ready once it knows whether it leads.
-        self.supervisor.problems[name] = "starting"
+        await self._supervisor.keep(name, part)
 
-        async def lead() -> None:
-            self.supervisor.working(name)
-            await work()
-
-        with LEADING.showing(lambda: [(int(election.leading), {"role": role.value})]):
-            await election.run(lead, partial(self.supervisor.working, name))
-
-    async def _database(self, on_working: Callable[[], None]) -> None:
-        try:
-            await self._stores.prepare()
-        except ServerError as error:
-            raise FatalError(str(error)) from error
-        on_working()
-        if self._stores.embedded:
-            raise await self._stores.embedded.exited()
+    @contextmanager
+    def _election(
+        self, role: Role, *, fenced: bool = False
+    ) -> Iterator[tuple[Election, PartHealth]]:
+        """A replica is ready once it knows whether it leads."""
+        cluster, settings, name = self._cache.cluster, self._settings, f"queueledger-{role}"
+        election = Election(
+            cluster, settings.namespace, name, seconds=settings.lease_seconds, fenced=fenced
+        )
+        with (
+            LEADING.showing(lambda: [(int(election.leading), {"role": role.value})]),
+            self._supervisor.part(name) as health,
+        ):
+            yield election, health
 
     async def _collector(self) -> None:
-        cluster, settings = self._cluster, self._settings
-        witness = RestoreDetector(cluster, settings.namespace)
-        part = partial(run_collector, cluster, self._stores.log, settings, witness=witness)
-        direct = self._stores.topic is None
-        await self._lead(
-            Role.COLLECTOR, partial(self._keep, Role.COLLECTOR, part, needs_database=direct)
-        )
+        with self._election(Role.COLLECTOR, fenced=True) as (election, health):
+            part = partial((await self.ledger()).collector, election)
+            await election.run(partial(self._supervisor.keep, Role.COLLECTOR, part), health.working)
 
     async def _projector(self) -> None:
         # Without Kafka, whoever appends to the log projects.
-        if topic := self._stores.topic:
-            part = partial(run_projector, topic, self._stores.database)
-            await self._keep(Role.PROJECTOR, part, needs_database=True)
+        if self._settings.kafka_bootstrap:
+            await self.keep_with_ledger(Role.PROJECTOR, lambda ledger: ledger.projector)
 
     async def _reconciler(self) -> None:
-        cache, database, prepared = self._cache, self._stores.database, self._stores.prepared
+        cache, keep = self._cache, self._supervisor.keep
 
         async def work() -> None:
             figures = LedgerFigures()
-            parts: dict[str, Part] = {
-                "queues": partial(run_queues, cache, figures),
-                "usages": lambda working: NamespaceUsageWriter(cache, figures).run(working),
-                "budgets": lambda working: Budgets(cache, database, prepared.is_set).run(working),
-            }
-            readers: dict[str, Part] = {
-                "numbers": lambda working: LedgerReader(cache, database, figures).run(working),
-                "figures": partial(run_ledger_metrics, database, self._settings),
+            with_ledger: dict[str, Callable[[LedgerParts], Part]] = {
+                "budgets": lambda ledger: ledger.budgets,
+                "numbers": lambda ledger: partial(ledger.numbers, figures),
+                "figures": lambda ledger: ledger.metrics,
             }
             await together(
-                *starmap(self._keep, parts.items()),
-                *starmap(partial(self._keep, needs_database=True), readers.items()),
+                keep("queues", partial(run_queues, cache, figures)),
+                keep("usages", lambda working: NamespaceUsageWriter(cache, figures).run(working)),
+                *starmap(self.keep_with_ledger, with_ledger.items()),
             )
 
-        await self._lead(Role.RECONCILER, work)
+        with self._election(Role.RECONCILER) as (election, health):
+            await election.run(work, health.working)
 
     async def _admission(self) -> None:
-        async def part(on_working: Callable[[], None]) -> None:
-            def listening() -> None:
-                self.supervisor.problems.pop(Role.ADMISSION, None)
-                on_working()
+        from queueledger.admission import run_admission
+        from queueledger.admission.budgets import BudgetGate
 
-            try:
-                await run_admission(self._cache, listening, gates=[BudgetGate(self._cache)])
-            finally:
-                self.supervisor.problems[Role.ADMISSION] = "not listening"
-
-        problems = self.supervisor.problems
-        with WORKING.showing(
-            lambda: [(int(Role.ADMISSION not in problems), {"part": "admission"})]
-        ):
-            await self._keep("webhooks", part)
+        cache = self._cache
+        await self._supervisor.keep(
+            Role.ADMISSION, lambda working: run_admission(cache, working, gates=[BudgetGate(cache)])
+        )

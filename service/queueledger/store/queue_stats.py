@@ -39,12 +39,16 @@ class QueueStats:
 
 
 async def queue_stats(
-    connection: AsyncConnection, cluster: str, namespaces: Collection[str] | None = None
+    connection: AsyncConnection,
+    cluster: str,
+    namespaces: Collection[str] | None = None,
+    *,
+    counts: bool = True,
 ) -> dict[str, dict[str, QueueStats]]:
     """By namespace, then queue, for the queues that have PodGroups or hold anything."""
     found: dict[str, dict[str, QueueStats]] = defaultdict(lambda: defaultdict(QueueStats))
     given = {"cluster": cluster, "namespaces": list(namespaces or ())}
-    rows = await connection.execute(_query(everywhere=namespaces is None), given)
+    rows = await connection.execute(_query(everywhere=namespaces is None, counts=counts), given)
     for namespace, queue, phase, resource, amount in rows.all():
         if resource is None:
             found[namespace][queue].counts[counted_as(phase)] += int(amount)
@@ -54,7 +58,7 @@ async def queue_stats(
 
 
 @cache
-def _query(*, everywhere: bool) -> Executable:
+def _query(*, everywhere: bool, counts: bool) -> Executable:
     """One statement, so that it needs no transaction. Building it costs more than running it."""
 
     def wanted(table: Table) -> list[ColumnElement[bool]]:
@@ -89,4 +93,4 @@ def _query(*, everywhere: bool) -> Executable:
         .group_by(*parts.c["namespace", "queue", "resource"])
         .having(level != 0)
     )
-    return union_all(groups, held)
+    return union_all(*([groups] if counts else []), held)

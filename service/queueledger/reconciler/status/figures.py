@@ -12,6 +12,7 @@ from queueledger.domain.quantities import Resources, quantity_texts, total
 from queueledger.domain.queues.model import PHASES
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.units import Units
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
 from queueledger.kube.informer import Listeners
 
@@ -86,12 +87,10 @@ class LedgerFigures:
 class PodGroupCounts:
     """One namespace's, by the ledger's names of their queues."""
 
-    def __init__(
-        self, namespace: str, counts: Mapping[tuple[str, str], int], known: Iterable[str]
-    ) -> None:
-        """`known` are the names of its NamespaceQueues."""
+    def __init__(self, cache: ClusterCache, namespace: str) -> None:
+        known = cache.queue_tree.requests.get(namespace, ())
         self.by_queue: dict[str, Counter[str]] = defaultdict(Counter)
-        for (queue, phase), count in counts.items():
+        for (queue, phase), count in cache.workloads.counts(namespace).items():
             self.by_queue[str(QueueRef.from_workload(namespace, queue, known))][phase] += count
 
     def of(self, queues: Iterable[str]) -> Object:

@@ -99,7 +99,7 @@ class LedgerReader:
         if self._through is None:  # Everything is read again once the ledger has caught up.
             return
         async with self._database.snapshot() as connection:
-            stats = await queue_stats(connection, self._settings.cluster_name, names)
+            stats = await queue_stats(connection, self._settings.cluster_name, names, counts=False)
         for name in self._months.keys() & names:
             held = {q: each.allocated for q, each in stats.get(name, {}).items() if each.allocated}
             with resumed(next(iter(self._traces.take(name)), "")):

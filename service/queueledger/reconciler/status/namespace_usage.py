@@ -106,8 +106,7 @@ class NamespaceUsageWriter:
         return True
 
     def _wanted(self, namespace: str, scope: TenantScope, shown: Object) -> Object:
-        known = self._cache.queue_tree.requests.get(namespace, ())
-        counts = PodGroupCounts(namespace, self._cache.workloads.counts(namespace), known)
+        counts = PodGroupCounts(self._cache, namespace)
         if ledger := self._ledger.namespaces.get(namespace):
             whole = ledger.of(ledger.queues)
             held = {queue: ledger.of([queue]) for queue in {*ledger.queues, *counts.by_queue}}

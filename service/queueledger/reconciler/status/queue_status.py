@@ -37,7 +37,7 @@ _BURST, _SPACING_SECONDS, _QUIET_SECONDS = 4, 1, 0.05
 
 class QueueStatusWriter:
     def __init__(self, cache: ClusterCache, ledger: LedgerFigures) -> None:
-        self._cluster = cache.cluster
+        self._cache, self._cluster = cache, cache.cluster
         self._tree, self._workloads = cache.queue_tree, cache.workloads
         self._queues = self._tree.namespace_queues
         self._ledger = ledger
@@ -125,7 +125,7 @@ class QueueStatusWriter:
         names = self._tree.requests.get(namespace, {})
         queues = {str(QueueRef(namespace, n)): self._queues.objects[namespace, n] for n in names}
         tree = tree_of_parents({name: _parent_of(queue) for name, queue in queues.items()})
-        counts = PodGroupCounts(namespace, self._workloads.counts(namespace), names)
+        counts = PodGroupCounts(self._cache, namespace)
         ledger = self._ledger.namespaces.get(namespace)
         for name, queue in queues.items():
             if only in ("", queue["metadata"]["name"]):

@@ -1,0 +1,60 @@
+"""The API and the console. As a program, this is the child that `api_process` starts."""
+
+import os
+import socket
+from http import HTTPStatus
+from pathlib import Path
+
+import msgspec
+
+from queueledger.api.app import build_app
+from queueledger.api.authorization import Access
+from queueledger.api.backend import Backend
+from queueledger.api.probes import AnswerProbe
+from queueledger.console.app import add_console
+from queueledger.kube.cache import ClusterCache
+from queueledger.runtime import http
+from queueledger.runtime.api_process import HANDOVER, Handover, listen_at
+from queueledger.runtime.cluster_access import open_cluster
+from queueledger.runtime.probes import Probes, ask
+from queueledger.runtime.process import run_roles
+from queueledger.runtime.stores import Stores
+from queueledger.settings import Role, Settings
+from queueledger.supervision import ProbeAnswer, Supervisor, together
+
+_SILENT = ProbeAnswer(
+    HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the main process does not answer\n"
+)
+
+
+async def serve_api(
+    cache: ClusterCache, stores: Stores, listener: socket.socket, answer_probe: AnswerProbe
+) -> None:
+    backend = Backend(cache.settings, cache.cluster, stores.database, stores.log, Access(cache))
+    app = build_app(backend, answer_probe)
+    add_console(app)
+    await http.serve(app, listener, cache.settings.cert_dir)
+
+
+async def _run_as_child(settings: Settings, handover: Handover) -> None:
+    async def from_parent(path: str, part: str) -> ProbeAnswer:
+        return await ask(Path(handover.parent_socket), path, {"part": part}) or _SILENT
+
+    supervisor = Supervisor(exit_on_fatal=True)
+    async with open_cluster(settings, supervisor) as cache, Stores.open(settings) as stores:
+        if stores.embedded and handover.private_database_port:
+            stores.embedded.port = handover.private_database_port
+        await together(
+            serve_api(cache, stores, socket.socket(fileno=handover.listener), from_parent),
+            Probes(supervisor).serve(listen_at(Path(handover.own_socket))),
+        )
+
+
+def _main() -> None:
+    handover = msgspec.json.decode(os.environ.pop(HANDOVER), type=Handover)
+    settings = Settings(**handover.settings)  # type: ignore[arg-type]
+    run_roles(settings, [Role.API], _run_as_child(settings, handover))
+
+
+if __name__ == "__main__":
+    _main()

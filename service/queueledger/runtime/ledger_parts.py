@@ -1,0 +1,66 @@
+"""The parts of the service that use the log or the database."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Self
+
+from queueledger.collector.restore_detector import RestoreDetector
+from queueledger.collector.watch_loop import run_collector
+from queueledger.domain.errors import FatalError
+from queueledger.embedded.errors import ServerError
+from queueledger.kube.cache import ClusterCache
+from queueledger.kube.leader_election import Election
+from queueledger.projector.kafka_consumer import run_projector
+from queueledger.reconciler.budgets.controller import Budgets
+from queueledger.reconciler.status.figures import LedgerFigures
+from queueledger.reconciler.status.ledger_reader import LedgerReader
+from queueledger.runtime.ledger_metrics import run_ledger_metrics
+from queueledger.runtime.stores import Stores
+
+
+class LedgerParts:
+    def __init__(self, cache: ClusterCache, stores: Stores) -> None:
+        self.stores = stores
+        self._cache = cache
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, cache: ClusterCache) -> AsyncIterator[Self]:
+        async with Stores.open(cache.settings) as stores:
+            yield cls(cache, stores)
+
+    async def database(self, on_working: Callable[[], None]) -> None:
+        try:
+            await self.stores.prepare()
+        except ServerError as error:
+            raise FatalError(str(error)) from error
+        on_working()
+        if self.stores.embedded:
+            raise await self.stores.embedded.exited()
+
+    async def collector(self, election: Election, on_working: Callable[[], None]) -> None:
+        cluster, settings = self._cache.cluster, self._cache.settings
+        if self.stores.topic is None:
+            await self.stores.prepared.wait()
+        # Starting a term fences every other collector, so only the Lease's holder may.
+        await election.confirmed()
+        witness = RestoreDetector(cluster, settings.namespace)
+        await run_collector(cluster, self.stores.log, settings, on_working, witness=witness)
+
+    async def projector(self, on_working: Callable[[], None]) -> None:
+        assert self.stores.topic
+        await self.stores.prepared.wait()
+        await run_projector(self.stores.topic, self.stores.database, on_working)
+
+    async def budgets(self, on_working: Callable[[], None]) -> None:
+        await Budgets(self._cache, self.stores.database, self.stores.prepared.is_set).run(
+            on_working
+        )
+
+    async def numbers(self, figures: LedgerFigures, on_working: Callable[[], None]) -> None:
+        await self.stores.prepared.wait()
+        await LedgerReader(self._cache, self.stores.database, figures).run(on_working)
+
+    async def metrics(self, on_working: Callable[[], None]) -> None:
+        await self.stores.prepared.wait()
+        await run_ledger_metrics(self.stores.database, self._cache, on_working)
