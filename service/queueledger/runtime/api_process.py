@@ -83,7 +83,7 @@ class ApiProcess:
         try:
             await child.start(answers)
             on_working()
-            raise child.failure(f"exited with status {await child.wait()}")
+            raise ChildProcessError(f"it exited with status {await child.wait()}")
         finally:
             await child.stop()
 
