@@ -23,7 +23,6 @@ from queueledger.kube.credentials import load_credentials
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role
 from queueledger.store.database import Database
-from queueledger.store.notifications import listen
 from tests.faults.faults import paused
 from tests.support.objects import create_group
 from tests.support.queues import Site, gpus
@@ -32,21 +31,17 @@ from tests.support.waiting import eventually
 TENANTS = QUIET, FLAPPING = "quiet", "flapping"
 OUTAGE_SECONDS = 45
 """Longer than the collector waits for an answer."""
+_PHASE = "SELECT phase FROM records WHERE namespace = $1 AND kind = 'PodGroup'"
 
 
 class Groups:
     """One PodGroup for each tenant."""
 
-    def __init__(self, session, objects):
-        self._session, self._objects = session, objects
+    def __init__(self, session, objects, ledger):
+        self._session, self._objects, self._ledger = session, objects, ledger
         self._versions = itertools.count(2)
         self._in_order = asyncio.Lock()
-        self._written = asyncio.Event()
         self.flaps = 0
-
-    def ledger_changed(self, _cluster, namespace):
-        if namespace == QUIET:
-            self._written.set()
 
     async def set(self, tenant, *phases):
         group, lines = self._objects[tenant], []
@@ -63,9 +58,10 @@ class Groups:
         for phase in itertools.islice(itertools.cycle(["Pending", "Running"]), samples):
             await asyncio.sleep(pause.uniform(0.05, 0.15))
             began = time.perf_counter()
-            self._written.clear()
             await self.set(QUIET, phase)
-            await asyncio.wait_for(self._written.wait(), 30)
+            async with asyncio.timeout(30):
+                while await self._ledger.fetchval(_PHASE, QUIET) != phase:
+                    await asyncio.sleep(0.002)
             found.append(time.perf_counter() - began)
         return found
 
@@ -84,17 +80,10 @@ async def flapping(site, bench, session, url, rate):
     for tenant in TENANTS:
         await bench.create(tenant, "top")
         objects[tenant] = await create_group(site.admin, tenant, "job", "namespace/top")
-    groups, listening = Groups(session, objects), asyncio.Event()
-
-    async def measure():
-        await listening.wait()
+    async with Database.open(url) as database, database.session() as ledger:
+        groups = Groups(session, objects, ledger)
         await groups.delays(20)
-        return await groups.delays(100), await race(groups.delays(100), groups.flap(rate))
-
-    async with Database.open(url) as database:
-        alone, beside = await race(
-            measure(), listen(database, listening.set, groups.ledger_changed)
-        )
+        alone, beside = await groups.delays(100), await race(groups.delays(100), groups.flap(rate))
     for label, delays in (("alone", alone), (f"beside {rate} flaps a second", beside)):
         p50, p99 = (percentile(delays, fraction) * 1000 for fraction in (0.5, 0.99))
         print(f"a change to the ledger, {label}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")

@@ -4,11 +4,13 @@ kubernetes-asyncio gives us credentials and a connection pool. Deadlines, status
 `Retry-After` are ours, because it has none.
 """
 
+import asyncio
 import logging
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -74,6 +76,14 @@ def _retry_after(state: tenacity.RetryCallState) -> float:
     return error.retry_after if isinstance(error, ApiError) else 1
 
 
+_RETRYING = tenacity.AsyncRetrying(
+    retry=tenacity.retry_if_exception(_is_passing),
+    wait=_retry_after,
+    stop=tenacity.stop_after_attempt(7),
+    reraise=True,
+)
+
+
 async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     body = await response.read()
     try:
@@ -111,12 +121,6 @@ class Cluster:
         async with cluster._session:
             yield cluster
 
-    @tenacity.retry(
-        retry=tenacity.retry_if_exception(_is_passing),
-        wait=_retry_after,
-        stop=tenacity.stop_after_attempt(8),
-        reraise=True,
-    )
     async def open(
         self,
         method: str,
@@ -128,6 +132,24 @@ class Cluster:
         seconds: float = REQUEST_SECONDS,
     ) -> aiohttp.ClientResponse:
         """A successful response with its body unread. Use it as a context manager."""
+        send = partial(self._send, method, path, body, params, headers, seconds)
+        try:  # tenacity would add a third to the cost of every request.
+            return await send()
+        except ApiError as error:
+            if not error.passing:
+                raise
+            await asyncio.sleep(error.retry_after)
+        return await _RETRYING.copy()(send)
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        body: object,
+        params: Mapping[str, str] | None,
+        headers: Mapping[str, str] | None,
+        seconds: float,
+    ) -> aiohttp.ClientResponse:
         sent = {"Content-Type": "application/json", "User-Agent": "queueledger", **(headers or {})}
         if token := await self.configuration.get_api_key_with_prefix("BearerToken"):
             sent["Authorization"] = token.strip()  # A token file may end in a newline.

@@ -119,7 +119,7 @@ class Folding:
         fold_type: type[Fold] = Fold,
     ) -> None:
         self.namespaces: set[tuple[str, str]] = set()
-        """Those that have changed, each with its cluster."""
+        """Those whose holdings have changed, each with its cluster."""
         self._store, self._sequence = store, sequence
         self._most_records, self._fold_type = most_records, fold_type
         self._index: ControlEventIndex | None = None
@@ -168,15 +168,18 @@ class Folding:
 
         changed = fold.changed
         affected = sorted(await dependants_of(store, fold) - changed.keys())
-        await derive_holdings(store, changed.values(), unsaved=changed.values())
+        self._note(await derive_holdings(store, changed.values(), unsaved=changed.values()))
         # Uses of claims and reservations are never loaded, so they may be stored already.
         new = (changed.keys() & fold.records.keys()) - self._stored
         await store.save_records(changed.values(), new)
         # A change of tenant can reach every pod of a large namespace, so these go in parts.
         for start in range(0, len(affected), BATCH_RECORDS):
             holders = await store.load_records(affected[start : start + BATCH_RECORDS])
-            await store.save_records(await derive_holdings(store, holders))
-        self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
+            await store.save_records(holders := await derive_holdings(store, holders))
+            self._note(holders)
+
+    def _note(self, holders: list[Record]) -> None:
+        self.namespaces.update((each.cluster, each.namespace) for each in holders)
 
 
 async def dependants_of(store: PartitionStore, fold: Fold) -> set[RecordKey]:

@@ -1,4 +1,4 @@
-"""Telling readers which namespaces a commit has changed, so that none has to poll."""
+"""Telling readers whose holdings a commit has changed, so that none has to poll."""
 
 import asyncio
 from collections.abc import Callable, Collection

@@ -104,6 +104,8 @@ def ledger_fields(status: Object) -> Object:
 
 def differs(shown: object, wanted: object) -> bool:
     """Whether a write is needed. An idle queue is not rewritten just to move `through` on."""
+    if shown == wanted:
+        return False
     if isinstance(shown, dict) and isinstance(wanted, dict):
         return shown.keys() != wanted.keys() or any(
             not wanted["from"] <= shown[key] <= value
@@ -113,4 +115,4 @@ def differs(shown: object, wanted: object) -> bool:
         )
     if isinstance(shown, list) and isinstance(wanted, list):
         return len(shown) != len(wanted) or any(map(differs, shown, wanted))
-    return shown != wanted
+    return True
