@@ -21,6 +21,7 @@ from tests.support.objects import (
 )
 from tests.support.service import Service
 from tests.support.story import PARTITIONS, at
+from tests.support.waiting import eventually
 
 SECRET = "hunter2-" + "canary"
 SPACE = unique("audited")
@@ -64,12 +65,17 @@ async def test_export_replay_rebuild_and_move(api_server, cluster, kafka, topic,
         await service.caught_up()
 
         # The auditor has a token and nothing else.
+        async def is_bound():
+            return (await service.request("GET", "/api/v1/status", token=token)).is_success
+
+        await eventually(is_bound)
         saved.write_text(json.dumps(await service.get("audit/digest", token=token)))
         await service.cli("audit", "export", archive, "--via=api", token=token)
         assert "auditor' asked for '/api/v1/audit/archive'" in service.log.read_text()
         close = await service.request("POST", "/api/v1/closes?month=2026-03", token=token)
         assert close.status_code == 403
-        question = ["usage", "--month=2026-03", f"--namespace={SPACE}", "-o", "json"]
+        # Other tests' RateCards in the shared cluster may conflict.
+        question = ["usage", "--month=2026-03", f"--namespace={SPACE}", "--no-cost", "-o", "json"]
         _, out, err = await service.cli(
             "audit", "replay", archive, f"--against={saved}", "--", *question
         )
@@ -86,7 +92,9 @@ async def test_export_replay_rebuild_and_move(api_server, cluster, kafka, topic,
 
         kafka_flags = [f"--kafka-bootstrap={kafka.bootstrap}", f"--kafka-topic={topic}"]
         await service.cli("rebuild", "--topic", *kafka_flags)
-        await service.stop()
+        # The service now exits. A signal would race with its shutdown of the private PostgreSQL.
+        await eventually(lambda: not service.process.running)
+        assert "this ledger is fed from Kafka" in service.log.read_text()
         service.env |= {
             "QUEUELEDGER_KAFKA_BOOTSTRAP": kafka.bootstrap,
             "QUEUELEDGER_KAFKA_TOPIC": topic,
