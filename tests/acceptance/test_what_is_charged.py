@@ -130,7 +130,7 @@ async def test_doctor_counts_the_devices_outside_a_narrowed_scope(team, cluster,
     assert (await finding()).startswith("scope,ok,")
     narrowed = await finding("--scheduler-names=volcano")
     assert narrowed.startswith("scope,warning,")
-    assert f"pods of {other} hold 2 {DEVICE}, 3 {GPU} that nobody is billed for" in narrowed
+    assert f'pods of ""{other}"" hold 2 {DEVICE}, 3 {GPU} that nobody is billed for' in narrowed
 
 
 async def test_claimed_devices_are_used_priced_and_allocated(team, cluster, service):

@@ -90,5 +90,5 @@ async def test_the_future_too_much_work_and_an_edited_record_are_refused(ledger)
         "UPDATE records SET record = convert_to("
         """(convert_from(record, 'UTF8')::jsonb || '{"group": "x"}')::text, 'UTF8')""",
     )
-    with pytest.raises(FatalError, match="Pod/ns/pod does not follow from its events"):
+    with pytest.raises(FatalError, match='"Pod/ns/pod" does not follow from its events'):
         await ask(at(7))

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
 from tempfile import SpooledTemporaryFile
 
 from starlette.datastructures import MutableHeaders
@@ -34,6 +36,14 @@ class BufferedAnswer:
         self.size, self.is_complete = self._body.seek(0), False
         self._body.truncate()
 
+    def read(self) -> bytes:
+        self._body.seek(0)
+        return self._body.read()
+
+    def chunks(self) -> Iterator[bytes]:
+        self._body.seek(0)
+        return iter(lambda: self._body.read(_CHUNK_BYTES), b"")
+
     def close(self) -> None:
         self._body.close()
 
@@ -41,16 +51,11 @@ class BufferedAnswer:
         """Raises `TimeoutError` if the reader stalls."""
         if self.size:
             MutableHeaders(scope=self._start)["Content-Length"] = str(self.size)
-        self._body.seek(0)
-        message, more = self._start, True
-        while True:
+        body = {"type": "http.response.body"}
+        parts = ({**body, "body": chunk, "more_body": True} for chunk in self.chunks())
+        for message in chain([self._start], parts, [body]):
             async with asyncio.timeout(STALL_SECONDS):
                 await send(message)
-            if not more:
-                return
-            chunk = self._body.read(_CHUNK_BYTES)
-            more = self._body.tell() < self.size
-            message = {"type": "http.response.body", "body": chunk, "more_body": more}
 
 
 class UnsentAnswers:

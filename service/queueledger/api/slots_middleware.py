@@ -86,6 +86,6 @@ class SlotsMiddleware:
 
 def _return_free_memory() -> None:
     """glibc would keep it for reuse. Other C libraries return it unasked, and lack the function."""
-    gc.collect(1)
+    gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
@@ -171,15 +172,16 @@ def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
 
 def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
     """A line for each place, resource and rate."""
-    groups: dict[tuple[object, ...], list[tuple[Charge, int]]] = defaultdict(list)
     costs = used.rounded(item.key[:2] for item in used.items)
-    for item, cost in zip(used.items, costs, strict=True):
-        tenant, basis, cluster, uid, namespace, queue, node_class, _ = item.key
-        drafts.namespaces[tenant].add((cluster, uid))
-        place = tenant, cluster, namespace, queue, node_class, basis, item.resource
-        groups[*place, item.rate].append((item, cost))
-    for group in groups.values():
-        drafts.lines[group[0][0].key[0]].append(_usage_line(close, group))
+    # The items are in order of tenant, so only one tenant's groups are in memory at a time.
+    for tenant, own in groupby(zip(used.items, costs, strict=True), lambda pair: pair[0].key[0]):
+        groups: dict[tuple[object, ...], list[tuple[Charge, int]]] = defaultdict(list)
+        for item, cost in own:
+            _, basis, cluster, uid, namespace, queue, node_class, _ = item.key
+            drafts.namespaces[tenant].add((cluster, uid))
+            place = cluster, namespace, queue, node_class, basis, item.resource
+            groups[*place, item.rate].append((item, cost))
+        drafts.lines[tenant] += (_usage_line(close, group) for group in groups.values())
     for lines in drafts.lines.values():
         lines.sort(key=lambda a: (a.cluster, a.namespace, a.queue, a.basis, a.resource, a.start))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import msgspec
 
 from queueledger.billing.close_computation import already_closed, compute_closing
+from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
 from queueledger.domain.accounting.facts import CloseFact, Fact, StatementFact
@@ -22,6 +23,8 @@ PARTITION = 0
 PART_LINES = 500
 WAIT_SECONDS = 120
 
+_PARTS_AT_ONCE = 20
+
 
 class UnconfirmedError(QueueledgerError):
     """The close is on the log, but the ledger has not read it yet."""
@@ -34,7 +37,8 @@ async def close_month(database: Database, log: Log, month: str, zone: str, autho
         draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
     )
     closing = Closing(close, statements)
-    await log.append(await asyncio.to_thread(list, messages(closing)))
+    for batch in batched(messages(closing), _PARTS_AT_ONCE):
+        await log.append(batch)
     winner = await _winner(database, close)
     if winner.id == close.id:
         return closing

@@ -1,5 +1,6 @@
 """Closed months and their statements, as the ledger has them from the log."""
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.pricing.money import minor_text, parse_minor
 from queueledger.domain.units import Units, recorded_units
 from queueledger.store.database import Connection
-from queueledger.store.record_queries import records_of
+from queueledger.store.record_queries import records_of, records_under
 from queueledger.store.result_size import expect
 from queueledger.supervision import in_thread
 
@@ -18,6 +19,10 @@ UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
     "unreadable ones; after an upgrade run `queueledger audit retry`, "
     "else rebuild from an intact copy"
+)
+_REPEATED = (
+    *("month", "cluster", "namespace", "queue", "node_class", "basis", "resource"),
+    *("card", "per_hour", "unit"),
 )
 
 
@@ -58,10 +63,13 @@ async def statements_of(
     sizes = close.sizes.values() if tenants is None else (close.sizes.get(t, 0) for t in tenants)
     await expect(rows=sum(sizes))
     names = None if tenants is None else [part_name(close, tenant) for tenant in tenants]
-    found = await records_of(
-        connection, StatementFact.kind, names=names, prefix=part_name(close, "")
-    )
-    parts = [record.fact for record in found if isinstance(record.fact, StatementFact)]
+    parts = [
+        _compact(record.fact)
+        async for record in records_under(
+            connection, StatementFact.kind, part_name(close, ""), names
+        )
+        if isinstance(record.fact, StatementFact)
+    ]
     whole: dict[str, StatementFact] = {}
     for part in sorted(parts, key=lambda part: (part.tenant, part.part)):
         statement = whole.setdefault(part.tenant, StatementFact(part.tenant, []))
@@ -74,6 +82,14 @@ async def statements_of(
             )
     await in_thread(lambda: _check(close, whole.values()))
     return list(whole.values())
+
+
+def _compact(part: StatementFact) -> StatementFact:
+    """Most of a line's size is text that other lines have too."""
+    for line in part.lines:
+        for name in _REPEATED:
+            setattr(line, name, sys.intern(getattr(line, name)))
+    return part
 
 
 def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:

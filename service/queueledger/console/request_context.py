@@ -1,6 +1,7 @@
 """The context of a page request: the user, an API client for that user, and template rendering."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -12,9 +13,11 @@ from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queueledger.api.authorization import UnauthenticatedError
-from queueledger.api.backend import WithBackend
+from queueledger.api.backend import WithBackend, WithExitStack
+from queueledger.api.buffered_answers import BufferedAnswer
 from queueledger.api.request_slots import current_slots
 from queueledger.console import sessions, template_filters
 from queueledger.console.documents import decode_document
@@ -70,6 +73,8 @@ class PageRequest:
     params: QueryParams
     zone: ZoneInfo
     api: httpx.AsyncClient
+    body: BufferedAnswer
+    """Of the API's latest answer. httpx would hold it in memory three times."""
     template: str = "layout.html"
     """Pages set this before calling the API, so that an error page still shows their form."""
     choices: dict[str, list[str]] = field(default_factory=dict)
@@ -77,17 +82,20 @@ class PageRequest:
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
         """One at a time, since the calls share the page's slot."""
+        self.body.clear()
         try:
             answer = await self.api.get(path, params=_given(params))
         except httpx.InvalidURL as error:
             raise InputError(f"the URL is not valid: {error}") from None
         if not answer.is_success:
-            raise ApiRefusedError(answer.status_code, str(answer.json()["detail"]))
+            raise ApiRefusedError(
+                answer.status_code, str(decode_document(self.body.read())["detail"])
+            )
         return answer
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
-        answer = await self.fetch(path, {**(params or {}), **more})
-        return decode_document(answer.content)
+        await self.fetch(path, {**(params or {}), **more})
+        return decode_document(self.body.read())
 
     async def show(self, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
         context = {"request": self, "problem": None, **context}
@@ -111,23 +119,39 @@ class PageRequest:
         return int(text)
 
 
-async def _page_request(request: Request, backend: WithBackend) -> AsyncIterator[PageRequest]:
+def _diverting(app: ASGIApp, body: BufferedAnswer) -> Callable[..., Awaitable[None]]:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        async def divert(message: Message) -> None:
+            body.add(message)
+            await send({**message, "body": b""})
+
+        await app(scope, receive, divert)
+
+    return call
+
+
+async def _page_request(
+    request: Request, backend: WithBackend, stack: WithExitStack
+) -> AsyncIterator[PageRequest]:
     secret = request.cookies.get(COOKIE)
     token = secret and await sessions.look_up(backend.database, "cookie", secret)
     if not token:
         raise UnauthenticatedError("Your session has ended" if secret else "")
     caller = await backend.access.authenticate(token)
     await current_slots.get().start(caller)
+    body = stack.enter_context(closing(BufferedAnswer()))
     # Call the API's HTTP endpoints, so that the console needs no access rules of its own.
     async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(request.app.state.api),
+        transport=httpx.ASGITransport(_diverting(request.app.state.api, body)),
         base_url="http://console/api/v1",
         headers={"Authorization": f"Bearer {token}"},
         trust_env=False,
     ) as api:
         page = request.url.path.removeprefix(f"{ROOT}/")
         zone = zone_named(backend.settings.timezone)
-        request.state.page_request = PageRequest(caller.name, page, request.query_params, zone, api)
+        request.state.page_request = PageRequest(
+            caller.name, page, request.query_params, zone, api, body
+        )
         yield request.state.page_request
 
 

@@ -3,6 +3,7 @@
 import re
 
 from fastapi import APIRouter, Response
+from fastapi.responses import StreamingResponse
 
 from queueledger.api.usage_parameters import MAX_PAGE
 from queueledger.console.months import month_after, this_month
@@ -50,9 +51,8 @@ async def export(page_request: WithPageRequest) -> Response:
         r"[^A-Za-z0-9._-]", "_", f"statement-{month}-{page_request['tenant']}".rstrip("-")
     )
     suffix = "focus.csv" if output == "focus" else output
-    return download(
-        Response(answer.content, media_type=answer.headers["content-type"]), f"{name}.{suffix}"
-    )
+    file = StreamingResponse(page_request.body.chunks(), media_type=answer.headers["content-type"])
+    return download(file, f"{name}.{suffix}")
 
 
 async def _so_far(page_request: PageRequest, month: str) -> Document:

@@ -1,6 +1,6 @@
 """Reading the records of a kind that has few objects."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from sqlalchemy import select
 
@@ -16,7 +16,6 @@ async def records_of(
     *,
     namespaces: Sequence[str] = ("",),
     names: Sequence[str] | None = None,
-    prefix: str = "",
 ) -> list[Record]:
     """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
     query = select(records.c.record).where(
@@ -24,9 +23,23 @@ async def records_of(
     )
     if names is not None:
         query = query.where(among(records.c.link, names))
-    if prefix:
-        query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
     encoded = (await connection.scalars(query)).all()
     await expect(size=sum(map(len, encoded)))
     found = map(decode_record, encoded)
     return sorted(found, key=lambda record: (record.created, record.until, record.key))
+
+
+async def records_under(
+    connection: Connection, kind: str, prefix: str, names: Sequence[str] | None = None
+) -> AsyncIterator[Record]:
+    """The cluster-scoped records whose names begin with `prefix`, in no order, a few at a time."""
+    query = select(records.c.record).where(
+        records.c.namespace == "",
+        records.c.kind == kind,
+        records.c.link >= prefix,
+        records.c.link < f"{prefix}\U0010ffff",
+    )
+    if names is not None:
+        query = query.where(among(records.c.link, names))
+    async for encoded in await connection.stream_scalars(query.execution_options(yield_per=20)):
+        yield decode_record(encoded)

@@ -65,11 +65,18 @@ async def step_sums(
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
-    cursor = await driver.cursor(_SUMS, *columns_of(ranges), numbers, below, few, limit)
+    arguments = *columns_of(ranges), numbers, below, few, limit
+    # Unlike a cursor that is fetched from, this one is closed at its end.
+    rows = aiter(driver.cursor(_SUMS, *arguments, prefetch=BATCH_ROWS))
+    first = await anext(rows, None)
     await driver.execute("SET LOCAL enable_sort = DEFAULT")
-    rows = 0
-    while batch := await cursor.fetch(BATCH_ROWS):
-        await expect(rows=(rows := rows + len(batch)))
-        yield cast(Sequence[Sequence[Any]], batch)
-        if len(batch) < BATCH_ROWS:
-            return
+    if first is None:
+        return
+    batch, count = [first], 0
+    async for row in rows:
+        if len(batch) == BATCH_ROWS:
+            await expect(rows=(count := count + BATCH_ROWS))
+            yield cast(Sequence[Sequence[Any]], batch)
+            batch = []
+        batch.append(row)
+    yield cast(Sequence[Sequence[Any]], batch)

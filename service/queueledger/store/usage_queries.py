@@ -214,18 +214,21 @@ async def _from_rollups(
         .where(*conditions(query))
         .group_by(*_first(len(keys)))
     )
-    groups = [
-        (tuple(map(sys.intern, row[:-1])), row[-1] or ())
-        async for batch in batches(connection, statement)
-        for row in batch
-    ]
-    groups.sort()
-    members = {id: number for number, (_, ids) in enumerate(groups) for id in ids}
+    groups = (await connection.execute(statement.limit(SMALL_ROWS + 1))).all()
+    if len(groups) > SMALL_ROWS:
+        await expect_large()
+        groups = (await connection.execute(statement)).all()
+    groups = sorted(groups, key=lambda group: group[:-1])
+    members: dict[Any, int] = {
+        id: number for number, group in enumerate(groups) for id in group[-1] or ()
+    }
+    names = [tuple(map(sys.intern, group[:-1])) for group in groups]
+    del groups
     if not members:
         return
     periods = len(query.boundaries) - 1
-    await expect(rows=len(groups) * periods)
-    if periods > 1 and len(groups) * periods * 10 > MAX_FIGURES:
+    await expect(rows=len(names) * periods)
+    if periods > 1 and len(names) * periods * 10 > MAX_FIGURES:
         # The window as a whole is quick to measure, and tells how large the answer would be.
         whole = replace(query, boundaries=[query.boundaries[0], query.boundaries[-1]])
         found = _from_rollups(connection, whole, horizon)
@@ -240,8 +243,9 @@ async def _from_rollups(
         for (number, resource), slots in series.items():
             _check_size(count := count + periods)
             amounts = enumerate(integrate(query.boundaries, slots))
-            names = groups[number][0]
-            ready += [(names, resource, period, amount) for period, amount in amounts if amount]
+            ready += [
+                (names[number], resource, period, amount) for period, amount in amounts if amount
+            ]
             if len(ready) >= BATCH_ROWS:
                 yield ready
                 ready = []
