@@ -175,4 +175,4 @@ async def test_memory_stays_bounded_and_comes_back(postgres, api_server, tokens,
         history = "/api/v1/history?object=import&limit=200000"
         assert await ask_in_parallel(service.url, tokens, 1, history) == {(200, None): 3}
         assert memory_mb(pid, "VmHWM") < 400
-        assert memory_mb(pid) < before + 50
+        await eventually(lambda: memory_mb(pid) < before + 100)

@@ -19,6 +19,7 @@ class SlotsMiddleware:
         self._app = app
         self._limiters = Limiters()
         self._unsent = UnsentAnswers()
+        self._cleanup: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outer = current_slots.get(None)
@@ -42,8 +43,9 @@ class SlotsMiddleware:
                     raise
             finally:
                 slots.release()
-                if slots.was_large:
-                    _return_free_memory()
+                if slots.was_large and self._cleanup is None:
+                    # Later, so that it does not delay the answer, and several requests share it.
+                    self._cleanup = asyncio.get_running_loop().call_later(1, self._return_memory)
             if answer.is_complete:
                 await self._unsent.send(slots.caller or "", answer, send)
         return None
@@ -83,9 +85,9 @@ class SlotsMiddleware:
             watcher.cancel()
         return None
 
-
-def _return_free_memory() -> None:
-    """glibc would keep it for reuse. Other C libraries return it unasked, and lack the function."""
-    gc.collect()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+    def _return_memory(self) -> None:
+        """glibc keeps what is freed for reuse. Other C libraries lack the function."""
+        self._cleanup = None
+        gc.collect()
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
