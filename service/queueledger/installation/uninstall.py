@@ -10,6 +10,7 @@ import yaml
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.queues.mirrors import mirror_of, plan
 from queueledger.domain.queues.model import FINALIZER
+from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of, tree_of_parents
 from queueledger.installation.install import SECRET
 from queueledger.installation.manifest_files import manifests, resource_of
@@ -80,14 +81,16 @@ async def uninstall(
 async def _save(cluster: Cluster, backup: Path) -> int:
     """Save the NamespaceQueues, parents first, so that the file can be applied again."""
     queues = await cluster.list(NAMESPACE_QUEUES)
-    by_name = {"{namespace}/{name}".format_map(each["metadata"]): each for each in queues}
+    by_ref = {
+        QueueRef(each["metadata"]["namespace"], each["metadata"]["name"]): each for each in queues
+    }
     tree = tree_of_parents(
         {
-            name: f"{each['metadata']['namespace']}/{each['spec']['parent']}"
-            for name, each in by_name.items()
+            str(ref): str(QueueRef.from_parent(ref.namespace, each["spec"]["parent"]))
+            for ref, each in by_ref.items()
         }
     )
-    ordered = [by_name[name] for name in sorted(by_name, key=lambda name: len(tree.path(name)))]
+    ordered = [by_ref[ref] for ref in sorted(by_ref, key=lambda ref: len(tree.path(str(ref))))]
     if ordered:
         fields = ("namespace", "name", "labels", "annotations")
         documents = (
