@@ -1,4 +1,4 @@
-"""The chart, installed on a real API server: first as one pod, then as a Deployment a role.
+"""The chart, installed on a real API server: with its defaults, as an upgrade, and with Kafka.
 
 The tests of each shape run in order, and share one release.
 """
@@ -6,10 +6,13 @@ The tests of each shape run in order, and share one release.
 import asyncio
 import json
 import re
+import shutil
 import time
 from contextlib import AsyncExitStack
+from functools import partial
 from itertools import count
 
+import asyncpg
 import pytest
 
 from queueledger.doctor.runner import Doctor
@@ -34,9 +37,19 @@ from queueledger.kube.resources import (
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.settings import Settings
 from tests.acceptance import test_pipeline as pipeline
+from tests.support.churn import Churn
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique
 from tests.support.queues import ALLOWED, refusal
-from tests.support.release import CHART, NAMESPACE, Release, create_secret
+from tests.support.release import (
+    CHART,
+    NAMESPACE,
+    POSTGRES,
+    ROOT,
+    Release,
+    create_secret,
+    one_pod_chart,
+    run,
+)
 from tests.support.secured import Receiver, SecuredKafka, SecuredPostgres, attribute
 from tests.support.story import at
 from tests.support.waiting import eventually
@@ -82,7 +95,7 @@ async def submit(cluster, queue="train"):
 
 
 async def check_installation(release, cluster):
-    """What both shapes must show."""
+    """What every shape must show."""
     for template in release.templates.values():
         pod = {"metadata": {"generateName": "pod-"}, "spec": template["spec"]}
         await cluster.request("POST", PODS.path(NAMESPACE), pod, params={"dryRun": "All"})
@@ -107,11 +120,37 @@ def results(findings, check):
     return [each["result"] for each in findings if each["check"] == check]
 
 
-class TestOnePod:
+async def new_churn(cluster):
+    return Churn(cluster, await create_namespace(cluster, unique("churn")), every=0.5, held=1)
+
+
+async def carry_on_without(release, cluster, churn, pods, *, crash):
+    """Stop `pods`, require the others to do their work, and only then replace them."""
+    keeps_database = release.database not in pods
+    await asyncio.gather(*(release.remove(pod, crash=crash) for pod in pods))
+    await churn.turn_over(2)
+    await submit(cluster)
+    for role in ("collector", "reconciler"):
+        await eventually(partial(release.leader, role))
+    queue = unique("queue")
+    await create_queue(cluster, queue)
+    await submit(cluster, queue)
+    if keeps_database:
+        await release.caught_up()
+    await release.follow_release()
+    await release.caught_up()
+
+
+async def restart_deployments(release):
+    await asyncio.gather(*(release.remove(pod) for pod in list(release.pods) if pod.roles))
+    await release.follow_release()
+
+
+class TestTheDefaults:
     @pytest.fixture(scope="class")
     @classmethod
     async def release(cls, server, cluster, tmp_path_factory):
-        release = Release(server, cluster, tmp_path_factory.mktemp("single"), {})
+        release = Release(server, cluster, tmp_path_factory.mktemp("defaults"), {})
 
         async def certificates():
             secret = await cluster.get(SECRETS, "queueledger-admission-tls", NAMESPACE)
@@ -130,26 +169,105 @@ class TestOnePod:
         await create_queue(cluster, "team")
         await create_queue(cluster, "train")
         await submit(cluster)
-        [pod] = release.pods
-        findings = json.loads(await pod.exec("doctor", "-o", "json"))
-        for check in ("permissions", "webhook", "schema", "lag"):
-            assert results(findings, check) == ["ok"], findings
+        inside = json.loads(await release.running("api")[0].exec("doctor", "-o", "json"))
+        for check in ("permissions", "schema", "lag"):
+            assert results(inside, check) == ["ok"], inside
+        outside = await doctor(release.env)
+        assert results(outside, "permissions") == ["ok"] * 5
+        assert results(outside, "webhook") == ["ok"]
 
-    async def test_a_new_pod_opens_the_volume_of_one_that_crashed(self, release, cluster):
-        await release.remove(release.pods[0], crash=True)
-        findings = await doctor(release.env)
-        assert results(findings, "webhook") == ["failed"]
-        assert results(findings, "installation") == results(findings, "permissions") == ["ok"]
-        # As if it had expired, to spare the wait.
-        for role in ("collector", "reconciler"):
-            await cluster.delete(LEASES, f"queueledger-{role}", NAMESPACE)
-        restarted = instant_text(int(time.time()))
-        await release.add("queueledger")
+    async def test_the_database_wants_tls_and_the_password(self, release):
+        url = release.running("api")[0].env["QUEUELEDGER_DATABASE_URL"]
+        assert "sslmode=verify-full" in url
+        with pytest.raises(asyncpg.InvalidAuthorizationSpecificationError, match="no encryption"):
+            await asyncpg.connect(url.partition("?")[0], ssl=False)
+        with pytest.raises(asyncpg.InvalidPasswordError):
+            await asyncpg.connect(url, password="wrong")
+        for probe in ("startupProbe", "livenessProbe"):
+            assert await release.database.passes(probe)
+
+    async def test_the_password_outlasts_an_upgrade_and_its_secret(self, release, cluster):
+        before = await release.secret(POSTGRES)
+        await release.install("--set=image.tag=next")
+        assert await release.secret(POSTGRES) == before
+        await cluster.delete(SECRETS, POSTGRES, NAMESPACE)
+        await eventually(lambda: "run `helm upgrade`" in release.database.log.read_text())
+        await release.install()
+        await eventually(lambda: release.secret(POSTGRES), before)
+
+    async def test_nothing_is_lost_when_a_pod_of_each_kind_is_killed(self, release, cluster):
+        secret = await release.secret(POSTGRES)
+        async with await new_churn(cluster) as churn:
+            pods = [
+                await eventually(partial(release.leader, role))
+                for role in ("collector", "reconciler")
+            ]
+            pods += [release.running(role)[0] for role in ("admission", "api")]
+            await carry_on_without(release, cluster, churn, pods, crash=True)
+            await carry_on_without(release, cluster, churn, [release.database], crash=True)
+        await churn.require_billed(release.get)
+        assert await release.secret(POSTGRES) == secret
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("crash", [True, False], ids=["SIGKILL", "SIGTERM"])
+    async def test_nothing_is_lost_when_each_pod_stops_in_turn(self, release, cluster, crash):
+        # The standbys go first. Each leader is still the leader when its turn comes.
+        leaders = [
+            await eventually(partial(release.leader, role)) for role in ("collector", "reconciler")
+        ]
+        pods = sorted(release.pods, key=leaders.__contains__)
+        assert len(pods) == 9
+        async with await new_churn(cluster) as churn:
+            for pod in pods:
+                await carry_on_without(release, cluster, churn, [pod], crash=crash)
+        await churn.require_billed(release.get)
+
+    @pytest.mark.slow
+    async def test_the_password_can_be_changed_as_documented(self, release):
+        page = (ROOT / "docs" / "how-to" / "administrators" / "operations.md").read_text()
+        script = re.search(r"exec queueledger-postgres-0 -- sh -ec '(.+?)'\n", page, re.DOTALL)[1]
+        before = await release.secret(POSTGRES)
+        await run("sh", "-ec", script, env=release.database.env)
+
+        async def changed():
+            return await release.secret(POSTGRES) != before
+
+        await eventually(changed)
+        await release.remove(release.database)
+        await restart_deployments(release)
         await release.caught_up()
-        assert (await release.cli_json("clusters"))[0]["recording_since"] < restarted
+
+    @pytest.mark.slow
+    async def test_an_archive_restores_a_lost_volume(self, release, cluster, tmp_path):
+        async with await new_churn(cluster) as churn:
+            await churn.turn_over(2)
+        await churn.require_billed(release.get)
+        archive = tmp_path / "ledger.jsonl.gz"
+        await release.cli("audit", "export", archive)
+
+        database = release.database
+        await release.remove(database)
+        shutil.rmtree(database.mounts["/var/lib/queueledger"])
+        before = await release.secret(POSTGRES)
+        await release.add(POSTGRES)
+
+        async def changed():
+            return await release.secret(POSTGRES) != before
+
+        await eventually(changed)
+        await restart_deployments(release)
+        await release.caught_up()
+        assert await churn.billed(release.get) == {}
+
+        api = release.running("api")[0]
+        await api.exec("rebuild", "--from", archive)
+        await release.caught_up()
+        await churn.require_billed(release.get)
+        await api.exec("rebuild")
+        await api.exec("audit", "verify")
 
     async def test_the_api_takes_a_new_certificate_while_it_runs(self, release):
-        folder = release.pods[0].mounts["/etc/queueledger/api"]
+        folder = release.running("api")[0].mounts["/etc/queueledger/api"]
         certificate, key = self_signed("127.0.0.1")
         release.authority.write_bytes(certificate)
         assert not await release.answers("/healthz")
@@ -160,8 +278,14 @@ class TestOnePod:
     async def test_uninstalling_keeps_the_ledger_the_queues_and_their_guards(
         self, release, cluster
     ):
-        await release.remove(release.pods[0])
+        await asyncio.gather(*map(release.remove, release.running("admission")))
+        findings = await doctor(release.env)
+        assert results(findings, "webhook") == ["failed"]
+        assert results(findings, "installation") == ["ok"]
+        password = re.search(":([^:]+)@", (await release.secret(POSTGRES))["url"].decode())[1]
+        await asyncio.gather(*map(release.remove, list(release.pods)))
         assert "forbidden" not in release.logs()
+        assert password not in release.logs()
         crds = len(await cluster.list(CRDS))
         await release.helm("uninstall", "queueledger")
 
@@ -179,6 +303,43 @@ class TestOnePod:
             assert "takes no workloads" in await refusal(
                 create_group(cluster, "early", "harm", parent)
             )
+
+
+async def test_an_upgrade_from_one_pod_keeps_the_ledger(server, cluster, tmp_path):
+    release = Release(server, cluster, tmp_path, {})
+    await release.install(chart=one_pod_chart(tmp_path))
+    claim = await cluster.get(CLAIMS, "queueledger-data", NAMESPACE)
+    async with release:
+        [old] = release.pods
+        await release.caught_up()
+        [before] = await release.cli_json("clusters")
+        async with await new_churn(cluster) as churn:
+            await churn.turn_over(2)
+            await release.caught_up()
+            running = old.mounts["/var/lib/queueledger"] / "postgres" / "data" / "postmaster.pid"
+            old_server = running.read_text()
+
+            await release.install("--reuse-values")
+            starting = asyncio.create_task(release.follow_release())
+            await eventually(lambda: "once no other pod uses it" in release.logs())
+            await eventually(lambda: len(release.running("admission")) == 3)
+            await churn.turn_over(2)
+            assert running.read_text() == old_server
+            assert await release.secret(POSTGRES) == {}
+
+            await release.remove(old)
+            await starting
+            await churn.turn_over(2)
+        await churn.require_billed(release.get)
+        assert set(release.templates) == {POSTGRES} | {
+            f"queueledger-{role}" for role in ("collector", "reconciler", "admission", "api")
+        }
+        [after] = await release.cli_json("clusters")
+        assert after["recording_since"] == before["recording_since"]
+        kept = await cluster.get(CLAIMS, "queueledger-data", NAMESPACE)
+        assert (kept["metadata"]["uid"], kept["spec"]) == (claim["metadata"]["uid"], claim["spec"])
+        await check_installation(release, cluster)
+    await release.helm("uninstall", "queueledger")
 
 
 class Load:
@@ -206,7 +367,7 @@ class Load:
         await self._task
 
 
-class TestADeploymentForEachRole:
+class TestWithKafka:
     @pytest.fixture(scope="class")
     @classmethod
     async def stores(cls, tmp_path_factory):

@@ -9,7 +9,7 @@ import yaml
 from queueledger.embedded.programs import Program, find
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.settings import Role, Settings
-from tests.support.release import CHART, ROOT, helm, run
+from tests.support.release import CHART, POSTGRES, ROOT, helm, run
 
 COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_args=("version",))
 EXAMPLES = ROOT / "deploy" / "examples"
@@ -69,6 +69,83 @@ def test_each_secret_reaches_only_the_roles_that_use_it(split):
     assert given("queueledger-kafka") == {"collector", "projector", "api"}
     assert given("queueledger-admission-tls") == {"admission"}
     assert given("queueledger-api-tls") == {"api"}
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+@pytest.mark.parametrize(
+    ("values", "roles", "has_postgres"),
+    [
+        ({}, set(Role) - {"projector"}, True),
+        ({"database": {"secret": "db"}}, set(Role) - {"projector"}, False),
+        (example("highly-available"), set(Role), False),
+        (example("further-cluster"), {"collector"}, False),
+    ],
+)
+async def test_each_role_has_two_pods_to_itself(values, roles, has_postgres):
+    objects = await render(values)
+    deployments = {name: each for (kind, name), each in objects.items() if kind == "Deployment"}
+    assert {
+        name: (each["spec"]["replicas"], [box["args"] for box in pod_of(each)["containers"]])
+        for name, each in deployments.items()
+    } == {f"queueledger-{role}": (2, [["run", f"--role={role}"]]) for role in roles}
+    assert {name for kind, name in objects if kind == "PodDisruptionBudget"} == set(deployments)
+    assert (("StatefulSet", POSTGRES) in objects) == has_postgres
+
+
+async def test_no_rendering_restarts_the_database_or_changes_its_password():
+    values = {"tls": {"certManager": True}}
+    objects = await render(values)
+    assert await render(values) == objects
+    assert set(objects["Secret", POSTGRES]) == {"apiVersion", "kind", "metadata"}
+    assert objects["StatefulSet", POSTGRES]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+async def test_only_the_databases_clients_get_its_password_and_can_reach_it():
+    rule = {"ports": [{"port": 443}]}
+    objects = await render({"networkPolicy": {"egress": [rule]}})
+    [ingress] = objects["NetworkPolicy", POSTGRES]["spec"]["ingress"]
+    admitted = [peer["podSelector"] for peer in ingress["from"]]
+    for role in set(Role) - {"projector"}:
+        is_client = role != "admission"
+        spec = objects["Deployment", f"queueledger-{role}"]["spec"]
+        assert (POSTGRES in json.dumps(spec)) == is_client
+        assert (spec["selector"] in admitted) == is_client
+        egress = objects["NetworkPolicy", f"queueledger-{role}"]["spec"]["egress"]
+        ports = {port["port"] for each in egress for port in each["ports"]}
+        assert ports == ({443, 53, 5432} if is_client else {443})
+
+
+@pytest.mark.parametrize("key", ["postgres", "single"])
+async def test_the_databases_values_work_under_their_old_name_too(key):
+    given = {"volume": {"existingClaim": "mine"}, "resources": {"limits": {"memory": "9Gi"}}}
+    objects = await render({key: given})
+    pod = pod_of(objects["StatefulSet", POSTGRES])
+    assert {"name": "data", "persistentVolumeClaim": {"claimName": "mine"}} in pod["volumes"]
+    assert pod["containers"][0]["resources"]["limits"] == {"memory": "9Gi"}
+    assert "PersistentVolumeClaim" not in {kind for kind, _ in objects}
+
+    objects = await render({key: {"volume": {"size": "7Gi", "storageClass": "fast"}}})
+    claim = objects["PersistentVolumeClaim", "queueledger-data"]["spec"]
+    assert (claim["storageClassName"], claim["resources"]["requests"]) == (
+        "fast",
+        {"storage": "7Gi"},
+    )
+
+
+async def test_collectors_avoid_the_databases_node_and_keep_the_given_affinity():
+    field = "preferredDuringSchedulingIgnoredDuringExecution"
+    term = {"weight": 1, "podAffinityTerm": {"topologyKey": "rack"}}
+    affinity = {"podAntiAffinity": {field: [term]}}
+    objects = await render({"affinity": affinity})
+    assert pod_of(objects["Deployment", "queueledger-api"])["affinity"] == affinity
+    collector = pod_of(objects["Deployment", "queueledger-collector"])
+    given, added = collector["affinity"]["podAntiAffinity"][field]
+    assert given == term
+    database = objects["StatefulSet", POSTGRES]["spec"]["selector"]
+    assert added["podAffinityTerm"]["labelSelector"] == database
 
 
 def test_it_holds_what_install_applies(split):

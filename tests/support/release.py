@@ -1,17 +1,21 @@
 """A Helm release on a real API server, with its pods run as processes.
 
-There is no kubelet, so this does its part: it reads the Deployments back, resolves their Secrets
+There is no kubelet, so this does its part: it reads the workloads back, resolves their Secrets
 and volumes, and starts each replica with the chart's arguments and its service account's token.
-Only ports, the listening address and the volumes' paths differ from a pod's.
+Only ports, addresses and the volumes' paths differ from a pod's.
 """
 
 import asyncio
 import base64
 import json
 import os
+import re
+import shutil
 import signal
 import ssl
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -25,14 +29,20 @@ from queueledger.kube.resources import (
     Resource,
 )
 from queueledger.sandbox.programs import HELM
+from queueledger.supervision import together
 from tests.support.objects import SERVICE_ACCOUNTS, unique
 from tests.support.service import PROGRAM, Service
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy" / "helm" / "queueledger"
 NAMESPACE = "ledger"
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
+STATEFUL_SETS = Resource("apps/v1", "StatefulSet", "statefulsets")
 SERVICES = Resource("v1", "Service", "services")
+POSTGRES = "queueledger-postgres"
+OTHER_HOST = "127.0.0.2"
+"""The source address of connections through a Service, so that a pod sees them as remote."""
 
 
 async def run(*command, env=None, stdin="", check=True):
@@ -51,6 +61,16 @@ async def helm(*arguments, values=None, kubeconfig=os.devnull, check=True):
     return await run(*command, env=env, stdin=json.dumps(values), check=check)
 
 
+def one_pod_chart(folder):
+    """The chart with the workload and the default values of version 0.1."""
+    chart, saved = shutil.copytree(CHART, folder / "chart"), ROOT / "tests" / "deploy" / "one_pod"
+    for name in ("accounts.yaml", "deployments.yaml", "network.yaml", "postgres.yaml", "NOTES.txt"):
+        (chart / "templates" / name).unlink()
+    shutil.copy(saved / "objects.yaml", chart / "templates")
+    shutil.copy(saved / "values.yaml", chart)
+    return chart
+
+
 async def create_secret(cluster, name, **files):
     data = {key.replace("_", "."): text for key, text in files.items()}
     body = {"metadata": {"namespace": NAMESPACE, "name": name}, "stringData": data}
@@ -59,21 +79,27 @@ async def create_secret(cluster, name, **files):
 
 
 class Pod:
-    def __init__(self, release, template):
+    def __init__(self, release, workload):
+        template = release.templates[workload]
         self.release = release
+        self.workload = workload
+        self.labels = template["metadata"]["labels"]
         self.spec = template["spec"]
         [self.container] = self.spec["containers"]
-        self.roles = [argument.removeprefix("--role=") for argument in self.container["args"][1:]]
+        self.roles = re.findall(r"--role=(\w+)", " ".join(self.container["args"]))
         self.folder = release.folder / unique(self.spec["serviceAccountName"])
         self.log = self.folder / "log"
         self.ports = {each["name"]: free_port() for each in self.container["ports"]}
         self.mounts = {}
+        self.process = None
 
     async def start(self):
         self.folder.mkdir()
+        await eventually(self._has_its_secrets, seconds=180)
         await self._mount()
         self.env = await self._environment()
-        command = [PROGRAM, *self.container["args"]]
+        service, stand_in = f"{POSTGRES}.{NAMESPACE}.svc:5432", self.release.database_address
+        command = [PROGRAM, *(each.replace(service, stand_in) for each in self.container["args"])]
         self.process = Process("a pod", command, self.log, self.env, stop_deadline_s=40)
         await self.process.start(lambda: self.passes("readinessProbe"))
 
@@ -83,6 +109,12 @@ class Pod:
             return await http.get(f"http://{LOOPBACK}:{port}{path}")
 
     async def passes(self, probe):
+        if action := self.container[probe].get("exec"):
+            quiet = asyncio.subprocess.DEVNULL
+            child = await asyncio.create_subprocess_exec(
+                *action["command"], env=self.env, stdout=quiet
+            )
+            return await child.wait() == 0
         request = self.container[probe]["httpGet"]
         assert request["port"] == "metrics"
         if not await is_listening(self.ports["metrics"]):
@@ -95,9 +127,10 @@ class Pod:
     async def exec(self, *arguments, check=True):
         return await run(PROGRAM, *arguments, env=self.env, check=check)
 
-    async def _secret(self, name):
-        stored = await self.release.cluster.get(SECRETS, name, NAMESPACE)
-        return {key: base64.b64decode(value) for key, value in stored["data"].items()}
+    async def _has_its_secrets(self):
+        """A kubelet does not start a container until they exist."""
+        keys = (each.get("valueFrom", {}).get("secretKeyRef") for each in self.container["env"])
+        return all([key["key"] in await self.release.secret(key["name"]) for key in keys if key])
 
     async def _mount(self):
         volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
@@ -107,9 +140,9 @@ class Pod:
                 folder = self.release.folder / claim["claimName"]
             folder.mkdir(exist_ok=True)
             if secret := volume.get("secret"):
-                for key, content in (await self._secret(secret["secretName"])).items():
+                for key, content in (await self.release.secret(secret["secretName"])).items():
                     (folder / key).write_bytes(content)
-            elif claim:
+            elif claim and not any(folder in pod.mounts.values() for pod in self.release.pods):
                 for path in folder.rglob("*"):  # As an fsGroup does.
                     path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
             if "emptyDir" not in volume:
@@ -120,15 +153,16 @@ class Pod:
         for variable in self.container["env"]:
             value = variable.get("value")
             if key := variable.get("valueFrom", {}).get("secretKeyRef"):
-                value = (await self._secret(key["name"]))[key["key"]].decode()
+                value = (await self.release.secret(key["name"]))[key["key"]].decode()
             for path, folder in self.mounts.items():
                 value = value.replace(path, str(folder))
             env[variable["name"]] = value
         declared = {each["name"]: each["containerPort"] for each in self.container["ports"]}
         env["QUEUELEDGER_PORT"], listens_on = str(free_port()), env["QUEUELEDGER_PORT"]
         for name, port in self.ports.items():
-            setting = "QUEUELEDGER_PORT" if name == "api" else f"QUEUELEDGER_{name.upper()}_PORT"
-            assert declared[name] == int(listens_on if name == "api" else env[setting])
+            is_main = name in ("api", "postgres")
+            setting = "QUEUELEDGER_PORT" if is_main else f"QUEUELEDGER_{name.upper()}_PORT"
+            assert declared[name] == int(listens_on if is_main else env[setting])
             env[setting] = str(port)
         path = SERVICE_ACCOUNTS.path(NAMESPACE, self.spec["serviceAccountName"], "token")
         token = (await self.release.cluster.request("POST", path, {"spec": {}}))["status"]["token"]
@@ -138,7 +172,7 @@ class Pod:
 
 
 class Release(Service):
-    """It answers like a `Service`, through stand-ins for the chart's two Services."""
+    """It answers like a `Service`, through stand-ins for the chart's Services."""
 
     def __init__(self, api_server, cluster, folder, values):
         super().__init__(api_server, folder, namespace=NAMESPACE)
@@ -153,26 +187,47 @@ class Release(Service):
             "settings": quick | values.get("settings", {}),
         }
         self.pods, self.past = [], []
-        self._proxies = []
+        self._ports = {
+            "queueledger-api": self.port,
+            "queueledger-admission": free_port(),
+            POSTGRES: free_port(),
+        }
+        self.database_address = f"{LOOPBACK}:{self._ports[POSTGRES]}"
+        self._services, self._proxies = {}, []
 
     async def helm(self, *arguments, **options):
         kubeconfig = self.api_server.kubeconfig
         return await helm(*arguments, f"--namespace={NAMESPACE}", kubeconfig=kubeconfig, **options)
 
-    async def install(self):
-        await self.helm("upgrade", "--install", "queueledger", CHART, values=self.values)
+    async def install(self, *flags, chart=CHART):
+        await self.helm("upgrade", "--install", "queueledger", chart, *flags, values=self.values)
+
+    async def secret(self, name):
+        stored = await self.cluster.get(SECRETS, name, NAMESPACE)
+        return {key: base64.b64decode(value) for key, value in stored.get("data", {}).items()}
 
     async def start(self):
-        secret = await self.cluster.get(SECRETS, "queueledger-api-tls", NAMESPACE)
-        self.authority.write_bytes(base64.b64decode(secret["data"]["ca.crt"]))
-        await self._route("queueledger-api", self.port)
+        self.authority.write_bytes((await self.secret("queueledger-api-tls"))["ca.crt"])
+        for service, port in self._ports.items():
+            self._proxies.append(
+                await asyncio.start_server(partial(self._relay, service), LOOPBACK, port)
+            )
+        await self.follow_release()
+
+    async def follow_release(self):
+        """Read the Services and workloads again, and start the pods that are missing."""
+        services = await self.cluster.list(SERVICES, NAMESPACE)
+        self._services = {each["metadata"]["name"]: each["spec"] for each in services}
         await self._route_webhooks()
-        deployments = await self.cluster.list(DEPLOYMENTS, NAMESPACE)
-        self.templates = {
-            each["metadata"]["name"]: each["spec"]["template"] for each in deployments
+        specs = {
+            each["metadata"]["name"]: each["spec"]
+            for resource in (DEPLOYMENTS, STATEFUL_SETS)
+            for each in await self.cluster.list(resource, NAMESPACE)
         }
-        names = [d["metadata"]["name"] for d in deployments for _ in range(d["spec"]["replicas"])]
-        await asyncio.gather(*map(self.add, names))
+        self.templates = {name: spec["template"] for name, spec in specs.items()}
+        wanted = Counter({name: spec["replicas"] for name, spec in specs.items()})
+        missing = wanted - Counter(pod.workload for pod in self.pods)
+        await together(*map(self.add, missing.elements()))
 
     async def __aenter__(self):
         try:
@@ -188,13 +243,12 @@ class Release(Service):
             print(self.logs()[-20_000:])
 
     async def stop(self):
-        await asyncio.gather(*(pod.process.stop() for pod in self.past if hasattr(pod, "process")))
+        await asyncio.gather(*(pod.process.stop() for pod in self.past if pod.process))
         for proxy in self._proxies:
             proxy.close()
 
-    async def add(self, deployment):
-        pod = Pod(self, self.templates[deployment])
-        pod.labels = self.templates[deployment]["metadata"]["labels"]
+    async def add(self, workload):
+        pod = Pod(self, workload)
         self.past.append(pod)
         await pod.start()
         self.pods.append(pod)
@@ -211,6 +265,11 @@ class Release(Service):
 
     def running(self, role):
         return [pod for pod in self.pods if role in pod.roles]
+
+    @property
+    def database(self):
+        [pod] = [pod for pod in self.pods if pod.workload == POSTGRES]
+        return pod
 
     async def leader(self, role):
         for pod in self.running(role):
@@ -230,8 +289,7 @@ class Release(Service):
 
     async def _route_webhooks(self):
         """The API server still checks the certificate against the Service's own name."""
-        port = free_port()
-        await self._route("queueledger-admission", port)
+        port = self._ports["queueledger-admission"]
         unset = dict.fromkeys(("clusterIP", "clusterIPs", "ipFamilies", "ipFamilyPolicy"))
         spec = {"type": "ExternalName", "externalName": LOOPBACK, **unset}
         await self.cluster.patch(
@@ -243,23 +301,23 @@ class Release(Service):
                     webhook["clientConfig"]["service"]["port"] = port
                 await self.cluster.replace(resource, configuration)
 
-    async def _route(self, service, port):
-        spec = (await self.cluster.get(SERVICES, service, NAMESPACE))["spec"]
+    async def _relay(self, service, reader, writer):
+        spec = self._services[service]
 
-        async def relay(reader, writer):
+        async def copy(source, target):
             with suppress(OSError):
-                while chunk := await reader.read(65536):
-                    writer.write(chunk)
-                    await writer.drain()
-            writer.close()
+                while chunk := await source.read(65536):
+                    target.write(chunk)
+                    await target.drain()
+            target.close()
 
-        async def connect(reader, writer):
-            for pod in self.pods:
-                if spec["selector"].items() <= pod.labels.items():
-                    target = pod.ports[spec["ports"][0]["targetPort"]]
-                    back, forth = await asyncio.open_connection(LOOPBACK, target)
-                    await asyncio.gather(relay(reader, forth), relay(back, writer))
-                    break
-            writer.close()
-
-        self._proxies.append(await asyncio.start_server(connect, LOOPBACK, port))
+        for pod in self.pods:
+            if spec["selector"].items() <= pod.labels.items():
+                port = pod.ports[spec["ports"][0]["targetPort"]]
+                with suppress(OSError):
+                    back, forth = await asyncio.open_connection(
+                        LOOPBACK, port, local_addr=(OTHER_HOST, 0)
+                    )
+                    await asyncio.gather(copy(reader, forth), copy(back, writer))
+                break
+        writer.close()

@@ -1,5 +1,5 @@
-# With these values: one pod, with a private PostgreSQL on a persistent volume.
-# With `database`: one pod and no volume. With `kafka` too: one Deployment for each role.
+# Each role has its own Deployment. Without `database`, the chart also runs PostgreSQL on a
+# persistent volume. With `kafka`, the log is kept there too, and the projectors run.
 
 image:
   repository: queueledger
@@ -43,23 +43,23 @@ kafka:
 # Run only the collector, for a cluster whose ledger is in another cluster. It needs no database.
 collectorOnly: false
 
-# Without Kafka, a single pod runs every role.
-single:
+# The chart's own PostgreSQL, which runs unless `database.secret` is set. Its pod takes a new image
+# or new values only when you delete it.
+postgres:
   resources:
-    requests: {cpu: 250m, memory: 1Gi}
+    requests: {cpu: 250m, memory: 512Mi}
     limits: {memory: 4Gi}
-  # The private PostgreSQL's volume. Uninstalling keeps it.
+  # Uninstalling keeps the volume.
   volume:
     size: 50Gi
     storageClass: ""
     existingClaim: ""
 
-# With Kafka, each role has its own Deployment.
 roles:
   collector:
     replicas: 2
     resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 2Gi}}
-  projector:
+  projector:  # Only with Kafka.
     replicas: 2
     resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 2Gi}}
   reconciler:
@@ -93,7 +93,8 @@ networkPolicy:
   metrics:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
-  # NetworkPolicy egress rules. With none, egress is not restricted.
+  # NetworkPolicy egress rules. With none, egress is not restricted. They must allow the API
+  # server. The chart adds rules for its own PostgreSQL, and for DNS in kube-system.
   egress: []
 
 monitoring:

@@ -31,6 +31,7 @@ _COMMANDS = [
     ("sandbox", "sandbox:sandbox", "Run an empty local cluster and database, without Docker."),
     ("console", "console:console", "Open the web console, signed in as you."),
     ("run", "run:run", "Run the queueledger service."),
+    ("postgres", "postgres:postgres", "Run the Helm chart's own PostgreSQL."),
     ("install", "install:install", "Install queueledger's CRDs and webhooks, without Helm."),
     (
         "uninstall",

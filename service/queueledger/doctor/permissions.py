@@ -7,9 +7,10 @@ from itertools import product
 
 from queueledger.collector import restore_detector
 from queueledger.doctor.findings import Check, CheckResult, Finding
+from queueledger.installation import chart_postgres
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.kube.client import ApiError, Cluster, Object
-from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, Resource
+from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, SECRETS, Resource
 from queueledger.settings import Role, Settings
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
@@ -41,8 +42,19 @@ async def permissions(cluster: Cluster, settings: Settings) -> Check:
 async def _review(
     cluster: Cluster, settings: Settings, user: str, kind: Resource, subject: Object
 ) -> Finding:
-    roles = [role for role in Role if user.endswith(f":queueledger-{role}")] or list(Role)
-    needs = list(_needs(roles, settings))
+    if user.endswith(f":{chart_postgres.NAME}"):
+        purpose, fix = "the database", "run `helm upgrade`"
+        secret = {"namespace": settings.namespace, "name": chart_postgres.NAME, "subresource": ""}
+        needs: list[Object] = [{"resource": SECRETS.plural, "verb": "patch", **secret}]
+    else:
+        roles = [role for role in Role if user.endswith(f":queueledger-{role}")] or list(Role)
+        wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
+        purpose = ", ".join(roles)
+        fix = (
+            f"run `helm upgrade`, or bind {wanted} and grant access to Leases in "
+            f"{settings.namespace}"
+        )
+        needs = list(_needs(roles, settings))
     reviews = await asyncio.gather(
         *(cluster.create(kind, {"spec": {**subject, "resourceAttributes": each}}) for each in needs)
     )
@@ -52,14 +64,9 @@ async def _review(
         if not review["status"]["allowed"]
     ]
     if not refused:
-        return Finding(CheckResult.OK, f"{user} has the permissions for {', '.join(roles)}")
+        return Finding(CheckResult.OK, f"{user} has the permissions for {purpose}")
     more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
-    wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
-    return Finding(
-        CheckResult.FAILED,
-        f"{user} may not {', '.join(refused[:_SHOWN])}{more}",
-        f"run `helm upgrade`, or bind {wanted} and grant access to Leases in {settings.namespace}",
-    )
+    return Finding(CheckResult.FAILED, f"{user} may not {', '.join(refused[:_SHOWN])}{more}", fix)
 
 
 def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:

@@ -30,12 +30,14 @@ async def lock_file(path: Path, *, wait_s: float) -> IO[bytes] | None:
         raise
 
 
-async def claim_folder(directory: Path) -> IO[bytes]:
-    """Create `directory` with private permissions if needed, and lock it for this process."""
+async def claim_folder(directory: Path, wait_s: float = 3) -> IO[bytes]:
+    """Create `directory` with private permissions if needed, and lock it for this process.
+
+    It waits, because the servers of a killed process take a moment to exit.
+    """
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Wait briefly, because the servers of a killed process take a moment to exit.
-        lock = await lock_file(directory / "lock", wait_s=3)
+        lock = await lock_file(directory / "lock", wait_s=wait_s)
     except OSError as error:
         raise ServerError(f"cannot use the folder {directory}: {error.strerror}") from error
     if lock is None:

@@ -20,7 +20,7 @@ from queueledger.store.database import WrongPasswordError, accepts_connections
 
 POSTGRES = Program("postgres", "postgresql", "18.6", at_least=(15,), beside=("initdb",))
 
-_ROLE = "queueledger"
+ROLE = "queueledger"
 _RECOVERY_TIMEOUT_S = 1800
 _SETTINGS = {
     "listen_addresses": LOOPBACK,
@@ -44,11 +44,15 @@ class Postgres(Server):
     `durable=False` is faster, but loses data in a power cut. `settings` are server parameters.
     """
 
+    lock_wait_s: float = 3
+    """How long to wait for another process to release the folder."""
+
     def __init__(
         self, directory: Path, *, durable: bool = True, settings: Mapping[str, str] | None = None
     ) -> None:
         self.directory = directory.absolute()
         self.port = free_port()
+        self.log: Path | None = self.directory / "postgres.log"
         self._durable = durable
         self._settings = _SETTINGS | ({} if durable else _NOT_DURABLE) | dict(settings or {})
         self._data = self.directory / "data"
@@ -59,13 +63,17 @@ class Postgres(Server):
         """The URL of the server's own database. It holds the password."""
         return self.url_of("postgres")
 
+    @property
+    def password(self) -> str:
+        return self._password_file.read_text().strip()
+
     def url_of(self, database: str) -> str:
-        password = self._password_file.read_text().strip()
-        return f"postgresql://{_ROLE}:{password}@{LOOPBACK}:{self.port}/{quote(database, safe='')}"
+        name = quote(database, safe="")
+        return f"postgresql://{ROLE}:{self.password}@{LOOPBACK}:{self.port}/{name}"
 
     async def _start(self) -> None:
         # Every server process inherits the lock, so it is held until the last one exits.
-        with await claim_folder(self.directory) as lock:
+        with await claim_folder(self.directory, self.lock_wait_s) as lock:
             program = self._program()  # Do this first: it rejects a non-PostgreSQL folder.
             user = self._user()
             postgres = await find(program, user)
@@ -73,12 +81,14 @@ class Postgres(Server):
                 await self._initialise(postgres.with_name("initdb"), user)
             if not self._password_file.exists():
                 raise ServerError(f"{self._password_file} is missing: restore it from a backup")
+            self._undo_remount()
+            self._configure(user)
             settings = self._settings | {"port": str(self.port)}
             with _way_into(self._data, user) as (data, descriptor):
                 process = Process(
                     "PostgreSQL",
                     [postgres, "-D", data, *(f"--{key}={v}" for key, v in settings.items())],
-                    self.directory / "postgres.log",
+                    self.log,
                     env=_environment(),
                     user=user,
                     pass_fds=(lock.fileno(), descriptor),
@@ -88,6 +98,18 @@ class Postgres(Server):
                     stop_deadline_s=30,
                 )
                 await self._launch(process, _RECOVERY_TIMEOUT_S)
+
+    def _undo_remount(self) -> None:
+        """Undo what a pod's restart does to the data, either of which PostgreSQL would refuse.
+
+        A volume's fsGroup makes it group-writable. And a new container reuses process ids, so the
+        last server's can seem alive, though holding the folder's lock proves that it is not.
+        """
+        self._data.chmod(0o700)
+        (self._data / "postmaster.pid").unlink(missing_ok=True)
+
+    def _configure(self, user: pwd.struct_passwd | None) -> None:
+        """A subclass can write files for `user` here, with the folder locked and initialised."""
 
     async def _ready(self) -> bool:
         try:
@@ -123,7 +145,7 @@ class Postgres(Server):
             for known in users.values():
                 if known.pw_uid == owner != 0:
                     return known
-            _give(self._data, user)  # A restored folder may have another owner.
+            give(self._data, user)  # A restored folder may have another owner.
         return user
 
     async def _initialise(self, initdb: Path, user: pwd.struct_passwd | None) -> None:
@@ -135,21 +157,20 @@ class Postgres(Server):
         write_private(self._password_file, password)
         write_private(draft / "password", password)
         if user:
-            _give(draft, user)
+            give(draft, user)
         with _way_into(draft, user) as (folder, descriptor):
             command: list[str | Path] = [
                 initdb,
                 f"--pgdata={folder}/data",
                 f"--pwfile={folder}/password",
-                f"--username={_ROLE}",
+                f"--username={ROLE}",
                 "--auth=scram-sha-256",
                 "--encoding=UTF8",
                 "--locale=C",
                 "--data-checksums",
                 *([] if self._durable else ["--no-sync"]),
             ]
-            log = self.directory / "postgres.log"
-            await Process("initdb", command, log, _environment(), user, [descriptor]).run()
+            await Process("initdb", command, self.log, _environment(), user, [descriptor]).run()
         (draft / "data").rename(self._data)
         shutil.rmtree(draft)
 
@@ -159,8 +180,9 @@ def _environment() -> dict[str, str]:
     return {"PATH": os.defpath, "LC_ALL": "C"}
 
 
-def _give(folder: Path, user: pwd.struct_passwd) -> None:
-    for path in (*folder.rglob("*"), folder):
+def give(top: Path, user: pwd.struct_passwd) -> None:
+    """Make `user` the owner of a file, or of a folder and its contents."""
+    for path in (*top.rglob("*"), top):
         os.chown(path, user.pw_uid, user.pw_gid, follow_symlinks=False)
 
 

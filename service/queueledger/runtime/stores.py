@@ -5,9 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
-from queueledger.embedded.locks import claim_folder
 from queueledger.embedded.postgres import Postgres
 from queueledger.eventlog.interface import Log
 from queueledger.eventlog.kafka_security import security_of
@@ -30,18 +28,6 @@ def topic_of(settings: Settings) -> Topic | None:
         settings.kafka_replication,
         partial(security_of, settings),
     )
-
-
-async def _after_remount(folder: Path) -> None:
-    """Undo what a pod's restart does to the data, either of which PostgreSQL would refuse.
-
-    A volume's fsGroup makes it group-writable. And a new container reuses process ids, so the
-    last server's can seem alive, though holding the folder's lock proves that it is not.
-    """
-    with await claim_folder(folder):
-        if (folder / "data" / "PG_VERSION").exists():
-            (folder / "data").chmod(0o700)
-            (folder / "data" / "postmaster.pid").unlink(missing_ok=True)
 
 
 @dataclass
@@ -75,7 +61,6 @@ class Stores:
         # One that runs is left alone: a command may be using it to put the ledger right.
         if self.embedded and not self.embedded.running:
             await self.embedded.stop()
-            await _after_remount(self.embedded.directory)
             await self.embedded.start()
 
     async def prepare_schema(self) -> None:

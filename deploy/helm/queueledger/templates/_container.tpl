@@ -1,10 +1,10 @@
 {{/*
-What a pod is given, by the roles that it runs: `settings`, the `secrets` among them, and the
-`mounts` under /etc/queueledger. Takes the root and the roles.
+What a pod is given, by its role: `settings`, the `secrets` among them, and the
+`mounts` under /etc/queueledger. Takes the root and the role.
 */}}
 {{- define "queueledger.given" -}}
 {{- $values := (first .).Values }}
-{{- $roles := last . }}
+{{- $role := last . }}
 {{- $kafka := $values.kafka }}
 {{- $settings := dict "host" "0.0.0.0" "log_format" "json" }}
 {{- range $name, $value := $values.settings }}
@@ -17,16 +17,20 @@ What a pod is given, by the roles that it runs: `settings`, the `secrets` among 
 {{- $secrets := dict }}
 {{- $mounts := dict }}
 
-{{- if and $values.database.secret (without $roles "collector" "admission") }}
-  {{- $_ := set $secrets "database_url" (dict "name" $values.database.secret "key" $values.database.key) }}
-  {{- with $values.database.tlsSecret }}{{ $_ := set $mounts "database" (dict "secretName" .) }}{{ end }}
+{{- if include "queueledger.usesDatabase" . }}
+  {{- $database := $values.database }}
+  {{- if include "queueledger.ownsDatabase" (first .) }}
+    {{- $database = dict "secret" "queueledger-postgres" "key" "url" "tlsSecret" "queueledger-postgres" }}
+  {{- end }}
+  {{- $_ := set $secrets "database_url" (dict "name" $database.secret "key" $database.key) }}
+  {{- with $database.tlsSecret }}{{ $_ := set $mounts "database" (dict "secretName" .) }}{{ end }}
 {{- end }}
 
 {{- /* The reconciler must know how the ledger is fed, but never talks to Kafka. */}}
-{{- if and $kafka.bootstrap (without $roles "admission") }}
+{{- if and $kafka.bootstrap (ne $role "admission") }}
   {{- $_ := set $settings "kafka_bootstrap" $kafka.bootstrap }}
 {{- end }}
-{{- if and $kafka.bootstrap (without $roles "admission" "reconciler") }}
+{{- if and $kafka.bootstrap (not (has $role (list "admission" "reconciler"))) }}
   {{- with $kafka.protocol }}{{ $_ := set $settings "kafka_protocol" . }}{{ end }}
   {{- with $kafka.username }}
     {{- $_ := mergeOverwrite $settings (dict "kafka_username" . "kafka_mechanism" $kafka.mechanism) }}
@@ -43,11 +47,11 @@ What a pod is given, by the roles that it runs: `settings`, the `secrets` among 
   {{- end }}
 {{- end }}
 
-{{- if has "admission" $roles }}
+{{- if eq $role "admission" }}
   {{- $_ := set $mounts "admission" (dict "secretName" "queueledger-admission-tls") }}
   {{- $_ := mergeOverwrite $settings (dict "admission_port" "8443" "admission_cert_dir" "/etc/queueledger/admission") }}
 {{- end }}
-{{- if has "api" $roles }}
+{{- if eq $role "api" }}
   {{- $_ := set $mounts "api" (dict "secretName" ($values.tls.apiSecret | default "queueledger-api-tls")) }}
   {{- $_ := set $settings "cert_dir" "/etc/queueledger/api" }}
 {{- end }}
@@ -59,5 +63,5 @@ Pods behind a Service stay in it while Kafka or PostgreSQL is down: the webhooks
 the API says what is wrong. The others are ready only when all of their work goes on.
 */}}
 {{- define "queueledger.readiness" -}}
-/readyz{{ if has "admission" . }}?part=admission{{ else if has "api" . }}?part=api{{ end }}
+/readyz{{ if has . (list "admission" "api") }}?part={{ . }}{{ end }}
 {{- end }}

@@ -16,26 +16,34 @@ labels:
   {{- include "queueledger.labels" $root | nindent 2 }}
 {{- end }}
 
-{{/* By the name of each Deployment: its roles, replicas and resources. */}}
-{{- define "queueledger.workloads" -}}
-{{- $workloads := dict }}
-{{- if .Values.kafka.bootstrap }}
-  {{- range $role, $values := .Values.roles }}
-    {{- if and $values.replicas (or (not $.Values.collectorOnly) (eq $role "collector")) }}
-      {{- $_ := set $workloads (print "queueledger-" $role) (merge (dict "roles" (list $role)) $values) }}
-    {{- end }}
-  {{- end }}
-{{- else }}
-  {{- $roles := keys .Values.roles | sortAlpha }}
-  {{- $_ := set $workloads "queueledger" (dict "roles" $roles "replicas" 1 "resources" .Values.single.resources) }}
+{{/*
+By the name of each role that runs: its replicas and resources. Each role has its own Deployment, so
+that one's memory limit cannot kill another. Without Kafka, whoever appends to the log projects.
+*/}}
+{{- define "queueledger.roles" -}}
+{{- $roles := dict }}
+{{- range $role, $values := .Values.roles }}
+  {{- $isNeeded := $.Values.collectorOnly | ternary (eq $role "collector") (or (ne $role "projector") $.Values.kafka.bootstrap) }}
+  {{- if and $values.replicas $isNeeded }}{{ $_ := set $roles $role $values }}{{ end }}
 {{- end }}
-{{- toYaml $workloads }}
+{{- toYaml $roles }}
 {{- end }}
 
-{{/* Selects the pods of a Deployment, by its name. */}}
+{{/* Not empty if the chart runs PostgreSQL itself. */}}
+{{- define "queueledger.ownsDatabase" -}}
+{{- if not (or .Values.database.secret .Values.collectorOnly) }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if a role connects to PostgreSQL. Takes the root and the role. */}}
+{{- define "queueledger.usesDatabase" -}}
+{{- $spared := (first .).Values.kafka.bootstrap | empty | ternary (list "admission") (list "admission" "collector") }}
+{{- if not (has (last .) $spared) }}true{{ end }}
+{{- end }}
+
+{{/* Selects the pods of a role, or of `postgres`. */}}
 {{- define "queueledger.selector" -}}
 app.kubernetes.io/name: queueledger
-app.kubernetes.io/component: {{ eq . "queueledger" | ternary "all" (trimPrefix "queueledger-" .) }}
+app.kubernetes.io/component: {{ . }}
 {{- end }}
 
 {{/* mirror or native. Told from the CRD's schema, as the service tells it. */}}

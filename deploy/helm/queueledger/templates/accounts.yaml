@@ -1,23 +1,14 @@
 {{- $bindings := .Files.Get "files/bindings.yaml" | fromYaml }}
-{{- range $name, $workload := include "queueledger.workloads" . | fromYaml }}
+{{- range $role, $_ := include "queueledger.roles" . | fromYaml }}
+{{- $name := print "queueledger-" $role }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "namespace" $.Release.Namespace "name" $name) }}
-{{- $clusterRoles := list }}
-{{- $leases := list }}
-{{- range $workload.roles }}
-  {{- $clusterRoles = concat $clusterRoles (get $bindings .) }}
-  {{- if has . (list "collector" "reconciler") }}
-    {{- $leases = append $leases (print "queueledger-" .) }}
-  {{- end }}
-  {{- if eq . "collector" }}
-    {{- $leases = append $leases "queueledger-witness" }}
-  {{- end }}
-{{- end }}
+{{- $leases := get (dict "collector" (list $name "queueledger-witness") "reconciler" (list $name)) $role }}
 ---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "queueledger.metadata" (list $ $name) | nindent 2 }}
-{{- range uniq $clusterRoles }}
+{{- range get $bindings $role }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,18 +1,21 @@
 {{- $policy := .Values.networkPolicy }}
-{{- range $name, $workload := include "queueledger.workloads" . | fromYaml }}
-{{- $selector := include "queueledger.selector" $name | fromYaml }}
-{{- $served := without $workload.roles "collector" "projector" "reconciler" }}
+{{- range $role, $_ := include "queueledger.roles" . | fromYaml }}
+{{- $name := print "queueledger-" $role }}
+{{- $selector := include "queueledger.selector" $role | fromYaml }}
+{{- $served := without (list $role) "collector" "projector" "reconciler" }}
 {{- range $served }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "queueledger.metadata" (list $ (print "queueledger-" .)) | nindent 2 }}
+  {{- include "queueledger.metadata" (list $ $name) | nindent 2 }}
   {{- if and (eq . "api") $.Values.service.annotations }}
   annotations: {{ toJson $.Values.service.annotations }}
   {{- end }}
 spec:
-  type: {{ eq . "api" | ternary $.Values.service.type "ClusterIP" }}
+  {{- if eq . "api" }}
+  type: {{ $.Values.service.type }}
+  {{- end }}
   selector: {{ toJson $selector }}
   ports:
     - {name: https, port: 443, targetPort: {{ . }}}
@@ -35,7 +38,19 @@ spec:
       {{- end }}
     {{- end }}
   {{- with $policy.egress }}
-  egress: {{ toJson . }}
+  egress:
+    {{- toYaml . | nindent 4 }}
+    {{- if and (include "queueledger.ownsDatabase" $) (include "queueledger.usesDatabase" (list $ $role)) }}
+    - ports: [{port: 5432}]
+      to:
+        - podSelector:
+            matchLabels: {{ include "queueledger.selector" "postgres" | fromYaml | toJson }}
+    # To look up the database's Service.
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+      to:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- end }}
