@@ -305,6 +305,7 @@ class TestTheDefaults:
             )
 
 
+@pytest.mark.slow
 async def test_an_upgrade_from_one_pod_keeps_the_ledger(server, cluster, tmp_path):
     release = Release(server, cluster, tmp_path, {})
     await release.install(chart=one_pod_chart(tmp_path))
