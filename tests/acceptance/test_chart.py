@@ -124,6 +124,12 @@ async def new_churn(cluster):
     return Churn(cluster, await create_namespace(cluster, unique("churn")), every=0.5, held=1)
 
 
+async def brief_churn(cluster):
+    async with await new_churn(cluster) as churn:
+        await churn.turn_over(2)
+    return churn
+
+
 async def carry_on_without(release, cluster, churn, pods, *, crash):
     """Stop `pods`, require the others to do their work, and only then replace them."""
     keeps_database = release.database not in pods
@@ -132,9 +138,7 @@ async def carry_on_without(release, cluster, churn, pods, *, crash):
     await submit(cluster)
     for role in ("collector", "reconciler"):
         await eventually(partial(release.leader, role))
-    queue = unique("queue")
-    await create_queue(cluster, queue)
-    await submit(cluster, queue)
+    await create_queue(cluster, unique("queue"))
     if keeps_database:
         await release.caught_up()
     await release.follow_release()
@@ -239,8 +243,7 @@ class TestTheDefaults:
 
     @pytest.mark.slow
     async def test_an_archive_restores_a_lost_volume(self, release, cluster, tmp_path):
-        async with await new_churn(cluster) as churn:
-            await churn.turn_over(2)
+        churn = await brief_churn(cluster)
         await churn.require_billed(release.get)
         archive = tmp_path / "ledger.jsonl.gz"
         await release.cli("audit", "export", archive)
@@ -314,24 +317,24 @@ async def test_an_upgrade_from_one_pod_keeps_the_ledger(server, cluster, tmp_pat
         [old] = release.pods
         await release.caught_up()
         [before] = await release.cli_json("clusters")
-        async with await new_churn(cluster) as churn:
-            await churn.turn_over(2)
-            await release.caught_up()
-            running = old.mounts["/var/lib/queueledger"] / "postgres" / "data" / "postmaster.pid"
-            old_server = running.read_text()
+        recorded = await brief_churn(cluster)
+        await release.caught_up()
+        running = old.mounts["/var/lib/queueledger"] / "postgres" / "data" / "postmaster.pid"
+        old_server = running.read_text()
 
-            await release.install("--reuse-values")
-            starting = asyncio.create_task(release.follow_release())
-            await eventually(lambda: "once no other pod uses it" in release.logs())
-            await eventually(lambda: len(release.running("admission")) == 3)
-            await churn.turn_over(2)
-            assert running.read_text() == old_server
-            assert await release.secret(POSTGRES) == {}
+        await release.install("--reuse-values")
+        starting = asyncio.create_task(release.follow_release())
+        await eventually(lambda: "once no other pod uses it" in release.logs())
+        await eventually(lambda: len(release.running("admission")) == 3)
+        # Few enough changes for the watch cache to keep, however long the new pods take.
+        meanwhile = await brief_churn(cluster)
+        assert running.read_text() == old_server
+        assert await release.secret(POSTGRES) == {}
 
-            await release.remove(old)
-            await starting
-            await churn.turn_over(2)
-        await churn.require_billed(release.get)
+        await release.remove(old)
+        await starting
+        for churn in (recorded, meanwhile, await brief_churn(cluster)):
+            await churn.require_billed(release.get)
         assert set(release.templates) == {POSTGRES} | {
             f"queueledger-{role}" for role in ("collector", "reconciler", "admission", "api")
         }

@@ -144,7 +144,8 @@ class Pod:
                     (folder / key).write_bytes(content)
             elif claim and not any(folder in pod.mounts.values() for pod in self.release.pods):
                 for path in folder.rglob("*"):  # As an fsGroup does.
-                    path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
+                    with suppress(FileNotFoundError):  # A killed pod's server may be exiting.
+                        path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
             if "emptyDir" not in volume:
                 self.mounts[mount["mountPath"]] = folder
 
