@@ -1,5 +1,6 @@
 """Staying authenticated, and being throttled, against a server of the test's own."""
 
+import asyncio
 import json
 import sys
 
@@ -86,27 +87,33 @@ async def test_unusable_credentials_are_explained_without_being_quoted(api_serve
         await credentials.load_credentials(tmp_path / "broken")
 
 
-async def test_a_throttled_request_is_sent_again_when_the_server_says(api_server, tmp_path):
+async def test_a_throttled_request_is_sent_again_when_the_server_says(
+    api_server, tmp_path, monkeypatch
+):
     answers = [web.Response(status=429, headers={"Retry-After": str(n)}) for n in (7, 3600)]
     answers.append(web.json_response({"done": True}))
 
     async def answer(_request):
         return answers.pop(0)
 
-    async def sleep(seconds):
-        waits.append(seconds)
+    async def sleep(seconds, real_sleep=asyncio.sleep):
+        if asyncio.current_task() is not requester:
+            return await real_sleep(seconds)
+        return waits.append(seconds)
 
+    requester = asyncio.current_task()
+    monkeypatch.setattr(asyncio, "sleep", sleep)
     runner, port, waits = web.ServerRunner(web.Server(answer)), free_port(), []
     await runner.setup()
     await web.TCPSite(runner, LOOPBACK, port).start()
     kubeconfig = kubeconfig_with(api_server, tmp_path, {}, f"http://{LOOPBACK}:{port}")
     try:
         async with Cluster.connect(kubeconfig) as client:
-            response = await Cluster.open.retry_with(sleep=sleep)(client, "GET", "/")
+            response = await client.open("GET", "/")
             assert await response.json() == {"done": True}
     finally:
         await runner.cleanup()
-    assert waits == [7, 30]
+    assert list(filter(None, waits)) == [7, 30]
 
 
 @pytest.mark.parametrize(("exempt", "reached"), [("", "proxy"), (LOOPBACK, "server")])
