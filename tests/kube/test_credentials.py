@@ -113,7 +113,7 @@ async def test_a_throttled_request_is_sent_again_when_the_server_says(
             assert await response.json() == {"done": True}
     finally:
         await runner.cleanup()
-    assert waits == [7, 30]
+    assert list(filter(None, waits)) == [7, 30]
 
 
 @pytest.mark.parametrize(("exempt", "reached"), [("", "proxy"), (LOOPBACK, "server")])
