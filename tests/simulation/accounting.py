@@ -11,6 +11,7 @@ import msgspec
 
 from queueledger.collector import change_tracker, outbox, watch_loop
 from queueledger.collector.kinds import WatchedKinds
+from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.eventlog.interface import LogError
 from queueledger.kube import list_watch
 from queueledger.kube.client import CLUSTER_ERRORS
@@ -23,6 +24,7 @@ from tests.simulation.world import CUSTOM, World
 
 PARTITIONS = 2
 RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
+_EXPECTED = (LogError, WitnessError, *CLUSTER_ERRORS)
 _BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
 
@@ -32,8 +34,8 @@ def _settings():
 
 
 class Run:
-    def __init__(self, seed, say=lambda *_: None, *, projector=project_batch, wrap_log=None):
-        """`projector` and `wrap_log` let a test take a safeguard out of the production code."""
+    def __init__(self, seed, say=lambda *_: None, *, projector=project_batch, wrap_log=None, detector=RestoreDetector):
+        """The options let a test take a safeguard out of the production code."""
         self.loop, self.chance, self.say = Loop(), random.Random(seed), say
         self.api = Api(self.loop, self.chance)
         self.log = Log(self.loop, self.chance, PARTITIONS)
@@ -43,7 +45,7 @@ class Run:
         self.faults = Counter()
         self._calm_at = 0
         self._processes = []
-        self._projector = projector
+        self._projector, self._detector = projector, detector
         self._collectors_log = wrap_log(self.log) if wrap_log else self.log
 
     def play(self):
@@ -134,11 +136,11 @@ class Run:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
             self._calm_at = max(self._calm_at, end - 20)
             self.loop.at(end, old.kill)
-        work = partial(
-            watch_loop.run_collector, Client(self.api), self._collectors_log, _settings()
-        )
+        client, log = Client(self.api), self._collectors_log
+        witness = self._detector(client, "queueledger")
+        work = partial(watch_loop.run_collector, client, log, _settings(), witness=witness)
         skew = self.chance.randint(-self.skew, self.skew)
-        self._processes.append(Process(self.loop, work, (LogError, *CLUSTER_ERRORS), skew))
+        self._processes.append(Process(self.loop, work, _EXPECTED, skew))
 
     def _strike(self):
         fault = self.chance.choice(_FAULTS)
@@ -188,7 +190,7 @@ class Run:
         self.api.break_watches(how, self.chance.choice([None, *_BILLED]))
 
     def delay(self, seconds):
-        plural = self.chance.choice([*_BILLED, "queues"])
+        plural = self.chance.choice([*_BILLED, "queues", "leases"])
         self.api.delays[plural] = self.chance.choice([0.8, 3, 7, 12])
         self._calm_at += self.api.delays[plural]
         self._later(seconds, self.api.delays.pop, plural, None)
@@ -211,7 +213,10 @@ class Run:
     def restore_etcd(self, seconds):
         def restore():
             self.api_outage(3)
-            self.world.restore(bump=self.chance.random() < 0.3)
+            # No trace is left of a restore that undoes no write of the detector.
+            saved = msgspec.json.decode(self.log.checkpoint or b"{}", type=watch_loop.Checkpoint)
+            luck, is_witnessed = self.chance.random(), saved.witnessed > self.world.backup_version
+            self.world.restore(bump=luck < 0.2, hidden=luck > 0.5 and is_witnessed)
 
         if not self.faults["restore_etcd"]:
             self.world.back_up()

@@ -185,7 +185,11 @@ class Api:
         return 0.002 + self.chance.random() * 0.008
 
     def write(self, method, plural, namespace, name, body, params):
-        raise AssertionError(f"the collector sent a {method} for {plural}")
+        assert plural == "leases", f"the collector sent a {method} for {plural}"
+        old = self.objects[plural].get((namespace, body["metadata"]["name"]))
+        if (old and old["metadata"]["resourceVersion"]) != body["metadata"].get("resourceVersion"):
+            raise ApiError(409 if old else 404, "conflict")
+        return self.put(plural, body)
 
     def find(self, plural, namespace, name):
         if (namespace, name) not in self.objects[plural]:

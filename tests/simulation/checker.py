@@ -106,9 +106,6 @@ class Checker:
 
     def _check_holder(self, life):
         is_pod = life.first.plural == "pods"
-        if is_pod and self._is_first_seen_after_a_restore(life):
-            self.tally["pods first seen after a restore"] += 1
-            return
         group = self._group_of(life) if is_pod else life
         home = self._world.lives[life.home]
         queues = self._seconds(_real_queues(group)) if group else ["(none)"] * self._end
@@ -133,8 +130,6 @@ class Checker:
 
     def _check_claim(self, pods):
         """While any pod of one claim holds it, its devices are on exactly one of their bills."""
-        if any(map(self._is_first_seen_after_a_restore, pods)):
-            return
         bills = [self._devices[pod.first.uid] for pod in pods]
         rows = [(p, self._seconds(p.holds, 0), self._seconds(p.claims)) for p in pods if p.claims]
         for second in range(self._since, self._end):
@@ -148,19 +143,17 @@ class Checker:
             what = f"the claim of {pods[0].first.uid} at {second}: billed {billed}, truth {truth}"
             # Within the bounds, one pod's end may overlap the start of another with other devices.
             may_hold = [
-                (self._allowed(pod, pod.holds, second, 0), devices[second])
-                for pod, _, devices in rows
+                (self._allowed(pod, pod.holds, second, 0), devices) for pod, _, devices in rows
             ]
-            certain = {devices for holds, devices in may_hold if holds == {1}}
-            doubtful = [devices for holds, devices in may_hold if len(holds) > 1]
+            certain = {devices[second] for holds, devices in may_hold if holds == {1}}
+            # With the skew, a pod that is bound again may begin early, with its new devices.
+            doubtful = [
+                max(devices[second : second + self._skew + 1])
+                for holds, devices in may_hold
+                if len(holds) > 1
+            ]
             least = max(certain, default=0)
             self._check_amount(sum(billed), range(least, least + sum(doubtful) + 1), second, what)
-
-    def _is_first_seen_after_a_restore(self, pod):
-        """Nothing tells such a pod from one that never ended."""
-        starts = [change.write for change in pod.holds if change.value]
-        back = min([*starts[1:], *pod.returns], default=FOREVER)
-        return min(self._seen[pod.first.uid], default=0) >= back
 
     def _check_amount(self, amount, allowed, second, what):
         require(amount <= max(allowed), f"overcharged: {what}")
@@ -291,8 +284,11 @@ class Checker:
         namesakes = self._namesakes(pod)
         born = pod.holds[0].at
         bound = next((change.at for change in pod.holds if change.value), FOREVER)
+        # A pod that was created with its node later looks as if it was bound at the kubelet's stamp.
+        stamped = 0 if self._binding_was_seen(pod) or not pod.first.node else pod.stamped
         return (
             any(abs(each.holds[0].at - bound) <= self._skew + 1 for each in namesakes[1:])
+            or any(bound < each.holds[0].at < stamped + 1 for each in namesakes[1:])
             or (len(pod.owner) > 1 and not self._binding_was_seen(pod))
             or (group and not self._seen[group.first.uid])
             or (group and not self._final and group.first.created >= self._end - self._skew)

@@ -68,9 +68,9 @@ class Life:
     home: str
     """The UID of its Namespace."""
     node: str = ""
+    stamped: int = 0
+    """The latest time that a pod's PodScheduled condition has given."""
     removals: list = field(default_factory=list)
-    returns: list = field(default_factory=list)
-    """The writes by which a restore brought it back from its removal."""
     holds: list = field(default_factory=list)
     gpus: list = field(default_factory=list)
     owner: list = field(default_factory=list)
@@ -126,14 +126,18 @@ class World:
         self._api.put("customresourcedefinitions", {"metadata": {"name": name}})
 
     def back_up(self):
-        self._backup = dict(self.things), self._api.version
+        self._backup = dict(self.things), self._api.version, dict(self._api.objects["leases"])
         self._reusable = []
-        # A restore is seen by its versions being behind, so these are not reached again.
+        # So that versions are behind after a restore, unless it is a hidden one.
         self._api.version += 5000
 
-    def restore(self, *, bump):
-        """Put the cluster back as it was. The kubelets follow suit."""
-        things, version = self._backup
+    def restore(self, *, bump, hidden=False):
+        """Put the cluster back as it was. The kubelets follow suit.
+
+        `hidden`: versions exceed their earlier values before any watch can reconnect.
+        """
+        things, version, self._api.objects["leases"] = self._backup
+        height = self._api.version
         self._spared = {uid for uid, thing in self.things.items() if thing.deleted is not None}
         for thing in [each for uid, each in self.things.items() if uid not in things]:
             self.write(thing, remove=True)
@@ -142,7 +146,13 @@ class World:
             if thing.plural not in self._api.absent:
                 self.write(thing, dated=False)
         self._api.compact()
+        if hidden:
+            self._api.version = max(self._api.version, height) + 1
         self.restored = True
+
+    @property
+    def backup_version(self):
+        return self._backup[1]
 
     @property
     def _now(self):
@@ -294,8 +304,6 @@ class World:
 
     def write(self, thing, *, remove=False, dated=True):
         number = self._last_write = next(self._numbers)
-        if thing.uid not in self.things and self.lives[thing.uid].removals:
-            self.lives[thing.uid].returns.append(number)
         self.things[thing.uid] = thing
         if remove:
             del self.things[thing.uid]
@@ -311,6 +319,7 @@ class World:
     def _note(self, thing, number, *, present, dated):
         life, now = self.lives[thing.uid], self._loop.now
         life.node = life.node or thing.node
+        life.stamped = max(life.stamped, thing.scheduled or 0)
         match thing.plural:
             case "pods":
                 holds = bool(thing.node) and thing.phase in ("Pending", "Running")

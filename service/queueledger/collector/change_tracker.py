@@ -65,6 +65,8 @@ class Tracker:
         self._facts: dict[str, int] = {}
         """For each object, a hash of the last fact that was emitted."""
         self._listed: dict[int, list[str]] = {}
+        self._is_replaying = True
+        """Whether the log may hold later facts than these, from the last leader."""
 
     @property
     def must_list(self) -> bool:
@@ -88,12 +90,17 @@ class Tracker:
                 position.version = None
                 position.listing = max(position.listing + 1, int(now * 1000))
                 self._listed = defaultdict(list)
+                if self._is_replaying:
+                    self._facts.clear()
                 self._kinds.forget_all(self.kind)
                 self._outbox.save_checkpoint()
             case ListPage(items):
                 for item in filter(self._kinds.accounts_for, items):
                     partition = self._outbox.partition_of(self._namespace(item.metadata))
                     self._listed[partition].append(item.metadata.uid)
+                    if item.metadata.deletion_timestamp:
+                        # Even if it is unchanged, its deadline may have passed in the gap.
+                        self._facts.pop(item.metadata.uid, None)
                     self._observe(item, False, time, position.through)
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
@@ -103,6 +110,7 @@ class Tracker:
                 self._outbox.save_checkpoint()
 
     def _caught_up(self, at: float) -> None:
+        self._is_replaying = False
         self._current_at = max(self._current_at, at)
         self.position.through = max(self.position.through, int(at) - self._margin)
 
@@ -120,7 +128,9 @@ class Tracker:
         since = self.position.through if late else None
         if self._observe(item, removed, time, since) and late and int(now) >= self._gap_end:
             self._gap_end = int(now) + 1
-            self._outbox.put(Gap(self.kind.name, self.position.through, self._gap_end), "", time)
+            # The last leader's clock may have been ahead of ours.
+            start = min(self.position.through, int(now))
+            self._outbox.put(Gap(self.kind.name, start, self._gap_end), "", time)
         if removed:
             self._kinds.forget(self.kind, item.metadata)
 

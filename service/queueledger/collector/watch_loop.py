@@ -120,10 +120,15 @@ class Collector:
             await self._has_saved.wait()
             await self._detector.keep(self._seconds)
 
+    async def _may_resume(self) -> bool:
+        if self._detector:
+            await self._detector.verify()
+        return True
+
     def checkpoint(self) -> bytes:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
-        lease_version = self._detector.version if self._detector else 0
-        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, lease_version))
+        self._saved_lease_version = version = self._detector.version if self._detector else 0
+        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, version))
 
     def emit_heartbeat(self, now: float) -> None:
         """Emit a heartbeat if every watch has moved far enough since the last."""
@@ -146,7 +151,7 @@ class Collector:
     async def _follow(
         self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
     ) -> None:
-        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
+        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version, may_resume=self._may_resume)
         async with aclosing(stream):
             async for event in stream:
                 if isinstance(event, ListPage):
@@ -167,6 +172,9 @@ class Collector:
             with continued("publish", [self.outbox.trace.taken], events=len(messages)):
                 # The first write saves the epoch, which the next leader must exceed.
                 due = due or not self._has_saved.is_set()
+                # A restore that undoes these events must undo the saved version of the Lease too.
+                if self._detector and self._detector.version != self._saved_lease_version:
+                    due = True
                 await term.publish(messages, self.checkpoint() if due else None)
             PUBLISHED.add(len(messages))
             self._has_saved.set()

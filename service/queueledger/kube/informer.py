@@ -109,7 +109,7 @@ class Informer:
 
     async def run(self) -> None:
         listed: dict[ObjectKey, Object] = {}
-        stream = follow(self._cluster, self._source, seconds=_WATCH_SECONDS)
+        stream = follow(self._cluster, self._source, seconds=_WATCH_SECONDS, may_resume=_never)
         async with aclosing(stream):
             async for event in stream:
                 match event:
@@ -154,6 +154,11 @@ class Informer:
         obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
         slim: Object = _compact(self._trim(obj))
         return slim
+
+
+async def _never() -> bool:
+    """An informer needs no history, and only a list is sure to show that etcd was restored."""
+    return False
 
 
 _shared = lru_cache(4096)(str)

@@ -7,7 +7,7 @@ can tell a complete list from a broken one, and a quiet watch from a dead one.
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from http import HTTPStatus
@@ -127,14 +127,23 @@ decode_object: Callable[[msgspec.Raw], Object] = msgspec.json.Decoder(Object).de
 
 
 async def follow(
-    cluster: Cluster, source: WatchSource[T], *, seconds: int, version: str | None = None
+    cluster: Cluster,
+    source: WatchSource[T],
+    *,
+    seconds: int,
+    version: str | None = None,
+    may_resume: Callable[[], Awaitable[bool]] | None = None,
 ) -> AsyncGenerator[WatchEvent[T], None]:
-    """Follow a kind from `version`, or from a list, in watches of `seconds` each."""
+    """Follow a kind from `version`, or from a list, in watches of `seconds` each.
+
+    Restoring etcd stops the API servers, so it can only have happened where one watch did not lead
+    straight into the next. There `may_resume` decides between resuming and listing again.
+    """
     failures = 0
-    absent = in_contact = resuming = False
+    absent = in_contact = resuming = just_listed = False
     caught_up_at = 0.0
     # The first watch has caught up once it reaches the newest version. Later ones must run until
-    # their timeout, which gives the collector's restore detector time to notice a restored etcd.
+    # their timeout.
     starting = version is not None
     while True:
         started = time.time()
@@ -157,10 +166,13 @@ async def follow(
             target = _Target("0", caught_up_at)
             if version and not (in_contact and started - caught_up_at < _MAX_LAG_SECONDS):
                 target = _Target(await _newest_version(cluster, source, version), started)
+                if may_resume and not (just_listed or await may_resume()):
+                    version = None
+                    continue
                 if not in_contact:
                     resuming = True
                     yield Resumed(*target)
-            in_contact, caught_up_at = True, 0.0
+            in_contact, caught_up_at, just_listed = True, 0.0, not version
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
             step = (
                 _watch(cluster, source, version, length, target, resuming)
@@ -180,9 +192,10 @@ async def follow(
                     elif starting and version and int(version) >= int(target.version):
                         starting = False
                         yield CaughtUp(started)
-            failures, starting = 0, False
+            # A list that works must not cut short the wait between watches that are refused.
+            failures, starting = failures if just_listed else 0, False
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
-            in_contact = starting = False
+            in_contact = starting = just_listed = False
             if _history_is_lost(error):
                 version = None
             else:

@@ -118,8 +118,10 @@ class Fold:
             # A collector that has lost its checkpoint does not know the watermark.
             since = self.marks.get(cluster, PartitionWatermark()).through or 0
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
+        update = ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules)
+        update.relisted = seen.listing > record.listing
         try:
-            self._change(record, ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules))
+            self._change(record, update)
         except InputError as error:
             raise InputError(f"{_title(record)}: {error}") from None
         record.listing, record.version = seen.listing, version
@@ -132,9 +134,12 @@ class Fold:
     def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
         alive = set(listing.alive)
         since = max(listing.since or 0, self._watermark(cluster).through or 0)
-        if listing.since is not None and not listing.after and 0 < since < at:
-            self._note_gap(cluster, Gap(listing.kind, since, at))
         rules = listing.rules
+        if listing.since is not None and not listing.after and since:
+            if since < at:
+                self._note_gap(cluster, Gap(listing.kind, since, at))
+            elif rules > 1:  # This collector's clock is behind that of the one before it.
+                self._note_gap(cluster, Gap(listing.kind, at - 1, since + 1))
         for record in list(self.records.values()):
             if (
                 (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)

@@ -29,6 +29,8 @@ class ChangeTime(msgspec.Struct, gc=False):
     """When it was seen."""
     earliest: Instant
     late: bool
+    after_lost_history: bool
+    """Whether there may have been states in between that will never be seen."""
 
 
 def held(quantities: dict[str, str], field: str) -> Resources:

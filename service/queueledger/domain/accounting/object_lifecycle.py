@@ -39,6 +39,8 @@ class ObjectUpdate(msgspec.Struct, gc=False):
     rules: int = 1
     vanished: bool = False
     """Whether a list showed it to be gone, so that `fact` may be out of date."""
+    relisted: bool = False
+    """Whether it is the object's first event since its kind was listed."""
 
 
 def _level_of(fact: Fact) -> Level:
@@ -57,7 +59,7 @@ def _level_of(fact: Fact) -> Level:
 
 def observe(record: Record, update: ObjectUpdate) -> None:
     """Bring `record` up to date, or raise and leave it as it was."""
-    fact, removed, at, since, rules, vanished = msgspec.structs.astuple(update)
+    fact, removed, at, since, rules, vanished, relisted = msgspec.structs.astuple(update)
     if is_pod := type(fact) is PodFact:
         check_pod(fact)
     else:
@@ -65,7 +67,7 @@ def observe(record: Record, update: ObjectUpdate) -> None:
     is_new = record.seen == 0
     record.seen = at = max(at, record.seen, record.created, 1)
     earliest = at if since is None else min(max(since, record.confirmed), at)
-    when = ChangeTime(at, earliest, since is not None)
+    when = ChangeTime(at, earliest, since is not None, relisted and bool(since) and rules > 1)
     if not when.late:
         record.confirmed = at
     reappeared = record.removed is not None and not removed

@@ -37,7 +37,7 @@ def observe_pod(
     """`reappeared`: it had been removed. Nothing before `begin` is charged."""
     gone = record.over if when.late and reappeared and not record.levels else None
     if when.late and (reappeared or _is_rewound(record.fact, fact)):
-        _revive(record, when.at)
+        _revive(record, when, rules)
     was_bound = bool(record.levels)
     # Volcano follows the annotation until it binds the pod, so it is final only then.
     record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
@@ -45,6 +45,8 @@ def observe_pod(
         _fix_at_binding(record, fact)
     level = Level(_resources(record, fact, fact))
     if was_bound and record.over is None:
+        if when.after_lost_history and _is_bound_again(record.fact, fact):
+            change_level(record, Level({}), when)
         change_level(record, level if fact.node else Level({}), when)
         if rules > 1 and fact.labels:
             change_labels(record, fact.labels, when.at)
@@ -140,6 +142,9 @@ def _observe_end(
     if requested is not None and fact.phase not in _TERMINAL_PHASES:
         earliest = min(max(earliest, requested), when.at)
     if fact.phase not in _TERMINAL_PHASES and record.removed is None:
+        if when.after_lost_history and earliest < (record.deadline or FOREVER) <= when.at:
+            # It may have stopped before its deadline, and be here only by a restore of etcd.
+            change_level(record, Level({}), msgspec.structs.replace(when, earliest=earliest))
         return
     if record.over is None:
         record.over, record.over_is_estimated = earliest, when.late
@@ -170,10 +175,19 @@ def _is_rewound(before: Fact, fact: PodFact) -> bool:
     )
 
 
-def _revive(record: Record, at: Instant) -> None:
+def _is_bound_again(before: Fact, fact: PodFact) -> bool:
+    """Whether a restore of etcd may have undone a binding, which the scheduler then repeated."""
+    first = before.scheduled_at if isinstance(before, PodFact) else None
+    return first is not None and first < (fact.scheduled_at or 0)
+
+
+def _revive(record: Record, when: ChangeTime, rules: int) -> None:
     """Let a pod that had ended hold resources again, but not for the time between."""
     _, end, estimated = pod_interval(record)
-    if record.levels and end < at:
+    if record.levels and end < when.at:
+        if rules > 1 and record.over is None and when.earliest < end:
+            # Only its deadline ended it, and the restore may have undone that beforehand.
+            end, estimated = when.earliest, True
         record.levels = [each for each in record.levels if each[0] < end]
         put(record.levels, end, Level({}, estimated=estimated))
     record.deadline = record.finished = record.over = None

@@ -152,6 +152,9 @@ class Claims:
             # A binding that failed, or that a restore of etcd undid, leaves an earlier one.
             before = min(end, max(start, use.scheduled or 0) + CLOCK_SKEW_SECONDS)
             reservation = next((each for each in found[::-1] if each.created < before), found[0])
+            if end < use.spans[-1][0]:
+                # A restore followed, and what was reserved after it may be dated as early as this.
+                reservation = next((each for each in found if each.until > start), reservation)
             # A pod that was created with its node can wait long for its devices.
             if reservation.created - CLOCK_SKEW_SECONDS > (use.scheduled or 0):
                 start = max(start, reservation.created)
