@@ -27,9 +27,9 @@ async def test_no_closed_month_gains_a_correction(server, cluster, database_url,
     await run_pod(cluster, "ns", "brief", {GPU: "1"}, start - 1, start, **other)
     await cluster.delete(PODS, "brief", "ns")
     async with Service(server, tmp_path, **settings) as service:
-        began = instant_text(int(time.time()) + 10)
         await service.caught_up()
         await service.caught_up()
+        began = instant_text(int(time.time()))
         await service.cli("close", "2026-04")
         assert (await service.cli_json("statement", "2026-03"))["total"] == "1.00"
         assert (await service.cli_json("statement", "2026-04"))["statements"] == []

@@ -11,10 +11,11 @@ import pytest
 from queueledger.collector.restore_detector import RestoreDetector
 from queueledger.collector.watch_loop import run_collector
 from queueledger.domain.instants import FOREVER
+from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Cluster
 from queueledger.kube.informer import version_of
 from queueledger.kube.list_watch import Changes, Resumed, WatchSource, decode_object, follow
-from queueledger.kube.resources import CONFIG_MAPS, PODS
+from queueledger.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
@@ -25,6 +26,37 @@ from tests.support.queues import Part
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
+
+
+class GatedCluster(Cluster):
+    is_open = True
+
+    async def open(self, *request, **options):
+        if not self.is_open:
+            raise ConnectionRefusedError
+        return await super().open(*request, **options)
+
+
+def back_up(etcd, server, folder):
+    """Returns the function that restores the backup."""
+    data, backup = folder / "etcd" / "data", folder / "backup"
+    with paused(etcd.process):
+        shutil.copytree(data, backup)
+
+    async def restore():
+        await server.kill()
+        await etcd.kill()
+        shutil.rmtree(data)
+        backup.rename(data)
+        await etcd.start()
+        await server.start()
+
+    return restore
+
+
+async def write_filler(cluster):
+    body = {"metadata": {"namespace": "default", "generateName": "filler-"}}
+    return version_of(await cluster.create(CONFIG_MAPS, body))
 
 
 async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_path):
@@ -40,13 +72,8 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
     async def passes(moment):
         return await watermark() > moment
 
-    async def write():
-        body = {"metadata": {"namespace": "default", "generateName": "filler-"}}
-        return version_of(await cluster.create(CONFIG_MAPS, body))
-
-    data, backup = tmp_path / "etcd" / "data", tmp_path / "backup"
     async with (
-        Etcd(data.parent) as etcd,
+        Etcd(tmp_path / "etcd") as etcd,
         ApiServer(tmp_path / "kube-apiserver", etcd) as server,
         Cluster.connect(server.kubeconfig) as cluster,
     ):
@@ -56,23 +83,17 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
         await cluster.create(PODS, pod("default", "saved", {GPU: "1"}))
         await collector.start()
         await eventually(running, ["saved"])
-        with paused(etcd.process):
-            shutil.copytree(data, backup)
+        restore = back_up(etcd, server, tmp_path)
         for _ in range(200):  # More than a starting API server writes.
-            await write()
+            await write_filler(cluster)
         await cluster.create(PODS, pod("default", "lost", {GPU: "1"}))
         await eventually(partial(passes, time.time() + 1))
         assert await running() == ["lost", "saved"]
         await collector.stop()
-        height, lost_at = await write(), time.time()
+        height, lost_at = await write_filler(cluster), time.time()
 
-        await server.kill()
-        await etcd.kill()
-        shutil.rmtree(data)
-        backup.rename(data)
-        await etcd.start()
-        await server.start()
-        while await write() < height:
+        await restore()
+        while await write_filler(cluster) < height:
             pass
         # So that the cache of pods passes that height too.
         await cluster.create(PODS, pod("default", "new", {GPU: "1"}))
@@ -101,3 +122,34 @@ async def test_a_watch_that_resumes_on_a_stalled_etcd_is_not_caught_up(etcd, new
                 news = asyncio.ensure_future(anext(stream))
                 await asyncio.sleep(2)
             assert isinstance(await news, Changes)
+
+
+async def test_informers_notice_a_restore_by_themselves(tmp_path):
+    """No collector runs, and they cannot reconnect until versions have passed their old height."""
+
+    async def create(name):
+        return version_of(await cluster.create(NAMESPACES, {"metadata": {"name": name}}))
+
+    def cached():
+        return {"saved", "lost", "new"} & {name for _, name in cache.namespaces.objects}
+
+    async with (
+        Etcd(tmp_path / "etcd") as etcd,
+        ApiServer(tmp_path / "kube-apiserver", etcd) as server,
+        Cluster.connect(server.kubeconfig) as cluster,
+        GatedCluster.connect(server.kubeconfig) as gated,
+        ClusterCache.open(gated, Settings()) as cache,
+    ):
+        await create("saved")
+        restore = back_up(etcd, server, tmp_path)
+        for _ in range(200):  # More than a starting API server writes.
+            await write_filler(cluster)
+        height = await create("lost")
+        await eventually(cached, {"saved", "lost"})
+        gated.is_open = False
+        await restore()
+        while await write_filler(cluster) < height:
+            pass
+        await create("new")
+        gated.is_open = True
+        await eventually(cached, {"saved", "new"})

@@ -34,8 +34,17 @@ def _settings():
 
 
 class Run:
-    def __init__(self, seed, say=lambda *_: None, *, projector=project_batch, wrap_log=None, detector=RestoreDetector):
-        """The options let a test take a safeguard out of the production code."""
+    def __init__(
+        self,
+        seed,
+        say=lambda *_: None,
+        *,
+        projector=project_batch,
+        wrap_log=None,
+        detector=RestoreDetector,
+        faults=(),
+    ):
+        """The options let a test take a safeguard away, and choose the faults that need it."""
         self.loop, self.chance, self.say = Loop(), random.Random(seed), say
         self.api = Api(self.loop, self.chance)
         self.log = Log(self.loop, self.chance, PARTITIONS)
@@ -43,6 +52,7 @@ class Run:
         self.world = World(self.api, random.Random(f"world {seed}"))
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
         self.faults = Counter()
+        self._kinds_of_fault = faults or _FAULTS
         self._calm_at = 0
         self._processes = []
         self._projector, self._detector = projector, detector
@@ -106,7 +116,7 @@ class Run:
         for plural in CUSTOM:
             self.world.add_crd(plural)
         self._schedule()
-        self._start_collector()
+        self.start_collector()
         try:
             await asyncio.sleep(chance.uniform(20, LAST_ACT))
             self._project(everything=chance.random() < 0.7)
@@ -130,7 +140,7 @@ class Run:
                 crash_at = chance.randrange(6) if chance.random() < 0.1 else -1
                 partition.deliver(entries[start:stop], self._projector, crash_at)
 
-    def _start_collector(self):
+    def start_collector(self, skew=None):
         """A leader that has lost its Lease goes on until it finds out."""
         for old in self._processes:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
@@ -139,11 +149,11 @@ class Run:
         client, log = Client(self.api), self._collectors_log
         witness = self._detector(client, "queueledger")
         work = partial(watch_loop.run_collector, client, log, _settings(), witness=witness)
-        skew = self.chance.randint(-self.skew, self.skew)
+        skew = self.chance.randint(-self.skew, self.skew) if skew is None else skew
         self._processes.append(Process(self.loop, work, _EXPECTED, skew))
 
     def _strike(self):
-        fault = self.chance.choice(_FAULTS)
+        fault = self.chance.choice(self._kinds_of_fault)
         seconds = self.chance.choice([0.3, 2, 6, 11, 17, 30]) * self.chance.uniform(0.8, 1.2)
         self.say(f"{self.loop.now:7.2f} {fault.__name__} {seconds:.2f}")
         self._calm_at = max(self._calm_at, self.loop.now + seconds + 5)
@@ -169,7 +179,7 @@ class Run:
             self.say(f"{self.loop.now:7.2f} killed")
             self._calm_at = max(self._calm_at, self.loop.now + seconds)
             process.kill()
-            self._later(seconds, self._start_collector)
+            self._later(seconds, self.start_collector)
 
         self._at_some_step(die)
 
@@ -181,7 +191,7 @@ class Run:
 
         def take_over(process):
             self._pause(process, seconds)
-            self._later(seconds * self.chance.random(), self._start_collector)
+            self._later(seconds * self.chance.random(), self.start_collector)
 
         self._at_some_step(take_over)
 
@@ -274,6 +284,9 @@ class Scenario(Run):
         self.skew = 0
         self.faults["scheduled by the test"] = 1
         self.at = self.loop.at
+
+    def kill_collector(self):
+        self._processes[-1].kill()
 
     def _schedule(self):
         pass

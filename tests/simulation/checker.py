@@ -227,11 +227,12 @@ class Checker:
         first = timeline[0].value if before is None else before
         allowed.add(timeline[current].value if current >= 0 else first)
         if second in self._in_gap or (self._skew and second + self._skew in self._in_gap):
-            # What was undone again within lost history left no trace.
+            # What was done and undone again within one gap left no trace.
             for index, change in enumerate(timeline):
                 if change.value in allowed and self._is_unseen(life, timeline, index):
                     ends = timeline[index + 1].at if timeline[index + 1 :] else FOREVER
-                    if change.at - self._skew - 1 < second < ends + self._skew:
+                    is_current = change.at - self._skew - 1 < second < ends + self._skew
+                    if is_current and self._may_precede(second, change.at):
                         allowed |= {later.value for later in timeline[index:]}
         return allowed
 
@@ -284,7 +285,7 @@ class Checker:
         namesakes = self._namesakes(pod)
         born = pod.holds[0].at
         bound = next((change.at for change in pod.holds if change.value), FOREVER)
-        # A pod that was created with its node later looks as if it was bound at the kubelet's stamp.
+        # A pod that was created with its node comes to look as if bound at the kubelet's stamp.
         stamped = 0 if self._binding_was_seen(pod) or not pod.first.node else pod.stamped
         return (
             any(abs(each.holds[0].at - bound) <= self._skew + 1 for each in namesakes[1:])

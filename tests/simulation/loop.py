@@ -19,7 +19,12 @@ class Loop(asyncio.BaseEventLoop):
         self._order = itertools.count()
         self._outside = Context()
         self.errors = []
-        self.set_exception_handler(lambda _, context: self.errors.append(context))
+        self._main = None
+        self.set_exception_handler(lambda _, context: self.fail(context))
+
+    def fail(self, context):
+        self.errors.append(context)
+        self._main.cancel()
 
     def time(self):
         return self.now
@@ -53,10 +58,11 @@ class Loop(asyncio.BaseEventLoop):
     def play(self, main):
         """Run `main`, end whatever it leaves running, and raise what any callback raised."""
         try:
-            result = self.run_until_complete(main)
+            self._main = self.create_task(main)
+            self.run_until_complete(asyncio.wait([self._main]))
             if self.errors:
                 raise self.errors[0].get("exception") or AssertionError(self.errors[0])
-            return result
+            return self._main.result()
         finally:
             if tasks := asyncio.all_tasks(self):
                 for task in tasks:
@@ -86,7 +92,7 @@ class Process:
             except expected:
                 await asyncio.sleep(1)
             except Exception as error:
-                self._loop.errors.append({"exception": error})
+                self._loop.fail({"exception": error})
                 break
 
     def may_run(self, handle):

@@ -13,12 +13,11 @@ from unittest.mock import patch
 
 from msgspec.json import decode, encode
 
-from queueledger.domain.queues.converters import grant_of
-from queueledger.domain.queues.mirrors import mirror_of, mirrors_for
 from queueledger.installation.seal_policy import SEAL_MARK, SEAL_POLICY, sealed_in
 from queueledger.kube import list_watch
 from queueledger.kube.client import ApiError
 from queueledger.reconciler.tree import namespace_reconciler, parent_sealer
+from queueledger.reconciler.tree.creation_fence import PLANNED_FROM
 from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
 from tests.simulation.checker import require
@@ -43,13 +42,16 @@ def _settings():
 
 
 class WritableApi(Api):
-    """Adds writes with their preconditions, finalizers, the seal policy and Volcano's opening."""
+    """Adds writes with their preconditions, finalizers, two policies and Volcano's opening."""
 
     def __init__(self, loop, chance, say):
         super().__init__(loop, chance)
         self.slow_until = 0
         self.after_write = lambda: None
         self.writes = Counter()
+        self.fence = {}
+        """The version of each QueueGrant in the cache of the policy `queueledger-fence`."""
+        self.fence_lag = 0
         self._say = say
         self._uids = itertools.count()
 
@@ -65,6 +67,10 @@ class WritableApi(Api):
             if self.is_sealed(body["spec"]["queue"]):
                 raise ApiError(422, SEAL_MARK)
             return body
+        if plural == "queues" and method == "POST":
+            self.check_fence(body["metadata"]["annotations"][PLANNED_FROM], params)
+            if "dryRun" in params:
+                return body
         name = name or body["metadata"]["name"]
         old = self.objects[plural].get((namespace, name))
         if old is None and method != "POST" and "policies" not in plural:
@@ -74,9 +80,10 @@ class WritableApi(Api):
             self.writes["lost races"] += 1
             raise ApiError(409, "conflict")
         require(plural != "queues" or name.startswith(("nq.", "nqp.")), f"{name} was written")
-        if plural == "queues" and method == "POST" and self.is_refused_by_volcano(body):
-            self.writes["late creations refused"] += 1
-            raise ApiError(403, "denied by Volcano's webhook")
+        if plural == "queues" and method == "POST":
+            owner = body["metadata"]["annotations"]["queueledger.io/mirror-of"]
+            if tuple(owner.split("/")) not in self.objects["namespacequeues"]:
+                self._fail(f"{name} was created for a NamespaceQueue that is gone")
         self.writes["mirror writes" if plural == "queues" else "other writes"] += 1
         self.after_write()
         if method == "DELETE":
@@ -91,18 +98,11 @@ class WritableApi(Api):
             asked.get(key, metadata[key]) != metadata[key] for key in ("uid", "resourceVersion")
         )
 
-    def is_refused_by_volcano(self, queue):
-        """Only its webhook can stop the late creation of a withdrawn mirror that does not fit.
-
-        It checks every other write too, but is left out there so as to hide no fault of ours.
-        """
-        mirror = mirror_of(queue)
-        record = self.objects["queuegrants"].get(("", mirror.namespace))
-        if record is None:
-            return False
-        grants = {name: grant_of(each) for name, each in record["status"]["grants"].items()}
-        withdrawn = mirrors_for(mirror.namespace, grants).get(mirror.name) != mirror
-        return withdrawn and bool(faults_in(self.specs() | {mirror.name: queue["spec"]}))
+    def check_fence(self, planned_from, params):
+        namespace, version = planned_from.split("/")
+        if int(version) < (current := self.fence.get(namespace, 0)):
+            self.writes["late creations refused"] += "dryRun" not in params
+            raise ApiError(403, f"its QueueGrant is now at version {current}")
 
     def specs(self):
         return {name: queue["spec"] for (_, name), queue in self.objects["queues"].items()}
@@ -119,6 +119,9 @@ class WritableApi(Api):
         obj = self.put(plural, {**obj, "metadata": metadata}, remove=remove)
         if plural in _WATCHED:
             self._say(f"{self.loop.now:7.3f} {'removed' if remove else 'wrote'} {plural}", obj)
+        if plural == "queuegrants":
+            lag = self.delays[plural] + self.fence_lag
+            self.loop.at(self.loop.now + lag, self._tell_fence, obj["metadata"])
         if plural in ("queues", "podgroups"):
             self.check()
         if plural == "queues" and not (remove or obj.get("status")):
@@ -128,8 +131,15 @@ class WritableApi(Api):
     def check(self):
         occupied = {group["spec"]["queue"] for group in self.objects["podgroups"].values()}
         if faults := faults_in(self.specs(), occupied):
-            # Raised outside the request, where the reconciler would take it for its own failure.
-            self.loop.at(0, require, False, f"at {self.loop.now:.3f}: {faults}")
+            self._fail(faults)
+
+    def _fail(self, complaint):
+        """Raise outside the request, where the reconciler would take it for its own failure."""
+        self.loop.at(0, require, False, f"at {self.loop.now:.3f}: {complaint}")
+
+    def _tell_fence(self, grant):
+        name = grant["name"]
+        self.fence[name] = max(self.fence.get(name, 0), int(grant["resourceVersion"]))
 
     def _open(self, name):
         if queue := self.objects["queues"].get(("", name)):
@@ -137,9 +147,10 @@ class WritableApi(Api):
 
 
 class Run:
-    def __init__(self, seed, say=lambda *_: None):
+    def __init__(self, seed, say=lambda *_: None, *, api=WritableApi):
+        """`api` lets a test take a safeguard away."""
         self.loop, self.chance, self.say = Loop(), random.Random(seed), say
-        self.api = WritableApi(self.loop, self.chance, say)
+        self.api = api(self.loop, self.chance, say)
         self.faults = 0
         self._leaders = []
 

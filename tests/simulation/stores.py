@@ -26,7 +26,7 @@ class Log:
         self.unanswered = 0
         """How many of the next writes land without an acknowledgement."""
         self._loop, self._chance = loop, chance
-        self._term = 0
+        self.terms = 0
 
     @asynccontextmanager
     async def term(self, cluster):
@@ -48,11 +48,11 @@ class Log:
         return answer
 
     def _begin(self):
-        self._term += 1
-        return self._term, self.checkpoint
+        self.terms += 1
+        return self.terms, self.checkpoint
 
     def _commit(self, term, messages, checkpoint):
-        if term != self._term:
+        if term != self.terms:
             return LogError("fenced")
         for partition, _, payload in messages:
             entries = self.entries[partition]

@@ -22,7 +22,7 @@ from queueledger.kube.list_watch import (
     follow,
 )
 from queueledger.kube.resources import PODS
-from tests.simulation.accounting import Run, Scenario
+from tests.simulation.accounting import Scenario
 from tests.simulation.api import Api, Client
 from tests.simulation.loop import START, Clock, Loop
 from tests.simulation.stores import Partition
@@ -217,12 +217,10 @@ def test_a_watch_of_one_name_resumes_without_the_right_to_list_the_others(api, m
 
 
 def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():
-    run = Run(0)
-    run._strike = lambda: None
+    run = Scenario()
     run.loop.at(5, run.world.drop_crd, "podgroups")
     run.loop.at(30, run.crash, 60)
     run.loop.at(45, run.world.add_crd, "podgroups")
-    run.faults["by hand"] = 1
     run.play()
     gaps = [gap for each in run.partitions for gap in each.gaps]
     assert any(start <= START + 45 and end >= START + 90 for start, end in gaps)

@@ -6,25 +6,21 @@ import sys
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
+from queueledger.collector.restore_detector import RestoreDetector
 from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.fold import Fold
 from queueledger.projector.folding import Folding, decode_all, project, subjects_of
-from queueledger.reconciler.tree import namespace_reconciler
-from queueledger.reconciler.tree.grant_records import NamespaceRecord
 from queueledger.store.partition_tables import PartitionTables
 from tests.simulation import accounting, queues
-from tests.simulation.api import Client
 from tests.simulation.checker import ViolationError
 from tests.simulation.loop import START
 from tests.simulation.stores import project_batch
-from tests.simulation.world import GPU, stamp
 
 
 @pytest.fixture(autouse=True)
@@ -54,48 +50,6 @@ def test_the_guarantees_hold(subject, seeds):
     command = [sys.executable, "-m", "tests.simulation", subject, f"--seeds={seeds}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-class QueueScenario(queues.Run):
-    """No random edits or faults. `written` has the objects by action, such as "wrote queues"."""
-
-    def __init__(self):
-        self.written = defaultdict(list)
-        super().__init__(0, lambda what, obj: self.written[what.split(maxsplit=1)[1]].append(obj))
-
-    def _act(self):
-        pass
-
-    _strike = _act
-
-
-def test_a_leader_whose_watches_are_behind_brings_no_withdrawn_grant_back():
-    """A paused leader wakes, and still sees the queue and mirror that its successor has deleted."""
-    run = QueueScenario()
-    api, spec = run.api, {"parent": "cluster/research", "deserved": {GPU: "4"}}
-
-    def delete_unseen():
-        for plural in ("queues", "namespacequeues"):
-            api.break_watches("silent", plural)
-        queue = api.objects["namespacequeues"]["a", "p"]
-        metadata = queue["metadata"] | {"deletionTimestamp": stamp(20)}
-        api.store("namespacequeues", {**queue, "metadata": metadata})
-        run._leaders[0].pause(2)
-        run._lead()
-
-    metadata = {"namespace": "a", "name": "p"}
-    run.loop.at(1, api.store, "namespacequeues", {"metadata": metadata, "spec": spec})
-    run.loop.at(20, delete_unseen)
-    run.loop.at(30, lambda: run._leaders[0].kill())
-    run.play()
-    is_granted = (bool(each["status"]["grants"]) for each in run.written["wrote queuegrants"])
-    assert [granted for granted, _ in groupby(is_granted)] == [True, False]
-    trees = (
-        each for each in run.written["wrote queuetrees"] if each["metadata"]["name"] == "research"
-    )
-    has_share = (bool(each["status"].get("shares")) for each in trees)
-    assert [held for held, _ in groupby(has_share)] == [False, True, False]
-    assert [each["metadata"]["name"] for each in run.written["removed queues"]] == ["nq.a.p"]
 
 
 def test_a_seed_gives_the_same_log_again():
@@ -180,31 +134,46 @@ class UnfencedLog:
 def test_removing_the_leader_fence_is_caught(fold_type):
     """The fold's epochs cannot be caught alone: behind the log's fence they have nothing to do."""
     projector = partial(project_batch, fold_type=fold_type)
-    assert is_caught(
-        partial(accounting.Run, projector=projector, wrap_log=UnfencedLog), 500, "billed"
-    )
+    # The restore detector would stop a deposed leader too, though only after a while.
+    run = partial(accounting.Run, wrap_log=UnfencedLog, detector=lambda *_: None)
+    faults = [accounting.Run.depose, accounting.Run.lose_history]
+    assert is_caught(partial(run, projector=projector, faults=faults), 500, "billed")
 
 
-def test_removing_the_record_of_shares_is_caught(monkeypatch):
-    class RecordWithoutShares(NamespaceRecord):
-        async def advance(self, grants):
-            if grants != self.grants:
-                await self.rewrite(grants)
+class BlindDetector(RestoreDetector):
+    """It takes the Lease for its own, whatever has happened to it."""
 
-    monkeypatch.setattr(namespace_reconciler, "NamespaceRecord", RecordWithoutShares)
-    assert is_caught(queues.Run, 30, "oversubscribed")
+    async def verify(self):
+        await self.read()
+
+    @property
+    def version(self):
+        return 10**9
 
 
-def test_removing_compare_and_swap_is_caught(monkeypatch):
-    class UnconditionalClient(Client):
-        async def open(self, method, path, body=None, **options):
-            for part in {"metadata", "preconditions"}.intersection(body or ()):
-                kept = {key: value for key, value in body[part].items() if key != "resourceVersion"}
-                body = {**body, part: kept}
-            return await super().open(method, path, body, **options)
+def test_removing_the_restore_detector_is_caught():
+    run = partial(accounting.Run, detector=BlindDetector, faults=[accounting.Run.restore_etcd])
+    assert is_caught(run, 100, "billed")
 
-    monkeypatch.setattr(queues, "Client", UnconditionalClient)
-    assert is_caught(queues.Run, 400)
+
+class ApiWithoutShares(queues.WritableApi):
+    def store(self, plural, obj, **options):
+        if plural == "queuetrees":
+            obj = {**obj, "status": {k: v for k, v in obj["status"].items() if k != "shares"}}
+        return super().store(plural, obj, **options)
+
+
+def test_removing_the_record_of_shares_is_caught():
+    assert is_caught(partial(queues.Run, api=ApiWithoutShares), 30, "oversubscribed")
+
+
+class ApiWithoutCompareAndSwap(queues.WritableApi):
+    def conflicts(self, metadata, asked):
+        return asked.get("uid", metadata["uid"]) != metadata["uid"]
+
+
+def test_removing_compare_and_swap_is_caught():
+    assert is_caught(partial(queues.Run, api=ApiWithoutCompareAndSwap), 400)
 
 
 @pytest.fixture(params=[13, 26, 78])

@@ -187,13 +187,17 @@ class World:
             fields["claim"] = pick(["", "shared", "shared", f"{name}-gpus"])
         self.create("pods", namespace, name, **fields)
 
-    def _allocate(self, pod):
-        """As the scheduler does just before it binds the pod."""
+    def bind(self, pod, node, devices=0):
+        if pod.claim:
+            self._allocate(pod, devices)
+        self.write(replace(pod, node=node, scheduled=self._now))
+
+    def _allocate(self, pod, devices):
         claim = self._claim_named(pod.namespace, pod.claim)
         if claim is None:
             claim = self.create("resourceclaims", pod.namespace, pod.claim)
         # With alternatives, each allocation can differ from the last.
-        gpus = claim.gpus or self._chance.choice([1, 2, 2])
+        gpus = claim.gpus or devices or self._chance.choice([1, 2, 2])
         self.write(replace(claim, gpus=gpus, users=(*claim.users, pod.uid)))
         self.lives[pod.uid].claims.append(Change(self._loop.now, gpus, self._last_write))
 
@@ -216,9 +220,7 @@ class World:
         now, luck = self._now, self._chance.random()
         if not pod.node:
             node = self.lives[pod.uid].node or self._chance.choice(list(NODE_CLASSES))
-            if pod.claim:
-                self._allocate(pod)
-            self.write(replace(pod, node=node, scheduled=now))
+            self.bind(pod, node)
         elif pod.phase == "Pending":
             # The kubelet adds PodScheduled to a pod that was created with its node.
             self.write(replace(pod, phase="Running", scheduled=pod.scheduled or now))
@@ -240,7 +242,11 @@ class World:
         if pod.deleted is not None or not grace or not pod.node:
             # A shorter grace period counts from the first request.
             self.write(replace(pod, deleted=pod.deleted or now, grace=0), remove=True)
-            return
+        else:
+            self.terminate(pod, grace)
+
+    def terminate(self, pod, grace):
+        now = self._now
         deadline = None if grace in OVERFLOWING else now + grace
         self.write(replace(pod, deleted=now, grace=grace, deadline=deadline))
         if deadline:

@@ -151,7 +151,13 @@ class Collector:
     async def _follow(
         self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
     ) -> None:
-        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version, may_resume=self._may_resume)
+        stream = follow(
+            self._cluster,
+            tracker.kind.source,
+            seconds=self._seconds,
+            version=version,
+            may_resume=self._may_resume,
+        )
         async with aclosing(stream):
             async for event in stream:
                 if isinstance(event, ListPage):

@@ -77,9 +77,11 @@ def observe(record: Record, update: ObjectUpdate) -> None:
         record.until, record.removed = at, earliest
 
     if is_pod:
-        # An older pod that is first seen now was out of scope. Closed months must not gain it.
-        is_new_in_scope = is_new and rules > 1 and when.late and record.created < earliest
-        observe_pod(record, fact, when, rules, reappeared, earliest if is_new_in_scope else 0)
+        begin = 0
+        if is_new and rules > 1 and when.late and record.created < earliest:
+            # It was out of scope, or a restore has brought it back. Closed months must not gain it.
+            begin = at if when.after_lost_history else earliest
+        observe_pod(record, fact, when, rules, reappeared, begin)
         fact = with_earlier_claims(record, fact)
     elif isinstance(fact, PodGroupFact):
         _observe_group(record, fact, Level({}) if removed else level, when, rules, is_new)

@@ -36,7 +36,8 @@ def observe_pod(
 ) -> None:
     """`reappeared`: it had been removed. Nothing before `begin` is charged."""
     gone = record.over if when.late and reappeared and not record.levels else None
-    if when.late and (reappeared or _is_rewound(record.fact, fact)):
+    is_rewound = when.late and (reappeared or _is_rewound(record.fact, fact))
+    if is_rewound or (when.after_lost_history and _is_deleted_again(record, fact, when)):
         _revive(record, when, rules)
     was_bound = bool(record.levels)
     # Volcano follows the annotation until it binds the pod, so it is final only then.
@@ -173,6 +174,18 @@ def _is_rewound(before: Fact, fact: PodFact) -> bool:
         (before.phase in _TERMINAL_PHASES and fact.phase != before.phase)
         or (before.deletion_at is not None and fact.deletion_at is None)
     )
+
+
+def _is_deleted_again(record: Record, fact: PodFact, when: ChangeTime) -> bool:
+    """Whether a restore of etcd undid a deletion, and another was asked for with its own deadline.
+
+    Shortening a grace period keeps the time of the request.
+    """
+    before = record.fact
+    if not isinstance(before, PodFact) or before.deletion_at is None:
+        return False
+    first, second = (_deletion_requested(record, each, when.at) for each in (before, fact))
+    return first != second and (first is not None or (second or 0) >= when.earliest)
 
 
 def _is_bound_again(before: Fact, fact: PodFact) -> bool:

@@ -18,6 +18,7 @@ from queueledger.kube.informer import version_of
 from queueledger.kube.queue_tree_cache import QueueTreeCache
 from queueledger.kube.resources import QUEUE_GRANTS, QUEUE_TREES
 from queueledger.reconciler.tree.conditional_writer import StaleError, Writer
+from queueledger.reconciler.tree.creation_fence import enforced_version
 
 
 class Records:
@@ -40,13 +41,31 @@ class NamespaceRecord:
         self._read = tree_cache.records.get(namespace)
         self._shares = dict(tree_cache.shares.get(namespace, {}))
         self._written = False
+        self._fenced: Grants | None = None
         self.grants = tree_cache.grants(namespace)
+
+    @property
+    def version(self) -> int:
+        return version_of(self._read) if self._read else 0
 
     async def confirm(self) -> None:
         """Raise if our QueueGrant is out of date, since the cached mirrors may be newer than it."""
         fresh = await self._records.cluster.get(QUEUE_GRANTS, self.namespace)
-        if (fresh and version_of(fresh)) != (self._read and version_of(self._read)):
+        if (version_of(fresh) if fresh else 0) != self.version:
             raise StaleError
+
+    async def confirm_fence(self) -> None:
+        """Raise while the API server would still create a mirror from earlier grants."""
+        if self._fenced != self.grants:
+            enforced = await enforced_version(self._records.cluster, self.namespace)
+            if enforced is not None and enforced < self.version:
+                raise StaleError
+            self._fenced = self.grants
+
+    async def touch(self) -> None:
+        """Make any leader that has read the record so far lose its next write."""
+        if not self._written:
+            await self.rewrite(self.grants)
 
     async def advance(self, grants: Grants) -> None:
         before = shares_of(self.grants)
@@ -77,8 +96,8 @@ class NamespaceRecord:
         needed = shares_of(self.grants)
         for queue, entry in list(self._shares.items()):
             if Limits.of_texts(entry) != needed.get(queue):
-                if not self._written:
-                    await self.rewrite(self.grants)
+                await self.confirm_fence()
+                await self.touch()
                 await self._set_share(queue, needed.get(queue))
 
     async def _set_share(

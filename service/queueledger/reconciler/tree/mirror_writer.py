@@ -12,6 +12,7 @@ from queueledger.kube.queue_tree_cache import QueueTreeCache
 from queueledger.kube.resources import QUEUES
 from queueledger.kube.workloads import queues_in_use
 from queueledger.reconciler.tree.conditional_writer import StaleError, Writer
+from queueledger.reconciler.tree.creation_fence import planned_from, version_in
 from queueledger.reconciler.tree.grant_records import NamespaceRecord
 
 
@@ -44,9 +45,9 @@ class Mirroring:
             raise InUseError
         try:
             for mirror in steps.remove:
-                await self._write(mirror, read, remove=True)
+                await self._write(record, mirror, read, remove=True)
             for mirror in steps.shrink:
-                await self._write(mirror, read)
+                await self._write(record, mirror, read)
         except _MirrorRefusedError as refusal:
             return str(refusal)
         # Growing needs only the ancestors, so one refusal need not hold up the other branches.
@@ -56,19 +57,26 @@ class Mirroring:
                 refused[mirror.name] = refused[mirror.parent]
                 continue
             try:
-                await self._write(mirror, read)
+                await self._write(record, mirror, read)
             except _MirrorRefusedError as refusal:
                 refused[mirror.name] = str(refusal)
         return next(iter(refused.values()), "")
 
     async def _write(
-        self, mirror: Mirror, read: dict[str, Object], *, remove: bool = False
+        self,
+        record: NamespaceRecord,
+        mirror: Mirror,
+        read: dict[str, Object],
+        *,
+        remove: bool = False,
     ) -> None:
         if not self._tree.mirroring:
             raise StaleError
         name = mirror.name
         try:
             if remove:
+                # Until now its name has kept a former leader's late creation out.
+                await record.confirm_fence()
                 await self._queues.delete(read.pop(name))
             elif name in read:
                 read[name] = await self._queues.put(
@@ -79,12 +87,15 @@ class Mirroring:
                 metadata = {
                     "name": name,
                     "labels": MANAGED_BY,
-                    "annotations": {MIRROR_OF: f"{mirror.namespace}/{mirror.owner}"},
+                    "annotations": {MIRROR_OF: f"{mirror.namespace}/{mirror.owner}"}
+                    | planned_from(mirror.namespace, record.version),
                 }
                 await self._queues.put(None, {"metadata": metadata, "spec": mirror.spec()})
         except ApiError as error:
             if lost_race(error):
                 raise
+            if version_in(error):
+                raise StaleError from error
             raise _MirrorRefusedError(f"writing Queue {name} failed: {error.message}") from error
 
     def _check_place(self, mirror: Mirror) -> None:

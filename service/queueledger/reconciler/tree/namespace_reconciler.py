@@ -75,7 +75,10 @@ class NamespaceReconciler:
 
         # A guarantee is charged to its NamespaceQueue, which must outlive the mirror.
         for name in sorted(decision.grants.keys() - record.grants.keys()):
-            queues[name] = await self._add_finalizer(queues[name])
+            if FINALIZER in queues[name]["metadata"].get("finalizers", ()):
+                await self._confirm_finalizer(queues[name]["metadata"])
+            else:
+                queues[name] = await self._add_finalizer(queues[name])
         await record.advance(decision.grants)
         try:
             error_text = await self._mirroring.apply(record)
@@ -83,7 +86,7 @@ class NamespaceReconciler:
             raise StaleError from None
         if not error_text:
             await record.release()
-        await self._report(namespace, queues, decision, error_text)
+        await self._report(record, queues, decision, error_text)
         return ReconcileResult(
             {parent.removeprefix(CLUSTER_PREFIX) for parent in parents if is_cluster(parent)},
             any(verdict.refusal for verdict in decision.verdicts.values()),
@@ -98,8 +101,13 @@ class NamespaceReconciler:
             await record.rewrite(grants_in(self._tree.mirrors.get(namespace, {})))
 
     async def _report(
-        self, namespace: str, queues: dict[str, Object], decision: Decision, error_text: str
+        self,
+        record: NamespaceRecord,
+        queues: dict[str, Object],
+        decision: Decision,
+        error_text: str,
     ) -> None:
+        namespace = record.namespace
         targets = {each.owner: each for each in mirrors_for(namespace, decision.grants).values()}
         actual = {each.owner: each.name for each in self._tree.mirrors.get(namespace, {}).values()}
         was_pending = self._pending_since.pop(namespace, {})
@@ -108,7 +116,7 @@ class NamespaceReconciler:
             if "deletionTimestamp" not in queue["metadata"]:
                 queue = await self._add_finalizer(queue)
             elif name not in targets and name not in actual:
-                await self._remove_finalizer(queue)
+                await self._remove_finalizer(queue, record)
                 continue
             cause = self._mirror_cause(targets[name], error_text) if name in targets else None
             verdict = with_mirror(decision.verdicts[name], cause)
@@ -137,8 +145,17 @@ class NamespaceReconciler:
             return ConditionCause(ConditionReason.MIRROR_PENDING, message)
         return None
 
-    async def _remove_finalizer(self, queue: Object) -> None:
+    async def _confirm_finalizer(self, cached: Object) -> None:
+        """Our cache may be behind a successor that has let the NamespaceQueue go."""
+        fresh = await self._cluster.get(NAMESPACE_QUEUES, cached["name"], cached["namespace"])
+        fields = "uid", "finalizers", "deletionTimestamp"
+        if not fresh or any(fresh["metadata"].get(each) != cached.get(each) for each in fields):
+            raise StaleError
+
+    async def _remove_finalizer(self, queue: Object, record: NamespaceRecord) -> None:
         if FINALIZER in queue["metadata"].get("finalizers", ()):
+            # Another leader may have confirmed the finalizer, and be about to record a grant.
+            await record.touch()
             self._tree.namespace_queues.remember(
                 await self._cluster.drop_finalizer(NAMESPACE_QUEUES, queue["metadata"], FINALIZER)
             )

@@ -54,3 +54,45 @@ metadata:
 spec:
   policyName: queueledger-mirrors
   validationActions: [Deny]
+---
+# A creation has no precondition, so this refuses a mirror that was planned from an earlier version
+# of its QueueGrant. It fails open: the API server can be slow to find a parameter's kind.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: queueledger-fence
+spec:
+  failurePolicy: Ignore
+  paramKind: {apiVersion: queueledger.io/v1alpha1, kind: QueueGrant}
+  matchConstraints:
+    objectSelector:
+      matchLabels: {app.kubernetes.io/managed-by: queueledger}
+    resourceRules:
+      - apiGroups: [scheduling.volcano.sh]
+        apiVersions: [v1beta1]
+        resources: [queues]
+        operations: [CREATE]
+  matchConditions:
+    - name: planned-from-this-grant
+      expression: >-
+        object.metadata.?annotations[?'queueledger.io/planned-from'].orValue('')
+        .startsWith(params.metadata.name + '/')
+  validations:
+    - expression: >-
+        int(object.metadata.annotations['queueledger.io/planned-from'].split('/')[1]) >=
+        int(params.metadata.resourceVersion)
+      reason: Forbidden
+      messageExpression: >-
+        'this mirror is out of date: its QueueGrant is now at version ' +
+        params.metadata.resourceVersion
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: queueledger-fence
+spec:
+  policyName: queueledger-fence
+  validationActions: [Deny]
+  paramRef:
+    selector: {}
+    parameterNotFoundAction: Allow

@@ -1,0 +1,184 @@
+"""Rare histories that long runs of the simulation found. Each is also held to the checker."""
+
+from dataclasses import replace
+
+import pytest
+
+from queueledger.domain.accounting.events import ObjectEvent, read_event
+from queueledger.domain.quantities import NANO
+from tests.simulation.accounting import Scenario
+from tests.simulation.loop import START
+from tests.simulation.world import DEVICE
+
+
+@pytest.fixture
+def run():
+    return Scenario()
+
+
+def restore_at(run, second, *, away=3, hidden=False):
+    run.at(second, run.api_outage, away)
+    run.at(second, lambda: run.world.restore(bump=False, hidden=hidden))
+
+
+def running_pod(run):
+    return run.world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running")
+
+
+def test_a_restore_that_unbinds_a_terminating_pod_ends_it_before_its_deadline(run):
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1)
+    bound = replace(pod, node="node-1", scheduled=20, phase="Running")
+    run.at(15, world.back_up)
+    run.at(20.2, world.write, bound)
+    run.at(25.2, world.terminate, bound, 30)
+    restore_at(run, 50.2, away=6)
+    run.play()
+    [(start, end, _)] = run.billed(pod)
+    assert start == 20
+    assert 40 <= end <= 50
+
+
+@pytest.mark.parametrize("away", ["crash", "pause"])
+def test_a_pod_that_a_restore_brings_back_after_its_deadline_is_not_charged_until_then(run, away):
+    """It was removed early, unseen. A paused collector lists just what it saw last."""
+    world, pod = run.world, running_pod(run)
+    run.at(10.2, world.terminate, pod, 30)
+    run.at(12, world.back_up)
+    run.at(19, run.api.break_watches, "silent")
+    run.at(19, getattr(run, away), 30)
+    run.at(19, run.api_outage, 10)
+    run.at(32.2, run.api.break_watches, "silent")
+    run.at(32.3, lambda: world.write(world.things[pod.uid], remove=True))
+    restore_at(run, 41.2)
+    run.play()
+    [(start, end, _)] = run.billed(pod)
+    assert start == 0
+    assert 10 <= end <= 19
+
+
+@pytest.mark.parametrize(("first", "second"), [(30, 30), (60, 20), (10**10, 30)])
+def test_a_pod_that_is_deleted_again_after_a_restore_gets_the_new_deadline(run, first, second):
+    world, pod = run.world, running_pod(run)
+    run.at(10, world.back_up)
+    run.at(30.2, world.terminate, pod, first)
+    run.at(39, run.kill_collector)
+    restore_at(run, 40.2)
+    run.at(45.2, world.terminate, pod, second)
+    run.at(50, run.start_collector)
+    run.play()
+    assert run.billed(pod)[-1][1] == 45 + second
+
+
+def test_lost_history_is_a_gap_even_if_the_next_leader_s_clock_is_behind(run):
+    world = run.world
+    group = world.create("podgroups", "a", "job", gpus=3, owner="q1", phase="Inqueue")
+
+    def replace_the_leader():
+        run.kill_collector()
+        world.write(replace(group, owner="q2"))
+        run.api.compact()
+        run.start_collector(skew=-3)
+
+    run.skew = 3
+    run.at(1, run.kill_collector)
+    run.at(1, run.start_collector, 3)
+    run.at(20.9, replace_the_leader)
+    run.play()
+    assert any(start <= START + 20 < end for start, end in run.books.gaps)
+
+
+@pytest.mark.parametrize("away", [None, "crash", "pause"])
+def test_a_restore_is_noticed_although_versions_have_passed_their_earlier_values(run, away):
+    run.at(10, run.world.back_up)
+    run.at(20.2, running_pod, run)
+    if away:
+        run.at(31, getattr(run, away), 20)
+    restore_at(run, 40.2, hidden=True)
+    run.play()
+    [(_, held)] = run.books.holdings
+    assert START + 20 == held.start < held.end <= START + 40
+
+
+def test_a_lost_answer_to_the_detector_does_not_stop_the_collector(run):
+    def write_unanswered():
+        [lease] = run.api.objects["leases"].values()
+        run.api.put("leases", lease)
+
+    run.at(22, write_unanswered)
+    run.play()
+    assert run.log.terms == 1
+
+
+def test_a_list_corrects_the_ledger_after_a_replay_that_was_cut_short(run):
+    """The next leader reads the move to q2 again, but not the one to q3, which is then undone."""
+    world, api = run.world, run.api
+    group = world.create("podgroups", "a", "job", gpus=3, owner="q1", phase="Inqueue")
+
+    def lose_the_rest():
+        api.break_watches("reset")
+        world.write(replace(group, owner="q2"))
+        api.compact()
+
+    api.pace = 2
+    run.at(21.2, world.write, replace(group, owner="q2"))
+    run.at(21.4, world.write, replace(group, owner="q3"))
+    run.at(22, run.kill_collector)
+    run.at(40, run.start_collector)
+    run.at(41, lose_the_rest)
+    run.play()
+    assert max((held.start, held.account.queue) for _, held in run.books.holdings)[1] == "q2"
+
+
+def test_a_pod_that_is_bound_again_after_a_restore_pays_for_each_binding_s_own_devices(run):
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, claim="shared")
+    world.create("resourceclaims", "a", "shared")
+    run.at(10, world.back_up)
+    run.at(20.2, world.bind, pod, "node-1", 1)
+    run.at(35, run.kill_collector)
+    restore_at(run, 40.2)
+    run.at(50.2, world.bind, pod, "node-1", 2)
+    run.at(55, run.start_collector)
+    run.play()
+    first, second = sorted((held for _, held in run.books.holdings), key=lambda held: held.start)
+    assert (first.start - START, first.resources[DEVICE]) == (20, NANO)
+    assert first.end - START <= 35
+    assert second.start - START >= 50
+    assert second.resources[DEVICE] == 2 * NANO
+
+
+def test_a_pod_that_is_first_seen_after_a_restore_is_not_charged_for_its_absence(run):
+    """It came and went in an earlier gap, and so was on no list before the restore."""
+    world, pods = run.world, []
+    run.at(11, run.kill_collector)
+    run.at(20.2, lambda: pods.append(running_pod(run)))
+    run.at(22, world.back_up)
+    run.at(25.2, lambda: world.write(pods[0], remove=True))
+    run.at(26, run.api.compact)
+    run.at(30, run.start_collector)
+    restore_at(run, 60.2)
+    run.play()
+    [(start, _, _)] = run.billed(pods[0])
+    assert start >= 60
+
+
+def test_a_pod_that_a_restore_brings_back_unseen_leaves_the_log_of_one_that_never_ended():
+    """The proof in docs/reference/guarantees.md: no ledger can tell these two apart."""
+
+    def observations(*, is_restored):
+        run = Scenario()
+        world, pods = run.world, []
+        run.at(11, run.kill_collector)
+        run.at(20.2, lambda: pods.append(running_pod(run)))
+        if is_restored:
+            run.at(22, world.back_up)
+            run.at(25.2, lambda: world.write(pods[0], remove=True))
+            run.at(40, lambda: world.restore(bump=False))
+        run.at(41, run.api.compact)
+        run.at(45, run.start_collector)
+        run.play()
+        events = (read_event(entry.payload) for each in run.log.entries for entry in each)
+        return [(e.data.uid, e.data.fact, e.data.since) for e in events if type(e) is ObjectEvent]
+
+    assert observations(is_restored=True) == observations(is_restored=False)
