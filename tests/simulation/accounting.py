@@ -225,7 +225,8 @@ class Run:
             self.api_outage(3)
             # No trace is left of a restore that undoes no write of the detector.
             saved = msgspec.json.decode(self.log.checkpoint or b"{}", type=watch_loop.Checkpoint)
-            luck, is_witnessed = self.chance.random(), saved.witnessed > self.world.backup_version
+            is_witnessed = saved.witnessed > self.world.witnessed_in_backup
+            luck = self.chance.random()
             self.world.restore(bump=luck < 0.2, hidden=luck > 0.5 and is_witnessed)
 
         if not self.faults["restore_etcd"]:
@@ -284,6 +285,9 @@ class Scenario(Run):
         self.skew = 0
         self.faults["scheduled by the test"] = 1
         self.at = self.loop.at
+
+    def pause_collector(self, seconds):
+        self._pause(self._processes[-1], seconds)
 
     def kill_collector(self):
         self._processes[-1].kill()

@@ -142,16 +142,13 @@ class Checker:
                 continue
             what = f"the claim of {pods[0].first.uid} at {second}: billed {billed}, truth {truth}"
             # Within the bounds, one pod's end may overlap the start of another with other devices.
-            may_hold = [
-                (self._allowed(pod, pod.holds, second, 0), devices) for pod, _, devices in rows
-            ]
-            certain = {devices[second] for holds, devices in may_hold if holds == {1}}
-            # With the skew, a pod that is bound again may begin early, with its new devices.
-            doubtful = [
-                max(devices[second : second + self._skew + 1])
-                for holds, devices in may_hold
-                if len(holds) > 1
-            ]
+            certain, doubtful = set(), []
+            for pod, _, devices in rows:
+                holds = self._allowed(pod, pod.holds, second, 0)
+                if holds == {1}:
+                    certain.add(devices[second])
+                elif len(holds) > 1:
+                    doubtful.append(max(self._within_bounds(pod, pod.claims, second)))
             least = max(certain, default=0)
             self._check_amount(sum(billed), range(least, least + sum(doubtful) + 1), second, what)
 
@@ -210,7 +207,7 @@ class Checker:
         holds = self._allowed(life, life.holds, second, 0)
         return {held * gpus for held in holds for gpus in self._allowed(life, life.gpus, second)}
 
-    def _allowed(self, life, timeline, second, before=None):
+    def _within_bounds(self, life, timeline, second, before=None):
         """The true value, and any that the stated bounds let the ledger show in its place."""
         previous = timeline[0].value if before is None else before
         allowed, current = set(), -1
@@ -226,6 +223,10 @@ class Checker:
             previous = change.value
         first = timeline[0].value if before is None else before
         allowed.add(timeline[current].value if current >= 0 else first)
+        return allowed
+
+    def _allowed(self, life, timeline, second, before=None):
+        allowed = self._within_bounds(life, timeline, second, before)
         if second in self._in_gap or (self._skew and second + self._skew in self._in_gap):
             # What was done and undone again within one gap left no trace.
             for index, change in enumerate(timeline):

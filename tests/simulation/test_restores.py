@@ -100,6 +100,20 @@ def test_a_restore_is_noticed_although_versions_have_passed_their_earlier_values
     assert START + 20 == held.start < held.end <= START + 40
 
 
+def test_a_deposed_leader_that_wakes_after_a_restore_does_not_hide_it(run):
+    """The restore brings back the Lease as that leader left it, so its renewal succeeds."""
+    run.at(11, run.pause_collector, 30)
+    run.at(16, run.world.back_up)
+    run.at(17, run.start_collector)
+    run.at(20.2, running_pod, run)
+    run.at(31, run.kill_collector)
+    restore_at(run, 35.2, hidden=True)
+    run.at(60, run.start_collector)
+    run.play()
+    [(_, held)] = run.books.holdings
+    assert held.end <= START + 35
+
+
 def test_a_lost_answer_to_the_detector_does_not_stop_the_collector(run):
     def write_unanswered():
         [lease] = run.api.objects["leases"].values()
@@ -130,19 +144,21 @@ def test_a_list_corrects_the_ledger_after_a_replay_that_was_cut_short(run):
     assert max((held.start, held.account.queue) for _, held in run.books.holdings)[1] == "q2"
 
 
-def test_a_pod_that_is_bound_again_after_a_restore_pays_for_each_binding_s_own_devices(run):
+@pytest.mark.parametrize("bound", [20, 34])
+def test_a_pod_that_is_bound_again_after_a_restore_pays_for_each_binding_s_devices(run, bound):
     world = run.world
     pod = world.create("pods", "a", "pod", gpus=1, claim="shared")
     world.create("resourceclaims", "a", "shared")
     run.at(10, world.back_up)
-    run.at(20.2, world.bind, pod, "node-1", 1)
-    run.at(35, run.kill_collector)
+    run.at(bound + 0.2, world.bind, pod, "node-1", 1)
+    run.at(35.1, world.write, replace(pod, node="node-1", scheduled=bound, phase="Running"))
+    run.at(35.5, run.kill_collector)
     restore_at(run, 40.2)
     run.at(50.2, world.bind, pod, "node-1", 2)
     run.at(55, run.start_collector)
     run.play()
     first, second = sorted((held for _, held in run.books.holdings), key=lambda held: held.start)
-    assert (first.start - START, first.resources[DEVICE]) == (20, NANO)
+    assert (first.start - START, first.resources[DEVICE]) == (bound, NANO)
     assert first.end - START <= 35
     assert second.start - START >= 50
     assert second.resources[DEVICE] == 2 * NANO

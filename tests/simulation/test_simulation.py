@@ -148,7 +148,7 @@ class BlindDetector(RestoreDetector):
 
     @property
     def version(self):
-        return 10**9
+        return 10**19
 
 
 def test_removing_the_restore_detector_is_caught():

@@ -151,8 +151,8 @@ class World:
         self.restored = True
 
     @property
-    def backup_version(self):
-        return self._backup[1]
+    def witnessed_in_backup(self):
+        return sum(int(lease["spec"]["holderIdentity"]) for lease in self._backup[2].values())
 
     @property
     def _now(self):

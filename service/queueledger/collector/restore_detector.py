@@ -1,12 +1,12 @@
 """Detects that etcd was restored to a time before the checkpoint.
 
 After a restore, resourceVersions soon exceed their earlier values, so a watch would resume without
-an error. Only the leading collector writes this Lease, so its resourceVersion stays lower.
+an error. The collector therefore counts up in a Lease, which a restore sets back. Each leader counts
+from its epoch, so a deposed one that wakes after the restore cannot make up the difference.
 """
 
 import asyncio
 import logging
-import secrets
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
@@ -17,6 +17,7 @@ from queueledger.kube.resources import LEASES
 logger = logging.getLogger(__name__)
 
 NAME = "queueledger-witness"
+_COUNTS_PER_EPOCH = 10**6
 
 
 class WitnessError(QueueledgerError):
@@ -27,27 +28,31 @@ class RestoreDetector:
     def __init__(self, cluster: Cluster, namespace: str) -> None:
         self._cluster = cluster
         self._metadata = {"namespace": namespace, "name": NAME}
-        self._identity = secrets.token_hex(8)
         self._lease: Object | None = None
+        self._highest = 0
+        """No higher count can be ours or an earlier leader's."""
 
     @property
     def version(self) -> int:
-        return version_of(self._lease) if self._lease else 0
+        return _count_in(self._lease)
 
     async def read(self) -> None:
         self._lease = await self._cluster.get(LEASES, **self._metadata)
 
+    def begin(self, epoch: int) -> None:
+        self._highest = max(self.version, epoch * _COUNTS_PER_EPOCH)
+
     async def verify(self) -> None:
-        """Raise unless the Lease is as this collector left it."""
+        """Raise if the Lease has been set back, or a later leader has written it."""
         known = self.version
         lease = await self._cluster.get(LEASES, **self._metadata)
-        found = version_of(lease) if lease else 0
+        found = _count_in(lease)
         if found < known:
             raise WitnessError(f"etcd was restored, or the Lease {NAME} was deleted")
-        if lease and found > self.version:
-            if lease.get("spec", {}).get("holderIdentity") != self._identity:
-                raise WitnessError(f"another collector has written the Lease {NAME}")
-            self._lease = lease  # A renewal of ours whose answer was lost.
+        if found > self._highest:
+            raise WitnessError(f"another collector has written the Lease {NAME}")
+        if found >= self.version:
+            self._lease = lease  # The answer to a renewal may have been lost.
 
     async def keep(self, seconds: int) -> None:
         """Renew the Lease, and raise as `verify` does."""
@@ -59,7 +64,8 @@ class RestoreDetector:
             await asyncio.sleep(seconds)
 
     async def _renew(self) -> None:
-        spec = {"holderIdentity": self._identity, "renewTime": lease_time()}
+        self._highest += 1
+        spec = {"holderIdentity": str(self._highest), "renewTime": lease_time()}
         write = self._cluster.replace if self._lease else self._cluster.create
         body = self._lease or {"metadata": self._metadata}
         try:
@@ -68,3 +74,11 @@ class RestoreDetector:
             if not lost_race(error):
                 raise
             await self.verify()
+
+
+def _count_in(lease: Object | None) -> int:
+    """Version 0.1 wrote no count, and saved the resourceVersion, which is lower than any."""
+    if lease is None:
+        return 0
+    count: str = lease.get("spec", {}).get("holderIdentity", "")
+    return int(count) if count.isdecimal() else version_of(lease)

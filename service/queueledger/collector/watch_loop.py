@@ -42,7 +42,7 @@ class Checkpoint(msgspec.Struct):
     identity: str = ""
     """The UID of the cluster's kube-system namespace."""
     witnessed: int = 0
-    """The resourceVersion of the restore detector's Lease."""
+    """The count in the restore detector's Lease."""
 
 
 async def run_collector(
@@ -110,6 +110,7 @@ class Collector:
     def check_for_restore(self, detector: RestoreDetector) -> None:
         """After etcd is restored, the saved resourceVersions are invalid, so list again."""
         self._detector = detector
+        detector.begin(self._epoch)
         if detector.version < self._saved_lease_version:
             for tracker in self.trackers.values():
                 tracker.position.version = None

@@ -37,6 +37,9 @@ def observe_claim(claim: Record, fact: ResourceClaimFact, when: ChangeTime) -> N
     known = claim.reserved if is_same else {}
     consumers = (fact.reserved_for or [ANY_POD]) if fact.allocated else []
     since = max(when.earliest, claim.created)
+    if when.after_lost_history and not is_same:
+        # A reservation from before a restore of etcd must keep its own record.
+        since = max([since, *(each + 1 for each in claim.reserved.values())])
     claim.reserved = {each: known.get(each, since) for each in consumers}
 
 
