@@ -80,7 +80,8 @@ class Run:
                 (list_watch, "time", Clock),
                 (watch_loop, "time", Clock),
                 # Small enough for a small world to reach.
-                (outbox, "MAX_WAITING", chance.choice([3, 5000])),
+                (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, 2**26])),
+                (outbox, "BATCH_BYTES", chance.choice([1000, 2**21])),
                 (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
                 (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),

@@ -89,7 +89,6 @@ class Tracker:
                 position.listing = max(position.listing + 1, int(now * 1000))
                 self._listed = defaultdict(list)
                 self._kinds.forget_all(self.kind)
-                self._outbox.save_checkpoint()
             case ListPage(items):
                 for item in filter(self._kinds.accounts_for, items):
                     partition = self._outbox.partition_of(self._namespace(item.metadata))
@@ -100,7 +99,6 @@ class Tracker:
                 position.version, self._missed_through = version, 0
                 position.absent, position.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
-                self._outbox.save_checkpoint()
 
     def _caught_up(self, at: float) -> None:
         self._current_at = max(self._current_at, at)

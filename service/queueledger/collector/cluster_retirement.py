@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from queueledger.collector.checkpoint import Checkpoint
 from queueledger.collector.outbox import Outbox
-from queueledger.collector.watch_loop import Checkpoint
 from queueledger.domain.accounting.events import Heartbeat, Listing
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.eventlog.interface import Log
@@ -18,10 +18,10 @@ _ENDED = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, QueueFact.ki
 async def retire(log: Log, cluster: str) -> None:
     """End the cluster's holdings at its last heartbeat. Starting its collector resumes it."""
     async with log.term(cluster) as term:
-        saved = msgspec.json.decode(term.checkpoint or b"{}", type=Checkpoint)
+        saved = Checkpoint.read(term.checkpoint)
         now = time.time()
         moment = datetime.fromtimestamp(now, UTC)
-        epoch = max(saved.epoch + 1, int(now * 1000))
+        epoch = saved.next_epoch(now)
         listing = max([epoch, *(watch.listing + 1 for watch in saved.watches.values())])
         outbox = Outbox(cluster, log.partitions, epoch)
         for partition in range(log.partitions):
@@ -31,5 +31,6 @@ async def retire(log: Log, cluster: str) -> None:
         # Resuming a watch would not bring back what was ended here, so each must list again.
         for watch in saved.watches.values():
             watch.version, watch.listing = None, listing
-        messages, _ = await outbox.take()
-        await term.publish(messages, msgspec.json.encode(Checkpoint(epoch, saved.watches)))
+        outbox.set_checkpoint(msgspec.json.encode(Checkpoint(epoch, saved.watches)))
+        batch = await outbox.oldest()
+        await term.publish(batch.messages(), batch.checkpoint)

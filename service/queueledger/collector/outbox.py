@@ -1,7 +1,17 @@
-"""Events waiting to be published, in order and within a bound."""
+"""The collector's backlog: events that wait for the log, in order, in compressed batches.
+
+Each batch carries a checkpoint that covers no later event, and that no other batch has. So the
+log's checkpoint tells exactly which batch it took last, even if the acknowledgement was lost.
+"""
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
 from datetime import datetime
+from typing import NamedTuple
+
+import cramjam
+import msgspec
 
 from queueledger.domain.accounting.events import (
     Gap,
@@ -17,22 +27,67 @@ from queueledger.domain.accounting.events import (
 from queueledger.eventlog.interface import MAX_EVENT_BYTES
 from queueledger.telemetry.tracing import BatchTrace
 
-MAX_WAITING = 5000
+MAX_BACKLOG_BYTES = 64 * 2**20
+"""Compressed. Once this much waits, the watches pause."""
+BATCH_BYTES = 2 * 2**20
+"""Uncompressed. A larger event goes alone."""
+RETAINED_BYTES = 4 * 2**20
+"""The latest written batches are kept, for a database that loses its last commits in a failover."""
 
 EventData = Observation | Listing | Heartbeat | Gap | Unreadable
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(list[Message]).decode
+
+
+class Batch(NamedTuple):
+    number: int
+    events: int
+    compressed: bytes
+    checkpoint: bytes
+    traceparent: str
+
+    @property
+    def size(self) -> int:
+        return len(self.compressed) + len(self.checkpoint)
+
+    def messages(self) -> list[Message]:
+        return _unpack(bytes(cramjam.zstd.decompress(self.compressed)))
 
 
 class Outbox:
     def __init__(self, cluster: str, partitions: int, epoch: int) -> None:
         self.partitions = partitions
-        self.trace = BatchTrace()
+        self.epoch = epoch
+        self.events = 0
+        """How many wait."""
         self._cluster = cluster
-        self._epoch = str(epoch)
-        self._count = 0
-        self._messages: list[Message] = []
-        self._checkpoint_due = False
-        self._filled = asyncio.Event()
-        self._emptied = asyncio.Event()
+        self._trace = BatchTrace()
+        self._count = self._batches = 0
+        self._checkpoint = b"{}"
+        self._open: list[Message] = []
+        self._waiting: deque[Batch] = deque()
+        self._written: deque[Batch] = deque()
+        self._open_bytes = self._waiting_bytes = self._written_bytes = 0
+        self._changed = asyncio.Event()
+
+    @property
+    def size(self) -> int:
+        """The bytes that wait."""
+        return self._waiting_bytes + self._open_bytes
+
+    @property
+    def used(self) -> float:
+        """The fraction of the bound that is used."""
+        return self._waiting_bytes / MAX_BACKLOG_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        return self.used >= 1
+
+    @property
+    def last_written(self) -> Batch | None:
+        return self._written[-1] if self._written else None
 
     def partition_of(self, namespace: str) -> int:
         return route(self._cluster, namespace, self.partitions)[0]
@@ -44,43 +99,99 @@ class Outbox:
         """For events about a whole partition, such as heartbeats."""
         self._add(partition, self._cluster.encode(), data, time)
 
-    def save_checkpoint(self) -> None:
-        """Include a checkpoint in the next batch."""
-        self._checkpoint_due = True
-        self._filled.set()
+    def set_checkpoint(self, checkpoint: bytes) -> None:
+        """A JSON object that covers only events that have been put. Later batches carry it."""
+        self._checkpoint = checkpoint
 
     async def room(self) -> None:
-        """Wait while the log is behind. The backlog then stays in the API server."""
-        while len(self._messages) >= MAX_WAITING:
-            self._emptied.clear()
-            await self._emptied.wait()
+        """Wait while the backlog is full. Further changes then stay in the API server."""
+        await self._until(lambda: not self.is_full)
 
-    async def take(self) -> tuple[list[Message], bool]:
-        """Wait for messages. Return all of them, and whether a checkpoint must go with them."""
-        await self._filled.wait()
-        taken = self._messages, self._checkpoint_due
-        self._messages, self._checkpoint_due = [], False
-        self.trace.take()
-        self._filled.clear()
-        self._emptied.set()
-        return taken
+    async def checkpoint_saved(self) -> None:
+        """Wait until the log has the present checkpoint or a later one."""
+        before = self._batches
+        await self._until(lambda: bool(self._written) and self._written[-1].number > before)
+
+    async def oldest(self) -> Batch:
+        """Wait for the next batch to write. It stays here until `acknowledge`."""
+        await self._until(lambda: self.events > 0)
+        if not self._waiting:
+            self._seal()
+        return self._waiting[0]
+
+    def acknowledge(self) -> None:
+        self._written.append(batch := self._waiting.popleft())
+        self._count_as_waiting(batch, -1)
+        while self._written_bytes > RETAINED_BYTES and len(self._written) > 1:
+            self._written_bytes -= self._written.popleft().size
+        self._changed.set()
+
+    def resume_after(self, checkpoint: bytes | None) -> bool:
+        """Go on from the batch that has this checkpoint. False if there is none."""
+        if self._waiting and self._waiting[0].checkpoint == checkpoint:
+            self.acknowledge()
+        elif any(batch.checkpoint == checkpoint for batch in self._written):
+            while self._written[-1].checkpoint != checkpoint:
+                self._unacknowledge()
+        else:
+            return False
+        return True
+
+    def resume_from_start(self) -> bool:
+        """Go on from the first batch. False if that is no longer kept."""
+        if self._written and self._written[0].number > 1:
+            return False
+        while self._written:
+            self._unacknowledge()
+        return True
+
+    def _unacknowledge(self) -> None:
+        self._waiting.appendleft(batch := self._written.pop())
+        self._count_as_waiting(batch, 1)
+
+    def _count_as_waiting(self, batch: Batch, sign: int) -> None:
+        self.events += sign * batch.events
+        self._waiting_bytes += sign * batch.size
+        self._written_bytes -= sign * batch.size
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def _seal(self) -> None:
+        self._batches += 1
+        checkpoint = msgspec.json.decode(self._checkpoint) | {"batch": self._batches}
+        batch = Batch(
+            self._batches,
+            len(self._open),
+            bytes(cramjam.zstd.compress(_pack(self._open), level=1)),
+            msgspec.json.encode(checkpoint),
+            self._trace.end(),
+        )
+        self._waiting.append(batch)
+        self._waiting_bytes += batch.size
+        self._open, self._open_bytes = [], 0
 
     def _add(self, partition: int, key: bytes, data: EventData, time: datetime) -> None:
         self._count += 1
-        id = f"{self._epoch}-{self._count}"
-        if self.trace.traceparent is None and isinstance(data, Observation):
-            self.trace.begin(self._cluster, subject_of(data))
+        if self._trace.traceparent is None and isinstance(data, Observation):
+            self._trace.begin(self._cluster, subject_of(data))
         payload = write_event(
             data,
-            id=id,
+            id=f"{self.epoch}-{self._count}",
             cluster=self._cluster,
             time=time,
-            epoch=self._epoch,
-            traceparent=self.trace.traceparent or "",
+            epoch=str(self.epoch),
+            traceparent=self._trace.traceparent or "",
         )
         if len(payload) > MAX_EVENT_BYTES and isinstance(data, Observation):
             title = f"{data.fact.kind} {data.namespace}/{data.name}"
             self._add(partition, key, Unreadable(f"{title}: its fact is over 8 MiB"), time)
-        else:
-            self._messages.append(Message(partition, key, payload))
-            self._filled.set()
+            return
+        if self._open and self._open_bytes + len(payload) > BATCH_BYTES:
+            self._seal()
+        self._open.append(Message(partition, key, payload))
+        self._open_bytes += len(payload)
+        self.events += 1
+        self._changed.set()

@@ -1,11 +1,12 @@
 """The collector while it is the leader: a task for each watch, and one that publishes.
 
-A watch's events and its position change together, with no await between, and the publisher takes
-both at once. So a heartbeat or checkpoint never covers events that have not been written. Any
-failure stops all tasks, and the next run resumes from the checkpoint.
+A watch's events and its position reach the outbox together, with no await between, and the log
+takes the outbox in order. So a heartbeat or checkpoint never covers events that have not been
+written. The watches go on while the log is down, and the outbox outlives their failures.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -13,36 +14,34 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from queueledger.collector.change_tracker import Tracker, WatchPosition
-from queueledger.collector.kinds import WatchedKinds
+from queueledger.collector.change_tracker import Tracker
+from queueledger.collector.checkpoint import BacklogStart, Checkpoint
+from queueledger.collector.kinds import Item, WatchedKinds
 from queueledger.collector.outbox import Outbox
+from queueledger.collector.publisher import Publisher
 from queueledger.collector.restore_detector import RestoreDetector
 from queueledger.domain.accounting.events import Heartbeat
-from queueledger.domain.errors import FatalError
+from queueledger.domain.accounting.facts import PodFact
+from queueledger.domain.errors import FatalError, QueueledgerError
 from queueledger.eventlog.interface import Log, Term
-from queueledger.kube.client import Cluster
-from queueledger.kube.list_watch import CaughtUp, Changes, ListPage, follow
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster
+from queueledger.kube.list_watch import (
+    CaughtUp,
+    Changes,
+    ListBegan,
+    ListEnded,
+    ListPage,
+    Resumed,
+    WatchEvent,
+    follow,
+)
 from queueledger.kube.resources import NAMESPACES
 from queueledger.settings import Settings
-from queueledger.supervision import together
-from queueledger.telemetry.metrics import PUBLISHED
-from queueledger.telemetry.tracing import continued
+from queueledger.supervision import describe, report, together
 
-# A small batch costs the log and the ledger nearly as much as a large one, so under steady change
-# they are spaced out, and further when the log is slow. A change after a pause goes at once.
-_MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.06, 0.25
-_SPACING = 6
-"""From one publication's start to the next, as a multiple of the time that it took."""
-_FULL_BATCH = 500
+logger = logging.getLogger(__name__)
 
-
-class Checkpoint(msgspec.Struct):
-    epoch: int = 0
-    watches: dict[str, WatchPosition] = {}
-    identity: str = ""
-    """The UID of the cluster's kube-system namespace."""
-    witnessed: int = 0
-    """The resourceVersion of the restore detector's Lease."""
+_RESTART_SECONDS = 1
 
 
 async def run_collector(
@@ -54,78 +53,116 @@ async def run_collector(
     witness: RestoreDetector | None = None,
 ) -> None:
     system = await cluster.get(NAMESPACES, "kube-system")
-    async with log.term(settings.cluster_name) as term:
-        collector = Collector(cluster, settings, log.partitions, term.checkpoint, time.time())
-        if system:
-            collector.identify(system["metadata"]["uid"], settings.cluster_name)
+    identity = system["metadata"]["uid"] if system else ""
+    async with aclosing(Publisher(log, settings.cluster_name)) as publisher:
+        term = await publisher.first_term()
         if witness:
             await witness.read()
-            collector.check_for_restore(witness)
+        saved = _starting_point(term, witness, identity, settings.cluster_name)
+        collector = Collector(cluster, settings, log.partitions, saved, witness)
         on_working()
-        await together(
-            collector.publish(term),
-            collector.renew_detector_lease(),
-            *(collector.follow(tracker) for tracker in collector.trackers.values()),
+        try:
+            await together(publisher.run(collector.outbox, collector.can_follow), collector.run())
+        except asyncio.CancelledError:
+            await publisher.flush(collector.outbox, collector.can_follow)
+            raise
+
+
+def _starting_point(
+    term: Term | None, witness: RestoreDetector | None, identity: str, name: str
+) -> Checkpoint:
+    """The log's checkpoint or, while the log is down, the copy that Kubernetes has."""
+    saved = Checkpoint.read(term.checkpoint if term else witness.checkpoint if witness else None)
+    if identity and saved.identity not in ("", identity):
+        if not term:
+            return Checkpoint(identity=identity)
+        # Each cluster's lists would end the other's pods.
+        raise FatalError(
+            f"another cluster is recorded as {name}; give this one a QUEUELEDGER_CLUSTER_NAME "
+            f"of its own, or if that one is gone run `queueledger clusters retire {name}`"
         )
+    saved.identity = identity or saved.identity
+    return saved
 
 
 class Collector:
     def __init__(
-        self, cluster: Cluster, settings: Settings, partitions: int, saved: bytes | None, now: float
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        partitions: int,
+        saved: Checkpoint,
+        detector: RestoreDetector | None = None,
     ) -> None:
-        checkpoint = msgspec.json.decode(saved or b"{}", type=Checkpoint)
-        # The clock keeps epochs growing even when the checkpoint is lost.
-        self._epoch = max(checkpoint.epoch + 1, int(now * 1000))
-        self._identity = checkpoint.identity
-        self._saved_lease_version = checkpoint.witnessed
-        self._detector: RestoreDetector | None = None
-        self._has_saved = asyncio.Event()
-        self._cluster = cluster
+        self._cluster, self._settings = cluster, settings
         self._seconds = settings.watch_seconds
-        self._kinds = WatchedKinds(cluster, settings)
-        self._through = 0
-        self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
-        # Version 0.1 saved the pods' position under "Pod" and the schedulers' names.
-        watches = {name.split()[0]: each for name, each in checkpoint.watches.items()}
-        self.trackers = {
-            name: Tracker(
-                kind,
-                self._kinds,
-                self.outbox,
-                watches.get(name) or WatchPosition(),
-                self._seconds,
-            )
-            for name, kind in self._kinds.kinds().items()
-        }
-
-    def identify(self, identity: str, name: str) -> None:
-        """Refuse a second cluster of this name: each one's lists would end the other's pods."""
-        if self._identity not in ("", identity):
-            raise FatalError(
-                f"another cluster is recorded as {name}; give this one a QUEUELEDGER_CLUSTER_NAME "
-                f"of its own, or if that one is gone run `queueledger clusters retire {name}`"
-            )
-        self._identity = identity
-
-    def check_for_restore(self, detector: RestoreDetector) -> None:
-        """After etcd is restored, the saved resourceVersions are invalid, so list again."""
+        self._identity = saved.identity
         self._detector = detector
-        if detector.version < self._saved_lease_version:
-            for tracker in self.trackers.values():
-                tracker.position.version = None
+        self._through = 0
+        self.outbox = Outbox(settings.cluster_name, partitions, saved.next_epoch(time.time()))
+        self._track_from(saved)
+        self._start = BacklogStart(Checkpoint.read(self._checkpoint()))
+        self._saved = saved
 
-    async def renew_detector_lease(self) -> None:
+    async def run(self) -> None:
+        while True:
+            try:
+                await together(self._keep_detector(), *map(self._follow, self.trackers.values()))
+            except (*CLUSTER_ERRORS, QueueledgerError) as error:
+                await self._restart(error)
+
+    async def can_follow(self, checkpoint: bytes | None) -> bool:
+        """Whether the outbox's first batch may be written to a log that has this checkpoint."""
+        stored = Checkpoint.read(checkpoint)
+        stored.identity = stored.identity or self._identity
+        if stored == self._saved:
+            return True
+        version = stored.position(PodFact.kind).version
+        if version and not self._start.checkpoint.position(PodFact.kind).version:
+            # The backlog begins with a list, so it lacks the pods that came and went before that.
+            return not await self._has_history(version) and self._start.follows(stored)
+        return self._start.follows(stored)
+
+    def _track_from(self, saved: Checkpoint) -> None:
+        self._kinds = WatchedKinds(self._cluster, self._settings)
+        self.trackers: dict[str, Tracker] = {}
+        for name, kind in self._kinds.kinds().items():
+            position = msgspec.structs.replace(saved.position(name))
+            if self._detector and self._detector.version < saved.witnessed:
+                position.version = None  # etcd has been restored, so the version is invalid.
+            self.trackers[name] = Tracker(kind, self._kinds, self.outbox, position, self._seconds)
+        self.outbox.set_checkpoint(self._checkpoint())
+
+    async def _restart(self, error: Exception) -> None:
+        """Begin the watches again from the end of the outbox, as a new leader would."""
+        logger.warning("collector restarts its watches: %s", describe(error))
+        report("watches", describe(error))
+        reached = Checkpoint.read(self._checkpoint())
+        while True:
+            await asyncio.sleep(_RESTART_SECONDS)
+            try:
+                if self._detector:
+                    await self._detector.read()
+            except CLUSTER_ERRORS:
+                continue
+            return self._track_from(reached)
+
+    async def _keep_detector(self) -> None:
         if self._detector:
             # Writing the Lease hides a restore, so first save the checkpoint that forces a list.
-            await self._has_saved.wait()
-            await self._detector.keep(self._seconds)
+            await self.outbox.checkpoint_saved()
+            await self._detector.keep(self._seconds, self._written_checkpoint)
 
-    def checkpoint(self) -> bytes:
+    def _written_checkpoint(self) -> bytes:
+        return batch.checkpoint if (batch := self.outbox.last_written) else b""
+
+    def _checkpoint(self) -> bytes:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
         lease_version = self._detector.version if self._detector else 0
-        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, lease_version))
+        checkpoint = Checkpoint(self.outbox.epoch, watches, self._identity, lease_version)
+        return msgspec.json.encode(checkpoint)
 
-    def emit_heartbeat(self, now: float) -> None:
+    def _emit_heartbeat(self, now: float) -> None:
         """Emit a heartbeat if every watch has moved far enough since the last."""
         through = min(tracker.position.through for tracker in self.trackers.values())
         # About every second watch, since heartbeats are kept for ever.
@@ -133,44 +170,53 @@ class Collector:
             self._through = through
             for partition in range(self.outbox.partitions):
                 self.outbox.put_in(partition, Heartbeat(through), datetime.fromtimestamp(now, UTC))
-            self.outbox.save_checkpoint()
+            report("watches", None)
 
-    async def follow(self, tracker: Tracker) -> None:
+    async def _has_history(self, version: str) -> bool:
+        """Whether the API server can still replay the pods' changes since this version."""
+        source = self.trackers[PodFact.kind].kind.source
+        async with aclosing(follow(self._cluster, source, seconds=1, version=version)) as stream:
+            while isinstance(event := await anext(stream), Resumed):
+                pass
+        return not isinstance(event, ListBegan)
+
+    async def _follow(self, tracker: Tracker) -> None:
         version = tracker.position.version
         if version and tracker.must_list:
             # A list alone would lose whatever came and went while the collector was down.
-            await self._follow(tracker, version, until_caught_up=True)
+            while not await self._read(tracker, version, until_caught_up=True):
+                version = tracker.position.version
             version = None if tracker.must_list else tracker.position.version
-        await self._follow(tracker, version)
+        while True:
+            await self._read(tracker, version)
+            version = tracker.position.version
 
-    async def _follow(
+    async def _read(
         self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
-    ) -> None:
+    ) -> bool:
+        """False after a pause: only a new watch can tell which changes are then seen late."""
+        has_paused = False
         stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
         async with aclosing(stream):
             async for event in stream:
-                if isinstance(event, ListPage):
-                    await self._kinds.look_up(tracker.kind, event.items)
-                elif isinstance(event, Changes):
-                    await self._kinds.look_up(tracker.kind, [item for item, _ in event.items])
-                now = time.time()
-                tracker.handle(event, now)
-                self.emit_heartbeat(now)
-                await self.outbox.room()
+                await self._handle(tracker, event)
+                if self.outbox.is_full:
+                    has_paused = True
+                    await self.outbox.room()
                 if until_caught_up and isinstance(event, CaughtUp):
-                    return
+                    return True
+                if has_paused and tracker.position.version:
+                    break
+        return False
 
-    async def publish(self, term: Term) -> None:
-        while True:
-            messages, due = await self.outbox.take()
-            began = time.time()
-            with continued("publish", [self.outbox.trace.taken], events=len(messages)):
-                # The first write saves the epoch, which the next leader must exceed.
-                due = due or not self._has_saved.is_set()
-                await term.publish(messages, self.checkpoint() if due else None)
-            PUBLISHED.add(len(messages))
-            self._has_saved.set()
-            if len(messages) < _FULL_BATCH:
-                took = max(time.time() - began, 0)
-                spacing = min(max(_SPACING * took, _MIN_SPACING_SECONDS), _MAX_SPACING_SECONDS)
-                await asyncio.sleep(spacing - took)
+    async def _handle(self, tracker: Tracker, event: WatchEvent[Item]) -> None:
+        if isinstance(event, ListPage):
+            await self._kinds.look_up(tracker.kind, event.items)
+        elif isinstance(event, Changes):
+            await self._kinds.look_up(tracker.kind, [item for item, _ in event.items])
+        now = time.time()
+        tracker.handle(event, now)
+        if isinstance(event, ListBegan | ListEnded):
+            self._start.note_list(tracker.kind.name, tracker.position)
+        self.outbox.set_checkpoint(self._checkpoint())
+        self._emit_heartbeat(now)

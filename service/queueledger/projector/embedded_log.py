@@ -1,5 +1,6 @@
 """The log without Kafka: batches go straight into the projector, whose event table is the log."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -11,15 +12,24 @@ from queueledger.projector.folding import project
 from queueledger.store.database import DATABASE_ERRORS, Database, Driver
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, begin_term, save_checkpoint
+from queueledger.supervision import wait_at_most
+
+_PREPARE_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class DirectLog:
     database: Database
     partitions: int
+    prepared: asyncio.Event | None = None
+    """Set once the schema and the partitions have been checked. No term begins before that."""
 
     @asynccontextmanager
     async def term(self, cluster: str) -> AsyncIterator["_DirectTerm"]:
+        if self.prepared:
+            await wait_at_most(self.prepared, _PREPARE_SECONDS)
+            if not self.prepared.is_set():
+                raise LogError("the database is not ready")
         async with _writing(self.database) as driver:
             number, checkpoint = await begin_term(driver, cluster)
         yield _DirectTerm(self.database, cluster, number, checkpoint)
@@ -29,7 +39,7 @@ class DirectLog:
             return await _project(driver, messages)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _DirectTerm:
     database: Database
     cluster: str
@@ -37,10 +47,12 @@ class _DirectTerm:
     checkpoint: bytes | None
 
     async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
+        new = checkpoint or self.checkpoint
         async with _writing(self.database) as driver:
-            if not await save_checkpoint(driver, self.cluster, self.number, checkpoint):
-                raise LogError("another collector has taken over")
+            if not await save_checkpoint(driver, self.cluster, self.number, self.checkpoint, new):
+                raise LogError("another collector has taken over, or the database has lost commits")
             await _project(driver, messages)
+        self.checkpoint = new
 
 
 @asynccontextmanager

@@ -40,8 +40,6 @@ class LedgerParts:
 
     async def collector(self, election: Election, on_working: Callable[[], None]) -> None:
         cluster, settings = self._cache.cluster, self._cache.settings
-        if self.stores.topic is None:
-            await self.stores.prepared.wait()
         # Starting a term fences every other collector, so only the Lease's holder may.
         await election.confirmed()
         witness = RestoreDetector(cluster, settings.namespace)

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from queueledger.supervision import PROBE_PATHS, ProbeAnswer, Supervisor
 from queueledger.telemetry.export import TENANT_REGISTRY
+from queueledger.telemetry.metrics import BACKLOG_EVENTS, BACKLOG_USED
 
 _SECONDS = 4
 _JSON = "application/json"
@@ -39,7 +40,8 @@ class Probes:
             api = await self._ask_api(path)
             failing.update(msgspec.json.decode(api)["waiting_for"] if api else ["api"])
         waiting = sorted(name for name in failing if part in ("", name))
-        body = msgspec.json.encode({"ready": not waiting, "waiting_for": waiting})
+        backlog = _backlog() if "collector" in waiting else {}
+        body = msgspec.json.encode({"ready": not waiting, "waiting_for": waiting, **backlog})
         return ProbeAnswer(
             HTTPStatus.SERVICE_UNAVAILABLE if waiting else HTTPStatus.OK, _JSON, body
         )
@@ -87,6 +89,11 @@ async def ask(unix_socket: Path, path: str, query: Mapping[str, str]) -> ProbeAn
             return ProbeAnswer(response.status, response.headers["Content-Type"], body)
     except (aiohttp.ClientError, OSError):
         return None
+
+
+def _backlog() -> dict[str, float]:
+    gauges = {"backlog_events": BACKLOG_EVENTS, "backlog_used": BACKLOG_USED}
+    return {name: value for name, gauge in gauges.items() for value, _ in gauge.readings()}
 
 
 def _metrics(of_api: bytes, tenant_metrics: bool) -> bytes:

@@ -31,6 +31,7 @@ async def open_stores(settings: Settings, *, create: bool = False) -> AsyncItera
             await stores.prepare_schema()
         else:
             await _check_schema(stores)
+            stores.prepared.set()
         yield stores
 
 

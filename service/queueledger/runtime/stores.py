@@ -61,8 +61,10 @@ class Stores:
         url = given.get_secret_value if given else lambda: private.url
         try:
             async with Database.open(url) as database:
-                log = KafkaLog(topic) if topic else DirectLog(database, settings.partitions)
-                yield cls(database, log, topic, None if given else private)
+                prepared = asyncio.Event()
+                direct = DirectLog(database, settings.partitions, prepared)
+                log = KafkaLog(topic) if topic else direct
+                yield cls(database, log, topic, None if given else private, prepared)
         finally:
             await private.stop()
 

@@ -97,14 +97,14 @@ async def begin_term(driver: Driver, cluster: str) -> tuple[int, bytes | None]:
 
 
 async def save_checkpoint(
-    driver: Driver, cluster: str, term: int, checkpoint: bytes | None
+    driver: Driver, cluster: str, term: int, before: bytes | None, checkpoint: bytes | None
 ) -> bool:
-    """False if the term has been fenced. None keeps the stored checkpoint."""
+    """False if the term has been fenced, or if a failover has lost the write of `before`."""
     return bool(
         await driver.fetchval(
-            "UPDATE checkpoints SET checkpoint = coalesce($3, checkpoint)"
-            " WHERE cluster = $1 AND term = $2 RETURNING true",
-            *(cluster, term, checkpoint),
+            "UPDATE checkpoints SET checkpoint = $4 WHERE cluster = $1 AND term = $2"
+            " AND checkpoint IS NOT DISTINCT FROM $3 RETURNING true",
+            *(cluster, term, before, checkpoint),
         )
     )
 

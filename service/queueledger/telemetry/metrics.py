@@ -54,12 +54,15 @@ class Gauge:
         finally:
             self._sources.remove(source)
 
+    def readings(self) -> list[Reading]:
+        return [each for source in tuple(self._sources) for each in source()]
+
     def register(self, meter: Meter) -> None:
         name, unit, description = self._declaration
         meter.create_observable_gauge(name, [self._observe], unit, description)
 
     def _observe(self, _options: CallbackOptions) -> list[Observation]:
-        return [Observation(*each) for source in tuple(self._sources) for each in source()]
+        return [Observation(*each) for each in self.readings()]
 
 
 WORKING = Gauge("part.working", "1 while a part of this process works, 0 while it does not.")
@@ -68,7 +71,11 @@ CONSUMER_LAG = Gauge("consumer.lag", "Offsets of a partition that are yet to be 
 WATERMARK_LAG = Gauge("watermark.lag", "How far the ledger is behind an active cluster.", "s")
 GAPS = Gauge("gaps", "Gaps in a cluster's record that ended in the last day.")
 QUARANTINED = Gauge("events.quarantined", "Events that could not be used, wholly or in part.")
-GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED)
+BACKLOG = Gauge("backlog", "Memory taken by the events that wait for the log.", "By")
+BACKLOG_EVENTS = Gauge("backlog.events", "Events that the collector has yet to write to the log.")
+BACKLOG_USED = Gauge("backlog.used", "The fraction of the backlog's bound; at 1 the watches pause.")
+_BACKLOG_GAUGES = (BACKLOG, BACKLOG_EVENTS, BACKLOG_USED)
+GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED, *_BACKLOG_GAUGES)
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
 POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")

@@ -60,13 +60,11 @@ def _span_of(traceparent: str) -> Span:
 
 
 class BatchTrace:
-    """The root span of the batch being gathered, from its first change until it is taken."""
+    """The root span of the batch being gathered, from its first change until it is complete."""
 
     def __init__(self) -> None:
         self.traceparent: str | None = None
         """The batch's traceparent: None until the batch begins, and empty if it is not sampled."""
-        self.taken = ""
-        """The traceparent of the previous batch."""
         self._span: Span = trace.INVALID_SPAN
 
     def begin(self, cluster: str, subject: str) -> None:
@@ -74,9 +72,11 @@ class BatchTrace:
         self._span = tracer.start_span("watch", Context(), attributes=attributes)
         self.traceparent = traceparent_of(self._span)
 
-    def take(self) -> None:
+    def end(self) -> str:
+        """End the batch, and return its traceparent."""
         self._span.end()
-        self.taken, self.traceparent, self._span = self.traceparent or "", None, trace.INVALID_SPAN
+        ended, self.traceparent, self._span = self.traceparent or "", None, trace.INVALID_SPAN
+        return ended
 
 
 class PendingTraces:

@@ -38,8 +38,17 @@ groups:
         annotations:
           summary: The ledger is {{ $value | humanizeDuration }} behind {{ $labels.cluster }}.
           description: >-
-            Restart the cluster's collector, Kafka or the projector before the API server discards the
-            changes. If the cluster is gone for good, run `queueledger clusters retire`.
+            See which of Kafka, PostgreSQL, the projector and the cluster's collector is down. Do not
+            restart a collector that has a backlog. If the cluster is gone for good, run `queueledger clusters retire`.
+      - alert: QueueledgerBacklogFilling
+        expr: max(queueledger_backlog_used) > 0.25
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The collector's backlog is {{ $value | humanizePercentage }} full.
+          description: >-
+            Bring back Kafka, or PostgreSQL if there is no Kafka. Do not restart the collector, since
+            the backlog is in its memory. Once it is full, short-lived pods may go unbilled.
       - alert: QueueledgerConsumerLag
         expr: max by (partition) (queueledger_consumer_lag) > 100000
         for: 10m
