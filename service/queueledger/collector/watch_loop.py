@@ -19,10 +19,10 @@ from queueledger.collector.checkpoint import BacklogStart, Checkpoint
 from queueledger.collector.kinds import Item, WatchedKinds
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.publisher import Publisher
-from queueledger.collector.restore_detector import RestoreDetector
+from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import PodFact
-from queueledger.domain.errors import FatalError, QueueledgerError
+from queueledger.domain.errors import FatalError
 from queueledger.eventlog.interface import Log, Term
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.list_watch import (
@@ -108,7 +108,7 @@ class Collector:
         while True:
             try:
                 await together(self._keep_detector(), *map(self._follow, self.trackers.values()))
-            except (*CLUSTER_ERRORS, QueueledgerError) as error:
+            except (*CLUSTER_ERRORS, WitnessError) as error:
                 await self._restart(error)
 
     async def can_follow(self, checkpoint: bytes | None) -> bool:
@@ -153,6 +153,11 @@ class Collector:
             await self.outbox.checkpoint_saved()
             await self._detector.keep(self._seconds, self._written_checkpoint)
 
+    async def _may_resume(self) -> bool:
+        if self._detector:
+            await self._detector.verify()
+        return True
+
     def _written_checkpoint(self) -> bytes:
         return batch.checkpoint if (batch := self.outbox.last_written) else b""
 
@@ -196,7 +201,13 @@ class Collector:
     ) -> bool:
         """False after a pause: only a new watch can tell which changes are then seen late."""
         has_paused = False
-        stream = follow(self._cluster, tracker.kind.source, seconds=self._seconds, version=version)
+        stream = follow(
+            self._cluster,
+            tracker.kind.source,
+            seconds=self._seconds,
+            version=version,
+            may_resume=self._may_resume,
+        )
         async with aclosing(stream):
             async for event in stream:
                 await self._handle(tracker, event)
