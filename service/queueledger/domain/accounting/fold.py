@@ -114,9 +114,11 @@ class Fold:
         elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
             raise InputError(f"the UID {seen.uid} belongs to another object")
         since = seen.since
-        if since == 0:
-            # A collector that has lost its checkpoint does not know the watermark.
-            since = self.marks.get(cluster, PartitionWatermark()).through or 0
+        watermark = self.marks.get(cluster, PartitionWatermark())
+        if since == 0 or (since and seen.rules > 1 and not watermark.retired):
+            # A collector that has lost its checkpoint, or began from an older copy of it, does not
+            # know the watermark.
+            since = max(since, watermark.through or 0)
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         update = ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules)
         update.relisted = seen.listing > record.listing
