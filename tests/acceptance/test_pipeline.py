@@ -243,3 +243,4 @@ async def test_lost_watch_history_ends_the_vanished_pod_and_reports_the_gap(
     assert rows["vanished"]["estimated"] == rows["vanished"]["usage"]
     assert ended <= stopped
     assert any(gap["from"] <= instant_text(ended) < gap["to"] for gap in report["gaps"])
+    assert report["loss_unknown"]

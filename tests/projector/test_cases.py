@@ -166,7 +166,7 @@ async def test_after_lost_history_the_vanished_pod_ends_at_the_last_heartbeat(le
     assert await ledger.gpu_hours("pod", end=at(720)) == {"steady": 720, "vanished": 10}
     assert await ledger.gpu_hours("origin", end=at(720)) == {"observed": 720, "estimated": 10}
     async with ledger.database.snapshot() as connection:
-        assert await gaps_within(connection, at(0), at(720)) == [("test", at(10), at(12))]
+        assert await gaps_within(connection, at(0), at(720)) == [("test", at(10), at(12), True)]
         assert await complete_through(connection) == at(720)
 
 

@@ -18,7 +18,7 @@ from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
-from queueledger.store.completeness import complete_through, gap_documents, gaps_within
+from queueledger.store.completeness import complete_through, gap_fields, gaps_within
 from queueledger.store.queue_parents import namespace_queue_refs
 
 router = APIRouter(tags=["history"])
@@ -134,7 +134,7 @@ async def read_state(
         "at": instant_text(at),
         "complete_through": instant_text(through),
         **knowledge,
-        "gaps": gap_documents(gaps),
+        **gap_fields(gaps),
         "queues": [_queue(*key, queue) for key, queue in state.queues.items()],
         "jobs": [_job(key, job) for key, job in state.jobs.items()],
     }

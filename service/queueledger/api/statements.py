@@ -88,6 +88,8 @@ class Closes(UsageModel):
 
 class Statements(Close):
     gaps: list[Gap]
+    loss_unknown: bool | None = None
+    """Whether usage of unknown size may be unbilled. An older close has no such field."""
     quarantined: int | None
     """Null unless the answer is for every tenant."""
     cut: list[Cut]

@@ -24,6 +24,8 @@ class Gap(Span):
     """A time in which changes were lost or seen late."""
 
     cluster: str
+    loss_unknown: bool | None = None
+    """Whether pods or jobs may have come and gone in it unseen. An older close does not say."""
 
 
 class Page(Span):
@@ -34,6 +36,8 @@ class Page(Span):
     final: bool | None = None
     """With `known_at`: whether the ledger has moved past that time, so that this answer stays."""
     gaps: list[Gap]
+    loss_unknown: bool
+    """Whether usage of unknown size may be missing from every figure, `estimated` included."""
     quarantined: int | None
     """Events that could not be used. Null unless the caller reads cluster-wide."""
     row_count: int
@@ -49,7 +53,7 @@ class Figures(UsageModel):
     unpriced: Amounts
     """The part of the usage that has no rate."""
     estimated: Amounts
-    """The part held by holders whose end was lost in a gap."""
+    """The part held by holders whose end was lost in a gap. It is not what the gap lost."""
     imported: Amounts
     """The part that was backfilled."""
 

@@ -22,7 +22,7 @@ from queueledger.domain.pricing.rate_cards import PricingError
 from queueledger.domain.queues.references import MIRROR_PREFIXES, NAMESPACE_PREFIX, QueueRef
 from queueledger.store.completeness import (
     complete_through,
-    gap_documents,
+    gap_fields,
     gaps_within,
     quarantined_count,
 )
@@ -160,7 +160,7 @@ async def query_context(
             "tz": zone.key,
             **known,
             "complete_through": None if watermark is None else instant_text(through),
-            "gaps": gap_documents(await gaps_within(ledger, start, end, clusters)),
+            **gap_fields(await gaps_within(ledger, start, end, clusters, [basis])),
             "quarantined": await quarantined_count(ledger) if visible is None else None,
         }
         try:

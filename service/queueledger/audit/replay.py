@@ -161,6 +161,8 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
         return Proof(stated, [*found, recomputed])
     taken = "id", "closed", "author", "cut", "byte_resources"
     given = {name: getattr(close, name) for name in taken}
+    if close.unknown_losses is None:
+        given["unknown_losses"] = None
     expected = recomputed._replace(close=msgspec.structs.replace(recomputed.close, **given))
     try:
         return Proof(
@@ -182,7 +184,8 @@ def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
             own = [statement for statement in stated.statements if statement.tenant in tenants]
             true = msgspec.to_builtins(statement_documents.document(Closing(stated.close, own)))
             # A tenant is told only of its own cluster's gaps.
-            return differences({**copy, "gaps": true["gaps"]}, true)
+            gaps = {name: true[name] for name in ("gaps", "loss_unknown") if name in true}
+            return differences(copy | gaps, true)
     return [f"the archive has no close of {copy['month']}; export one made since"]
 
 

@@ -56,10 +56,12 @@ async def compute_closing(
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
         raise InputError(f"cannot close {month}: it has no usage and no RateCard")
+    gaps = await gaps_within(connection, start, end)
     close = CloseFact(
         *(len(earlier) + 1, "", month, zone, start, end, currency),
         cut=points_of(await positions(await driver_of(connection))),
-        gaps=[(g.cluster, g.start, g.end) for g in await gaps_within(connection, start, end)],
+        gaps=[gap[:3] for gap in gaps],
+        unknown_losses=[gap[:3] for gap in gaps if gap.loss_unknown],
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
     )

@@ -10,8 +10,9 @@ from queueledger.billing import focus
 from queueledger.billing.statements import Closing
 from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
 from queueledger.domain.csv_output import csv_text
+from queueledger.domain.gap_notes import loss_column, loss_note
 from queueledger.domain.instants import instant_text, zone_named
-from queueledger.store.completeness import gap_documents
+from queueledger.store.completeness import ReportedGap, gap_fields
 
 _TEMPLATES = Environment(
     loader=PackageLoader("queueledger.billing"), autoescape=True, undefined=StrictUndefined
@@ -48,13 +49,20 @@ def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> 
     ]
     return {
         **close_document(close),
-        "gaps": gap_documents(close.gaps),
+        **_gap_fields(close),
         "quarantined": close.quarantined if overall else None,
         "cut": list(map(msgspec.structs.asdict, close.cut)),
         "total": closing.total(),
         **_byte_resources(closing),
         "statements": statements,
     }
+
+
+def _gap_fields(close: CloseFact) -> dict[str, Any]:
+    """An older close does not say whether its loss is unknown, and must stay as it was sent."""
+    unknown = close.unknown_losses
+    gaps = [ReportedGap(*gap, gap in (unknown or ())) for gap in close.gaps]
+    return gap_fields(gaps, with_loss=unknown is not None)
 
 
 def _byte_resources(closing: Closing) -> dict[str, list[str]]:
@@ -75,6 +83,7 @@ def as_csv(closing: Closing) -> str:
     header = ["statement", "tenant", "type", "month", "from", "to", *_PLACE]
     header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
     hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
+    loss = loss_column(_gap_fields(closing.close))
     rows = (
         [
             *(closing.reference(statement), statement.tenant, line.type, line.month),
@@ -84,11 +93,12 @@ def as_csv(closing: Closing) -> str:
             line.usage and hours_unit(line.resource),
             *(getattr(line, name) for name in _TERMS),
             *(line.amount, closing.close.currency),
+            *loss.values(),
         ]
         for statement in closing.statements
         for line in statement.lines
     )
-    return csv_text([*header, *_TERMS, "amount", "currency"], rows)
+    return csv_text([*header, *_TERMS, "amount", "currency", *loss], rows)
 
 
 def as_focus(closing: Closing) -> str:
@@ -100,6 +110,7 @@ def as_html(closing: Closing) -> str:
     return _TEMPLATES.get_template("statement.html").render(
         closing=closing,
         close=closing.close,
+        loss_note=loss_note(_gap_fields(closing.close)["gaps"]),
         hours_of=closing.units.hours_of,
         hours_unit=closing.units.hours_unit,
         local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",

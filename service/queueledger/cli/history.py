@@ -15,6 +15,7 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
+from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.quantities import parse_resources, quantity_texts
 
 _OBJECT = ("cluster", "kind", "namespace", "name", "uid")
@@ -143,6 +144,8 @@ def state(
     )
     for gap in document["gaps"]:
         print_note(f"Changes in {gap['cluster']} were missed from {gap['from']} to {gap['to']}.")
+    if note := loss_note(document["gaps"]):
+        print_note(note)
     note_if_not_final(document)
     return None
 

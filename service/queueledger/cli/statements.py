@@ -17,6 +17,7 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
+from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.units import units_of
 
 Document = Mapping[str, Any]
@@ -130,5 +131,7 @@ def _show_notes(document: Document) -> None:
     print_note(f"{document['month']} ({document['tz']}) {state}.")
     if gaps := document["gaps"]:
         print_note(f"Gaps in the record: {len(gaps)}. A gap can lower a charge but never raise it.")
+    if note := loss_note(gaps):
+        print_note(note)
     if count := document["quarantined"]:
         print_note(f"Quarantined events, whose usage may be missing: {count}.")

@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 from queueledger.cli.output import print_csv, print_note, print_table
+from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.units import readable_quantity, units_of
 from queueledger.domain.usage_table import (
     SHEET_PLACES,
@@ -107,6 +108,8 @@ def show_notes(document: Document, costed: bool) -> None:
     if gaps := document["gaps"]:
         first, last = (_local(document, gaps[-1][edge]) for edge in ("from", "to"))
         print_note(f"Gaps in the record: {len(gaps)}, the last from {first} to {last}.")
+    if note := loss_note(gaps):
+        print_note(note)
     if count := document["quarantined"]:
         print_note(f"Quarantined events, whose usage may be missing: {count}.")
 

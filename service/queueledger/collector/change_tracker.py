@@ -128,7 +128,7 @@ class Tracker:
             self._gap_end = int(now) + 1
             # The last leader's clock may have been ahead of ours.
             start = min(self.position.through, int(now))
-            self._outbox.put(Gap(self.kind.name, start, self._gap_end), "", time)
+            self._outbox.put(Gap(self.kind.name, start, self._gap_end, replayed=True), "", time)
         if removed:
             self._kinds.forget(self.kind, item.metadata)
 

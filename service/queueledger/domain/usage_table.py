@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from queueledger.domain.gap_notes import loss_column
 from queueledger.domain.units import Units, units_of
 
 Document = Mapping[str, Any]
@@ -38,9 +39,12 @@ def hours_in(
 def usage_sheet(document: Document) -> list[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
-    rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency"]]
+    loss = loss_column(document)
+    rows: list[list[object]] = [[*names, *columns.values(), "cost", "currency", *loss]]
     units = units_of(document)
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
-        rows.append([*map(row.get, names), *hours, row["cost"], document["currency"]])
+        rows.append(
+            [*map(row.get, names), *hours, row["cost"], document["currency"], *loss.values()]
+        )
     return rows

@@ -47,13 +47,16 @@ async def run_ledger_metrics(
 async def _completeness(connection: Connection) -> dict[Gauge, list[Reading]]:
     now = int(time.time())
     active = {name: m for name, m in (await watermarks(connection)).items() if not m.retired}
-    gaps = [gap.cluster for gap in await gaps_within(connection, now - DAY, FOREVER)]
+    recent = await gaps_within(connection, now - DAY, FOREVER)
+    gaps = [gap.cluster for gap in recent]
+    losses = [gap.cluster for gap in recent if gap.loss_unknown]
     return {
         # A cluster that has never been complete holds up every query, so it must raise the alert.
         metrics.WATERMARK_LAG: [
             (now - (mark.through or 0), {"cluster": name}) for name, mark in active.items()
         ],
         metrics.GAPS: [(gaps.count(name), {"cluster": name}) for name in active],
+        metrics.UNKNOWN_LOSSES: [(losses.count(name), {"cluster": name}) for name in active],
         metrics.QUARANTINED: [(await quarantined_count(connection), {})],
     }
 

@@ -5,9 +5,23 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
+from queueledger.domain.accounting.events import Gap
+from queueledger.domain.accounting.facts import (
+    NamespaceQueueFact,
+    PodFact,
+    PodGroupFact,
+    ResourceClaimFact,
+)
+from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.store.database import Connection
 from queueledger.store.tables import events, gaps, partition_watermarks, partitions, quarantine
+
+_HOLDERS = {
+    Basis.ALLOCATED: (PodFact.kind, ResourceClaimFact.kind),
+    Basis.RESERVED: (PodGroupFact.kind,),
+    Basis.GUARANTEED: (NamespaceQueueFact.kind,),
+}
 
 
 class Watermark(NamedTuple):
@@ -22,6 +36,13 @@ class ReportedGap(NamedTuple):
     cluster: str
     start: Instant
     end: Instant
+    loss_unknown: bool
+    """Whether holders may have come and gone in it unseen."""
+
+
+def stored_kind(gap: Gap) -> str:
+    """The column `gaps.kind`. A plain kind means that its history may have been lost."""
+    return f"{gap.kind} (replayed)" if gap.replayed else gap.kind
 
 
 async def watermarks(connection: Connection) -> dict[str, Watermark]:
@@ -58,11 +79,19 @@ async def complete_through(
 
 
 async def gaps_within(
-    connection: Connection, start: Instant, end: Instant, clusters: Sequence[str] | None = None
+    connection: Connection,
+    start: Instant,
+    end: Instant,
+    clusters: Sequence[str] | None = None,
+    bases: Iterable[Basis] = Basis,
 ) -> list[ReportedGap]:
-    """The gaps that touch [start, end), with those of one outage merged."""
+    """The gaps that touch [start, end), with those of one outage merged.
+
+    A gap's loss is unknown if it lost the history of a kind that holds on one of the `bases`.
+    """
+    has_lost_holders = gaps.c.kind.in_([kind for basis in bases for kind in _HOLDERS[basis]])
     query = (
-        select(gaps.c.cluster, gaps.c.start_at, gaps.c.end_at)
+        select(gaps.c.cluster, gaps.c.start_at, gaps.c.end_at, has_lost_holders)
         .where(gaps.c.end_at > start, gaps.c.start_at < end)
         .order_by(gaps.c.cluster, gaps.c.start_at)
     )
@@ -71,17 +100,26 @@ async def gaps_within(
     merged: list[ReportedGap] = []
     for gap in map(ReportedGap._make, await connection.execute(query)):
         if merged and merged[-1].cluster == gap.cluster and gap.start <= merged[-1].end:
-            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, gap.end))
+            last = merged[-1]
+            unknown = last.loss_unknown or gap.loss_unknown
+            merged[-1] = last._replace(end=max(last.end, gap.end), loss_unknown=unknown)
         else:
             merged.append(gap)
     return merged
 
 
-def gap_documents(found: Iterable[tuple[str, Instant, Instant]]) -> list[dict[str, str]]:
-    return [
-        {"cluster": cluster, "from": instant_text(start), "to": instant_text(end)}
-        for cluster, start, end in found
+def gap_fields(found: Sequence[ReportedGap], *, with_loss: bool = True) -> dict[str, Any]:
+    """The fields in which a response reports its gaps."""
+
+    def loss(among: Iterable[ReportedGap]) -> dict[str, bool]:
+        return {"loss_unknown": any(gap.loss_unknown for gap in among)} if with_loss else {}
+
+    documents = [
+        {"cluster": gap.cluster, "from": instant_text(gap.start), "to": instant_text(gap.end)}
+        | loss([gap])
+        for gap in found
     ]
+    return {"gaps": documents, **loss(found)}
 
 
 async def quarantined_count(connection: Connection) -> int:

@@ -17,6 +17,7 @@ from queueledger.domain.accounting.records import (
     encode_record,
 )
 from queueledger.domain.errors import FatalError
+from queueledger.store.completeness import stored_kind
 from queueledger.store.database import Driver, columns_of
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.notifications import announce
@@ -181,7 +182,7 @@ class PartitionTables:
             await self.driver.executemany(
                 "INSERT INTO gaps (cluster, kind, start_at, end_at) VALUES ($1, $2, $3, $4)"
                 " ON CONFLICT DO NOTHING",
-                [(cluster, gap.kind, gap.start, gap.end) for cluster, gap in gaps],
+                [(cluster, stored_kind(gap), gap.start, gap.end) for cluster, gap in gaps],
             )
 
     async def save_control_events(self, events: Mapping[int, ControlEvent]) -> None:

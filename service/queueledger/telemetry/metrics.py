@@ -70,12 +70,15 @@ LEADING = Gauge("leading", "1 while this process holds the role's Lease.")
 CONSUMER_LAG = Gauge("consumer.lag", "Offsets of a partition that are yet to be projected.")
 WATERMARK_LAG = Gauge("watermark.lag", "How far the ledger is behind an active cluster.", "s")
 GAPS = Gauge("gaps", "Gaps in a cluster's record that ended in the last day.")
+UNKNOWN_LOSSES = Gauge("gaps.loss_unknown", "Those in which pods or jobs may have gone unseen.")
 QUARANTINED = Gauge("events.quarantined", "Events that could not be used, wholly or in part.")
 BACKLOG = Gauge("backlog", "Memory taken by the events that wait for the log.", "By")
 BACKLOG_EVENTS = Gauge("backlog.events", "Events that the collector has yet to write to the log.")
 BACKLOG_USED = Gauge("backlog.used", "The fraction of the backlog's bound; at 1 the watches pause.")
-_BACKLOG_GAUGES = (BACKLOG, BACKLOG_EVENTS, BACKLOG_USED)
-GAUGES = (WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, QUARANTINED, *_BACKLOG_GAUGES)
+GAUGES = (
+    *(WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, UNKNOWN_LOSSES, QUARANTINED),
+    *(BACKLOG, BACKLOG_EVENTS, BACKLOG_USED),
+)
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
 POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")

@@ -62,6 +62,12 @@ groups:
         annotations:
           summary: Changes in {{ $labels.cluster }} were lost or seen late in the last day.
           description: "`queueledger usage` lists the gaps and marks what is estimated."
+      - alert: QueueledgerLossUnknown
+        expr: max by (cluster) (queueledger_gaps_loss_unknown) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pods in {{ $labels.cluster }} may have gone unbilled in the last day.
+          description: "`queueledger usage -o json` gives the times, and `queueledger import` can fill them."
       - alert: QueueledgerEventsQuarantined
         expr: max(queueledger_events_quarantined) > max(queueledger_events_quarantined offset 1h)
         labels: {severity: warning}

@@ -67,6 +67,8 @@ class Gap(Data):
     kind: Short
     start: Time
     end: Time
+    replayed: bool = False
+    """Whether every change still arrived, so that no object can have come and gone unseen."""
 
 
 class Unreadable(Data):

@@ -254,6 +254,8 @@ class CloseFact(_Fact):
     quarantined: int = 0
     closed: Time = 0
     author: str = ""
+    unknown_losses: list[tuple[str, Time, Time]] | None = None
+    """The `gaps` in which holders may have come and gone unseen. None in an older close."""
     sizes: dict[Short, int] = {}
     """By tenant, the `size` of its statement, which shows whether a part has been lost."""
     byte_resources: list[Name] | None = None
