@@ -13,6 +13,9 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from queueledger.store.hosts import urls_by_host
+from queueledger.supervision import describe
+
 if TYPE_CHECKING:
     Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
 else:
@@ -36,6 +39,7 @@ LONG_SECONDS = 86_400
 """The limit on a statement that reads a whole table."""
 _CONNECT_SECONDS = 10
 _PING_SECONDS = 5
+_RECYCLE_SECONDS = 60
 
 _SETTINGS = {
     "timezone": "UTC",
@@ -74,6 +78,18 @@ class WrongPasswordError(Exception):
     pass
 
 
+class NoPrimaryError(OSError):
+    """An `OSError`, so that it is treated as an outage: a failover may be under way."""
+
+
+async def require_primary(driver: Driver) -> None:
+    """A standby or a demoted primary refuses writes, and may answer reads from an old state."""
+    if await driver.fetchval("SHOW transaction_read_only", timeout=_PING_SECONDS) == "on":
+        raise NoPrimaryError(
+            "the database server is read-only; QUEUELEDGER_DATABASE_URL must lead to the primary"
+        )
+
+
 async def driver_of(connection: AsyncConnection) -> Driver:
     return cast(Driver, (await connection.get_raw_connection()).driver_connection)
 
@@ -107,10 +123,10 @@ def scans(value: Literal["on", "off"]) -> str:
 
 
 def _ping(connection: AdaptedConnection, entry: ConnectionPoolEntry, _proxy: object) -> None:
-    """SQLAlchemy's own ping would wait minutes for each pooled connection that has gone silent."""
+    """SQLAlchemy's own ping would pass on a standby, and wait minutes on a silent connection."""
     if entry.info.get("used"):
         try:
-            connection.run_async(lambda driver: driver.execute("SELECT 1", timeout=_PING_SECONDS))
+            connection.run_async(require_primary)
         except DATABASE_ERRORS as error:
             connection.driver_connection.terminate()
             raise InvalidatePoolError from error
@@ -123,6 +139,8 @@ class Database:
     def __init__(self, url: str | Callable[[], str], *, schema: str | None = None) -> None:
         self.url = url
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
+        self._primary = ""
+        """The URL of the host that last took writes."""
         self.engine = self._pool()
         # A separate pool, so that slow queries cannot leave the projector without a connection.
         self._writers = self._pool()
@@ -134,6 +152,8 @@ class Database:
             pool_size=8,
             max_overflow=12,
             pool_timeout=20,
+            # A DNS name or a proxy can move to a new primary, and leave old connections open.
+            pool_recycle=_RECYCLE_SECONDS,
             hide_parameters=True,
         )
         event.listen(engine.sync_engine, "checkout", _ping)
@@ -157,8 +177,25 @@ class Database:
         return self.url if isinstance(self.url, str) else self.url()
 
     async def connect(self) -> Driver:
-        """A connection outside the pool. asyncpg reads the URL, so libpq's options work."""
-        url = self.address
+        """A connection to the primary, outside the pool.
+
+        asyncpg has one timeout for all of a URL's hosts, so a silent one would hide the rest.
+        """
+        urls, failures = urls_by_host(self.address), []
+        for host, url in sorted(urls.items(), key=lambda each: each[1] != self._primary):
+            try:
+                driver = await self._connect_to(url)
+            except DATABASE_ERRORS as error:
+                if len(urls) == 1:
+                    raise
+                failures.append(f'"{host}": {describe(error)}')
+            else:
+                self._primary = url
+                return driver
+        raise NoPrimaryError(f"no database server takes writes: {'; '.join(failures)}")
+
+    async def _connect_to(self, url: str) -> Driver:
+        """asyncpg reads the URL, so libpq's options work."""
         driver: Driver = await asyncpg.connect(
             url,
             timeout=_CONNECT_SECONDS,
@@ -168,6 +205,7 @@ class Database:
         try:
             names, values = zip(*self._settings.items(), strict=True)
             await driver.execute(_CONFIGURE, names, values, timeout=_CONNECT_SECONDS)
+            await require_primary(driver)
         except BaseException:
             driver.terminate()
             raise

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Collection
 
-from queueledger.store.database import Database, Driver
+from queueledger.store.database import Database, Driver, require_primary
 from queueledger.telemetry.tracing import resumed, traceparent_of
 
 _CHANNEL = "queueledger"
@@ -28,7 +28,10 @@ async def announce_all(driver: Driver) -> None:
 async def listen(
     database: Database, on_listening: Callable[[], None], on_change: Callable[[str, str], None]
 ) -> None:
-    """Report changes until the connection fails. Changes before `on_listening` are missed."""
+    """Report changes until the connection fails or its server is demoted.
+
+    Changes before `on_listening` are missed.
+    """
 
     def notified(_driver: object, _pid: int, _channel: str, key: object) -> None:
         cause, _, place = str(key).partition(" ")
@@ -41,4 +44,4 @@ async def listen(
         on_listening()
         while True:
             await asyncio.sleep(_PING_SECONDS)
-            await driver.execute("SELECT 1", timeout=_PING_SECONDS)
+            await require_primary(driver)
