@@ -93,7 +93,6 @@ class Tracker:
                 if self._is_replaying:
                     self._facts.clear()
                 self._kinds.forget_all(self.kind)
-                self._outbox.save_checkpoint()
             case ListPage(items):
                 for item in filter(self._kinds.accounts_for, items):
                     partition = self._outbox.partition_of(self._namespace(item.metadata))
@@ -107,7 +106,6 @@ class Tracker:
                 position.version, self._missed_through = version, 0
                 position.absent, position.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
-                self._outbox.save_checkpoint()
 
     def _caught_up(self, at: float) -> None:
         self._is_replaying = False
@@ -130,7 +128,7 @@ class Tracker:
             self._gap_end = int(now) + 1
             # The last leader's clock may have been ahead of ours.
             start = min(self.position.through, int(now))
-            self._outbox.put(Gap(self.kind.name, start, self._gap_end), "", time)
+            self._outbox.put(Gap(self.kind.name, start, self._gap_end, replayed=True), "", time)
         if removed:
             self._kinds.forget(self.kind, item.metadata)
 

@@ -1,12 +1,13 @@
 """Detects that etcd was restored to a time before the checkpoint.
 
 After a restore, resourceVersions soon exceed their earlier values, so a watch would resume without
-an error. The collector therefore counts up in a Lease, which a restore sets back. Each leader counts
-from its epoch, so a deposed one that wakes after the restore cannot make up the difference.
+an error. The collector therefore counts up in a Lease, which a restore sets back. Each leader
+counts from its epoch, so a deposed one that wakes after the restore cannot make up the difference.
 """
 
 import asyncio
 import logging
+from collections.abc import Callable
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 NAME = "queueledger-witness"
 _COUNTS_PER_EPOCH = 10**6
+_CHECKPOINT = "queueledger.io/checkpoint"
 
 
 class WitnessError(QueueledgerError):
@@ -35,6 +37,12 @@ class RestoreDetector:
     @property
     def version(self) -> int:
         return _count_in(self._lease)
+
+    @property
+    def checkpoint(self) -> bytes:
+        """A copy of a recent checkpoint, for a leader that starts while the log is down."""
+        annotations = self._lease["metadata"].get("annotations", {}) if self._lease else {}
+        return str(annotations.get(_CHECKPOINT, "")).encode()
 
     async def read(self) -> None:
         self._lease = await self._cluster.get(LEASES, **self._metadata)
@@ -54,22 +62,23 @@ class RestoreDetector:
         if found >= self.version:
             self._lease = lease  # The answer to a renewal may have been lost.
 
-    async def keep(self, seconds: int) -> None:
+    async def keep(self, seconds: int, checkpoint: Callable[[], bytes]) -> None:
         """Renew the Lease, and raise as `verify` does."""
         while True:
             try:
-                await self._renew()
+                await self._renew(checkpoint())
             except CLUSTER_ERRORS as error:
                 logger.warning("cannot write the Lease %s: %r", NAME, error)
             await asyncio.sleep(seconds)
 
-    async def _renew(self) -> None:
+    async def _renew(self, checkpoint: bytes) -> None:
         self._highest += 1
         spec = {"holderIdentity": str(self._highest), "renewTime": lease_time()}
         write = self._cluster.replace if self._lease else self._cluster.create
         body = self._lease or {"metadata": self._metadata}
+        metadata = body["metadata"] | {"annotations": {_CHECKPOINT: checkpoint.decode()}}
         try:
-            self._lease = await write(LEASES, {**body, "spec": spec})
+            self._lease = await write(LEASES, {**body, "metadata": metadata, "spec": spec})
         except CLUSTER_ERRORS as error:
             if not lost_race(error):
                 raise
