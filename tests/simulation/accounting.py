@@ -5,11 +5,12 @@ import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import msgspec
 
-from queueledger.collector import change_tracker, outbox, watch_loop
+from queueledger.collector import change_tracker, outbox, restore_detector, watch_loop
 from queueledger.collector.kinds import WatchedKinds
 from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.eventlog.interface import LogError
@@ -20,11 +21,14 @@ from tests.simulation.api import Api, Client
 from tests.simulation.checker import WATCH_SECONDS, Checker, require
 from tests.simulation.loop import START, Clock, Loop, Process
 from tests.simulation.stores import Books, Log, Partition, project_batch
-from tests.simulation.world import CUSTOM, World
+from tests.simulation.world import CUSTOM, World, stamp
 
 PARTITIONS = 2
 RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
 _EXPECTED = (LogError, WitnessError, *CLUSTER_ERRORS)
+_NO_COMPRESSION = SimpleNamespace(
+    zstd=SimpleNamespace(compress=lambda data, level: data, decompress=bytes)
+)
 _BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
 
@@ -51,6 +55,7 @@ class Run:
         self.partitions = [Partition(number) for number in range(PARTITIONS)]
         self.world = World(self.api, random.Random(f"world {seed}"))
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
+        self.is_compressed = seed % 10 == 0
         self.faults = Counter()
         self._kinds_of_fault = faults or _FAULTS
         self._calm_at = 0
@@ -91,9 +96,12 @@ class Run:
             for owner, name, value in (
                 (list_watch, "time", Clock),
                 (watch_loop, "time", Clock),
+                (restore_detector, "lease_time", lambda: stamp(int(self.loop.now))),
                 # Small enough for a small world to reach.
                 (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, 2**26])),
                 (outbox, "BATCH_BYTES", chance.choice([1000, 2**21])),
+                # Compression takes a tenth of a run.
+                (outbox, "cramjam", outbox.cramjam if self.is_compressed else _NO_COMPRESSION),
                 (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
                 (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),

@@ -3,12 +3,25 @@
 import asyncio
 import heapq
 import itertools
-from contextvars import Context, ContextVar
+from contextvars import Context, ContextVar, copy_context
 
 START = 1_772_326_740
 """2026-03-01T00:59:00Z, so that a run crosses the edge of an hour."""
 
 _PROCESS = ContextVar("process", default=None)
+
+
+class Handle:
+    """Much cheaper than asyncio's, of which a run makes thousands."""
+
+    __slots__ = ("args", "callback", "context")
+
+    def __init__(self, callback, args, context):
+        self.callback, self.args = callback, args
+        self.context = copy_context() if context is None else context
+
+    def cancel(self):
+        self.callback = None
 
 
 class Loop(asyncio.BaseEventLoop):
@@ -29,35 +42,48 @@ class Loop(asyncio.BaseEventLoop):
     def time(self):
         return self.now
 
+    def call_soon(self, callback, *args, context=None):
+        self._ready.append(handle := Handle(callback, args, context))
+        return handle
+
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
     def call_at(self, when, callback, *args, context=None):
-        timer = asyncio.TimerHandle(when, callback, args, self, context)
+        timer = Handle(callback, args, context)
         heapq.heappush(self._timers, (when, next(self._order), timer))
         return timer
 
     def at(self, when, callback, *args):
         """Call back outside every process, so that no pause or crash holds it up."""
-        return self.call_at(when, callback, *args, context=self._outside)
+        timer = Handle(callback, args, self._outside)
+        heapq.heappush(self._timers, (when, next(self._order), timer))
 
     def _write_to_self(self):
         """There is no selector to wake."""
 
     def _run_once(self):
         ready = self._ready
-        if not ready:
-            when, _, timer = heapq.heappop(self._timers)
-            self.now = max(self.now, when)
-            ready.append(timer)
-        while ready:
-            handle = ready.popleft()
-            if handle._cancelled:
+        while ready or not self._stopping:
+            if ready:
+                handle = ready.popleft()
+            else:
+                when, _, handle = heapq.heappop(self._timers)
+                self.now = max(self.now, when)
+            if handle.callback is None:
                 continue
-            process = handle._context.get(_PROCESS)
-            if process is None or process.may_run(handle):
-                handle._run()
+            process = handle.context.get(_PROCESS)
+            # `may_run` can kill the process, and so cancel this very handle.
+            if (process is None or process.may_run(handle)) and handle.callback:
+                try:
+                    handle.context.run(handle.callback, *handle.args)
+                except Exception as error:
+                    self.fail({"exception": error})
 
     def play(self, main):
         """Run `main`, end whatever it leaves running, and raise what any callback raised."""
         try:
+            Clock.loop = self
             self._main = self.create_task(main)
             self.run_until_complete(asyncio.wait([self._main]))
             if self.errors:
@@ -133,14 +159,16 @@ def refuse_the_dead():
 class Clock:
     """Stands in for the module `time`. Each process has its own idea of the time of day."""
 
+    loop = None
+
     @staticmethod
     def time():
         process = _PROCESS.get()
-        return START + Clock.monotonic() + (process.skew if process else 0)
+        return START + Clock.loop.now + (process.skew if process else 0)
 
     @staticmethod
     def monotonic():
-        return asyncio.get_running_loop().now
+        return Clock.loop.now
 
 
 def settle(future, outcome):
