@@ -9,7 +9,7 @@ from queueledger.embedded.process import LOOPBACK, Service, free_port
 class Proxy(Service):
     def __init__(self, target_port):
         self.port = free_port()
-        self._target_port = target_port
+        self.target_port = target_port
         self._silences = 0
         self._writers = set()
 
@@ -28,7 +28,7 @@ class Proxy(Service):
     async def _serve(self, reader, writer):
         born = self._silences
         try:
-            far_reader, far_writer = await asyncio.open_connection(LOOPBACK, self._target_port)
+            far_reader, far_writer = await asyncio.open_connection(LOOPBACK, self.target_port)
         except OSError:
             return writer.transport.abort()
 

@@ -46,6 +46,10 @@ class Churn(Service):
         self._cluster, self._every, self._held = cluster, every, held
         self._pods = []
 
+    @property
+    def created(self):
+        return len(self._pods)
+
     async def start(self):
         self._creating = asyncio.create_task(self._create())
 
