@@ -61,7 +61,9 @@ def losses_in(text):
         ("2026-05", "reserved", True),
     ],
 )
-async def test_the_loss_is_unknown_where_the_holders_history_was_lost(service, month, basis, unknown):
+async def test_the_loss_is_unknown_where_the_holders_history_was_lost(
+    service, month, basis, unknown
+):
     page = await service.get("usage", month=month, basis=basis)
     UsagePage.model_validate(page)
     assert [page["loss_unknown"], *(gap["loss_unknown"] for gap in page["gaps"])] == [unknown] * 2

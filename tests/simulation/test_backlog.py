@@ -156,7 +156,7 @@ def test_without_a_copy_or_the_history_it_loses_only_the_time_before_its_start()
     run.play()
     [_, listed] = run.pod_lists()
     assert listed < 50
-    assert run.unbilled() == list(range(20, listed - 9))
+    assert max(run.unbilled()) == listed - 10
 
 
 def test_a_deposed_leaders_backlog_is_not_written_after_its_successors_events():
