@@ -14,7 +14,7 @@ class Checkpoint(msgspec.Struct):
     identity: str = ""
     """The UID of the cluster's kube-system namespace."""
     witnessed: int = 0
-    """The resourceVersion of the restore detector's Lease."""
+    """The count in the restore detector's Lease."""
 
     @classmethod
     def read(cls, saved: bytes | None) -> Self:

@@ -124,6 +124,8 @@ class Collector:
         return self._start.follows(stored)
 
     def _track_from(self, saved: Checkpoint) -> None:
+        if self._detector:
+            self._detector.begin(self.outbox.epoch)
         self._kinds = WatchedKinds(self._cluster, self._settings)
         self.trackers: dict[str, Tracker] = {}
         for name, kind in self._kinds.kinds().items():
