@@ -16,6 +16,7 @@ from queueledger.kube.resources import (
     QUEUE_GRANTS,
     QUEUES,
 )
+from queueledger.reconciler.tree.creation_fence import PLANNED_FROM
 from tests.support.objects import GPU, pod, unique
 from tests.support.queues import QUEUE_ANNOTATION, gpus, job, refusal
 from tests.support.waiting import eventually
@@ -211,6 +212,7 @@ async def test_only_allowed_fields_are_copied_and_the_parents_nodes_are_kept(sit
     spec = {"parent": parent, "weight": 999, "affinity": {}, "extendClusters": [{"name": "x"}]}
     await team.client.create(NAMESPACE_QUEUES, {"metadata": metadata, "spec": spec})
     mirror = await site.admin.get(QUEUES, (await team.reaches("main", "Ready"))["mirror"])
+    assert mirror["metadata"]["annotations"].pop(PLANNED_FROM).startswith(f"{team.name}/")
     assert mirror["metadata"]["annotations"] == {"queueledger.io/mirror-of": f"{team.name}/main"}
     assert mirror["metadata"]["labels"] == {"app.kubernetes.io/managed-by": "queueledger"}
     assert mirror["spec"] == {

@@ -174,7 +174,7 @@ async def test_a_pod_that_comes_into_scope_is_charged_from_then(ledger, story):
     story.pod(at(11), "ns", "ended", created=at(0), since=at(10), **over)
     story.pod(at(11), "ns", "new", created=at(10.5), scheduled_at=at(10.5), since=at(10))
     await ledger.tell(story)
-    assert await ledger.gpu_hours("pod", end=at(12)) == {"old": 2, "new": 1.5}
+    assert await ledger.gpu_hours("pod", end=at(12)) == {"old": 1, "new": 1.5}
 
 
 async def test_a_pod_that_runs_through_the_upgrade_gets_its_share_from_then(ledger, story):

@@ -46,6 +46,8 @@ class Loop(asyncio.BaseEventLoop):
         self._ready.append(handle := Handle(callback, args, context))
         return handle
 
+    call_soon_threadsafe = call_soon
+
     def call_later(self, delay, callback, *args, context=None):
         return self.call_at(self.now + delay, callback, *args, context=context)
 
@@ -58,9 +60,6 @@ class Loop(asyncio.BaseEventLoop):
         """Call back outside every process, so that no pause or crash holds it up."""
         timer = Handle(callback, args, self._outside)
         heapq.heappush(self._timers, (when, next(self._order), timer))
-
-    def _write_to_self(self):
-        """There is no selector to wake."""
 
     def _run_once(self):
         ready = self._ready
