@@ -5,12 +5,14 @@ import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import msgspec
 
-from queueledger.collector import change_tracker, outbox, watch_loop
+from queueledger.collector import change_tracker, outbox, restore_detector, watch_loop
 from queueledger.collector.kinds import WatchedKinds
+from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.eventlog.interface import LogError
 from queueledger.kube import list_watch
 from queueledger.kube.client import CLUSTER_ERRORS
@@ -19,10 +21,14 @@ from tests.simulation.api import Api, Client
 from tests.simulation.checker import WATCH_SECONDS, Checker, require
 from tests.simulation.loop import START, Clock, Loop, Process
 from tests.simulation.stores import Books, Log, Partition, project_batch
-from tests.simulation.world import CUSTOM, World
+from tests.simulation.world import CUSTOM, World, stamp
 
 PARTITIONS = 2
 RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
+_EXPECTED = (LogError, WitnessError, *CLUSTER_ERRORS)
+_NO_COMPRESSION = SimpleNamespace(
+    zstd=SimpleNamespace(compress=lambda data, level: data, decompress=bytes)
+)
 _BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
 
@@ -32,18 +38,29 @@ def _settings():
 
 
 class Run:
-    def __init__(self, seed, say=lambda *_: None, *, projector=project_batch, wrap_log=None):
-        """`projector` and `wrap_log` let a test take a safeguard out of the production code."""
+    def __init__(
+        self,
+        seed,
+        say=lambda *_: None,
+        *,
+        projector=project_batch,
+        wrap_log=None,
+        detector=RestoreDetector,
+        faults=(),
+    ):
+        """The options let a test take a safeguard away, and choose the faults that need it."""
         self.loop, self.chance, self.say = Loop(), random.Random(seed), say
         self.api = Api(self.loop, self.chance)
         self.log = Log(self.loop, self.chance, PARTITIONS)
         self.partitions = [Partition(number) for number in range(PARTITIONS)]
         self.world = World(self.api, random.Random(f"world {seed}"))
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
+        self.is_compressed = seed % 10 == 0
         self.faults = Counter()
+        self._kinds_of_fault = faults or _FAULTS
         self._calm_at = 0
         self._processes = []
-        self._projector = projector
+        self._projector, self._detector = projector, detector
         self._collectors_log = wrap_log(self.log) if wrap_log else self.log
 
     def play(self):
@@ -79,8 +96,12 @@ class Run:
             for owner, name, value in (
                 (list_watch, "time", Clock),
                 (watch_loop, "time", Clock),
+                (restore_detector, "lease_time", lambda: stamp(int(self.loop.now))),
                 # Small enough for a small world to reach.
-                (outbox, "MAX_WAITING", chance.choice([3, 5000])),
+                (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, 2**26])),
+                (outbox, "BATCH_BYTES", chance.choice([1000, 2**21])),
+                # Compression takes a tenth of a run.
+                (outbox, "cramjam", outbox.cramjam if self.is_compressed else _NO_COMPRESSION),
                 (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
                 (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
@@ -104,7 +125,7 @@ class Run:
         for plural in CUSTOM:
             self.world.add_crd(plural)
         self._schedule()
-        self._start_collector()
+        self.start_collector()
         try:
             await asyncio.sleep(chance.uniform(20, LAST_ACT))
             self._project(everything=chance.random() < 0.7)
@@ -128,20 +149,20 @@ class Run:
                 crash_at = chance.randrange(6) if chance.random() < 0.1 else -1
                 partition.deliver(entries[start:stop], self._projector, crash_at)
 
-    def _start_collector(self):
+    def start_collector(self, skew=None):
         """A leader that has lost its Lease goes on until it finds out."""
         for old in self._processes:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
             self._calm_at = max(self._calm_at, end - 20)
             self.loop.at(end, old.kill)
-        work = partial(
-            watch_loop.run_collector, Client(self.api), self._collectors_log, _settings()
-        )
-        skew = self.chance.randint(-self.skew, self.skew)
-        self._processes.append(Process(self.loop, work, (LogError, *CLUSTER_ERRORS), skew))
+        client, log = Client(self.api), self._collectors_log
+        witness = self._detector(client, "queueledger")
+        work = partial(watch_loop.run_collector, client, log, _settings(), witness=witness)
+        skew = self.chance.randint(-self.skew, self.skew) if skew is None else skew
+        self._processes.append(Process(self.loop, work, _EXPECTED, skew))
 
     def _strike(self):
-        fault = self.chance.choice(_FAULTS)
+        fault = self.chance.choice(self._kinds_of_fault)
         seconds = self.chance.choice([0.3, 2, 6, 11, 17, 30]) * self.chance.uniform(0.8, 1.2)
         self.say(f"{self.loop.now:7.2f} {fault.__name__} {seconds:.2f}")
         self._calm_at = max(self._calm_at, self.loop.now + seconds + 5)
@@ -167,7 +188,7 @@ class Run:
             self.say(f"{self.loop.now:7.2f} killed")
             self._calm_at = max(self._calm_at, self.loop.now + seconds)
             process.kill()
-            self._later(seconds, self._start_collector)
+            self._later(seconds, self.start_collector)
 
         self._at_some_step(die)
 
@@ -179,7 +200,7 @@ class Run:
 
         def take_over(process):
             self._pause(process, seconds)
-            self._later(seconds * self.chance.random(), self._start_collector)
+            self._later(seconds * self.chance.random(), self.start_collector)
 
         self._at_some_step(take_over)
 
@@ -188,7 +209,7 @@ class Run:
         self.api.break_watches(how, self.chance.choice([None, *_BILLED]))
 
     def delay(self, seconds):
-        plural = self.chance.choice([*_BILLED, "queues"])
+        plural = self.chance.choice([*_BILLED, "queues", "leases"])
         self.api.delays[plural] = self.chance.choice([0.8, 3, 7, 12])
         self._calm_at += self.api.delays[plural]
         self._later(seconds, self.api.delays.pop, plural, None)
@@ -211,7 +232,11 @@ class Run:
     def restore_etcd(self, seconds):
         def restore():
             self.api_outage(3)
-            self.world.restore(bump=self.chance.random() < 0.3)
+            # No trace is left of a restore that undoes no write of the detector.
+            saved = msgspec.json.decode(self.log.checkpoint or b"{}", type=watch_loop.Checkpoint)
+            is_witnessed = saved.witnessed > self.world.witnessed_in_backup
+            luck = self.chance.random()
+            self.world.restore(bump=luck < 0.2, hidden=luck > 0.5 and is_witnessed)
 
         if not self.faults["restore_etcd"]:
             self.world.back_up()
@@ -269,6 +294,12 @@ class Scenario(Run):
         self.skew = 0
         self.faults["scheduled by the test"] = 1
         self.at = self.loop.at
+
+    def pause_collector(self, seconds):
+        self._pause(self._processes[-1], seconds)
+
+    def kill_collector(self):
+        self._processes[-1].kill()
 
     def _schedule(self):
         pass

@@ -37,6 +37,9 @@ def observe_claim(claim: Record, fact: ResourceClaimFact, when: ChangeTime) -> N
     known = claim.reserved if is_same else {}
     consumers = (fact.reserved_for or [ANY_POD]) if fact.allocated else []
     since = max(when.earliest, claim.created)
+    if when.after_lost_history and not is_same:
+        # A reservation from before a restore of etcd must keep its own record.
+        since = max([since, *(each + 1 for each in claim.reserved.values())])
     claim.reserved = {each: known.get(each, since) for each in consumers}
 
 
@@ -152,6 +155,9 @@ class Claims:
             # A binding that failed, or that a restore of etcd undid, leaves an earlier one.
             before = min(end, max(start, use.scheduled or 0) + CLOCK_SKEW_SECONDS)
             reservation = next((each for each in found[::-1] if each.created < before), found[0])
+            if end < use.spans[-1][0]:
+                # A restore followed, and what was reserved after it may be dated as early as this.
+                reservation = next((each for each in found if each.until > start), reservation)
             # A pod that was created with its node can wait long for its devices.
             if reservation.created - CLOCK_SKEW_SECONDS > (use.scheduled or 0):
                 start = max(start, reservation.created)
