@@ -23,7 +23,7 @@ from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
-from queueledger.store.completeness import complete_through, gap_documents, gaps_within
+from queueledger.store.completeness import complete_through, gap_fields, gaps_within
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.supervision import in_thread
 
@@ -170,7 +170,7 @@ async def read_state(
         "at": instant_text(at),
         "complete_through": instant_text(through),
         **knowledge,
-        "gaps": gap_documents(gaps),
+        **gap_fields(gaps),
         "queues": (_queue(*key, queue) for key, queue in queues.items()),
         "jobs": starmap(_job, jobs.states()),
     }

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from queueledger.domain.gap_notes import loss_column
 from queueledger.domain.units import Units, units_of
 
 Document = Mapping[str, Any]
@@ -38,8 +39,9 @@ def hours_in(
 def usage_sheet(document: Document) -> Iterator[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
-    yield [*names, *columns.values(), "cost", "currency"]
+    loss = loss_column(document)
+    yield [*names, *columns.values(), "cost", "currency", *loss]
     units = units_of(document)
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
-        yield [*map(row.get, names), *hours, row["cost"], document["currency"]]
+        yield [*map(row.get, names), *hours, row["cost"], document["currency"], *loss.values()]
