@@ -52,7 +52,7 @@ async def _review(
         purpose = ", ".join(roles)
         fix = (
             f"run `helm upgrade`, or bind {wanted} and grant access to Leases in "
-            f"{settings.namespace}"
+            f'"{settings.namespace}"'
         )
         needs = list(_needs(roles, settings))
     reviews = await asyncio.gather(
