@@ -11,9 +11,9 @@ from queueledger.domain.errors import FatalError, InputError
 from queueledger.store.database import driver_of
 from queueledger.store.digest import table_digests
 from queueledger.store.events import positions
-from queueledger.store.usage_queries import UsageQuery, measure
+from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import execute, record, unruly
-from tests.support.story import Story, at
+from tests.support.story import Story, at, measure
 
 QUESTIONS = [UsageQuery([at(0.5), at(30.1), at(999)], by) for by in (["tenant", "basis"], ["pod"])]
 

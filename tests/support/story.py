@@ -24,7 +24,7 @@ from queueledger.projector.embedded_log import DirectLog
 from queueledger.store.database import Database
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
-from queueledger.store.usage_queries import UsageQuery, measure
+from queueledger.store.usage_queries import UsageQuery, figures
 from tests.support.objects import DEVICE, GPU
 
 PARTITIONS = 4
@@ -112,6 +112,15 @@ class Story:
     def heartbeat(self, through):
         for partition in range(PARTITIONS):
             self.put(Heartbeat(through), through, partition=partition)
+
+
+async def measure(connection, query, horizon):
+    """By the values of `by`, then resource: nano-unit-seconds in each period."""
+    usage, periods = {}, len(query.boundaries) - 1
+    async for batch in figures(connection, query, horizon):
+        for names, resource, period, amount in batch:
+            usage.setdefault(names, {}).setdefault(resource, [0] * periods)[period] = amount
+    return usage
 
 
 class Ledger:

@@ -93,21 +93,6 @@ async def figures(
         yield batch
 
 
-Usage = dict[tuple[str, ...], dict[str, list[int]]]
-"""By the values of `by` and `apart`, then resource: nano-unit-seconds in each period."""
-
-
-async def measure(connection: Connection, query: UsageQuery, horizon: Instant) -> Usage:
-    """All of the `figures` at once."""
-    usage: Usage = defaultdict(dict)
-    async for batch in figures(connection, query, horizon):
-        for names, resource, period, amount in batch:
-            if resource not in usage[names]:
-                usage[names][resource] = [0] * (len(query.boundaries) - 1)
-            usage[names][resource][period] = amount
-    return dict(usage)
-
-
 def dimension(name: str) -> ColumnElement[str]:
     if name in ACCOUNT_FIELDS:
         return accounts.c[name]
