@@ -61,7 +61,7 @@ async def test_small_requests_pass_a_backlog_of_large_ones(served, tokens):
         async with locked(ledger, "rollups") as waiting:
             backlog = [asyncio.create_task(http.get(HOURLY)) for http in [noisy, other] * 5]
             await eventually(waiting, 1)
-            small = f"usage?month={MONTH}&tenant=past-1&by=pod"
+            small = f"usage/waits?month={MONTH}&tenant=past-1"
             for path in "status", "closes", small:
                 assert (await noisy.get(f"/api/v1/{path}")).is_success
             assert await service.answers("/readyz")
