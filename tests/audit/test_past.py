@@ -11,9 +11,9 @@ from queueledger.domain.errors import FatalError, InputError
 from queueledger.store.database import driver_of
 from queueledger.store.digest import table_digests
 from queueledger.store.events import positions
-from queueledger.store.usage_queries import UsageQuery, measure
+from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import execute, record, unruly
-from tests.support.story import Story, at
+from tests.support.story import Story, at, measure
 
 QUESTIONS = [UsageQuery([at(0.5), at(30.1), at(999)], by) for by in (["tenant", "basis"], ["pod"])]
 
@@ -90,5 +90,5 @@ async def test_the_future_too_much_work_and_an_edited_record_are_refused(ledger)
         "UPDATE records SET record = convert_to("
         """(convert_from(record, 'UTF8')::jsonb || '{"group": "x"}')::text, 'UTF8')""",
     )
-    with pytest.raises(FatalError, match="Pod/ns/pod does not follow from its events"):
+    with pytest.raises(FatalError, match='"Pod/ns/pod" does not follow from its events'):
         await ask(at(7))

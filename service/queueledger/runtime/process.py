@@ -8,8 +8,8 @@ from typing import Any
 
 import uvloop
 
+from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.settings import Role, Settings
-from queueledger.supervision import collect_garbage_seldom
 
 
 def run_roles(settings: Settings, roles: Collection[Role], work: Coroutine[Any, Any, None]) -> None:
