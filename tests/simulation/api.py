@@ -23,6 +23,14 @@ class Response:
     async def read(self):
         return self._body
 
+    @property
+    def content(self):
+        return self
+
+    async def readany(self):
+        body, self._body = self._body, b""
+        return body
+
 
 class Watch(Response):
     """Both ends of one stream. The reader's side behaves as aiohttp's does."""

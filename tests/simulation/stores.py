@@ -8,6 +8,7 @@ import msgspec
 
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.records import decode_record, encode_record
+from queueledger.domain.batches import batches
 from queueledger.domain.instants import FOREVER
 from queueledger.eventlog.interface import LogError
 from queueledger.projector.folding import project
@@ -120,6 +121,11 @@ class Partition:
 
     async def load_records(self, keys):
         return [decode_record(self.records[key][-1]) for key in sorted(keys) if key in self.records]
+
+    async def load_within(self, keys, max_bytes):
+        stored, size = sorted(self.records.keys() & keys), lambda key: len(self.records[key][-1])
+        first = next(batches(stored, size, max_bytes), [])
+        return await self.load_records(first), sum(map(size, first)), stored[len(first) :]
 
     async def keys_selected(self, selectors):
         return {

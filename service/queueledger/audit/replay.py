@@ -133,7 +133,7 @@ async def _recompute(connection: Connection, close: CloseFact) -> Closing | str:
         if wrong := (units.names ^ known) - WELL_KNOWN.names:
             return f"the close and the log differ on whether {min(wrong)} is counted in bytes"
     try:
-        return await compute_closing(connection, close.month, close.zone, units)
+        return await compute_closing(connection, close.month, close.zone, units, close.overfull)
     except InputError as error:
         return f"it could not have been closed at its cut: {error}"
 

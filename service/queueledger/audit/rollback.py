@@ -41,7 +41,7 @@ async def roll_back(past: PastTables, cut: Cut, now: Cut) -> None:
             store = PartitionTables(past.driver, partition)
             await _PartitionRollback(past, store, sequence, control_events).run(now[partition])
         async for store, holders in past.written_records():
-            await store.save_records(await derive_holdings(store, holders))
+            await derive_holdings(store, holders)
 
 
 @dataclass

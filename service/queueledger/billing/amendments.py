@@ -80,7 +80,7 @@ def add_corrections(
     due: Counter[str] = Counter()
     namespaces = defaultdict(set)
     for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
-        tenant, _, cluster, uid = item.key
+        tenant, _, cluster, uid, _ = item.key
         due[tenant] += cost
         namespaces[tenant].add((cluster, uid))
     paid = billed.amounts[past.month]

@@ -4,23 +4,31 @@ The forecast extrapolates no trend. It is the spend at the period's end if every
 allocated now remains allocated, at the prices that will apply.
 """
 
+import asyncio
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cache, partial
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
+from queueledger.billing.isolated_pricing import read_isolated
 from queueledger.billing.pricing import Spend, load_prices, priced
 from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.accounting.holdings import Basis, TenantScope
+from queueledger.domain.batches import batches
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST, Budget, BudgetAmounts, BudgetState, Window
 from queueledger.domain.pricing.rate_cards import Prices, PricingError
-from queueledger.store.database import Connection
+from queueledger.store.account_queries import AccountRow, accounts_of
+from queueledger.store.database import Connection, Database
+from queueledger.store.invented_names import overfull_namespaces
 from queueledger.store.queue_parent_history import Ancestry, Periods
 from queueledger.store.record_queries import records_of
+from queueledger.store.rollup_sums import FEW_ACCOUNTS
 from queueledger.store.usage_queries import UsageQuery
 
 _BY = ("tenant", "namespace_uid", "queue", "basis")
@@ -75,6 +83,10 @@ class Assessment:
     """For a queue: its own namespace, or those whose present tenants have used it."""
     sources: Sequence[_SpendSource]
     prices: Prices
+    unmeasured: dict[str, str]
+    """The tenants whose spend should count but could not be read in full, and why."""
+    is_large: bool
+    """Whether it covers so many accounts or names that `reached` may be slow."""
 
     async def reached(self, connection: Connection, percent: int) -> Instant | None:
         """The second at which so much was used or, by the forecast, will be."""
@@ -95,119 +107,204 @@ class Assessment:
 
 
 @dataclass
-class _WindowSpend:
-    """All spend in a window, since one query for all Budgets costs far less than one each."""
+class _Sum:
+    """What counts toward one Budget in one window."""
 
-    cuts: list[Instant]
+    budget: Budget
+    through: Instant
+    spent: defaultdict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
+    forecast: defaultdict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
+    unpriced: set[str] = field(default_factory=set)
+    scopes: set[tuple[str, str]] = field(default_factory=set)
+    """The tenant and namespace UID of each part."""
+    accounts: dict[Periods, list[AccountRow]] = field(default_factory=dict)
+    """The accounts that it covers, by when it does."""
+
+    def add(self, part: _Part) -> None:
+        key, start, spend = part
+        self.scopes.add((key[0], key[1]))
+        is_allocated = key[-1] == Basis.ALLOCATED
+        for name in self.budget.limits:
+            if amount := spend.cost if name == COST else is_allocated and spend.usage.get(name):
+                self.forecast[name] += amount
+                if start < self.through:
+                    self.spent[name] += amount
+        if (
+            is_allocated
+            and COST in self.budget.limits
+            and not self.unpriced >= spend.unpriced.keys()
+        ):
+            self.unpriced = set(sorted({*self.unpriced, *spend.unpriced})[:_MAX_UNPRICED])
+
+
+@dataclass
+class _WindowSpend:
+    """The spend in a window, since reading it for all Budgets costs far less than for each."""
+
     prices: Prices
     currency: str | None = None
     problem: PricingError | None = None
-    by_tenant: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
-    by_queue: dict[str, list[_Part]] = field(default_factory=lambda: defaultdict(list))
-    below: dict[str, dict[Periods, list[str]]] = field(default_factory=lambda: defaultdict(dict))
-    """For each queue, its descendants that have usage, grouped by when they were below it."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """By tenant."""
 
 
 class Assessor:
-    """Assesses any number of Budgets in one snapshot, as of the watermark `through`."""
+    """Assesses any number of Budgets as of the watermark `through`."""
 
     def __init__(
         self,
-        connection: Connection,
+        database: Database,
         cluster: str,
         through: Instant,
-        budgets: Collection[Budget],
         scopes: Mapping[str, TenantScope],
         ancestry: Ancestry,
     ) -> None:
-        """If a Budget names a queue, `ancestry` must have followed this snapshot."""
-        self._connection = connection
+        """If a Budget names a queue, `ancestry` must have followed the ledger up to `through`."""
+        self._database = database
         self._through = through
         self._cluster = cluster
         self._scopes = scopes
         self._ancestry = ancestry
-        self._names = {(t.namespace_uid, t.tenant): name for name, t in scopes.items()}
-        self._filters: dict[str, Sequence[str]] = {"cluster": [cluster]}
-        if all(budget.tenant for budget in budgets):
-            self._filters["tenant"] = sorted({budget.tenant for budget in budgets})
-        self._window_spends: dict[Window, _WindowSpend] = {}
+        self._names = {(t.tenant, t.namespace_uid): name for name, t in scopes.items()}
         self._guarded: set[tuple[str, str]] | None = None
 
-    async def assess(self, budget: Budget, window: Window) -> Assessment:
-        """Raises `PricingError` for a limit in money while the RateCards conflict."""
-        if window not in self._window_spends:
-            self._window_spends[window] = await self._spend_in(window)
-        totals, in_money = self._window_spends[window], COST in budget.limits
-        if totals.problem and in_money:
-            raise totals.problem
-        prices = totals.prices if in_money else Prices({})
-        if budget.tenant:
-            parts, names = totals.by_tenant[budget.tenant], set()
-            sources = [self._source("tenant", [budget.tenant], (window,))]
-        else:
-            parts, sources = await self._subtree(budget, window, prices)
-            names = {budget.namespace} if budget.namespace else set(map(self._namespace_of, parts))
-        unpriced = {
-            resource
-            for key, _, spend in parts
-            if in_money and key[-1] == Basis.ALLOCATED
-            for resource in spend.unpriced
-        }
-        through = min(self._through, window.end)
-        state = budget.state(spent := _amounts(parts, through))
-        if state is BudgetState.BLOCKING and not await self._guards_a_queue(budget):
-            state = BudgetState.EXHAUSTED
-        return Assessment(
-            *(budget, window, through, spent),
-            forecast=_amounts(parts, window.end),
-            state=state,
-            currency=totals.currency or self._currency(totals.prices, window),
-            unpriced=sorted(unpriced)[:_MAX_UNPRICED],
-            namespaces={name: self._scopes[name] for name in names & self._scopes.keys()},
-            sources=sources,
-            prices=prices,
+    async def assess(
+        self, budgets: Sequence[Budget], window: Window, seconds: float
+    ) -> list[Assessment | PricingError]:
+        """A limit in money gives the error while the RateCards conflict.
+
+        Tenants with very many accounts or names share `seconds`.
+        """
+        query = UsageQuery((), _BY, {"cluster": [self._cluster]})
+        if all(budget.tenant for budget in budgets):
+            query = replace(query, filters={**query.filters, "tenant": [b.tenant for b in budgets]})
+        async with self._database.snapshot() as connection:
+            prices = await load_prices(connection)
+            accounts = await accounts_of(connection, query)
+            query = replace(query, overfull=await overfull_namespaces(connection))
+        sums = [_Sum(budget, min(self._through, window.end)) for budget in budgets]
+        totals = _WindowSpend(prices)
+        await self._read(query, await self._cover(sums, accounts, window), window, totals, seconds)
+        found: list[Assessment | PricingError] = []
+        for each in sums:
+            if totals.problem and COST in each.budget.limits:
+                found.append(totals.problem)
+            else:
+                found.append(await self._assessment(each, query, window, totals))
+            await asyncio.sleep(0)
+        return found
+
+    async def _cover(
+        self, sums: Sequence[_Sum], accounts: Sequence[AccountRow], window: Window
+    ) -> dict[AccountRow, list[tuple[_Sum, Periods]]]:
+        """Which accounts count toward which Budgets, and when."""
+        by_tenant: dict[str, list[_Sum]] = defaultdict(list)
+        by_queue: dict[str, list[_Sum]] = defaultdict(list)
+        for each in sums:
+            budget = each.budget
+            (by_tenant[budget.tenant] if budget.tenant else by_queue[budget.queue]).append(each)
+        found = defaultdict(list)
+        above = cache(partial(self._ancestry.periods_below, window=window))
+        for part in batches(accounts, lambda _: 1, FEW_ACCOUNTS):
+            for account in part:
+                covering: list[tuple[_Sum, Periods]] = [
+                    (each, (window,)) for each in by_tenant.get(account.tenant, ())
+                ]
+                for queue, periods in above(account.queue).items() if by_queue else ():
+                    covering += ((each, periods) for each in by_queue.get(queue, ()))
+                for each, periods in covering:
+                    if self._is_own(each.budget, account):
+                        is_exact = periods in each.accounts or len(each.accounts) < MAX_MOVES
+                        counted = periods if is_exact else (window,)
+                        each.accounts.setdefault(counted, []).append(account)
+                        found[account].append((each, counted))
+            await asyncio.sleep(0)
+        return found
+
+    async def _read(
+        self,
+        query: UsageQuery,
+        covered: Mapping[AccountRow, list[tuple[_Sum, Periods]]],
+        window: Window,
+        totals: _WindowSpend,
+        seconds: float,
+    ) -> None:
+        cuts = sorted({*window, min(self._through, window.end)})
+
+        async def parts(connection: Connection, source: _SpendSource) -> list[_Part]:
+            try:
+                found, currency = await source.parts(connection, cuts, self._through, totals.prices)
+            except PricingError as error:
+                totals.problem = error
+                return (await source.parts(connection, cuts, self._through, Prices({})))[0]
+            totals.currency = totals.currency or currency
+            return found
+
+        async def read(connection: Connection, accounts: list[AccountRow], own: UsageQuery) -> None:
+            # Most accounts count for the whole window. Each other set of periods costs a query.
+            ids: dict[Periods, set[int]] = defaultdict(set)
+            sums: dict[tuple[object, ...], dict[int, _Sum]] = defaultdict(dict)
+            for account in accounts:
+                for each, periods in covered[account]:
+                    ids[periods].add(account.id)
+                    place = account.tenant, account.namespace_uid, account.queue
+                    sums[periods, *place][id(each)] = each
+            for periods, wanted in ids.items():
+                source = _SpendSource(replace(own, accounts=list(wanted)), periods)
+                for part in await parts(connection, source):
+                    for each in sums[periods, *part.key[:3]].values():
+                        each.add(part)
+
+        totals.failures = await read_isolated(
+            self._database, query, covered, attrgetter("tenant"), read, seconds
         )
 
-    def _source(
-        self,
-        dimension: str,
-        values: list[str],
-        periods: Periods,
-        own: list[TenantScope] | None = None,
-    ) -> _SpendSource:
-        filters = {"cluster": [self._cluster], dimension: values}
-        return _SpendSource(UsageQuery((), ("basis",), filters, own), periods)
+    def _is_own(self, budget: Budget, account: AccountRow) -> bool:
+        """What an earlier tenant of a NamespaceQueue's namespace spent neither shows nor counts."""
+        scope = account.tenant, account.namespace_uid
+        return not budget.namespace or self._names.get(scope) == budget.namespace
 
-    def _namespace_of(self, part: _Part) -> str:
-        return self._names.get((part.key[1], part.key[0]), "")
-
-    async def _subtree(
-        self, budget: Budget, window: Window, prices: Prices
-    ) -> tuple[list[_Part], list[_SpendSource]]:
-        totals, own, parts, sources = self._window_spends[window], None, [], []
-        if budget.namespace:
-            # What an earlier tenant of the namespace spent neither shows nor counts here.
-            own = [self._scopes[name] for name in {budget.namespace} & self._scopes.keys()]
-        for periods, queues in totals.below[budget.queue].items():
-            sources.append(source := self._source("queue", queues, periods, own))
-            if periods == (window,):
-                parts += [part for queue in queues for part in totals.by_queue[queue]]
-            else:
-                moved = _SpendSource(replace(source.query, by=_BY), periods)
-                found, _ = await moved.parts(self._connection, totals.cuts, self._through, prices)
-                parts += found
-        return [
-            p for p in parts if own is None or self._namespace_of(p) == budget.namespace
-        ], sources
+    async def _assessment(
+        self, total: _Sum, query: UsageQuery, window: Window, totals: _WindowSpend
+    ) -> Assessment:
+        budget = total.budget
+        state = budget.state(total.spent)
+        if state is BudgetState.BLOCKING and not await self._guards_a_queue(budget):
+            state = BudgetState.EXHAUSTED
+        names = {budget.namespace} if budget.namespace else set(map(self._names.get, total.scopes))
+        covered = [account for accounts in total.accounts.values() for account in accounts]
+        places = {(account.cluster, account.namespace) for account in covered}
+        tenants = {account.tenant for account in covered}
+        overfull = sorted(places.intersection(query.overfull or ()))
+        whole = replace(query, by=("basis",), overfull=overfull)
+        return Assessment(
+            *(budget, window, total.through, dict(total.spent), dict(total.forecast), state),
+            currency=totals.currency or self._currency(totals.prices, window),
+            unpriced=sorted(total.unpriced),
+            namespaces={
+                n: self._scopes[n] for n in names if budget.queue and n and n in self._scopes
+            },
+            sources=[
+                _SpendSource(replace(whole, accounts=[each.id for each in accounts]), periods)
+                for periods, accounts in total.accounts.items()
+            ],
+            prices=totals.prices if COST in budget.limits else Prices({}),
+            unmeasured={name: totals.failures[name] for name in tenants & totals.failures.keys()},
+            is_large=bool(overfull) or len(covered) > FEW_ACCOUNTS,
+        )
 
     async def _guards_a_queue(self, budget: Budget) -> bool:
         """Whether it covers a mirrored NamespaceQueue, which is all that admission guards."""
         if self._guarded is None:
             self._guarded, now = set(), Window(self._through, self._through + 1)
             kind, namespaces = NamespaceQueueFact.kind, list(self._scopes)
-            for record in await records_of(self._connection, kind, namespaces=namespaces):
+            async with self._database.snapshot() as connection:
+                records = await records_of(connection, kind, namespaces=namespaces, alive=True)
+            for number, record in enumerate(records):
+                if not number % FEW_ACCOUNTS:
+                    await asyncio.sleep(0)
                 is_mirrored = isinstance(record.fact, NamespaceQueueFact) and record.fact.mirror
-                if is_mirrored and record.removed is None and record.cluster == self._cluster:
+                if is_mirrored and record.cluster == self._cluster:
                     above = self._ancestry.periods_below(f"{record.namespace}/{record.name}", now)
                     self._guarded.update(("", queue) for queue in above)
                     self._guarded.add((self._scopes[record.namespace].tenant, ""))
@@ -216,29 +313,6 @@ class Assessor:
     def _currency(self, prices: Prices, window: Window) -> str | None:
         cards = prices.cards.get(self._cluster, ())
         return next((card.currency for card in cards if card.removed > window.start), None)
-
-    async def _spend_in(self, window: Window) -> _WindowSpend:
-        connection, through = self._connection, self._through
-        cuts = sorted({*window, min(through, window.end)})
-        everything = _SpendSource(UsageQuery((), _BY, self._filters), (window,))
-        totals = _WindowSpend(cuts, await load_prices(connection))
-        try:
-            parts, totals.currency = await everything.parts(
-                connection, cuts, through, totals.prices
-            )
-        except PricingError as error:
-            totals.problem = error
-            parts, _ = await everything.parts(connection, cuts, through, Prices({}))
-        for part in parts:
-            tenant, _, queue, _ = part.key
-            totals.by_tenant[tenant].append(part)
-            totals.by_queue[queue].append(part)
-        for queue in totals.by_queue:
-            for above, periods in self._ancestry.periods_below(queue, window).items():
-                known = totals.below[above]
-                is_exact = periods in known or len(known) < MAX_MOVES
-                known.setdefault(periods if is_exact else (window,), []).append(queue)
-        return totals
 
 
 def _amounts(parts: Iterable[_Part], until: Instant) -> BudgetAmounts:

@@ -7,20 +7,23 @@ Nothing here reads a clock or a setting, so replaying the log up to a close's cu
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache
 
 from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import UNREADABLE, Closing, closes
-from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
+from queueledger.domain.accounting.facts import CloseFact, ResourceOfferFact, StatementLineFact
 from queueledger.domain.accounting.holdings import Basis, Origin
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.periods import month_window
 from queueledger.domain.pricing.money import minor_text
-from queueledger.domain.pricing.rate_cards import ANY, Card, Prices, one_currency
+from queueledger.domain.pricing.rate_cards import ANY, Card, Prices, Rate, one_currency
 from queueledger.domain.quantities import decimal_text
+from queueledger.domain.resource_names import OTHER, OTHERS
 from queueledger.domain.units import Units, recorded_units
 from queueledger.store.completeness import (
     complete_through,
@@ -30,20 +33,29 @@ from queueledger.store.completeness import (
 )
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.events import points_of, positions
-from queueledger.store.usage_queries import UsageQuery
+from queueledger.store.invented_names import NamespaceKey, load_real_names, overfull_namespaces
+from queueledger.store.record_queries import records_of
+from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
+_TOTALS = (*_PAYER, "origin")
 _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
+_NO_RATE = Rate("(none)", "0", "1", Fraction(0))
+"""For an invented resource that no rate covers. A later card corrects it like any other."""
 _MAX_NAMED = 20
 
 
 async def compute_closing(
-    connection: Connection, month: str, zone: str, units: Units | None = None
+    connection: Connection,
+    month: str,
+    zone: str,
+    units: Units | None = None,
+    overfull: list[NamespaceKey] | None = None,
 ) -> Closing:
     """`connection` must be a snapshot. Raises `InputError` with the reason if it cannot close.
 
-    The close's id, time and author are left for whoever puts it on the log. `units` are
-    for proving a close; a new one takes those that the ledger knows.
+    The close's id, time and author are left for whoever puts it on the log. `units` and
+    `overfull` are for proving a close; a new one takes those that the ledger knows.
     """
     earlier = await closes(connection)
     if earlier and earlier[-1].number != len(earlier):
@@ -51,7 +63,11 @@ async def compute_closing(
     start, end = _window(month, zone, earlier)
     await _check_complete(connection, month, end)
     prices = await load_prices(connection, units)
-    used = await _billable(connection, month, start, end, prices, _DETAIL)
+    if overfull is None:
+        overfull = await overfull_namespaces(connection)
+    used = await _billable(
+        connection, month, UsageQuery([start, end], _DETAIL, overfull=overfull), prices
+    )
     last_cards = (prices.card_at(cluster, end - 1) for cluster in sorted(prices.cards))
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
@@ -62,6 +78,7 @@ async def compute_closing(
         gaps=[(g.cluster, g.start, g.end) for g in await gaps_within(connection, start, end)],
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
+        overfull=overfull,
     )
 
     drafts = Drafts()
@@ -70,7 +87,8 @@ async def compute_closing(
     for past in sorted(earlier, key=lambda past: past.month):
         if past.month < month:
             its_own = replace(prices, units=recorded_units(past.byte_resources))
-            now = await _billable(connection, past.month, past.start, past.end, its_own, _PAYER)
+            query = UsageQuery([past.start, past.end], _TOTALS, overfull=overfull)
+            now = await _billable(connection, past.month, query, its_own)
             add_corrections(drafts, close, past, now, billed)
     await add_adjustments(connection, drafts, close, billed)
     statements = drafts.statements()
@@ -108,17 +126,12 @@ async def _check_complete(connection: Connection, month: str, end: Instant) -> N
 
 
 async def _billable(
-    connection: Connection,
-    month: str,
-    start: Instant,
-    end: Instant,
-    prices: Prices,
-    by: Sequence[str],
+    connection: Connection, month: str, query: UsageQuery, prices: Prices
 ) -> Charges:
     """All allocated usage, which must have a price, and the other bases where they have one."""
+    start, end = query.boundaries
     bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
-    query = UsageQuery([start, end], by, {"basis": sorted(bases)})
-    found = await charges(connection, query, end, prices)
+    found = await _charges(connection, replace(query, filters={"basis": sorted(bases)}), prices)
     card_at = cache(prices.card_at)
     unpriced = [
         item
@@ -126,10 +139,49 @@ async def _billable(
         if not item.rate and (item.key[1] == Basis.ALLOCATED or _lacks_unit(item, card_at))
     ]
     if unpriced:
+        await _waive_invented(connection, unpriced, found, end)
+    if unpriced := [item for item in unpriced if not item.rate]:
         raise InputError(
             f"cannot close: usage in {month} is unpriced: {_describe_unpriced(unpriced, prices)}"
         )
     return Charges(found.currency, [item for item in found.items if item.rate])
+
+
+async def _charges(connection: Connection, query: UsageQuery, prices: Prices) -> Charges:
+    """A tenant that has too many queues to list is billed for them all together."""
+    end = query.boundaries[-1]
+    with suppress(TooManyFiguresError):
+        return await charges(connection, query, end, prices)
+    items, totals = [], await charges(connection, replace(query, by=["tenant"]), end, prices)
+    for tenant in sorted({item.key[0] for item in totals.items}):
+        own = replace(query, filters={**query.filters, "tenant": [tenant]})
+        try:
+            items += (await charges(connection, own, end, prices)).items
+        except TooManyFiguresError:
+            at = query.by.index("queue")
+            coarse = replace(own, by=[name for name in query.by if name != "queue"])
+            for item in (await charges(connection, coarse, end, prices)).items:
+                item.key = *item.key[:at], OTHER, *item.key[at:]
+                items.append(item)
+    return Charges(totals.currency, items)
+
+
+async def _waive_invented(
+    connection: Connection, unpriced: Sequence[Charge], found: Charges, end: Instant
+) -> None:
+    """Give invented resources `_NO_RATE`, so that no tenant can hold up everyone's close.
+
+    Until a Node's offers are on record, a name is surely invented only in a namespace that has
+    exceeded its limit.
+    """
+    real = await load_real_names(connection)
+    offers = await records_of(connection, ResourceOfferFact.kind)
+    knows_offers = any(offer.created < end for offer in offers)
+    exceeded = {(item.key[0], *item.key[2:4]) for item in found.items if item.resource in OTHERS}
+    for item in unpriced:
+        is_unknown = item.resource not in real and item.key[-1] != Origin.IMPORTED
+        if is_unknown and (knows_offers or (item.key[0], *item.key[2:4]) in exceeded):
+            item.rate = _NO_RATE
 
 
 def _lacks_unit(item: Charge, card_at: Callable[[str, Instant], Card | None]) -> bool:
@@ -150,6 +202,10 @@ def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
     ]
     if len(sums) > _MAX_NAMED:
         amounts.append(f"and {len(sums) - _MAX_NAMED:,} more")
+    tenants = sorted({item.key[0] for item in unpriced})
+    users = ", ".join(f'"{name}"' for name in tenants[:_MAX_NAMED])
+    if len(tenants) > _MAX_NAMED:
+        users += f" and {len(tenants) - _MAX_NAMED:,} more"
     steps: dict[Card | None, str] = {}
     for at, cluster in sorted({(item.start, item.key[2]) for item in unpriced}):
         card = card_at(cluster, at)
@@ -166,7 +222,10 @@ def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
             f'The rate {{resource: "{ANY}", perHour: "0"}} makes everything that has no other '
             "rate free"
         )
-    return f"{', '.join(amounts)}. To price it, {' and '.join(steps.values())}. {hint}"
+    return (
+        f"{', '.join(amounts)}, used by {users}. "
+        f"To price it, {' and '.join(steps.values())}. {hint}"
+    )
 
 
 def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
@@ -204,4 +263,5 @@ def _usage_line(close: CloseFact, group: Sequence[tuple[Charge, int]]) -> Statem
         card=first.rate.card,
         per_hour=first.rate.per_hour,
         unit=first.rate.unit,
+        reason="no Node offers it and no rate covers it" if first.rate is _NO_RATE else "",
     )

@@ -102,6 +102,13 @@ class Tracker:
                 self._caught_up(began_at)
                 self._outbox.save_checkpoint()
 
+    def observe_again(self, items: Iterable[Item], now: float) -> None:
+        """Emit the facts that differ although their objects have not changed."""
+        for item in filter(self._kinds.accounts_for, items):
+            # The watch will deliver a later version, in its turn.
+            if int(item.metadata.resource_version) <= int(self.position.version or 0):
+                self._observe(item, False, datetime.fromtimestamp(now, UTC), None)
+
     def _caught_up(self, at: float) -> None:
         self._current_at = max(self._current_at, at)
         self.position.through = max(self.position.through, int(at) - self._margin)

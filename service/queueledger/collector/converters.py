@@ -1,6 +1,7 @@
 """The facts of Namespaces and custom resources, from any version of Volcano's schemas."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from queueledger.collector.metadata import (
@@ -23,6 +24,9 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.queues.references import AUTHOR_ANNOTATION, QueueRef, tenant_of
 
+MAX_TASKS = 256
+"""The entries of `minTaskMember` that are recorded. No charge depends on them."""
+
 # Volcano's controller leaves a queue's guarantee in force in these states.
 _NATIVE_GRANTED = ("Ready", "QueueClosing", "QueueClosed")
 
@@ -32,12 +36,13 @@ def pod_group_fact(
 ) -> PodGroupFact:
     metadata, spec = group.metadata, group.spec
     controller = metadata.controller()
+    tasks = islice(spec.get("minTaskMember", {}).items(), MAX_TASKS)
     return PodGroupFact(
         queue=queue,
         phase=clean(group.status.get("phase", ""), 63),
         job=clean(controller.name) if controller else metadata.name,
         min_member=spec.get("minMember", 0),
-        min_task_member={clean(k): v for k, v in spec.get("minTaskMember", {}).items()},
+        min_task_member={clean(name): count for name, count in tasks},
         min_resources=quantities_of(spec.get("minResources"), "spec.minResources", problems),
         priority_class=clean(spec.get("priorityClassName", "")),
         conditions=_conditions(group),

@@ -1,18 +1,20 @@
 """The kinds that the collector watches, and how each one's objects become facts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from queueledger.collector import converters, resource_claims
+from queueledger.collector.claim_names import ClaimNames
+from queueledger.collector.invented_names import InventedNames
 from queueledger.collector.metadata import CustomObject, Metadata, Wire
 from queueledger.collector.nodes import Node, Nodes
 from queueledger.collector.owners import Owners
 from queueledger.collector.pod_schema import Pod
-from queueledger.collector.pods import pod_fact
+from queueledger.collector.pods import backed_by_claim, pod_fact
 from queueledger.collector.queue_names import QueueNames
 from queueledger.collector.resource_claims import Claim, claim_fact
 from queueledger.domain.accounting.events import RULES
@@ -23,11 +25,13 @@ from queueledger.domain.accounting.facts import (
     NodeFact,
     RateCardFact,
 )
+from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.resource_names import named_by
 from queueledger.domain.units import WELL_KNOWN, offered_in_bytes
 from queueledger.kube import resources
-from queueledger.kube.client import Cluster
+from queueledger.kube.client import Cluster, list_if_served
 from queueledger.kube.crd_mode import Mode, mode_of
-from queueledger.kube.list_watch import WatchSource
+from queueledger.kube.list_watch import WatchSource, in_served_version, list_pages
 from queueledger.kube.resources import Resource
 from queueledger.settings import Settings
 
@@ -58,10 +62,16 @@ class WatchedKind:
 class WatchedKinds:
     """The kinds, and caches of the Nodes, owners and queues that their facts refer to."""
 
-    def __init__(self, cluster: Cluster, settings: Settings) -> None:
+    def __init__(self, cluster: Cluster, settings: Settings, names: InventedNames) -> None:
         self._cluster = cluster
         self._settings = settings
-        self._nodes = Nodes(cluster, settings.node_class_label)
+        self._nodes = Nodes(cluster, settings.node_class_label, names.offered)
+        self._names = names
+        self._has_read_rates = False
+        self._claim_source = WatchSource(
+            resources.RESOURCE_CLAIMS, _decoder(Claim), api_versions=resource_claims.API_VERSIONS
+        )
+        self._claims = ClaimNames(cluster, self._claim_source)
         self._owners = Owners(cluster)
         self._queues = QueueNames(cluster)
         self._native = False
@@ -78,24 +88,21 @@ class WatchedKinds:
             WatchedKind(
                 pods, self._pod, f"{WatchedKind.scope}, schedulers {','.join(sorted(names))}"
             ),
-            WatchedKind(WatchSource(resources.NODES, _decoder(Node)), self._node),
             WatchedKind(
-                WatchSource(
-                    resources.RESOURCE_CLAIMS,
-                    _decoder(Claim),
-                    api_versions=resource_claims.API_VERSIONS,
-                ),
-                claim_fact,
+                WatchSource(resources.NODES, _decoder(Node)),
+                self._node,
+                f"{WatchedKind.scope}, offers",
             ),
+            WatchedKind(self._claim_source, self._claim),
         ]
         facts: dict[Resource, Callable[[Any, list[str]], Fact]] = {
             resources.NAMESPACES: lambda item, _: converters.namespace_fact(item, labels),
             resources.QUEUES: self._queue,
             resources.NAMESPACE_QUEUES: self._namespace_queue,
             resources.POD_GROUPS: self._pod_group,
-            resources.RATE_CARDS: partial(_spec, RateCardFact),
-            resources.BUDGETS: partial(_spec, BudgetFact),
-            resources.ADJUSTMENTS: partial(_spec, AdjustmentFact),
+            resources.RATE_CARDS: partial(self._spec, RateCardFact),
+            resources.BUDGETS: partial(self._spec, BudgetFact),
+            resources.ADJUSTMENTS: partial(self._spec, AdjustmentFact),
         }
         for resource, fact in facts.items():
             source = WatchSource(resource, _decoder(CustomObject), metadata_only=not resource.group)
@@ -111,10 +118,15 @@ class WatchedKinds:
             pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
             await self._nodes.look_up(pod.spec.node_name for pod in pods)
             await self._owners.look_up(pod.metadata for pod in pods)
+            await self._claims.look_up(pods)
+            await self._look_up_rates(name for pod in pods for name in _requested(pod))
         elif kind.source.resource is resources.POD_GROUPS:
             groups = [item for item in items if type(item) is CustomObject]
             await self._owners.look_up(group.metadata for group in groups)
             await self._queues.look_up(groups)
+            await self._look_up_rates(
+                name for group in groups for name in group.spec.get("minResources") or ()
+            )
         elif kind.source.resource is resources.NAMESPACE_QUEUES and any(
             type(item) is CustomObject
             and item.status.get("conditions")
@@ -124,11 +136,39 @@ class WatchedKinds:
             crd = await self._cluster.get(resources.CRDS, resources.NAMESPACE_QUEUES.crd_name)
             self._native = mode_of(crd) is Mode.NATIVE
 
+    async def stale_items(self, kind: WatchedKind) -> AsyncIterator[list[Item]]:
+        """Pages of the objects whose `(other)` may hold a name that has since become real."""
+        for namespace in self._names.stale_namespaces(kind.name):
+            allowance, real = self._names.state.namespaces.get(namespace), self._names.real
+            source: WatchSource[Item] | None = kind.source
+            if kind.source.api_versions:
+                source = await in_served_version(self._cluster, kind.source)
+            if source:
+                pages = list_pages(self._cluster, replace(source, namespace=namespace))
+                async for items, _ in pages:
+                    await self.look_up(kind, items)
+                    yield items
+            if allowance and real is self._names.real:
+                allowance.stale.discard(kind.name)
+
+    async def _look_up_rates(self, requested: Iterable[str]) -> None:
+        """After a restart, a pod can be delivered before an older card that names its resource."""
+        if self._has_read_rates or self._names.real.issuperset(requested):
+            return
+        for resource in (resources.RATE_CARDS, resources.BUDGETS):
+            for each in await list_if_served(self._cluster, resource):
+                self._names.named(named_by(each.get("spec", {})))
+        self._has_read_rates = True
+
     def forget(self, kind: WatchedKind, removed: Metadata) -> None:
         if kind.source.resource is resources.NODES:
             self._nodes.forget(removed.name)
         elif kind.source.resource in _QUEUE_KINDS:
             self._queues.forget(removed)
+        elif kind.source.resource is resources.RESOURCE_CLAIMS:
+            self._claims.forget(removed)
+        elif kind.source.resource is resources.NAMESPACES:
+            self._names.forget(removed.name)
 
     def forget_all(self, kind: WatchedKind) -> None:
         """Clear the kind's cache before a list, since deletions may have been missed."""
@@ -137,7 +177,18 @@ class WatchedKinds:
 
     def _pod(self, pod: Pod, problems: list[str]) -> Fact:
         node, workload = self._nodes.get(pod.spec.node_name), self._owners.workload_of(pod.metadata)
-        return pod_fact(pod, node, workload, self._settings, problems)
+        fact = pod_fact(pod, node, workload, self._settings, problems)
+        if pod.status.extended_resource_claim_status:
+            self._names.offered(backed_by_claim(pod))
+        self._claims.bound(pod, fact, problems)
+        return self._names.bound(pod.metadata.namespace, fact, problems)
+
+    def _claim(self, claim: Claim, problems: list[str]) -> Fact:
+        fact = claim_fact(claim, problems)
+        self._claims.remember(claim)
+        # Only a scheduler writes an allocation.
+        self._names.offered(fact.allocated)
+        return self._names.bound(claim.metadata.namespace, fact, problems)
 
     def _node(self, node: Node, _problems: list[str]) -> Fact:
         offered = offered_in_bytes(node.capacity())
@@ -150,20 +201,31 @@ class WatchedKinds:
 
     def _namespace_queue(self, queue: CustomObject, problems: list[str]) -> Fact:
         self._queues.remember(queue.metadata)
-        return converters.namespace_queue_fact(queue, self._native, self._settings.labels, problems)
+        namespace = queue.metadata.namespace
+        self._names.queue_exists(namespace, str(QueueRef(namespace, queue.metadata.name)))
+        fact = converters.namespace_queue_fact(queue, self._native, self._settings.labels, problems)
+        return self._names.bound(namespace, fact, problems)
 
     def _pod_group(self, group: CustomObject, problems: list[str]) -> Fact:
         queue, metadata = self._queues.ledger_name(group), group.metadata
         fact = converters.pod_group_fact(group, queue, self._settings.labels, problems)
         fact.queue_is_missing = self._queues.is_missing(group)
         fact.workload = self._owners.workload_of(metadata) or f"{fact.kind}/{metadata.name}"
-        return fact
+        return self._names.bound(metadata.namespace, fact, problems)
+
+    def _spec(
+        self,
+        kind: type[RateCardFact | BudgetFact | AdjustmentFact],
+        item: CustomObject,
+        _problems: list[str],
+    ) -> Fact:
+        self._names.named(named_by(item.spec))
+        return converters.spec_fact(kind, item)
 
 
-def _spec(
-    kind: type[RateCardFact | BudgetFact | AdjustmentFact], item: CustomObject, _problems: list[str]
-) -> Fact:
-    return converters.spec_fact(kind, item)
+def _requested(pod: Pod) -> Iterable[str]:
+    containers = pod.spec.containers + pod.spec.init_containers
+    return (name for each in containers if each.resources for name in each.resources.requests)
 
 
 def _decoder(shape: type[Pod | Node | Claim | CustomObject]) -> Callable[[msgspec.Raw], Item]:

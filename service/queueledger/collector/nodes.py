@@ -1,7 +1,7 @@
 """What pods, and the ledger, need to know of Nodes."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -21,6 +21,7 @@ _SHARED_SUFFIX = "-SHARED"
 
 class NodeStatus(Wire):
     capacity: Texts = {}
+    allocatable: Texts = {}
 
 
 class Node(Wire):
@@ -41,7 +42,14 @@ _MAX_ABSENT = 10_000
 
 
 class Nodes:
-    def __init__(self, cluster: Cluster, class_label: str) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        class_label: str,
+        on_offer: Callable[[list[str]], None] = lambda _: None,
+    ) -> None:
+        """`on_offer` is given the resources of each Node that is seen."""
+        self._on_offer = on_offer
         self._cluster = cluster
         self._class_label = class_label
         self._known: dict[str, NodeInfo] = {}
@@ -57,6 +65,9 @@ class Nodes:
             labels.get(self._class_label, "").removesuffix(_SHARED_SUFFIX),
             sharing_of(labels, node.metadata.annotations, node.capacity()),
         )
+        status, parts = node.status or NodeStatus(), info.sharing.per_card if info.sharing else {}
+        cards = (card for card, _ in parts.values())
+        self._on_offer([*status.capacity, *status.allocatable, *parts, *cards])
         return info
 
     def forget(self, name: str) -> None:

@@ -20,6 +20,14 @@ class ClaimReference(Wire):
     resource_claim_name: str = ""
 
 
+class RequestMapping(Wire):
+    resource_name: str = ""
+
+
+class ExtendedClaim(ClaimReference):
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class PodSpec(Wire):
     containers: tuple[Container, ...]
     init_containers: tuple[Container, ...] = ()
@@ -32,6 +40,7 @@ class PodSpec(Wire):
 
 class Terminated(Wire):
     exit_code: int = 0
+    started_at: datetime | None = None
     finished_at: datetime | None = None
 
 
@@ -66,7 +75,7 @@ class PodStatus(Wire):
     resources: Requirements | None = None
     allocated_resources: Texts = {}
     resource_claim_statuses: tuple[ClaimReference, ...] = ()
-    extended_resource_claim_status: ClaimReference | None = None
+    extended_resource_claim_status: ExtendedClaim | None = None
 
 
 class Pod(Wire):

@@ -11,10 +11,8 @@ from queueledger.domain.accounting.facts import PodFact
 from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.quantities import Resources, decimal_texts, total
 from queueledger.domain.queues.references import DEVICE_CLASS_PREFIX
+from queueledger.domain.resource_names import IMPLICIT_CLASS_PREFIX
 from queueledger.settings import Settings
-
-# The prefix of an extended resource that requests devices of a DeviceClass.
-_IMPLICIT_CLASS = "deviceclass.resource.kubernetes.io/"
 
 
 def pod_fact(
@@ -50,6 +48,13 @@ def pod_fact(
     return fact
 
 
+def backed_by_claim(pod: Pod) -> list[str]:
+    """The requests that the scheduler has filled with a driver's devices, and not a Node's."""
+    extended = pod.status.extended_resource_claim_status
+    mappings = extended.request_mappings if extended else ()
+    return [_as_device_class(each.resource_name) for each in mappings]
+
+
 def _shares(pod: Pod, requests: Resources, node: NodeInfo, settings: Settings) -> Resources:
     """What is charged in place of some requests. Zero charges nothing."""
     metadata, spec = pod.metadata, pod.spec
@@ -70,7 +75,7 @@ def _shares(pod: Pod, requests: Resources, node: NodeInfo, settings: Settings) -
 
 
 def _as_device_class(name: str) -> str:
-    return name.replace(_IMPLICIT_CLASS, DEVICE_CLASS_PREFIX)
+    return name.replace(IMPLICIT_CLASS_PREFIX, DEVICE_CLASS_PREFIX)
 
 
 def _scheduled_at(status: PodStatus) -> Instant | None:

@@ -6,6 +6,7 @@ failure stops all tasks, and the next run resumes from the checkpoint.
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
@@ -14,19 +15,23 @@ from datetime import UTC, datetime
 import msgspec
 
 from queueledger.collector.change_tracker import Tracker, WatchPosition
+from queueledger.collector.invented_names import InventedNames, NameState, offer_of
 from queueledger.collector.kinds import WatchedKinds
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.restore_detector import RestoreDetector
 from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.errors import FatalError
+from queueledger.domain.instants import instant_of
 from queueledger.eventlog.interface import Log, Term
-from queueledger.kube.client import Cluster
+from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.list_watch import CaughtUp, Changes, ListPage, follow
 from queueledger.kube.resources import NAMESPACES
 from queueledger.settings import Settings
 from queueledger.supervision import together
 from queueledger.telemetry.metrics import PUBLISHED
 from queueledger.telemetry.tracing import continued
+
+logger = logging.getLogger(__name__)
 
 # A small batch costs the log and the ledger nearly as much as a large one, so under steady change
 # they are spaced out, and further when the log is slow. A change after a pause goes at once.
@@ -43,6 +48,7 @@ class Checkpoint(msgspec.Struct):
     """The UID of the cluster's kube-system namespace."""
     witnessed: int = 0
     """The resourceVersion of the restore detector's Lease."""
+    names: NameState = msgspec.field(default_factory=NameState)
 
 
 async def run_collector(
@@ -82,9 +88,10 @@ class Collector:
         self._has_saved = asyncio.Event()
         self._cluster = cluster
         self._seconds = settings.watch_seconds
-        self._kinds = WatchedKinds(cluster, settings)
         self._through = 0
         self.outbox = Outbox(settings.cluster_name, partitions, self._epoch)
+        self._names = InventedNames(checkpoint.names, self._record_offer)
+        self._kinds = WatchedKinds(cluster, settings, self._names)
         # Version 0.1 saved the pods' position under "Pod" and the schedulers' names.
         watches = {name.split()[0]: each for name, each in checkpoint.watches.items()}
         self.trackers = {
@@ -97,6 +104,10 @@ class Collector:
             )
             for name, kind in self._kinds.kinds().items()
         }
+
+    def _record_offer(self, resource: str) -> None:
+        now = datetime.fromtimestamp(time.time(), UTC)
+        self.outbox.put(offer_of(resource, instant_of(now)), "", now)
 
     def identify(self, identity: str, name: str) -> None:
         """Refuse a second cluster of this name: each one's lists would end the other's pods."""
@@ -123,7 +134,9 @@ class Collector:
     def checkpoint(self) -> bytes:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
         lease_version = self._detector.version if self._detector else 0
-        return msgspec.json.encode(Checkpoint(self._epoch, watches, self._identity, lease_version))
+        return msgspec.json.encode(
+            Checkpoint(self._epoch, watches, self._identity, lease_version, self._names.state)
+        )
 
     def emit_heartbeat(self, now: float) -> None:
         """Emit a heartbeat if every watch has moved far enough since the last."""
@@ -157,8 +170,18 @@ class Collector:
                 tracker.handle(event, now)
                 self.emit_heartbeat(now)
                 await self.outbox.room()
+                if isinstance(event, CaughtUp):
+                    await self._observe_stale(tracker)
                 if until_caught_up and isinstance(event, CaughtUp):
                     return
+
+    async def _observe_stale(self, tracker: Tracker) -> None:
+        try:
+            async for items in self._kinds.stale_items(tracker.kind):
+                tracker.observe_again(items, time.time())
+                await self.outbox.room()
+        except CLUSTER_ERRORS as error:  # They stay stale, so the next watch tries again.
+            logger.warning("cannot read each %s again: %r", tracker.kind.name, error)
 
     async def publish(self, term: Term) -> None:
         while True:

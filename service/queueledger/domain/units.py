@@ -14,7 +14,7 @@ GIB = 2**30
 # A node with 16 cards of 1 TiB, counted in MiB, is still below it.
 _LEAST_OFFERED_BYTES = 32 * 2**20 * NANO
 
-_PREFIXES = ("hugepages-", "memory.deviceclass/")
+BYTE_PREFIXES = ("hugepages-", "memory.deviceclass/")
 
 # A virtual Node may offer any number of these, and an offer is never taken back.
 _NEVER_BYTES = (
@@ -29,10 +29,10 @@ class Units:
     """Which resources are counted in bytes."""
 
     names: frozenset[str]
-    """One of `_PREFIXES` with a `*` after it stands for every name that begins so."""
+    """One of `BYTE_PREFIXES` with a `*` after it stands for every name that begins so."""
 
     def is_bytes(self, resource: str) -> bool:
-        prefix = next((each for each in _PREFIXES if resource.startswith(each)), None)
+        prefix = next((each for each in BYTE_PREFIXES if resource.startswith(each)), None)
         return resource in self.names or (prefix is not None and f"{prefix}*" in self.names)
 
     def bytes_among(self, resources: Iterable[str]) -> list[str]:

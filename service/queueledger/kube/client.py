@@ -58,6 +58,15 @@ def lost_race(error: BaseException) -> bool:
     )
 
 
+def is_refused_for_good(error: BaseException) -> bool:
+    """Whether the object is invalid or too large. etcd's refusal comes as a 500."""
+    return isinstance(error, ApiError) and (
+        error.status in (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+        or "request is too large" in error.message
+        or "larger than max" in error.message
+    )
+
+
 def _is_passing(error: BaseException) -> bool:
     return isinstance(error, ApiError) and error.passing
 

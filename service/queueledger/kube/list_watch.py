@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from queueledger.domain.batches import batches
 from queueledger.kube.client import CLUSTER_ERRORS, PAGE_SIZE, ApiError, Cluster, Object
 from queueledger.kube.resources import CRDS, Resource
 from queueledger.supervision import backoff_seconds
@@ -24,6 +25,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAX_LINE_BYTES = 16 * 2**20
+MAX_PAGE_BYTES = 32 * 2**20
+_PART_BYTES = 2**20
 _MAX_POLL_SECONDS = 5
 # A watch that lags by more than this first asks the server for its newest resourceVersion.
 _MAX_LAG_SECONDS = 2
@@ -243,17 +246,31 @@ async def list_pages(
     cluster: Cluster, source: WatchSource[T]
 ) -> AsyncIterator[tuple[list[T], str]]:
     """The pages of one consistent list, each with the list's version."""
-    token = ""
+    token, limit = "", PAGE_SIZE
     while True:
         async with await cluster.open(
             "GET",
             source.resource.path(source.namespace),
-            params=source.params(**{"limit": str(PAGE_SIZE), "continue": token}),
+            params=source.params(**{"limit": str(limit), "continue": token}),
             headers=source.headers("List"),
             seconds=90,
         ) as response:
-            page = msgspec.json.decode(await response.read(), type=_List)
-        yield [source.decode(item) for item in page.items or ()], page.metadata.version
+            body = bytearray()
+            # A tenant's objects can be a thousand times the usual size.
+            while (chunk := await response.content.readany()) and (
+                len(body) < MAX_PAGE_BYTES or limit == 1
+            ):
+                body += chunk
+        if chunk:
+            limit = max(limit // 8, 1)
+            continue
+        if len(body) < MAX_PAGE_BYTES // 4:
+            limit = min(2 * limit, PAGE_SIZE)
+        page = msgspec.json.decode(body, type=_List)
+        for number, part in enumerate([*batches(page.items or (), len, _PART_BYTES)] or [[]]):
+            if number:
+                await asyncio.sleep(0)
+            yield [source.decode(item) for item in part], page.metadata.version
         if not (token := page.metadata.token):
             return
 

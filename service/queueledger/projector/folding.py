@@ -8,7 +8,7 @@ batches. So a crash at any point, or a second projector on the partition, change
 
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Sequence
 from contextlib import ExitStack
 
 import msgspec
@@ -24,8 +24,11 @@ from queueledger.domain.accounting.events import (
     subject_of,
 )
 from queueledger.domain.accounting.fold import Fold, PartitionWatermark
+from queueledger.domain.accounting.holdings import Holding
 from queueledger.domain.accounting.records import Record, RecordKey
+from queueledger.domain.batches import batches
 from queueledger.domain.errors import InputError
+from queueledger.domain.instants import FOREVER
 from queueledger.projector.interface import PartitionStore
 from queueledger.store.events import StoredEvent, pages
 from queueledger.store.holdings import HoldingChanges
@@ -38,7 +41,11 @@ logger = logging.getLogger(__name__)
 
 PART_EVENTS = 1000
 """Events decoded at a time. This bounds memory, and how long other tasks must wait."""
+PART_BYTES = 2**20
 BATCH_RECORDS = 4000
+BATCH_BYTES = 8 * 2**20
+"""Of the events and records that are in memory at once, and of the holdings in one write."""
+_HOLDING_BYTES, _RESOURCE_BYTES = 300, 100
 
 Decoded = Event | str
 """An event, or why its payload could not be read."""
@@ -73,16 +80,15 @@ async def project(
     began = time.monotonic()
     folding = Folding(store, position.sequence, most_records, fold_type)
     with ExitStack() as span:
-        for start in range(0, len(entries), PART_EVENTS):
-            part = entries[start : start + PART_EVENTS]
+        for number, part in enumerate(batches(entries, _size, PART_BYTES, PART_EVENTS)):
             decoded = decode_all(part)
-            if not start:
+            if not number:
                 causes = (each.traceparent for each in decoded if type(each) is ObjectEvent)
                 span.enter_context(
                     continued("project", causes, partition=store.partition, events=len(entries))
                 )
             position = await store.append_events(position, part, subjects_of(decoded))
-            await folding.add(decoded)
+            await folding.add(decoded, sum(map(_size, part)))
         await folding.save()
         await store.announce(folding.namespaces)
     PROJECTED.add(len(entries))
@@ -98,11 +104,16 @@ async def fold_stored(
     """Fold the event table's sequences in (`after`, `through`]. `check` sees each page first."""
     folding = Folding(store, after)
     async for page in pages(store.driver, store.partition, after, through):
-        decoded = decode_all([row.entry for row in page])
-        if check:
-            await check(page, decoded)
-        await folding.add(decoded)
+        for part in batches(page, _size, BATCH_BYTES // 2):
+            decoded = decode_all([row.entry for row in part])
+            if check:
+                await check(part, decoded)
+            await folding.add(decoded, sum(map(_size, part)))
     await folding.save()
+
+
+def _size(event: Entry | StoredEvent) -> int:
+    return len(event.payload)
 
 
 class Folding:
@@ -125,35 +136,70 @@ class Folding:
         self._index: ControlEventIndex | None = None
         self._stored_watermarks: dict[str, PartitionWatermark] = {}
         self._stored: set[RecordKey] = set()
+        self._bytes = 0
 
-    async def add(self, decoded: Sequence[Decoded]) -> None:
+    async def add(self, decoded: Sequence[Decoded], size: int = 0) -> None:
+        """`size` is that of their payloads."""
         index = self._index = self._index or await self._begin()
-        await self._load(index.fold, decoded)
+        ended: list[str] = []
+        if await self._load(index.fold, decoded):
+            if len(decoded) > 1:
+                half = len(decoded) // 2
+                await self.save()
+                await self.add(decoded[:half], size // 2)
+                await self.add(decoded[half:], size // 2)
+                return
+            assert type(decoded[0]) is ListingEvent  # No other event names several records.
+            await self.save()
+            index = self._index = await self._begin()
+            ended = await self._end_missing(decoded[0])
         causes = {}
         for number, event in enumerate(decoded, self._sequence + 1):
             if cause := event if isinstance(event, str) else index.apply(number, event):
                 causes[number] = cause
         self._sequence += len(decoded)
+        self._bytes += size
+        if ended:
+            index.landmarks[self._sequence].ended = sorted(ended)
         if causes:
             found = len(causes), self._store.partition, next(iter(causes.values()))
             logger.warning("quarantined %d in partition %d, first: %s", *found)
         await self._store.save_quarantined(causes)
-        if len(index.fold.records) >= self._most_records:
+        if len(index.fold.records) >= self._most_records or self._bytes >= BATCH_BYTES:
             await self.save()
 
     async def _begin(self) -> ControlEventIndex:
         stored = self._stored_watermarks = await self._store.load_watermarks()
-        self._stored = set()
+        self._stored, self._bytes = set(), 0
         copies = {cluster: msgspec.structs.replace(each) for cluster, each in stored.items()}
         return ControlEventIndex(self._fold_type((), copies))
 
-    async def _load(self, fold: Fold, decoded: Sequence[Decoded]) -> None:
+    async def _load(self, fold: Fold, decoded: Sequence[Decoded]) -> bool:
+        """Load the records that the events name. Returns whether some did not fit."""
         keys = {(each.source, each.data.uid) for each in decoded if type(each) is ObjectEvent}
         for listing in (each for each in decoded if type(each) is ListingEvent):
             keys |= await self._store.keys_missing(listing.source, listing.data)
-        for record in await self._store.load_records(keys.difference(fold.records)):
+        wanted = keys.difference(fold.records)
+        records, size, rest = await self._store.load_within(wanted, BATCH_BYTES)
+        for record in records:
             fold.records[key := record.key] = record
             self._stored.add(key)
+        self._bytes += size
+        return bool(rest)
+
+    async def _end_missing(self, event: ListingEvent) -> list[str]:
+        """Apply a listing to the records that it leaves out, a few at a time. Returns their UIDs.
+
+        Its effects on the watermarks and gaps are left to the fold that applies it afterward.
+        """
+        ended: list[str] = []
+        keys = await self._store.keys_missing(event.source, event.data)
+        async for records in _load_in_parts(self._store, keys):
+            fold = self._fold_type(records, await self._store.load_watermarks())
+            fold.apply(event)
+            ended += (record.uid for record in records if record.until != FOREVER)
+            await self._save_changes(fold, ())
+        return ended
 
     async def save(self) -> None:
         if not self._index:
@@ -165,18 +211,27 @@ class Folding:
         for cluster, watermark in fold.marks.items():
             if watermark != self._stored_watermarks.get(cluster):
                 await store.save_watermark(cluster, watermark)
-
-        changed = fold.changed
-        affected = sorted(await dependants_of(store, fold) - changed.keys())
-        await derive_holdings(store, changed.values(), unsaved=changed.values())
         # Uses of claims and reservations are never loaded, so they may be stored already.
-        new = (changed.keys() & fold.records.keys()) - self._stored
-        await store.save_records(changed.values(), new)
-        # A change of tenant can reach every pod of a large namespace, so these go in parts.
-        for start in range(0, len(affected), BATCH_RECORDS):
-            holders = await store.load_records(affected[start : start + BATCH_RECORDS])
-            await store.save_records(await derive_holdings(store, holders))
+        await self._save_changes(fold, (fold.changed.keys() & fold.records.keys()) - self._stored)
+
+    async def _save_changes(self, fold: Fold, new: Container[RecordKey]) -> None:
+        store, changed = self._store, fold.changed
+        affected = await dependants_of(store, fold) - changed.keys()
+        async for holders, _ in _derive(store, changed.values(), unsaved=changed.values()):
+            await store.save_records(holders, new)
+        # A change of tenant or queue can reach very many pods, or very large ones.
+        async for holders in _load_in_parts(store, affected):
+            await derive_holdings(store, holders)
         self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
+
+
+async def _load_in_parts(
+    store: PartitionStore, keys: Collection[RecordKey]
+) -> AsyncIterator[list[Record]]:
+    for rest in batches(sorted(keys), lambda _: 1, BATCH_RECORDS):
+        while rest:
+            records, _, rest = await store.load_within(rest, BATCH_BYTES)
+            yield records
 
 
 async def dependants_of(store: PartitionStore, fold: Fold) -> set[RecordKey]:
@@ -186,13 +241,29 @@ async def dependants_of(store: PartitionStore, fold: Fold) -> set[RecordKey]:
     return await store.keys_selected(dependants.selections()) | dependants.users(uses)
 
 
-async def derive_holdings(
+async def derive_holdings(store: PartitionStore, holders: Collection[Record]) -> None:
+    """Derive the stored holders' holdings again, and save those that differ."""
+    async for _, changed in _derive(store, holders):
+        await store.save_records(changed)
+
+
+async def _derive(
     store: PartitionStore, holders: Collection[Record], unsaved: Collection[Record] = ()
-) -> list[Record]:
-    """Derive and save the holders' holdings; return the holders whose holdings changed."""
+) -> AsyncIterator[tuple[list[Record], list[Record]]]:
+    """Derive and save holdings in batches. Yields each batch's holders, and those that changed."""
     stored = await store.load_selected(context_needed(holders))
     attribution = Attribution({record.key: record for record in (*stored, *unsaved)}.values())
-    changes = HoldingChanges()
-    changed = [each for each in holders if changes.replace(each, attribution.holdings_of(each))]
-    await store.save_holdings(changes)
-    return changed
+    derived = ((holder, attribution.holdings_of(holder)) for holder in holders)
+    for batch in batches(derived, lambda each: _written_size(each[1]), BATCH_BYTES):
+        changes = HoldingChanges()
+        changed = [holder for holder, holdings in batch if changes.replace(holder, holdings)]
+        await store.save_holdings(changes)
+        yield [holder for holder, _ in batch], changed
+
+
+def _written_size(holdings: Sequence[Holding]) -> int:
+    """Roughly. In memory, a holder's holdings share their resources, but each row has its own."""
+    return sum(
+        _HOLDING_BYTES + _RESOURCE_BYTES * len(each.resources) + sum(map(len, each.resources))
+        for each in holdings
+    )

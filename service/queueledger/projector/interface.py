@@ -24,6 +24,11 @@ class PartitionStore(Protocol):
 
     async def load_records(self, keys: Collection[RecordKey]) -> list[Record]: ...
 
+    async def load_within(
+        self, keys: Collection[RecordKey], max_bytes: int
+    ) -> tuple[list[Record], int, list[RecordKey]]:
+        """At least one record, and more up to `max_bytes`; their size; and the stored rest."""
+
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]: ...
 
     async def keys_selected(self, selectors: Sequence[RecordSelector]) -> set[RecordKey]: ...

@@ -34,6 +34,7 @@ from queueledger.store.usage_queries import (
     check_holdings,
     conditions,
     dimension,
+    held_resources,
     overlapping,
 )
 
@@ -62,7 +63,7 @@ async def held(connection: Connection, query: UsageQuery) -> list[Held]:
     start, end = query.boundaries[0], query.boundaries[-1]
     times = holdings.c.start_at, holdings.c.end_at
     statement = (
-        select(*map(dimension, PLACE), *times, cast(holdings.c.resources, Text))
+        select(*map(dimension, PLACE), *times, cast(await held_resources(connection, query), Text))
         .select_from(overlapping(start, end))
         .where(*conditions(query))
         .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
@@ -175,7 +176,8 @@ async def held_by_job(connection: Connection, query: UsageQuery) -> Sequence[Any
     Each row has cluster, tenant, namespace, queue, job, resources, origin, count and first start.
     """
     place = accounts.c["cluster", "tenant", "namespace", "queue"]
-    alike = [*place, holdings.c.job, holdings.c.resources, accounts.c.origin]
+    resources = (await held_resources(connection, query)).label("held")
+    alike = [*place, holdings.c.job, resources, accounts.c.origin]
     statement = (
         select(*alike, func.count(), func.min(holdings.c.start_at))
         .select_from(overlapping(*query.boundaries))

@@ -44,6 +44,14 @@ LATERAL (
 ) AS found
 """
 
+# A record's length is in its header, so what is over the limit is never read.
+_WITHIN = """
+SELECT CASE WHEN sum(length(record)) OVER earlier <= $3 OR row_number() OVER earlier = 1
+    THEN record END, cluster, uid
+FROM unnest($1::text[], $2::text[]) AS wanted (cluster, uid) JOIN records USING (uid, cluster)
+WINDOW earlier AS (ROWS UNBOUNDED PRECEDING)
+"""
+
 _COLUMNS = [
     *("partition", "cluster", "uid", "kind", "namespace"),
     *("link", "until", "queue", "phase", "unclassed_node", "record"),
@@ -121,6 +129,16 @@ class PartitionTables:
             *columns_of(keys),
         )
         return [decode_record(row[0]) for row in rows]
+
+    async def load_within(
+        self, keys: Collection[RecordKey], max_bytes: int
+    ) -> tuple[list[Record], int, list[RecordKey]]:
+        if not keys:
+            return [], 0, []
+        rows = await self.driver.fetch(_WITHIN, *columns_of(keys), max_bytes)
+        loaded = [row[0] for row in rows if row[0] is not None]
+        rest = [(row[1], row[2]) for row in rows if row[0] is None]
+        return list(map(decode_record, loaded)), sum(map(len, loaded)), rest
 
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
         return [decode_record(row[0]) for row in await self._select("record", selectors)]

@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.store.database import Connection
-from queueledger.store.tables import among, records
+from queueledger.store.tables import IS_LIVE, among, records
 
 
 async def records_of(
@@ -16,13 +16,16 @@ async def records_of(
     namespaces: Sequence[str] = ("",),
     names: Sequence[str] | None = None,
     prefix: str = "",
+    alive: bool = False,
 ) -> list[Record]:
-    """Oldest first, with those that were deleted. By default the cluster-scoped ones."""
+    """Oldest first, with the deleted ones unless `alive`. By default the cluster-scoped ones."""
     query = select(records.c.record).where(
         among(records.c.namespace, namespaces), records.c.kind == kind
     )
     if names is not None:
         query = query.where(among(records.c.link, names))
+    if alive:
+        query = query.where(IS_LIVE)
     if prefix:
         query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
     found = map(decode_record, await connection.scalars(query))

@@ -6,6 +6,7 @@ from typing import Any, cast
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.rollups import Range, Tier
 from queueledger.store.database import Connection, columns_of, driver_of
+from queueledger.store.invented_names import Summing, summed_name_sql
 
 FEW_ACCOUNTS = 200
 """Up to this many accounts are looked up by index. With more, scanning by time is faster."""
@@ -35,7 +36,8 @@ def _sum(column: str) -> str:
 # Before the first boundary only the level matters, and many buckets leave it unchanged. Each
 # OFFSET keeps its part a scan of one range, whatever the statistics say.
 _SUMS = f"""
-SELECT {_NUMBER}, resource, slot, {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
+SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, slot,
+    {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
     AS ranges (slot, tier, first, last, weight),
 LATERAL (
@@ -50,7 +52,11 @@ GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 
 
 async def step_sums(
-    connection: Connection, ranges: Sequence[Range], groups: Mapping[int, int], limit: int
+    connection: Connection,
+    ranges: Sequence[Range],
+    groups: Mapping[int, int],
+    limit: int,
+    summing: Summing | None,
 ) -> Sequence[Sequence[Any]]:
     """Group, resource and slot, with the sum of the steps and of step x time, both as text.
 
@@ -62,6 +68,8 @@ async def step_sums(
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
-    rows = await driver.fetch(_SUMS, *columns_of(ranges), numbers, below, few, limit)
+    rows = await driver.fetch(
+        _SUMS, *columns_of(ranges), numbers, below, few, limit, *(summing or (None, None))
+    )
     await driver.execute("SET LOCAL enable_sort = DEFAULT")
     return cast(Sequence[Sequence[Any]], rows)

@@ -15,9 +15,11 @@ from sqlalchemy import (
     ColumnElement,
     FromClause,
     Grouping,
+    Integer,
     Numeric,
     Text,
     and_,
+    any_,
     case,
     cast,
     func,
@@ -34,6 +36,13 @@ from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection
+from queueledger.store.invented_names import (
+    NamespaceKey,
+    Summing,
+    overfull_namespaces,
+    summed_resources,
+    summing_for,
+)
 from queueledger.store.rollup_sums import step_sums
 from queueledger.store.tables import ACCOUNT_FIELDS, accounts, among, holdings
 
@@ -47,6 +56,10 @@ MAX_HOLDINGS = 5_000_000
 """The most holdings in a window that is grouped or filtered by job, pod or label."""
 MAX_PODS = 250_000
 """The most holdings in a window that is listed pod by pod."""
+
+
+class TooManyFiguresError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -63,6 +76,10 @@ class UsageQuery:
     """Further dimensions of the account to group by, where all but these values count as ""."""
     subtrees: Collection[tuple[str, str]] = ()
     """Further queues that pass the `queue` filter, each in one cluster only: (cluster, queue)."""
+    accounts: Sequence[int] | None = None
+    """Only the accounts with these ids, each of which has a queue."""
+    overfull: Sequence[NamespaceKey] | None = None
+    """The namespaces whose invented resources are summed. By default, those that have too many."""
 
     def selects_queue(self, cluster: str, queue: str) -> bool:
         wanted = self.filters.get("queue")
@@ -117,7 +134,7 @@ def _first(count: int) -> list[ColumnElement[Any]]:
 
 def _check_size(figures: int) -> None:
     if figures > MAX_FIGURES:
-        raise InputError(
+        raise TooManyFiguresError(
             f"the answer would have more than {MAX_FIGURES:,} figures; "
             "group by less, add a filter, or take a longer step"
         )
@@ -145,10 +162,27 @@ def conditions(query: UsageQuery) -> list[ColumnElement[bool]]:
         below = rows_of("below", ("cluster", "queue"), list(query.subtrees), Text())
         filters["queue"] |= tuple_(*accounts.c["cluster", "queue"]).in_(select(below))
     found = list(filters.values())
+    if query.accounts is not None:
+        found.append(accounts.c.id == any_(literal(list(query.accounts), ARRAY(Integer))))
     if query.scopes is not None:
         allowed = rows_of("allowed", TenantScope._fields, query.scopes, Text())
         found.append(tuple_(*accounts.c[TenantScope._fields]).in_(select(allowed)))
     return found
+
+
+async def _summing(connection: Connection, query: UsageQuery) -> Summing | None:
+    overfull = query.overfull
+    if overfull is None:
+        tenants = {scope.tenant for scope in query.scopes or ()} or query.filters.get("tenant")
+        overfull = await overfull_namespaces(connection, query.filters.get("namespace"), tenants)
+    return await summing_for(connection, overfull)
+
+
+async def held_resources(connection: Connection, query: UsageQuery) -> ColumnElement[Any]:
+    """The column of holdings' resources, as an answer shows them."""
+    if summing := await _summing(connection, query):
+        return summed_resources(summing, holdings.c.account, holdings.c.resources)
+    return holdings.c.resources
 
 
 def rows_of(
@@ -193,9 +227,12 @@ async def _from_rollups(connection: Connection, query: UsageQuery, horizon: Inst
         found = await _from_rollups(connection, whole, horizon)
         _check_size(sum(map(len, found.values())) * periods)
     ranges = cover(query.boundaries, horizon)
-    if not ("queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))):
+    by_queue = "queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))
+    if not by_queue and query.accounts is None:
         ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
-    rows = await step_sums(connection, ranges, members, MAX_FIGURES + 1)
+    rows = await step_sums(
+        connection, ranges, members, MAX_FIGURES + 1, await _summing(connection, query)
+    )
     _check_size(len(rows))
     sums: dict[tuple[int, str], dict[int, tuple[int, int]]] = defaultdict(dict)
     for number, resource, slot, step, moment in rows:
@@ -228,8 +265,9 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> Usage:
     )
     # Most pods request the same resources, so their seconds are summed before any resource is read.
     keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(query), periods.c.number])]
+    resources = (await held_resources(connection, query)).label("resources")
     alike = (
-        select(*keys, holdings.c.resources, func.sum(seconds).label("seconds"))
+        select(*keys, resources, func.sum(seconds).label("seconds"))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]).join(periods, true()))
         .where(*conditions(query))
         .group_by(*_first(len(keys) + 1))

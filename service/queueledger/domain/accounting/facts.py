@@ -61,6 +61,8 @@ class PodFact(_Fact):
     controller: Name = ""
     workload: Name = ""
     """Its top-level owner as `<kind>/<name>`, if it has a controller."""
+    invented: int = 0
+    """How many invented resources are summed as `(other)`."""
 
 
 class ResourceClaimFact(_Fact):
@@ -86,6 +88,8 @@ class PodGroupFact(_Fact):
     queue_is_missing: bool = False
     workload: Name = ""
     """Its top-level owner, else itself, as `<kind>/<name>`."""
+    invented: int = 0
+    """How many invented resources are summed as `(other)`."""
 
 
 class _AnyQueueFact(_Fact):
@@ -151,6 +155,10 @@ class NodeFact(_Fact):
 
 class ResourceUnitFact(_Fact):
     """A Node has offered the resource of this name in bytes. Cluster-scoped, and never removed."""
+
+
+class ResourceOfferFact(_Fact):
+    """A Node or a device driver has offered the resource of this name. It is never removed."""
 
 
 class NodeClassFact(_Fact):
@@ -258,6 +266,8 @@ class CloseFact(_Fact):
     """By tenant, the `size` of its statement, which shows whether a part has been lost."""
     byte_resources: list[Name] | None = None
     """The `Units.names` that it was priced with. None in a close by version 0.1."""
+    overfull: list[tuple[str, str]] = []
+    """The cluster and name of each namespace whose invented resources its lines sum."""
 
 
 Fact = (
@@ -270,6 +280,7 @@ Fact = (
     | NodeClassFact
     | NodeFact
     | ResourceUnitFact
+    | ResourceOfferFact
     | RateCardFact
     | BudgetFact
     | AdjustmentFact

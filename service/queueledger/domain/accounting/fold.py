@@ -23,6 +23,7 @@ from queueledger.domain.accounting.events import (
     Observation,
 )
 from queueledger.domain.accounting.facts import NamespaceFact, PodFact, ResourceClaimFact
+from queueledger.domain.accounting.invented_resources import names_more
 from queueledger.domain.accounting.object_lifecycle import (
     MAX_QUEUE_CHANGES,
     ObjectUpdate,
@@ -109,7 +110,7 @@ class Fold:
                 seen.fact,
                 seen.rules,
             )
-        elif (seen.listing, version) <= (record.listing, record.version):
+        elif _is_repeated(seen, version, record):
             return None
         elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
             raise InputError(f"the UID {seen.uid} belongs to another object")
@@ -187,6 +188,11 @@ class Fold:
             if each != before.get(uid):
                 self.changed[each.key] = each
                 self.dependants.claim_changed(each, before.get(uid))
+
+
+def _is_repeated(seen: Observation, version: int, record: Record) -> bool:
+    new, old = (seen.listing, version), (record.listing, record.version)
+    return new < old or (new == old and not names_more(record.fact, seen.fact))
 
 
 def _number(text: str, field: str) -> int:

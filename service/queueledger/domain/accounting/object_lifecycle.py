@@ -18,6 +18,7 @@ from queueledger.domain.accounting.held_resources import (
     change_level,
     held,
 )
+from queueledger.domain.accounting.invented_resources import name_from_start
 from queueledger.domain.accounting.pod_lifecycle import check_pod, observe_pod, with_earlier_claims
 from queueledger.domain.accounting.records import ARCHIVE, Level, Record, Tenancy, Timeline, V, put
 from queueledger.domain.accounting.resource_claims import observe_claim
@@ -60,6 +61,7 @@ def observe(record: Record, update: ObjectUpdate) -> None:
     fact, removed, at, since, rules, vanished = msgspec.structs.astuple(update)
     if is_pod := type(fact) is PodFact:
         check_pod(fact)
+        name_from_start(record, fact)
     else:
         level = _level_of(fact)
     is_new = record.seen == 0

@@ -6,8 +6,8 @@ It reconciles on a timer, because a running job spends without causing any event
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -20,6 +20,7 @@ from queueledger.domain.pricing.budgets import (
     Budget,
     BudgetAmounts,
     BudgetState,
+    Window,
     read_budget,
     state_of,
     window_at,
@@ -35,6 +36,7 @@ from queueledger.store.completeness import complete_through
 from queueledger.store.database import DATABASE_ERRORS, Database
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
+from queueledger.store.usage_queries import TooManyFiguresError
 from queueledger.supervision import describe, wait_at_most
 from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
 
@@ -42,7 +44,11 @@ logger = logging.getLogger(__name__)
 
 MANAGER = "queueledger-budgets"
 
-_QUERY_SECONDS = 20
+_QUERY_SECONDS = 25
+_LARGE_TENANTS_SECONDS = 10
+"""The part of that time that tenants with very many accounts or names share."""
+_SEARCH_SECONDS = 5
+"""For finding when the large Budgets reached their thresholds. A pass must renew the Lease."""
 _BEHIND = "LedgerBehind", "the ledger is behind the cluster"
 _UNAVAILABLE = "LedgerUnavailable", "the ledger is unavailable; see the service's log"
 
@@ -54,6 +60,22 @@ class _Measurement:
     ended: Assessment | None = None
     """The period in the status, if that is over: its last alerts may still be owed."""
     problem: tuple[str, str] = ("", "")
+
+    def take(self, found: Assessment | PricingError) -> None:
+        if isinstance(found, PricingError):
+            self.problem = "RateCardsConflict", str(found)
+        elif found.unmeasured and found.budget.percent(found.spent) < 100:
+            self.problem = statuses.UNMEASURED, statuses.unmeasured_tenants(found)
+        else:  # What could not be read would only add to a spend that is over the limit.
+            self.found = found
+
+    def stays_exhausted(self, now: Instant) -> bool:
+        """Spend only grows within a period, so no tenant lifts a block by being hard to measure."""
+        state = state_of(self.obj, now)
+        return self.problem[0] == statuses.UNMEASURED and state in (
+            BudgetState.EXHAUSTED,
+            BudgetState.BLOCKING,
+        )
 
 
 class Budgets:
@@ -74,6 +96,7 @@ class Budgets:
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
         self._last_error = ""
+        self._search_seconds: float = _SEARCH_SECONDS
         self._latest: dict[str, Assessment] = {}
 
     async def run(self, on_working: Callable[[], None]) -> None:
@@ -112,9 +135,10 @@ class Budgets:
             if measurements is None:
                 await self._mark_unknown(*_BEHIND if self._prepared() else _UNAVAILABLE, now)
                 return
+            self._search_seconds = _SEARCH_SECONDS
             for measurement in measurements:
                 await self._show(measurement, now)
-        except (*DATABASE_ERRORS, InputError) as error:  # InputError: the query is too large.
+        except DATABASE_ERRORS as error:
             if self._last_error != (error_text := describe(error)):
                 logger.warning("cannot measure Budgets: %s", error_text)
             self._last_error = error_text
@@ -147,30 +171,36 @@ class Budgets:
                     measurement.problem = "InvalidSpec", str(error)
             if any(budget.queue for budget in budgets.values()):
                 await self._ancestry.follow(connection)
-            assessor = Assessor(connection, name, through, budgets.values(), scopes, self._ancestry)
-            for index, budget in budgets.items():
-                try:
-                    await self._assess(assessor, budget, measurements[index], through)
-                except PricingError as error:
-                    measurements[index].problem = "RateCardsConflict", str(error)
-                await asyncio.sleep(0)
+        assessor = Assessor(self._database, name, through, scopes, self._ancestry)
+        due: dict[Window, list[tuple[Budget, _Measurement]]] = defaultdict(list)
+        for index, budget in budgets.items():
+            for window in self._windows(budget, measurements[index].obj, through):
+                due[window].append((budget, measurements[index]))
+        for window, wanted in due.items():
+            seconds = _LARGE_TENANTS_SECONDS / len(due)
+            found = await assessor.assess([budget for budget, _ in wanted], window, seconds)
+            for (_, measurement), each in zip(wanted, found, strict=True):
+                if window.end > through:
+                    measurement.take(each)
+                elif isinstance(each, Assessment) and not each.unmeasured:
+                    measurement.ended = each
         return measurements
 
-    async def _assess(
-        self, assessor: Assessor, budget: Budget, measurement: _Measurement, through: Instant
-    ) -> None:
-        window = window_at(through, budget.period, self._zone)
-        measurement.found = await assessor.assess(budget, window)
-        if shown := measurement.obj.get("status", {}).get("from"):
+    def _windows(self, budget: Budget, obj: Object, through: Instant) -> Iterator[Window]:
+        """The current period, and the one in the status if that is over."""
+        yield (window := window_at(through, budget.period, self._zone))
+        if shown := obj.get("status", {}).get("from"):
             before = window_at(instant_of(datetime.fromisoformat(shown)), budget.period, self._zone)
             if before.end <= window.start and instant_text(before.start) == shown:
-                with suppress(PricingError):
-                    measurement.ended = await assessor.assess(budget, before)
+                yield before
 
     async def _show(self, measurement: _Measurement, now: Instant) -> None:
         obj, found = measurement.obj, measurement.found
         if found is None:
-            await self._write(obj, statuses.unmeasured(obj, *measurement.problem, now))
+            status = statuses.unmeasured(obj, *measurement.problem, now)
+            if measurement.stays_exhausted(now):
+                status = statuses.outdated(obj, *measurement.problem, now)
+            await self._write(obj, status)
             return
         for threshold in found.budget.thresholds:
             self._alerts.expect(threshold)
@@ -193,8 +223,23 @@ class Budgets:
         return sent
 
     async def _reached(self, found: Assessment, percent: int) -> Instant | None:
-        async with asyncio.timeout(_QUERY_SECONDS), self._database.snapshot() as connection:
-            return await found.reached(connection, percent)
+        """None too if the search is too large, which must not fail the other Budgets."""
+        began = time.monotonic()
+        try:
+            async with (
+                asyncio.timeout(self._search_seconds if found.is_large else _QUERY_SECONDS),
+                self._database.snapshot() as connection,
+            ):
+                return await found.reached(connection, percent)
+        except TooManyFiguresError:
+            return None
+        except TimeoutError:
+            if not found.is_large:
+                raise
+            return None
+        finally:
+            if found.is_large:
+                self._search_seconds -= time.monotonic() - began
 
     async def _mark_unknown(self, reason: str, message: str, now: Instant) -> None:
         # A restart, or one failed query, is not worth two writes to every Budget.
@@ -220,8 +265,11 @@ class Budgets:
         exhausted = {
             measurement.obj["metadata"]["uid"]
             for measurement in measurements
-            if measurement.found
-            and measurement.found.budget.state(measurement.found.spent) is BudgetState.BLOCKING
+            if measurement.stays_exhausted(now)
+            or (
+                measurement.found
+                and measurement.found.budget.state(measurement.found.spent) is BudgetState.BLOCKING
+            )
         }
         blocking = {
             obj["metadata"]["uid"]

@@ -11,6 +11,7 @@ from queueledger.domain.pricing.budgets import COST, BudgetState
 from queueledger.domain.pricing.money import money_text
 from queueledger.kube.client import Object
 
+UNMEASURED = "TenantUnmeasured"
 _MAX_PERCENT = 10**9
 _MOVING = ("usedPercent", "forecastPercent", "limits")
 """These follow the spend, so by themselves they are written only once a refresh."""
@@ -75,7 +76,21 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
         "Exhausted": ("True", "LimitReached", "") if used >= 100 else within,
         "Blocking": blocking.get(state, within) if budget.blocks else ("False", "WarnOnly", ""),
     }
+    if found.unmeasured:
+        findings["Ready"] = "False", UNMEASURED, unmeasured_tenants(found)
     return {**status, "conditions": _conditions(obj, findings, now)}
+
+
+def unmeasured_tenants(found: Assessment) -> str:
+    (first, cause), *others = sorted(found.unmeasured.items())
+    more = f" and of {len(others):,} more" if others else ""
+    return f'the spend of the tenant "{first}"{more} cannot be measured: {cause}'
+
+
+def outdated(obj: Object, reason: str, message: str, now: Instant) -> Object:
+    """The last figures and state stay."""
+    conditions = _conditions(obj, {"Ready": ("False", reason, message)}, now)
+    return {**obj["status"], "conditions": conditions}
 
 
 def unmeasured(obj: Object, reason: str, message: str, now: Instant) -> Object:

@@ -1,9 +1,10 @@
 """The figures that a queue's status shows: PodGroup counts, allocation and usage. No I/O."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from heapq import nsmallest
 from typing import NamedTuple
 
 from queueledger.domain.instants import Instant, instant_text
@@ -17,12 +18,19 @@ from queueledger.kube.informer import Listeners
 
 LEDGER_FIELDS = ("allocated", "usage")
 """Without the ledger, a status keeps these as they are."""
+MAX_RESOURCES = 512
 
 
 class QueueUsage(NamedTuple):
     usage: Resources
     unpriced: Resources
     cost: Fraction
+
+    def plus(self, other: "QueueUsage | None") -> "QueueUsage":
+        if other is None:
+            return self
+        usage, unpriced = total([self.usage, other.usage]), total([self.unpriced, other.unpriced])
+        return QueueUsage(usage, unpriced, self.cost + other.cost)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,8 @@ class MonthToDate:
     by_queue: Mapping[str, QueueUsage]
     currency: str | None
     units: Units
+    problem: str = ""
+    """Why its usage could not be read."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +61,20 @@ class NamespaceFigures:
         """The `LEDGER_FIELDS` for the sum of these queues."""
         month, queues = self.month, list(queues)
         held = total(self.allocated.get(queue, {}) for queue in queues)
-        status: Object = {"allocated": quantity_texts(held)}
         used = [month.by_queue[queue] for queue in queues if queue in month.by_queue]
-        if usage := total(each.usage for each in used):
+        usage = total(each.usage for each in used)
+        status: Object = {"allocated": quantity_texts(_shown(held, usage))}
+        if usage:
             status["usage"] = {
                 "from": instant_text(month.start),
                 "through": instant_text(month.through),
                 "hours": {
-                    name: month.units.hours_text(name, usage[name]) for name in sorted(usage)
+                    name: month.units.hours_text(name, usage[name])
+                    for name in sorted(_shown(usage))
                 },
             }
             if unpriced := total(each.unpriced for each in used):
-                status["usage"]["unpriced"] = sorted(unpriced)
+                status["usage"]["unpriced"] = sorted(_shown(unpriced))
             if month.currency and unpriced != usage:
                 cost = money_text(sum((each.cost for each in used), Fraction(0)), month.currency)
                 status["usage"] |= {"cost": cost, "currency": month.currency}
@@ -97,6 +109,14 @@ class PodGroupCounts:
     def of(self, queues: Iterable[str]) -> Object:
         found = [self.by_queue[queue] for queue in queues if queue in self.by_queue]
         return {phase: sum(each[phase] for each in found) for phase in PHASES}
+
+
+def _shown(amounts: Resources, first: Container[str] = ()) -> Resources:
+    """At most `MAX_RESOURCES`, so that a status fits etcd whatever the ledger holds."""
+    if len(amounts) <= MAX_RESOURCES:
+        return amounts
+    names = nsmallest(MAX_RESOURCES, amounts, key=lambda name: (name not in first, name))
+    return {name: amounts[name] for name in names}
 
 
 def ledger_fields(status: Object) -> Object:

@@ -8,7 +8,10 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from operator import attrgetter
 
+from queueledger.billing.isolated_pricing import read_isolated
 from queueledger.billing.pricing import load_prices, priced
 from queueledger.domain.accounting.holdings import Basis, TenantScope
 from queueledger.domain.instants import Instant, month_start, zone_named
@@ -23,8 +26,10 @@ from queueledger.reconciler.status.figures import (
     NamespaceFigures,
     QueueUsage,
 )
+from queueledger.store.account_queries import accounts_of
 from queueledger.store.completeness import complete_through
-from queueledger.store.database import Database
+from queueledger.store.database import Connection, Database
+from queueledger.store.invented_names import overfull_namespaces
 from queueledger.store.notifications import listen
 from queueledger.store.queue_stats import queue_stats
 from queueledger.store.usage_queries import UsageQuery
@@ -34,6 +39,8 @@ from queueledger.telemetry.tracing import PendingTraces, resumed
 logger = logging.getLogger(__name__)
 
 _NAMESPACES_AT_ONCE = 20
+_LARGE_SECONDS = 20
+"""For those of them that have very many queues or resource names."""
 _SPACING_SECONDS = 0.25
 """Between reads of allocation, since one for many namespaces costs little more than for one."""
 
@@ -141,14 +148,34 @@ async def month_to_date(
     query = UsageQuery(sorted({start, through}), by, filters, list(scopes.values()))
     async with database.snapshot() as connection:
         prices = await load_prices(connection)
+        accounts = await accounts_of(connection, query)
+        query = replace(query, overfull=await overfull_namespaces(connection, scopes))
+    used: dict[str, dict[str, QueueUsage]] = defaultdict(dict)
+    currencies: dict[str, str | None] = {}
+
+    async def read(connection: Connection, _: object, part: UsageQuery) -> None:
         try:
-            currency, spends = await priced(connection, query, through, prices)
+            currency, spends = await priced(connection, part, through, prices)
         except PricingError as error:
             logger.warning("showing usage without cost: %s", error)
-            currency, spends = await priced(connection, query, through, Prices({}))
-    used: dict[str, dict[str, QueueUsage]] = defaultdict(dict)
-    for (namespace, queue), [spend] in spends.items():
-        used[namespace][queue] = QueueUsage(spend.usage, spend.unpriced, spend.cost)
+            currency, spends = await priced(connection, part, through, Prices({}))
+        for (namespace, queue), [spend] in spends.items():
+            currencies[namespace] = currencies.get(namespace) or currency
+            more = QueueUsage(spend.usage, spend.unpriced, spend.cost)
+            used[namespace][queue] = more.plus(used[namespace].get(queue))
+
+    owner = attrgetter("namespace")
+    failures = await read_isolated(database, query, accounts, owner, read, _LARGE_SECONDS)
+    for name, cause in failures.items():
+        logger.warning('cannot read the usage of the namespace "%s": %s', name, cause)
     return {
-        name: MonthToDate(start, through, used[name], currency, prices.units) for name in scopes
+        name: MonthToDate(
+            start,
+            through,
+            {} if name in failures else used[name],
+            currencies.get(name),
+            prices.units,
+            failures.get(name, ""),
+        )
+        for name in scopes
     }

@@ -4,18 +4,22 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from operator import itemgetter
 
 import msgspec
 
 from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.batches import batches
 from queueledger.domain.pricing.budgets import BudgetState, summary_for
+from queueledger.domain.resource_names import MAX_INVENTED, OTHER, OTHERS
 from queueledger.kube.cache import ClusterCache
-from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
+from queueledger.kube.client import CLUSTER_ERRORS, Object, is_refused_for_good, lost_race
 from queueledger.kube.informer import key_of
 from queueledger.kube.resources import NAMESPACE_USAGES
 from queueledger.kube.work_queue import WorkQueue
 from queueledger.reconciler.status.figures import (
     LedgerFigures,
+    NamespaceFigures,
     PodGroupCounts,
     differs,
     ledger_fields,
@@ -27,6 +31,8 @@ CURRENT = "current"
 _MANAGER = "queueledger-ledger"
 _PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.02, 0.2
 """After each write. While PodGroups change, the API server's time goes to the queues' counts."""
+MAX_QUEUES, MAX_QUEUES_BYTES = 500, 384 * 2**10
+"""Of `status.queues`. The totals always cover every queue."""
 
 
 class NamespaceUsageWriter:
@@ -99,7 +105,8 @@ class NamespaceUsageWriter:
         except CLUSTER_ERRORS as error:
             if not lost_race(error):
                 logger.warning("cannot write the NamespaceUsage of %s: %s", namespace, error)
-            return False
+            # Sending the same object again cannot help. The next change makes a new attempt.
+            return is_refused_for_good(error)
         finally:
             pause, self._is_busy = _BUSY_PAUSE_SECONDS if self._is_busy else _PAUSE_SECONDS, False
         await asyncio.sleep(pause)
@@ -109,16 +116,29 @@ class NamespaceUsageWriter:
         known = self._cache.queue_tree.requests.get(namespace, ())
         counts = PodGroupCounts(namespace, self._cache.workloads.counts(namespace), known)
         if ledger := self._ledger.namespaces.get(namespace):
-            whole = ledger.of(ledger.queues)
-            held = {queue: ledger.of([queue]) for queue in {*ledger.queues, *counts.by_queue}}
+            used = ledger.queues
+            whole, warnings = ledger.of(used), _warnings(ledger)
         else:
             # A new tenant must not be shown the last one's usage.
             shown = shown if shown.get("tenant") == scope.tenant else {}
-            whole = ledger_fields(shown)
+            whole, warnings = ledger_fields(shown), shown.get("warnings", [])
             held = {each["name"]: ledger_fields(each) for each in shown.get("queues", ())}
-        names = sorted({*counts.by_queue, *(name for name in held if any(held[name].values()))})
-        queues = [{"name": name, **counts.of([name]), **held.get(name, {})} for name in names]
-        return {"tenant": scope.tenant, **counts.of(names), **whole, "queues": queues}
+            used = {name for name in held if any(held[name].values())}
+        names = sorted({*counts.by_queue, *used}, key=lambda name: (name not in used, name))
+        entries = (
+            {
+                "name": name,
+                **counts.of([name]),
+                **(ledger.of([name]) if ledger else held.get(name, {})),
+            }
+            for name in names
+        )
+        first = next(batches(entries, _size, MAX_QUEUES_BYTES, MAX_QUEUES), [])
+        queues = sorted((e for e in first if _size(e) <= MAX_QUEUES_BYTES), key=itemgetter("name"))
+        status = {"tenant": scope.tenant, **counts.of(names), **whole, "queues": queues}
+        if omitted := len(names) - len(queues):
+            status["omittedQueues"] = omitted
+        return status | ({"warnings": warnings} if warnings else {})
 
     def _budgets_of(self, scope: TenantScope) -> Object:
         """The Budgets that apply to a namespace, and the worst of their states."""
@@ -130,3 +150,21 @@ class NamespaceUsageWriter:
         ]
         states = [state.value for state in BudgetState if any(s["state"] == state for s in shown)]
         return {"budget": states[-1], "budgets": shown} if shown else {}
+
+
+def _size(entry: Object) -> int:
+    return len(msgspec.json.encode(entry))
+
+
+def _warnings(ledger: NamespaceFigures) -> list[str]:
+    month, found = ledger.month, []
+    if month.problem:
+        found.append(f"this month's usage cannot be shown: {month.problem}")
+    amounts = (*ledger.allocated.values(), *(each.usage for each in month.by_queue.values()))
+    if not all(OTHERS.isdisjoint(each) for each in amounts):
+        found.append(
+            f"this namespace has more than {MAX_INVENTED} resource names that no Node offers and "
+            f"no rate names, so the rest are summed as {OTHER}; `queueledger history` counts "
+            "them for each pod"
+        )
+    return found

@@ -15,7 +15,7 @@ import msgspec
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of_parents
 from queueledger.kube.cache import ClusterCache
-from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
+from queueledger.kube.client import CLUSTER_ERRORS, Object, is_refused_for_good, lost_race
 from queueledger.kube.informer import ObjectKey, key_of
 from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.kube.work_queue import WorkQueue
@@ -117,7 +117,7 @@ class QueueStatusWriter:
         except CLUSTER_ERRORS as error:
             if not lost_race(error):
                 logger.warning("cannot write the status of %s: %s", "/".join(key_of(queue)), error)
-            return False
+            return is_refused_for_good(error)
         return True
 
     def _wanted(self, namespace: str, only: str = "") -> Iterator[tuple[Object, Object]]:

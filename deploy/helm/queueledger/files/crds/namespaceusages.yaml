@@ -92,6 +92,8 @@ spec:
                             limit: {type: string}
                             spent: {type: string}
                             forecast: {type: string}
+                warnings: {type: array, items: {type: string}, description: "What the figures sum or leave out, and why."}
+                omittedQueues: {type: integer, description: Queues that count in the totals but do not fit in queues.}
                 queues:
                   description: The same figures for each queue that the namespace uses.
                   type: array
