@@ -6,7 +6,7 @@ allocated now remains allocated, at the prices that will apply.
 
 import asyncio
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -205,6 +205,9 @@ class Assessor:
             (by_tenant[budget.tenant] if budget.tenant else by_queue[budget.queue]).append(each)
         found = defaultdict(list)
         above = cache(partial(self._ancestry.periods_below, window=window))
+        # Small tenants first, so that one with many queues does not use up `MAX_MOVES` for them.
+        sizes = Counter(account.tenant for account in accounts)
+        accounts = sorted(accounts, key=lambda each: (sizes[each.tenant], each.tenant, each.queue))
         for part in batches(accounts, lambda _: 1, FEW_ACCOUNTS):
             for account in part:
                 covering: list[tuple[_Sum, Periods]] = [

@@ -20,12 +20,16 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.invented_resources import names_in, tenant_fields
 from queueledger.domain.instants import Instant
-from queueledger.domain.quantities import Resources, decimal_texts, parse_quantity
+from queueledger.domain.quantities import (
+    MAX_RESOURCE_NAME,
+    Resources,
+    decimal_texts,
+    parse_quantity,
+)
 from queueledger.domain.resource_names import MAX_INVENTED, OTHER, other_for, real_names
 
 MAX_MISSING_QUEUES = 100
 """The names of queues that do not exist which one namespace can have recorded."""
-_MAX_RESOURCE_NAME = 317
 
 
 class Allowance(msgspec.Struct, omit_defaults=True):
@@ -56,7 +60,7 @@ class InventedNames:
 
     def offered(self, names: Iterable[str]) -> None:
         """A Node or a device driver offers these resources."""
-        if new := {clean(name, _MAX_RESOURCE_NAME) for name in names} - self.state.offered:
+        if new := {clean(name, MAX_RESOURCE_NAME) for name in names} - self.state.offered:
             self.state.offered |= new
             for name in sorted(new):
                 self._on_offer(name)
@@ -64,7 +68,7 @@ class InventedNames:
 
     def named(self, names: Iterable[str]) -> None:
         """A rate or a Budget names these resources."""
-        if new := {clean(name, _MAX_RESOURCE_NAME) for name in names} - self.state.named:
+        if new := {clean(name, MAX_RESOURCE_NAME) for name in names} - self.state.named:
             self.state.named |= new
             self._became_real(new)
 

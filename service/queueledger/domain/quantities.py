@@ -14,6 +14,8 @@ from queueledger.domain.errors import InputError
 
 NANO = 10**9
 MAX_UNITS = 10**30
+MAX_RESOURCE_NAME = 317
+"""As in Kubernetes: a domain, a slash and a name."""
 
 Resources = dict[str, int]
 """Resource name to amount. Shared freely, so never changed in place."""

@@ -79,7 +79,9 @@ async def load_real_names(connection: Connection) -> frozenset[str]:
 
 
 async def overfull_namespaces(
-    connection: Connection, namespaces: Collection[str] | None = None, tenants: Collection[str] | None = None
+    connection: Connection,
+    namespaces: Collection[str] | None = None,
+    tenants: Collection[str] | None = None,
 ) -> list[NamespaceKey]:
     """Among these namespaces and tenants, if any are given."""
     driver = await driver_of(connection)

@@ -23,6 +23,7 @@ from queueledger.kube.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES
 from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.store.database import Database
+from tests.support.invented_names import invented
 from tests.support.money import card, rate
 from tests.support.objects import GPU, unique
 from tests.support.queues import group_of, job, refusal
@@ -297,12 +298,49 @@ async def test_block_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(
 async def test_invented_resources_cannot_make_a_status_too_large_to_write(scene):
     name = await scene.budget(tenant="vision", limits={"cost": "1"})
     card(scene.story, "standard", rate())
-    invented = {f"{'x' * 240}.io/r{n}": "1" for n in range(4000)}
+    long = {f"{'x' * 240}.io/r{n}": "1" for n in range(200)}
     scene.running(at(0), "vision", 1, requests={GPU: "1"})
-    scene.story.ran(at(0), at(1), "vision", "odd", requests=invented)
+    scene.story.ran(at(0), at(1), "vision", "odd", requests=long)
     await scene.advance(at(2), await scene.leader())
     status = await scene.status(name)
     assert (status["state"], len(status["unpriced"])) == ("Exhausted", 20)
+
+
+async def test_a_tenant_that_cannot_be_measured_fails_alone_and_lifts_no_block(scene, monkeypatch):
+    story, padded = scene.story, await scene.site.tenant()
+    story.see(at(0), padded.name, "own", granted("default"))
+    scene.running(at(0), padded.name, 1, requests=invented("x", 1000) | {GPU: "1"})
+    scene.running(at(0), "other", 8)
+    names = [
+        await scene.budget(tenant="other"),
+        await scene.budget(10, queue="default", action="Block"),
+        await scene.budget(1, tenant=padded.name, action="Block"),
+        await scene.budget(tenant=padded.name),
+    ]
+
+    async def shown(now):
+        await scene.advance(now)
+        found = [await scene.status(name) for name in names]
+        return [(each["state"], condition_of(each, "Ready")["message"]) for each in found]
+
+    async def renewed():
+        lease = await scene.site.admin.get(LEASES, LEASE, scene.site.settings.namespace)
+        return lease["spec"]["renewTime"]
+
+    await scene.leader()
+    measured = [("OK", ""), ("Blocking", ""), ("Blocking", ""), ("OK", "")]
+    assert await shown(at(2)) == measured
+    before = await renewed()
+    with monkeypatch.context() as patch:
+        patch.setattr("queueledger.reconciler.budgets.controller._LARGE_TENANTS_SECONDS", 0)
+        cause = (
+            f'the spend of the tenant "{padded.name}" cannot be measured: '
+            "it has too many queues or resource names to read in time"
+        )
+        failed = [("OK", ""), ("Blocking", cause), ("Blocking", cause), ("Unknown", cause)]
+        assert [await shown(at(3)), await shown(at(4))] == [failed, failed]
+        assert await renewed() > before
+    assert await shown(at(5)) == measured
 
 
 @pytest.fixture

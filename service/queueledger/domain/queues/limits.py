@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import (
+    MAX_RESOURCE_NAME,
     NANO,
     Resources,
     common,
@@ -105,6 +106,11 @@ def check_consistent(limits: Limits) -> None:
 
 def _amounts(quantities: Mapping[str, object] | None, path: str) -> Resources:
     """Rounded up as Volcano does, so that a sum which fits here fits there."""
+    if long := next((name for name in quantities or () if len(name) > MAX_RESOURCE_NAME), None):
+        raise InputError(
+            f"{path}: {long[:80]!r} is not a resource; a name has at most "
+            f"{MAX_RESOURCE_NAME} characters"
+        )
     amounts = parse_resources(quantities, path)
     return {name: amount + -amount % grain(name) for name, amount in amounts.items()}
 
