@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Sequence
 from contextlib import ExitStack
+from operator import attrgetter
 
 import msgspec
 
@@ -46,6 +47,7 @@ BATCH_RECORDS = 4000
 BATCH_BYTES = 8 * 2**20
 """Of the events and records that are in memory at once, and of the holdings in one write."""
 _HOLDING_BYTES, _RESOURCE_BYTES = 300, 100
+_namespace_of = attrgetter("cluster", "namespace")
 
 Decoded = Event | str
 """An event, or why its payload could not be read."""
@@ -130,7 +132,7 @@ class Folding:
         fold_type: type[Fold] = Fold,
     ) -> None:
         self.namespaces: set[tuple[str, str]] = set()
-        """Those that have changed, each with its cluster."""
+        """Those whose holdings have changed, each with its cluster."""
         self._store, self._sequence = store, sequence
         self._most_records, self._fold_type = most_records, fold_type
         self._index: ControlEventIndex | None = None
@@ -217,12 +219,12 @@ class Folding:
     async def _save_changes(self, fold: Fold, new: Container[RecordKey]) -> None:
         store, changed = self._store, fold.changed
         affected = await dependants_of(store, fold) - changed.keys()
-        async for holders, _ in _derive(store, changed.values(), unsaved=changed.values()):
+        async for holders, derived in _derive(store, changed.values(), unsaved=changed.values()):
             await store.save_records(holders, new)
+            self.namespaces.update(map(_namespace_of, derived))
         # A change of tenant or queue can reach very many pods, or very large ones.
         async for holders in _load_in_parts(store, affected):
-            await derive_holdings(store, holders)
-        self.namespaces.update((record.cluster, record.namespace) for record in changed.values())
+            self.namespaces.update(map(_namespace_of, await derive_holdings(store, holders)))
 
 
 async def _load_in_parts(
@@ -241,10 +243,13 @@ async def dependants_of(store: PartitionStore, fold: Fold) -> set[RecordKey]:
     return await store.keys_selected(dependants.selections()) | dependants.users(uses)
 
 
-async def derive_holdings(store: PartitionStore, holders: Collection[Record]) -> None:
-    """Derive the stored holders' holdings again, and save those that differ."""
+async def derive_holdings(store: PartitionStore, holders: Collection[Record]) -> list[Record]:
+    """Derive the stored holders' holdings again. Saves and returns the holders that changed."""
+    found = []
     async for _, changed in _derive(store, holders):
         await store.save_records(changed)
+        found += changed
+    return found
 
 
 async def _derive(
