@@ -72,7 +72,9 @@ def _query(*, everywhere: bool, counts: bool) -> Executable:
         .group_by(*group)
     )
     # A step is a change in allocation, so the sum of all steps is the current allocation.
-    steps = select(*rollups.c["account", "resource", "step"]).where(rollups.c.tier == Tier.YEAR)
+    steps = select(*rollups.c["account", "resource", "step"]).where(
+        rollups.c.tier == Tier.YEAR, rollups.c.step != 0
+    )
     entries = func.jsonb_each(holdings.c.quota_offset).table_valued("key", "value").lateral()
     offsets = (
         select(holdings.c.account, entries.c.key, cast(entries.c.value, Numeric))

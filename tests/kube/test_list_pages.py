@@ -1,0 +1,19 @@
+"""A list of large objects is read in pages that are bounded by bytes."""
+
+from queueledger.kube import list_watch
+from queueledger.kube.list_watch import WatchSource, list_pages
+from queueledger.kube.resources import PODS
+from tests.support.invented_names import create_padded_pods, delete_pods
+from tests.support.objects import create_namespace, unique
+
+
+async def test_pages_shrink_to_fit_and_lose_nothing(cluster, monkeypatch):
+    namespace = await create_namespace(cluster, unique("large"))
+    names = await create_padded_pods(cluster, namespace, 20, names=500)
+    monkeypatch.setattr(list_watch, "MAX_PAGE_BYTES", 200_000)
+    source = WatchSource(PODS, list_watch.decode_object, namespace)
+    pages = [page async for page in list_pages(cluster, source)]
+    await delete_pods(cluster, namespace, names)
+    assert [pod["metadata"]["name"] for pods, _ in pages for pod in pods] == sorted(names)
+    assert len({version for _, version in pages}) == 1
+    assert max(len(pods) for pods, _ in pages) < 10
