@@ -94,7 +94,8 @@ class NamespaceUsageWriter:
         shown = msgspec.json.decode(usage["figures"], type=Object) if usage else {}
         wanted = self._wanted(namespace, scope, shown) | self._budgets_of(scope)
         is_ending = "deletionTimestamp" in self._cache.namespaces.objects["", namespace]["metadata"]
-        if not (differs(shown, wanted) if usage else wanted["queues"] and not is_ending):
+        is_used = wanted["queues"] or wanted.keys() & {"omittedQueues", "warnings"}
+        if not (differs(shown, wanted) if usage else is_used and not is_ending):
             return True
         if not self._usages.served:  # Its CRD may yet be installed.
             return False
