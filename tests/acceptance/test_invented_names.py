@@ -166,7 +166,7 @@ async def test_invented_queues_are_bounded_in_the_ledger_and_the_status(site):
 @pytest.mark.slow
 async def test_padded_pods_that_change_queue_take_little_memory(site):
     team = await namespace(site)
-    await move_padded_pods(site.admin, team, ["default", await site.parent()], real={GPU: "1"})
+    await move_padded_pods(site.admin, team, ["default", await site.queue()], real={GPU: "1"})
     assert len(await used(site, team)) == 2
     # Without its checkpoint the collector lists them all again.
     await site.served.stop()
