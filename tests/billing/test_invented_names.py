@@ -56,8 +56,12 @@ async def test_queries_sum_the_invented_names_at_the_same_cost(books, ledger):
     assert "example.com/rare" in (await ledger.measure([at(0), at(20)]))[()]
     query = UsageQuery([at(0), at(20)], ["tenant"], {"tenant": ["b"]})
     async with ledger.database.snapshot() as connection:
-        assert [each.resources for each in await held(connection, query)] == [amounts]
-        assert [row[5] for row in await held_by_job(connection, query)] == [amounts]
+        assert [each.resources async for part in held(connection, query) for each in part] == [
+            amounts
+        ]
+        assert [row[5] async for part in held_by_job(connection, query) for row in part] == [
+            amounts
+        ]
         prices = await load_prices(connection)
         costs = [
             (await priced(connection, each, at(20), prices)).spends["b",][0].cost

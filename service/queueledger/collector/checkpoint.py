@@ -39,7 +39,9 @@ def copy_for_lease(checkpoint: bytes) -> bytes:
     """Annotations are limited to 256 KiB, so the names are left out if tenants have used many."""
     if len(checkpoint) <= _MAX_COPY_BYTES:
         return checkpoint
-    return msgspec.json.encode(msgspec.structs.replace(Checkpoint.read(checkpoint), names=NameState()))
+    return msgspec.json.encode(
+        msgspec.structs.replace(Checkpoint.read(checkpoint), names=NameState())
+    )
 
 
 @dataclass

@@ -170,7 +170,9 @@ class Collector:
     def _checkpoint(self) -> bytes:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
         lease_version = self._detector.version if self._detector else 0
-        checkpoint = Checkpoint(self.outbox.epoch, watches, self._identity, lease_version, self._names.state)
+        checkpoint = Checkpoint(
+            self.outbox.epoch, watches, self._identity, lease_version, self._names.state
+        )
         return msgspec.json.encode(checkpoint)
 
     def _record_offer(self, resource: str) -> None:
