@@ -10,12 +10,14 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import aclosing
+from copy import deepcopy
 from datetime import UTC, datetime
 
 import msgspec
 
 from queueledger.collector.change_tracker import Tracker
-from queueledger.collector.checkpoint import BacklogStart, Checkpoint
+from queueledger.collector.checkpoint import BacklogStart, Checkpoint, copy_for_lease
+from queueledger.collector.invented_names import InventedNames, offer_of
 from queueledger.collector.kinds import Item, WatchedKinds
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.publisher import Publisher
@@ -23,6 +25,7 @@ from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import PodFact
 from queueledger.domain.errors import FatalError
+from queueledger.domain.instants import instant_of
 from queueledger.eventlog.interface import Log, Term
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.list_watch import (
@@ -126,7 +129,8 @@ class Collector:
     def _track_from(self, saved: Checkpoint) -> None:
         if self._detector:
             self._detector.begin(self.outbox.epoch)
-        self._kinds = WatchedKinds(self._cluster, self._settings)
+        self._names = InventedNames(deepcopy(saved.names), self._record_offer)
+        self._kinds = WatchedKinds(self._cluster, self._settings, self._names)
         self.trackers: dict[str, Tracker] = {}
         for name, kind in self._kinds.kinds().items():
             position = msgspec.structs.replace(saved.position(name))
@@ -161,13 +165,19 @@ class Collector:
         return True
 
     def _written_checkpoint(self) -> bytes:
-        return batch.checkpoint if (batch := self.outbox.last_written) else b""
+        return copy_for_lease(batch.checkpoint) if (batch := self.outbox.last_written) else b""
 
     def _checkpoint(self) -> bytes:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
         lease_version = self._detector.version if self._detector else 0
-        checkpoint = Checkpoint(self.outbox.epoch, watches, self._identity, lease_version)
+        checkpoint = Checkpoint(
+            self.outbox.epoch, watches, self._identity, lease_version, self._names.state
+        )
         return msgspec.json.encode(checkpoint)
+
+    def _record_offer(self, resource: str) -> None:
+        now = datetime.fromtimestamp(time.time(), UTC)
+        self.outbox.put(offer_of(resource, instant_of(now)), "", now)
 
     def _emit_heartbeat(self, now: float) -> None:
         """Emit a heartbeat if every watch has moved far enough since the last."""
@@ -233,3 +243,12 @@ class Collector:
             self._start.note_list(tracker.kind.name, tracker.position)
         self.outbox.set_checkpoint(self._checkpoint())
         self._emit_heartbeat(now)
+        if isinstance(event, CaughtUp):
+            await self._observe_stale(tracker)
+
+    async def _observe_stale(self, tracker: Tracker) -> None:
+        try:
+            async for items in self._kinds.stale_items(tracker.kind):
+                tracker.observe_again(items, time.time())
+        except CLUSTER_ERRORS as error:  # They stay stale, so the next watch tries again.
+            logger.warning("cannot read each %s again: %r", tracker.kind.name, error)
