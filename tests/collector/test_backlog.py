@@ -10,6 +10,7 @@ import pytest
 from benchmarks.recording import GROUP, NAME, NAMESPACE, NODE, record_life
 from queueledger.collector.change_tracker import Tracker, WatchPosition
 from queueledger.collector.checkpoint import BacklogStart, Checkpoint
+from queueledger.collector.invented_names import InventedNames, NameState
 from queueledger.collector.kinds import WatchedKinds
 from queueledger.collector.outbox import BATCH_BYTES, Outbox
 from queueledger.domain.accounting.events import Unreadable
@@ -54,7 +55,7 @@ async def test_an_hour_of_ten_pods_a_second_takes_under_half_of_the_bound(new_ap
     """Each pod is as a real API server tells it, with random names and a PodGroup of its own."""
     async with new_api_server(crds=()) as server, Cluster.connect(server.kubeconfig) as cluster:
         lines = await record_life(cluster)
-        kinds = WatchedKinds(cluster, Settings())
+        kinds = WatchedKinds(cluster, Settings(), InventedNames(NameState({GPU}), print))
     outbox, rng, watches = Outbox("test", 4, MARCH * 1000), random.Random(1), []
     for name, life in ("Pod", map(json.loads, lines)), ("PodGroup", group_life(lines[0])):
         kind = kinds.kinds()[name]

@@ -1,12 +1,15 @@
 """Single faults of the stores that take too long, or strike too rarely, for the short run."""
 
 import asyncio
+import struct
 
 import pytest
 
 from queueledger.eventlog.interface import LogError
-from queueledger.eventlog.kafka_writer import KafkaLog
+from queueledger.eventlog.kafka_writer import KafkaLog, producing
+from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
+from queueledger.sandbox.kafka import Kafka
 from queueledger.store.database import Database
 from tests.faults.proxy import Proxy
 from tests.support.story import PARTITIONS, Story, at
@@ -70,3 +73,36 @@ async def test_a_term_does_not_go_on_in_a_recreated_topic(kafka, topic):
             await term.publish(events(), b"after")
     async with log.term("test") as term:
         assert term.checkpoint is None
+
+
+def remove_last_batch(partition_folder):
+    """From a stopped broker's only segment. It rebuilds the files that describe the segment."""
+    [segment] = partition_folder.glob("*.log")
+    data, start, end = segment.read_bytes(), 0, 0
+    while end < len(data):
+        start, end = end, end + 12 + struct.unpack_from(">i", data, end + 8)[0]
+    segment.write_bytes(data[:start])
+    for pattern in ("*.snapshot", "*index"):
+        for path in partition_folder.glob(pattern):
+            path.unlink()
+
+
+async def test_a_commit_whose_markers_the_broker_dropped_is_completed(tmp_path, topic):
+    """A broker that is shutting down can record a commit as complete without writing them."""
+    story = Story()
+    story.ran(at(0), at(1), "ns", "pod")
+    messages = story.take()
+    async with Kafka(tmp_path) as kafka:
+        log = KafkaLog(Topic(kafka.bootstrap, topic, PARTITIONS))
+        async with log.term("test") as term:
+            await term.publish(messages, b"hanging")
+        async with producing(log.topic, "collector.test"):  # Fencing waits for the markers.
+            await kafka.stop()
+        for name in (f"{topic}-{messages[0].partition}", f"{log.topic.checkpoints}-0"):
+            remove_last_batch(tmp_path / "data" / name)
+        for name in (".kafka_cleanshutdown", "recovery-point-offset-checkpoint"):
+            (tmp_path / "data" / name).unlink()
+        await kafka.start()
+        async with log.term("test") as term:
+            assert term.checkpoint == b"hanging"
+        assert len([each async for each in topic_entries(log.topic, messages[0].partition)]) == 2

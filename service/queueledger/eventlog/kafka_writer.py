@@ -40,6 +40,7 @@ class KafkaLog:
     @asynccontextmanager
     async def term(self, cluster: str) -> AsyncIterator["_KafkaTerm"]:
         async with producing(self.topic, f"collector.{cluster}") as producer:
+            await self._complete_hanging(producer)
             # Read after fencing, so that the earlier term can add nothing more.
             saved = await self._read_checkpoint(cluster.encode())
             reached = {saved.partition: saved.offset} if saved else {}
@@ -52,6 +53,19 @@ class KafkaLog:
             last_offsets = await send(producer, self.topic.name, messages)
             await producer.commit_transaction()
         return last_offsets
+
+    async def _complete_hanging(self, producer: AIOKafkaProducer) -> None:
+        """Commit an empty transaction on every partition.
+
+        A broker that is shutting down can record a commit as complete without writing its markers.
+        Readers then wait for ever, unless the same producer id ends another transaction there.
+        """
+        events = (TopicPartition(self.topic.name, number) for number in range(self.partitions))
+        async with deadline("writing"):
+            await producer.begin_transaction()
+            for partition in (TopicPartition(self.topic.checkpoints, 0), *events):
+                producer._txn_manager.maybe_add_partition_to_txn(partition)
+            await producer.commit_transaction()
 
     async def _read_checkpoint(self, key: bytes) -> _SavedCheckpoint | None:
         saved = await self._last_saved(key)
