@@ -36,6 +36,7 @@ from queueledger.store.usage_queries import (
     check_holdings,
     conditions,
     dimension,
+    held_resources,
     overlapping,
 )
 
@@ -64,7 +65,7 @@ async def held(connection: Connection, query: UsageQuery) -> AsyncIterator[list[
     start, end = query.boundaries[0], query.boundaries[-1]
     times = holdings.c.start_at, holdings.c.end_at
     statement = (
-        select(*map(dimension, PLACE), *times, cast(holdings.c.resources, Text))
+        select(*map(dimension, PLACE), *times, cast(await held_resources(connection, query), Text))
         .select_from(overlapping(start, end))
         .where(*conditions(query))
         .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
@@ -178,7 +179,8 @@ async def held_by_job(connection: Connection, query: UsageQuery) -> AsyncIterato
     """
     await check_holdings(connection, query, MAX_HOLDINGS)
     place = accounts.c["cluster", "tenant", "namespace", "queue"]
-    alike = [*place, holdings.c.job, holdings.c.resources, accounts.c.origin]
+    resources = (await held_resources(connection, query)).label("held")
+    alike = [*place, holdings.c.job, resources, accounts.c.origin]
     statement = (
         select(*alike, func.count(), func.min(holdings.c.start_at))
         .select_from(overlapping(*query.boundaries))
