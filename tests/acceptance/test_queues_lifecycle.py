@@ -245,10 +245,10 @@ async def test_drift_is_repaired_and_a_settled_tree_is_not_written(site, parent)
         objects.append(await site.admin.get(QUEUES, mirror))
         return [each["metadata"]["resourceVersion"] for each in objects]
 
-    async def pending():
-        return (await team.reaches("main", "Ready"))["pending"]
+    async def counted():
+        return (await team.reaches("main", "Ready"))["unknown"]
 
-    await eventually(pending, 1)
+    await eventually(counted, 1)
     before = await versions()
     async with site.reconciler.stopped():
         pass
