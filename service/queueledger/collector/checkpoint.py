@@ -6,6 +6,9 @@ from typing import Self
 import msgspec
 
 from queueledger.collector.change_tracker import WatchPosition
+from queueledger.collector.invented_names import NameState
+
+_MAX_COPY_BYTES = 128 * 2**10
 
 
 class Checkpoint(msgspec.Struct):
@@ -15,6 +18,7 @@ class Checkpoint(msgspec.Struct):
     """The UID of the cluster's kube-system namespace."""
     witnessed: int = 0
     """The count in the restore detector's Lease."""
+    names: NameState = msgspec.field(default_factory=NameState)
 
     @classmethod
     def read(cls, saved: bytes | None) -> Self:
@@ -29,6 +33,15 @@ class Checkpoint(msgspec.Struct):
     def next_epoch(self, now: float) -> int:
         """The clock keeps epochs growing even when the checkpoint is lost."""
         return max(self.epoch + 1, int(now * 1000))
+
+
+def copy_for_lease(checkpoint: bytes) -> bytes:
+    """Annotations are limited to 256 KiB, so the names are left out if tenants have used many."""
+    if len(checkpoint) <= _MAX_COPY_BYTES:
+        return checkpoint
+    return msgspec.json.encode(
+        msgspec.structs.replace(Checkpoint.read(checkpoint), names=NameState())
+    )
 
 
 @dataclass
