@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
-from queueledger.supervision import collect_garbage_seldom
+from queueledger.garbage_collection import collect_garbage_seldom
 
 _SUBJECTS = {"ledger": "accounting", "queues": "queues"}
 

@@ -146,10 +146,6 @@ class BlindDetector(RestoreDetector):
     async def verify(self):
         await self.read()
 
-    @property
-    def version(self):
-        return 10**19
-
 
 def test_removing_the_restore_detector_is_caught():
     run = partial(accounting.Run, detector=BlindDetector, faults=[accounting.Run.restore_etcd])
