@@ -39,8 +39,12 @@ def test_a_restore_that_unbinds_a_terminating_pod_ends_it_before_its_deadline(ru
     assert 40 <= end <= 50
 
 
-@pytest.mark.parametrize("away", ["crash", "pause"])
-def test_a_pod_that_a_restore_brings_back_after_its_deadline_is_not_charged_until_then(run, away):
+@pytest.mark.parametrize(
+    ("away", "finishes"), [("crash", False), ("pause", False), ("crash", True)]
+)
+def test_a_pod_that_a_restore_brings_back_after_its_deadline_is_not_charged_until_then(
+    run, away, finishes
+):
     """It was removed early, unseen. A paused collector lists just what it saw last."""
     world, pod = run.world, running_pod(run)
     run.at(10.2, world.terminate, pod, 30)
@@ -51,6 +55,9 @@ def test_a_pod_that_a_restore_brings_back_after_its_deadline_is_not_charged_unti
     run.at(32.2, run.api.break_watches, "silent")
     run.at(32.3, lambda: world.write(world.things[pod.uid], remove=True))
     restore_at(run, 41.2)
+    if finishes:
+        ending = {"phase": "Succeeded", "finished": 46}
+        run.at(46.2, lambda: world.write(replace(world.things[pod.uid], **ending)))
     run.play()
     [(start, end, _)] = run.billed(pod)
     assert start == 0

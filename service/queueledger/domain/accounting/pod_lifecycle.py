@@ -140,13 +140,14 @@ def _observe_end(
     if record.deadline is None and fact.deletion_at is not None:
         # Shortening a huge grace period gives a plausible deadline that is long past.
         record.deadline = FOREVER if requested is None else fact.deletion_at
-    if requested is not None and fact.phase not in _TERMINAL_PHASES:
-        earliest = min(max(earliest, requested), when.at)
-    if fact.phase not in _TERMINAL_PHASES and record.removed is None:
-        if when.after_lost_history and earliest < (record.deadline or FOREVER) <= when.at:
-            # It may have stopped before its deadline, and be here only by a restore of etcd.
-            change_level(record, Level({}), msgspec.structs.replace(when, earliest=earliest))
-        return
+    stopping = earliest if requested is None else min(max(earliest, requested), when.at)
+    if when.after_lost_history and _outlived_deadline(record, fact, stopping, when.at):
+        # It may have stopped before its deadline, and be here only by a restore of etcd.
+        change_level(record, Level({}), msgspec.structs.replace(when, earliest=stopping))
+    if fact.phase not in _TERMINAL_PHASES:
+        if record.removed is None:
+            return
+        earliest = stopping
     if record.over is None:
         record.over, record.over_is_estimated = earliest, when.late
     if record.finished is None and fact.finished_at is not None:
@@ -158,6 +159,13 @@ def _observe_end(
         else:
             # A node that reboots reports the time of the reboot.
             record.finished = min(finished, record.deadline or FOREVER)
+
+
+def _outlived_deadline(record: Record, fact: PodFact, since: Instant, at: Instant) -> bool:
+    """Whether its deadline passed between these times, and it had not finished by then."""
+    deadline = record.deadline or FOREVER
+    has_ended = fact.phase in _TERMINAL_PHASES and (fact.finished_at or 0) <= deadline
+    return since < deadline <= at and not has_ended
 
 
 def _erases_time(record: Record, finished: Instant, was_bound: bool) -> bool:
