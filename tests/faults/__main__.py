@@ -17,7 +17,7 @@ RIVALS = {"recreate-topic", "restore-postgres"}
 
 
 def rounds_of(seed, count, size, names):
-    """Shuffled decks, so that a hundred faults hold every kind in its share."""
+    """Shuffled decks, so that a long run holds every kind in its share."""
     rng, drawn = random.Random(seed), []
     deck = [name for name in names for _ in range(FAULTS[name].share)]
     while len(drawn) < count:

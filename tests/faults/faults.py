@@ -8,25 +8,34 @@ import time
 from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from http import HTTPStatus
 from typing import NamedTuple
 
+import httpx
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from queueledger.embedded.process import Process
 from queueledger.eventlog.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
-from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS
+from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.sandbox.contents import install_crds
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.settings import Role
 from tests.faults.workload import insist
+from tests.support.heavy_queries import ask_in_parallel
+from tests.support.invented_names import create_padded_pods, move_padded_pods
 from tests.support.waiting import eventually
+
+PADDED = "padded"
+"""The namespace of the pods with invented resource names. They hold no GPU."""
+IMPORTED_ROWS = 8000
+"""As many as leave room on the small disk that another fault fills."""
 
 
 class Fault(NamedTuple):
     component: str
     """Faults of one component take turns, and those of different ones overlap."""
     share: int
-    """Of a hundred faults."""
+    """How often it is drawn, out of the sum of all shares."""
     inject: Callable
 
 
@@ -207,6 +216,31 @@ async def long_kafka_outage(run, _rng):
     await run.rig.kafka.start()
 
 
+async def large_queries(run, _rng):
+    """Eight from each of three callers. Other faults may refuse or cut them, but not shorten them."""
+    with suppress(httpx.TransportError):
+        answers = await ask_in_parallel(run.rig.api.url, run.readers)
+        run.note(f"answers: {dict(answers)}")
+        assert all(rows == IMPORTED_ROWS for status, rows in answers if status == HTTPStatus.OK)
+
+
+async def invent_names(run, _rng):
+    await insist(lambda: create_padded_pods(run.rig.cluster, PADDED))
+    await _delete_padded(run)
+
+
+async def move_padded(run, _rng):
+    queues = ["default", run.spare_queue]
+    await insist(lambda: move_padded_pods(run.rig.cluster, PADDED, queues))
+    await _delete_padded(run)
+
+
+async def _delete_padded(run):
+    for kind in (PODS, POD_GROUPS):
+        request = "DELETE", kind.path(PADDED), {"gracePeriodSeconds": 0}
+        await insist(partial(run.rig.cluster.request, *request))
+
+
 FAULTS = {
     **{f"kill-{role}": Fault(role, 5, partial(kill, role)) for role in map(str, Role)},
     **{f"pause-{role}": Fault(role, 6, partial(pause, role)) for role in map(str, Role)},
@@ -225,4 +259,7 @@ FAULTS = {
     "fill-postgres": Fault("postgres", 2, partial(fill_disk, "postgres")),
     "fill-kafka": Fault("kafka", 1, partial(fill_disk, "kafka")),
     "long-kafka-outage": Fault("kafka", 1, long_kafka_outage),
+    "large-queries": Fault("api", 2, large_queries),
+    "invent-names": Fault("kubernetes", 2, invent_names),
+    "move-padded-pods": Fault("kubernetes", 1, move_padded),
 }
