@@ -217,7 +217,7 @@ async def long_kafka_outage(run, _rng):
 
 
 async def large_queries(run, _rng):
-    """Eight from each of three callers. Other faults may refuse or cut them, but not shorten them."""
+    """Eight from each of three callers. Other faults may refuse or break them, not alter them."""
     with suppress(httpx.TransportError):
         answers = await ask_in_parallel(run.rig.api.url, run.readers)
         run.note(f"answers: {dict(answers)}")

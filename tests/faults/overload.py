@@ -1,4 +1,4 @@
-"""Large queries and padded pods at once, under churn, against `queueledger run` with its defaults."""
+"""Large queries and padded pods at once, under churn, against a default `queueledger run`."""
 
 import asyncio
 import http.client
