@@ -19,11 +19,12 @@ from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.sandbox.contents import ensure
 from queueledger.supervision import together
-from tests.faults.faults import FAULTS
+from tests.faults.faults import FAULTS, IMPORTED_ROWS, PADDED
 from tests.faults.history import LAG_SECONDS, History
 from tests.faults.rig import Rig
 from tests.faults.truth import Held, Row, compare
 from tests.faults.workload import NOISY, TENANTS, Workload, insist
+from tests.support.heavy_queries import import_rows, reader_tokens
 from tests.support.objects import GPU, create_namespace
 from tests.support.queues import Tenant, gpus
 from tests.support.waiting import eventually
@@ -37,6 +38,7 @@ _HOLDINGS = f"""
 SELECT basis, namespace, name, tenant, queue, start_at, end_at,
     (resources ->> '{GPU}')::numeric / 1e9 AS gpus
 FROM holdings JOIN accounts ON accounts.id = holdings.account
+WHERE origin <> 'imported' AND namespace <> '{PADDED}'
 """
 
 
@@ -90,12 +92,15 @@ class Run:
 
     async def _drive(self):
         rig = self.rig
-        for name in (*TENANTS, NOISY, _PROBE):
+        for name in (*TENANTS, NOISY, PADDED, _PROBE):
             await create_namespace(rig.cluster, name, f"tenant-{name}")
         self._parent = await rig.site.parent(**gpus(40, 16, 10))
         # Too small for all that the tenants ask of it.
         parents = self._parent, await rig.site.parent(**gpus(14, 9, 4))
+        self.spare_queue, self.readers = await rig.site.queue(), await reader_tokens(rig.cluster, 3)
         await self._until(self._is_ready)
+        if any("large-queries" in names for names in self.plan.rounds):
+            await import_rows(rig.api, IMPORTED_ROWS)
         await self._caught_up()
         self.note("started")
         self._began = int(time.time()) - LAG_SECONDS
@@ -245,6 +250,11 @@ class Run:
             answer = await self.rig.api.get("usage", basis=basis, **window)
             if int(answer["total"]["usage"].get(GPU, 0)) != total:
                 problems.append(f"{basis}: the API says {answer['total']}, the holdings {total}")
-        if quarantined := (await self.rig.api.get("status"))["quarantined"]:
-            problems.append(f"{quarantined} events are quarantined")
+        # A padded pod is reported there, and nothing else may be.
+        quarantined = (await self.rig.api.get("audit/quarantine", limit=100_000))["events"]
+        problems += [
+            f"quarantined: {each}"
+            for each in quarantined
+            if f"/{PADDED}/" not in (each["object"] or "") or "(other)" not in each["cause"]
+        ]
         return rows, [(_instant(g["from"]), _instant(g["to"])) for g in answer["gaps"]], problems
