@@ -139,10 +139,13 @@ class Fold:
         since = max(listing.since or 0, self._watermark(cluster).through or 0)
         rules = listing.rules
         if listing.since is not None and not listing.after and since:
-            if since < at:
-                self._note_gap(cluster, Gap(listing.kind, since, at))
-            elif rules > 1:  # This collector's clock is behind that of the one before it.
-                self._note_gap(cluster, Gap(listing.kind, at - 1, since + 1))
+            start, end = since, at
+            if rules > 1:
+                # The last collector's clock may have been ahead. A list's number is no less than
+                # the time, in milliseconds, at which any earlier list began, finished or not.
+                start, end = min(since, at - 1), max(at, since + 1, listing.listing // 1000)
+            if start < end:
+                self._note_gap(cluster, Gap(listing.kind, start, end))
         for record in list(self.records.values()):
             if (
                 (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
