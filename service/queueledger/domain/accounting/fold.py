@@ -35,7 +35,7 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.accounting.resource_claims import claim_uses, reservations, uses_claims
 from queueledger.domain.accounting.validation import check_fact
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import FOREVER, Instant, instant_of
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant, instant_of
 from queueledger.domain.queues.references import NO_QUEUE
 
 
@@ -143,7 +143,8 @@ class Fold:
             if rules > 1:
                 # The last collector's clock may have been ahead. A list's number is no less than
                 # the time, in milliseconds, at which any earlier list began, finished or not.
-                start, end = min(since, at - 1), max(at, since + 1, listing.listing // 1000)
+                latest = min(max(since + 1, listing.listing // 1000), at + CLOCK_SKEW_SECONDS)
+                start, end = min(since, at - 1), max(at, latest)
             if start < end:
                 self._note_gap(cluster, Gap(listing.kind, start, end))
         for record in list(self.records.values()):
