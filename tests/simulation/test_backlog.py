@@ -1,6 +1,8 @@
 """The collector's backlog, while the log is down and the API server drops its history."""
 
+import asyncio
 from collections import Counter
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import msgspec
@@ -171,3 +173,32 @@ def test_a_deposed_leaders_backlog_is_not_written_after_its_successors_events():
     for entries in run.log.entries:
         epochs = [int(msgspec.json.decode(entry.payload)["epoch"]) for entry in entries]
         assert epochs == sorted(epochs)
+
+
+class SlowToBegin:
+    """A log that works, but takes longer to begin a term than a new leader waits at first."""
+
+    def __init__(self, log):
+        self._log, self.partitions = log, log.partitions
+
+    @asynccontextmanager
+    async def term(self, cluster):
+        await asyncio.sleep(4)
+        async with self._log.term(cluster) as term:
+            yield term
+
+
+def test_a_slow_log_is_waited_for_once_a_start_without_it_has_proved_wrong():
+    run = Churning(detector=DetectorWithoutCopy, wrap_log=SlowToBegin)
+    run.at(21, run.crash, 12)
+    run.at(80.5, run.api.compact)
+    run.play()
+    assert run.unbilled() == []
+    assert len(run.pod_lists()) == 1
+
+
+def test_recording_goes_on_when_a_slow_log_has_lost_its_checkpoint():
+    run = Churning(wrap_log=SlowToBegin)
+    run.at(21, run.lose_checkpoint, 0)
+    run.play()
+    assert [second for second in run.unbilled() if second > 50] == []

@@ -20,7 +20,6 @@ _SPACING = 6
 """From one publication's start to the next, as a multiple of the time that it took."""
 _FULL_BATCH = 500
 _MAX_RETRY_SECONDS = 2
-_FIRST_TERM_SECONDS = 3
 _FLUSH_SECONDS = 20
 """Less than a pod's default grace period."""
 _FLUSH_STEP_SECONDS = 5
@@ -46,10 +45,10 @@ class Publisher:
         self._term = None
         await self._held.aclose()
 
-    async def first_term(self) -> Term | None:
-        """None if the log does not answer soon."""
+    async def first_term(self, seconds: float | None) -> Term | None:
+        """None if the log fails, or does not answer in time."""
         try:
-            async with asyncio.timeout(_FIRST_TERM_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await self._begin_term()
         except (LogError, TimeoutError):
             report("log", "the log has not answered yet")

@@ -8,7 +8,7 @@ written. The watches go on while the log is down, and the outbox outlives their 
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from copy import deepcopy
 from datetime import UTC, datetime
@@ -20,7 +20,7 @@ from queueledger.collector.checkpoint import BacklogStart, Checkpoint, copy_for_
 from queueledger.collector.invented_names import InventedNames, offer_of
 from queueledger.collector.kinds import Item, WatchedKinds
 from queueledger.collector.outbox import Outbox
-from queueledger.collector.publisher import Publisher
+from queueledger.collector.publisher import DivergedError, Publisher
 from queueledger.collector.restore_detector import RestoreDetector, WitnessError
 from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import PodFact
@@ -44,6 +44,7 @@ from queueledger.supervision import describe, report, together
 
 logger = logging.getLogger(__name__)
 
+_FIRST_TERM_SECONDS = 3
 _RESTART_SECONDS = 1
 
 
@@ -54,11 +55,34 @@ async def run_collector(
     on_working: Callable[[], None] = lambda: None,
     *,
     witness: RestoreDetector | None = None,
+    may_lead: Callable[[], Awaitable[None]] | None = None,
+) -> None:
+    """`may_lead` returns once no rival can be the leader, since a term fences every other."""
+    # A start without the log is a guess. After a wrong one, a slow log must be waited for.
+    for seconds in (_FIRST_TERM_SECONDS, None):
+        if may_lead:
+            await may_lead()
+        try:
+            await _collect(cluster, log, settings, on_working, witness, seconds)
+        except DivergedError as error:
+            if seconds is None:
+                raise
+            logger.warning("collector starts again: %s", error)
+            report("log", describe(error))
+
+
+async def _collect(
+    cluster: Cluster,
+    log: Log,
+    settings: Settings,
+    on_working: Callable[[], None],
+    witness: RestoreDetector | None,
+    first_term_seconds: float | None,
 ) -> None:
     system = await cluster.get(NAMESPACES, "kube-system")
     identity = system["metadata"]["uid"] if system else ""
     async with aclosing(Publisher(log, settings.cluster_name)) as publisher:
-        term = await publisher.first_term()
+        term = await publisher.first_term(first_term_seconds)
         if witness:
             await witness.read()
         saved = _starting_point(term, witness, identity, settings.cluster_name)

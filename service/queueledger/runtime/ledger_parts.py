@@ -40,10 +40,15 @@ class LedgerParts:
 
     async def collector(self, election: Election, on_working: Callable[[], None]) -> None:
         cluster, settings = self._cache.cluster, self._cache.settings
-        # Starting a term fences every other collector, so only the Lease's holder may.
-        await election.confirmed()
         witness = RestoreDetector(cluster, settings.namespace)
-        await run_collector(cluster, self.stores.log, settings, on_working, witness=witness)
+        await run_collector(
+            cluster,
+            self.stores.log,
+            settings,
+            on_working,
+            witness=witness,
+            may_lead=election.confirmed,
+        )
 
     async def projector(self, on_working: Callable[[], None]) -> None:
         assert self.stores.topic
