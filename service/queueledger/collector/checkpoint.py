@@ -36,7 +36,7 @@ class Checkpoint(msgspec.Struct):
 
 
 def copy_for_lease(checkpoint: bytes) -> bytes:
-    """Annotations are limited to 256 KiB, so the names are left out if tenants have used many."""
+    """Annotations are limited to 256 KiB, so the names are left out if rates have very many."""
     if len(checkpoint) <= _MAX_COPY_BYTES:
         return checkpoint
     return msgspec.json.encode(

@@ -30,6 +30,8 @@ from queueledger.domain.resource_names import MAX_INVENTED, OTHER, other_for, re
 
 MAX_MISSING_QUEUES = 100
 """The names of queues that do not exist which one namespace can have recorded."""
+_MAX_SAVED_BYTES = 64 * 2**10
+"""Of the allowances in a checkpoint. Every batch has one, and Kafka refuses one of over 1 MiB."""
 
 
 class Allowance(msgspec.Struct, omit_defaults=True):
@@ -57,6 +59,14 @@ class InventedNames:
         self.state = state
         self.real = real_names(state.offered | state.named)
         self._on_offer = on_offer
+        self._saved: dict[str, Allowance] | None = None
+        """It shares the sets of `state`, so only what makes those larger must clear it."""
+
+    def saved(self) -> NameState:
+        """The state, without what does not fit in a checkpoint."""
+        if self._saved is None:
+            self._saved = _fitting(self.state.namespaces)
+        return msgspec.structs.replace(self.state, namespaces=self._saved)
 
     def offered(self, names: Iterable[str]) -> None:
         """A Node or a device driver offers these resources."""
@@ -77,13 +87,20 @@ class InventedNames:
             allowance.queues.discard(_hash(queue))
 
     def forget(self, namespace: str) -> None:
-        self.state.namespaces.pop(namespace, None)
+        if self.state.namespaces.pop(namespace, None):
+            self._saved = None
+
+    def read_again(self, namespace: str, kind: str) -> None:
+        """The namespace's objects of this kind are no longer stale."""
+        if allowance := self.state.namespaces.get(namespace):
+            allowance.stale.discard(kind)
 
     def stale_namespaces(self, kind: str) -> list[str]:
         return sorted(name for name, each in self.state.namespaces.items() if kind in each.stale)
 
     def bound(self, namespace: str, fact: Fact, problems: list[str]) -> Fact:
         """Change `fact` to keep within the namespace's limits, and return it."""
+        before = self._used(namespace)
         if invented := names_in(fact) - self.real:
             self._bound_resources(self._allowance(namespace), fact, invented, problems)
         if type(fact) is PodGroupFact and fact.queue_is_missing:
@@ -94,6 +111,8 @@ class InventedNames:
                     f"its namespace has named {MAX_MISSING_QUEUES} other queues that do not "
                     f"exist, so this one is recorded as {OTHER}"
                 )
+        if self._used(namespace) != before:
+            self._saved = None
         return fact
 
     def _bound_resources(
@@ -121,10 +140,15 @@ class InventedNames:
     def _allowance(self, namespace: str) -> Allowance:
         return self.state.namespaces.setdefault(namespace, Allowance())
 
+    def _used(self, namespace: str) -> int:
+        each = self.state.namespaces.get(namespace)
+        return len(each.resources) + len(each.queues) + len(each.exceeded) if each else 0
+
     def _became_real(self, names: set[str]) -> None:
         if not (new := real_names(names) - self.real):
             return
         self.real |= new
+        self._saved = None
         freed = set(map(_hash, new))
         for allowance in self.state.namespaces.values():
             allowance.resources -= freed
@@ -135,6 +159,28 @@ def offer_of(resource: str, now: Instant) -> Observation:
     """Tells the ledger's readers that a name is real."""
     uid = f"offer-{_hash(resource, 16)}"
     return Observation(uid, resource, now, ResourceOfferFact(), rules=RULES)
+
+
+def _fitting(namespaces: dict[str, Allowance]) -> dict[str, Allowance]:
+    """First what to read again, since that can change a bill. Then whole allowances, smallest first.
+
+    A namespace whose names are left out has its limits renewed by a restart.
+    """
+    exceeded = [
+        (name, Allowance(exceeded=each.exceeded, stale=each.stale))
+        for name, each in namespaces.items()
+        if each.exceeded
+    ]
+    kept, room = {}, _MAX_SAVED_BYTES
+    for name, allowance in (*exceeded, *sorted(namespaces.items(), key=_size)):
+        if (room := room - _size((name, allowance))) < 0:
+            break
+        kept[name] = allowance
+    return kept
+
+
+def _size(entry: tuple[str, Allowance]) -> int:
+    return len(msgspec.json.encode(entry))
 
 
 def _admit(used: set[str], names: Collection[str], limit: int) -> bool:

@@ -139,7 +139,7 @@ class WatchedKinds:
     async def stale_items(self, kind: WatchedKind) -> AsyncIterator[list[Item]]:
         """Pages of the objects whose `(other)` may hold a name that has since become real."""
         for namespace in self._names.stale_namespaces(kind.name):
-            allowance, real = self._names.state.namespaces.get(namespace), self._names.real
+            real = self._names.real
             source: WatchSource[Item] | None = kind.source
             if kind.source.api_versions:
                 source = await in_served_version(self._cluster, kind.source)
@@ -148,8 +148,8 @@ class WatchedKinds:
                 async for items, _ in pages:
                     await self.look_up(kind, items)
                     yield items
-            if allowance and real is self._names.real:
-                allowance.stale.discard(kind.name)
+            if real is self._names.real:
+                self._names.read_again(namespace, kind.name)
 
     async def _look_up_rates(self, requested: Iterable[str]) -> None:
         """After a restart, a pod can be delivered before an older card that names its resource."""

@@ -195,7 +195,7 @@ class Collector:
         watches = {name: tracker.position for name, tracker in self.trackers.items()}
         lease_version = self._detector.version if self._detector else 0
         checkpoint = Checkpoint(
-            self.outbox.epoch, watches, self._identity, lease_version, self._names.state
+            self.outbox.epoch, watches, self._identity, lease_version, self._names.saved()
         )
         return msgspec.json.encode(checkpoint)
 
