@@ -17,3 +17,14 @@ async def test_pages_shrink_to_fit_and_lose_nothing(cluster, monkeypatch):
     assert [pod["metadata"]["name"] for pods, _ in pages for pod in pods] == sorted(names)
     assert len({version for _, version in pages}) == 1
     assert max(len(pods) for pods, _ in pages) < 10
+
+
+async def test_a_page_that_arrives_in_one_piece_is_bounded_too(cluster, monkeypatch):
+    namespace = await create_namespace(cluster, unique("large"))
+    names = await create_padded_pods(cluster, namespace, 3, names=1)
+    monkeypatch.setattr(list_watch, "MAX_PAGE_BYTES", 1)
+    monkeypatch.setattr(list_watch, "PAGE_SIZE", 2)
+    source = WatchSource(PODS, list_watch.decode_object, namespace)
+    sizes = [len(pods) async for pods, _ in list_pages(cluster, source)]
+    await delete_pods(cluster, namespace, names)
+    assert (sum(sizes), max(sizes)) == (3, 1)

@@ -275,13 +275,12 @@ async def list_pages(
             headers=source.headers("List"),
             seconds=90,
         ) as response:
-            body = bytearray()
-            # A tenant's objects can be a thousand times the usual size.
-            while (chunk := await response.content.readany()) and (
-                len(body) < MAX_PAGE_BYTES or limit == 1
-            ):
+            body, is_too_large = bytearray(), False
+            while not is_too_large and (chunk := await response.content.readany()):
                 body += chunk
-        if chunk:
+                # A tenant's objects can be a thousand times the usual size.
+                is_too_large = len(body) > MAX_PAGE_BYTES and limit > 1
+        if is_too_large:
             limit = max(limit // 8, 1)
             continue
         if len(body) < MAX_PAGE_BYTES // 4:
