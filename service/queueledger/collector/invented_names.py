@@ -162,7 +162,7 @@ def offer_of(resource: str, now: Instant) -> Observation:
 
 
 def _fitting(namespaces: dict[str, Allowance]) -> dict[str, Allowance]:
-    """First what to read again, since that can change a bill. Then whole allowances, smallest first.
+    """First what to read again, which can change a bill. Then whole allowances, smallest first.
 
     A namespace whose names are left out has its limits renewed by a restart.
     """
