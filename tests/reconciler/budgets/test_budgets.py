@@ -19,10 +19,12 @@ from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import instant_text
 from queueledger.domain.pricing.budgets import LEASE
 from queueledger.kube.cache import ClusterCache
+from queueledger.kube.client import ApiError
 from queueledger.kube.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
 from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.store.database import Database
+from queueledger.supervision import Supervisor
 from tests.support.invented_names import invented
 from tests.support.money import card, rate
 from tests.support.objects import GPU, unique
@@ -341,6 +343,32 @@ async def test_a_tenant_that_cannot_be_measured_fails_alone_and_lifts_no_block(s
         assert [await shown(at(3)), await shown(at(4))] == [failed, failed]
         assert await renewed() > before
     assert await shown(at(5)) == measured
+
+
+@pytest.mark.parametrize("broken", ["ledger", "status", "lease"])
+async def test_a_controller_that_cannot_block_is_not_working(scene, monkeypatch, broken):
+    team, supervisor = await scene.site.tenant(), Supervisor(exit_on_fatal=False)
+    scene.story.see(at(0), team.name, "own", granted("default"))
+    scene.running(at(0), team.name, 8)
+    await scene.budget(1, tenant=team.name, action="Block")
+    await scene.leader()
+
+    async def fail(*_, **__):
+        raise TimeoutError if broken == "ledger" else ApiError(500, "a webhook is down")
+
+    calls = {
+        "ledger": (scene.current, "_read"),
+        "status": (scene.site.writer, "replace"),
+        "lease": (scene.site.writer, "apply"),
+    }
+    with supervisor.part("budgets") as health:
+        health.working()
+        with monkeypatch.context() as patch:
+            patch.setattr(*calls[broken], fail)
+            await scene.advance(at(2))
+        assert supervisor.working() == {"budgets": False}
+        await scene.advance(at(3))
+        assert supervisor.working() == {"budgets": True}
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ from queueledger.store.database import DATABASE_ERRORS, Database
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
 from queueledger.store.usage_queries import TooManyFiguresError
-from queueledger.supervision import describe, wait_at_most
+from queueledger.supervision import describe, report, wait_at_most
 from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
 
 logger = logging.getLogger(__name__)
@@ -96,6 +96,7 @@ class Budgets:
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
         self._last_error = ""
+        self._failure: str | None = None
         self._search_seconds: float = _SEARCH_SECONDS
         self._latest: dict[str, Assessment] = {}
 
@@ -125,7 +126,12 @@ class Budgets:
             self._edited.set()
 
     async def reconcile(self, now: Instant) -> None:
-        """One pass over all Budgets."""
+        """One pass over all Budgets. What fails is left to the next, and shows in the probes."""
+        self._failure = None
+        await self._reconcile(now)
+        report("pass", self._failure)
+
+    async def _reconcile(self, now: Instant) -> None:
         if not self.budgets.objects:
             self._latest = {}
             return
@@ -141,7 +147,7 @@ class Budgets:
         except DATABASE_ERRORS as error:
             if self._last_error != (error_text := describe(error)):
                 logger.warning("cannot measure Budgets: %s", error_text)
-            self._last_error = error_text
+            self._last_error = self._failure = error_text
             await self._mark_unknown(*_UNAVAILABLE, now)
             return
         self._measured_at, self._last_error = time.monotonic(), ""
@@ -249,7 +255,7 @@ class Budgets:
                 await self._write(obj, statuses.unmeasured(obj, reason, message, now))
 
     async def _write(self, obj: Object, status: Object) -> None:
-        """A failure is left to the next pass. The version keeps a deposed leader's write out."""
+        """The version keeps a deposed leader's write out."""
         if status == obj.get("status"):
             return
         metadata = {key: obj["metadata"][key] for key in ("name", "resourceVersion")}
@@ -259,6 +265,7 @@ class Budgets:
         except CLUSTER_ERRORS as error:
             if not lost_race(error):
                 logger.warning("cannot write the Budget %s: %s", metadata["name"], error)
+                self._failure = describe(error)
 
     async def _renew_lease(self, measurements: list[_Measurement], now: Instant) -> None:
         """Renew the Lease only if every blocking Budget has just been measured as exhausted."""
@@ -289,3 +296,4 @@ class Budgets:
             await self._cluster.apply(LEASES, lease, manager=MANAGER)
         except CLUSTER_ERRORS as error:
             logger.warning("cannot renew the Lease %s, so no Budget will block: %s", LEASE, error)
+            self._failure = describe(error)
