@@ -46,7 +46,8 @@ async def failing(service):
 
 
 async def samples_of(service):
-    text = (await service.request("GET", "/metrics")).text
+    answer = await service.request("GET", "/metrics")
+    text = answer.text if answer.is_success else ""
     return [each for family in text_string_to_metric_families(text) for each in family.samples]
 
 
@@ -104,16 +105,32 @@ def api_process(service):
     return child
 
 
+async def series_of_both_processes(service):
+    """None if the API's process was too slow for this scrape."""
+    series = Counter((s.name, *sorted(s.labels.items())) for s in await samples_of(service))
+    return series if ("process_resident_memory_bytes", ("process", "api")) in series else None
+
+
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def waiting_for(service):
+    return (await service.request("GET", "/readyz")).json()["waiting_for"]
+
+
 async def test_recording_goes_on_while_the_api_is_frozen_or_killed(
     server, admin, tmp_path, database_url
 ):
     namespace, private = await create_namespace(admin, unique("team")), free_port()
     settings = {"database_url": database_url, "namespace": namespace, "metrics_port": private}
     async with Service(server, tmp_path, **settings) as service:
-        series = Counter((s.name, *sorted(s.labels.items())) for s in await samples_of(service))
+        series = await eventually(lambda: series_of_both_processes(service))
         assert set(series.values()) == {1}
         assert ("process_resident_memory_bytes",) in series
-        assert ("process_resident_memory_bytes", ("process", "api")) in series
         probes = Service(server, tmp_path)
         probes.url = f"http://127.0.0.1:{private}"
 
@@ -124,7 +141,7 @@ async def test_recording_goes_on_while_the_api_is_frozen_or_killed(
         frozen.suspend()
         try:
             await run_pod(admin, namespace, "pod", {GPU: "2"}, began, began + 10)
-            assert (await probes.request("GET", "/readyz")).json()["waiting_for"] == ["api"]
+            await eventually(lambda: waiting_for(probes), ["api"])
             assert await probes.answers("/readyz?part=admission")
         finally:
             frozen.kill()
@@ -136,6 +153,10 @@ async def test_recording_goes_on_while_the_api_is_frozen_or_killed(
         window = {"from_": instant_text(began), "to": instant_text(began + 10)}
         [row] = (await service.get("usage", namespace=namespace, **window))["rows"]
         assert row["usage"] == {GPU: "20"}
-        restarted = api_process(service)
-        await service.kill()
-        await eventually(lambda: not restarted.is_running() or restarted.status() == "zombie")
+        restarted, main = api_process(service), psutil.Process(service.process.pid)
+        main.suspend()
+        try:
+            assert await waiting_for(service) == ["main process"]
+        finally:
+            await service.kill()
+        await eventually(lambda: has_ended(restarted))

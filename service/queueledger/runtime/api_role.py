@@ -2,7 +2,6 @@
 
 import os
 import socket
-from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
@@ -16,15 +15,11 @@ from queueledger.kube.cache import ClusterCache
 from queueledger.runtime import http
 from queueledger.runtime.api_process import HANDOVER, Handover, listen_at
 from queueledger.runtime.cluster_access import open_cluster
-from queueledger.runtime.probes import Probes, ask
+from queueledger.runtime.probes import Probes, ask, readiness
 from queueledger.runtime.process import run_roles
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
 from queueledger.supervision import ProbeAnswer, Supervisor, together
-
-_SILENT = ProbeAnswer(
-    HTTPStatus.SERVICE_UNAVAILABLE, "text/plain", b"the main process does not answer\n"
-)
 
 
 async def serve_api(
@@ -38,7 +33,8 @@ async def serve_api(
 
 async def _run_as_child(settings: Settings, handover: Handover) -> None:
     async def from_parent(path: str, part: str) -> ProbeAnswer:
-        return await ask(Path(handover.parent_socket), path, {"part": part}) or _SILENT
+        answer = await ask(Path(handover.parent_socket), path, {"part": part})
+        return answer or readiness(["main process"])
 
     supervisor = Supervisor(exit_on_fatal=True)
     async with open_cluster(settings, supervisor) as cache, Stores.open(settings) as stores:

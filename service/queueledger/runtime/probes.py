@@ -39,12 +39,7 @@ class Probes:
         if self.api_socket and part != "admission":
             api = await self._ask_api(path)
             failing.update(msgspec.json.decode(api)["waiting_for"] if api else ["api"])
-        waiting = sorted(name for name in failing if part in ("", name))
-        backlog = _backlog() if "collector" in waiting else {}
-        body = msgspec.json.encode({"ready": not waiting, "waiting_for": waiting, **backlog})
-        return ProbeAnswer(
-            HTTPStatus.SERVICE_UNAVAILABLE if waiting else HTTPStatus.OK, _JSON, body
-        )
+        return readiness(sorted(name for name in failing if part in ("", name)))
 
     async def serve(
         self, listener: socket.socket, cert_dir: Path | None = None, *, tenant_metrics: bool = False
@@ -89,6 +84,12 @@ async def ask(unix_socket: Path, path: str, query: Mapping[str, str]) -> ProbeAn
             return ProbeAnswer(response.status, response.headers["Content-Type"], body)
     except (aiohttp.ClientError, OSError):
         return None
+
+
+def readiness(waiting: list[str]) -> ProbeAnswer:
+    backlog = _backlog() if "collector" in waiting else {}
+    body = msgspec.json.encode({"ready": not waiting, "waiting_for": waiting, **backlog})
+    return ProbeAnswer(HTTPStatus.SERVICE_UNAVAILABLE if waiting else HTTPStatus.OK, _JSON, body)
 
 
 def _backlog() -> dict[str, float]:
