@@ -90,14 +90,14 @@ async def test_padded_pods_cost_nobody_else_anything(site):
 
     async def shown():
         found = await admin.get(NAMESPACE_USAGES, "current", team)
-        return found and "usage" in found["status"] and found["status"]
+        status = found.get("status", {}) if found else {}
+        return status.get("usage", {}).get("hours", {}).keys() == {OTHER, GPU} and status
 
     async def has_measured_them():
         status = (await admin.get(BUDGETS, "everyone")).get("status", {})
         return team in [each["name"] for each in status.get("namespaces", ())] and status["state"]
 
     status = await eventually(shown)
-    assert status["usage"]["hours"].keys() == {OTHER, GPU}
     assert "more than 32 resource names" in status["warnings"][0]
     await eventually(has_measured_them, "OK")
     assert "is used up" in await refusal(victim.submit("namespace/train"))
@@ -144,7 +144,7 @@ async def test_invented_claims_do_not_push_out_a_claimed_device(site):
     await site.served.caught_up()
     holder = await admin.create(PODS, pod(team, "holder", {}, **claiming(*names, "zz-real")))
     await reserve_claim(admin, team, "zz-real", [holder], ["gpus"])
-    assert list(await used(site, team)) == [DEVICE]
+    assert list(await eventually(lambda: used(site, team))) == [DEVICE]
     async with site.database.writing() as driver:
         query = "SELECT count(*), max(length(record)) FROM records WHERE namespace = $1"
         count, largest = await driver.fetchrow(query, team)
@@ -157,10 +157,13 @@ async def test_invented_queues_are_bounded_in_the_ledger_and_the_status(site):
         await create_group(
             admin, team, f"g{number}", f"q{number}", "Running", minResources={GPU: 1}
         )
-    queues = [
-        row["queue"] for row in (await rows(site, team, by="queue", basis="reserved"))["rows"]
-    ]
-    assert len(queues) == 101 and OTHER in queues
+
+    async def queues():
+        """A group that the collector sees a second later has no usage yet."""
+        found = (await rows(site, team, by="queue", basis="reserved"))["rows"]
+        return {row["queue"] for row in found}
+
+    await eventually(queues, {OTHER, *(f"q{number}" for number in range(100))})
 
 
 @pytest.mark.slow

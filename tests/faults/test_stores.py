@@ -101,7 +101,7 @@ async def test_a_commit_whose_markers_the_broker_dropped_is_completed(tmp_path, 
         for name in (f"{topic}-{messages[0].partition}", f"{log.topic.checkpoints}-0"):
             remove_last_batch(tmp_path / "data" / name)
         for name in (".kafka_cleanshutdown", "recovery-point-offset-checkpoint"):
-            (tmp_path / "data" / name).unlink()
+            (tmp_path / "data" / name).unlink(missing_ok=True)
         await kafka.start()
         async with log.term("test") as term:
             assert term.checkpoint == b"hanging"
