@@ -109,7 +109,7 @@ async def test_commands_close_and_open_a_queue(own_cluster):
         await vanishes(cluster, COMMANDS, **metadata)
 
     await submit(cluster, "tenant", "door", 0)
-    await reaches(cluster, POD_GROUPS, "tenant", "default", phase="Inqueue")
+    await reaches(cluster, POD_GROUPS, "tenant", "default", phase="Completed")
     await command("CloseQueue")
     await reaches(cluster, QUEUES, "door", state="Closing")
     await cluster.delete(POD_GROUPS, "tenant", "default")

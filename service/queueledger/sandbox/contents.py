@@ -13,6 +13,7 @@ from queueledger.sandbox.crds import VOLCANO_CRDS
 
 MANAGER = "queueledger-sandbox"
 VOLCANO_NAMESPACE = "volcano-system"
+SCHEDULER_CONFIG_MAP = "volcano-scheduler-configmap"
 
 SCHEDULER_CONFIG = yaml.safe_dump(
     {
@@ -41,7 +42,7 @@ async def populate(cluster: Cluster, crds: Iterable[Object] = VOLCANO_CRDS) -> N
     for name in ("default", VOLCANO_NAMESPACE):
         await ensure(cluster, NAMESPACES, {"metadata": {"name": name}})
     config_map = {
-        "metadata": {"name": "volcano-scheduler-configmap", "namespace": VOLCANO_NAMESPACE},
+        "metadata": {"name": SCHEDULER_CONFIG_MAP, "namespace": VOLCANO_NAMESPACE},
         "data": {"volcano-scheduler.conf": SCHEDULER_CONFIG},
     }
     await ensure(cluster, CONFIG_MAPS, config_map)

@@ -54,6 +54,8 @@ def cluster_queue_of(queue: Json) -> ClusterQueue:
         allowed=frozenset([*annotated.replace(",", " ").split(), *listed]),
         state=queue.get("status", {}).get("state", ""),
         invalid=invalid,
+        weight=spec.get("weight") or 1,
+        created=metadata.get("creationTimestamp") or "",
     )
 
 

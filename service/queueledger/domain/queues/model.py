@@ -106,6 +106,8 @@ class ClusterQueue:
     allowed: frozenset[str] = frozenset()
     state: str = OPEN
     invalid: str = ""
+    weight: int = 1
+    created: str = field(default="", compare=False)
 
     def allows(self, namespace: str) -> bool:
         return self.name != ROOT and ("*" in self.allowed or namespace in self.allowed)

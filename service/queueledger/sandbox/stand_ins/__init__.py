@@ -1,11 +1,11 @@
 """Small imitations of the parts of a cluster that the sandbox cannot run for real."""
 
+from queueledger.domain.scheduling.state import GROUP_NAME
 from queueledger.sandbox.stand_ins.garbage_collector import StandInGarbageCollector
 from queueledger.sandbox.stand_ins.kubelet import EXIT_CODE, RUN_SECONDS, StandInKubelet
 from queueledger.sandbox.stand_ins.queues import StandInQueueController
 from queueledger.sandbox.stand_ins.roles import StandInRoleAggregator
 from queueledger.sandbox.stand_ins.scheduler import StandInScheduler
-from queueledger.sandbox.stand_ins.scheduling_cycle import GROUP_NAME
 
 __all__ = [
     "EXIT_CODE",
