@@ -61,10 +61,10 @@ async def test_a_used_cluster_queue_gets_no_child_until_it_is_empty(site):
     await team.create("main", f"cluster/{queue}")
 
     async def explained():
-        return "still has PodGroups" in (await team.condition("main")).get("message", "")
+        return "opted in while in use" in (await team.condition("main")).get("message", "")
 
     await eventually(explained)
-    assert "takes no workloads" in await refusal(team.submit(queue))
+    await team.withdraw(await team.submit(queue))
     done = {"status": {"phase": "Completed"}}
     group = await site.admin.patch(POD_GROUPS, "old", done, namespace=team.name)
     await asyncio.sleep(0.6)

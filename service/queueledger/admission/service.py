@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from queueledger.admission.billing import review_billing
+from queueledger.admission.cluster_queues import review_queue
 from queueledger.admission.namespace_queues import NamespaceQueues
 from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
@@ -23,8 +24,10 @@ async def run_admission(
     routes: dict[str, Handler] = {
         "/resolve": workloads.resolve,
         "/default": workloads.default,
+        "/redirect": workloads.redirect,
         "/mirrors": workloads.check_mirror,
         "/namespacequeues": NamespaceQueues(cache).check,
+        "/queues": partial(review_queue, cache.cluster),
         "/billing": partial(review_billing, cache.cluster),
     }
     folder = certificate_folder(settings)

@@ -7,7 +7,12 @@ from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.queues.grants import decide
 from queueledger.domain.queues.model import CLOSED, CLOSING, OPEN
-from queueledger.domain.queues.references import NAMESPACE_PREFIX, QueueRef, mirror_name
+from queueledger.domain.queues.references import (
+    DEFAULT_QUEUE,
+    NAMESPACE_PREFIX,
+    QueueRef,
+    mirror_name,
+)
 from queueledger.domain.queues.tree import tree_of
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
@@ -54,6 +59,23 @@ class Workloads:
         if not isinstance(name, str):
             return Answer("the namespace's default queue is not known yet; retry", patience=2)
         return self._send(review, name) if name else ALLOW
+
+    async def redirect(self, review: Review) -> Answer:
+        """For a workload that names a cluster Queue, in a namespace that is moving off it.
+
+        It goes to the NamespaceQueue of the same name. While that takes no work, it stays.
+        """
+        name = _queue_in(review, review.object) or DEFAULT_QUEUE
+        mirror = mirror_name(review.namespace, name)
+        if before := _queue_in(review, review.old_object):
+            return _rewrite(review, mirror) if before == mirror else ALLOW
+        queue = self._tree.namespace_queues.get(name, review.namespace)
+        if queue is None or not self._tree.mirroring:
+            return ALLOW
+        if cause := self._why_not(review.namespace, name, condition_of(queue["status"], "Ready")):
+            stays = f'this workload stays on Queue "{name}": NamespaceQueue "{name}" {cause}'
+            return Answer(warnings=[stays])
+        return self._send(review, name)
 
     async def check_mirror(self, review: Review) -> Answer:
         """For a workload that names a mirror, by itself or after `resolve`."""

@@ -27,7 +27,7 @@ from queueledger.kube.resources import (
     QUEUES,
     SECRETS,
 )
-from queueledger.kube.workloads import queues_in_use
+from queueledger.kube.workloads import queue_of, queues_in_use
 from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600
@@ -143,10 +143,7 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
     if not mirrors:
         return []
     in_use = await queues_in_use(cluster)
-    in_use |= {
-        cron_job["spec"]["jobTemplate"].get("spec", {}).get("queue")
-        for cron_job in await list_if_served(cluster, CRON_JOBS)
-    }
+    in_use.update(map(queue_of, await list_if_served(cluster, CRON_JOBS)))
     kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
     kept &= mirrors.keys()  # A path ends at a cluster Queue.
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:

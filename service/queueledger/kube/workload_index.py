@@ -60,16 +60,15 @@ class WorkloadIndex:
 
     def __init__(self, pod_groups: Informer, jobs: Informer) -> None:
         self.pod_groups, self.jobs = pod_groups, jobs
-        self.groups: Counter[str] = Counter()
-        """PodGroups by queue, in any phase."""
         self.on_counts: Listeners[Callable[[str], None]] = Listeners()
         """Called with a namespace when the counts of its PodGroups change."""
         self.on_in_use: Listeners[Callable[[str], None]] = Listeners()
         """Called with a namespace when one of its mirrors gets its first workload or drains."""
         self._phases: defaultdict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
         self._unfinished: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._users: defaultdict[str, Counter[str]] = defaultdict(Counter)
         pod_groups.subscribe(self._on_group)
-        jobs.subscribe(lambda before, after: self._on_workload(before, after, ENDED_JOB_PHASES))
+        jobs.subscribe(self._on_job)
 
     async def synced(self) -> None:
         await self.pod_groups.synced.wait()
@@ -83,6 +82,22 @@ class WorkloadIndex:
         """The mirrors that its unfinished workloads name."""
         return set(self._unfinished.get(namespace, ()))
 
+    def users(self, queue: str) -> set[str]:
+        """The namespaces that have a PodGroup, in any phase, or an unfinished Job in this queue."""
+        return set(self._users.get(queue, ()))
+
+    def _count_user(self, workload: Object, step: int) -> None:
+        queue = workload["queue"]
+        _count(self._users[queue], workload["metadata"]["namespace"], step)
+        if not self._users[queue]:
+            del self._users[queue]
+
+    def _on_job(self, before: Object | None, after: Object | None) -> None:
+        for job, step in ((before, -1), (after, 1)):
+            if job and job["phase"] not in ENDED_JOB_PHASES:
+                self._count_user(job, step)
+        self._on_workload(before, after, ENDED_JOB_PHASES)
+
     def _on_group(self, before: Object | None, after: Object | None) -> None:
         # The scheduler rewrites a PodGroup's conditions far more often than its phase.
         if before and after and all(before[key] == after[key] for key in ("queue", "phase")):
@@ -90,7 +105,7 @@ class WorkloadIndex:
         namespace = (after or before or {})["metadata"]["namespace"]
         for group, step in ((before, -1), (after, 1)):
             if group:
-                _count(self.groups, group["queue"], step)
+                self._count_user(group, step)
                 _count(self._phases[namespace], (group["queue"], counted_as(group["phase"])), step)
         if not self._phases[namespace]:
             del self._phases[namespace]

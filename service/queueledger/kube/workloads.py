@@ -4,16 +4,19 @@ Volcano deletes a Job's PodGroup whenever it restarts the Job or a part of it, a
 Job if it cannot make a new one. So a Job needs its queue even while it has no PodGroup.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from queueledger.domain.queues.model import ENDED_GROUP_PHASES, ENDED_JOB_PHASES
 from queueledger.domain.queues.references import DEFAULT_QUEUE, mirror_name
 from queueledger.kube.client import Cluster, Object, list_if_served
-from queueledger.kube.resources import JOBS, POD_GROUPS
+from queueledger.kube.resources import CRON_JOBS, JOBS, POD_GROUPS
 
 
 def queue_of(workload: Object) -> str:
-    return str(workload.get("spec", {}).get("queue") or DEFAULT_QUEUE)
+    """Of a PodGroup, Job, CronJob or JobTemplate."""
+    spec = workload.get("spec", {})
+    return str(spec.get("jobTemplate", workload).get("spec", {}).get("queue") or DEFAULT_QUEUE)
 
 
 def is_unfinished(pod_group: Object) -> bool:
@@ -29,6 +32,21 @@ async def queues_in_use(cluster: Cluster, namespace: str = "") -> set[str]:
     groups = filter(is_unfinished, await cluster.list(POD_GROUPS, namespace))
     jobs = filter(is_unfinished_job, await list_if_served(cluster, JOBS, namespace))
     return set(map(queue_of, [*groups, *jobs]))
+
+
+async def queue_users(cluster: Cluster, *, cron_jobs: bool = True) -> dict[str, set[str]]:
+    """By queue, the namespaces that sealing it would disturb, from fresh lists.
+
+    A PodGroup counts in any phase, as it does for the scheduler's check of the hierarchy.
+    """
+    workloads = await cluster.list(POD_GROUPS)
+    workloads += filter(is_unfinished_job, await list_if_served(cluster, JOBS))
+    if cron_jobs:
+        workloads += await list_if_served(cluster, CRON_JOBS)
+    users = defaultdict(set)
+    for workload in workloads:
+        users[queue_of(workload)].add(workload["metadata"]["namespace"])
+    return dict(users)
 
 
 async def continues_a_job(cluster: Cluster, namespace: str, pod_group: Object) -> bool:

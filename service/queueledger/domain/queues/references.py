@@ -26,6 +26,7 @@ DEVICE_CLASS_PREFIX = "deviceclass/"
 
 MIRROR_OF = "queueledger.io/mirror-of"
 TENANT_LABEL = "queueledger.io/tenant"
+REDIRECT_LABEL = "queueledger.io/redirect"
 AUTHOR_ANNOTATION = "queueledger.io/author"
 
 # Volcano's job controller puts the queue's name in a pod label.

@@ -35,6 +35,10 @@ spec:
                 open: {type: boolean, description: Whether the Queue is sealed and empty and so may have children.}
                 sealedAt: {type: string, format: date-time, description: When the policy was first seen to refuse workloads on the Queue.}
                 message: {type: string, description: Why the Queue cannot have children yet.}
+                usedBy:
+                  description: The namespaces that used the Queue when it was opted in, or since. While it has any, the Queue is not sealed.
+                  type: array
+                  items: {type: string}
                 shares:
                   description: The deserved and guaranteed resources set aside for each namespace.
                   type: object

@@ -26,8 +26,26 @@ spec:
       expression: >-
         request.operation == 'UPDATE' && variables.queue ==
         oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
+    # Its Jobs are redirected, and then checked.
+    - name: redirected
+      expression: >-
+        request.kind.kind == 'CronJob' && has(namespaceObject.metadata.labels) &&
+        namespaceObject.metadata.labels[?'queueledger.io/redirect'].orValue('') == 'true'
+    # A Job from before the label needs a new PodGroup whenever it restarts. Volcano's controller
+    # also makes `podgroup-<uid>` for a pod, with whatever owners the tenant wrote in that pod.
+    - name: continuesAJob
+      expression: >-
+        request.kind.kind == 'PodGroup' && request.operation == 'CREATE' &&
+        !object.metadata.name.startsWith('podgroup-') &&
+        object.metadata.?ownerReferences.orValue([]).exists(owner,
+        owner.apiVersion == 'batch.volcano.sh/v1alpha1' && owner.kind == 'Job' &&
+        object.metadata.name == owner.name + '-' + owner.uid) &&
+        authorizer.group('batch.volcano.sh').resource('jobs')
+        .subresource('status').check('update').allowed()
   validations:
-    - expression: variables.queue.matches('^(nq[.]|namespace/)') || variables.unchanged
+    - expression: >-
+        variables.queue.matches('^(nq[.]|namespace/)') || variables.unchanged ||
+        variables.redirected || variables.continuesAJob
       reason: Forbidden
       messageExpression: >-
         'workloads in namespace ' + request.namespace +

@@ -34,9 +34,14 @@ spec:
       expression: >-
         request.operation == 'UPDATE' && variables.queue ==
         oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
+    # Its Jobs are redirected, and then checked.
+    - name: redirected
+      expression: >-
+        request.kind.kind == 'CronJob' && has(namespaceObject.metadata.labels) &&
+        namespaceObject.metadata.labels[?'queueledger.io/redirect'].orValue('') == 'true'
   validations:
     - expression: >-
-        request.kind.kind in ['Queue', 'Command'] || variables.unchanged ||
+        request.kind.kind in ['Queue', 'Command'] || variables.unchanged || variables.redirected ||
         !((variables.queue == '' ? 'default' : variables.queue) in variables.sealed)
       reason: Forbidden
       messageExpression: >-

@@ -61,3 +61,35 @@ webhooks:
           request.operation == 'CREATE' ||
           oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
           .startsWith('nq.')
+  # Fails open: while the service is down, a workload stays on the Queue that it names. A CronJob or
+  # a pod is redirected through its Jobs or its PodGroup, and a Job's PodGroup stays with its Job.
+  - name: redirects.queueledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 5
+    clientConfig:
+      service: {name: queueledger-admission, namespace: queueledger-system, path: /redirect}
+    namespaceSelector:
+      matchLabels:
+        queueledger.io/redirect: "true"
+    rules:
+      - apiGroups: [scheduling.volcano.sh]
+        apiVersions: [v1beta1]
+        resources: [podgroups]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [batch.volcano.sh]
+        apiVersions: [v1alpha1]
+        resources: [jobs]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: names-a-cluster-queue
+        expression: "!object.?spec.?queue.orValue('').matches('^(nqp?[.]|namespace/)')"
+      - name: is-new-or-was-redirected
+        expression: >-
+          request.operation == 'CREATE' || oldObject.?spec.?queue.orValue('').startsWith('nq.')
+      - name: is-not-a-jobs-pod-group
+        expression: >-
+          request.kind.kind != 'PodGroup' ||
+          !object.metadata.?ownerReferences.orValue([]).exists(owner,
+          owner.apiVersion == 'batch.volcano.sh/v1alpha1' && owner.kind == 'Job')

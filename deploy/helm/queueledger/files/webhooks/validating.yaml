@@ -20,6 +20,25 @@ webhooks:
       - name: spec-changes
         expression: >-
           request.operation != 'UPDATE' || object.spec != oldObject.spec
+  # This too is only feedback, for the administrator who annotates a Queue.
+  - name: parents.queueledger.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 10
+    clientConfig:
+      service: {name: queueledger-admission, namespace: queueledger-system, path: /queues}
+    rules:
+      - apiGroups: [scheduling.volcano.sh]
+        apiVersions: [v1beta1]
+        resources: [queues]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: our-annotations-change
+        expression: >-
+          ['queueledger.io/allowed-namespaces'].exists(key,
+          object.metadata.?annotations[?key].orValue('') !=
+          (request.operation == 'CREATE' ? '' : oldObject.metadata.?annotations[?key].orValue('')))
   # Fails open, so that admitted Jobs get their PodGroups while the service is down.
   - name: mirrors.queueledger.io
     admissionReviewVersions: [v1]
