@@ -106,9 +106,6 @@ class Checker:
 
     def _check_holder(self, life):
         is_pod = life.first.plural == "pods"
-        if is_pod and self._is_first_seen_after_a_restore(life):
-            self.tally["pods first seen after a restore"] += 1
-            return
         group = self._group_of(life) if is_pod else life
         home = self._world.lives[life.home]
         queues = self._seconds(_real_queues(group)) if group else ["(none)"] * self._end
@@ -133,8 +130,6 @@ class Checker:
 
     def _check_claim(self, pods):
         """While any pod of one claim holds it, its devices are on exactly one of their bills."""
-        if any(map(self._is_first_seen_after_a_restore, pods)):
-            return
         bills = [self._devices[pod.first.uid] for pod in pods]
         rows = [(p, self._seconds(p.holds, 0), self._seconds(p.claims)) for p in pods if p.claims]
         for second in range(self._since, self._end):
@@ -147,20 +142,15 @@ class Checker:
                 continue
             what = f"the claim of {pods[0].first.uid} at {second}: billed {billed}, truth {truth}"
             # Within the bounds, one pod's end may overlap the start of another with other devices.
-            may_hold = [
-                (self._allowed(pod, pod.holds, second, 0), devices[second])
-                for pod, _, devices in rows
-            ]
-            certain = {devices for holds, devices in may_hold if holds == {1}}
-            doubtful = [devices for holds, devices in may_hold if len(holds) > 1]
+            certain, doubtful = set(), []
+            for pod, _, devices in rows:
+                holds = self._allowed(pod, pod.holds, second, 0)
+                if holds == {1}:
+                    certain.add(devices[second])
+                elif len(holds) > 1:
+                    doubtful.append(max(self._within_bounds(pod, pod.claims, second)))
             least = max(certain, default=0)
             self._check_amount(sum(billed), range(least, least + sum(doubtful) + 1), second, what)
-
-    def _is_first_seen_after_a_restore(self, pod):
-        """Nothing tells such a pod from one that never ended."""
-        starts = [change.write for change in pod.holds if change.value]
-        back = min([*starts[1:], *pod.returns], default=FOREVER)
-        return min(self._seen[pod.first.uid], default=0) >= back
 
     def _check_amount(self, amount, allowed, second, what):
         require(amount <= max(allowed), f"overcharged: {what}")
@@ -217,7 +207,7 @@ class Checker:
         holds = self._allowed(life, life.holds, second, 0)
         return {held * gpus for held in holds for gpus in self._allowed(life, life.gpus, second)}
 
-    def _allowed(self, life, timeline, second, before=None):
+    def _within_bounds(self, life, timeline, second, before=None):
         """The true value, and any that the stated bounds let the ledger show in its place."""
         previous = timeline[0].value if before is None else before
         allowed, current = set(), -1
@@ -233,12 +223,17 @@ class Checker:
             previous = change.value
         first = timeline[0].value if before is None else before
         allowed.add(timeline[current].value if current >= 0 else first)
+        return allowed
+
+    def _allowed(self, life, timeline, second, before=None):
+        allowed = self._within_bounds(life, timeline, second, before)
         if second in self._in_gap or (self._skew and second + self._skew in self._in_gap):
-            # What was undone again within lost history left no trace.
+            # What was done and undone again within one gap left no trace.
             for index, change in enumerate(timeline):
                 if change.value in allowed and self._is_unseen(life, timeline, index):
                     ends = timeline[index + 1].at if timeline[index + 1 :] else FOREVER
-                    if change.at - self._skew - 1 < second < ends + self._skew:
+                    is_current = change.at - self._skew - 1 < second < ends + self._skew
+                    if is_current and self._may_precede(second, change.at):
                         allowed |= {later.value for later in timeline[index:]}
         return allowed
 
@@ -291,8 +286,11 @@ class Checker:
         namesakes = self._namesakes(pod)
         born = pod.holds[0].at
         bound = next((change.at for change in pod.holds if change.value), FOREVER)
+        # A pod that was created with its node comes to look as if bound at the kubelet's stamp.
+        stamped = 0 if self._binding_was_seen(pod) or not pod.first.node else pod.stamped
         return (
             any(abs(each.holds[0].at - bound) <= self._skew + 1 for each in namesakes[1:])
+            or any(bound < each.holds[0].at < stamped + 1 for each in namesakes[1:])
             or (len(pod.owner) > 1 and not self._binding_was_seen(pod))
             or (group and not self._seen[group.first.uid])
             or (group and not self._final and group.first.created >= self._end - self._skew)
