@@ -14,6 +14,7 @@ from typing import Any, Self
 import msgspec
 
 from queueledger.domain.pricing.budgets import LEASE
+from queueledger.domain.scheduling.state import allocatable_of
 from queueledger.kube import resources
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.informer import Informer
@@ -53,6 +54,10 @@ class ClusterCache:
     @cached_property
     def namespaces(self) -> Informer:
         return self._start(resources.NAMESPACES, metadata_only=True)
+
+    @cached_property
+    def nodes(self) -> Informer:
+        return self._start(resources.NODES, trim=_with_allocatable_only)
 
     @cached_property
     def budgets(self) -> Informer:
@@ -95,6 +100,11 @@ def _with_state_only(queue: Object) -> Object:
     """The scheduler rewrites the rest of a Queue's status all the time."""
     state = (queue.get("status") or {}).get("state")
     return {**queue, "status": {"state": state} if state else {}}
+
+
+def _with_allocatable_only(node: Object) -> Object:
+    metadata = {key: node["metadata"][key] for key in ("name", "resourceVersion")}
+    return {"metadata": metadata, "allocatable": allocatable_of(node)}
 
 
 def _status_as_json(usage: Object) -> Object:

@@ -24,6 +24,7 @@ from queueledger.domain.queues.model import (
 from queueledger.domain.queues.references import CLUSTER_PREFIX
 from queueledger.domain.queues.tree import tree_of
 from queueledger.domain.queues.volcano_support import unsupported
+from queueledger.domain.scheduling.config import DEFAULT_CONFIG, SchedulerConfig
 from queueledger.kube.client import Object
 from queueledger.kube.crd_mode import Mode, mode_of
 from queueledger.kube.informer import Informer, Listeners, key_of
@@ -73,6 +74,7 @@ class QueueTreeCache:
         self.cluster_queues: dict[str, ClusterQueue] = {}
         self.opted_in: set[str] = set()
         self.unsupported = ""
+        self.scheduler = DEFAULT_CONFIG
         self.settings = settings
         self.listeners: Listeners[QueueTreeListener] = Listeners()
         self.mode = Mode.ABSENT
@@ -169,6 +171,7 @@ class QueueTreeCache:
         config = next(iter(self._config.objects.values()), None)
         crd = self._queue_crd.get(QUEUES.crd_name)
         self.unsupported = unsupported(crd, config, self.settings.scheduler_config)
+        self.scheduler = SchedulerConfig.of_config_map(config) or DEFAULT_CONFIG
         for listener in self.listeners.all:
             listener.everything_changed()
 

@@ -75,9 +75,11 @@ QUARANTINED = Gauge("events.quarantined", "Events that could not be used, wholly
 BACKLOG = Gauge("backlog", "Memory taken by the events that wait for the log.", "By")
 BACKLOG_EVENTS = Gauge("backlog.events", "Events that the collector has yet to write to the log.")
 BACKLOG_USED = Gauge("backlog.used", "The fraction of the backlog's bound; at 1 the watches pause.")
+UNENFORCED = Gauge("queues.unenforced", "NamespaceQueues whose limits Volcano does not honour.")
 GAUGES = (
     *(WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, UNKNOWN_LOSSES, QUARANTINED),
     *(BACKLOG, BACKLOG_EVENTS, BACKLOG_USED),
+    UNENFORCED,
 )
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")

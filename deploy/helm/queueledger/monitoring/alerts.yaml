@@ -24,6 +24,20 @@ groups:
         annotations:
           summary: No reconciler leads, so new NamespaceQueues do not become Ready.
           description: The ledger's alerts cannot fire until a reconciler leads. See the reconciler's log.
+      - alert: QueueledgerHierarchyOff
+        expr: max(queueledger_queues_unenforced{reason="HierarchyUnsupported"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Volcano no longer enforces the limits of {{ $value }} NamespaceQueues.
+          description: The scheduler's ConfigMap was reset or removed. Restore it, or run `queueledger plan`.
+      - alert: QueueledgerLimitsNotEnforced
+        expr: max by (reason) (queueledger_queues_unenforced{reason!="HierarchyUnsupported"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} NamespaceQueues report {{ $labels.reason }}."
+          description: Such a guarantee is not charged. `queueledger doctor` gives the cause and the fix.
       - alert: QueueledgerPartFailing
         expr: min by (part) (queueledger_part_working) == 0
         for: 5m

@@ -144,7 +144,8 @@ class _GrantPass:
         return QueueVerdict(authorized, ready, state, serving, refusal)
 
     def _blocked(self, request: QueueRequest) -> ConditionCause | None:
-        if self._context.unsupported:
+        # The scheduler still runs the workloads of a mirror that exists.
+        if self._context.unsupported and request.name not in self.grants:
             return ConditionCause(ConditionReason.UNSUPPORTED, self._context.unsupported)
         if request.parent not in self._requests:
             return unusable(self._context.cluster_parents[request.parent])

@@ -48,6 +48,10 @@ class ConditionReason(StrEnum):
     PARENT_IN_USE = "ParentHasWorkloads"
     MIRROR_CONFLICT = "MirrorConflict"
     MIRROR_PENDING = "MirrorPending"
+    # Those of the condition LimitsEnforced, which can also be UNSUPPORTED.
+    ENFORCED = "Enforced"
+    GUARANTEE_UNENFORCED = "GuaranteeNotEnforced"
+    SHARE_UNENFORCED = "ShareNotEnforced"
 
 
 @dataclass(frozen=True, slots=True)

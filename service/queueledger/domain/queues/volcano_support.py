@@ -1,10 +1,7 @@
 """Whether the cluster's Volcano enforces a hierarchy."""
 
-from typing import Any
-
-import yaml
-
 from queueledger.domain.queues.converters import Json
+from queueledger.domain.scheduling.config import SchedulerConfig
 
 
 def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: str) -> str:
@@ -16,11 +13,12 @@ def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: st
             f"the scheduler's ConfigMap {config_name} was not found; an administrator can name "
             "it in QUEUELEDGER_SCHEDULER_CONFIG"
         )
-    if not any(map(enables_hierarchy, config_map.get("data", {}).values())):
+    config = SchedulerConfig.of_config_map(config_map)
+    if not (config and config.hierarchical):
         return (
-            f"the scheduler does not enforce parents' limits; in ConfigMap {config_name} an "
-            "administrator must replace the plugin proportion with "
-            "{name: capacity, enableHierarchy: true}"
+            f"the scheduler does not enforce parents' limits, because ConfigMap {config_name} "
+            "lacks {name: capacity, enableHierarchy: true}; an administrator must run "
+            "`queueledger plan` and apply its steps, since that edit alone discards Queues' weights"
         )
     return ""
 
@@ -31,12 +29,5 @@ def _is_recent(version: Json) -> bool:
 
 
 def enables_hierarchy(text: str) -> bool:
-    try:
-        config: Any = yaml.safe_load(text)
-        return any(
-            plugin["name"] == "capacity" and plugin.get("enableHierarchy") is True
-            for tier in config["tiers"]
-            for plugin in tier["plugins"]
-        )
-    except (yaml.YAMLError, TypeError, KeyError):
-        return False
+    config = SchedulerConfig.of_text(text)
+    return config is not None and config.hierarchical

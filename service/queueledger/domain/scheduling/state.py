@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
+from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import Resources, parse_resources, total
 from queueledger.domain.queues.converters import Json
 from queueledger.domain.queues.model import ClusterQueue
@@ -23,6 +24,13 @@ _FINISHED = ("Succeeded", "Failed")
 _CRITICAL = ("system-cluster-critical", "system-node-critical")
 
 
+def allocatable_of(node: Json) -> Resources:
+    try:
+        return parse_resources(node.get("status", {}).get("allocatable"), "status.allocatable")
+    except InputError:  # An absurd amount on one Node must not hide the others.
+        return {}
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
     name: str
@@ -35,7 +43,7 @@ class Node:
         metadata = node["metadata"]
         return cls(
             metadata["name"],
-            parse_resources(node.get("status", {}).get("allocatable"), "status.allocatable"),
+            allocatable_of(node),
             metadata.get("labels") or {},
             not node.get("spec", {}).get("unschedulable"),
         )

@@ -14,6 +14,7 @@ from queueledger.kube.work_queue import WorkQueue
 from queueledger.reconciler.status.figures import LedgerFigures
 from queueledger.reconciler.status.queue_status import QueueStatusWriter
 from queueledger.reconciler.tree.conditional_writer import StaleError
+from queueledger.reconciler.tree.enforcement_monitor import EnforcementMonitor
 from queueledger.reconciler.tree.events import EventRecorder
 from queueledger.reconciler.tree.grant_records import Records
 from queueledger.reconciler.tree.namespace_reconciler import NamespaceReconciler, ReconcileResult
@@ -48,18 +49,23 @@ class _TreeController(QueueTreeListener):
         records = Records(cache.cluster, self._tree)
         self._events = EventRecorder(cache.cluster)
         self._sealer = Sealer(cache, records)
-        self._namespaces = NamespaceReconciler(cache, records, status, self._events)
+        self._enforcement = EnforcementMonitor(cache, self.queues_changed)
+        self._namespaces = NamespaceReconciler(
+            cache, records, status, self._events, self._enforcement
+        )
 
     async def run(self, on_working: Callable[[], None]) -> None:
         await self._tree.synced()
         await self._workloads.synced()
         await self._sealer.policy.synced.wait()
+        await self._enforcement.nodes.synced.wait()
         on_working()
         with (
             self._tree.listeners.added(self),
             self._workloads.on_in_use.added(self.namespace_changed),
         ):
             await together(
+                self._enforcement.run(),
                 self._events.run(),
                 self._sealer.run(),
                 self._queue.run(self._reconcile, _WORKERS),

@@ -9,6 +9,7 @@ from queueledger.domain.queues.model import ConditionReason
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
 from queueledger.kube.events import event_about
 from queueledger.kube.resources import EVENTS, NAMESPACE_QUEUES
+from queueledger.reconciler.tree.conditions import LIMITS_ENFORCED
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,10 @@ class EventRecorder:
         if ready["reason"] != condition_of(before, "Ready").get("reason"):
             kind = "Normal" if ready["reason"] in _NORMAL else "Warning"
             self._add(queue, kind, ready["reason"], ready["message"], now)
+        was, limits = (condition_of(each, LIMITS_ENFORCED) for each in (before, status))
+        if limits and limits["reason"] != was.get("reason", ConditionReason.ENFORCED):
+            kind = "Normal" if limits["status"] == "True" else "Warning"
+            self._add(queue, kind, limits["reason"], limits["message"], now)
         if before.get("state", status["state"]) != status["state"]:
             message = f"{before['state']} -> {status['state']}"
             self._add(queue, "Normal", "LifecycleStateChanged", message, now)

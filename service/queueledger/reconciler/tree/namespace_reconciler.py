@@ -24,6 +24,7 @@ from queueledger.kube.workloads import busy_among
 from queueledger.reconciler.status.queue_status import QueueStatusWriter
 from queueledger.reconciler.tree.conditional_writer import StaleError
 from queueledger.reconciler.tree.conditions import status_of, with_mirror
+from queueledger.reconciler.tree.enforcement_monitor import EnforcementMonitor
 from queueledger.reconciler.tree.events import EventRecorder
 from queueledger.reconciler.tree.grant_records import NamespaceRecord, Records
 from queueledger.reconciler.tree.mirror_writer import InUseError, Mirroring
@@ -48,6 +49,7 @@ class NamespaceReconciler:
         records: Records,
         status: QueueStatusWriter,
         events: EventRecorder,
+        enforcement: EnforcementMonitor,
     ) -> None:
         self._cluster = cache.cluster
         self._tree = cache.queue_tree
@@ -55,6 +57,7 @@ class NamespaceReconciler:
         self._records = records
         self._status = status
         self._events = events
+        self._enforcement = enforcement
         self._mirroring = Mirroring(cache.cluster, self._tree)
         self._pending_since: dict[str, dict[str, float]] = {}
 
@@ -111,6 +114,7 @@ class NamespaceReconciler:
         targets = {each.owner: each for each in mirrors_for(namespace, decision.grants).values()}
         actual = {each.owner: each.name for each in self._tree.mirrors.get(namespace, {}).values()}
         was_pending = self._pending_since.pop(namespace, {})
+        enforced = self._enforcement.judge(namespace, decision.grants)
         now = instant_text(int(time.time()))
         for name, queue in queues.items():
             if "deletionTimestamp" not in queue["metadata"]:
@@ -125,7 +129,8 @@ class NamespaceReconciler:
                 self._pending_since.setdefault(namespace, {})[name] = since
                 if time.monotonic() - since < _QUIET_SECONDS:
                     continue
-            status = status_of(queue, verdict, decision.grants.get(name), actual.get(name), now)
+            grant = decision.grants.get(name)
+            status = status_of(queue, verdict, grant, enforced.get(name), actual.get(name), now)
             if status != queue["status"]:
                 if not await self._status.write_grant(queue, status):
                     raise StaleError

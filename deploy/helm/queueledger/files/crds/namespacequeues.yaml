@@ -128,7 +128,7 @@ spec:
                     priority: {type: integer, format: int32}
                     reclaimable: {type: boolean}
                 conditions:
-                  description: Authorized and Ready.
+                  description: Authorized, Ready and LimitsEnforced.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]

@@ -39,6 +39,10 @@ kind: ClusterRole
 metadata:
   name: queueledger-queue-writer
 rules:
+  # A guarantee is granted only if the Nodes have room for it.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
   - apiGroups: [scheduling.volcano.sh]
     resources: [queues]
     verbs: [create, update, delete]
