@@ -31,6 +31,7 @@ _COMMANDS = [
     ("sandbox", "sandbox:sandbox", "Run an empty local cluster and database, without Docker."),
     ("console", "console:console", "Open the web console, signed in as you."),
     ("run", "run:run", "Run the queueledger service."),
+    ("plan", "plan:plan", "Show the steps to tenants' queues, or what a change would do."),
     ("install", "install:install", "Install queueledger's CRDs and webhooks, without Helm."),
     (
         "uninstall",

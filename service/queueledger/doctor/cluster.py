@@ -4,6 +4,7 @@ import re
 from http import HTTPStatus
 
 from queueledger.doctor.findings import Check, CheckResult, Finding
+from queueledger.doctor.snapshot import scheduler_images
 from queueledger.domain.queues.mirrors import mirror_of
 from queueledger.domain.queues.volcano_support import unsupported
 from queueledger.installation.manifest_files import manifests, resource_of
@@ -15,12 +16,10 @@ from queueledger.kube.resources import (
     NAMESPACE_QUEUES,
     POD_GROUPS,
     QUEUES,
-    Resource,
 )
 from queueledger.kube.workloads import try_submitting
 from queueledger.settings import Settings
 
-_DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 _OLDEST_KUBERNETES = (1, 30)
 _INSTALL = "run `helm upgrade --install`, or `queueledger install`"
 
@@ -38,13 +37,7 @@ async def volcano(cluster: Cluster, settings: Settings) -> Check:
         yield Finding(CheckResult.FAILED, "the cluster has no PodGroup CRD", "install Volcano")
         return
     namespace = settings.scheduler_config_key[0]
-    images = [
-        container["image"].rpartition("/")[2]
-        for deployment in await cluster.list(_DEPLOYMENTS, namespace)
-        for container in deployment["spec"]["template"]["spec"]["containers"]
-        if "scheduler" in container["image"]
-    ]
-    if images:
+    if images := await scheduler_images(cluster, settings):
         yield Finding(CheckResult.OK, ", ".join(images))
     else:
         yield Finding(
@@ -66,7 +59,9 @@ async def scheduler(cluster: Cluster, settings: Settings) -> Check:
         return
     cause, _, fix = problem.partition("; ")
     if await read_mode(cluster) is Mode.MIRROR and await cluster.list(NAMESPACE_QUEUES):
-        yield Finding(CheckResult.FAILED, f"no NamespaceQueue can be Ready: {cause}", fix)
+        yield Finding(
+            CheckResult.FAILED, f"NamespaceQueues get no share or guarantee: {cause}", fix
+        )
     else:
         yield Finding(CheckResult.WARNING, f"only accounting works: {cause}", fix)
 

@@ -4,6 +4,7 @@ from queueledger.doctor import cluster as in_cluster
 from queueledger.doctor import stores as in_stores
 from queueledger.doctor.findings import Check, CheckResult, Finding, findings_of
 from queueledger.doctor.permissions import permissions
+from queueledger.doctor.queues import queues
 from queueledger.doctor.scope import scope
 from queueledger.domain.errors import FatalError
 from queueledger.kube.client import Cluster
@@ -36,6 +37,7 @@ class Doctor:
             for name, check in {
                 "volcano": in_cluster.volcano(cluster, settings),
                 "scheduler": in_cluster.scheduler(cluster, settings),
+                "queues": queues(cluster, settings),
                 "scope": scope(cluster, settings),
                 "installation": in_cluster.installation(cluster),
                 "permissions": permissions(cluster, settings),

@@ -172,7 +172,9 @@ class Enforcement:
         is_grouping = self._tree.children(name) and not queue.allowed
         if self._no_reclaim:
             return min(ceiling, below) if is_grouping else ceiling
-        if self.is_spared(name, resource):
+        # Pods within a share of other resources are not evicted for this one.
+        deserved = queue.limits.deserved
+        if self.is_spared(name, resource) or (deserved and resource not in deserved):
             return ceiling
         exempt = sum(
             self._ceiling(each, resource)
@@ -180,7 +182,7 @@ class Enforcement:
             if not self._queues[each].policy.reclaimable
             and (self._queues[each].allowed or not self._tree.children(each))
         )
-        return min(ceiling, max(queue.limits.deserved.get(resource, 0), exempt))
+        return min(ceiling, max(deserved.get(resource, 0), exempt))
 
     def is_spared(self, name: str, resource: str) -> bool:
         """Whether the Queue's parent shields it from reclaim by the parent's deeper descendants.
@@ -202,13 +204,13 @@ def enforced(name: str, grants: Grants, parent: ParentEnforcement) -> Enforced:
     limits = grants[name].limits
     if parent.unsupported:
         message = (
-            f"{parent.unsupported}. Workloads are still accepted, but the queue's share and guarantee "
-            "are not granted, and the guarantee is not charged"
+            f"{parent.unsupported}. Workloads are still accepted, but the queue's share and "
+            "guarantee are not granted, and the guarantee is not charged"
         )
         return Enforced(
             Limits(limits.capability), ConditionCause(ConditionReason.UNSUPPORTED, message)
         )
-    kept = {kind: limits.of(kind) for kind in SHARED}
+    kept: dict[str, Resources] = {kind: limits.of(kind) for kind in SHARED}
     causes = []
     for each in parent.shortfalls:
         left = {n: a for n, a in kept[each.kind].items() if each.resource not in ("", n)}

@@ -6,8 +6,8 @@ from queueledger.domain.scheduling.config import SchedulerConfig
 
 def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: str) -> str:
     """Why mirrors would not work and how to fix that; empty if they would."""
-    if queue_crd is None or not any(map(_is_recent, queue_crd["spec"]["versions"])):
-        return "NamespaceQueues need Volcano 1.14 or later; upgrade Volcano and its CRDs"
+    if problem := too_old(queue_crd):
+        return problem
     if config_map is None:
         return (
             f"the scheduler's ConfigMap {config_name} was not found; an administrator can name "
@@ -20,6 +20,12 @@ def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: st
             "lacks {name: capacity, enableHierarchy: true}; an administrator must run "
             "`queueledger plan` and apply its steps, since that edit alone discards Queues' weights"
         )
+    return ""
+
+
+def too_old(queue_crd: Json | None) -> str:
+    if queue_crd is None or not any(map(_is_recent, queue_crd["spec"]["versions"])):
+        return "NamespaceQueues need Volcano 1.14 or later; upgrade Volcano and its CRDs"
     return ""
 
 

@@ -22,6 +22,8 @@ class SchedulerConfig:
     document: Json
     key: str = CONFIG_KEY
     """Where the ConfigMap has it."""
+    has_reclaim_level: bool = True
+    """False before Volcano 1.15, which ignores the argument."""
 
     @classmethod
     def of_text(cls, text: str, key: str = CONFIG_KEY) -> Self | None:
@@ -71,7 +73,8 @@ class SchedulerConfig:
     def reclaim_level(self) -> int:
         """How many of a pod's ancestor queues must be over their share too for it to be evicted."""
         level = self.argument("capacity", RECLAIM_LEVEL)
-        return max(level, 0) if isinstance(level, int) and self.hierarchical else 0
+        is_read = self.hierarchical and self.has_reclaim_level and isinstance(level, int)
+        return max(level, 0) if is_read else 0
 
     @cached_property
     def victim_tiers(self) -> list[list[str]]:

@@ -41,6 +41,8 @@ class EnforcementMonitor(QueueTreeListener):
         self._current: Enforcement | None = None
         self._changed = asyncio.Event()
         self._reported: dict[str, ParentEnforcement] = {}
+        self._mixed: set[str] = set()
+        """The Queues under which some namespace was told otherwise than `_reported` says."""
         self._logged: set[str] = set()
         self._reasons: dict[str, list[ConditionReason]] = {}
 
@@ -50,7 +52,8 @@ class EnforcementMonitor(QueueTreeListener):
             parent = tree.path(name)[-1].removeprefix(CLUSTER_PREFIX)
             now = self._enforcement().of(parent)
             if self._reported.get(parent) != now:
-                self._reported.setdefault(parent, now)
+                if self._reported.setdefault(parent, now) != now:
+                    self._mixed.add(parent)
                 self._changed.set()
             found[name] = enforced(name, grants, now)
         self._reasons.pop(namespace, None)
@@ -81,7 +84,7 @@ class EnforcementMonitor(QueueTreeListener):
         self._changed.set()
 
     def _on_node(self, before: Object | None, after: Object | None) -> None:
-        old, new = (node["allocatable"] if node else {} for node in (before, after))
+        old, new = (before or {}).get("allocatable"), (after or {}).get("allocatable")
         if old != new:
             self._size.subtract(old)
             self._size.update(new)
@@ -98,7 +101,9 @@ class EnforcementMonitor(QueueTreeListener):
     def _compare(self) -> None:
         before = self._reported
         self._reported = {name: self._enforcement().of(name) for name in before}
-        if changed := [name for name in before if before[name] != self._reported[name]]:
+        changed, self._mixed = self._mixed, set()
+        changed |= {name for name in before if before[name] != self._reported[name]}
+        if changed:
             self._on_change(changed)
         problems = set()
         for name, now in self._reported.items():

@@ -1,0 +1,1 @@
+"""The reasoning of `queueledger plan`, and of `doctor` about queues."""
