@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.planning.snapshot import CLUSTER_PARENT, PLANNED, SHARE_PARENT, Snapshot
@@ -181,7 +182,7 @@ class _Sizing:
         return objects
 
 
-def with_limits(queue: Json, limits: Limits, **fields: object) -> Json:
+def with_limits(queue: Json, limits: Limits, **fields: Any) -> Json:
     """The amounts that do not change stay as they were written."""
     spec, present = dict(queue.get("spec") or {}) | fields, cluster_queue_of(queue).limits
     for kind in ("capability", *SHARED):

@@ -67,8 +67,8 @@ def _rows(before: Snapshot, after: Snapshot) -> list[QueueRow]:
     queue_of = {group.key: group.queue for group in after.groups}
     held: dict[str, dict[str, int]] = {}
     for pod in after.pods:
-        if pod.holds and not pod.deleted and (queue := queue_of.get((pod.key[0], pod.group))):
-            for name in after.tree.path(queue):
+        if pod.holds and not pod.deleted and (leaf := queue_of.get((pod.key[0], pod.group))):
+            for name in after.tree.path(leaf):
                 held[name] = total([held.get(name, {}), pod.request])
     rows = []
     for name, depth in after.tree.depth_first(after.tree.children(ROOT)):

@@ -21,7 +21,7 @@ def with_hierarchy(config: SchedulerConfig) -> SchedulerConfig:
     """Everything that does not stand in the way is kept."""
     document = deepcopy(dict(config.document))
     tiers: list[list[dict[str, Any]]] = [tier["plugins"] or [] for tier in document["tiers"]]
-    capacity = deepcopy(dict(config.plugin("capacity"))) | {"name": "capacity"}
+    capacity: dict[str, Any] = deepcopy(dict(config.plugin("capacity"))) | {"name": "capacity"}
     for switch in ("enableReclaimable", "enableQueueOrder", "enabledAllocatable"):
         capacity.pop(switch, None)
     capacity |= {"enableHierarchy": True, "enableJobEnqueued": False}

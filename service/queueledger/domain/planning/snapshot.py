@@ -12,7 +12,7 @@ from queueledger.domain.scheduling.config import DEFAULT_CONFIG, SchedulerConfig
 from queueledger.domain.scheduling.state import ClusterState, Group, Node, Pod
 
 PLANNED = "queueledger.io/planned"
-"""The annotation of the parents that `plan` makes, and so may resize. It has one of these values."""
+"""The annotation of the parents that `plan` makes, and so may resize. Its values follow."""
 CLUSTER_PARENT, SHARE_PARENT = "cluster", "share"
 
 
