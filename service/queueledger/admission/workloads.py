@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review
+import msgspec
+
+from queueledger.admission.reviews import ALLOW, LAG_SECONDS, Answer, Review, ReviewedKind
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.queues.grants import decide
 from queueledger.domain.queues.model import CLOSED, CLOSING, OPEN
@@ -17,7 +19,7 @@ from queueledger.domain.queues.tree import tree_of
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
 from queueledger.kube.crd_mode import Mode
-from queueledger.kube.workloads import continues_a_job
+from queueledger.kube.workloads import GROUP_ANNOTATION, continues_a_job
 
 DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
 
@@ -28,10 +30,10 @@ queue and of all its ancestors, and must answer from memory."""
 _FIELDS = {
     "PodGroup": ("spec", "queue"),
     "Job": ("spec", "queue"),
+    "JobTemplate": ("spec", "queue"),
     "CronJob": ("spec", "jobTemplate", "spec", "queue"),
     "Pod": ("metadata", "annotations", "scheduling.volcano.sh/queue-name"),
 }
-_GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
 # How long a workload waits for a NamespaceQueue that was written just before it.
 _RECONCILE_SECONDS = 3
 
@@ -45,10 +47,26 @@ class Workloads:
 
     async def resolve(self, review: Review) -> Answer:
         """For a workload that names `namespace/<name>`."""
+        if review.kind.kind == "JobFlow":
+            return await self._resolve_flows(review)
         reference, before = _queue_in(review, review.object), _queue_in(review, review.old_object)
         if reference == before or not reference.startswith(NAMESPACE_PREFIX):
             return ALLOW
         return self._send(review, reference.removeprefix(NAMESPACE_PREFIX))
+
+    async def _resolve_flows(self, review: Review) -> Answer:
+        """Each step of a JobFlow may hold a Job's spec, as a JobTemplate does."""
+        patch = []
+        for index, flow in enumerate((review.object or {})["spec"]["flows"]):
+            template = {"spec": ((flow or {}).get("patch") or {}).get("jobSpec")}
+            step = msgspec.structs.replace(
+                review, kind=ReviewedKind("JobTemplate"), object=template, old_object=None
+            )
+            if (answer := await self.resolve(step)).refusal:
+                return answer
+            path = f"/spec/flows/{index}/patch/jobSpec/queue"
+            patch += [{**operation, "path": path} for operation in answer.patch]
+        return Answer(patch=patch)
 
     async def default(self, review: Review) -> Answer:
         """For a workload that names no queue, in a namespace that has a default."""
@@ -155,12 +173,12 @@ class Workloads:
 
 
 def _is_new_work(review: Review) -> bool:
-    """A CronJob is checked through its Jobs, and a pod through its PodGroup or controller."""
+    """A template is checked through its Jobs, and a pod through its PodGroup or controller."""
     if review.kind.kind != "Pod":
-        return review.kind.kind != "CronJob"
+        return review.kind.kind not in ("CronJob", "JobTemplate")
     metadata = (review.object or {})["metadata"]
     return review.operation == "CREATE" and not (
-        metadata.get("ownerReferences") or _GROUP_ANNOTATION in metadata["annotations"]
+        metadata.get("ownerReferences") or GROUP_ANNOTATION in metadata["annotations"]
     )
 
 

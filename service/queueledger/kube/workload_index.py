@@ -79,8 +79,12 @@ class WorkloadIndex:
         return self._phases.get(namespace, {})
 
     def in_use(self, namespace: str) -> set[str]:
-        """The mirrors that its unfinished workloads name."""
+        """The mirrors that its unfinished Jobs name, or its PodGroups that are not Completed."""
         return set(self._unfinished.get(namespace, ()))
+
+    def completed(self, namespace: str) -> set[str]:
+        """The queues in which it has Completed PodGroups, whose pods may still need them."""
+        return {queue for queue, field in self.counts(namespace) if field == "completed"}
 
     def users(self, queue: str) -> set[str]:
         """The namespaces that have a PodGroup, in any phase, or an unfinished Job in this queue."""

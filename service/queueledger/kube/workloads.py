@@ -2,15 +2,25 @@
 
 Volcano deletes a Job's PodGroup whenever it restarts the Job or a part of it, and terminates the
 Job if it cannot make a new one. So a Job needs its queue even while it has no PodGroup.
+
+A PodGroup is Completed whenever its scheduled pods have ended, although others may be waiting or
+yet to be made. So that phase alone never shows that a queue has drained.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable
 
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.queues.model import ENDED_GROUP_PHASES, ENDED_JOB_PHASES
-from queueledger.domain.queues.references import DEFAULT_QUEUE, mirror_name
+from queueledger.domain.queues.references import DEFAULT_QUEUE, LEAF_PREFIX, mirror_name
 from queueledger.kube.client import Cluster, Object, list_if_served
-from queueledger.kube.resources import CRON_JOBS, JOBS, POD_GROUPS
+from queueledger.kube.resources import BATCH_JOBS, CRON_JOBS, JOBS, POD_GROUPS, PODS
+
+GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
+_UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
+_BATCH_JOB = BATCH_JOBS.api_version, BATCH_JOBS.kind
+_FINISHING = {(each.api_version, each.kind) for each in (PODS, BATCH_JOBS, JOBS)}
+"""The controllers whose end we can see. Any other may make a pod at any time."""
 
 
 def queue_of(workload: Object) -> str:
@@ -19,19 +29,60 @@ def queue_of(workload: Object) -> str:
     return str(spec.get("jobTemplate", workload).get("spec", {}).get("queue") or DEFAULT_QUEUE)
 
 
-def is_unfinished(pod_group: Object) -> bool:
-    return pod_group.get("status", {}).get("phase") not in ENDED_GROUP_PHASES
-
-
 def is_unfinished_job(job: Object) -> bool:
     return job.get("status", {}).get("state", {}).get("phase") not in ENDED_JOB_PHASES
 
 
 async def queues_in_use(cluster: Cluster, namespace: str = "") -> set[str]:
-    """The queues that unfinished PodGroups and Jobs name, from fresh lists."""
-    groups = filter(is_unfinished, await cluster.list(POD_GROUPS, namespace))
+    """The leaf mirrors that unfinished PodGroups and Jobs name, from fresh lists."""
+    groups = await cluster.list(POD_GROUPS, namespace)
     jobs = filter(is_unfinished_job, await list_if_served(cluster, JOBS, namespace))
-    return set(map(queue_of, [*groups, *jobs]))
+    in_use = {*map(queue_of, jobs), *(queue_of(each) for each in groups if not _is_completed(each))}
+    unsure = defaultdict(list)
+    for group in groups:
+        if (queue := queue_of(group)).startswith(LEAF_PREFIX) and queue not in in_use:
+            unsure[group["metadata"]["namespace"]].append(group)
+    for own_namespace, completed in unsure.items():
+        in_use.update(map(queue_of, await _still_needed(cluster, own_namespace, completed)))
+    return {queue for queue in in_use if queue.startswith(LEAF_PREFIX)}
+
+
+def _is_completed(pod_group: Object) -> bool:
+    return pod_group.get("status", {}).get("phase") in ENDED_GROUP_PHASES
+
+
+async def _still_needed(cluster: Cluster, namespace: str, completed: list[Object]) -> list[Object]:
+    """Those of these Completed PodGroups that have an unfinished pod, or may get one."""
+    # Jobs first: one that has finished by now makes no pod that the next list could miss.
+    unfinished_jobs = set()
+    if any(_controller_of(group)[0] == _BATCH_JOB for group in completed):
+        unfinished_jobs = {
+            job["metadata"]["uid"]
+            for job in await cluster.list(BATCH_JOBS, namespace)
+            if not any(
+                condition_of(job.get("status", {}), end).get("status") == "True"
+                for end in ("Complete", "Failed")
+            )
+        }
+    with_pods = {
+        pod["metadata"].get("annotations", {}).get(GROUP_ANNOTATION)
+        for pod in await cluster.list(PODS, namespace, fieldSelector=_UNFINISHED_PODS)
+    }
+
+    def is_needed(group: Object) -> bool:
+        kind, uid = _controller_of(group)
+        may_get_pods = uid in unfinished_jobs or (kind is not None and kind not in _FINISHING)
+        return may_get_pods or group["metadata"]["name"] in with_pods
+
+    return list(filter(is_needed, completed))
+
+
+def _controller_of(pod_group: Object) -> tuple[tuple[str, str] | None, str]:
+    """Its API version and kind, and its UID."""
+    for owner in pod_group["metadata"].get("ownerReferences") or ():
+        if owner.get("controller"):
+            return (owner["apiVersion"], owner["kind"]), owner["uid"]
+    return None, ""
 
 
 async def queue_users(cluster: Cluster, *, cron_jobs: bool = True) -> dict[str, set[str]]:

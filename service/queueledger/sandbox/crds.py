@@ -1,7 +1,16 @@
 """Simplified Volcano CRDs: the fields that queueledger reads, validated as in v1.15."""
 
 from queueledger.kube.client import Object
-from queueledger.kube.resources import COMMANDS, CRON_JOBS, JOBS, POD_GROUPS, QUEUES, Resource
+from queueledger.kube.resources import (
+    COMMANDS,
+    CRON_JOBS,
+    JOB_FLOWS,
+    JOB_TEMPLATES,
+    JOBS,
+    POD_GROUPS,
+    QUEUES,
+    Resource,
+)
 
 _OPEN: Object = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 _TEXT: Object = {"type": "string"}
@@ -98,6 +107,8 @@ _CRON_JOB_SPEC = {
     "required": ["jobTemplate", "schedule"],
 }
 
+_JOB_FLOW_SPEC = _OPEN | _record(flows=_list_of(_OPEN | _record(patch=_record(jobSpec=_JOB_SPEC))))
+
 _COMMAND = _record(
     action=_TEXT,
     reason=_TEXT,
@@ -169,5 +180,7 @@ VOLCANO_CRDS: tuple[Object, ...] = (
         _record(spec=_CRON_JOB_SPEC, status=_OPEN),
         short_name="cronvcjob",
     ),
+    definition(JOB_TEMPLATES, _record(spec=_JOB_SPEC, status=_OPEN), short_name="jt"),
+    definition(JOB_FLOWS, _record(spec=_JOB_FLOW_SPEC, status=_OPEN), short_name="jf"),
     definition(COMMANDS, _COMMAND, status=False),
 )

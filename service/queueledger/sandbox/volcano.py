@@ -53,7 +53,9 @@ _INFORMED_CRDS = (
         Resource("nodeinfo.volcano.sh/v1alpha1", "Numatopology", "numatopologies"), scope="Cluster"
     ),
 )
-_CONTROLLERS = "+job-controller,+pg-controller,+queue-controller,+cronjob-controller,+gc-controller"
+_CONTROLLERS = ",".join(
+    f"+{name}-controller" for name in ("job", "pg", "queue", "cronjob", "jobflow", "gc")
+)
 
 
 def volcano_bin_dir() -> Path | None:

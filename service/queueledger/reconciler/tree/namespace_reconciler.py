@@ -14,13 +14,14 @@ from queueledger.domain.queues.model import (
     ConditionCause,
     ConditionReason,
     Decision,
+    QueueRequest,
     is_cluster,
 )
 from queueledger.domain.queues.references import CLUSTER_PREFIX
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
 from queueledger.kube.resources import NAMESPACE_QUEUES
-from queueledger.kube.workloads import busy_among
+from queueledger.kube.workloads import busy_among, queues_in_use
 from queueledger.reconciler.status.queue_status import QueueStatusWriter
 from queueledger.reconciler.tree.conditional_writer import StaleError
 from queueledger.reconciler.tree.conditions import status_of, with_mirror
@@ -67,11 +68,7 @@ class NamespaceReconciler:
         queues = {name: tree_cache.namespace_queues.objects[namespace, name] for name in requests}
         parents = {each.parent for each in requests.values()}
         parents |= {each.parent for each in record.grants.values()}
-        in_use = self._workloads.in_use(namespace)
-        busy = busy_among(namespace, {*requests, *record.grants}, in_use)
-        decision = decide(
-            requests, record.grants, tree_cache.quota_context(namespace, parents, busy)
-        )
+        decision, waits_for_pods = await self._decide(record, requests, parents)
 
         # A guarantee is charged to its NamespaceQueue, which must outlive the mirror.
         for name in sorted(decision.grants.keys() - record.grants.keys()):
@@ -90,8 +87,29 @@ class NamespaceReconciler:
         return ReconcileResult(
             {parent.removeprefix(CLUSTER_PREFIX) for parent in parents if is_cluster(parent)},
             any(verdict.refusal for verdict in decision.verdicts.values()),
-            not error_text and namespace not in self._pending_since,
+            not (error_text or waits_for_pods or namespace in self._pending_since),
         )
+
+    async def _decide(
+        self, record: NamespaceRecord, requests: dict[str, QueueRequest], parents: set[str]
+    ) -> tuple[Decision, bool]:
+        """Also says whether it waits for a Completed PodGroup's pods, which no watch follows."""
+        namespace = record.namespace
+
+        def given(in_use: set[str]) -> Decision:
+            busy = busy_among(namespace, {*requests, *record.grants}, in_use)
+            context = self._tree.quota_context(namespace, parents, busy)
+            return decide(requests, record.grants, context)
+
+        in_use = self._workloads.in_use(namespace)
+        unsure = self._workloads.completed(namespace) - in_use
+        decision = given(in_use)
+        # Pods are listed only if they could change the decision.
+        if not unsure or given(in_use | unsure) == decision:
+            return decision, False
+        needed = unsure & await queues_in_use(self._cluster, namespace)
+        decision = given(in_use | needed)
+        return decision, bool(needed) and decision != given(in_use)
 
     async def _finish(self, namespace: str, record: NamespaceRecord) -> None:
         """Write the recorded grants' mirrors first, so that a former leader's writes conflict."""

@@ -13,6 +13,9 @@ rules:
   - apiGroups: [batch.volcano.sh]
     resources: [cronjobs]
     verbs: [list]
+  # Listed only to tell whether a queue whose PodGroups are all Completed has drained.
+  - {verbs: [list], apiGroups: [""], resources: [pods]}
+  - {verbs: [list], apiGroups: [batch], resources: [jobs]}
   - apiGroups: [queueledger.io]
     resources: [queuetrees, queuegrants, ratecards]
     verbs: [get, list, watch]

@@ -21,6 +21,10 @@ webhooks:
         apiVersions: [v1alpha1]
         resources: [jobs, cronjobs]
         operations: [CREATE, UPDATE]
+      - apiGroups: [flow.volcano.sh]
+        apiVersions: [v1alpha1]
+        resources: [jobtemplates, jobflows]
+        operations: [CREATE, UPDATE]
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
@@ -28,6 +32,9 @@ webhooks:
     matchConditions:
       - name: names-a-namespace-queue
         expression: >-
+          request.kind.kind == 'JobFlow' ?
+          object.?spec.?flows.orValue([]).exists(flow,
+          flow.?patch.?jobSpec.?queue.orValue('').startsWith('namespace/')) :
           (request.kind.kind == 'Pod' ?
           object.?metadata.?annotations[?'scheduling.volcano.sh/queue-name'].orValue('') :
           object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue(''))
