@@ -41,7 +41,7 @@ async def roll_back(past: PastTables, cut: Cut, now: Cut) -> None:
             store = PartitionTables(past.driver, partition)
             await _PartitionRollback(past, store, sequence, control_events).run(now[partition])
         async for store, holders in past.written_records():
-            await store.save_records(await derive_holdings(store, holders))
+            await derive_holdings(store, holders)
 
 
 @dataclass
@@ -101,7 +101,7 @@ class _PartitionRollback:
         for record in present:
             if since.records.get(record.key) != record:
                 raise FatalError(
-                    f"the record of {subjects[record.key]} does not follow from its events; "
+                    f'the record of "{subjects[record.key]}" does not follow from its events; '
                     "run `queueledger audit verify`"
                 )
         # Archives, uses of claims and reservations change with their objects.

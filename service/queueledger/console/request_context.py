@@ -1,7 +1,7 @@
 """The context of a page request: the user, an API client for that user, and template rendering."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import closing
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Annotated, Any
@@ -9,17 +9,21 @@ from urllib.parse import urlencode
 from zoneinfo import ZoneInfo
 
 import httpx
-import msgspec
 from fastapi import Depends, Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.datastructures import QueryParams
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queueledger.api.authorization import UnauthenticatedError
-from queueledger.api.backend import WithBackend
+from queueledger.api.backend import WithBackend, WithExitStack
+from queueledger.api.buffered_answers import BufferedAnswer
+from queueledger.api.request_slots import current_slots
 from queueledger.console import sessions, template_filters
+from queueledger.console.documents import decode_document
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
+from queueledger.supervision import in_thread
 
 ROOT = "/console"
 COOKIE = "queueledger_session"
@@ -57,8 +61,7 @@ _TEMPLATES.globals.update(link=link, meter=template_filters.meter)
 
 
 async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
-    """Render in a thread, because the admission webhooks may share this event loop."""
-    page = await asyncio.to_thread(lambda: _TEMPLATES.get_template(template).render(context))
+    page = await in_thread(lambda: _TEMPLATES.get_template(template).render(context))
     return HTMLResponse(page, status)
 
 
@@ -70,24 +73,29 @@ class PageRequest:
     params: QueryParams
     zone: ZoneInfo
     api: httpx.AsyncClient
+    body: BufferedAnswer
+    """Of the API's latest answer. httpx would hold it in memory three times."""
     template: str = "layout.html"
     """Pages set this before calling the API, so that an error page still shows their form."""
     choices: dict[str, list[str]] = field(default_factory=dict)
     """The choices that the page's form offers."""
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
+        """One at a time, since the calls share the page's slot."""
+        self.body.clear()
         try:
             answer = await self.api.get(path, params=_given(params))
         except httpx.InvalidURL as error:
             raise InputError(f"the URL is not valid: {error}") from None
         if not answer.is_success:
-            raise ApiRefusedError(answer.status_code, str(answer.json()["detail"]))
+            raise ApiRefusedError(
+                answer.status_code, str(decode_document(self.body.read())["detail"])
+            )
         return answer
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
-        answer = await self.fetch(path, {**(params or {}), **more})
-        document: Document = msgspec.json.decode(answer.content)
-        return document
+        await self.fetch(path, {**(params or {}), **more})
+        return decode_document(self.body.read())
 
     async def show(self, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
         context = {"request": self, "problem": None, **context}
@@ -111,29 +119,46 @@ class PageRequest:
         return int(text)
 
 
-async def _page_request(request: Request, backend: WithBackend) -> AsyncIterator[PageRequest]:
+def _diverting(app: ASGIApp, body: BufferedAnswer) -> Callable[..., Awaitable[None]]:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        async def divert(message: Message) -> None:
+            body.add(message)
+            await send({**message, "body": b""})
+
+        await app(scope, receive, divert)
+
+    return call
+
+
+async def _page_request(
+    request: Request, backend: WithBackend, stack: WithExitStack
+) -> AsyncIterator[PageRequest]:
     secret = request.cookies.get(COOKIE)
     token = secret and await sessions.look_up(backend.database, "cookie", secret)
     if not token:
         raise UnauthenticatedError("Your session has ended" if secret else "")
     caller = await backend.access.authenticate(token)
+    await current_slots.get().start(caller)
+    body = stack.enter_context(closing(BufferedAnswer()))
     # Call the API's HTTP endpoints, so that the console needs no access rules of its own.
     async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(request.app.state.api),
+        transport=httpx.ASGITransport(_diverting(request.app.state.api, body)),
         base_url="http://console/api/v1",
         headers={"Authorization": f"Bearer {token}"},
         trust_env=False,
     ) as api:
         page = request.url.path.removeprefix(f"{ROOT}/")
         zone = zone_named(backend.settings.timezone)
-        request.state.page_request = PageRequest(caller.name, page, request.query_params, zone, api)
+        request.state.page_request = PageRequest(
+            caller.name, page, request.query_params, zone, api, body
+        )
         yield request.state.page_request
 
 
 WithPageRequest = Annotated[PageRequest, Depends(_page_request)]
 
 
-def download(content: bytes | str, media_type: str, filename: str) -> Response:
-    """Send a download. `filename` goes into a header, so it must not be unchecked user input."""
-    disposition = {"Content-Disposition": f'attachment; filename="{filename}"'}
-    return Response(content, media_type=media_type, headers=disposition)
+def download(response: Response, filename: str) -> Response:
+    """Make it a download. `filename` goes into a header, so it must not be unchecked user input."""
+    response.headers["Content-Disposition"] = f'attachment; filename="{filename}"'
+    return response
