@@ -1,25 +1,56 @@
-"""The in-memory index of one cluster's queues and PodGroups."""
+"""The in-memory index of one cluster's queues, PodGroups, pods and Nodes."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
+from typing import TypeVar
 
 from sortedcontainers import SortedList
 
+from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.group_pods import (
+    NO_PODS,
+    PODS,
+    Demand,
+    GroupPods,
+    PodView,
+    demand_of,
+)
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
-from queueledger.domain.queues.pending_order import PodGroupEntry, PodGroupView, WaitingLines
+from queueledger.domain.queues.node_room import NodeRoom, NodeState
+from queueledger.domain.queues.pending_order import (
+    PodGroupEntry,
+    PodGroupView,
+    Priorities,
+    WaitingLines,
+)
 from queueledger.domain.queues.queue_nodes import QueueDefinition, QueueRecord
 from queueledger.domain.queues.references import QueueRef
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.store.queue_stats import QueueStats
+
+T = TypeVar("T")
+Names = Iterable[tuple[str, str]]
+"""Namespaces and names."""
 
 
 class QueueIndex:
+    """Call `settle` after any change."""
+
     def __init__(self) -> None:
         self.tree = LoadTree()
         self.lines = WaitingLines(self.tree)
+        self.nodes = NodeRoom()
         self.stats: dict[str, Mapping[str, QueueStats]] = {}
         """By namespace, then the queue that its workloads name."""
         self._by_name = SortedList()
         self._by_namespace: dict[str, dict[str, PodGroupEntry]] = {}
+        self._pods: dict[str, dict[str, GroupPods]] = {}
+        """By namespace, then the name of the PodGroup, which need not exist."""
+        self._pod_groups: dict[str, dict[str, str]] = {}
+        """By namespace, then pod."""
+        self._new_loads: dict[tuple[str, str], QueueLoad] = defaultdict(QueueLoad)
 
     def groups_in(self, namespace: str) -> Iterable[PodGroupEntry]:
         return self._by_namespace.get(namespace, {}).values()
@@ -38,6 +69,26 @@ class QueueIndex:
         prefixed = self._by_name.irange((f"{job}-",), (f"{job}.",))
         return [group for group in prefixed if group.job == job]
 
+    def groups_named_by(self, pod: str, namespaces: Iterable[str] | None) -> list[tuple[str, str]]:
+        """The PodGroup that each pod of this name belongs to. Its name is empty if it has none."""
+        return [
+            (namespace, group)
+            for namespace in (self._pod_groups if namespaces is None else namespaces)
+            if (group := self._pod_groups.get(namespace, {}).get(pod)) is not None
+        ]
+
+    def pods_of(self, group: PodGroupEntry) -> GroupPods:
+        return self._pods.get(group.namespace, {}).get(group.name, NO_PODS)
+
+    def demand(self, group: PodGroupEntry) -> Demand:
+        pods = self.pods_of(group)
+        return demand_of(group.gang, group.phase, pods.bound, pods.succeeded, pods.waiting)
+
+    def configure(self, plugins: SchedulerPlugins, priorities: Priorities) -> None:
+        self.tree.plugins = plugins
+        self.lines.reconfigure(priorities)
+        self.lines.settle()
+
     def replace_stats(
         self, namespaces: Iterable[str], stats: Mapping[str, Mapping[str, QueueStats]]
     ) -> None:
@@ -49,35 +100,72 @@ class QueueIndex:
                 for queue, each in queues.items():
                     if old.get(queue) != new.get(queue):
                         load = QueueLoad(each.counts, each.allocated)
-                        self.tree.add_load(namespace, queue, load, sign)
+                        self._new_loads[namespace, queue].add(load, sign)
 
-    def replace_queues(self, names: Iterable[tuple[str, str]], live: Iterable[QueueRecord]) -> None:
+    def replace_queues(self, names: Names, live: Iterable[QueueRecord]) -> None:
         """Of `names`, those that are not in `live` have been removed."""
         changes: dict[str, QueueDefinition | None] = {str(QueueRef(*each)): None for each in names}
         definitions = ((record.created, QueueDefinition.of(record)) for record in live)
         # If a removal was missed, two live records share a name. The newer one counts.
         for _, definition in sorted(definitions, key=itemgetter(0)):
             changes[definition.node.name] = definition
-        self.lines.requeue(self.tree.update(changes))
+        self.lines.requeue(*self.tree.update(changes))
 
-    def remove_groups(self, names: Iterable[tuple[str, str]]) -> None:
+    def remove_groups(self, names: Names) -> None:
+        """With their pods."""
         for namespace, name in names:
             for group in self.groups_named(name, [namespace]):
                 self._by_name.remove(group)
-                del self._by_namespace[namespace][group.uid]
-                if not self._by_namespace[namespace]:
-                    del self._by_namespace[namespace]
+                _discard(self._by_namespace, namespace, group.uid)
                 self.lines.remove(group)
-                self._reserve(group, -1)
+                self._add_load(group, self.demand(group), -1)
+            pods = self._pods.get(namespace, {}).get(name, NO_PODS)
+            _discard(self._pods, namespace, name)
+            self.nodes.hold(pods.on_nodes, -1)
+            for pod in pods.names:
+                if self._pod_groups.get(namespace, {}).get(pod) == name:
+                    _discard(self._pod_groups, namespace, pod)
+
+    def add_pods(self, pods: Iterable[PodView]) -> None:
+        """Before their PodGroups are added."""
+        by_group = defaultdict(list)
+        for pod in pods:
+            by_group[sys.intern(pod.namespace), pod.group].append(pod)
+        for (namespace, group), members in by_group.items():
+            of_namespace = self._pods.setdefault(namespace, {})
+            old = of_namespace.get(group, NO_PODS)
+            new = of_namespace[group] = old.plus(members)
+            self.nodes.hold(new.on_nodes[len(old.on_nodes) :], 1)
+            self._pod_groups.setdefault(namespace, {}).update((pod.name, group) for pod in members)
 
     def add_groups(self, groups: Iterable[PodGroupView]) -> None:
         for group in map(PodGroupEntry.of, groups):
             self._by_name.add(group)
             self._by_namespace.setdefault(group.namespace, {})[group.uid] = group
-            self.lines.add(group)
-            self._reserve(group, 1)
+            self.lines.add(group, demand := self.demand(group))
+            self._add_load(group, demand, 1)
 
-    def _reserve(self, group: PodGroupEntry, sign: int) -> None:
-        if group.admitted:
-            load = QueueLoad(admitted=group.admitted)
-            self.tree.add_load(group.namespace, group.queue, load, sign)
+    def is_settled(self, nodes: Mapping[str, NodeState]) -> bool:
+        """Given that the ledger has not changed."""
+        return nodes is self.nodes.states
+
+    def settle(self, nodes: Mapping[str, NodeState]) -> None:
+        while self._new_loads:
+            (namespace, queue), load = self._new_loads.popitem()
+            self.tree.add_load(namespace, queue, load)
+        self.nodes.update(nodes)
+        self.lines.resize(self.nodes.size)
+        self.lines.settle()
+
+    def _add_load(self, group: PodGroupEntry, demand: Demand, sign: int) -> None:
+        pods = demand.held.get(PODS, 0) // NANO
+        if pods or demand.reserved or demand.requested:
+            load = QueueLoad({}, {}, demand.reserved, demand.elastic, demand.requested, pods)
+            self._new_loads[group.namespace, group.queue].add(load, sign)
+
+
+def _discard(by_namespace: dict[str, dict[str, T]], namespace: str, key: str) -> None:
+    if (inner := by_namespace.get(namespace)) is not None:
+        inner.pop(key, None)
+        if not inner:
+            del by_namespace[namespace]

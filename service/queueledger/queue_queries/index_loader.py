@@ -4,14 +4,16 @@ Work that grows with the cluster runs in a thread, because admission may share t
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import msgspec
 
-from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
+from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.domain.instants import Instant
+from queueledger.domain.queues.group_pods import PodView
+from queueledger.domain.queues.node_room import NodeState
 from queueledger.domain.queues.pending_order import PodGroupView
 from queueledger.domain.queues.queue_nodes import QueueRecord
 from queueledger.queue_queries.index import QueueIndex
@@ -33,6 +35,7 @@ _LOCK_SECONDS = 30
 
 # These skip a record's timelines and holdings, which are most of it.
 _decode_queue = msgspec.json.Decoder(QueueRecord).decode
+decode_pod = msgspec.json.Decoder(PodView).decode
 decode_group = msgspec.json.Decoder(PodGroupView).decode
 
 
@@ -52,7 +55,7 @@ class IndexLoader:
         self._loaded: tuple[QueueIndex, LedgerVersion] | None = None
 
     @asynccontextmanager
-    async def snapshot(self, scheduling: Scheduling) -> AsyncIterator[IndexSnapshot]:
+    async def snapshot(self, scheduling: Scheduling, nodes: Mapping[str, NodeState]) -> AsyncIterator[IndexSnapshot]:
         """One caller at a time. The lock comes first, so no snapshot is older than the index."""
         async with self._locked(), self._database.snapshot() as connection:
             records = LiveRecords(await driver_of(connection), self._cluster)
@@ -61,15 +64,17 @@ class IndexLoader:
             index = self._loaded[0] if self._loaded and changed is not None else QueueIndex()
             # If the update fails or is cancelled, the half-updated index must not be used again.
             self._loaded = None
-            index.tree.hierarchical = scheduling.hierarchical
-            if scheduling.priorities != index.lines.priorities:
-                await asyncio.to_thread(index.lines.set_priorities, scheduling.priorities)
+            plugins, priorities = scheduling.plugins, scheduling.priorities
+            if (plugins, priorities) != (index.tree.plugins, index.lines.priorities):
+                await asyncio.to_thread(index.configure, plugins, priorities)
             namespaces = None if changed is None else {each.namespace for each in changed} - {""}
             if namespaces is None or namespaces:
                 stats = await queue_stats(connection, self._cluster, namespaces)
                 await asyncio.to_thread(index.replace_stats, namespaces or stats, stats)
             await _load_queues(index, records, changed)
             await _load_groups(index, records, changed)
+            if changed is None or changed or not index.is_settled(nodes):
+                await asyncio.to_thread(index.settle, nodes)
             self._loaded = index, version
             yield IndexSnapshot(index, records, await complete_through(connection, [self._cluster]))
 
@@ -112,8 +117,18 @@ async def _load_queues(
 async def _load_groups(
     index: QueueIndex, records: LiveRecords, changed: set[ChangedObject] | None
 ) -> None:
-    if names := _names(changed, PodGroupFact.kind):
-        await asyncio.to_thread(index.remove_groups, names)
+    """A PodGroup and its pods are loaded together, whichever of them has changed."""
+    names = None
+    if changed is not None:
+        pods = [each for each in changed if each.kind == PodFact.kind]
+        groups = {*(_names(changed, PodGroupFact.kind) or ())}
+        groups.update((pod.namespace, pod.group) for pod in pods)
+        # A pod may be counted under a PodGroup that it no longer names.
+        groups.update(*(index.groups_named_by(pod.name, [pod.namespace]) for pod in pods))
+        if names := list(groups):
+            await asyncio.to_thread(index.remove_groups, names)
+    async for page in records.pages(PodFact.kind, names):
+        await asyncio.to_thread(index.add_pods, map(decode_pod, page))
     async for page in records.pages(PodGroupFact.kind, names):
         await asyncio.to_thread(index.add_groups, map(decode_group, page))
 

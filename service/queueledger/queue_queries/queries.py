@@ -5,25 +5,28 @@ Work that grows with the cluster runs in a thread, because admission may share t
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from queueledger.domain.accounting.facts import NamespaceFact, PodFact, ResourceClaimFact
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import instant_text
-from queueledger.domain.queues.pending_order import PodGroupView
-from queueledger.domain.queues.visibility import TenantFilter, redact
-from queueledger.domain.queues.waiting_reasons import Cause, causes_of
-from queueledger.queue_queries.index_loader import IndexLoader, decode_group
+from queueledger.domain.queues.node_room import NodeState
+from queueledger.domain.queues.pending_order import PodGroupEntry
+from queueledger.domain.queues.visibility import TenantFilter
+from queueledger.domain.queues.waiting_reasons import Cause, WaitingPod, closing_causes, not_waiting, scheduler_message
+from queueledger.queue_queries.explanations import Explainer
+from queueledger.queue_queries.index_loader import IndexLoader, decode_group, decode_pod
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WaitingRow, WhyReport
 from queueledger.queue_queries.scheduler_config import Scheduling
 from queueledger.queue_queries.views import IndexView
 from queueledger.store.live_records import LiveRecords
 
 MAX_PAGE = 10_000
+_NO_NODES: Mapping[str, NodeState] = {}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class QueueQueries:
     scheduling: Scheduling
     scopes: Mapping[str, TenantScope] | None = None
     """The namespaces that the caller may see. None allows everything."""
+    nodes: Mapping[str, NodeState] = field(default_factory=lambda: _NO_NODES)
+    read_pod: Callable[[str, str], Awaitable[WaitingPod | None]] | None = None
+    """By namespace and name."""
 
     async def queues(
         self, *, queue: str = "", namespace: str = "", offset: int = 0, limit: int = MAX_PAGE
@@ -41,7 +47,7 @@ class QueueQueries:
             total, rows = await asyncio.to_thread(view.queue_rows, queue, offset, offset + limit)
         paging = _paging(total, offset + limit)
         return QueuesReport(
-            **header, **paging, hierarchical=self.scheduling.hierarchical, rows=rows
+            **header, **paging, hierarchical=self.scheduling.plugins.hierarchical, rows=rows
         )
 
     async def pending(
@@ -54,20 +60,37 @@ class QueueQueries:
 
             def build_rows() -> list[WaitingRow]:
                 groups = {group.uid: group for group in map(decode_group, found)}
-                now, position = int(time.time()), view.index.lines.position
-                return [WaitingRow.of(groups[t.group.uid], position(t), now) for t in tickets]
+                explainer = Explainer(view, int(time.time()))
+                return [explainer.row(each.group, groups[each.group.uid]) for each in tickets]
 
             rows = await asyncio.to_thread(build_rows)
         return PendingReport(**header, **_paging(total, offset + limit), rows=rows)
 
     async def why(self, name: str, namespace: str = "") -> WhyReport:
-        """`name` is a PodGroup's, or its Job's."""
+        """`name` is a PodGroup's, its Job's, or that of one of its pods."""
         async with self._view(namespace) as (view, records, header):
             entry = await asyncio.to_thread(view.find_group, name)
             (group,) = map(decode_group, await records.by_uid([entry.uid]))
-            causes = await _causes(view, records, group)
-            position = view.index.lines.position(view.index.lines.ticket(entry))
-        row = WaitingRow.of(group, position, int(time.time()))
+            own_pods, demand = view.index.pods_of(entry), view.index.demand(entry)
+            claiming = await _claiming(records, entry) if own_pods.has_claims else ([], {})
+
+            def explain() -> tuple[Explainer, WaitingRow, list[Cause]]:
+                explainer = Explainer(view, int(time.time()))
+                row = explainer.row(entry, group)
+                waits = row.waited_seconds is not None
+                return explainer, row, explainer.causes(entry, group, *claiming) if waits else []
+
+            explainer, row, causes = await asyncio.to_thread(explain)
+            if row.waited_seconds is None:
+                return WhyReport(**header, podgroup=row, causes=[not_waiting(group)])
+            said = explainer.redacted(scheduler_message(group, demand), group)
+        pod = None
+        # After the index is released, so that a slow API server delays no other query.
+        if demand.waiting and self.read_pod:
+            pod = await self.read_pod(entry.namespace, own_pods.oldest_waiting[1])
+        if pod and (causes or not demand.has_started):
+            pod = pod._replace(message="")
+        causes += list(closing_causes(causes, said, pod))
         return WhyReport(**header, podgroup=row, causes=causes)
 
     @asynccontextmanager
@@ -75,7 +98,7 @@ class QueueQueries:
         self, namespace: str
     ) -> AsyncIterator[tuple[IndexView, LiveRecords, dict[str, Any]]]:
         """Also yields the fields that every response has."""
-        async with self.loader.snapshot(self.scheduling) as (index, records, through):
+        async with self.loader.snapshot(self.scheduling, self.nodes) as (index, records, through):
             tenant = None
             if self.scopes is not None:
                 found = await records.linked(NamespaceFact.kind, [(n, "") for n in self.scopes])
@@ -85,27 +108,16 @@ class QueueQueries:
             yield IndexView(index, tenant, namespace), records, header
 
 
-async def _causes(view: IndexView, records: LiveRecords, group: PodGroupView) -> list[Cause]:
-    tree, namespace = view.index.tree, group.namespace
-    found = await records.linked(PodFact.kind, [(namespace, group.name)])
-    pods = await asyncio.to_thread(
-        lambda: [r.fact for r in map(decode_record, found) if type(r.fact) is PodFact]
+async def _claiming(
+    records: LiveRecords, group: PodGroupEntry
+) -> tuple[list[PodFact], dict[str, ResourceClaimFact]]:
+    found = await records.linked(PodFact.kind, [(group.namespace, group.name)])
+    pods = await asyncio.to_thread(lambda: [decode_pod(each).fact for each in found])
+    names = {(group.namespace, name) for pod in pods for name in pod.claims}
+    claims = map(decode_record, await records.linked(ResourceClaimFact.kind, names))
+    return pods, await asyncio.to_thread(
+        lambda: {r.name: r.fact for r in claims if type(r.fact) is ResourceClaimFact}
     )
-    names = {(namespace, name) for pod in pods for name in pod.claims}
-    claim_records = map(decode_record, await records.linked(ResourceClaimFact.kind, names))
-
-    def explain() -> list[Cause]:
-        claims = {r.name: r.fact for r in claim_records if type(r.fact) is ResourceClaimFact}
-        reader = namespace if view.tenant else None
-        return [
-            # The tenant wrote a missing queue's name. Redacting it would reveal that it exists.
-            cause
-            if cause.queue == group.fact.queue and not tree.queue_of(namespace, cause.queue)
-            else replace(cause, message=redact(cause.message, tree, reader))
-            for cause in causes_of(tree, group, pods, claims)
-        ]
-
-    return await asyncio.to_thread(explain)
 
 
 def _paging(total: int, end: int) -> dict[str, Any]:

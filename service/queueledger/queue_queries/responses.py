@@ -6,10 +6,11 @@ from pydantic import BaseModel, ConfigDict
 
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
+from queueledger.domain.queues.group_pods import PODS, needs_of
 from queueledger.domain.queues.headroom import Headroom
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
 from queueledger.domain.queues.model import PHASES
-from queueledger.domain.queues.pending_order import WAITING, PodGroupView, QueuePosition, needs_of
+from queueledger.domain.queues.pending_order import NOT_STARTED, PodGroupView, QueuePosition, Stage, Ticket
 from queueledger.domain.queues.queue_nodes import Kind, QueueNode
 from queueledger.domain.queues.visibility import redact
 from queueledger.domain.queues.waiting_reasons import Cause
@@ -115,22 +116,42 @@ class WaitingRow(_QueueModel):
     line: str | None
     """The cluster Queue that it waits for. Null if it is in no line."""
     position: int | None
-    """An estimate, from 1, among everyone's PodGroups in the line."""
+    """From 1, in the order in which the scheduler now tries everyone's PodGroups in the line."""
     line_length: int | None
+    fits: bool
+    """Whether its queues and the Nodes have room for it now, if no other job takes it first."""
+    blocked: bool
+    """Whether it would not start even if nothing else ran. It is then at the end of the line."""
+    waiting_pods: int
     priority: int
     priority_class: str | None
     min_member: int
     needs: Amounts
+    """Its minResources, else its gang's requests. Once it has started, those of its next pod."""
     created: str
     waited_seconds: int | None
-    """Since it was created. Null if it is not waiting."""
+    """Since it was created or, once it has started, its oldest waiting pod was. Null if it is not waiting."""
     sla_seconds: float | None
     sla_breached: bool
 
     @classmethod
-    def of(cls, group: PodGroupView, place: QueuePosition, now: Instant) -> Self:
-        fact, waiting = group.fact, group.fact.phase in WAITING
-        waited, sla = max(now - group.created, 0), group.sla_seconds
+    def of(
+        cls,
+        group: PodGroupView,
+        place: QueuePosition,
+        ticket: Ticket | None,
+        fits: bool,
+        oldest_waiting_pod: Instant,
+        now: Instant,
+    ) -> Self:
+        """`ticket` is None if it is not waiting."""
+        fact, sla = group.fact, group.sla_seconds
+        needs, since = dict(ticket.group.gang.minimum) if ticket else needs_of(fact.min_resources), group.created
+        if ticket and ticket.demand.waiting:
+            if fact.phase not in NOT_STARTED:
+                needs, since = {}, oldest_waiting_pod
+            needs = needs or {k: v for k, v in ticket.demand.needs.items() if k != PODS}
+        waited = max(now - since, 0)
         return cls(
             namespace=group.namespace,
             name=group.name,
@@ -140,14 +161,17 @@ class WaitingRow(_QueueModel):
             line=place.line or None,
             position=place.position,
             line_length=place.length,
+            fits=fits,
+            blocked=ticket is not None and ticket.stage is Stage.BLOCKED,
+            waiting_pods=ticket.demand.waiting if ticket else 0,
             priority=place.priority,
             priority_class=fact.priority_class or None,
             min_member=fact.min_member,
-            needs=decimal_texts(needs_of(fact.min_resources)),
+            needs=decimal_texts(needs),
             created=instant_text(group.created),
-            waited_seconds=waited if waiting else None,
+            waited_seconds=waited if ticket else None,
             sla_seconds=sla,
-            sla_breached=waiting and sla is not None and waited > sla,
+            sla_breached=fact.phase in NOT_STARTED and sla is not None and waited > sla,
         )
 
 
@@ -172,7 +196,7 @@ class QueuesReport(_QueuePage):
 
 class PendingReport(_QueuePage):
     rows: list[WaitingRow]
-    """By line, then position."""
+    """In the order in which the scheduler tries them, across all lines."""
 
 
 class WhyReport(_QueueReport):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from cachetools import TTLCache
 
 from queueledger.domain.queues.pending_order import Priorities
-from queueledger.domain.queues.volcano_support import enables_hierarchy
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import CONFIG_MAPS, Resource
 
@@ -17,7 +17,7 @@ CACHE_SECONDS = 2
 @dataclass(frozen=True)
 class Scheduling:
     priorities: Priorities = field(default_factory=Priorities)
-    hierarchical: bool = True
+    plugins: SchedulerPlugins = field(default_factory=SchedulerPlugins)
 
 
 class SchedulingCache:
@@ -43,5 +43,5 @@ async def _read(cluster: Cluster, namespace: str, name: str) -> Scheduling:
             {each["metadata"]["name"]: each["value"] for each in classes},
             next((each["value"] for each in classes if each.get("globalDefault")), 0),
         ),
-        config is None or any(map(enables_hierarchy, config.get("data", {}).values())),
+        SchedulerPlugins.of(config.get("data", {}).values()) if config else SchedulerPlugins(),
     )

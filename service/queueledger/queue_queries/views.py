@@ -8,7 +8,7 @@ from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.queues.headroom import HeadroomCalculator
 from queueledger.domain.queues.load_tree import QueueLoad, display_order
 from queueledger.domain.queues.model import counted_as
-from queueledger.domain.queues.pending_order import WAITING, PodGroupEntry, Ticket
+from queueledger.domain.queues.pending_order import PodGroupEntry, Ticket
 from queueledger.domain.queues.queue_nodes import QueueNode
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import QueueTree
@@ -58,38 +58,40 @@ class IndexView:
     def waiting(self, queue: str, start: int, end: int) -> tuple[int, list[Ticket]]:
         """The number of waiting PodGroups, and one page of them."""
         tree, lines = self.index.tree, self.index.lines
-        tickets: Iterable[Ticket] = lines
-        if self.tenant or self.namespace:
-            tickets = sorted(lines.ticket(g) for g in self._own_groups() if g.phase in WAITING)
-        elif not queue:
-            return len(lines), lines.page(start, end)
+        if not (self.tenant or self.namespace):
+            return lines.page(start, end, set(self._subtree(tree, queue)) if queue else None)
+        tickets = list(filter(None, map(lines.ticket, self._own_groups())))
         if queue and self.tenant:
-            used = {*self.tenant.own_queues(tree), *(each.queue for each in tickets if each.line)}
+            used = self.tenant.own_queues(tree) | {each.known_queue for each in tickets}
             part = with_ancestors(tree, used)
             # Another tenant's queue, a missing one and an empty one must all look the same.
             top = self._resolve(queue, part.queues)
             below = set(part.subtree(top) if top else ())
         elif queue:
             below = set(self._subtree(tree, queue))
-        found = [each for each in tickets if not queue or each.queue in below]
-        return len(found), found[start:end]
+        found = [each for each in tickets if not queue or lines.queue_name(each.group) in below]
+        return len(found), lines.in_order(found)[start:end]
 
     def find_group(self, name: str) -> PodGroupEntry:
-        """`name` is a PodGroup's, or its Job's."""
-        found = list(filter(self._sees, self.index.groups_named(name, self._namespaces())))
-        found = found or list(filter(self._sees, self.index.groups_of_job(name)))
+        """`name` is a PodGroup's, its Job's, or that of one of its pods."""
+        found = list(filter(self.sees, self.index.groups_named(name, self._namespaces())))
+        found = found or list(filter(self.sees, self.index.groups_of_job(name)))
+        if not found:
+            named = self.index.groups_named_by(name, self._namespaces())
+            groups = (each for ns, group in named for each in self.index.groups_named(group, [ns]))
+            found = list(filter(self.sees, groups))
         if not found:
             where = f'namespace "{self.namespace}"' if self.namespace else "a namespace you may see"
             raise NotFoundError(
-                f'there is no PodGroup or Job "{name}" in {where}; '
-                "`queueledger pending` lists those that are waiting"
+                f'there is no PodGroup or Job "{name}" in {where}, and no pod of that name has a '
+                "PodGroup; `queueledger pending` lists those that are waiting"
             )
         if len(names := sorted({f"{group.namespace}/{group.name}" for group in found})) > 1:
             examples = " or ".join(f'"{each}"' for each in names[:3])
             raise InputError(f'"{name}" matches several PodGroups; name one, such as {examples}')
         return max(found, key=lambda group: group.created)
 
-    def _sees(self, group: PodGroupEntry) -> bool:
+    def sees(self, group: PodGroupEntry) -> bool:
         return self.tenant.sees(group) if self.tenant else self.namespace in ("", group.namespace)
 
     def _namespaces(self) -> Collection[str] | None:
@@ -100,7 +102,7 @@ class IndexView:
 
     def _own_groups(self) -> Iterator[PodGroupEntry]:
         for namespace in self._namespaces() or ():
-            yield from filter(self._sees, self.index.groups_in(namespace))
+            yield from filter(self.sees, self.index.groups_in(namespace))
 
     def _tenant_loads(self, tenant: TenantFilter) -> dict[str, QueueLoad]:
         """Counts only the PodGroups that the tenant may see, but every pod that it pays for."""
@@ -112,7 +114,7 @@ class IndexView:
                     loads[node.name].add(QueueLoad(allocated=stats.allocated))
         for group in self._own_groups():
             if node := tree.queue_of(group.namespace, group.queue):
-                load = QueueLoad({counted_as(group.phase): 1}, admitted=group.admitted or {})
+                load = QueueLoad({counted_as(group.phase): 1}, admitted=self.index.demand(group).reserved)
                 loads[node.name].add(load)
         return loads
 

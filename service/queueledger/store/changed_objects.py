@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from queueledger.domain.accounting.control_events import decode_control_event
-from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
+from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.store.database import Driver
 
 NAMED_KINDS = (QueueFact.kind, NamespaceQueueFact.kind, PodGroupFact.kind)
@@ -20,7 +22,24 @@ class ChangedObject(NamedTuple):
     kind: str
     namespace: str
     name: str
-    """Only for `NAMED_KINDS`, so that a namespace's many pods make one row."""
+    """Only for `NAMED_KINDS`, and for a pod that has an event."""
+    group: str = ""
+    """The PodGroup that a pod names."""
+
+
+class _Member(msgspec.Struct, gc=False):
+    group: str = ""
+
+
+class _SeenPod(msgspec.Struct, gc=False):
+    fact: _Member
+
+
+class _PodEvent(msgspec.Struct, gc=False):
+    data: _SeenPod
+
+
+_decode_pod_event = msgspec.json.Decoder(_PodEvent).decode
 
 
 _RANGES = "unnest($1::int2[], $2::int8[], $3::int8[]) AS span (partition, after, through)"
@@ -34,11 +53,17 @@ SELECT DISTINCT split_part(subject, '/', 1), split_part(subject, '/', 2),
     ELSE '' END
 FROM {_RANGES}, LATERAL (SELECT subject FROM events {_IN_RANGE}) AS found WHERE subject IS NOT NULL
 """
+_POD_EVENTS = f"""
+SELECT split_part(subject, '/', 2), split_part(subject, '/', 3), payload
+FROM {_RANGES}, LATERAL (SELECT subject, payload FROM events {_IN_RANGE}) AS found
+WHERE subject LIKE '{PodFact.kind}/%'
+"""
 _CONTROL_EVENTS = f"""
 SELECT landmark FROM {_RANGES}, LATERAL (SELECT landmark FROM landmarks {_IN_RANGE}) AS found
 """
-_BY_UID = """
-SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END
+_BY_UID = f"""
+SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END,
+    CASE WHEN kind = '{PodFact.kind}' THEN link ELSE '' END
 FROM records WHERE uid = ANY ($1::text[]) AND cluster = $2
 """
 _CHAINS = """
@@ -75,9 +100,15 @@ async def changed_objects(
         if sequence and chain != old.heads[partition][1]:
             return None
     rows = await driver.fetch(_SUBJECTS, partitions, after, through, NAMED_KINDS)
+    changed = {ChangedObject(*row) for row in rows if row[0] != PodFact.kind}
+    if len(changed) < len(rows):
+        events = driver.cursor(_POD_EVENTS, partitions, after, through, prefetch=2000)
+        async for namespace, name, payload in events:
+            group = _decode_pod_event(payload).data.fact.group
+            changed.add(ChangedObject(PodFact.kind, namespace, name, group))
     # A listing removes objects without an event of their own. Its control event has their UIDs.
     found = await driver.fetch(_CONTROL_EVENTS, partitions, after, through)
     controls = (decode_control_event(row[0]) for row in found)
     if ended := [uid for each in controls if each.cluster == cluster for uid in each.ended]:
-        rows += await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS)
-    return set(map(ChangedObject._make, rows))
+        changed.update(map(ChangedObject._make, await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS)))
+    return changed

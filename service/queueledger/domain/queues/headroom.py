@@ -23,6 +23,19 @@ class Headroom(NamedTuple):
     """For each resource, the queue or ancestor that has the least room."""
 
 
+def part_of(tree: LoadTree, node: QueueNode, above: Resources) -> Resources:
+    """What its siblings' guarantees leave a queue of its parent's ceiling."""
+    of_all = tree.child_guarantees.get(node.parent, {})
+    is_group = node.kind is Kind.GROUP
+    own = tree.child_guarantees.get(node.name, {}) if is_group else node.limits.guarantee
+    part = {
+        name: min(most, max(most - of_all.get(name, 0), 0) + own.get(name, 0))
+        for name, most in above.items()
+    }
+    # Volcano does not reserve claimed devices for a sibling's guarantee.
+    return part | {name: most for name, most in above.items() if DEVICE_CLASS_PREFIX in name}
+
+
 class HeadroomCalculator:
     """Visits only the queues asked for and their ancestors. Valid until the tree changes."""
 
@@ -39,16 +52,7 @@ class HeadroomCalculator:
         return headroom
 
     def _below(self, parent: Headroom, node: QueueNode) -> Headroom:
-        guarantees = self.tree.child_guarantees
-        of_all = guarantees.get(node.parent, {})
-        own = guarantees.get(node.name, {}) if node.kind is Kind.GROUP else node.limits.guarantee
-        share = {
-            name: min(most, max(most - of_all.get(name, 0), 0) + own.get(name, 0))
-            for name, most in parent.ceiling.items()
-        }
-        # Volcano does not reserve claimed devices for a sibling's guarantee.
-        share |= {k: most for k, most in parent.ceiling.items() if DEVICE_CLASS_PREFIX in k}
-        ceiling = tightest([node.limits.capability, share])
+        ceiling = tightest([node.limits.capability, part_of(self.tree, node, parent.ceiling)])
         # The ledger does not count pods, so it cannot tell how many more would fit.
         ceiling.pop("pods", None)
         load = self.tree.loads[node.name]

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from queueledger.domain.quantities import Resources
-from queueledger.domain.queues.model import ROOT
+from queueledger.domain.queues.model import CLOSED, CLOSING, ROOT
 from queueledger.domain.queues.queue_nodes import Kind, QueueCatalog, QueueDefinition, QueueNode
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.domain.queues.tree import QueueTree
 
 
@@ -16,20 +17,31 @@ class QueueLoad:
     """PodGroups by phase."""
     allocated: Resources = field(default_factory=dict)
     admitted: Resources = field(default_factory=dict)
-    """The minResources of Inqueue PodGroups, which the scheduler reserves."""
+    """What admitted PodGroups lack of their minResources. The scheduler reserves it."""
+    elastic: Resources = field(default_factory=dict)
+    """What PodGroups hold beyond their minResources."""
+    requested: Resources = field(default_factory=dict)
+    """By pods that wait."""
+    pods: int = 0
+    """Those that are bound."""
 
     def add(self, other: "QueueLoad", sign: int = 1) -> None:
         self.counts = _sum(self.counts, other.counts, sign)
         self.allocated = _sum(self.allocated, other.allocated, sign)
         self.admitted = _sum(self.admitted, other.admitted, sign)
+        self.elastic = _sum(self.elastic, other.elastic, sign)
+        self.requested = _sum(self.requested, other.requested, sign)
+        self.pods += sign * other.pods
 
 
 class LoadTree(QueueTree[QueueNode]):
     def __init__(self) -> None:
         self.nodes: dict[str, QueueNode] = {}
         super().__init__(self.nodes, lambda node: node.parent)
-        self.hierarchical = True
-        """Whether the scheduler enforces parents' limits."""
+        self.plugins = SchedulerPlugins()
+        self.total = QueueLoad()
+        self.guaranteed: Resources = {}
+        """The sum of all queues' guarantees."""
         self.loads: dict[str, QueueLoad] = defaultdict(QueueLoad)
         """Each queue's load, including its descendants'."""
         self.child_guarantees: dict[str, Resources] = defaultdict(dict)
@@ -43,6 +55,53 @@ class LoadTree(QueueTree[QueueNode]):
         self._children_in_force: Counter[str] = Counter()
         self._cycle_tops: set[str] = set()
         self._depths: dict[str, int] | None = None
+        self._changed: set[str] = set()
+
+    @property
+    def hierarchical(self) -> bool:
+        """Whether the scheduler enforces parents' limits."""
+        return self.plugins.hierarchical
+
+    def take_changed(self) -> set[str]:
+        """The queues that have changed since the last call, in any way, and their ancestors."""
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def children_in_force(self, name: str) -> list[QueueNode]:
+        """Those whose load counts towards this queue's, in no order."""
+        children = map(self.nodes.__getitem__, self._by_parent.get(name, ()))
+        return [child for child in children if child.depth and child.in_force]
+
+    def ancestry(self, name: str) -> list[str]:
+        """The queue, then each ancestor that its load counts towards."""
+        return self._in_force.path(name)
+
+    def load_of(self, node: QueueNode) -> QueueLoad:
+        """What the scheduler counts against the queue."""
+        if self.hierarchical:
+            return self.loads[node.name]
+        load = QueueLoad()
+        for own in filter(None, map(self._own_loads.get, (node.name, *node.mirrors))):
+            load.add(own)
+        return load
+
+    def own_loads(self) -> dict[str, QueueLoad]:
+        """Without the hierarchy, the load of each queue that has one."""
+        nodes = filter(None, map(self.find, self._own_loads))
+        return {node.name: self.load_of(node) for node in nodes if node.in_force}
+
+    def is_closed(self, node: QueueNode) -> bool:
+        """To the scheduler. A closed NamespaceQueue's mirror stays Open, so that it can drain."""
+        return bool(self.plugins.sharing) and node.scheduler_state in (CLOSING, CLOSED)
+
+    def misused_parents(self) -> list[str]:
+        """The Queues that have both children and PodGroups, which stops the scheduler."""
+        both = self._children_in_force.keys() & self._own_loads.keys() if self.hierarchical else ()
+        return sorted(
+            name
+            for name in both
+            if self._children_in_force[name] and self._own_loads[name].counts and "/" not in name
+        )
 
     def children(self, name: str) -> list[str]:
         return sorted(self._by_parent.get(name, ()))
@@ -61,7 +120,7 @@ class LoadTree(QueueTree[QueueNode]):
 
     def limiting(self, node: QueueNode) -> list[QueueNode]:
         """The queue, then each ancestor whose limits apply to it."""
-        names = self._in_force.path(node.name) if self.hierarchical else [node.name]
+        names = self.ancestry(node.name) if self.hierarchical else [node.name]
         return [self.nodes[name] for name in names]
 
     def find(self, name: str) -> QueueNode | None:
@@ -86,8 +145,11 @@ class LoadTree(QueueTree[QueueNode]):
         if node := self.find(queue):
             self._add_along_path(node, load, sign)
 
-    def update(self, changes: Mapping[str, QueueDefinition | None]) -> set[str]:
-        """Apply changed and removed objects. Returns the names whose waiting line may differ."""
+    def update(self, changes: Mapping[str, QueueDefinition | None]) -> tuple[set[str], set[str]]:
+        """Apply changed and removed objects.
+
+        Returns the names that may now refer to another queue, and the queues whose limits may differ.
+        """
         affected, requeue = set(), set()
         for name, definition in changes.items():
             before = self._catalog.resolve(name)
@@ -101,19 +163,30 @@ class LoadTree(QueueTree[QueueNode]):
         # Any move can make or break a cycle, so the queues in cycles are placed again too.
         moved = {name for name, _ in self.depth_first([*tops, *self._cycle_tops] if tops else [])}
 
+        # A guarantee takes from its queue's siblings, and a first child changes its parent.
+        limited = set(affected)
+        for name, node in fresh.items():
+            old = self.nodes.get(name)
+            if name in moved or (old and node and old.limits.guarantee != node.limits.guarantee):
+                limited.update(self._scheduler_parent(each) for each in (old, node) if each)
+
         self._count(moved | affected, -1)
         for name, node in fresh.items():
             if node and (old := self.nodes.get(name)):
                 node.depth, node.line = old.depth, old.line
-                if node.priority != old.priority:
-                    requeue.update((name, *node.mirrors))
             self._replace(name, node)
         if moved:
             self._depths = None
         self._cycle_tops -= moved
         self._place(moved & self.nodes.keys())
         self._count(moved | affected, 1)
-        return requeue.union(moved, *(self.nodes[n].mirrors for n in moved if n in self.nodes))
+        requeue = requeue.union(moved, *(self.nodes[n].mirrors for n in moved if n in self.nodes))
+        everywhere = () if self.hierarchical else self.nodes
+        return requeue, {name for name, _ in self.depth_first(limited)}.union(everywhere)
+
+    def _scheduler_parent(self, node: QueueNode) -> str:
+        """Levels that exist only in annotations are all directly below the root."""
+        return ROOT if node.parent.startswith("(") else node.parent or node.name
 
     def _replace(self, name: str, node: QueueNode | None) -> None:
         if old := self.nodes.pop(name, None):
@@ -147,7 +220,10 @@ class LoadTree(QueueTree[QueueNode]):
             for name in (node.name, *node.mirrors):
                 if load := self._own_loads.get(name):
                     self._add_along_path(node, load, sign)
-            if ancestors := self._in_force.path(node.name)[1:]:
+            self._changed.update(path := self.ancestry(node.name))
+            if node.in_force:
+                self.guaranteed = _sum(self.guaranteed, node.limits.guarantee, sign)
+            if ancestors := path[1:]:
                 self._children_in_force[node.parent] += sign
             for name in ancestors:
                 sums = self.child_guarantees
@@ -156,8 +232,11 @@ class LoadTree(QueueTree[QueueNode]):
                     break
 
     def _add_along_path(self, node: QueueNode, load: QueueLoad, sign: int) -> None:
-        for name in self._in_force.path(node.name):
+        if node.in_force:
+            self.total.add(load, sign)
+        for name in self.ancestry(node.name):
             self.loads[name].add(load, sign)
+            self._changed.add(name)
 
 
 def display_order(tree: QueueTree[QueueNode]) -> dict[str, int]:

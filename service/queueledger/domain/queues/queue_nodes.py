@@ -50,6 +50,12 @@ class QueueNode:
     """A NamespaceQueue's creation time. None once only its mirror is left."""
     mirrors: tuple[str, ...] = ()
 
+    # Of the object that the scheduler reads, which for a NamespaceQueue is its mirror.
+    scheduler_state: str = ""
+    scheduler_weight: int = 1
+    age: tuple[Instant, str] = (0, "")
+    """Its creation time and name, which order queues that are otherwise equal."""
+
     # The tree sets these.
     depth: int = 0
     line: str = ""
@@ -74,7 +80,8 @@ class QueueDefinition(NamedTuple):
         amounts = (tuple(each.items()) for each in (fact.capability, fact.deserved, fact.guarantee))
         parent = "" if name == ROOT else sys.intern(fact.parent or ROOT)
         node = QueueNode(name, Kind.QUEUE, parent, _limits(*amounts), sys.intern(fact.state))
-        node.priority = fact.priority
+        node.priority, node.scheduler_state = fact.priority, node.state
+        node.age = record.created, name
         if isinstance(fact, NamespaceQueueFact):
             node.kind, node.in_force = Kind.NAMESPACE_QUEUE, fact.granted is not None
             node.created = record.created
@@ -82,7 +89,7 @@ class QueueDefinition(NamedTuple):
             return cls(node)
         if owner := QueueRef.from_mirror(name, fact.annotations):
             return cls(node, str(owner))
-        node.weight = str(fact.weight)
+        node.weight, node.scheduler_weight = str(fact.weight), max(fact.weight, 1)
         return cls(node, groups=_insert_groups(node, fact.annotations) if parent == ROOT else ())
 
     @property

@@ -1,19 +1,20 @@
-"""Why a PodGroup waits. A message names only its queue and that queue's ancestors."""
+"""Why a PodGroup waits, and what to do. A cause names only its queue and that queue's ancestors."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
-from operator import itemgetter
+from itertools import takewhile
+from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import PodFact, ResourceClaimFact
-from queueledger.domain.quantities import Resources, quantity_text, remainder, total
-from queueledger.domain.queues.headroom import HeadroomCalculator
+from queueledger.domain.quantities import Resources, decimal_text, quantity_text, total
+from queueledger.domain.queues.group_pods import Demand, needs_of
 from queueledger.domain.queues.load_tree import LoadTree
-from queueledger.domain.queues.model import CLOSED, CLOSING
-from queueledger.domain.queues.pending_order import INQUEUE, WAITING, PodGroupView, needs_of
+from queueledger.domain.queues.pending_order import INQUEUE, PodGroupView
 from queueledger.domain.queues.queue_nodes import QueueNode
+from queueledger.domain.queues.shortages import Limit, Shortage
 
-_ADMITTED = (INQUEUE, "Unknown")
+_UNSCHEDULABLE = "Unschedulable", "True"
 
 
 class WaitingReason(StrEnum):
@@ -22,169 +23,250 @@ class WaitingReason(StrEnum):
     NOT_READY = "QueueNotReady"
     CLOSED = "QueueClosed"
     NOT_LEAF = "QueueHasChildren"
+    STOPPED = "SchedulerStopped"
     GANG_TOO_LARGE = "GangTooLarge"
     QUEUE_FULL = "QueueFull"
     ANCESTOR_FULL = "AncestorFull"
+    GUARANTEED = "GuaranteedToOthers"
+    SHARE_USED = "QueueShareUsed"
+    OVERCOMMIT = "OvercommitLimit"
+    NODES_FULL = "NodesFull"
     GANG_INCOMPLETE = "GangIncomplete"
+    GATED = "SchedulingGated"
     SCHEDULER = "SchedulerMessage"
     UNEXPLAINED = "NoLimitReached"
+
+
+class HolderKind(StrEnum):
+    POD_GROUP = "PodGroup"
+    QUEUE = "Queue"
+    NAMESPACE = "Namespace"
+    GUARANTEES = "Guarantees"
+    """Other queues' guarantees, used or not."""
+    OTHER = "Other"
+    """The rest, including all that the caller may not see."""
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    kind: HolderKind
+    name: str | None
+    amount: str
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
     reason: WaitingReason
     message: str
+    next_step: str
     queue: str | None = None
     resource: str | None = None
+    needed: str | None = None
+    available: str | None = None
+    """Negative if the limit is exceeded already."""
+    held_by: list[Holder] = field(default_factory=list)
 
 
-def causes_of(
-    tree: LoadTree,
-    group: PodGroupView,
-    pods: Sequence[PodFact],
-    claims: Mapping[str, ResourceClaimFact],
-) -> list[Cause]:
-    """At least one cause, the most decisive first. `claims` are those of the group's `pods`."""
-    phase = group.fact.phase
-    if phase not in (*WAITING, "Unknown"):
-        return [Cause(WaitingReason.NOT_WAITING, f"The PodGroup is {phase}, so it is not waiting.")]
-    causes: list[Cause] = []
-    if node := tree.queue_of(group.namespace, group.fact.queue):
-        causes += _queue_problems(tree, node)
-        causes += _shortages(tree, node, group, pods, claims)
-    else:
-        message = f'Queue "{group.fact.queue}" does not exist. Create it, or use another queue.'
-        causes.append(Cause(WaitingReason.NOT_FOUND, message, group.fact.queue))
-    # A Job gets its pods only once it is admitted, so until then it is normal to have none.
-    if len(pods) < group.fact.min_member and (pods or phase == INQUEUE):
-        message = (
-            f"The gang needs {group.fact.min_member} pods to start and has {len(pods)}. "
-            "Create the missing pods, or lower minMember."
-        )
-        causes.append(Cause(WaitingReason.GANG_INCOMPLETE, message))
-    for condition in group.fact.conditions:
-        if (condition.type, condition.status) == ("Unschedulable", "True") and condition.message:
-            causes.append(
-                Cause(WaitingReason.SCHEDULER, f"The scheduler says: {condition.message}")
-            )
-    message = "No queue limit blocks the PodGroup. It is waiting for its turn or for free nodes."
-    return causes or [Cause(WaitingReason.UNEXPLAINED, message)]
+class WaitingPod(NamedTuple):
+    """What only the API server knows of a pod that waits."""
+
+    name: str
+    gates: list[str]
+    message: str
 
 
-def _queue_problems(tree: LoadTree, node: QueueNode) -> Iterator[Cause]:
+def not_waiting(group: PodGroupView) -> Cause:
+    message = f"The PodGroup is {group.fact.phase}, and none of its pods waits for a node."
+    step = f"If a pod does not run, see `kubectl -n {group.namespace} describe pod`."
+    return Cause(WaitingReason.NOT_WAITING, message, step)
+
+
+def queue_problems(tree: LoadTree, group: PodGroupView) -> Iterator[Cause]:
+    if (node := tree.queue_of(group.namespace, group.fact.queue)) is None:
+        message = f'Queue "{group.fact.queue}" does not exist.'
+        step = "Create it, or submit the job to another queue."
+        yield Cause(WaitingReason.NOT_FOUND, message, step, group.fact.queue)
+        return
     if not node.in_force:
         ready = next((each.message for each in node.conditions if each.type == "Ready"), "")
         detail = ready or "queueledger has not reconciled it yet; check that the reconciler runs."
         message = f'Queue "{node.name}" is not ready: {detail}'
-        yield Cause(WaitingReason.NOT_READY, message, node.name)
-    # Closing cascades, so the highest closed queue is the one to reopen.
-    if closed := [each for each in tree.limiting(node) if each.state in (CLOSING, CLOSED)]:
+        step = "Correct the NamespaceQueue, or submit the job to another queue."
+        yield Cause(WaitingReason.NOT_READY, message, step, node.name)
+    # The scheduler looks only at the queue itself. But closing cascades, and so does reopening.
+    if closed := list(takewhile(tree.is_closed, map(tree.nodes.__getitem__, tree.ancestry(node.name)))):
         top = closed[-1]
-        message = f"{_subject(top, node)} is {top.state}. Reopen it, or use another queue."
-        yield Cause(WaitingReason.CLOSED, message, top.name)
+        message = f"{_subject(top, node)} is {top.scheduler_state}, so no pod in it is scheduled."
+        step = f'Ask an administrator to reopen "{top.name}", or submit the job to another queue.'
+        yield Cause(WaitingReason.CLOSED, message, step, top.name)
     if tree.hierarchical and not tree.is_leaf(node):
-        message = f'Queue "{node.name}" has child queues, so it runs no jobs. Use a leaf queue.'
-        yield Cause(WaitingReason.NOT_LEAF, message, node.name)
+        message = f'Queue "{node.name}" has child queues, so it runs no jobs.'
+        step = "Delete the job, and submit it to a queue that has no children."
+        yield Cause(WaitingReason.NOT_LEAF, message, step, node.name)
 
 
-def _shortages(
-    tree: LoadTree,
-    node: QueueNode,
-    group: PodGroupView,
-    pods: Sequence[PodFact],
-    claims: Mapping[str, ResourceClaimFact],
-) -> Iterator[Cause]:
-    """For each resource that the gang cannot get, the queue or ancestor with the least room."""
+def scheduler_stopped(queues: Sequence[str]) -> Cause:
+    """`queues` are those to blame that the caller may see."""
+    where = f'Queue "{queues[0]}"' if queues else "a Queue"
+    message = f"The scheduler starts nothing while {where} has both child queues and PodGroups."
+    step = "Ask an administrator to delete those PodGroups, or to move them to a leaf queue."
+    return Cause(WaitingReason.STOPPED, message, step, queues[0] if queues else None)
+
+
+def gang_problems(group: PodGroupView, demand: Demand) -> Iterator[Cause]:
     size = group.fact.min_member
-    gang = needs_of(group.fact.min_resources) or _least_needs(
-        [needs_of(pod.requests) for pod in pods], size
-    )
-    bound = (pod for pod in pods if pod.node and pod.phase in ("Pending", "Running"))
-    lacking = remainder(gang, total(needs_of(pod.requests) for pod in bound))
-    gang_devices, lacking_devices, new_devices = _claimed(group, pods, claims)
-    gang, lacking = gang | gang_devices, lacking | lacking_devices
-    headroom = HeadroomCalculator(tree)
-    # From the top, so that a tie goes to the ancestor that a limit is inherited from.
-    ceilings = [(each, headroom.of(each).ceiling) for each in reversed(tree.limiting(node))]
-    for resource, amount in sorted(lacking.items()):
-        limits = [(each, ceiling[resource]) for each, ceiling in ceilings if resource in ceiling]
-        if not limits:
-            continue
-        lowest, most = min(limits, key=itemgetter(1))
-        if gang[resource] > most:
-            message = (
-                f"{_subject(lowest, node)} can hold at most {quantity_text(most)} {resource} "
-                f"and the gang needs {quantity_text(gang[resource])}. "
-                f"{_explain_ceiling(headroom, lowest, resource)} "
-                "Make the gang smaller, or ask for a higher limit."
-            )
-            yield Cause(WaitingReason.GANG_TOO_LARGE, message, lowest.name, resource)
-            continue
-        rooms = [(each, most - _used(tree, each, resource, group)) for each, most in limits]
-        own = new_devices.get(resource, 0) if resource in gang_devices else amount
-        needs = [(each, room, own if each is node else amount) for each, room in rooms]
-        fullest, room, needed = min(needs, key=lambda each: each[1] - each[2])
-        if needed > max(room, 0):
-            message = (
-                f"{_subject(fullest, node)} has {quantity_text(max(room, 0))} {resource} left "
-                f"and the gang needs {quantity_text(needed)}. "
-                f"{_explain_ceiling(headroom, fullest, resource)} "
-                "Wait for other jobs to finish, or ask for a higher limit."
-            )
-            reason = WaitingReason.QUEUE_FULL if fullest is node else WaitingReason.ANCESTOR_FULL
-            yield Cause(reason, message, fullest.name, resource)
+    # A Job gets its pods only once it is admitted, so until then it is normal to have none.
+    if demand.members < size and (demand.members or group.fact.phase == INQUEUE):
+        message = f"The gang needs {size} pods to start and has {demand.members}."
+        step = (
+            "Create the missing pods, or lower minMember. If a controller should create them, "
+            f"`kubectl -n {group.namespace} get events` shows what refuses it."
+        )
+        yield Cause(WaitingReason.GANG_INCOMPLETE, message, step)
 
 
-def _claimed(
-    group: PodGroupView, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
-) -> tuple[Resources, Resources, Resources]:
-    """The gang's claimed devices: all, those that ancestors need room for, and its own queue.
-
-    Volcano 1.15 sees that a claim is already counted only in the queue itself, after admission.
-    """
-    gang = sorted(pods, key=lambda pod: (not pod.node, len(pod.claims)))[
-        : max(group.fact.min_member, 1)
-    ]
-
-    def claims_of(members: Iterable[PodFact]) -> list[ResourceClaimFact]:
-        names = {name for pod in members for name in pod.claims if name != pod.extended_claim}
-        return [claims[name] for name in names & claims.keys()]
-
-    def devices(wanted: Iterable[ResourceClaimFact]) -> Resources:
-        return total(needs_of(claim.requested) for claim in wanted)
-
-    whole = devices(claims_of(gang))
-    if group.fact.phase not in _ADMITTED:
-        return whole, whole, whole
-    unbound = claims_of(pod for pod in gang if not pod.node)
-    return whole, devices(unbound), devices(claim for claim in unbound if not claim.allocated)
+def scheduler_message(group: PodGroupView, demand: Demand) -> str:
+    """Volcano leaves the condition in place once the gang has started."""
+    said = (c.message for c in group.fact.conditions if (c.type, c.status) == _UNSCHEDULABLE)
+    return "" if demand.has_started else next(said, "")
 
 
-def _least_needs(requests: Sequence[Resources], size: int) -> Resources:
-    """Of each resource, the least that `size` of these pods ask for."""
-    return {
-        name: sum(sorted(request.get(name, 0) for request in requests)[: max(size, 1)])
-        for name in total(requests)
-    }
+def closing_causes(found: Sequence[Cause], said: str, pod: WaitingPod | None) -> Iterator[Cause]:
+    """What follows the causes that the index has `found`. Together there is at least one."""
+    if pod and pod.gates:
+        message = f'Pod "{pod.name}" has the scheduling gates {", ".join(pod.gates)}.'
+        step = "Wait for the controller that set them, or remove them from spec.schedulingGates."
+        yield Cause(WaitingReason.GATED, message, step)
+    elif said := said or (pod.message if pod else ""):
+        step = "Check the pods' node selector, affinity, tolerations, volumes and claims."
+        step = "Deal with the causes above first." if found else step
+        yield Cause(WaitingReason.SCHEDULER, f"The scheduler says: {said}", step)
+    elif not found:
+        step = "It should start within seconds. If not, ask an administrator to check the scheduler."
+        yield Cause(WaitingReason.UNEXPLAINED, "No limit is in the way.", step)
 
 
-def _used(tree: LoadTree, node: QueueNode, resource: str, group: PodGroupView) -> int:
-    """Room reserved for admitted PodGroups blocks only those that are not yet admitted."""
-    load = tree.loads[node.name]
-    reserved = 0 if group.fact.phase in _ADMITTED else load.admitted.get(resource, 0)
-    return load.allocated.get(resource, 0) + reserved
-
-
-def _explain_ceiling(headroom: HeadroomCalculator, node: QueueNode, resource: str) -> str:
-    ceiling = headroom.of(node).ceiling[resource]
-    if node.limits.capability.get(resource) == ceiling:
-        return f"Its capability is {quantity_text(ceiling)}."
-    allowed = headroom.of(headroom.tree.nodes[node.parent]).ceiling[resource]
-    return (
-        f'Queue "{node.parent}" allows {quantity_text(allowed)}; '
-        f"other queues' guarantees leave {quantity_text(ceiling)}."
+def shortage_cause(
+    shortage: Shortage, own: QueueNode | None, demand: Demand, held_by: list[Holder]
+) -> Cause:
+    who = "its next pod" if demand.has_started else "the gang"
+    reason, message, step = _WORDINGS[shortage.limit](_Words.of(shortage, own, who), shortage)
+    return Cause(
+        WaitingReason.GANG_TOO_LARGE if shortage.is_permanent else reason,
+        message,
+        step,
+        shortage.queue.name if shortage.queue else None,
+        shortage.resource,
+        decimal_text(shortage.needed),
+        decimal_text(shortage.available),
+        held_by,
     )
 
 
-def _subject(node: QueueNode, own: QueueNode) -> str:
+class _Words(NamedTuple):
+    own: QueueNode | None
+    left: str
+    needs: str
+    short: str
+    size: str
+    first_step: str
+
+    @classmethod
+    def of(cls, shortage: Shortage, own: QueueNode | None, who: str) -> "_Words":
+        short = f"{_amount(shortage.needed - shortage.available)} {shortage.resource}"
+        return cls(
+            own,
+            f"{_amount(max(shortage.available, 0))} {shortage.resource}",
+            f"{who} needs {_amount(shortage.needed)}",
+            short,
+            _amount(shortage.size),
+            f"Ask for {short} less" if shortage.is_permanent else f"Wait for {short} to be freed",
+        )
+
+
+_Wording = tuple[WaitingReason, str, str]
+
+
+def _capability(words: _Words, shortage: Shortage) -> _Wording:
+    queue = shortage.queue
+    assert queue is not None
+    room = f"allows at most {words.left}" if shortage.is_permanent else f"has {words.left} left"
+    message = f"{_subject(queue, words.own)} {room} and {words.needs}. "
+    message += f"Its capability is {words.size}"
+    if shortage.guaranteed:
+        message += f", of which other queues' guarantees keep {_amount(shortage.guaranteed)}"
+    higher = _amount(shortage.size + shortage.needed - shortage.available)
+    ask = "" if queue.namespace else "ask an administrator to "
+    step = f'{words.first_step}, or {ask}raise the capability of "{queue.name}" to {higher}.'
+    reason = WaitingReason.QUEUE_FULL if queue is words.own else WaitingReason.ANCESTOR_FULL
+    return reason, f"{message}.", step
+
+
+def _guarantees(words: _Words, shortage: Shortage) -> _Wording:
+    message = (
+        f"Other queues' guarantees keep {_amount(shortage.guaranteed)} of the cluster's "
+        f"{words.size}. That leaves this queue {words.left} and {words.needs}."
+    )
+    step = f"{words.first_step}, or ask an administrator to lower those guarantees."
+    return WaitingReason.GUARANTEED, message, step
+
+
+def _share(words: _Words, _: Shortage) -> _Wording:
+    message = (
+        f"By its weight the queue's share of the cluster is {words.size} while other queues are "
+        f"busy. It has {words.left} of that left and {words.needs}."
+    )
+    step = "Wait for jobs to finish, or ask an administrator to raise the queue's weight."
+    return WaitingReason.SHARE_USED, message, step
+
+
+def _overcommit(words: _Words, _: Shortage) -> _Wording:
+    message = (
+        f"The overcommit plugin lets running and admitted jobs have {words.size} in all. "
+        f"It has {words.left} left and {words.needs}."
+    )
+    step = f"{words.first_step}, or ask an administrator to raise overcommit-factor."
+    return WaitingReason.OVERCOMMIT, message, step
+
+
+def _cluster(words: _Words, shortage: Shortage) -> _Wording:
+    which = "in all" if shortage.is_permanent else "free"
+    message = f"The Nodes have {words.left} {which} and {words.needs}."
+    step = f"{words.first_step}, or ask an administrator for more Nodes."
+    return WaitingReason.NODES_FULL, message, step
+
+
+def _largest_node(words: _Words, shortage: Shortage) -> _Wording:
+    message = f"The largest Node has {words.left} and one pod needs {_amount(shortage.needed)}."
+    step = "Use smaller pods, or ask an administrator for larger Nodes."
+    return WaitingReason.NODES_FULL, message, step
+
+
+def _fragments(words: _Words, _: Shortage) -> _Wording:
+    message = (
+        f"The free room is spread over too many Nodes. Pods of {words.size} each can use "
+        f"{words.left} of it and {words.needs}."
+    )
+    return WaitingReason.NODES_FULL, message, "Wait for jobs to finish, or use smaller pods."
+
+
+_WORDINGS: dict[Limit, Callable[[_Words, Shortage], _Wording]] = {
+    Limit.CAPABILITY: _capability,
+    Limit.GUARANTEES: _guarantees,
+    Limit.SHARE: _share,
+    Limit.OVERCOMMIT: _overcommit,
+    Limit.CLUSTER: _cluster,
+    Limit.LARGEST_NODE: _largest_node,
+    Limit.FRAGMENTS: _fragments,
+}
+
+
+def _amount(amount: int) -> str:
+    """A share or a factor can give a fraction, which `quantity_text` would write in nano-units."""
+    if amount % 10**9 and amount > 10**9:
+        return decimal_text(amount - amount % 10**7)
+    return quantity_text(amount)
+
+
+def _subject(node: QueueNode, own: QueueNode | None) -> str:
     return f'Queue "{node.name}"' if node is own else f'Ancestor queue "{node.name}"'
