@@ -68,9 +68,9 @@ class Life:
     home: str
     """The UID of its Namespace."""
     node: str = ""
+    stamped: int = 0
+    """The latest time that a pod's PodScheduled condition has given."""
     removals: list = field(default_factory=list)
-    returns: list = field(default_factory=list)
-    """The writes by which a restore brought it back from its removal."""
     holds: list = field(default_factory=list)
     gpus: list = field(default_factory=list)
     owner: list = field(default_factory=list)
@@ -126,14 +126,18 @@ class World:
         self._api.put("customresourcedefinitions", {"metadata": {"name": name}})
 
     def back_up(self):
-        self._backup = dict(self.things), self._api.version
+        self._backup = dict(self.things), self._api.version, dict(self._api.objects["leases"])
         self._reusable = []
-        # A restore is seen by its versions being behind, so these are not reached again.
+        # So that versions are behind after a restore, unless it is a hidden one.
         self._api.version += 5000
 
-    def restore(self, *, bump):
-        """Put the cluster back as it was. The kubelets follow suit."""
-        things, version = self._backup
+    def restore(self, *, bump, hidden=False):
+        """Put the cluster back as it was. The kubelets follow suit.
+
+        `hidden`: versions exceed their earlier values before any watch can reconnect.
+        """
+        things, version, self._api.objects["leases"] = self._backup
+        height = self._api.version
         self._spared = {uid for uid, thing in self.things.items() if thing.deleted is not None}
         for thing in [each for uid, each in self.things.items() if uid not in things]:
             self.write(thing, remove=True)
@@ -142,7 +146,13 @@ class World:
             if thing.plural not in self._api.absent:
                 self.write(thing, dated=False)
         self._api.compact()
+        if hidden:
+            self._api.version = max(self._api.version, height) + 1
         self.restored = True
+
+    @property
+    def witnessed_in_backup(self):
+        return sum(int(lease["spec"]["holderIdentity"]) for lease in self._backup[2].values())
 
     @property
     def _now(self):
@@ -177,13 +187,17 @@ class World:
             fields["claim"] = pick(["", "shared", "shared", f"{name}-gpus"])
         self.create("pods", namespace, name, **fields)
 
-    def _allocate(self, pod):
-        """As the scheduler does just before it binds the pod."""
+    def bind(self, pod, node, devices=0):
+        if pod.claim:
+            self._allocate(pod, devices)
+        self.write(replace(pod, node=node, scheduled=self._now))
+
+    def _allocate(self, pod, devices):
         claim = self._claim_named(pod.namespace, pod.claim)
         if claim is None:
             claim = self.create("resourceclaims", pod.namespace, pod.claim)
         # With alternatives, each allocation can differ from the last.
-        gpus = claim.gpus or self._chance.choice([1, 2, 2])
+        gpus = claim.gpus or devices or self._chance.choice([1, 2, 2])
         self.write(replace(claim, gpus=gpus, users=(*claim.users, pod.uid)))
         self.lives[pod.uid].claims.append(Change(self._loop.now, gpus, self._last_write))
 
@@ -206,9 +220,7 @@ class World:
         now, luck = self._now, self._chance.random()
         if not pod.node:
             node = self.lives[pod.uid].node or self._chance.choice(list(NODE_CLASSES))
-            if pod.claim:
-                self._allocate(pod)
-            self.write(replace(pod, node=node, scheduled=now))
+            self.bind(pod, node)
         elif pod.phase == "Pending":
             # The kubelet adds PodScheduled to a pod that was created with its node.
             self.write(replace(pod, phase="Running", scheduled=pod.scheduled or now))
@@ -230,7 +242,11 @@ class World:
         if pod.deleted is not None or not grace or not pod.node:
             # A shorter grace period counts from the first request.
             self.write(replace(pod, deleted=pod.deleted or now, grace=0), remove=True)
-            return
+        else:
+            self.terminate(pod, grace)
+
+    def terminate(self, pod, grace):
+        now = self._now
         deadline = None if grace in OVERFLOWING else now + grace
         self.write(replace(pod, deleted=now, grace=grace, deadline=deadline))
         if deadline:
@@ -294,8 +310,6 @@ class World:
 
     def write(self, thing, *, remove=False, dated=True):
         number = self._last_write = next(self._numbers)
-        if thing.uid not in self.things and self.lives[thing.uid].removals:
-            self.lives[thing.uid].returns.append(number)
         self.things[thing.uid] = thing
         if remove:
             del self.things[thing.uid]
@@ -311,6 +325,7 @@ class World:
     def _note(self, thing, number, *, present, dated):
         life, now = self.lives[thing.uid], self._loop.now
         life.node = life.node or thing.node
+        life.stamped = max(life.stamped, thing.scheduled or 0)
         match thing.plural:
             case "pods":
                 holds = bool(thing.node) and thing.phase in ("Pending", "Running")
