@@ -38,7 +38,7 @@ class RandomCluster:
             self.namespace_queue: 4,
             self.mirror: 3,
             self.group: 10,
-            self.pod: 5,
+            self.pod: 9,
             self.remove: 4,
             self.relist: 1,
             self.change_tenant: 0.3,
@@ -92,9 +92,10 @@ class RandomCluster:
 
     def pod(self):
         pick = self.random.choice
-        group, phase = pick(GROUPS), pick(["Running", "Running", "Running", "Succeeded"])
-        fact = PodFact({GPU: pick("12")}, group, phase, "node-1")
-        self.see(pick(NAMESPACES), f"{group}-{pick('012')}", fact)
+        job, phase = pick(GROUPS), pick(["Pending", "Running", "Running", "Succeeded"])
+        node = "" if phase == "Pending" else pick(["node-0", "node-1"])
+        fact = PodFact({GPU: pick("12")}, pick([job, job, job, "", pick(GROUPS)]), phase, node)
+        self.see(pick(NAMESPACES), f"{job}-{pick('012')}", fact)
 
     def remove(self):
         if self.alive:

@@ -8,6 +8,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.queues.pending_order import Priorities
 from queueledger.domain.queues.references import mirror_name
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
 from queueledger.queue_queries.scheduler_config import Scheduling
@@ -43,7 +44,9 @@ def ask(ledger, story):
     async def ask(question, *arguments, scopes=None, hierarchical=True, **options):
         await ledger.tell(story)
         scopes = scopes and {name: TenantScope(story.cluster, *own) for name, own in scopes.items()}
-        scheduling = Scheduling(Priorities({"urgent": 100, "idle": -1}), hierarchical)
+        scheduling = Scheduling(
+            Priorities({"urgent": 100, "idle": -1}), SchedulerPlugins(hierarchical=hierarchical)
+        )
         queries = QueueQueries(loader, scheduling, scopes)
         return await getattr(queries, question)(*arguments, **options)
 

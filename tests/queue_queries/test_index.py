@@ -6,7 +6,10 @@ import random
 import pytest
 
 from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.node_room import NodeState
 from queueledger.domain.queues.pending_order import Priorities
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.queue_queries import index_loader
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
@@ -20,7 +23,15 @@ from tests.queue_queries.random_cluster import (
     RandomCluster,
 )
 from tests.queue_queries.scene import two_tenants, waiting
+from tests.support.objects import GPU
 from tests.support.story import Story
+
+PLUGINS = [
+    SchedulerPlugins(),
+    SchedulerPlugins(job_order=("sla", "gang", "drf", "priority"), overcommit_factor=1.2),
+    SchedulerPlugins(hierarchical=False),
+    SchedulerPlugins("proportion", hierarchical=False),
+]
 
 
 async def answer(queries, question, options):
@@ -33,7 +44,7 @@ async def answer(queries, question, options):
 
 
 async def index_of(loader, scheduling):
-    async with loader.snapshot(scheduling) as snapshot:
+    async with loader.snapshot(scheduling, {}) as snapshot:
         return snapshot.queue_index
 
 
@@ -43,6 +54,7 @@ async def test_random_changes(ledger, seed):
     cluster, other = RandomCluster("test", chance), RandomCluster("other", chance)
     kept = IndexLoader(ledger.database, "test")
     first = await index_of(kept, Scheduling())
+    plugins, nodes = PLUGINS[seed], {}
     for _ in range(50):
         for _ in range(chance.choice([1, 2, 12])):
             cluster.change()
@@ -51,7 +63,12 @@ async def test_random_changes(ledger, seed):
         await ledger.tell(other.story)
         fresh = IndexLoader(ledger.database, "test")
         priorities = Priorities({"urgent": chance.choice([9, 9, 9, -9])})
-        scheduling = Scheduling(priorities, hierarchical=chance.random() < 0.9)
+        if chance.random() < 0.2:
+            plugins = chance.choice(PLUGINS)
+        if chance.random() < 0.2:
+            size = {GPU: chance.choice([2, 8]) * NANO, "pods": 99 * NANO}
+            nodes = {f"node-{number}": NodeState(size) for number in range(chance.randrange(4))}
+        scheduling = Scheduling(priorities, plugins)
         namespace, queue = chance.choice(NAMESPACES), chance.choice(QUEUES + NAMESPACE_QUEUES)
         for scopes in (None, {namespace: cluster.scopes[namespace]}):
             part = chance.choice([{"queue": queue}, {"namespace": namespace}])
@@ -59,8 +76,9 @@ async def test_random_changes(ledger, seed):
                 *((name, options) for name in ("queues", "pending") for options in ({}, part)),
                 ("why", {"name": chance.choice(GROUPS), "namespace": namespace}),
             ):
-                expected = await answer(QueueQueries(fresh, scheduling, scopes), *question)
-                assert await answer(QueueQueries(kept, scheduling, scopes), *question) == expected
+                expected = await answer(QueueQueries(fresh, scheduling, scopes, nodes), *question)
+                found = await answer(QueueQueries(kept, scheduling, scopes, nodes), *question)
+                assert found == expected
     assert await index_of(kept, Scheduling()) is first
 
 

@@ -10,6 +10,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from queueledger.api.authorization import Access, Caller
 from queueledger.api.concurrency_limiter import ConcurrencyLimiter
+from queueledger.api.node_watch import NodeWatch
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
 from queueledger.queue_queries.index_loader import IndexLoader
@@ -25,6 +26,7 @@ class Backend:
     database: Database
     log: Log
     access: Access
+    nodes: NodeWatch | None = None
     # Under half of the read pool for each caller. A console page makes up to three at once.
     requests: ConcurrencyLimiter = field(
         default_factory=lambda: ConcurrencyLimiter("requests", running=8, most=32)

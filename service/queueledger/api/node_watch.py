@@ -1,4 +1,4 @@
-"""Follows what the ledger lacks of the Nodes: their size, and what other schedulers put on them."""
+"""Follows what the ledger lacks of the Nodes: their size, and the pods that it does not record."""
 
 import asyncio
 import contextvars
@@ -19,11 +19,12 @@ from queueledger.domain.queues.group_pods import PODS, Shape, shape_of, shared
 from queueledger.domain.queues.node_room import NodeState
 from queueledger.kube import resources
 from queueledger.kube.client import Cluster
+from queueledger.kube.informer import never_resume
 from queueledger.kube.list_watch import Changes, ListBegan, ListEnded, ListPage, WatchSource, follow
 
 V = TypeVar("V")
 
-_WATCH_SECONDS = 300
+_WATCH_SECONDS = 30
 _FIRST_LIST_SECONDS = 10
 _ON_NODES = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
@@ -79,7 +80,9 @@ class _Copy(Generic[V]):
 
     async def run(self, cluster: Cluster, source: WatchSource[tuple[str, V]]) -> None:
         unlisted: set[str] = set()
-        async with aclosing(follow(cluster, source, seconds=_WATCH_SECONDS)) as stream:
+        async with aclosing(
+            follow(cluster, source, seconds=_WATCH_SECONDS, may_resume=never_resume)
+        ) as stream:
             async for event in stream:
                 match event:
                     case ListBegan():
@@ -116,7 +119,7 @@ class NodeWatch:
         self._states: dict[str, NodeState] = {}
         self._tasks: list[asyncio.Task[None]] = []
         self._deadline = 0.0
-        # The watches outlive the request that starts them.
+        # The watches outlive the request that starts them, so they must not share its context.
         self._context = contextvars.copy_context()
 
     async def states(self) -> Mapping[str, NodeState]:
@@ -133,7 +136,7 @@ class NodeWatch:
                 self._refresh(self._stale.pop())
         return self._states
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -162,4 +165,6 @@ class NodeWatch:
         self._states.pop(name, None)
         if node := self._nodes.values.get(name):
             size, schedulable = node
-            self._states[name] = NodeState(dict(size), schedulable, dict(self._foreign.get(name, {})))
+            self._states[name] = NodeState(
+                dict(size), schedulable, dict(self._foreign.get(name, {}))
+            )

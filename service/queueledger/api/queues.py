@@ -1,5 +1,6 @@
 """The queue tree, the waiting lines, and why a PodGroup waits."""
 
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Depends, Query
 from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.queue_queries.queries import MAX_PAGE, QueueQueries
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WhyReport
+from queueledger.queue_queries.waiting_pod import read_waiting_pod
 
 router = APIRouter(tags=["queues"])
 
@@ -30,7 +32,9 @@ async def _queries(
     scopes = await backend.access.visible(caller, [namespace] if namespace else ())
     settings = backend.settings
     scheduling = await backend.scheduling.get(backend.cluster, settings.scheduler_config_key)
-    return QueueQueries(backend.queue_index, scheduling, scopes)
+    nodes = await backend.nodes.states() if backend.nodes else {}
+    read_pod = partial(read_waiting_pod, backend.cluster)
+    return QueueQueries(backend.queue_index, scheduling, scopes, nodes, read_pod)
 
 
 WithQueries = Annotated[QueueQueries, Depends(_queries)]
@@ -56,7 +60,7 @@ async def pending(
     offset: Offset = 0,
     limit: Limit = 1000,
 ) -> PendingReport:
-    """One line for each cluster Queue. A tenant gets its own PodGroups, at their true positions."""
+    """In the scheduler's order. A tenant gets its own PodGroups, at their true positions."""
     return await queries.pending(queue=queue, namespace=namespace, offset=offset, limit=limit)
 
 
@@ -64,7 +68,13 @@ async def pending(
 async def why(
     queries: WithQueries,
     podgroup: Annotated[
-        str, Query(min_length=1, max_length=253, pattern=_PRINTABLE, description="Or its Job.")
+        str,
+        Query(
+            min_length=1,
+            max_length=253,
+            pattern=_PRINTABLE,
+            description="Or its Job, or one of its pods.",
+        ),
     ],
     namespace: Namespace = "",
 ) -> WhyReport:

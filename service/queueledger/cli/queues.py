@@ -16,6 +16,7 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.errors import InputError
+from queueledger.domain.queues.holders_text import holders_text
 from queueledger.domain.queues.model import PHASES
 from queueledger.domain.units import duration_text, readable_quantity
 
@@ -26,7 +27,7 @@ _AMOUNTS = ("allocated", "guarantee", "deserved", "capability", "headroom")
 _WAITING_FIELDS = (
     *("line", "position", "line_length", "namespace", "name", "job", "queue", "phase"),
     *("priority", "priority_class", "min_member", "created", "waited_seconds"),
-    *("sla_seconds", "sla_breached"),
+    *("sla_seconds", "sla_breached", "fits", "blocked", "waiting_pods"),
 )
 
 
@@ -89,7 +90,7 @@ def pending(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """List the waiting PodGroups of each cluster Queue, in their estimated order.
+    """List the PodGroups that have pods to start, in the order in which the scheduler tries them.
 
     Parameters
     ----------
@@ -116,9 +117,10 @@ def pending(
         )
     elif rows:
         header = ["LINE", "POSITION", "PODGROUP", "QUEUE", "PHASE", "PRIORITY", "WAITED", "SLA"]
-        print_table([*header, "NEEDS"], map(_waiting_cells, rows), right=(1, 5, 6))
+        print_table([*header, "FITS", "NEEDS"], map(_waiting_cells, rows), right=(1, 5, 6))
         print_note(
-            "Positions are estimated from priority, then age. For details, run `queueledger why`."
+            "The first job that fits starts next. The order changes as jobs start and finish. "
+            "For details, run `queueledger why`."
         )
     elif not report["total"]:
         print_note("Nothing is waiting.")
@@ -132,12 +134,12 @@ def why(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Explain why a PodGroup or Job is waiting.
+    """Explain why a PodGroup, Job or pod is waiting, and what to do about it.
 
     Parameters
     ----------
     podgroup
-        A PodGroup or a Volcano Job, as NAME or NAMESPACE/NAME.
+        A PodGroup, a Volcano Job or a pod, as NAME or NAMESPACE/NAME.
     namespace
         The PodGroup's namespace. Default: search all namespaces that you can read.
     """
@@ -152,20 +154,34 @@ def why(
     if output == "json":
         print_json(report)
     elif output == "csv":
-        fields = ("reason", "queue", "resource", "message")
+        fields = ("reason", "queue", "resource", "message", "needed", "available", "next_step")
         where = [group["namespace"], group["name"]]
-        print_csv(["namespace", "name", *fields], ([*where, *map(c.get, fields)] for c in causes))
+        print_csv(
+            ["namespace", "name", *fields, "held_by"],
+            ([*where, *map(cause.get, fields), holders_text(cause)] for cause in causes),
+        )
     else:
         summary = f"{group['namespace']}/{group['name']} is {group['phase']} in {group['queue']}"
         if group["waited_seconds"] is not None:
+            if group["phase"] not in ("Pending", "Inqueue") and (count := group["waiting_pods"]):
+                summary += f", with {count} pod{'s' * (count != 1)} still to start,"
             summary += f" and has waited {duration_text(group['waited_seconds'])}"
         if group["sla_breached"]:
             summary += f", past its SLA of {duration_text(group['sla_seconds'])}"
         if group["line"]:
-            summary += f". It is about number {group['position']} of {group['line_length']}"
+            summary += f". It is number {group['position']} of {group['line_length']}"
             summary += f" in the line for {group['line']}"
+            if group["position"] > 1 and not group["blocked"]:
+                summary += ", and those ahead get freed room first"
         print(terminal_text(f"{summary}.") + "\n")
-        print_table(["REASON", "DETAIL"], ([c["reason"], c["message"]] for c in causes))
+        print_table(["REASON", "DETAIL"], (line for c in causes for line in _cause_lines(c)))
+
+
+def _cause_lines(cause: Row) -> Iterator[list[str]]:
+    yield [cause["reason"], cause["message"]]
+    if cause["held_by"]:
+        yield ["", f"Held by: {holders_text(cause)}."]
+    yield ["", f"Next: {cause['next_step']}"]
 
 
 def _print_tree(report: Row, resources: list[str]) -> None:
@@ -218,6 +234,7 @@ def _waiting_cells(row: Row) -> list[object]:
         row["priority"],
         duration_text(row["waited_seconds"]),
         f"{sla} BREACHED" if row["sla_breached"] else sla,
+        "never" if row["blocked"] else "yes" if row["fits"] else "no",
         ", ".join(f"{name}={readable_quantity(amount)}" for name, amount in row["needs"].items()),
     ]
 

@@ -11,6 +11,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.instants import zone_named
 from queueledger.domain.quantities import NANO, parse_quantity
+from queueledger.domain.queues.holders_text import holders_text
 from queueledger.domain.units import (
     by_interest,
     duration_text,
@@ -79,6 +80,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
     for each in (
         *(figure, hours, hours_of, hours_unit, amount, quantity, resource_name),
-        *(by_interest, moment, month_name, duration, zone_named, loss_note),
+        *(by_interest, moment, month_name, duration, zone_named, loss_note, holders_text),
     )
 }

@@ -109,7 +109,9 @@ class Informer:
 
     async def run(self) -> None:
         listed: dict[ObjectKey, Object] = {}
-        stream = follow(self._cluster, self._source, seconds=_WATCH_SECONDS, may_resume=_never)
+        stream = follow(
+            self._cluster, self._source, seconds=_WATCH_SECONDS, may_resume=never_resume
+        )
         async with aclosing(stream):
             async for event in stream:
                 match event:
@@ -156,7 +158,7 @@ class Informer:
         return slim
 
 
-async def _never() -> bool:
+async def never_resume() -> bool:
     """An informer needs no history, and only a list is sure to show that etcd was restored."""
     return False
 

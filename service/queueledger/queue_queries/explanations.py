@@ -59,7 +59,7 @@ class Explainer:
         shortages = self._finder.find(node, claiming, own_needs) if node else ()
         causes += (
             reasons.shortage_cause(each, node, demand, holders_of(self._view, entry, each))
-            for each in sorted(shortages, key=lambda each: not each.is_permanent)
+            for each in sorted(shortages, key=lambda each: not each.too_large)
         )
         causes += reasons.gang_problems(group, demand)
         # The tenant wrote a missing queue's name. Redacting it would reveal that it exists.

@@ -21,15 +21,15 @@ def holders_of(view: IndexView, group: PodGroupEntry, shortage: Shortage) -> lis
     """The largest first: the jobs in the PodGroup's queue, and the queues beside its path."""
     index, resource = view.index, shortage.resource
     parts: list[_Part] = []
-    whole = 0
-    if not shortage.is_permanent:
-        if shortage.limit in (Limit.CLUSTER, Limit.FRAGMENTS):
-            whole = index.nodes.used[resource]
-        else:
-            whole = shortage.size - shortage.guaranteed - shortage.available
-        if node := index.tree.queue_of(group.namespace, group.queue):
-            found = _parts(view, group, node, shortage)
-            parts = heapq.nsmallest(MAX_NAMED, ((-n, *who) for n, *who in found if n > 0))
+    if shortage.limit is Limit.LARGEST_NODE:
+        return []
+    if node := index.tree.queue_of(group.namespace, group.queue):
+        found = _parts(view, group, node, shortage)
+        parts = heapq.nsmallest(MAX_NAMED, ((-n, kind, name) for n, kind, name in found if n > 0))
+    if shortage.limit in (Limit.CLUSTER, Limit.FRAGMENTS):
+        whole = index.nodes.used[resource]
+    else:
+        whole = shortage.size - shortage.guaranteed - shortage.available
     holders = [Holder(kind, name, decimal_text(-amount)) for amount, kind, name in parts]
     rest = whole + sum(amount for amount, _, _ in parts)
     unnamed = (HolderKind.OTHER, rest), (HolderKind.GUARANTEES, shortage.guaranteed)

@@ -15,6 +15,7 @@ from queueledger.domain.queues.group_pods import (
     Demand,
     GroupPods,
     PodView,
+    Shape,
     demand_of,
 )
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
@@ -50,6 +51,8 @@ class QueueIndex:
         """By namespace, then the name of the PodGroup, which need not exist."""
         self._pod_groups: dict[str, dict[str, str]] = {}
         """By namespace, then pod."""
+        self._ungrouped: dict[str, tuple[str, Shape]] = {}
+        """By UID, where each pod without a PodGroup takes room."""
         self._new_loads: dict[tuple[str, str], QueueLoad] = defaultdict(QueueLoad)
 
     def groups_in(self, namespace: str) -> Iterable[PodGroupEntry]:
@@ -70,7 +73,7 @@ class QueueIndex:
         return [group for group in prefixed if group.job == job]
 
     def groups_named_by(self, pod: str, namespaces: Iterable[str] | None) -> list[tuple[str, str]]:
-        """The PodGroup that each pod of this name belongs to. Its name is empty if it has none."""
+        """The PodGroup that each pod of this name belongs to."""
         return [
             (namespace, group)
             for namespace in (self._pod_groups if namespaces is None else namespaces)
@@ -126,11 +129,21 @@ class QueueIndex:
                 if self._pod_groups.get(namespace, {}).get(pod) == name:
                     _discard(self._pod_groups, namespace, pod)
 
+    def remove_ungrouped(self, uids: set[str]) -> set[str]:
+        """Returns those that were there."""
+        found = self._ungrouped.keys() & uids
+        self.nodes.hold(map(self._ungrouped.pop, found), -1)
+        return found
+
     def add_pods(self, pods: Iterable[PodView]) -> None:
         """Before their PodGroups are added."""
         by_group = defaultdict(list)
         for pod in pods:
-            by_group[sys.intern(pod.namespace), pod.group].append(pod)
+            if pod.group:
+                by_group[sys.intern(pod.namespace), pod.group].append(pod)
+            elif on_node := pod.on_node:
+                self._ungrouped[pod.uid] = on_node
+                self.nodes.hold([on_node], 1)
         for (namespace, group), members in by_group.items():
             of_namespace = self._pods.setdefault(namespace, {})
             old = of_namespace.get(group, NO_PODS)

@@ -55,7 +55,9 @@ class IndexLoader:
         self._loaded: tuple[QueueIndex, LedgerVersion] | None = None
 
     @asynccontextmanager
-    async def snapshot(self, scheduling: Scheduling, nodes: Mapping[str, NodeState]) -> AsyncIterator[IndexSnapshot]:
+    async def snapshot(
+        self, scheduling: Scheduling, nodes: Mapping[str, NodeState]
+    ) -> AsyncIterator[IndexSnapshot]:
         """One caller at a time. The lock comes first, so no snapshot is older than the index."""
         async with self._locked(), self._database.snapshot() as connection:
             records = LiveRecords(await driver_of(connection), self._cluster)
@@ -122,15 +124,28 @@ async def _load_groups(
     if changed is not None:
         pods = [each for each in changed if each.kind == PodFact.kind]
         groups = {*(_names(changed, PodGroupFact.kind) or ())}
-        groups.update((pod.namespace, pod.group) for pod in pods)
+        groups.update((pod.namespace, pod.group) for pod in pods if pod.group)
         # A pod may be counted under a PodGroup that it no longer names.
         groups.update(*(index.groups_named_by(pod.name, [pod.namespace]) for pod in pods))
         if names := list(groups):
             await asyncio.to_thread(index.remove_groups, names)
+        if pods:
+            await _load_ungrouped(index, records, pods)
     async for page in records.pages(PodFact.kind, names):
         await asyncio.to_thread(index.add_pods, map(decode_pod, page))
     async for page in records.pages(PodGroupFact.kind, names):
         await asyncio.to_thread(index.add_groups, map(decode_group, page))
+
+
+async def _load_ungrouped(
+    index: QueueIndex, records: LiveRecords, pods: list[ChangedObject]
+) -> None:
+    """One by one, because a namespace may have tens of thousands of pods without a PodGroup."""
+    # An event may be another cluster's, so only a record decides that a pod has changed.
+    held = await asyncio.to_thread(index.remove_ungrouped, {pod.uid for pod in pods})
+    async for page in records.pages_by_uid(list(held | {pod.uid for pod in pods if not pod.group})):
+        ungrouped = (pod for pod in map(decode_pod, page) if not pod.group)
+        await asyncio.to_thread(index.add_pods, ungrouped)
 
 
 def _names(changed: set[ChangedObject] | None, kind: str) -> list[tuple[str, str]] | None:

@@ -17,7 +17,13 @@ from queueledger.domain.instants import instant_text
 from queueledger.domain.queues.node_room import NodeState
 from queueledger.domain.queues.pending_order import PodGroupEntry
 from queueledger.domain.queues.visibility import TenantFilter
-from queueledger.domain.queues.waiting_reasons import Cause, WaitingPod, closing_causes, not_waiting, scheduler_message
+from queueledger.domain.queues.waiting_reasons import (
+    Cause,
+    WaitingPod,
+    closing_causes,
+    not_waiting,
+    scheduler_message,
+)
 from queueledger.queue_queries.explanations import Explainer
 from queueledger.queue_queries.index_loader import IndexLoader, decode_group, decode_pod
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WaitingRow, WhyReport
@@ -88,7 +94,7 @@ class QueueQueries:
         # After the index is released, so that a slow API server delays no other query.
         if demand.waiting and self.read_pod:
             pod = await self.read_pod(entry.namespace, own_pods.oldest_waiting[1])
-        if pod and (causes or not demand.has_started):
+        if pod and causes:
             pod = pod._replace(message="")
         causes += list(closing_causes(causes, said, pod))
         return WhyReport(**header, podgroup=row, causes=causes)

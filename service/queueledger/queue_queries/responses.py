@@ -10,7 +10,13 @@ from queueledger.domain.queues.group_pods import PODS, needs_of
 from queueledger.domain.queues.headroom import Headroom
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
 from queueledger.domain.queues.model import PHASES
-from queueledger.domain.queues.pending_order import NOT_STARTED, PodGroupView, QueuePosition, Stage, Ticket
+from queueledger.domain.queues.pending_order import (
+    NOT_STARTED,
+    PodGroupView,
+    QueuePosition,
+    Stage,
+    Ticket,
+)
 from queueledger.domain.queues.queue_nodes import Kind, QueueNode
 from queueledger.domain.queues.visibility import redact
 from queueledger.domain.queues.waiting_reasons import Cause
@@ -130,7 +136,7 @@ class WaitingRow(_QueueModel):
     """Its minResources, else its gang's requests. Once it has started, those of its next pod."""
     created: str
     waited_seconds: int | None
-    """Since it was created or, once it has started, its oldest waiting pod was. Null if it is not waiting."""
+    """Null if it is not waiting. Once it has started, the age of its oldest waiting pod."""
     sla_seconds: float | None
     sla_breached: bool
 
@@ -146,7 +152,10 @@ class WaitingRow(_QueueModel):
     ) -> Self:
         """`ticket` is None if it is not waiting."""
         fact, sla = group.fact, group.sla_seconds
-        needs, since = dict(ticket.group.gang.minimum) if ticket else needs_of(fact.min_resources), group.created
+        needs, since = (
+            dict(ticket.group.gang.minimum) if ticket else needs_of(fact.min_resources),
+            group.created,
+        )
         if ticket and ticket.demand.waiting:
             if fact.phase not in NOT_STARTED:
                 needs, since = {}, oldest_waiting_pod

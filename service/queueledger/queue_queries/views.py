@@ -1,7 +1,7 @@
 """What one caller's query selects from the index."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from queueledger.domain.errors import InputError, NotFoundError
@@ -114,7 +114,9 @@ class IndexView:
                     loads[node.name].add(QueueLoad(allocated=stats.allocated))
         for group in self._own_groups():
             if node := tree.queue_of(group.namespace, group.queue):
-                load = QueueLoad({counted_as(group.phase): 1}, admitted=self.index.demand(group).reserved)
+                load = QueueLoad(
+                    {counted_as(group.phase): 1}, admitted=self.index.demand(group).reserved
+                )
                 loads[node.name].add(load)
         return loads
 

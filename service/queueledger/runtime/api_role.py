@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import aclosing
 from http import HTTPStatus
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import msgspec
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access
 from queueledger.api.backend import Backend
+from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.console.app import add_console
 from queueledger.kube.cache import ClusterCache
@@ -30,10 +32,14 @@ _SILENT = ProbeAnswer(
 async def serve_api(
     cache: ClusterCache, stores: Stores, listener: socket.socket, answer_probe: AnswerProbe
 ) -> None:
-    backend = Backend(cache.settings, cache.cluster, stores.database, stores.log, Access(cache))
+    nodes = NodeWatch(cache.cluster, cache.settings.scheduler_names)
+    backend = Backend(
+        cache.settings, cache.cluster, stores.database, stores.log, Access(cache), nodes
+    )
     app = build_app(backend, answer_probe)
     add_console(app)
-    await http.serve(app, listener, cache.settings.cert_dir)
+    async with aclosing(nodes):
+        await http.serve(app, listener, cache.settings.cert_dir)
 
 
 async def _run_as_child(settings: Settings, handover: Handover) -> None:

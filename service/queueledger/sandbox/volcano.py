@@ -93,6 +93,7 @@ class Volcano(ServerGroup):
         *,
         scheduler_config: str = SCHEDULER_CONFIG,
         flags: Sequence[str] = (),
+        scheduler_flags: Sequence[str] = (),
         native: bool = False,
     ) -> None:
         self.directory = directory.absolute()
@@ -132,6 +133,7 @@ class Volcano(ServerGroup):
             "--leader-elect=false",
             f"--scheduler-conf={self.directory / 'scheduler' / 'volcano-scheduler.conf'}",
             "--cache-dumper=false",
+            *scheduler_flags,
         )
         self.servers = [self.webhooks, self.controllers, self.scheduler]
 

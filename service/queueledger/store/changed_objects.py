@@ -25,6 +25,8 @@ class ChangedObject(NamedTuple):
     """Only for `NAMED_KINDS`, and for a pod that has an event."""
     group: str = ""
     """The PodGroup that a pod names."""
+    uid: str = ""
+    """A pod's."""
 
 
 class _Member(msgspec.Struct, gc=False):
@@ -32,6 +34,7 @@ class _Member(msgspec.Struct, gc=False):
 
 
 class _SeenPod(msgspec.Struct, gc=False):
+    uid: str
     fact: _Member
 
 
@@ -63,7 +66,7 @@ SELECT landmark FROM {_RANGES}, LATERAL (SELECT landmark FROM landmarks {_IN_RAN
 """
 _BY_UID = f"""
 SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END,
-    CASE WHEN kind = '{PodFact.kind}' THEN link ELSE '' END
+    CASE WHEN kind = '{PodFact.kind}' THEN link ELSE '' END, uid
 FROM records WHERE uid = ANY ($1::text[]) AND cluster = $2
 """
 _CHAINS = """
@@ -104,11 +107,13 @@ async def changed_objects(
     if len(changed) < len(rows):
         events = driver.cursor(_POD_EVENTS, partitions, after, through, prefetch=2000)
         async for namespace, name, payload in events:
-            group = _decode_pod_event(payload).data.fact.group
-            changed.add(ChangedObject(PodFact.kind, namespace, name, group))
+            pod = _decode_pod_event(payload).data
+            changed.add(ChangedObject(PodFact.kind, namespace, name, pod.fact.group, pod.uid))
     # A listing removes objects without an event of their own. Its control event has their UIDs.
     found = await driver.fetch(_CONTROL_EVENTS, partitions, after, through)
     controls = (decode_control_event(row[0]) for row in found)
     if ended := [uid for each in controls if each.cluster == cluster for uid in each.ended]:
-        changed.update(map(ChangedObject._make, await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS)))
+        changed.update(
+            map(ChangedObject._make, await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS))
+        )
     return changed

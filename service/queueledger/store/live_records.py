@@ -43,6 +43,11 @@ class LiveRecords:
     async def by_uid(self, uids: Iterable[str]) -> list[bytes]:
         return [row[0] for row in await self.driver.fetch(_BY_UID, self.cluster, list(uids))]
 
+    async def pages_by_uid(self, uids: list[str]) -> AsyncIterator[list[bytes]]:
+        """Objects that have been removed are included."""
+        for start in range(0, len(uids), _PAGE_RECORDS):
+            yield await self.by_uid(uids[start : start + _PAGE_RECORDS])
+
     async def pages(
         self, kind: str, links: list[tuple[str, str]] | None
     ) -> AsyncIterator[list[bytes]]:

@@ -9,7 +9,10 @@ from queueledger.domain.queues.pending_order import PodGroupView
 
 
 def with_claims(
-    demand: Demand, group: PodGroupView, pods: Sequence[PodFact], claims: Mapping[str, ResourceClaimFact]
+    demand: Demand,
+    group: PodGroupView,
+    pods: Sequence[PodFact],
+    claims: Mapping[str, ResourceClaimFact],
 ) -> tuple[Demand, Resources]:
     """The demand with its claimed devices, and what it then needs in its own queue.
 

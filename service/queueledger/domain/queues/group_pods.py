@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar, cast
 
 from queueledger.domain.accounting.facts import Data, PodFact, Quantities
 from queueledger.domain.instants import FOREVER, Instant
@@ -16,6 +16,7 @@ PODS = "pods"
 """The resource of which each pod takes one."""
 # A Job's minimum also carries the names that a ResourceQuota uses.
 _QUOTA_NAMES = ("count/", "requests.", "limits.")
+_ENDED = ("Succeeded", "Failed")
 
 Shape = tuple[tuple[str, int], ...]
 """Resources in a form that can be hashed, so that equal ones are kept once."""
@@ -26,17 +27,32 @@ Shapes = tuple[tuple[Shape, int], ...]
 class PodView(Data):
     """The part of a pod's record that describes it now."""
 
+    uid: str
     namespace: str
     name: str
     created: Instant
     fact: PodFact
     group: str = ""
+    until: Instant = FOREVER
+
+    @property
+    def shape(self) -> Shape:
+        return _pod_shape(tuple(self.fact.requests.items()))
+
+    @property
+    def on_node(self) -> tuple[str, Shape] | None:
+        """Its node and shape while it takes room there, which it does even while it terminates."""
+        if self.fact.node and self.fact.phase not in _ENDED and self.until >= FOREVER:
+            return shared((sys.intern(self.fact.node), self.shape))
+        return None
 
 
-@lru_cache(maxsize=16384)
+_first_seen = lru_cache(maxsize=16384)(lambda value: value)
+
+
 def shared(value: T) -> T:
     """An equal value that is in memory already, if there is one."""
-    return value
+    return cast(T, _first_seen(value))
 
 
 def shape_of(resources: Resources) -> Shape:
@@ -63,7 +79,6 @@ def sum_of(pods: Iterable[tuple[Shape, int]]) -> Resources:
 class GroupPods(NamedTuple):
     names: tuple[str, ...] = ()
     on_nodes: tuple[tuple[str, Shape], ...] = ()
-    """The node and shape of each pod that takes room, even if it is terminating."""
     bound: Shapes = ()
     succeeded: int = 0
     waiting: Shapes = ()
@@ -73,22 +88,17 @@ class GroupPods(NamedTuple):
 
     def plus(self, pods: list[PodView]) -> Self:
         bound, waiting = Counter(dict(self.bound)), Counter(dict(self.waiting))
-        on_nodes, succeeded, oldest = list(self.on_nodes), self.succeeded, self.oldest_waiting
+        succeeded, oldest = self.succeeded, self.oldest_waiting
         for pod in pods:
             fact = pod.fact
             succeeded += fact.phase == "Succeeded"
-            if fact.phase in ("Succeeded", "Failed"):
-                continue
-            shape = _pod_shape(tuple(fact.requests.items()))
-            if fact.node:
-                on_nodes.append(shared((sys.intern(fact.node), shape)))
-            if fact.deletion_at is None and fact.phase != "Unknown":
-                (bound if fact.node else waiting)[shape] += 1
+            if fact.deletion_at is None and fact.phase not in (*_ENDED, "Unknown"):
+                (bound if fact.node else waiting)[pod.shape] += 1
                 if not fact.node:
                     oldest = min(oldest, (pod.created, pod.name))
         return type(self)(
             (*self.names, *(pod.name for pod in pods)),
-            tuple(on_nodes),
+            (*self.on_nodes, *filter(None, (pod.on_node for pod in pods))),
             shared(tuple(sorted(bound.items()))),
             succeeded,
             shared(tuple(sorted(waiting.items(), key=_size))),

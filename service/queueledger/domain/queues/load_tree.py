@@ -148,7 +148,7 @@ class LoadTree(QueueTree[QueueNode]):
     def update(self, changes: Mapping[str, QueueDefinition | None]) -> tuple[set[str], set[str]]:
         """Apply changed and removed objects.
 
-        Returns the names that may now refer to another queue, and the queues whose limits may differ.
+        Returns the names that may now mean another queue, and the queues whose limits may differ.
         """
         affected, requeue = set(), set()
         for name, definition in changes.items():

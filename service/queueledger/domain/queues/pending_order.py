@@ -178,7 +178,8 @@ class WaitingLines:
         affected = {
             key
             for key, demand in demands.items()
-            if demand.held or any(beyond_cluster(demand, old)) != any(beyond_cluster(demand, cluster))
+            if demand.held
+            or any(beyond_cluster(demand, old)) != any(beyond_cluster(demand, cluster))
         }
         self._renew([ticket for ticket in self._sorted if id(ticket.demand) in affected])
 
@@ -187,7 +188,9 @@ class WaitingLines:
         self._changed.clear()
         self.order.forget(changed, self._cluster.total)
 
-    def page(self, start: int, end: int, queues: Collection[str] | None) -> tuple[int, list[Ticket]]:
+    def page(
+        self, start: int, end: int, queues: Collection[str] | None
+    ) -> tuple[int, list[Ticket]]:
         """The number of PodGroups that wait in `queues`, or anywhere, and one page of them."""
         known = [name for name in self._counts if name and (queues is None or name in queues)]
         turns = self.order.across({self._tree.nodes[name].line for name in known})

@@ -55,7 +55,7 @@ class ProportionShares:
         self.deserved = self._divide(self._claims)
 
     def uncapped(self, node: QueueNode, more: Resources) -> Resources:
-        """What a queue would deserve if it asked for `more` too, and had no limit but its weight."""
+        """What a queue would deserve with `more` requested, and no limit but its weight."""
         claim = self._claim(node)._replace(most=total([self._request(node), more]))
         return self._divide(self._claims | {node.name: claim})[node.name]
 

@@ -1,7 +1,7 @@
 """Each limit that has too little room for a PodGroup, tested as the scheduler tests it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from fractions import Fraction
 from functools import partial
@@ -38,8 +38,8 @@ class Shortage:
     available: int
     size: int = 0
     """Of the limit itself."""
-    is_permanent: bool = False
-    """Whether it would remain if nothing else ran."""
+    too_large: tuple[int, int] | None = None
+    """If it would remain with nothing else running: what is needed and what there would be."""
     queue: QueueNode | None = None
     """The queue that sets the limit."""
     filled: QueueNode | None = None
@@ -87,9 +87,9 @@ def beyond_cluster(demand: Demand, cluster: ClusterSize) -> Iterator[Shortage]:
     for name, amount in sorted(demand.whole.items()):
         if is_node_resource(name):
             if amount > (most := cluster.total.get(name, 0)):
-                yield Shortage(Limit.CLUSTER, name, amount, most, most, is_permanent=True)
+                yield Shortage(Limit.CLUSTER, name, amount, most, most, (amount, most))
             elif pod.get(name, 0) > (most := cluster.largest_node[name]):
-                yield Shortage(Limit.LARGEST_NODE, name, pod[name], most, most, is_permanent=True)
+                yield Shortage(Limit.LARGEST_NODE, name, pod[name], most, most, (pod[name], most))
 
 
 class ShortageFinder:
@@ -109,7 +109,9 @@ class ShortageFinder:
         if not self._nodes.size.total:
             return
         yield from self._overcommitted(demand)
-        if (key := (demand.pods, *demand.needs.items(), *demand.whole.items())) not in self._on_nodes:
+        if (
+            key := (demand.pods, *demand.needs.items(), *demand.whole.items())
+        ) not in self._on_nodes:
             self._on_nodes[key] = self._in_nodes(demand)
         yield from self._on_nodes[key]
         if node and node.in_force and self._tree.plugins.sharing == PROPORTION:
@@ -135,10 +137,11 @@ class ShortageFinder:
         for queue, size, levels in self._ceilings[node.name]:
             limit, lowest = Limit.CAPABILITY if queue else Limit.GUARANTEES, levels[-1][1]
             for name in sorted(whole.keys() & lowest.keys()):
-                found = partial(Shortage, limit, name, size=size[name], queue=queue)
-                if whole[name] > (most := lowest[name]):
-                    yield found(whole[name], most, is_permanent=True, guaranteed=size[name] - most)
-                    continue
+                sizes = whole[name], lowest[name]
+                too_large = sizes if whole[name] > lowest[name] else None
+                found = partial(
+                    Shortage, limit, name, size=size[name], too_large=too_large, queue=queue
+                )
                 failed = (
                     found(
                         needed,
@@ -151,8 +154,12 @@ class ShortageFinder:
                     for is_admission, (needed, left) in enumerate(tests(level, name, ceiling[name]))
                     if needed > max(left, 0)
                 )
-                if worst := max(failed, key=lambda each: each.needed - each.available, default=None):
+                if worst := max(
+                    failed, key=lambda each: each.needed - each.available, default=None
+                ):
                     yield worst
+                elif too_large:
+                    yield found(*sizes, filled=node, guaranteed=size[name] - lowest[name])
 
     def _overcommitted(self, demand: Demand) -> Iterator[Shortage]:
         if (factor := self._tree.plugins.overcommit_factor) is None:
@@ -165,8 +172,13 @@ class ShortageFinder:
 
     def _in_nodes(self, demand: Demand) -> list[Shortage]:
         nodes = self._nodes
-        found = list(beyond_cluster(demand, nodes.size))
-        named = {each.resource for each in found}
+        found = [
+            replace(each, needed=demand.needs[each.resource], available=nodes.free[each.resource])
+            if each.limit is Limit.CLUSTER and each.resource in demand.needs
+            else each
+            for each in beyond_cluster(demand, nodes.size)
+        ]
+        named = {each.resource for each in found if each.limit is Limit.CLUSTER}
         found += (
             Shortage(Limit.CLUSTER, name, amount, nodes.free[name], nodes.size.total[name])
             for name, amount in sorted(demand.needs.items())
@@ -190,4 +202,6 @@ class ShortageFinder:
             left = share.get(name, 0) - held.get(name, 0)
             counted = name != PODS and is_node_resource(name) and amount <= cluster.get(name, 0)
             if counted and amount > left:
-                yield Shortage(Limit.SHARE, name, amount, left, share[name], queue=node, filled=node)
+                yield Shortage(
+                    Limit.SHARE, name, amount, left, share[name], queue=node, filled=node
+                )

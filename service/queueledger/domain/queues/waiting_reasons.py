@@ -1,14 +1,13 @@
 """Why a PodGroup waits, and what to do. A cause names only its queue and that queue's ancestors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import takewhile
 from typing import NamedTuple
 
-from queueledger.domain.accounting.facts import PodFact, ResourceClaimFact
-from queueledger.domain.quantities import Resources, decimal_text, quantity_text, total
-from queueledger.domain.queues.group_pods import Demand, needs_of
+from queueledger.domain.quantities import decimal_text, quantity_text
+from queueledger.domain.queues.group_pods import Demand
 from queueledger.domain.queues.load_tree import LoadTree
 from queueledger.domain.queues.pending_order import INQUEUE, PodGroupView
 from queueledger.domain.queues.queue_nodes import QueueNode
@@ -32,6 +31,7 @@ class WaitingReason(StrEnum):
     OVERCOMMIT = "OvercommitLimit"
     NODES_FULL = "NodesFull"
     GANG_INCOMPLETE = "GangIncomplete"
+    NO_NODE = "NoMatchingNode"
     GATED = "SchedulingGated"
     SCHEDULER = "SchedulerMessage"
     UNEXPLAINED = "NoLimitReached"
@@ -73,6 +73,8 @@ class WaitingPod(NamedTuple):
     name: str
     gates: list[str]
     message: str
+    unmatched_selector: str
+    """Its nodeSelector, if no Node has those labels."""
 
 
 def not_waiting(group: PodGroupView) -> Cause:
@@ -94,7 +96,9 @@ def queue_problems(tree: LoadTree, group: PodGroupView) -> Iterator[Cause]:
         step = "Correct the NamespaceQueue, or submit the job to another queue."
         yield Cause(WaitingReason.NOT_READY, message, step, node.name)
     # The scheduler looks only at the queue itself. But closing cascades, and so does reopening.
-    if closed := list(takewhile(tree.is_closed, map(tree.nodes.__getitem__, tree.ancestry(node.name)))):
+    if closed := list(
+        takewhile(tree.is_closed, map(tree.nodes.__getitem__, tree.ancestry(node.name)))
+    ):
         top = closed[-1]
         message = f"{_subject(top, node)} is {top.scheduler_state}, so no pod in it is scheduled."
         step = f'Ask an administrator to reopen "{top.name}", or submit the job to another queue.'
@@ -133,6 +137,12 @@ def scheduler_message(group: PodGroupView, demand: Demand) -> str:
 
 def closing_causes(found: Sequence[Cause], said: str, pod: WaitingPod | None) -> Iterator[Cause]:
     """What follows the causes that the index has `found`. Together there is at least one."""
+    # The scheduler mentions a selector only once a Node has room.
+    if pod and pod.unmatched_selector:
+        message = f'No Node has the labels that pod "{pod.name}" selects: {pod.unmatched_selector}.'
+        step = "Correct the nodeSelector, or ask an administrator for such Nodes."
+        found = [*found, Cause(WaitingReason.NO_NODE, message, step)]
+        yield found[-1]
     if pod and pod.gates:
         message = f'Pod "{pod.name}" has the scheduling gates {", ".join(pod.gates)}.'
         step = "Wait for the controller that set them, or remove them from spec.schedulingGates."
@@ -142,7 +152,9 @@ def closing_causes(found: Sequence[Cause], said: str, pod: WaitingPod | None) ->
         step = "Deal with the causes above first." if found else step
         yield Cause(WaitingReason.SCHEDULER, f"The scheduler says: {said}", step)
     elif not found:
-        step = "It should start within seconds. If not, ask an administrator to check the scheduler."
+        step = (
+            "It should start within seconds. If not, ask an administrator to check the scheduler."
+        )
         yield Cause(WaitingReason.UNEXPLAINED, "No limit is in the way.", step)
 
 
@@ -152,7 +164,7 @@ def shortage_cause(
     who = "its next pod" if demand.has_started else "the gang"
     reason, message, step = _WORDINGS[shortage.limit](_Words.of(shortage, own, who), shortage)
     return Cause(
-        WaitingReason.GANG_TOO_LARGE if shortage.is_permanent else reason,
+        WaitingReason.GANG_TOO_LARGE if shortage.too_large else reason,
         message,
         step,
         shortage.queue.name if shortage.queue else None,
@@ -167,20 +179,19 @@ class _Words(NamedTuple):
     own: QueueNode | None
     left: str
     needs: str
-    short: str
     size: str
     first_step: str
 
     @classmethod
     def of(cls, shortage: Shortage, own: QueueNode | None, who: str) -> "_Words":
-        short = f"{_amount(shortage.needed - shortage.available)} {shortage.resource}"
+        needed, available = shortage.too_large or (shortage.needed, shortage.available)
+        short = f"{_amount(needed - available)} {shortage.resource}"
         return cls(
             own,
-            f"{_amount(max(shortage.available, 0))} {shortage.resource}",
-            f"{who} needs {_amount(shortage.needed)}",
-            short,
+            f"{_amount(max(available, 0))} {shortage.resource}",
+            f"{who} needs {_amount(needed)}",
             _amount(shortage.size),
-            f"Ask for {short} less" if shortage.is_permanent else f"Wait for {short} to be freed",
+            f"Ask for {short} less" if shortage.too_large else f"Wait for {short} to be freed",
         )
 
 
@@ -190,7 +201,7 @@ _Wording = tuple[WaitingReason, str, str]
 def _capability(words: _Words, shortage: Shortage) -> _Wording:
     queue = shortage.queue
     assert queue is not None
-    room = f"allows at most {words.left}" if shortage.is_permanent else f"has {words.left} left"
+    room = f"allows at most {words.left}" if shortage.too_large else f"has {words.left} left"
     message = f"{_subject(queue, words.own)} {room} and {words.needs}. "
     message += f"Its capability is {words.size}"
     if shortage.guaranteed:
@@ -230,7 +241,7 @@ def _overcommit(words: _Words, _: Shortage) -> _Wording:
 
 
 def _cluster(words: _Words, shortage: Shortage) -> _Wording:
-    which = "in all" if shortage.is_permanent else "free"
+    which = "in all" if shortage.too_large else "free"
     message = f"The Nodes have {words.left} {which} and {words.needs}."
     step = f"{words.first_step}, or ask an administrator for more Nodes."
     return WaitingReason.NODES_FULL, message, step

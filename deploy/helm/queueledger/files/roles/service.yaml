@@ -74,6 +74,13 @@ rules:
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
     verbs: [list]
+  # For `pending` and `why`: the Nodes' free room, and a waiting pod's scheduling gates.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, list, watch]
   - apiGroups: [queueledger.io]
     resources: [budgets]
     verbs: [list]

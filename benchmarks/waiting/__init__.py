@@ -1,0 +1,1 @@
+"""Compares `pending` and `why` with the real scheduler. See docs/reference/waiting-accuracy.md."""
