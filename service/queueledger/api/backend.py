@@ -10,6 +10,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from queueledger.api.authorization import Access, Caller
+from queueledger.api.node_watch import NodeWatch
 from queueledger.api.request_slots import current_slots
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
@@ -26,6 +27,7 @@ class Backend:
     database: Database
     log: Log
     access: Access
+    nodes: NodeWatch | None = None
     scheduling: SchedulingCache = field(default_factory=SchedulingCache)
 
     @cached_property
