@@ -48,6 +48,10 @@ class ConditionReason(StrEnum):
     PARENT_IN_USE = "ParentHasWorkloads"
     MIRROR_CONFLICT = "MirrorConflict"
     MIRROR_PENDING = "MirrorPending"
+    # Those of the condition LimitsEnforced, which can also be UNSUPPORTED.
+    ENFORCED = "Enforced"
+    GUARANTEE_UNENFORCED = "GuaranteeNotEnforced"
+    SHARE_UNENFORCED = "ShareNotEnforced"
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +110,8 @@ class ClusterQueue:
     allowed: frozenset[str] = frozenset()
     state: str = OPEN
     invalid: str = ""
+    weight: int = 1
+    created: str = field(default="", compare=False)
 
     def allows(self, namespace: str) -> bool:
         return self.name != ROOT and ("*" in self.allowed or namespace in self.allowed)
