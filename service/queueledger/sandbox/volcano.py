@@ -53,7 +53,9 @@ _INFORMED_CRDS = (
         Resource("nodeinfo.volcano.sh/v1alpha1", "Numatopology", "numatopologies"), scope="Cluster"
     ),
 )
-_CONTROLLERS = "+job-controller,+pg-controller,+queue-controller,+cronjob-controller,+gc-controller"
+_CONTROLLERS = ",".join(
+    f"+{name}-controller" for name in ("job", "pg", "queue", "cronjob", "jobflow", "gc")
+)
 
 
 def volcano_bin_dir() -> Path | None:
@@ -93,6 +95,7 @@ class Volcano(ServerGroup):
         *,
         scheduler_config: str = SCHEDULER_CONFIG,
         flags: Sequence[str] = (),
+        scheduler_flags: Sequence[str] = (),
         native: bool = False,
     ) -> None:
         self.directory = directory.absolute()
@@ -132,6 +135,7 @@ class Volcano(ServerGroup):
             "--leader-elect=false",
             f"--scheduler-conf={self.directory / 'scheduler' / 'volcano-scheduler.conf'}",
             "--cache-dumper=false",
+            *scheduler_flags,
         )
         self.servers = [self.webhooks, self.controllers, self.scheduler]
 
