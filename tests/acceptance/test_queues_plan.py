@@ -8,12 +8,13 @@ import logging
 import pytest
 
 from queueledger.kube.resources import NAMESPACE_QUEUES, NODES, POD_GROUPS, PODS, QUEUES
+from queueledger.kube.workloads import try_submitting
 from queueledger.sandbox.stand_ins import RUN_SECONDS, StandInKubelet
 from queueledger.sandbox.volcano import volcano_bin_dir
 from queueledger.telemetry.metrics import UNENFORCED
 from tests.support.objects import GPU, pod
 from tests.support.queue_checker import Checker
-from tests.support.queues import ALLOWED, Site, gpus, refusal
+from tests.support.queues import ALLOWED, Site, gpus
 from tests.support.scheduling import SHIPPED, SWAPPED, Scheduling, with_reclaim
 from tests.support.waiting import eventually
 
@@ -65,6 +66,10 @@ async def enforcement(team, name, reason):
 
     await eventually(current, reason)
     return (await team.condition(name, "LimitsEnforced"))["message"]
+
+
+async def says(team, name, reason, text):
+    return text in await enforcement(team, name, reason)
 
 
 async def granted(team, name):
@@ -202,29 +207,33 @@ async def test_a_guarantee_that_keeps_nothing_free_is_not_granted_until_it_does(
     assert await lab.faults() == ""
 
 
-@pytest.mark.parametrize("planned", [False, True])
-async def test_a_team_within_its_share_is_evicted_only_without_the_plan(lab, planned):
+async def test_a_team_within_its_share_is_evicted_only_without_the_plan(lab):
     team, idler, claimant = lab.teams
     await lab.configure(with_reclaim(SWAPPED))
     await team.ready("main", await lab.site.parent(**gpus(None, 32)))
     await lab.site.queue("nothing")
     await lab.site.queue("claimant", **gpus(None, 32))
-    await lab.submit(team, "namespace/main", 4, elastic=True)
-    await lab.submit(idler, "nothing", 4)
+    await lab.submit(team, "namespace/main", 4, elastic=True, model="H100")
+    await lab.submit(idler, "nothing", 4, model="A100")
     await lab.settles_at({team: 32, idler: 32})
-    assert "within their share" in await enforcement(team, "main", "ShareNotEnforced")
+    await eventually(lambda: says(team, "main", "ShareNotEnforced", "within their share"))
     faults = await lab.faults()
     assert "gang and conformance can choose victims" in faults
     assert f'"{team.name}/main" while a parent is within its share' in faults
-    if planned:
-        await lab.follow(await lab.plan("-o", "yaml"))
-        await enforcement(team, "main", "Enforced")
-        assert await lab.faults() == ""
-    # Which of the two loses first depends on the order of the Nodes, so both are asked for.
-    await lab.submit(claimant, "claimant", 4)
-    await lab.settles_at({claimant: 32})
-    assert planned == (await lab.held([team, idler]) == [32, 0]) or not planned
-    print(await lab.held([team, idler]))
+    # The scheduler takes the first Node that it can clear, so the claimant asks for the team's.
+    await lab.submit(claimant, "claimant", 3, model="H100")
+    await lab.settles_at({team: 8, idler: 32, claimant: 24})
+
+    await lab.clear(team, claimant)
+    await lab.submit(team, "namespace/main", 4, elastic=True)
+    await lab.settles_at({team: 32, idler: 32})
+    await lab.follow(await lab.plan("-o", "yaml"))
+    await enforcement(team, "main", "Enforced")
+    assert await lab.faults() == ""
+    await lab.submit(claimant, "claimant", 3, model="H100")
+    await lab.settles_at({team: 32, idler: 32, claimant: 0})
+    await lab.submit(claimant, "claimant", 3)
+    await lab.settles_at({team: 32, idler: 8, claimant: 24})
 
 
 async def test_a_reset_config_map_refuses_no_workload_and_is_reported(lab, caplog):
@@ -233,6 +242,7 @@ async def test_a_reset_config_map_refuses_no_workload_and_is_reported(lab, caplo
     await lab.admin.patch(QUEUES, "default", {"spec": gpus(8)})
     parent = await lab.site.parent(team.name, **gpus(64, 8, 8))
     await team.ready("main", parent, **gpus(None, 8, 8))
+    await enforcement(team, "main", "Enforced")
     assert await granted(team, "main") == {GPU: "8"}
     await lab.submit(team, "namespace/main", 1)
     await lab.settles_at({team: 8})
@@ -284,3 +294,28 @@ async def test_a_completed_pod_group_still_has_its_waiting_pod_scheduled(lab):
     await eventually(phase, "Completed")
     await lab.admin.patch(NODES, "a100-1", {"metadata": {"labels": {"late": "true"}}})
     await eventually(phase, "Running")
+
+
+@pytest.mark.slow
+async def test_the_plans_commands_move_a_busy_team_to_its_own_queue_within_its_share(lab):
+    rival, team = lab.teams[0], await lab.site.tenant()
+    await lab.configure(SHIPPED)
+    await lab.site.queue("big", weight=3)
+    await lab.site.queue("small", weight=1)
+    await lab.submit(team, "big", 2)
+    await lab.settles_at({team: 16})
+    running, report = (await lab.running()).keys(), await lab.plan("-o", "json")
+    await lab.follow(await lab.plan("-o", "yaml"))
+    for command in report["next"]:
+        await lab.shell(command)
+
+    async def queue():
+        return (await try_submitting(team.client, team.name, "big"))["spec"]["queue"]
+
+    await eventually(queue, f"nq.{team.name}.big")
+    await lab.submit(rival, "small", 6)
+    await lab.settles_at({team: 16, rival: 48})
+    await lab.submit(team, "big", 8)
+    await lab.settles_at({team: 48, rival: 16})
+    assert (await lab.running()).keys() >= running
+    assert await lab.faults() == ""

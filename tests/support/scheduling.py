@@ -79,13 +79,14 @@ class Scheduling:
                 CONFIG_MAPS, SCHEDULER_CONFIG_MAP, change, namespace=VOLCANO_NAMESPACE
             )
 
-    async def submit(self, team, queue, pods, *, elastic=False, gpus=8):
+    async def submit(self, team, queue, pods, *, elastic=False, gpus=8, model=None):
         """Pods of a whole Node each: in one elastic PodGroup, or each in its own."""
         requests = {GPU: str(gpus), "cpu": "1"} if gpus else {"cpu": "1"}
         for at in range(pods):
             if not (elastic and at):
                 group = (await team.submit(queue, minResources=requests))["metadata"]["name"]
             body = pod(team.name, unique("pod"), requests, group=group, node="")
+            body["spec"]["nodeSelector"] = {f"{GPU}.product": f"NVIDIA-{model}"} if model else {}
             await self.admin.create(PODS, body)
 
     async def clear(self, *teams):

@@ -12,9 +12,15 @@ from queueledger.demo.installation import until
 from queueledger.demo.scenario import DemoJob, Tenant
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import Instant
+from queueledger.domain.planning.scheduler_setup import (
+    config_map_with,
+    with_hierarchy,
+    with_reclaim,
+)
+from queueledger.domain.scheduling.config import SchedulerConfig
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
-from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
-from queueledger.sandbox.contents import ensure
+from queueledger.kube.resources import CONFIG_MAPS, NAMESPACE_QUEUES, POD_GROUPS, PODS
+from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, ensure
 from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
 from queueledger.supervision import describe, together
 
@@ -40,9 +46,18 @@ async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -
     async def ready() -> bool:
         return all(map(_is_ready, await cluster.list(NAMESPACE_QUEUES)))
 
+    await _configure_scheduler(cluster)
     await _each(objects.cluster_objects(tenants, now), lambda creation: ensure(cluster, *creation))
     await _each(tenants, create_tenant)
     await until(ready, "the NamespaceQueues to be Ready", pause=0.2 + len(tenants) / 200)
+
+
+async def _configure_scheduler(cluster: Cluster) -> None:
+    """As `plan` would, since the tenants' guarantees are otherwise not granted."""
+    config_map = await cluster.get(CONFIG_MAPS, SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE)
+    if config_map and (config := SchedulerConfig.of_config_map(config_map)):
+        planned = with_reclaim(with_hierarchy(config), reclaims=True)
+        await cluster.replace(CONFIG_MAPS, dict(config_map_with(config_map, planned)))
 
 
 async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:

@@ -76,6 +76,18 @@ class _ConfigMap(_Object):
 _SHAPES = {"Queue": _Queue, "NamespaceQueue": _NamespaceQueue, "ConfigMap": _ConfigMap}
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """Two objects with no `---` between them would otherwise be read as the second alone."""
+        seen = set()
+        for key, _ in node.value:
+            if (text := str(key.value)) in seen:
+                line = key.start_mark.line + 1
+                raise yaml.YAMLError(f'at line {line}, it has "{text}" twice; is a --- missing?')
+            seen.add(text)
+        return super().construct_mapping(node, deep)
+
+
 def is_name(text: str) -> bool:
     return bool(re.fullmatch(_NAME, text))
 
@@ -93,7 +105,9 @@ def read_manifests(content: bytes, source: str) -> tuple[list[Json], list[str]]:
                     objects.append(_checked(each, f"{source}, document {number}"))
                 else:
                     others.append(kind)
-    except yaml.YAMLError as error:
+    except InputError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # An impossible date is a ValueError.
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(f"{source} is not YAML or JSON: {cause}") from None
     except RecursionError:
@@ -105,7 +119,7 @@ def _documents(content: bytes) -> list[Any]:
     try:  # JSON may be indented with tabs, which YAML forbids.
         return [msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"))]
     except (msgspec.DecodeError, UnicodeDecodeError):
-        documents = list(yaml.safe_load_all(content))
+        documents = list(yaml.load_all(content, _Loader))
     # Aliases can make a small file stand for a huge one.
     unvisited, count = list(documents), 0
     while unvisited:

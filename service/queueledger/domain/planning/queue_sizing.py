@@ -95,21 +95,35 @@ class _Sizing:
                 "whole cluster; give another name in --parent"
             )
         for name, queue in snapshot.cluster_queues.items():
-            if name == top or queue.parent not in (ROOT, top) or queue.state in (CLOSING, CLOSED):
+            if name == top or queue.state in (CLOSING, CLOSED):
                 continue
-            parent = top
-            is_parent = snapshot.tree.children(name) or snapshot.planned_as(name)
-            takes_work = not is_parent and (not queue.allowed or name in snapshot.users)
-            if takes_work and snapshot.has_reclaim_level:
-                parent = f"{name}-share"
-                while parent in self._queues and not self._is_spare(parent):
-                    parent += "-2"
+            parent = top if queue.parent == ROOT else queue.parent
+            if snapshot.has_reclaim_level and self._needs_share_parent(name, parent):
+                own = f"{name}-share"
+                while own in self._queues and not self._is_spare(own):
+                    own += "-2"
                 # Its NamespaceQueues must not escape the limits that the team had.
                 limits = Limits(queue.limits.capability)
-                self._queues[parent] = ClusterQueue(parent, top, limits, queue.policy)
-                self._made[parent] = SHARE_PARENT
+                self._queues[own] = ClusterQueue(own, parent, limits, queue.policy)
+                self._made[own], parent = SHARE_PARENT, own
             if name not in self._made:
                 self._queues[name] = replace(queue, parent=parent)
+
+    def _needs_share_parent(self, name: str, parent: str) -> bool:
+        snapshot = self._snapshot
+
+        def takes_work(name: str) -> bool:
+            is_parent = snapshot.tree.children(name) or snapshot.planned_as(name)
+            is_opted_in = snapshot.state.queues[name].allowed and name not in snapshot.users
+            return not (is_parent or is_opted_in)
+
+        if parent not in self._queues or not takes_work(name):
+            return False
+        if parent == self._top:
+            return True
+        # Leaves at one depth can reclaim from each other as they are.
+        is_pool = self._queues[parent].allowed or self._is_share_parent(parent)
+        return not (is_pool or all(map(takes_work, snapshot.tree.children(parent))))
 
     def _is_spare(self, name: str) -> bool:
         """Whether an earlier plan made it, and it was never used or has been left."""

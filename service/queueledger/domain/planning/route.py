@@ -121,6 +121,8 @@ def _notes(now: Snapshot, after: Snapshot, parent: str, resources: Sequence[str]
             "If Helm installed Volcano, put the new configuration in its value "
             "custom.scheduler_config_override too. Otherwise its next upgrade resets it."
         )
+    if any(queues[name] != queue for name, queue in now.cluster_queues.items()):
+        yield "If you keep manifests of these Queues, update them. An old one would undo this."
     if config.enqueue_gates:
         priced = ", and your RateCard's `reserved` rates apply to it" * now.prices_reserved
         yield (

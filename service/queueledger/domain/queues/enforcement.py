@@ -133,8 +133,9 @@ class Enforcement:
         if no_reclaim and rivals == 1:
             wanted = max(wanted, self._ceiling(queue.name, resource))
         for name in reversed(path):
-            kept, most = self._rivals(self._queues[name].parent, resource)
-            others = kept - self._keeps(name, resource)
+            deeper = name != queue.name or bool(queue.allowed)
+            kept, most = self._rivals(self._queues[name].parent, resource, deeper)
+            others = kept - self._keeps(name, resource, deeper)
             room = min(room - others, self._ceiling(name, resource))
             if others and room < wanted and not blamed:
                 blamed = next(each for each in most if each != name)
@@ -158,23 +159,22 @@ class Enforcement:
         size = self._size[resource]
         return min(self._ceilings[name].get(resource, size), size)
 
-    def _kept_by_children(self, parent: str, resource: str) -> tuple[int, list[str]]:
+    def _kept_by_children(self, parent: str, resource: str, deeper: bool) -> tuple[int, list[str]]:
         """What they can keep in all, and the two that can keep most."""
-        kept = {name: self._keeps(name, resource) for name in self._tree.children(parent)}
+        kept = {name: self._keeps(name, resource, deeper) for name in self._tree.children(parent)}
         return sum(kept.values()), sorted(kept, key=lambda name: -kept[name])[:2]
 
-    def _most_kept(self, name: str, resource: str) -> int:
-        """The most that a Queue and its descendants can hold against a sibling's guarantee."""
+    def _most_kept(self, name: str, resource: str, deeper: bool) -> int:
+        """The most that a Queue's subtree can hold against a sibling, or a `deeper` queue in it."""
         queue, ceiling = self._queues[name], self._ceiling(name, resource)
         if queue.state == CLOSED:
             return 0
-        below = self._rivals(name, resource)[0]
         is_grouping = self._tree.children(name) and not queue.allowed
         if self._no_reclaim:
-            return min(ceiling, below) if is_grouping else ceiling
+            return min(ceiling, self._rivals(name, resource, deeper)[0]) if is_grouping else ceiling
         # Pods within a share of other resources are not evicted for this one.
         deserved = queue.limits.deserved
-        if self.is_spared(name, resource) or (deserved and resource not in deserved):
+        if (deeper and self.is_spared(name, resource)) or (deserved and resource not in deserved):
             return ceiling
         exempt = sum(
             self._ceiling(each, resource)

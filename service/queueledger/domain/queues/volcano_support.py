@@ -32,8 +32,3 @@ def too_old(queue_crd: Json | None) -> str:
 def _is_recent(version: Json) -> bool:
     spec = version["schema"]["openAPIV3Schema"].get("properties", {}).get("spec", {})
     return "dequeueStrategy" in spec.get("properties", {})
-
-
-def enables_hierarchy(text: str) -> bool:
-    config = SchedulerConfig.of_text(text)
-    return config is not None and config.hierarchical

@@ -99,7 +99,7 @@ class EnforcementMonitor(QueueTreeListener):
         return self._current
 
     def _compare(self) -> None:
-        before = self._reported
+        before = {n: each for n, each in self._reported.items() if n in self._tree.mirrors_under}
         self._reported = {name: self._enforcement().of(name) for name in before}
         changed, self._mixed = self._mixed, set()
         changed |= {name for name in before if before[name] != self._reported[name]}
