@@ -21,6 +21,7 @@ from queueledger.installation.certificates import self_signed
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import (
     BUDGETS,
+    CLUSTER_ROLES,
     CRDS,
     EVENTS,
     LEASES,
@@ -298,9 +299,10 @@ class TestTheDefaults:
             await cluster.get(NAMESPACE_QUEUES, "train", "early"),
             await cluster.get(QUEUES, "nq.early.train"),
             await cluster.get(POLICIES, "queueledger-sealed"),
+            await cluster.get(CLUSTER_ROLES, "queueledger-edit"),
             *await cluster.list(CRDS),
         ]
-        assert len(kept) == crds + 4
+        assert len(kept) == crds + 5
         assert not [each for each in kept if "deletionTimestamp" in each["metadata"]]
         for parent in ("shared", "nqp.early.team"):
             assert "takes no workloads" in await refusal(

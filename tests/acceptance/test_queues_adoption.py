@@ -2,12 +2,16 @@
 
 import asyncio
 import itertools
+import json
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
+from queueledger.domain.queues.namespace_limits import NAMESPACE_LIMITS
 from queueledger.installation.seal_policy import SEAL_POLICY, sealed_in
 from queueledger.kube.resources import (
+    BATCH_JOBS,
     CRON_JOBS,
     JOB_FLOWS,
     JOB_TEMPLATES,
@@ -18,12 +22,13 @@ from queueledger.kube.resources import (
     POLICIES,
     QUEUE_TREES,
     QUEUES,
+    Resource,
 )
 from queueledger.sandbox.contents import add_nodes
 from queueledger.sandbox.stand_ins import RUN_SECONDS, StandInKubelet, StandInScheduler
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
 from tests.support.job_controller import JOB_NAME, RESTART_ON_EVICTION, StandInJobController
-from tests.support.objects import GPU, pod
+from tests.support.objects import GPU, owned_by, pod
 from tests.support.queue_checker import Checker
 from tests.support.queues import ALLOWED, QUEUE_ANNOTATION, Site, gpus, job, refusal
 from tests.support.waiting import eventually
@@ -101,6 +106,10 @@ async def start_training(team, queue):
     manifest = job(team.name, "train", queue, 2, policies=RESTART_ON_EVICTION, maxRetry=10)
     await accepted(lambda: team.client.create(JOBS, manifest))
     return await runs(team, "train", 2)
+
+
+async def phase_of(team, kind, name):
+    return (await team.site.admin.get(kind, name, team.name)).get("status", {}).get("phase")
 
 
 async def restart(team, pods):
@@ -265,9 +274,7 @@ async def test_a_completed_pod_group_with_a_waiting_pod_keeps_its_mirror(site, t
         body["metadata"]["annotations"][RUN_SECONDS] = "0"
         await site.admin.create(PODS, body)
 
-    async def phase(kind, name):
-        return (await site.admin.get(kind, name, team.name)).get("status", {}).get("phase")
-
+    phase = partial(phase_of, team)
     await eventually(lambda: phase(POD_GROUPS, "sweep"), "Completed")
     assert await phase(PODS, "second") == "Pending"
     assert "ParentHasWorkloads" in await refusal(team.create("child", "main"))
@@ -283,6 +290,67 @@ async def test_a_completed_pod_group_with_a_waiting_pod_keeps_its_mirror(site, t
     await team.edit("main", **gpus(2))
     await eventually(lambda: phase(PODS, "second"), "Succeeded")
     await team.reaches("child", "Ready")
+
+
+@pytest.mark.parametrize("kind", [BATCH_JOBS, Resource("apps/v1", "ReplicaSet", "replicasets")])
+async def test_a_completed_pod_group_keeps_its_queue_while_more_pods_may_come(site, team, kind):
+    await team.ready("main", await site.parent())
+    template = {"spec": pod("", "", {}, node="", restartPolicy="Never")["spec"]}
+    body = {"metadata": {"namespace": team.name, "name": "steps"}, "spec": {"template": template}}
+    batch_job = await site.admin.create(BATCH_JOBS, body)
+    owner = batch_job | {"apiVersion": kind.api_version, "kind": kind.kind}
+    metadata = {"namespace": team.name, "name": "steps", **owned_by(owner)}
+    group = {"metadata": metadata, "spec": {"queue": "namespace/main", "minMember": 1}}
+    await accepted(lambda: team.client.create(POD_GROUPS, group))
+    first = pod(team.name, "first", {GPU: "1"}, group="steps", node="")
+    first["metadata"]["annotations"][RUN_SECONDS] = "0"
+    await site.admin.create(PODS, first)
+    await eventually(lambda: phase_of(team, POD_GROUPS, "steps"), "Completed")
+    await team.edit("main", state="Closed")
+    await team.reaches("main", "QueueClosing")
+    if kind == BATCH_JOBS:
+        ends = [{"type": each, "status": "True"} for each in ("FailureTarget", "Failed")]
+        ended = {
+            "status": {"startTime": batch_job["metadata"]["creationTimestamp"], "conditions": ends}
+        }
+        await site.admin.patch(kind, "steps", ended, namespace=team.name, subresource="status")
+    else:
+        await team.client.delete(POD_GROUPS, "steps", team.name)
+    await team.reaches("main", "QueueClosed")
+
+
+async def test_a_cap_binds_a_namespace_that_sets_no_limits_and_follows_the_administrator(
+    site, team
+):
+    parent = await site.parent(**gpus(64, 32))
+
+    def cap(count):
+        text = json.dumps({"*": gpus(count), "someone-else": gpus(40)})
+        change = {"metadata": {"annotations": {NAMESPACE_LIMITS: text}}}
+        return site.admin.patch(QUEUES, parent.removeprefix("cluster/"), change)
+
+    async def capabilities():
+        return [spec["capability"][GPU] for spec in (await team.mirrors()).values()]
+
+    assert "not a" in await refusal(cap("many"))
+    await cap(4)
+    await team.ready("top", parent)
+    await team.ready("leaf", "top", **gpus(16))
+    await eventually(capabilities, ["4", "4"])
+    await cap(2)
+    await eventually(capabilities, ["2", "2"])
+    assert "caps this namespace at 2" in await refusal(team.edit("top", **gpus(deserved=3)))
+    for name in ("a", "b"):
+        manifest = job(team.name, name, "namespace/leaf", each=2)
+        await accepted(lambda manifest=manifest: team.client.create(JOBS, manifest))
+        await runs(team, "a")
+    # The scheduler has been past "b" by the time that it runs a later Job.
+    await team.client.create(JOBS, job(team.name, "later", "default"))
+    await runs(team, "later")
+    assert not await running(team, "b")
+    await cap(20)
+    await eventually(capabilities, ["16", "20"])
+    await runs(team, "b")
 
 
 async def test_a_job_flow_and_its_template_may_name_a_namespace_queue(site, team):

@@ -54,9 +54,13 @@ async def service(postgres, api_server, cluster, space, tmp_path_factory):
     story.namespace(at(9), space, "now", uid="earlier", removed=True)
     story.namespace(at(10), space, "before", uid=uid)
     story.ran(at(11), at(12), space, "worker", 6, uid="second")
+    story.pod(at(13), space, "inherited", 0, scheduled_at=at(13), manager="predecessor")
+    story.group(at(13), space, "inherited")
+    story.group(at(13), space, "waiting", phase="Pending")
     story.namespace(at(20), space, "now", uid=uid)
     team = NamespaceQueueFact("research", granted=GrantFact("research"), deserved={GPU: "4"})
     story.see(at(21), space, "team", team)
+    story.pod(at(21), space, "inherited", 0, scheduled_at=at(13), removed=True)
     story.group(at(21), space, "train", f"{space}/team")
     story.pod(at(22), space, "worker", 2, uid="third", group="train", scheduled_at=at(22))
     story.ran(at(22), at(30), space, "helper", 2, group="train")
@@ -194,6 +198,20 @@ async def test_a_tenant_sees_nothing_of_others_or_of_its_predecessors(service, c
         response = await service.request("GET", f"/api/v1/{path}", token=token)
         assert response.status_code == status, path
     assert "asked for 'the history of Pod/elsewhere/pod'" in service.log.read_text()
+
+
+async def test_a_tenant_sees_what_it_began_to_pay_for_at_the_handover(service, cluster, space):
+    token = await tenant_token(cluster, space)
+    [pod] = (await changes(service, f"pod/{space}/inherited", token=token)).values()
+    assert [(each["action"], each["time"], each["author"]) for each in pod] == [
+        ("handed over", text(20), "unknown"),
+        ("removed", text(21), "unknown"),
+    ]
+    assert {"field": "phase", "before": None, "after": "Running"} in pod[0]["fields"]
+    groups = (await service.get("history", object="podgroup", namespace=space, token=token))[
+        "objects"
+    ]
+    assert [each["name"] for each in groups] == ["inherited", "train"]
 
 
 async def test_a_late_event_changes_at_but_not_known_at_or_a_statement(service):

@@ -57,7 +57,7 @@ NOT_FOR_TENANTS = {
     *(("GET", f"/api/v1/audit/{name}") for name in ("archive", "digest", "quarantine")),
     *(("GET", "/api/v1/status"), ("POST", "/api/v1/imports"), ("POST", "/api/v1/closes")),
 }
-NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/console/links"}
+NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/parents", "/api/v1/console/links"}
 
 
 def tenant_story(story, namespace, uid, word):

@@ -1,8 +1,12 @@
 import base64
+import re
+from collections import Counter
 
 import pytest
 import yaml
 
+from queueledger.doctor.findings import findings_of
+from queueledger.doctor.leftovers import leftovers
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.installation.certificates import is_good_for
 from queueledger.installation.install import SECRET, install
@@ -10,21 +14,27 @@ from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.installation.uninstall import uninstall
 from queueledger.kube.crd_mode import Mode
 from queueledger.kube.resources import (
+    CLUSTER_ROLES,
     CRDS,
     CRON_JOBS,
     JOBS,
     MUTATING_WEBHOOKS,
     NAMESPACE_QUEUES,
     POD_GROUPS,
+    PODS,
     POLICIES,
+    POLICY_BINDINGS,
     QUEUE_GRANTS,
     QUEUES,
     SECRETS,
     VALIDATING_WEBHOOKS,
 )
+from tests.support.objects import pod
 from tests.support.queues import job, refusal
 from tests.support.service import Service
 from tests.support.waiting import eventually
+
+_INSTALLED = CRDS, CLUSTER_ROLES, POLICIES, POLICY_BINDINGS, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +90,11 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     await team.ready("top", parent)
     for name in ("busy", "idle", "nightly"):
         await team.ready(name, "top")
+    # Completed, though a pod still waits.
     await team.submit("namespace/busy", "train")
+    await site.admin.create(PODS, pod(team.name, "waits", {}, group="train", node=""))
+    done = {"status": {"phase": "Completed"}}
+    await site.admin.patch(POD_GROUPS, "train", done, namespace=team.name)
     template = {"spec": job("", "", "namespace/nightly")["spec"]}
     cron = {"schedule": "0 0 * * *", "jobTemplate": template}
     await team.client.create(
@@ -88,7 +102,24 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     )
     command, backup = Service(site.server, tmp_path), tmp_path / "saved.yaml"
 
+    await site.admin.delete(SECRETS, SECRET, site.settings.namespace)
+    everything = (*_INSTALLED, QUEUES, NAMESPACE_QUEUES)
+    before = await names(site, *everything)
+    _, planned, _ = await command.cli("uninstall", "--dry-run", f"--backup={backup}")
+    assert await names(site, *everything) == before
+    assert not backup.exists()
+    assert "Would save 4 NamespaceQueues" in planned
+    before = Counter(await names(site, *_INSTALLED, QUEUES))
+
     _, out, _ = await command.cli("uninstall", f"--backup={backup}")
+
+    async def deleted():
+        return before - Counter(await names(site, *_INSTALLED, QUEUES))
+
+    await eventually(deleted, Counter(re.findall(r"Would delete \w+ (\S+)\.\n", planned)))
+    findings = await findings_of(leftovers(site.admin), "")
+    assert [each.result for each in findings] == ["warning"]
+    assert f'"nq.{team.name}.busy"' in findings[0].detail
     kept = {f"nqp.{team.name}.top", f"nq.{team.name}.busy", f"nq.{team.name}.nightly"}
     assert all(name in out for name in kept)
     assert set(await team.mirrors()) == kept
@@ -102,10 +133,12 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     assert "takes no workloads" in await refusal(site.admin.create(JOBS, on_parent))
 
     for kind in (POD_GROUPS, JOBS, CRON_JOBS):
-        await site.admin.request("DELETE", kind.path(team.name))
+        await team.client.request("DELETE", kind.path(team.name))
     assert (await command.cli("uninstall"))[1] == "Uninstalled.\n"
     assert await team.mirrors() == {}
     assert await names(site, POLICIES) == []
+    assert await site.admin.get(CLUSTER_ROLES, "queueledger-edit") is None
+    assert await findings_of(leftovers(site.admin), "") == []
     assert await site.admin.get(CRDS, QUEUE_GRANTS.crd_name) is None
 
 

@@ -1,4 +1,5 @@
 import uuid
+from contextlib import suppress
 
 import asyncpg
 import pytest
@@ -281,6 +282,30 @@ async def test_no_spelling_reveals_anothers_queue(ask, story):
     assert [each async for each in answers()] == before
 
 
+async def test_a_new_tenant_sees_each_earlier_job_from_when_it_pays_for_it(ask, story):
+    heir, names = {"vision": ("vision", "heir")}, ("runs", "ends", "ended", "waits", "partial")
+    for name in ("runs", "ends"):
+        running(story, f"vision/{name}", "vision/train", 1)
+    story.group(at(2), "vision", "ended", "vision/train", "Completed")
+    for name in ("waits", "partial"):
+        waiting(story, f"vision/{name}", "vision/train", 1)
+    story.pod(at(2), "vision", "partial-0", group="partial", scheduled_at=at(2))
+    story.namespace(at(3), "vision", "heir", uid="vision")
+    story.group(at(4), "vision", "ends", "vision/train", "Completed")
+    story.pod(at(4), "vision", "ends-0", group="ends", phase="Succeeded", finished_at=at(4))
+
+    async def visible():
+        found = []
+        for name in names:
+            with suppress(NotFoundError):
+                found.append((await ask("why", name, scopes=heir)).podgroup.name)
+        return found
+
+    assert await visible() == ["runs", "ends", "partial"]
+    waiting(story, "vision/waits", "vision/train", 1, hour=5, phase="Inqueue")
+    assert await visible() == ["runs", "ends", "waits", "partial"]
+
+
 async def test_what_an_earlier_tenant_or_namespace_left_is_hidden(ask, story):
     waiting(story, "vision/before", "vision/train", 4, hour=2)
     heir = {"vision": ("vision", "heir")}
@@ -291,7 +316,7 @@ async def test_what_an_earlier_tenant_or_namespace_left_is_hidden(ask, story):
         ("after", 2)
     ]
     counts = (await ask("queues", scopes=heir)).rows[0].counts
-    assert (counts.pending, counts.running) == (1, 0)
+    assert (counts.pending, counts.running) == (1, 2)
     with pytest.raises(NotFoundError):
         await ask("why", "before", scopes=heir)
 

@@ -10,7 +10,17 @@ from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from queueledger.api import audit, budgets, history, imports, queues, statements, status, usage
+from queueledger.api import (
+    audit,
+    budgets,
+    history,
+    imports,
+    parents,
+    queues,
+    statements,
+    status,
+    usage,
+)
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.backend import Backend
 from queueledger.api.probes import AnswerProbe, probes
@@ -25,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 _ROUTERS: list[APIRouter] = [
     queues.router,
+    parents.router,
     status.router,
     usage.router,
     statements.router,

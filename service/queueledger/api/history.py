@@ -99,7 +99,7 @@ class _Listing:
         self._spool.extend(map(self._row, changes))
 
     def _row(self, change: Change) -> tuple[Any, ...]:
-        record, first, _, version = change.transition
+        record, first, _, version, _ = change.transition
         key = *first, record.uid
         # Deleting an earlier tenant's object does not reveal it to the present tenant.
         if not (self._for_tenant and version.removed):

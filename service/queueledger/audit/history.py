@@ -4,6 +4,7 @@ import math
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, get_args
 
 from queueledger.audit.field_changes import Difference, differences, fields_of
@@ -23,6 +24,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import Record, RecordKey
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
+from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
@@ -105,9 +107,13 @@ class Transition(NamedTuple):
     """The partition and sequence of the object's first version."""
     previous: Version | None
     version: Version
+    is_handover: bool = False
+    """Whether it is no change, but the object's state when its namespace got a new tenant."""
 
     @property
     def action(self) -> str:
+        if self.is_handover:
+            return "handed over"
         if self.version.removed:
             return "removed" if self.version.seen else "found missing"
         if self.previous is None:
@@ -147,7 +153,7 @@ async def history(
     scopes: Collection[TenantScope] | None = None,
     clusters: Collection[str] = (),
 ) -> AsyncIterator[Iterator[Change]]:
-    """In batches, and in order for each object. With `scopes`, only the changes within them."""
+    """In batches, and in order for each object. With `scopes`, only what those may see."""
     driver = await driver_of(connection)
     name = str(subject)
     selection = Selection.under(name) if subject.name is None else Selection.of([name])
@@ -156,13 +162,16 @@ async def history(
             f'"{subject}" has more than {MAX_EVENTS:,} events; name one object, '
             "or read them with `queueledger audit export`"
         )
+    # What each object's latest version adds, unless the object changes again.
+    unchanged: dict[RecordKey, list[Transition]] = {}
     async for batch in transitions_of(driver, selection):
         wanted = [each for each in batch if not clusters or each.record.cluster in clusters]
         if scopes is not None:
             namespaces = {each.record.namespace for each in wanted}
             tenant = await HistoryFilter.of(connection, scopes, namespaces)
-            wanted = [each for each in wanted if tenant.sees(each.record, each.version)]
+            wanted = await in_thread(partial(tenant.visible, wanted, unchanged))
         yield _changes(wanted)
+    yield _changes(chain.from_iterable(unchanged.values()))
 
 
 @dataclass(frozen=True)
@@ -179,12 +188,58 @@ class HistoryFilter:
         found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
         return cls(frozenset(scopes), Attribution(found))
 
+    def visible(
+        self, transitions: list[Transition], unchanged: dict[RecordKey, list[Transition]]
+    ) -> list[Transition]:
+        """The tenant's own changes, after the state in which it began to pay for an object."""
+        found = []
+        for each in transitions:
+            version = each.version
+            for handover in unchanged.pop(each.record.key, ()):
+                at = handover.version.time
+                if at < version.time and (at <= version.earliest or _is_charged(version)):
+                    found.append(handover)
+            if self.sees(each.record, version):
+                found.append(each)
+            if _is_charged(version) and (handovers := self._handovers(each)):
+                unchanged[each.record.key] = handovers
+        return found
+
+    def _handovers(self, transition: Transition) -> list[Transition]:
+        record, version = transition.record, transition.version
+        later = (at for at in self.attribution.handovers(record) if at > version.earliest)
+        return [
+            Transition(
+                record,
+                transition.first,
+                None,
+                version._replace(time=at, earliest=at, seen=None),
+                is_handover=True,
+            )
+            for at in sorted({max(at, version.time) for at in later})
+            if self.sees_at(record, at)
+        ]
+
     def sees_at(self, record: Record, at: Instant) -> bool:
         return self.attribution.scope_of(record, at) in self.scopes
 
     def sees(self, record: Record, version: Version) -> bool:
         """A change that was seen late must be the tenant's at both ends of its possible time."""
         return self.sees_at(record, version.time) and self.sees_at(record, version.earliest)
+
+
+def _is_charged(version: Version) -> bool:
+    """Whether whoever has the namespace pays for the object in this state."""
+    match version.fact:
+        case _ if version.removed:
+            return False
+        case PodFact(node=node, phase=phase):
+            return bool(node) and phase not in ("Succeeded", "Failed")
+        case PodGroupFact(phase=phase):
+            return phase in ACTIVE_GROUP_PHASES
+        case ResourceClaimFact(allocated=allocated):
+            return bool(allocated)
+    return True
 
 
 async def transitions_of(driver: Driver, selection: Selection) -> AsyncIterator[list[Transition]]:

@@ -154,7 +154,7 @@ async def _facts_at(
     selection = Selection.of({subject_of(record) for record in changed.values()})
     then: dict[RecordKey, Fact | None] = {}
     async for batch in transitions_of(await driver_of(connection), selection):
-        for record, _, _, version in batch:
+        for record, _, _, version, _ in batch:
             if record.key in changed and version.time <= at:
                 then[record.key] = None if version.removed else version.fact
     return facts + [(changed[key], fact) for key, fact in then.items() if fact is not None]

@@ -64,6 +64,7 @@ def uninstall(
     *,
     backup: Path | None = None,
     mirrors_only: Switch = False,
+    dry_run: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
     """Remove queueledger's webhooks, policies and NamespaceQueues from the cluster.
@@ -79,24 +80,38 @@ def uninstall(
     mirrors_only
         Remove only the mirror Queues and their webhooks and policies. Use this after upgrading to a
         Volcano that manages NamespaceQueues itself.
+    dry_run
+        List what would be deleted and what would be kept, and change nothing.
     """
     settings = settings_from(flags)
     path = backup or settings.data_dir / f"namespacequeues-{datetime.now(UTC):%Y%m%d-%H%M%S}.yaml"
     result = _on_cluster(
         settings,
         lambda cluster: uninstalling.uninstall(
-            cluster, settings, backup=path, mirrors_only=mirrors_only
+            cluster, settings, backup=path, mirrors_only=mirrors_only, dry_run=dry_run
         ),
     )
     if result.saved:
-        print(f"Saved {result.saved} NamespaceQueues to {path}.")
+        print(f"{'Would save' if dry_run else 'Saved'} {result.saved} NamespaceQueues to {path}.")
+    if dry_run:
+        for name in result.deleted:
+            print(f"Would delete {name}.")
+    were = "would be" if dry_run else "were"
     if result.kept:
         print(
             f"Workloads still use {', '.join(result.kept)}. These Queues and the policies that "
-            "protect them were kept. Run this command again when the workloads are gone."
+            f"protect them {were} kept. Run this command again when the workloads are gone."
         )
-    else:
+    elif not dry_run:
         print("All mirror Queues were removed." if mirrors_only else "Uninstalled.")
+    if result.keeps_roles:
+        print(
+            f"The ClusterRoles {' and '.join(uninstalling.TENANT_ROLES)} {were} kept, so that "
+            "tenants can still see and delete their Volcano workloads. Delete them once tenants "
+            "have those rights from other roles."
+        )
+    if dry_run:
+        print("Nothing was changed.")
 
 
 def _on_cluster(settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T:

@@ -41,6 +41,7 @@ _COMMANDS = [
     ),
     ("import", "imports:import_", "Import past usage from a CSV file."),
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
+    ("parents", "parents:parents", "List the Queues that a namespace may create queues under."),
     ("pending", "queues:pending", "List the waiting PodGroups in their expected order."),
     ("why", "queues:why", "Explain why a PodGroup or Job is waiting."),
     ("history", "history:history", "Show every recorded change to an object."),

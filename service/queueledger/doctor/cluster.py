@@ -4,7 +4,6 @@ import re
 from http import HTTPStatus
 
 from queueledger.doctor.findings import Check, CheckResult, Finding
-from queueledger.domain.queues.mirrors import mirror_of
 from queueledger.domain.queues.volcano_support import unsupported
 from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.kube.client import ApiError, Cluster
@@ -75,7 +74,9 @@ async def installation(cluster: Cluster) -> Check:
     mode = await read_mode(cluster)
     if mode is Mode.ABSENT:
         yield Finding(
-            CheckResult.WARNING, "nothing is installed, so only accounting works", _INSTALL
+            CheckResult.WARNING,
+            "NamespaceQueues are not installed, so only accounting works",
+            _INSTALL,
         )
         return
     folders = ["crds", "billing", *(["policies", "webhooks"] if mode is Mode.MIRROR else [])]
@@ -93,12 +94,6 @@ async def installation(cluster: Cluster) -> Check:
         )
     else:
         yield Finding(CheckResult.OK, f"{mode} mode")
-    if mode is Mode.NATIVE and (left := list(filter(mirror_of, await cluster.list(QUEUES)))):
-        yield Finding(
-            CheckResult.WARNING,
-            f"{len(left)} mirrors are left from before Volcano had NamespaceQueues",
-            "let their workloads finish, then run `queueledger uninstall --mirrors-only`",
-        )
 
 
 async def webhook(cluster: Cluster) -> Check:

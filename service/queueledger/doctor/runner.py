@@ -3,6 +3,7 @@
 from queueledger.doctor import cluster as in_cluster
 from queueledger.doctor import stores as in_stores
 from queueledger.doctor.findings import Check, CheckResult, Finding, findings_of
+from queueledger.doctor.leftovers import leftovers
 from queueledger.doctor.permissions import permissions
 from queueledger.doctor.scope import scope
 from queueledger.domain.errors import FatalError
@@ -38,6 +39,7 @@ class Doctor:
                 "scheduler": in_cluster.scheduler(cluster, settings),
                 "scope": scope(cluster, settings),
                 "installation": in_cluster.installation(cluster),
+                "mirrors": leftovers(cluster),
                 "permissions": permissions(cluster, settings),
                 "webhook": in_cluster.webhook(cluster),
             }.items():

@@ -1,6 +1,7 @@
 """Removing queueledger from a cluster without disturbing running workloads."""
 
 import asyncio
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,13 +21,18 @@ from queueledger.kube.crd_mode import Mode, read_mode
 from queueledger.kube.resources import (
     CRDS,
     CRON_JOBS,
+    JOB_FLOWS,
+    JOB_TEMPLATES,
+    JOBS,
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
+    POD_GROUPS,
     POLICIES,
     QUEUE_GRANTS,
     QUEUE_TREES,
     QUEUES,
     SECRETS,
+    Resource,
 )
 from queueledger.kube.workloads import queue_of, queues_in_use
 from queueledger.settings import Settings
@@ -38,20 +44,56 @@ _DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES)
 _GUARDS = ("queueledger-mirrors", "queueledger-queues", "queueledger-commands", SEAL_POLICY)
 
 
+TENANT_ROLES = ("queueledger-edit", "queueledger-view")
+"""They may be all that lets tenants see and delete their Volcano workloads."""
+_WORKLOADS = (POD_GROUPS, JOBS, CRON_JOBS, JOB_FLOWS)
+
+
 @dataclass(frozen=True, slots=True)
 class Uninstalled:
     kept: list[str]
     """Mirrors that workloads still use, with their parents."""
     saved: int
     """NamespaceQueues written to the backup."""
+    keeps_roles: bool
+    deleted: list[str]
+    """Kinds and names, in order."""
+
+
+class _Deleter:
+    """Deletes objects and notes which there were. In a dry run, it only notes them."""
+
+    def __init__(self, cluster: Cluster, *, dry_run: bool) -> None:
+        self.cluster, self.dry_run = cluster, dry_run
+        self.deleted: list[str] = []
+
+    def note(self, resource: Resource, name: str) -> bool:
+        """Whether to delete it."""
+        self.deleted.append(f"{resource.kind} {name}")
+        return not self.dry_run
+
+    async def one(self, resource: Resource, name: str, namespace: str = "") -> None:
+        if await self.cluster.get(resource, name, namespace) and self.note(resource, name):
+            await self.cluster.delete(resource, name, namespace)
+
+    async def shipped(self, folder: str, *, but: Container[str] = ()) -> None:
+        for body in manifests(folder):
+            if (name := body["metadata"]["name"]) not in but:
+                await self.one(resource_of(body), name)
 
 
 async def uninstall(
-    cluster: Cluster, settings: Settings, *, backup: Path, mirrors_only: bool = False
+    cluster: Cluster,
+    settings: Settings,
+    *,
+    backup: Path,
+    mirrors_only: bool = False,
+    dry_run: bool = False,
 ) -> Uninstalled:
     """Mirrors in use stay, as ordinary Queues; run it again once their workloads are gone.
 
     `mirrors_only` leaves accounting in place, for when Volcano has taken NamespaceQueues over.
+    `dry_run` gives the same result, and writes nothing.
     """
     ours = await read_mode(cluster) is Mode.MIRROR
     if ours and mirrors_only:
@@ -59,23 +101,33 @@ async def uninstall(
             "queueledger still manages NamespaceQueues, so their mirrors are in use; use "
             "--mirrors-only only after Volcano has replaced the NamespaceQueue CRD"
         )
-    saved = await _save(cluster, backup) if ours else 0
-    await _delete(cluster, manifests("webhooks"))
+    delete, saved = _Deleter(cluster, dry_run=dry_run), 0
     if ours:
+        saved = (
+            len(await cluster.list(NAMESPACE_QUEUES)) if dry_run else await _save(cluster, backup)
+        )
+    await delete.shipped("webhooks")
+    if ours and delete.note(CRDS, NAMESPACE_QUEUES.crd_name):
         await remove_namespace_queues(cluster)
-    kept = await _remove_idle_mirrors(cluster)
-    policies = manifests("policies")
-    await _delete(
-        cluster, [each for each in policies if not kept or each["metadata"]["name"] not in _GUARDS]
-    )
+    kept = await _remove_idle_mirrors(delete)
+    await delete.shipped("policies", but=_GUARDS if kept else ())
     if not kept:
-        await cluster.delete(POLICIES, SEAL_POLICY)
+        await delete.one(POLICIES, SEAL_POLICY)
+    keeps_roles = not mirrors_only and await _has_workloads(cluster)
     if not mirrors_only:
         for resource in _DERIVED:
-            await cluster.delete(CRDS, resource.crd_name)
-        await _delete(cluster, manifests("roles") + manifests("billing"))
-        await cluster.delete(SECRETS, SECRET, settings.namespace)
-    return Uninstalled(kept, saved)
+            await delete.one(CRDS, resource.crd_name)
+        await delete.shipped("roles", but=TENANT_ROLES if keeps_roles else ())
+        await delete.shipped("billing")
+        await delete.one(SECRETS, SECRET, settings.namespace)
+    return Uninstalled(kept, saved, keeps_roles, delete.deleted)
+
+
+async def _has_workloads(cluster: Cluster) -> bool:
+    for kind in _WORKLOADS:
+        if await list_if_served(cluster, kind):
+            return True
+    return False
 
 
 async def _save(cluster: Cluster, backup: Path) -> int:
@@ -140,17 +192,20 @@ async def _drop_finalizer(cluster: Cluster, metadata: Object) -> None:
             raise
 
 
-async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
+async def _remove_idle_mirrors(delete: _Deleter) -> list[str]:
+    cluster = delete.cluster
     queues = {each["metadata"]["name"]: each for each in await list_if_served(cluster, QUEUES)}
     mirrors = {mirror.name: mirror for mirror in map(mirror_of, queues.values()) if mirror}
     if not mirrors:
         return []
     in_use = await queues_in_use(cluster)
-    in_use.update(map(queue_of, await list_if_served(cluster, CRON_JOBS)))
+    for kind in (CRON_JOBS, JOB_TEMPLATES):
+        in_use.update(map(queue_of, await list_if_served(cluster, kind)))
     kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
     kept &= mirrors.keys()  # A path ends at a cluster Queue.
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:
-        await _delete_queue(cluster, queues[mirror.name]["metadata"])
+        if delete.note(QUEUES, mirror.name):
+            await _delete_queue(cluster, queues[mirror.name]["metadata"])
     return sorted(kept)
 
 
@@ -163,8 +218,3 @@ async def _remove_idle_mirrors(cluster: Cluster) -> list[str]:
 async def _delete_queue(cluster: Cluster, metadata: Object) -> None:
     """Delete with retries: Volcano's webhook refuses until its cache shows the children gone."""
     await cluster.delete(QUEUES, metadata["name"], preconditions={"uid": metadata["uid"]})
-
-
-async def _delete(cluster: Cluster, bodies: list[Object]) -> None:
-    for body in bodies:
-        await cluster.delete(resource_of(body), body["metadata"]["name"])

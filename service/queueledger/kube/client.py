@@ -289,10 +289,12 @@ class Cluster:
                 raise
 
 
-async def list_if_served(cluster: Cluster, resource: Resource, namespace: str = "") -> list[Object]:
+async def list_if_served(
+    cluster: Cluster, resource: Resource, namespace: str = "", **selectors: str
+) -> list[Object]:
     """A kind whose CRD is not installed has no objects."""
     try:
-        return await cluster.list(resource, namespace)
+        return await cluster.list(resource, namespace, **selectors)
     except ApiError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             return []

@@ -21,6 +21,7 @@ from queueledger.domain.queues.model import (
     QuotaContext,
     is_cluster,
 )
+from queueledger.domain.queues.opt_in import why_no_children
 from queueledger.domain.queues.references import CLUSTER_PREFIX
 from queueledger.domain.queues.tree import tree_of
 from queueledger.domain.queues.volcano_support import unsupported
@@ -133,12 +134,11 @@ class QueueTreeCache:
             return None
         status = (self.trees.get(queue) or {}).get("status", {})
         own = Limits.of_texts(self.shares.get(namespace, {}).get(queue, {}))
-        why = status.get("message") or "it is being sealed"
         return ClusterParent(
             self.cluster_queues[queue],
             tuple(self.cluster_queues[name] for name in self.ancestors(queue)),
             self._taken.get(queue, Limits()).less(own),
-            "" if status.get("open") else f"Queue {queue} takes no children yet: {why}",
+            why_no_children(queue, status),
         )
 
     def quota_context(

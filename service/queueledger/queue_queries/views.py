@@ -92,7 +92,9 @@ class IndexView:
         return max(found, key=lambda group: group.created)
 
     def sees(self, group: PodGroupEntry) -> bool:
-        return self.tenant.sees(group) if self.tenant else self.namespace in ("", group.namespace)
+        if self.tenant:
+            return self.tenant.sees(group, holds=bool(self.index.pods_of(group).on_nodes))
+        return self.namespace in ("", group.namespace)
 
     def _namespaces(self) -> Collection[str] | None:
         """Those that the query covers. None for all."""

@@ -43,17 +43,36 @@ def faults(mirrors):
     return faults_in({"x": POOL, "y": POOL, **{name: m.spec() for name, m in mirrors.items()}})
 
 
+def with_random_caps(rng):
+    def cap():
+        return Limits.of_spec(random_limits(rng, ["cpu", "memory"]))
+
+    return {
+        name: replace(parent, queue=replace(parent.queue, caps={"*": cap()}))
+        for name, parent in ANCHORS.items()
+    }
+
+
+@pytest.mark.parametrize("has_caps", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_every_step_is_valid_even_when_the_last_plan_was_cut_short(seed):
+def test_every_step_is_valid_even_when_the_last_plan_was_cut_short(seed, has_caps):
     rng = random.Random(seed)
     requests, grants, actual, taken = {}, {}, {}, 0
+    anchors = ANCHORS
     for _ in range(1000):
         for _ in range(rng.randint(1, 4)):
             mutate(rng, requests)
         busy = {m.owner for m in mirrors_for("n", grants).values() if m.is_leaf}
-        around = QuotaContext("n", ANCHORS, {name for name in sorted(busy) if rng.random() < 0.2})
+        if has_caps and rng.random() < 0.2:
+            anchors = rng.choice([ANCHORS, with_random_caps(rng)])
+        around = QuotaContext("n", anchors, {name for name in sorted(busy) if rng.random() < 0.2})
         before, grants = grants, decide(requests, grants, around).grants
         target = mirrors_for("n", grants)
+        for grant in grants.values():
+            if grant.parent in anchors and (cap := anchors[grant.parent].queue.caps.get("*")):
+                for resource, most in cap.capability.items():
+                    floor = grant.limits.deserved.get(resource, 0)
+                    assert grant.limits.capability[resource] <= max(most, floor)
         assert grants_in(target) == grants
         for name in around.busy:
             assert target[f"nq.n.{name}"].parent == mirrors_for("n", before)[f"nq.n.{name}"].parent

@@ -12,8 +12,9 @@
 {{- if $object.Error }}{{ fail (printf "%s: %s" $path $object.Error) }}{{ end }}
 {{- if or (not $.Values.collectorOnly) (has $object.metadata.name $forCollector) }}
 {{- $added := dict "labels" (include "queueledger.labels" $ | fromYaml) }}
-{{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. */}}
-{{- if and (has $folder (list "crds" "policies")) (ne $object.metadata.name "queueledger-required") }}
+{{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. So must the roles by which tenants delete their Jobs. */}}
+{{- $outlives := or (has $folder (list "crds" "policies")) (eq $path "files/roles/tenants.yaml") }}
+{{- if and $outlives (ne $object.metadata.name "queueledger-required") }}
   {{- $_ := set $added "annotations" (dict "helm.sh/resource-policy" "keep") }}
 {{- end }}
 {{- range $object.webhooks }}

@@ -143,6 +143,11 @@ class Attribution:
         uid, tenancies = self._namespace_of(record)
         return TenantScope(record.cluster, uid, value_at(tenancies, at).tenant)
 
+    def handovers(self, record: Record) -> list[Instant]:
+        """When its namespace passed to another tenant."""
+        _, tenancies = self._namespace_of(record)
+        return [at for (_, old), (at, new) in pairwise(tenancies) if old.tenant != new.tenant]
+
     def _allocated(self, pod: Record) -> list[Holding]:
         start, end, is_estimated = pod_interval(pod)
         node_class = self._node_class_of(pod) if pod.unclassed_node else pod.node_class

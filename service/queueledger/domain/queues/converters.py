@@ -14,6 +14,7 @@ from queueledger.domain.queues.model import (
     QueueRequest,
     SchedulingPolicy,
 )
+from queueledger.domain.queues.namespace_limits import NAMESPACE_LIMITS, parse_caps
 from queueledger.domain.queues.references import CLUSTER_PREFIX, DEFAULT_QUEUE
 
 Json = Mapping[str, Any]
@@ -46,12 +47,19 @@ def cluster_queue_of(queue: Json) -> ClusterQueue:
     # Volcano itself puts `*` in the field of `default`, which is no administrator's choice.
     listed = [] if metadata["name"] == DEFAULT_QUEUE else spec.get("allowedNamespaces") or []
     limits, invalid = limits_of(spec)
+    caps, invalid_caps = {}, ""
+    try:
+        caps = parse_caps(metadata.get("annotations", {}).get(NAMESPACE_LIMITS, ""))
+    except InputError as error:
+        invalid_caps = str(error)
     return ClusterQueue(
         name=metadata["name"],
         parent=spec.get("parent") or ROOT,
         limits=limits,
         policy=policy_of(spec),
         allowed=frozenset([*annotated.replace(",", " ").split(), *listed]),
+        caps=caps,
+        invalid_caps=invalid_caps,
         state=queue.get("status", {}).get("state", ""),
         invalid=invalid,
         weight=spec.get("weight") or 1,

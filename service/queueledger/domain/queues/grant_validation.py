@@ -14,6 +14,7 @@ from queueledger.domain.queues.model import (
     QuotaContext,
     is_cluster,
 )
+from queueledger.domain.queues.namespace_limits import NAMESPACE_LIMITS, cap_for
 from queueledger.domain.queues.parent_resolution import too_deep
 from queueledger.domain.queues.references import mirror_name
 from queueledger.domain.queues.tree import tree_of
@@ -39,6 +40,11 @@ def grant_refusal(
     if moves and (cause := _misplaced(name, above, cluster_parent, grants, context)):
         return cause
     before = held.limits if held and not moves else Limits()
+    if cluster_parent.caps_unreadable:
+        return ConditionCause(ConditionReason.PARENT_NOT_READY, cluster_parent.caps_unreadable)
+    if is_cluster(wanted.parent):
+        for message in _over_cap(wanted, before, cluster_parent, context.namespace):
+            return ConditionCause(ConditionReason.CONSTRAINT_VIOLATION, message)
     for message in _excesses(name, wanted, before, cluster_parent, grants):
         return ConditionCause(ConditionReason.CONSTRAINT_VIOLATION, message)
     if cluster_parent.unsealed:
@@ -138,6 +144,21 @@ def _excesses(
                 yield (
                     f"{kind}[{resource}] is {quantity_text(own)} but the children of {name} hold "
                     f"{quantity_text(amount)}; lower theirs first"
+                )
+
+
+def _over_cap(
+    wanted: Grant, before: Limits, cluster_parent: ClusterParent, namespace: str
+) -> Iterator[str]:
+    cap = cap_for(cluster_parent.queue.caps, namespace)
+    for kind in SHARED:
+        for resource, most in cap.of(kind).items():
+            amount = wanted.limits.of(kind).get(resource, 0)
+            if amount > max(most, before.of(kind).get(resource, 0)):
+                yield (
+                    f"{kind}[{resource}] is {quantity_text(amount)} but {wanted.parent} caps this "
+                    f"namespace at {quantity_text(most)}; ask for less, or have an administrator "
+                    f"change the Queue's annotation {NAMESPACE_LIMITS}"
                 )
 
 

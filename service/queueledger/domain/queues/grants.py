@@ -7,7 +7,9 @@ that does not fit is the one refused, and everyone else keeps what they have.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from queueledger.domain.quantities import common, quantity_text
 from queueledger.domain.queues.grant_validation import grant_refusal, unusable
+from queueledger.domain.queues.limits import Limits, tightest
 from queueledger.domain.queues.model import (
     CLOSED,
     CLOSING,
@@ -22,6 +24,7 @@ from queueledger.domain.queues.model import (
     QuotaContext,
     SchedulingPolicy,
 )
+from queueledger.domain.queues.namespace_limits import cap_for, within_cap
 from queueledger.domain.queues.parent_resolution import authorization
 from queueledger.domain.queues.tree import tree_of
 
@@ -30,6 +33,7 @@ def decide(requests: Mapping[str, QueueRequest], grants: Grants, context: QuotaC
     grant_pass = _GrantPass(requests, grants, context)
     grant_pass.withdraw()
     grant_pass.grant()
+    grant_pass.apply_caps()
     grant_pass.set_policies()
     return Decision(grant_pass.grants, {name: grant_pass.verdict(name) for name in requests})
 
@@ -80,7 +84,8 @@ class _GrantPass:
         if request.invalid:
             return ConditionCause(ConditionReason.INVALID_RESOURCES, request.invalid)
         held = self.grants.get(request.name)
-        wanted = Grant(request.parent, request.limits, held.policy if held else SchedulingPolicy())
+        limits = self._within_cap(request.name, self._requests)
+        wanted = Grant(request.parent, limits, held.policy if held else SchedulingPolicy())
         if request.deleting or wanted == held:
             return None
         if self._context.unsupported:
@@ -94,6 +99,24 @@ class _GrantPass:
             return refusal
         self.grants[request.name] = wanted
         return None
+
+    def apply_caps(self) -> None:
+        """A lowered cap binds a grant even while an edit of its queue is refused."""
+        for name, grant in self.grants.items():
+            if (limits := self._within_cap(name, self.grants)) != grant.limits:
+                self.grants[name] = replace(grant, limits=limits)
+
+    def _within_cap(self, name: str, queues: Mapping[str, QueueRequest | Grant]) -> Limits:
+        path, limits = tree_of(queues).path(name), queues[name].limits
+        cluster_parent = self._context.cluster_parents.get(path[-1])
+        if cluster_parent is None or not cluster_parent.queue.caps:
+            return limits
+        cap = cap_for(cluster_parent.queue.caps, self._context.namespace)
+        # A cap above the cluster Queue's own capability must not reach a mirror.
+        above = tightest(capability for _, capability in cluster_parent.capabilities)
+        return within_cap(
+            limits, cap.capability | common(cap.capability, above), is_top=len(path) == 2
+        )
 
     def set_policies(self) -> None:
         """A queue inherits what it omits. Its priority is at most the cluster Queue's."""
@@ -189,7 +212,11 @@ class _GrantPass:
 
 def bounded(request: QueueRequest, grant: Grant) -> list[str]:
     """Messages about the settings that the cluster Queue overrides."""
-    notes = []
+    notes = [
+        f"capability[{resource}] is {quantity_text(most)}, the cap for this namespace"
+        for resource, most in grant.limits.capability.items()
+        if most != request.limits.capability.get(resource)
+    ]
     if (request.priority or 0) > grant.policy.priority:
         notes.append(
             f"priority is {grant.policy.priority}, the cluster Queue's, not {request.priority}"

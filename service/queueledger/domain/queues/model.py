@@ -7,6 +7,7 @@ from typing import Any
 
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.limits import Limits
+from queueledger.domain.queues.namespace_limits import NAMESPACE_LIMITS
 from queueledger.domain.queues.references import CLUSTER_PREFIX
 
 ROOT = "root"
@@ -16,6 +17,8 @@ CLOSED = "Closed"
 
 PHASES = ("pending", "inqueue", "running", "completed", "unknown")
 """The fields of a queue's status that count its PodGroups."""
+ACTIVE_GROUP_PHASES = ("Inqueue", "Running", "Unknown")
+"""Those in which a PodGroup reserves resources, or its pods hold them."""
 ENDED_GROUP_PHASES = ("Completed",)
 # An Aborted Job can be resumed.
 ENDED_JOB_PHASES = ("Completed", "Failed", "Terminated")
@@ -112,6 +115,9 @@ class ClusterQueue:
     invalid: str = ""
     weight: int = 1
     created: str = field(default="", compare=False)
+    caps: Mapping[str, Limits] = field(default_factory=dict)
+    """By namespace, or `*`: the most that it may take."""
+    invalid_caps: str = ""
 
     def allows(self, namespace: str) -> bool:
         return self.name != ROOT and ("*" in self.allowed or namespace in self.allowed)
@@ -128,6 +134,16 @@ class ClusterParent:
     """What other namespaces and the administrator's own children hold of it."""
     unsealed: str = ""
     """Why it may not have children yet."""
+
+    @property
+    def caps_unreadable(self) -> str:
+        """For tenants, so it quotes nothing: the annotation names other namespaces."""
+        if not self.queue.invalid_caps:
+            return ""
+        return (
+            f'Queue "{self.queue.name}" grants nothing new until an administrator corrects its '
+            f"annotation {NAMESPACE_LIMITS}"
+        )
 
     @property
     def capabilities(self) -> list[tuple[str, Resources]]:

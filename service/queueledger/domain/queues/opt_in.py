@@ -1,10 +1,11 @@
-"""What is said of a Queue that was opted in while workloads used it.
+"""What is said of an opted-in Queue that cannot have children yet.
 
-Such a Queue is left as it is: it is not sealed, and gets no children. Its QueueTree lists the
-namespaces that used it in `status.usedBy`.
+One that workloads used when it was opted in is left as it is, unsealed. Its QueueTree lists their
+namespaces in `status.usedBy`.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from queueledger.domain.queues.model import ALLOWED_NAMESPACES
 from queueledger.domain.queues.references import REDIRECT_LABEL
@@ -26,6 +27,14 @@ REMEDIES = (
 )
 
 _MOST_NAMED = 3
+
+
+def why_no_children(queue: str, tree_status: Mapping[str, Any]) -> str:
+    """From the status of its QueueTree. Empty if it may have children."""
+    if tree_status.get("open"):
+        return ""
+    why = tree_status.get("message") or "it is being sealed"
+    return f'Queue "{queue}" takes no children yet: {why}'
 
 
 def in_use_warning(queue: str, namespaces: Collection[str]) -> list[str]:

@@ -33,6 +33,7 @@ class PodGroupView(Data):
     name: str
     created: Instant
     fact: PodGroupFact
+    seen: Instant = 0
 
     @property
     def sla_seconds(self) -> float | None:
@@ -54,6 +55,8 @@ class PodGroupEntry(NamedTuple):
     priority_class: str
     gang: Gang
     sla_seconds: float | None
+    completed: Instant
+    """When it last changed, if it is Completed. Otherwise 0."""
 
     @classmethod
     def of(cls, group: PodGroupView) -> Self:
@@ -70,6 +73,7 @@ class PodGroupEntry(NamedTuple):
             sys.intern(fact.priority_class),
             shared(Gang(fact.min_member, minimum, len(fact.min_task_member) <= 1)),
             group.sla_seconds,
+            group.seen if fact.phase == "Completed" else 0,
         )
 
 

@@ -9,6 +9,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import Instant
 from queueledger.domain.queues.load_tree import LoadTree
+from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
 from queueledger.domain.queues.pending_order import PodGroupEntry
 from queueledger.domain.queues.queue_nodes import QueueNode
 from queueledger.domain.queues.tree import QueueTree
@@ -38,9 +39,17 @@ class TenantFilter:
                     since[namespace.name], previous = at, tenancy.tenant
         return cls(created, since)
 
-    def sees(self, group: PodGroupEntry) -> bool:
-        since = self.tenant_since.get(group.namespace)
-        return since is not None and group.created >= since
+    def sees(self, group: PodGroupEntry, *, holds: bool) -> bool:
+        """An earlier tenant's PodGroup passes to this one as soon as this one pays for it.
+
+        `holds` says whether it has a pod on a node.
+        """
+        if (since := self.tenant_since.get(group.namespace)) is None:
+            return False
+        if group.created >= since:
+            return True
+        is_charged = holds or group.phase in ACTIVE_GROUP_PHASES or group.completed >= since
+        return is_charged and group.created >= self.namespace_created[group.namespace]
 
     def own_queues(self, tree: LoadTree) -> set[str]:
         """A NamespaceQueue passes to a new tenant with its namespace, as its charges do."""

@@ -36,7 +36,7 @@ webhooks:
     matchConditions:
       - name: our-annotations-change
         expression: >-
-          ['queueledger.io/allowed-namespaces'].exists(key,
+          ['queueledger.io/allowed-namespaces', 'queueledger.io/namespace-limits'].exists(key,
           object.metadata.?annotations[?key].orValue('') !=
           (request.operation == 'CREATE' ? '' : oldObject.metadata.?annotations[?key].orValue('')))
   # Fails open, so that admitted Jobs get their PodGroups while the service is down.
