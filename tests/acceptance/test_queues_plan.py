@@ -99,8 +99,9 @@ async def test_the_plan_keeps_weights_and_running_pods_and_has_a_way_back(lab):
     assert (await lab.running()).keys() == running
     assert await lab.faults() == ""
 
-    await contend(lab, loads)
-    await lab.settles_at({big: 48, small: 16})
+    for elastic in (True, False):
+        await contend(lab, loads, elastic=elastic)
+        await lab.settles_at({big: 48, small: 16})
 
     # A borrower gives back exactly what it borrowed, and keeps the pod that has no GPU.
     await lab.clear(big, small)
@@ -178,7 +179,10 @@ async def test_swapping_the_plugin_alone_loses_the_weights_and_doctor_fails(lab)
     await lab.follow(plan)
     await lab.settles_at({big: 0, small: 64})
     assert await lab.faults() == ""
+    # Within one cycle, the first branch of the tree takes all that is free.
     await contend(lab, loads, elastic=True)
+    await lab.settles_at({big: 0, small: 64})
+    await lab.follow(await lab.plan("--allow-evictions", "-o", "yaml"))
     await lab.settles_at({big: 48, small: 16})
 
 

@@ -134,6 +134,12 @@ def _notes(now: Snapshot, after: Snapshot, parent: str, resources: Sequence[str]
             "The proportion plugin counts a guarantee once for each Queue that has it, parents "
             "included. Fewer jobs start until the last step, so do not pause between the steps."
         )
+    if "gang" in after.state.config.starving_plugins:
+        yield (
+            "An elastic job reclaims only for its minimum. To let it reclaim its queue's whole "
+            "share, have the priority plugin, and set enableJobStarving: false on gang. The "
+            "preempt action then works for all of a job's pods too."
+        )
     if not now.has_reclaim_level:
         yield "Before Volcano 1.15, a queue is safe from reclaim only with a `deserved` of its own."
     for resource in resources:

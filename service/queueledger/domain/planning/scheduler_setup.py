@@ -27,6 +27,9 @@ def with_hierarchy(config: SchedulerConfig) -> SchedulerConfig:
     capacity |= {"enableHierarchy": True, "enableJobEnqueued": False}
     if config.has_reclaim_level and not config.argument("capacity", RECLAIM_LEVEL):
         capacity["arguments"] = {**(capacity.get("arguments") or {}), RECLAIM_LEVEL: 1}
+    # The gang plugin lets a job reclaim only for its minimum, and does the same for preempt.
+    preempts = any("preempt" in action for action in config.actions)
+    frees_elastic_jobs = config.enables("priority", "enableJobStarving") and not preempts
     for tier in tiers:
         tier[:] = [each for each in tier if each["name"] not in ("capacity", "proportion")]
         for plugin in tier:
@@ -34,6 +37,8 @@ def with_hierarchy(config: SchedulerConfig) -> SchedulerConfig:
                 plugin.pop("enableHierarchy", None)
             elif plugin["name"] == "overcommit":
                 plugin["enableJobEnqueued"] = False
+            elif plugin["name"] == "gang" and frees_elastic_jobs:
+                plugin["enableJobStarving"] = False
     # Joining the protecting plugins, and not moving them, leaves the preempt action as it is.
     homes = [tier for tier in tiers if any(each["name"] in _PROTECTING for each in tier)]
     if not tiers:

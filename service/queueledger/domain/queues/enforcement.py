@@ -254,6 +254,8 @@ def _why_no_reclaim(config: SchedulerConfig) -> str:
         return "the scheduler has no reclaim action"
     if gates := config.enqueue_gates:
         return f"{' and '.join(gates)} would keep the job Pending, so that it reclaims nothing"
+    if not config.starving_plugins:
+        return "no plugin lets a job reclaim, since neither gang nor priority has enableJobStarving"
     deciding = [tier for tier in config.victim_tiers if "capacity" in tier]
     if not deciding:
         return "the capacity plugin takes no part in reclaim"

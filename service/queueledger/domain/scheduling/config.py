@@ -96,6 +96,15 @@ class SchedulerConfig:
         return [name for tier in tiers if "capacity" not in tier for name in tier]
 
     @cached_property
+    def starving_plugins(self) -> list[str]:
+        """Those that say which pods may reclaim: gang a job's minimum, and priority all of them."""
+        for tier in self.tiers:
+            names = [each["name"] for each in tier if each.get("enableJobStarving") is not False]
+            if deciding := [name for name in names if name in ("gang", "priority")]:
+                return deciding
+        return []
+
+    @cached_property
     def enqueue_gates(self) -> list[str]:
         """The plugins that keep a job Pending in a full cluster. A Pending job reclaims nothing."""
         names = ("overcommit", "capacity", "proportion") if "enqueue" in self.actions else ()

@@ -27,6 +27,7 @@ class Job:
     held: Counter[str] = field(default_factory=Counter)
     ready: int = 0
     """Its pods that have a Node or have succeeded."""
+    is_held_up: bool = False
 
     @property
     def is_starving(self) -> bool:
@@ -48,12 +49,12 @@ class Cycle:
         """For each shape of pod, how many Nodes at the start of the list have no room for it."""
         for pod in state.pods:
             self._add(pod)
+        held: defaultdict[str, Counter[str]] = defaultdict(Counter)
         requested: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for job in self.jobs.values():
+            held[job.group.queue].update(job.held)
             requested[job.group.queue].update(total([job.held, *(p.request for p in job.waiting)]))
-        self.policy = QueuePolicy(state, requested)
-        for job in self.jobs.values():
-            self.policy.charge(job.group.queue, job.held)
+        self.policy = QueuePolicy(state, held, requested)
 
     def _add(self, pod: Pod) -> None:
         if pod.holds and pod.node in self._free:
@@ -80,9 +81,8 @@ class Cycle:
     def run(self) -> "Cycle":
         self._enqueue()
         self._in_order(filter(self._can_start, self.jobs.values()), self._allocate)
-        if self._config.reclaims:
-            starving = (job for job in self.jobs.values() if job.is_starving)
-            self._in_order(filter(self._can_start, starving), self._reclaim)
+        if self._config.reclaims and self._config.starving_plugins:
+            self._in_order(filter(self._can_start, self.jobs.values()), self._reclaim)
         for job in self.jobs.values():
             job.phase = _phase_of(job)
         return self
@@ -156,7 +156,8 @@ class Cycle:
     def _allocate(self, job: Job) -> bool:
         """Place the job's gang or, if that has its Nodes, one more pod."""
         placed: list[tuple[Pod, str]] = []
-        is_held_up = False
+        # Its earlier pods may still wait for their room.
+        is_held_up = job.is_held_up
         for pod in job.waiting:
             if self.policy.may_allocate(job.group.queue, pod.request) and (
                 node := self._node_for(pod)
@@ -175,7 +176,8 @@ class Cycle:
             self.bindings += placed
         taken = {pod.key for pod, _ in placed}
         job.waiting = [pod for pod in job.waiting if pod.key not in taken]
-        return bool(job.waiting) and not is_held_up
+        job.is_held_up |= is_held_up
+        return bool(job.waiting)
 
     def _move(self, pod: Pod, node: str, sign: int) -> None:
         """Put a pod on a Node, or with a negative sign take it off."""
@@ -218,8 +220,9 @@ class Cycle:
         """Evict pods of other queues, but only if the job's whole gang then has room."""
         moves: list[tuple[Pod, str, int]] = []
         hopeless: list[Resources] = []
+        only_minimum = "gang" in self._config.starving_plugins
         for pod in job.waiting:
-            if not job.is_starving or pod.request in hopeless:
+            if (only_minimum and not job.is_starving) or pod.request in hopeless:
                 continue
             if self.policy.may_reclaim(job.group.queue, pod.request):
                 made = self._make_room(pod, job.group.queue)

@@ -27,9 +27,11 @@ def halt_cause(state: ClusterState) -> str:
 
 
 class QueuePolicy:
-    """`requested` is what each queue that has a PodGroup holds and waits for."""
+    """For each queue that has a PodGroup, `requested` is what it has `held` and waits for."""
 
-    def __init__(self, state: ClusterState, requested: Mapping[str, Resources]) -> None:
+    def __init__(
+        self, state: ClusterState, held: Mapping[str, Resources], requested: Mapping[str, Resources]
+    ) -> None:
         self._queues, config = state.queues, state.config
         self._level = config.reclaim_level
         self._weighted = bool(config.plugin("proportion")) and not config.plugin("capacity")
@@ -54,6 +56,9 @@ class QueuePolicy:
                 for name, queue in state.queues.items()
             }
         )
+        for name, resources in held.items():
+            self.charge(name, resources)
+        self._parent_shares = {n: self._share(n) for n in state.queues if self._tree.children(n)}
 
     def _weighted_shares(
         self, size: Resources, requested: Mapping[str, Resources]
@@ -85,6 +90,10 @@ class QueuePolicy:
                 self.allocated[name][resource] += sign * amount
 
     def share(self, queue: str) -> float:
+        """Within a cycle Volcano updates only a leaf's, so one branch can take all that is free."""
+        return self._parent_shares[queue] if queue in self._parent_shares else self._share(queue)
+
+    def _share(self, queue: str) -> float:
         deserved = remainder(self.deserved.get(queue, {}), {})
         if not deserved.keys() - {PODS}:
             return 0 if self._weighted else 1
