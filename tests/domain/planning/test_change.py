@@ -128,6 +128,7 @@ def test_other_kinds_are_named():
         (yaml.safe_dump(queue("a", weight="3")), r"spec\.weight"),
         (yaml.safe_dump(queue("A b")), r"metadata\.name"),
         (yaml.safe_dump(A) + yaml.safe_dump(B), 'line 8.*"apiVersion" twice'),
+        (yaml.safe_dump(A | {"kind": "queue"}), 'no kind "queue"'),
         ("a: [", "not YAML or JSON.*line 1"),
         ("a: 2027-13-45", "not YAML or JSON"),
         ("name,weight\na,3\n", "has no kind"),

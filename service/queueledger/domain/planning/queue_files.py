@@ -103,6 +103,11 @@ def read_manifests(content: bytes, source: str) -> tuple[list[Json], list[str]]:
                 kind, version = each["kind"], str(each.get("apiVersion", _GROUP))
                 if kind == "ConfigMap" or (kind in _SHAPES and version.startswith(_GROUP)):
                     objects.append(_checked(each, f"{source}, document {number}"))
+                elif each.get("apiVersion") and version.startswith(_GROUP) and kind != "PodGroup":
+                    raise InputError(
+                        f'{source}, document {number}: Volcano has no kind "{kind[:80]}"; write '
+                        "Queue or NamespaceQueue"
+                    )
                 else:
                     others.append(kind)
     except InputError:

@@ -15,7 +15,8 @@ from queueledger.domain.queues.tree import tree_of
 def write_order(snapshot: Snapshot, objects: Mapping[str, Json]) -> tuple[list[str], list[str]]:
     """The names that can be written, in order, and why each of the others cannot."""
     queues, order = dict(snapshot.state.queues), []
-    left = {name: cluster_queue_of(each) for name, each in objects.items()}
+    new_first = sorted(objects, key=lambda name: name in queues)
+    left = {name: cluster_queue_of(objects[name]) for name in new_first}
     # Volcano's webhook overlooks waiting PodGroups, but one on a parent stops the scheduler.
     used = snapshot.users.keys() | {group.queue for group in snapshot.groups}
     while True:

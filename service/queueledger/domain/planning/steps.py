@@ -7,6 +7,7 @@ from typing import Any
 from queueledger.domain.planning.queue_sizing import with_limits
 from queueledger.domain.queues.converters import Json
 from queueledger.domain.queues.limits import Limits
+from queueledger.domain.queues.model import ALLOWED_NAMESPACES
 
 STEP_LABEL = "queueledger.io/plan-step"
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -46,11 +47,18 @@ def way_back(edits: Sequence[Edit]) -> list[Step]:
     for edit in reversed(edits):
         name = f"back-{len(steps) + 1}"
         objects = [
-            _manifest(new, old or with_limits(new, Limits()), name)
+            _manifest(new, old, name) if old else _emptied(new, name)
             for old, new in reversed(edit.writes)
         ]
         steps += [Step(name, edit.undoing, objects)] if objects else []
     return steps
+
+
+def _emptied(new: Json, step: str) -> dict[str, Any]:
+    manifest = _manifest(new, with_limits(new, Limits()), step)
+    if new["kind"] == "Queue":  # If it has been opted in since, it could not be deleted.
+        manifest["metadata"].setdefault("annotations", {})[ALLOWED_NAMESPACES] = None
+    return manifest
 
 
 def deletions(edits: Sequence[Edit]) -> list[str]:
