@@ -46,6 +46,12 @@ def test_under_the_capacity_plugin_written_shares_are_kept():
     assert shares(route(now)) == {"all-queues": 64, "a-share": 10, "a": 10, "b-share": 54}
 
 
+def test_a_parent_that_is_already_sized_is_kept():
+    leaves = [queue(n, parent="top", **gpus(None, 32)) for n in "ab"]
+    report = route(cluster(queue("top", **gpus(64, 64)), *leaves, config=SWAPPED))
+    assert shares(report) == {"top": 64, "a-share": 32, "a": 32, "b-share": 32, "b": 32}
+
+
 def test_before_1_15_shares_go_on_the_queues_themselves():
     now = cluster(queue("a", weight=3), queue("b"), version=(1, 14, 4))
     report = route(now)
@@ -116,7 +122,7 @@ def test_the_planned_configuration_lets_shares_decide_and_keeps_the_rest(text):
     assert with_hierarchy(config).document == config.document
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_every_state_there_and_back_is_valid_and_a_second_plan_is_empty(seed):
     rng = random.Random(seed)
     queues = [queue("lab", **gpus(rng.choice([None, 40]), 16, 4))] * rng.randint(0, 1)

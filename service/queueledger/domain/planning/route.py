@@ -1,6 +1,6 @@
 """The steps from a cluster as it is to one in which tenants' queues do what they promise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from queueledger.domain.errors import InputError
@@ -45,7 +45,9 @@ def route(
         return Report([f"with the hierarchy on, the scheduler starts nothing while {halt}"])
     parent = parent or sized_parent(now) or DEFAULT_PARENT
     objects = sized_queues(now, parent, resources)
-    order, refusals = write_order(now, objects)
+    detours = _detours(now, objects)
+    ready = now.with_queues(detours)
+    order, refusals = write_order(ready, objects)
     if refusals:
         return Report(refusals)
 
@@ -61,10 +63,24 @@ def route(
             "end, and guarantees may not be granted. Run `queueledger plan` again later, or with "
             "--allow-evictions."
         )
-    writes = [(now.queue_objects.get(name), objects[name]) for name in order]
-    edits = _edits(now, after, writes, parent)
+    writes = [(ready.queue_objects.get(name), objects[name]) for name in order]
+    edits = _edits(now, after, detours, writes, parent)
     notes += _notes(now, after, parent, resources)
     return report_of(now, after, edits, notes, _opt_ins(after))
+
+
+def _detours(now: Snapshot, objects: Mapping[str, Json]) -> dict[str, Json]:
+    """A parent has no room for the share of a Queue and that of its new sibling, soon its parent.
+
+    So the Queue first moves to the root, where it keeps its share.
+    """
+    return {
+        name: {**old, "spec": {**old["spec"], "parent": ROOT}}
+        for name, new in objects.items()
+        if (old := now.queue_objects.get(name))
+        and now.state.queues[name].parent not in (ROOT, new["spec"]["parent"])
+        and now.state.queues[name].limits.deserved
+    }
 
 
 def _harm_of_reclaim(now: Snapshot, after: Snapshot) -> str:
@@ -77,7 +93,11 @@ def _harm_of_reclaim(now: Snapshot, after: Snapshot) -> str:
 
 
 def _edits(
-    now: Snapshot, after: Snapshot, writes: list[tuple[Json | None, Json]], parent: str
+    now: Snapshot,
+    after: Snapshot,
+    detours: Mapping[str, Json],
+    writes: list[tuple[Json | None, Json]],
+    parent: str,
 ) -> list[Edit]:
     """The Queues go first: the proportion plugin ignores shares, and capacity ignores weights."""
     edits, config_map = [], now.config_map
@@ -90,6 +110,11 @@ def _edits(
     first = next((at for at, each in enumerate(is_top) if not each), len(writes))
     second = next((at for at in range(first, len(writes)) if writes[at][0]), len(writes))
     edits += [
+        Edit(
+            "Move these Queues under root for a moment, so that their shares are not counted twice.",
+            "Move these Queues back under their parents.",
+            [(now.queue_objects[name], moved) for name, moved in detours.items()],
+        ),
         Edit(
             f'Size the Queue "{parent}" to the cluster.',
             f'Take the new limits off "{parent}".',

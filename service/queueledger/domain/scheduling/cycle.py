@@ -47,6 +47,8 @@ class Cycle:
         self._evictable: defaultdict[str, dict[Key, Pod]] = defaultdict(dict)
         self._full: dict[object, int] = {}
         """For each shape of pod, how many Nodes at the start of the list have no room for it."""
+        self._hopeless: set[object] = set()
+        """The queues and shapes of pod for which reclaim has found no room."""
         for pod in state.pods:
             self._add(pod)
         held: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -205,7 +207,7 @@ class Cycle:
                 yield at, node
 
     def _node_for(self, pod: Pod) -> str:
-        shape = frozenset(pod.request.items()), frozenset(pod.selector.items())
+        shape = _shape_of(pod)
         start, later = self._full.get(shape, 0), ""
         self._full[shape] = len(self._state.nodes)
         for at, node in self._nodes_for(pod, start):
@@ -219,15 +221,20 @@ class Cycle:
     def _reclaim(self, job: Job) -> bool:
         """Evict pods of other queues, but only if the job's whole gang then has room."""
         moves: list[tuple[Pod, str, int]] = []
-        hopeless: list[Resources] = []
+        # What fails beside this job's own pods may yet work for another job.
+        hopeless = self._hopeless
         only_minimum = "gang" in self._config.starving_plugins
         for pod in job.waiting:
-            if (only_minimum and not job.is_starving) or pod.request in hopeless:
+            attempt = job.group.queue, _shape_of(pod)
+            if (only_minimum and not job.is_starving) or attempt in hopeless:
                 continue
             if self.policy.may_reclaim(job.group.queue, pod.request):
-                made = self._make_room(pod, job.group.queue)
-                moves += made
-                hopeless += [] if made else [pod.request]
+                if made := self._make_room(pod, job.group.queue):
+                    moves += made
+                elif moves:
+                    hopeless = hopeless | {attempt}
+                else:
+                    hopeless.add(attempt)
         if job.is_starving:
             for pod, node, sign in reversed(moves):
                 self._move(pod, node, -sign)
@@ -286,6 +293,10 @@ class Cycle:
                 spare += [pod] if job.ready - taken[job] >= job.group.min_member else []
             return spare
         return [pod for pod in pods if not (plugin == "conformance" and pod.critical)]
+
+
+def _shape_of(pod: Pod) -> object:
+    return frozenset(pod.request.items()), frozenset(pod.selector.items())
 
 
 def _phase_of(job: Job) -> str:
