@@ -111,7 +111,7 @@ def _edits(
     second = next((at for at in range(first, len(writes)) if writes[at][0]), len(writes))
     edits += [
         Edit(
-            "Move these Queues under root for a moment, so that their shares are not counted twice.",
+            "Move these Queues under root for a moment, so that no share is counted twice.",
             "Move these Queues back under their parents.",
             [(now.queue_objects[name], moved) for name, moved in detours.items()],
         ),

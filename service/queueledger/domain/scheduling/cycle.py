@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cmp_to_key
+from itertools import chain
 
 from queueledger.domain.quantities import Resources, common, remainder, total
 from queueledger.domain.scheduling.queue_policy import QueuePolicy
@@ -49,6 +50,7 @@ class Cycle:
         """For each shape of pod, how many Nodes at the start of the list have no room for it."""
         self._hopeless: set[object] = set()
         """The queues and shapes of pod for which reclaim has found no room."""
+        self._cleared = 0
         for pod in state.pods:
             self._add(pod)
         held: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -245,15 +247,26 @@ class Cycle:
         return False
 
     def _make_room(self, pod: Pod, queue: str) -> list[tuple[Pod, str, int]]:
-        for _, node in self._nodes_for(pod):
-            running = self._evictable[node.name].values()
-            if not (others := [p for p in running if self.job_of(p).group.queue != queue]):
+        verdicts: dict[object, bool] = {}
+
+        def may_lose(other: Pod) -> bool:
+            """Judging each kind of pod once spares most Nodes the whole choice of victims."""
+            own = self.job_of(other).group.queue
+            if own == queue or self._config.overriding_plugins:
+                return own != queue
+            if (kind := (own, *other.request.items())) not in verdicts:
+                verdicts[kind] = bool(self.policy.victims(queue, pod.request, [(other, own)]))
+            return verdicts[kind]
+
+        # Volcano has no fixed order of Nodes. The search goes on from the last one cleared.
+        for at, node in chain(self._nodes_for(pod, self._cleared), self._nodes_for(pod)):
+            if not (others := list(filter(may_lose, self._evictable[node.name].values()))):
                 continue
             victims = self.victims(queue, pod.request, others)
             room = total([self._free[node.name], *(victim.request for victim in victims)])
             if remainder(remainder(pod.request, {}), room):
                 continue
-            moves = []
+            moves, self._cleared = [], at
             for victim in victims:
                 if not self._fits(pod, node.name):
                     self._move(self._evictable[node.name].pop(victim.key), node.name, -1)
