@@ -248,11 +248,15 @@ async def test_a_redirected_workload_stays_put_and_the_old_queue_is_the_fallback
         made = await eventually(lambda: site.admin.get(POD_GROUPS, group, team.name))
         assert made["spec"]["queue"] == mirror
 
+    site.gates.append(lambda *_: "over budget")
+    try:
+        assert "over budget" in await admitted_to(team, old)
+    finally:
+        site.gates.clear()
     async with site.admission.stopped():
         assert await admitted_to(team, old) == old
-    site.gates.append(lambda *_: "over budget")
-    assert "over budget" in await admitted_to(team, old)
-    site.gates.clear()
+    # The API server may first try a connection to the stopped webhook.
+    await eventually(lambda: admitted_to(team, old), mirror)
     await team.edit(old, state="Closed")
     await eventually(lambda: admitted_to(team, old), old)
     for name, queue in (("before", old), ("after", mirror)):
@@ -287,6 +291,7 @@ async def test_a_completed_pod_group_with_a_waiting_pod_keeps_its_mirror(site, t
     await team.reaches("child", "ParentHasWorkloads")
     assert list(await team.mirrors()) == [mirror]
 
+    await eventually(lambda: admitted_to(team, "namespace/main"), mirror)
     await team.edit("main", **gpus(2))
     await eventually(lambda: phase(PODS, "second"), "Succeeded")
     await team.reaches("child", "Ready")
@@ -332,7 +337,7 @@ async def test_a_cap_binds_a_namespace_that_sets_no_limits_and_follows_the_admin
     async def capabilities():
         return [spec["capability"][GPU] for spec in (await team.mirrors()).values()]
 
-    assert "not a" in await refusal(cap("many"))
+    assert "not a Kubernetes quantity" in await refusal(cap("many"))
     await cap(4)
     await team.ready("top", parent)
     await team.ready("leaf", "top", **gpus(16))

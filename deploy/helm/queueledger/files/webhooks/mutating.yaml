@@ -74,7 +74,7 @@ webhooks:
     admissionReviewVersions: [v1]
     sideEffects: None
     failurePolicy: Ignore
-    timeoutSeconds: 5
+    timeoutSeconds: 10
     clientConfig:
       service: {name: queueledger-admission, namespace: queueledger-system, path: /redirect}
     namespaceSelector:
