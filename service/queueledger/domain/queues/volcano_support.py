@@ -6,8 +6,8 @@ from queueledger.domain.scheduling.config import SchedulerConfig
 
 def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: str) -> str:
     """Why mirrors would not work and how to fix that; empty if they would."""
-    if queue_crd is None or not any(map(_is_recent, queue_crd["spec"]["versions"])):
-        return "NamespaceQueues need Volcano 1.14 or later; upgrade Volcano and its CRDs"
+    if problem := too_old(queue_crd):
+        return problem
     if config_map is None:
         return (
             f"the scheduler's ConfigMap {config_name} was not found; an administrator can name "
@@ -23,11 +23,12 @@ def unsupported(queue_crd: Json | None, config_map: Json | None, config_name: st
     return ""
 
 
+def too_old(queue_crd: Json | None) -> str:
+    if queue_crd is None or not any(map(_is_recent, queue_crd["spec"]["versions"])):
+        return "NamespaceQueues need Volcano 1.14 or later; upgrade Volcano and its CRDs"
+    return ""
+
+
 def _is_recent(version: Json) -> bool:
     spec = version["schema"]["openAPIV3Schema"].get("properties", {}).get("spec", {})
     return "dequeueStrategy" in spec.get("properties", {})
-
-
-def enables_hierarchy(text: str) -> bool:
-    config = SchedulerConfig.of_text(text)
-    return config is not None and config.hierarchical

@@ -22,6 +22,8 @@ class SchedulerConfig:
     document: Json
     key: str = CONFIG_KEY
     """Where the ConfigMap has it."""
+    has_reclaim_level: bool = True
+    """False before Volcano 1.15, which ignores the argument."""
 
     @classmethod
     def of_text(cls, text: str, key: str = CONFIG_KEY) -> Self | None:
@@ -71,7 +73,8 @@ class SchedulerConfig:
     def reclaim_level(self) -> int:
         """How many of a pod's ancestor queues must be over their share too for it to be evicted."""
         level = self.argument("capacity", RECLAIM_LEVEL)
-        return max(level, 0) if isinstance(level, int) and self.hierarchical else 0
+        is_read = self.hierarchical and self.has_reclaim_level and isinstance(level, int)
+        return max(level, 0) if is_read else 0
 
     @cached_property
     def victim_tiers(self) -> list[list[str]]:
@@ -91,6 +94,15 @@ class SchedulerConfig:
         """Those that can have a pod reclaimed although the capacity plugin would spare it."""
         tiers = self.victim_tiers if self.reclaims else []
         return [name for tier in tiers if "capacity" not in tier for name in tier]
+
+    @cached_property
+    def starving_plugins(self) -> list[str]:
+        """Those that say which pods may reclaim: gang a job's minimum, and priority all of them."""
+        for tier in self.tiers:
+            names = [each["name"] for each in tier if each.get("enableJobStarving") is not False]
+            if deciding := [name for name in names if name in ("gang", "priority")]:
+                return deciding
+        return []
 
     @cached_property
     def enqueue_gates(self) -> list[str]:
