@@ -5,11 +5,14 @@ import asyncio
 import itertools
 import json
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
 from tabulate import tabulate
 
+from benchmarks.common import cpu_seconds
 from benchmarks.waiting.rig import open_rig
 from benchmarks.waiting.scenario import MODES, Scenario
 from benchmarks.waiting.trial import Trial
@@ -56,6 +59,7 @@ async def main(seed, trials, only, save):
         sys.exit("set VOLCANO_BIN_DIR to a folder with Volcano's binaries")
     results, numbers = [], iter(only) if only else itertools.count()
     async with open_rig(bin_dir) as rig:
+        began = time.monotonic()
         # A trial in which nothing starts, or nothing is left waiting, is made up for by another.
         while (lacking := trials - min(rate(results, *each)[1] for each in MEASURES.values())) > 0:
             scenarios = [Scenario(seed, number) for number in itertools.islice(numbers, lacking)]
@@ -63,6 +67,13 @@ async def main(seed, trials, only, save):
                 break
             for scenario in sorted(scenarios, key=lambda each: (each.mode, each.overcommit or 0)):
                 results.append(await run_trial(rig, scenario))
+        children = psutil.Process().children(recursive=True)
+        cpu = Counter()
+        for each in (psutil.Process(), *children):
+            cpu[each.name()] += round(cpu_seconds(each.pid))
+        print(
+            f"{len(results)} trials in {time.monotonic() - began:.0f} s. CPU seconds: {dict(cpu)}"
+        )
     if save:
         save.write_text(json.dumps(results))
     show_misses(results)

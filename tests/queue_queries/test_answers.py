@@ -87,9 +87,13 @@ async def test_idle_guarantees_and_admitted_groups_take_room(ask, story):
     waiting(story, "vision/next", "vision/train", 4, phase="Inqueue")
     assert gpus(await ask("queues", queue="vision/train")) == [("vision/train", 3, "5", "1")]
     waiting(story, "vision/huge", "vision/train", 12)
-    (cause,) = (await ask("why", "huge")).causes
-    assert (cause.reason, cause.queue) == ("GangTooLarge", "vision/train")
-    assert 'Queue "vision/all" allows 12; other queues\' guarantees leave 11.' in cause.message
+    cause, full = (await ask("why", "huge")).causes
+    assert (cause.reason, cause.queue) == ("GangTooLarge", "research")
+    assert cause.message == (
+        f'Ancestor queue "research" allows at most 11 {GPU} and the gang needs 12. '
+        "Its capability is 16, of which other queues' guarantees keep 5."
+    )
+    assert (full.reason, full.queue) == ("AncestorFull", "vision/all")
     assert await reasons(ask, "next") == [("NoLimitReached", None)]
 
 
@@ -134,7 +138,7 @@ async def test_hierarchy_annotations_cycles_and_missing_parents(ask, story):
     ]
 
 
-async def test_one_line_for_each_cluster_queue_by_priority_then_age(ask, story):
+async def test_one_line_for_each_cluster_queue_by_priority_share_and_age(ask, story):
     namespace_queue(story, "speech/fast", "research", priority=5)
     sla = {"volcano.sh/sla-waiting-time": "1h30m"}
     waiting(story, "vision/old", "vision/train", 4, hour=2, annotations=sla)
@@ -146,20 +150,21 @@ async def test_one_line_for_each_cluster_queue_by_priority_then_age(ask, story):
     waiting(story, "speech/lost", "nowhere", 1)
     rows = (await ask("pending")).rows
     assert [(row.line, row.position, row.name) for row in rows] == [
+        ("research", 1, "express"),
         ("finance", 1, "books"),
-        *(("research", at, name) for at, name in enumerate(ORDER, 1)),
+        *(("research", at, name) for at, name in enumerate(ORDER, 2)),
         (None, None, "lost"),
     ]
     assert [(row.name, row.sla_seconds) for row in rows if row.sla_breached] == [("old", 5400)]
     assert rows[3].needs == {GPU: "4"}
     page = await ask("pending", queue="vision/all", offset=1, limit=1)
-    assert ([row.position for row in page.rows], page.total, page.next_offset) == ([3], 3, 2)
+    assert ([row.position for row in page.rows], page.total, page.next_offset) == ([4], 3, 2)
     own = await ask("pending", scopes=VISION)
-    assert [(row.position, row.line_length) for row in own.rows] == [(2, 5), (3, 5), (5, 5)]
+    assert [(row.position, row.line_length) for row in own.rows] == [(3, 5), (4, 5), (5, 5)]
     assert (await ask("pending", scopes=VISION, queue="speech/secret")).total == 0
 
 
-ORDER = ["express", "rush", "old", "middle", "young"]
+ORDER = ["middle", "rush", "old", "young"]
 
 
 async def test_each_cause(ask, story):
@@ -190,8 +195,7 @@ async def test_each_cause(ask, story):
         name: [cause] for name, cause in expected.items()
     }
     assert (await ask("why", "above")).causes[0].message == (
-        f'Ancestor queue "research" has 3 {GPU} left and the gang needs 4. Its capability is 16. '
-        "Wait for other jobs to finish, or ask for a higher limit."
+        f'Ancestor queue "research" has 3 {GPU} left and the gang needs 4. Its capability is 16.'
     )
     assert (await ask("why", "nodes")).causes[0].message.endswith("fit in vision/train")
     waiting(story, "speech/own", "speech/secret")

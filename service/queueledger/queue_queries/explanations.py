@@ -7,7 +7,6 @@ from queueledger.domain.accounting.facts import PodFact, ResourceClaimFact
 from queueledger.domain.queues import waiting_reasons as reasons
 from queueledger.domain.queues.claimed_devices import with_claims
 from queueledger.domain.queues.pending_order import PodGroupEntry, PodGroupView, Stage
-from queueledger.domain.queues.shortages import ShortageFinder
 from queueledger.domain.queues.visibility import redact
 from queueledger.domain.queues.waiting_reasons import Cause
 from queueledger.queue_queries.holders import holders_of
@@ -23,7 +22,7 @@ class Explainer:
 
     def __init__(self, view: IndexView, now: int) -> None:
         self._view, self._index, self._tree, self._now = view, view.index, view.index.tree, now
-        self._finder = ShortageFinder(self._tree, self._index.nodes, self._index.lines.order)
+        self._finder = self._index.shortages()
         self._misused = self._tree.misused_parents()
         self._has_room: dict[tuple[str, int], bool] = {}
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 from sortedcontainers import SortedList
 
 from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.admission_pass import MAX_WAITING, corrected_order
 from queueledger.domain.queues.group_pods import (
     NO_PODS,
     PODS,
@@ -29,6 +30,7 @@ from queueledger.domain.queues.pending_order import (
 from queueledger.domain.queues.queue_nodes import QueueDefinition, QueueRecord
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
+from queueledger.domain.queues.shortages import ShortageFinder
 from queueledger.store.queue_stats import QueueStats
 
 T = TypeVar("T")
@@ -90,7 +92,6 @@ class QueueIndex:
     def configure(self, plugins: SchedulerPlugins, priorities: Priorities) -> None:
         self.tree.plugins = plugins
         self.lines.reconfigure(priorities)
-        self.lines.settle()
 
     def replace_stats(
         self, namespaces: Iterable[str], stats: Mapping[str, Mapping[str, QueueStats]]
@@ -158,10 +159,6 @@ class QueueIndex:
             self.lines.add(group, demand := self.demand(group))
             self._add_load(group, demand, 1)
 
-    def is_settled(self, nodes: Mapping[str, NodeState]) -> bool:
-        """Given that the ledger has not changed."""
-        return nodes is self.nodes.states
-
     def settle(self, nodes: Mapping[str, NodeState]) -> None:
         while self._new_loads:
             (namespace, queue), load = self._new_loads.popitem()
@@ -169,6 +166,12 @@ class QueueIndex:
         self.nodes.update(nodes)
         self.lines.resize(self.nodes.size)
         self.lines.settle()
+        if len(lines := self.lines) <= MAX_WAITING:
+            _, tickets = lines.page(0, MAX_WAITING, None)
+            lines.corrected = corrected_order(self.tree, self.shortages(), lines.order, tickets)
+
+    def shortages(self) -> ShortageFinder:
+        return ShortageFinder(self.tree, self.nodes, self.lines.order)
 
     def _add_load(self, group: PodGroupEntry, demand: Demand, sign: int) -> None:
         pods = demand.held.get(PODS, 0) // NANO

@@ -67,7 +67,8 @@ class IndexLoader:
             # If the update fails or is cancelled, the half-updated index must not be used again.
             self._loaded = None
             plugins, priorities = scheduling.plugins, scheduling.priorities
-            if (plugins, priorities) != (index.tree.plugins, index.lines.priorities):
+            reconfigured = (plugins, priorities) != (index.tree.plugins, index.lines.priorities)
+            if reconfigured:
                 await asyncio.to_thread(index.configure, plugins, priorities)
             namespaces = None if changed is None else {each.namespace for each in changed} - {""}
             if namespaces is None or namespaces:
@@ -75,7 +76,7 @@ class IndexLoader:
                 await asyncio.to_thread(index.replace_stats, namespaces or stats, stats)
             await _load_queues(index, records, changed)
             await _load_groups(index, records, changed)
-            if changed is None or changed or not index.is_settled(nodes):
+            if changed is None or changed or reconfigured or nodes is not index.nodes.states:
                 await asyncio.to_thread(index.settle, nodes)
             self._loaded = index, version
             yield IndexSnapshot(index, records, await complete_through(connection, [self._cluster]))

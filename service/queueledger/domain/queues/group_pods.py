@@ -161,7 +161,7 @@ def demand_of(gang: Gang, phase: str, bound: Shapes, succeeded: int, waiting: Sh
         if gang.is_uniform and gang.size > 0:
             each = {name: amount // gang.size for name, amount in minimum.items()}
             pods = ((shape_of(each | {PODS: NANO}), missing),)
-    reserves = phase == "Inqueue" or (phase == "Running" and running >= gang.size)
+    reserves = phase == "Inqueue" or (phase == "Running" and running >= max(gang.size, 1))
     return Demand(
         held=held,
         needs=needs,

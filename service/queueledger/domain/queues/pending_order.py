@@ -134,6 +134,11 @@ class WaitingLines:
         """What the tickets of each queue were made with. None if the queue runs nothing."""
         self._changed: set[str] = set()
         self.order = QueueOrder(tree, self._counts)
+        self.corrected: list[Ticket] | None = None
+        """All tickets, in an order that replaces the usual one until the next `settle`."""
+
+    def __len__(self) -> int:
+        return len(self._sorted)
 
     def ticket(self, group: PodGroupEntry) -> Ticket | None:
         return self._by_queue.get(group.queue, {}).get(group.uid)
@@ -186,12 +191,18 @@ class WaitingLines:
     def settle(self) -> None:
         changed = self._tree.take_changed().union(*map(self._tree.ancestry, self._changed))
         self._changed.clear()
+        self.corrected = None
         self.order.forget(changed, self._cluster.total)
 
     def page(
         self, start: int, end: int, queues: Collection[str] | None
     ) -> tuple[int, list[Ticket]]:
         """The number of PodGroups that wait in `queues`, or anywhere, and one page of them."""
+        if self.corrected:
+            rows = [
+                t for t in self.corrected if queues is None or self.queue_name(t.group) in queues
+            ]
+            return len(rows), rows[start:end]
         known = [name for name in self._counts if name and (queues is None or name in queues)]
         turns = self.order.across({self._tree.nodes[name].line for name in known})
         runs = [(turn[-1], turn[0]) for turn in turns if queues is None or turn[-1] in queues]
@@ -211,6 +222,8 @@ class WaitingLines:
         return passed + len(unknown), found
 
     def in_order(self, tickets: list[Ticket]) -> list[Ticket]:
+        if self.corrected:
+            return sorted(tickets, key=self.corrected.index)
         lines = {self._tree.nodes[each.known_queue].line for each in tickets if each.known_queue}
         turns = {(turn[-1], turn[0]): at for at, turn in enumerate(self.order.across(lines))}
         return sorted(tickets, key=lambda each: (turns.get(each[:2], len(turns)), each))
@@ -226,6 +239,9 @@ class WaitingLines:
         line, rank = self._tree.nodes[queue].line, self._sorted.bisect_left
         starts, length = self.order.starts(line)
         ahead = starts[ticket.stage, queue] + rank(ticket) - rank(ticket[:2])
+        if self.corrected:
+            before = self.corrected[: self.corrected.index(ticket)]
+            ahead = sum((each.stage, each.known_queue) in starts for each in before)
         return QueuePosition(queue, priority, line, ahead + 1, length)
 
     def _renew(self, tickets: list[Ticket]) -> None:

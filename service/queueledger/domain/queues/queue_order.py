@@ -22,9 +22,11 @@ tie-break, and last the queue. It is a plain tuple because a query may make thou
 class QueueOrder:
     """Remembers each subtree's order until something in that subtree changes."""
 
-    def __init__(self, tree: LoadTree, counts: Mapping[str, Sequence[int]]) -> None:
-        """`counts` has each queue's waiting PodGroups by stage."""
-        self._tree, self._counts = tree, counts
+    def __init__(
+        self, tree: LoadTree, counts: Mapping[str, Sequence[int]], within: set[str] | None = None
+    ) -> None:
+        """`counts` has each queue's waiting PodGroups by stage. Only those `within` are read."""
+        self._tree, self._counts, self._within = tree, counts, within
         self._cluster: Resources = {}
         self._among_siblings: dict[str, list[Turn]] = {}
         self._starts: dict[str, tuple[dict[tuple[int, str], int], int]] = {}
@@ -50,6 +52,13 @@ class QueueOrder:
             return self._below(*lines)
         tops = {self._tree.ancestry(line)[-1] for line in lines}
         return self._merged(tops) if len(tops) != 1 else self._below(*tops)
+
+    def ranks(self, queues: set[str]) -> dict[str, int]:
+        """The order of a few queues, whatever the stages of their PodGroups."""
+        within = set().union(*map(self._tree.ancestry, queues))
+        order = QueueOrder(self._tree, dict.fromkeys(queues, (1,)), within)
+        order._cluster, order._proportion = self._cluster, self._proportion
+        return {turn[-1]: rank for rank, turn in enumerate(order.across(queues))}
 
     def starts(self, line: str) -> tuple[dict[tuple[int, str], int], int]:
         """How many of the line's PodGroups are ahead of each stage and queue, and how many wait."""
@@ -102,7 +111,7 @@ class QueueOrder:
             for child in self._tree.children_in_force(parent):
                 if child.kind is Kind.GROUP:
                     parents.append(child.name)
-                else:
+                elif self._within is None or child.name in self._within:
                     yield child.name
 
     def _share(self, node: QueueNode) -> Share:
