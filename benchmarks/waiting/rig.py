@@ -13,18 +13,20 @@ from benchmarks.common import scratch
 from benchmarks.waiting.scenario import PRIORITY_CLASSES
 from queueledger.embedded.postgres import Postgres
 from queueledger.kube.client import Cluster
-from queueledger.kube.resources import CONFIG_MAPS, NODES, POD_GROUPS, PODS, QUEUES
+from queueledger.kube.resources import CLUSTER_ROLES, CONFIG_MAPS, NODES, POD_GROUPS, PODS, QUEUES
 from queueledger.queue_queries import scheduler_config
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import VOLCANO_NAMESPACE, populate
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.volcano import Volcano, remove_webhooks
-from tests.support.objects import create_namespace, pod
+from tests.support.objects import create_namespace, pod, token_of
+from tests.support.queues import CLUSTER_BINDINGS
 from tests.support.service import Service
 
 NAMESPACE = "trials"
 MARKER = "marker"
 _PERIOD = "40ms"
+_LATER_GROUPS = ("topology", "shard", "nodeinfo")
 _PAUSED = yaml.safe_dump({"actions": "backfill", "tiers": []})
 _BIND = re.compile(rf"add bind task {NAMESPACE}/(\S+)-\d+-\d+$")
 
@@ -139,6 +141,23 @@ class Rig:
         await until(arrived)
 
 
+async def _without_events(cluster, server, path):
+    """A kubeconfig for Volcano. The Events of each cycle would be much of the load."""
+    core = (await cluster.request("GET", "/api/v1"))["resources"]
+    groups = (await cluster.request("GET", "/apis"))["groups"]
+    others = [each["name"] for each in groups] + [f"{each}.volcano.sh" for each in _LATER_GROUPS]
+    rules = [
+        {"apiGroups": [""], "resources": [e["name"] for e in core if e["name"] != "events"]},
+        {"apiGroups": others, "resources": ["*"]},
+    ]
+    name = {"metadata": {"name": "volcano"}}
+    await cluster.create(CLUSTER_ROLES, name | {"rules": [e | {"verbs": ["*"]} for e in rules]})
+    role = {"apiGroup": CLUSTER_ROLES.group, "kind": "ClusterRole", "name": "volcano"}
+    subject = {"kind": "ServiceAccount", "namespace": "default", "name": "volcano"}
+    await cluster.create(CLUSTER_BINDINGS, name | {"roleRef": role, "subjects": [subject]})
+    return server.write_kubeconfig(path, await token_of(cluster, "volcano"))
+
+
 @asynccontextmanager
 async def open_rig(bin_dir):
     with scratch() as folder:
@@ -158,7 +177,7 @@ async def open_rig(bin_dir):
             await cluster.create(POD_GROUPS, marker | {"spec": {"queue": "none"}})
             volcano = Volcano(
                 folder / "volcano",
-                server.kubeconfig,
+                await _without_events(cluster, server, folder / "volcano.kubeconfig"),
                 bin_dir,
                 scheduler_config=_PAUSED,
                 flags=["--kube-api-qps=2000", "--kube-api-burst=2000"],

@@ -34,7 +34,9 @@ async def site(new_api_server, tmp_path_factory):
         data, name = {"data": {"volcano-scheduler.conf": config}}, "volcano-scheduler-configmap"
         await site.admin.patch(CONFIG_MAPS, name, data, namespace=VOLCANO_NAMESPACE)
         # With this scope, other schedulers' pods are known only to the API's own watch.
-        async with site.service(database_url=postgres.url, scheduler_names="volcano") as site.running:
+        async with site.service(
+            database_url=postgres.url, scheduler_names="volcano"
+        ) as site.running:
             yield site
 
 
