@@ -52,7 +52,7 @@ async def _review(
         purpose = ", ".join(roles)
         fix = (
             f"run `helm upgrade`, or bind {wanted} and grant access to Leases in "
-            f"{settings.namespace}"
+            f'"{settings.namespace}"'
         )
         needs = list(_needs(roles, settings))
     reviews = await asyncio.gather(
@@ -64,9 +64,9 @@ async def _review(
         if not review["status"]["allowed"]
     ]
     if not refused:
-        return Finding(CheckResult.OK, f"{user} has the permissions for {purpose}")
+        return Finding(CheckResult.OK, f'"{user}" has the permissions for {purpose}')
     more = f" and {len(refused) - _SHOWN} more" if len(refused) > _SHOWN else ""
-    return Finding(CheckResult.FAILED, f"{user} may not {', '.join(refused[:_SHOWN])}{more}", fix)
+    return Finding(CheckResult.FAILED, f'"{user}" may not {", ".join(refused[:_SHOWN])}{more}', fix)
 
 
 def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
