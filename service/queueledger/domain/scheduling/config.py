@@ -59,7 +59,8 @@ class SchedulerConfig:
         return bool(plugin) and plugin.get(switch) is not False
 
     def argument(self, name: str, argument: str) -> Any:
-        return (self.plugin(name).get("arguments") or {}).get(argument)
+        arguments = self.plugin(name).get("arguments")
+        return arguments.get(argument) if isinstance(arguments, Mapping) else None
 
     @cached_property
     def hierarchical(self) -> bool:
