@@ -44,7 +44,8 @@ class Scenario:
         self._add_children("root", whole, whole // 2, 3 if self.mode == "hierarchy" else 1)
         self.closed = [leaf for leaf in self.leaves if chance.random() < 0.05]
         self._fill_nodes()
-        self.jobs += [self._waiting_job() for _ in range(chance.randint(4, 7))]
+        for _ in range(chance.randint(4, 7)):
+            self.jobs.append(self._waiting_job())
 
     def _add_children(self, parent, deserved, guarantee, levels):
         chance = self.random

@@ -50,7 +50,11 @@ async def team(site):
 
 
 async def submit(team, name, queue, pods=1, **spec):
-    await team.client.create(JOBS, job(team.name, name, f"namespace/{queue}", pods, **spec))
+    body = job(team.name, name, f"namespace/{queue}", pods, **spec)
+    # Volcano takes a Job's minResources from its requests alone.
+    resources = body["spec"]["tasks"][0]["template"]["spec"]["containers"][0]["resources"]
+    resources["requests"] = resources["limits"]
+    await team.client.create(JOBS, body)
 
 
 async def bound(team):

@@ -4,11 +4,7 @@ import re
 from http import HTTPStatus
 
 from queueledger.doctor.findings import Check, CheckResult, Finding
-<<<<<<< HEAD
 from queueledger.doctor.snapshot import scheduler_images
-from queueledger.domain.queues.mirrors import mirror_of
-=======
->>>>>>> adoption
 from queueledger.domain.queues.volcano_support import unsupported
 from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.kube.client import ApiError, Cluster
