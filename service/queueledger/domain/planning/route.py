@@ -121,6 +121,8 @@ def _notes(now: Snapshot, after: Snapshot, parent: str, resources: Sequence[str]
             "If Helm installed Volcano, put the new configuration in its value "
             "custom.scheduler_config_override too. Otherwise its next upgrade resets it."
         )
+    if any(queues[name] != queue for name, queue in now.cluster_queues.items()):
+        yield "If you keep manifests of these Queues, update them. An old one would undo this."
     if config.enqueue_gates:
         priced = ", and your RateCard's `reserved` rates apply to it" * now.prices_reserved
         yield (
@@ -131,6 +133,12 @@ def _notes(now: Snapshot, after: Snapshot, parent: str, resources: Sequence[str]
         yield (
             "The proportion plugin counts a guarantee once for each Queue that has it, parents "
             "included. Fewer jobs start until the last step, so do not pause between the steps."
+        )
+    if "gang" in after.state.config.starving_plugins:
+        yield (
+            "An elastic job reclaims only for its minimum. To let it reclaim its queue's whole "
+            "share, have the priority plugin, and set enableJobStarving: false on gang. The "
+            "preempt action then works for all of a job's pods too."
         )
     if not now.has_reclaim_level:
         yield "Before Volcano 1.15, a queue is safe from reclaim only with a `deserved` of its own."
