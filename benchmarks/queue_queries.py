@@ -1,8 +1,8 @@
 """`queues`, `pending` and `why` at one size and at ten times that.
 
 Each is timed from the ledger's rows to the response's JSON, on a cluster at rest and on one that
-changes before every query. Half the PodGroups wait, a tenth of those Inqueue; the others run one
-pod each.
+changes before every query. Half the PodGroups wait, a tenth of those Inqueue. Each has one pod, or two
+if it runs, and there is one Node for each queue.
 """
 
 import argparse
@@ -17,11 +17,14 @@ from tabulate import tabulate
 
 from benchmarks.common import scratch
 from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.node_room import NodeState
 from queueledger.embedded.postgres import Postgres
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
 from queueledger.queue_queries.scheduler_config import Scheduling
 from tests.queue_queries.scene import namespace_queue, queue, running, waiting
+from tests.support.objects import GPU
 from tests.support.story import Ledger, Story, at
 
 DEPARTMENTS = 5
@@ -45,6 +48,8 @@ class Workload:
         self.ledger, self.queues, self.groups = ledger, queues, groups
         self.teams = queues // (LEAVES + 1)
         self.story, self.random, self.rounds = Story(), random.Random(0), itertools.count()
+        node = NodeState({GPU: 24 * NANO, "pods": 110 * NANO})
+        self.nodes = {f"node-{number}": node for number in range(queues)}
 
     async def fill(self):
         story = self.story
@@ -62,12 +67,19 @@ class Workload:
                 if job % 2:
                     phase = "Inqueue" if job % 20 == 19 else "Pending"
                     waiting(story, name, leaf, 8, hour=2 + job / 100, phase=phase)
+                    self.pod(name, 0, 8, phase="Pending", node="")
                 else:
-                    running(story, name, leaf, 1)
+                    story.group(at(1), *name.split("/"), leaf, gpus=1)
+                    for index in range(2):
+                        self.pod(name, index, 1, node=f"node-{self.random.randrange(self.queues)}")
             if number % 10 == 9:
                 await self.ledger.tell(story)
         await self.ledger.tell(story)
         await self.ledger.query("ANALYZE")
+
+    def pod(self, job, index, gpus, **fields):
+        namespace, group = job.split("/")
+        self.story.pod(at(2), namespace, f"{group}-{index}", gpus, group=group, **fields)
 
     async def change(self):
         """In three other namespaces a job arrives and one starts; every fourth time, queues too."""
@@ -81,17 +93,19 @@ class Workload:
         await self.ledger.tell(story)
 
 
-async def timed(loader, name, options, scopes):
+async def timed(loader, nodes, name, options, scopes):
     """Milliseconds elapsed, and of this process's CPU."""
     began, cpu = time.perf_counter(), time.process_time()
-    (await getattr(QueueQueries(loader, Scheduling(), scopes), name)(**options)).model_dump_json()
+    (
+        await getattr(QueueQueries(loader, Scheduling(), scopes, nodes), name)(**options)
+    ).model_dump_json()
     return (time.perf_counter() - began) * 1e3, (time.process_time() - cpu) * 1e3
 
 
-async def index_megabytes(ledger):
+async def index_megabytes(ledger, nodes):
     tracemalloc.start()
     loader = IndexLoader(ledger.database, "test")
-    await timed(loader, *QUERIES["why"])
+    await timed(loader, nodes, *QUERIES["why"])
     kept, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     return kept / 1e6, peak / 1e6
@@ -99,13 +113,13 @@ async def index_megabytes(ledger):
 
 async def measure(workload):
     loader = IndexLoader(workload.ledger.database, "test")
-    results = {("first query", "cold"): await timed(loader, *QUERIES["why"])}
+    results = {("first query", "cold"): await timed(loader, workload.nodes, *QUERIES["why"])}
     for state, (title, query) in itertools.product(("at rest", "changing"), QUERIES.items()):
         times = []
         for _ in range(REPEATS):
             if state == "changing":
                 await workload.change()
-            times.append(await timed(loader, *query))
+            times.append(await timed(loader, workload.nodes, *query))
         # The mean, since a median would hide the queries that follow a change of queues.
         results[title, state] = tuple(map(statistics.mean, zip(*times, strict=True)))
     return results
@@ -120,7 +134,7 @@ async def main(queues, groups):
                 workload = Workload(ledger, *size)
                 await workload.fill()
                 columns.append(await measure(workload))
-                kept, peak = await index_megabytes(ledger)
+                kept, peak = await index_megabytes(ledger, workload.nodes)
         print(f"{size[0]:,} queues, {size[1]:,} PodGroups: index {kept:.0f} MB, peak {peak:.0f} MB")
     small, big = columns
     rows = [

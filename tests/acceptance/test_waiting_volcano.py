@@ -77,7 +77,6 @@ async def explained(team, name, phase, *expected):
         return report.get("podgroup", {}).get("phase"), causes
 
     await eventually(answer, (phase, list(expected)))
-    print(name, report["causes"])
     return report
 
 

@@ -148,7 +148,8 @@ async def test_claimed_devices_are_used_priced_and_allocated(team, cluster, serv
 
     [row] = (await service.cli_json("queues", "--queue", queue))["rows"]
     assert (row["allocated"], row["headroom"]) == ({DEVICE: "2"}, {DEVICE: "1"})
-    [cause] = (await service.cli_json("why", "second", "-n", team.name))["causes"]
+    causes = (await service.cli_json("why", "second", "-n", team.name))["causes"]
+    [cause] = (each for each in causes if each["queue"])
     assert f"has 1 {DEVICE} left and the gang needs 2" in cause["message"]
 
     await team.ran("first")

@@ -43,6 +43,8 @@ async def test_as_an_administrator_and_as_a_tenant(
         _, answer, _ = await service.cli("why", f"{vision}/job", token=token)
         assert "number 2 of 2" in answer
         assert "AncestorFull" in answer
+        assert f"Held by: {vision}/big (5), queue {vision}/dev (2), other work (6)." in answer
+        assert f"Next: Wait for 1 {GPU} to be freed" in answer
         assert speech not in table + line + answer
         status, _, error = await service.cli("why", "rival", token=token, check=False)
         assert (status, 'no PodGroup or Job "rival"' in error) == (1, True)

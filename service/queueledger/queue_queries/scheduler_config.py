@@ -44,5 +44,7 @@ async def _read(cluster: Cluster, namespace: str, name: str) -> Scheduling:
             {each["metadata"]["name"]: each["value"] for each in classes},
             next((each["value"] for each in classes if each.get("globalDefault")), 0),
         ),
-        SchedulerPlugins.of(SchedulerConfig.of_config_map(config) or DEFAULT_CONFIG) if config else SchedulerPlugins(),
+        SchedulerPlugins.of(SchedulerConfig.of_config_map(config) or DEFAULT_CONFIG)
+        if config
+        else SchedulerPlugins(),
     )

@@ -180,6 +180,7 @@ class _Words(NamedTuple):
     left: str
     needs: str
     size: str
+    guaranteed: str
     first_step: str
 
     @classmethod
@@ -191,6 +192,7 @@ class _Words(NamedTuple):
             f"{_amount(max(available, 0))} {shortage.resource}",
             f"{who} needs {_amount(needed)}",
             _amount(shortage.size),
+            _amount(shortage.size - available if shortage.too_large else shortage.guaranteed),
             f"Ask for {short} less" if shortage.too_large else f"Wait for {short} to be freed",
         )
 
@@ -204,8 +206,8 @@ def _capability(words: _Words, shortage: Shortage) -> _Wording:
     room = f"allows at most {words.left}" if shortage.too_large else f"has {words.left} left"
     message = f"{_subject(queue, words.own)} {room} and {words.needs}. "
     message += f"Its capability is {words.size}"
-    if shortage.guaranteed:
-        message += f", of which other queues' guarantees keep {_amount(shortage.guaranteed)}"
+    if words.guaranteed != "0":
+        message += f", of which other queues' guarantees keep {words.guaranteed}"
     higher = _amount(shortage.size + shortage.needed - shortage.available)
     ask = "" if queue.namespace else "ask an administrator to "
     step = f'{words.first_step}, or {ask}raise the capability of "{queue.name}" to {higher}.'
@@ -213,9 +215,9 @@ def _capability(words: _Words, shortage: Shortage) -> _Wording:
     return reason, f"{message}.", step
 
 
-def _guarantees(words: _Words, shortage: Shortage) -> _Wording:
+def _guarantees(words: _Words, _: Shortage) -> _Wording:
     message = (
-        f"Other queues' guarantees keep {_amount(shortage.guaranteed)} of the cluster's "
+        f"Other queues' guarantees keep {words.guaranteed} of the cluster's "
         f"{words.size}. That leaves this queue {words.left} and {words.needs}."
     )
     step = f"{words.first_step}, or ask an administrator to lower those guarantees."
