@@ -7,6 +7,7 @@ from cachetools import TTLCache
 
 from queueledger.domain.queues.pending_order import Priorities
 from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
+from queueledger.domain.scheduling.config import DEFAULT_CONFIG, SchedulerConfig
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import CONFIG_MAPS, Resource
 
@@ -43,5 +44,7 @@ async def _read(cluster: Cluster, namespace: str, name: str) -> Scheduling:
             {each["metadata"]["name"]: each["value"] for each in classes},
             next((each["value"] for each in classes if each.get("globalDefault")), 0),
         ),
-        SchedulerPlugins.of(config.get("data", {}).values()) if config else SchedulerPlugins(),
+        SchedulerPlugins.of(SchedulerConfig.of_config_map(config) or DEFAULT_CONFIG)
+        if config
+        else SchedulerPlugins(),
     )

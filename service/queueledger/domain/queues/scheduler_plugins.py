@@ -2,11 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-import yaml
+from queueledger.domain.scheduling.config import SchedulerConfig
 
 CAPACITY, PROPORTION, OVERCOMMIT = "capacity", "proportion", "overcommit"
 _JOB_ORDERS = ("priority", "gang", "drf", "sla")
@@ -19,7 +18,7 @@ _DURATION = re.compile(rf"\+?(?:{_TERM.pattern})+")
 
 @dataclass(frozen=True)
 class SchedulerPlugins:
-    """The defaults are assumed when the configuration cannot be read."""
+    """The defaults are assumed when the scheduler's ConfigMap is missing."""
 
     sharing: str = CAPACITY
     """The plugin that limits and orders queues. Empty if there is none."""
@@ -32,46 +31,22 @@ class SchedulerPlugins:
     sla_seconds: float | None = None
 
     @classmethod
-    def of(cls, files: Iterable[str]) -> Self:
-        """From the files of the scheduler's ConfigMap."""
-        found = []
-        for text in files:
-            try:
-                found.append(cls._parse(yaml.safe_load(text)))
-            except (yaml.YAMLError, TypeError, KeyError, AttributeError, ValueError):
-                continue
-        # Without a valid file, the scheduler runs its built-in configuration.
-        built_in = cls(PROPORTION, hierarchical=False, job_order=("priority", "gang", "drf"))
-        return max(found, key=lambda each: each.hierarchical, default=built_in)
-
-    @classmethod
-    def _parse(cls, config: Any) -> Self:
-        tiers = [{each["name"]: each for each in tier["plugins"]} for tier in config["tiers"]]
-        plugins = {name: plugin for tier in tiers for name, plugin in tier.items()}
-        sharing = next((name for name in (CAPACITY, PROPORTION) if name in plugins), "")
-
-        def enabled(name: str, option: str) -> bool:
-            return plugins[name].get(option) is not False
-
-        def argument(name: str, key: str) -> Any:
-            return (plugins.get(name, {}).get("arguments") or {}).get(key)
-
+    def of(cls, config: SchedulerConfig) -> Self:
+        tiers = [[plugin["name"] for plugin in tier] for tier in config.tiers]
+        sharing = next((name for name in (CAPACITY, PROPORTION) if config.plugin(name)), "")
         # The first tier that votes on admission decides alone.
-        votes = (
-            {n for n in tier if n in (sharing, OVERCOMMIT) and enabled(n, "enableJobEnqueued")}
-            for tier in tiers
-        )
-        voters = next(filter(None, votes), set()) if "enqueue" in config["actions"] else set()
-        factor = argument(OVERCOMMIT, "overcommit-factor")
+        voters = next(filter(None, ({*tier} & {*config.enqueue_gates} for tier in tiers)), set())
+        orders = (name for tier in tiers for name in tier if name in _JOB_ORDERS)
+        factor = config.argument(OVERCOMMIT, "overcommit-factor")
         if not (isinstance(factor, int | float) and 1 <= factor < math.inf):
             factor = _DEFAULT_FACTOR
         return cls(
             sharing,
-            plugins.get(CAPACITY, {}).get("enableHierarchy") is True,
-            tuple(n for n in plugins if n in _JOB_ORDERS and enabled(n, "enableJobOrder")),
+            config.hierarchical,
+            tuple(name for name in orders if config.enables(name, "enableJobOrder")),
             sharing in voters,
             factor if OVERCOMMIT in voters else None,
-            go_seconds(str(argument("sla", "sla-waiting-time"))),
+            go_seconds(str(config.argument("sla", "sla-waiting-time"))),
         )
 
 
