@@ -84,7 +84,8 @@ async def test_the_default_process_watches_each_kind_once_beside_the_collector(
         own = await watches()
         async with site.service(database_url=database_url, watch_seconds=30):
             await asyncio.sleep(5)
-            assert 21 <= await watches() - own <= 25
+            # The API's process watches Namespaces too.
+            assert 22 <= await watches() - own <= 26
 
 
 async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(
