@@ -1,8 +1,8 @@
 """`queues`, `pending` and `why` at one size and at ten times that.
 
 Each is timed from the ledger's rows to the response's JSON, on a cluster at rest and on one that
-changes before every query. Half the PodGroups wait, a tenth of those Inqueue. Each has one pod, or two
-if it runs, and there is one Node for each queue.
+changes before every query. Half the PodGroups wait, a tenth of those Inqueue. Each has one pod, or
+two if it runs, and there is one Node for each queue.
 """
 
 import argparse

@@ -38,7 +38,7 @@ class Explainer:
                 or any(reasons.gang_problems(group, demand))
                 or _REFUSED_NODES in reasons.scheduler_message(group, demand)
             )
-        since = self._index.pods_of(entry).oldest_waiting[0]
+        since = self._index.pods_of(entry).waiting_since
         return WaitingRow.of(group, lines.position(entry), ticket, fits, since, self._now)
 
     def causes(

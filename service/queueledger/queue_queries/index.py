@@ -51,8 +51,8 @@ class QueueIndex:
         self._by_namespace: dict[str, dict[str, PodGroupEntry]] = {}
         self._pods: dict[str, dict[str, GroupPods]] = {}
         """By namespace, then the name of the PodGroup, which need not exist."""
-        self._pod_groups: dict[str, dict[str, str]] = {}
-        """By namespace, then pod."""
+        self._unbound: dict[str, dict[str, str]] = {}
+        """By namespace and name, the PodGroup of each pod that has no Node."""
         self._ungrouped: dict[str, tuple[str, Shape]] = {}
         """By UID, where each pod without a PodGroup takes room."""
         self._new_loads: dict[tuple[str, str], QueueLoad] = defaultdict(QueueLoad)
@@ -74,13 +74,20 @@ class QueueIndex:
         prefixed = self._by_name.irange((f"{job}-",), (f"{job}.",))
         return [group for group in prefixed if group.job == job]
 
-    def groups_named_by(self, pod: str, namespaces: Iterable[str] | None) -> list[tuple[str, str]]:
-        """The PodGroup that each pod of this name belongs to."""
+    def groups_with_pod(self, pod: str, namespaces: Iterable[str] | None) -> list[tuple[str, str]]:
+        """The names of the PodGroups that have a pod of this name. It reads all in `namespaces`."""
         return [
             (namespace, group)
-            for namespace in (self._pod_groups if namespaces is None else namespaces)
-            if (group := self._pod_groups.get(namespace, {}).get(pod)) is not None
+            for namespace in (self._pods if namespaces is None else namespaces)
+            for group, pods in self._pods.get(namespace, {}).items()
+            if "/" not in pod and pods.has(pod)
         ]
+
+    def former_groups(self, pods: Names) -> Names:
+        """The PodGroups that these pods may have left. Only an unbound pod can change its group."""
+        for namespace, pod in pods:
+            if group := self._unbound.get(namespace, {}).get(pod):
+                yield namespace, group
 
     def pods_of(self, group: PodGroupEntry) -> GroupPods:
         return self._pods.get(group.namespace, {}).get(group.name, NO_PODS)
@@ -126,9 +133,9 @@ class QueueIndex:
             pods = self._pods.get(namespace, {}).get(name, NO_PODS)
             _discard(self._pods, namespace, name)
             self.nodes.hold(pods.on_nodes, -1)
-            for pod in pods.names:
-                if self._pod_groups.get(namespace, {}).get(pod) == name:
-                    _discard(self._pod_groups, namespace, pod)
+            for pod in pods.names.split("/"):
+                if self._unbound.get(namespace, {}).get(pod) == name:
+                    _discard(self._unbound, namespace, pod)
 
     def remove_ungrouped(self, uids: set[str]) -> set[str]:
         """Returns those that were there."""
@@ -141,7 +148,7 @@ class QueueIndex:
         by_group = defaultdict(list)
         for pod in pods:
             if pod.group:
-                by_group[sys.intern(pod.namespace), pod.group].append(pod)
+                by_group[sys.intern(pod.namespace), sys.intern(pod.group)].append(pod)
             elif on_node := pod.on_node:
                 self._ungrouped[pod.uid] = on_node
                 self.nodes.hold([on_node], 1)
@@ -150,7 +157,8 @@ class QueueIndex:
             old = of_namespace.get(group, NO_PODS)
             new = of_namespace[group] = old.plus(members)
             self.nodes.hold(new.on_nodes[len(old.on_nodes) :], 1)
-            self._pod_groups.setdefault(namespace, {}).update((pod.name, group) for pod in members)
+            if unbound := {pod.name: group for pod in members if not pod.fact.node}:
+                self._unbound.setdefault(namespace, {}).update(unbound)
 
     def add_groups(self, groups: Iterable[PodGroupView]) -> None:
         for group in map(PodGroupEntry.of, groups):

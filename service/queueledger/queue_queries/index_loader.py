@@ -126,8 +126,7 @@ async def _load_groups(
         pods = [each for each in changed if each.kind == PodFact.kind]
         groups = {*(_names(changed, PodGroupFact.kind) or ())}
         groups.update((pod.namespace, pod.group) for pod in pods if pod.group)
-        # A pod may be counted under a PodGroup that it no longer names.
-        groups.update(*(index.groups_named_by(pod.name, [pod.namespace]) for pod in pods))
+        groups.update(index.former_groups((pod.namespace, pod.name) for pod in pods))
         if names := list(groups):
             await asyncio.to_thread(index.remove_groups, names)
         if pods:

@@ -93,7 +93,7 @@ class QueueQueries:
         pod = None
         # After the index is released, so that a slow API server delays no other query.
         if demand.waiting and self.read_pod:
-            pod = await self.read_pod(entry.namespace, own_pods.oldest_waiting[1])
+            pod = await self.read_pod(entry.namespace, own_pods.oldest_waiting)
         if pod and causes:
             pod = pod._replace(message="")
         causes += list(closing_causes(causes, said, pod))

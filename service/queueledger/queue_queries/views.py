@@ -77,7 +77,7 @@ class IndexView:
         found = list(filter(self.sees, self.index.groups_named(name, self._namespaces())))
         found = found or list(filter(self.sees, self.index.groups_of_job(name)))
         if not found:
-            named = self.index.groups_named_by(name, self._namespaces())
+            named = self.index.groups_with_pod(name, self._namespaces())
             groups = (each for ns, group in named for each in self.index.groups_named(group, [ns]))
             found = list(filter(self.sees, groups))
         if not found:

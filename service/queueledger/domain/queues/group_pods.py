@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple, Self, TypeVar, cast
 
+import msgspec
+
 from queueledger.domain.accounting.facts import Data, PodFact, Quantities
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import NANO, Resources, parse_resources, remainder, total
@@ -76,19 +78,24 @@ def sum_of(pods: Iterable[tuple[Shape, int]]) -> Resources:
     return total({name: amount * count for name, amount in shape} for shape, count in pods)
 
 
-class GroupPods(NamedTuple):
-    names: tuple[str, ...] = ()
+class GroupPods(msgspec.Struct, frozen=True, gc=False):
+    names: str = "/"
+    """Each followed by a slash. One string takes a fraction of the memory of many."""
     on_nodes: tuple[tuple[str, Shape], ...] = ()
     bound: Shapes = ()
     succeeded: int = 0
     waiting: Shapes = ()
     """The smallest first."""
-    oldest_waiting: tuple[Instant, str] = (FOREVER, "")
+    waiting_since: Instant = FOREVER
+    oldest_waiting: str = ""
     has_claims: bool = False
+
+    def has(self, pod: str) -> bool:
+        return f"/{pod}/" in self.names
 
     def plus(self, pods: list[PodView]) -> Self:
         bound, waiting = Counter(dict(self.bound)), Counter(dict(self.waiting))
-        succeeded, oldest = self.succeeded, self.oldest_waiting
+        succeeded, oldest = self.succeeded, (self.waiting_since, self.oldest_waiting)
         for pod in pods:
             fact = pod.fact
             succeeded += fact.phase == "Succeeded"
@@ -97,12 +104,12 @@ class GroupPods(NamedTuple):
                 if not fact.node:
                     oldest = min(oldest, (pod.created, pod.name))
         return type(self)(
-            (*self.names, *(pod.name for pod in pods)),
+            self.names + "".join(f"{pod.name}/" for pod in pods),
             (*self.on_nodes, *filter(None, (pod.on_node for pod in pods))),
             shared(tuple(sorted(bound.items()))),
             succeeded,
             shared(tuple(sorted(waiting.items(), key=_size))),
-            oldest,
+            *oldest,
             self.has_claims or any(pod.fact.claims for pod in pods),
         )
 

@@ -63,7 +63,7 @@ class PodGroupEntry(NamedTuple):
         fact = group.fact
         minimum = shape_of(needs_of(fact.min_resources))
         return cls(
-            group.name,
+            sys.intern(group.name),
             sys.intern(group.namespace),
             group.uid,
             group.created,
