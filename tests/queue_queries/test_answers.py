@@ -1,4 +1,5 @@
 import uuid
+from contextlib import suppress
 
 import asyncpg
 import pytest
@@ -8,6 +9,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.queues.pending_order import Priorities
 from queueledger.domain.queues.references import mirror_name
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.queries import QueueQueries
 from queueledger.queue_queries.scheduler_config import Scheduling
@@ -43,7 +45,9 @@ def ask(ledger, story):
     async def ask(question, *arguments, scopes=None, hierarchical=True, **options):
         await ledger.tell(story)
         scopes = scopes and {name: TenantScope(story.cluster, *own) for name, own in scopes.items()}
-        scheduling = Scheduling(Priorities({"urgent": 100, "idle": -1}), hierarchical)
+        scheduling = Scheduling(
+            Priorities({"urgent": 100, "idle": -1}), SchedulerPlugins(hierarchical=hierarchical)
+        )
         queries = QueueQueries(loader, scheduling, scopes)
         return await getattr(queries, question)(*arguments, **options)
 
@@ -84,9 +88,13 @@ async def test_idle_guarantees_and_admitted_groups_take_room(ask, story):
     waiting(story, "vision/next", "vision/train", 4, phase="Inqueue")
     assert gpus(await ask("queues", queue="vision/train")) == [("vision/train", 3, "5", "1")]
     waiting(story, "vision/huge", "vision/train", 12)
-    (cause,) = (await ask("why", "huge")).causes
-    assert (cause.reason, cause.queue) == ("GangTooLarge", "vision/train")
-    assert 'Queue "vision/all" allows 12; other queues\' guarantees leave 11.' in cause.message
+    cause, full = (await ask("why", "huge")).causes
+    assert (cause.reason, cause.queue) == ("GangTooLarge", "research")
+    assert cause.message == (
+        f'Ancestor queue "research" allows at most 11 {GPU} and the gang needs 12. '
+        "Its capability is 16, of which other queues' guarantees keep 5."
+    )
+    assert (full.reason, full.queue) == ("AncestorFull", "vision/all")
     assert await reasons(ask, "next") == [("NoLimitReached", None)]
 
 
@@ -131,7 +139,7 @@ async def test_hierarchy_annotations_cycles_and_missing_parents(ask, story):
     ]
 
 
-async def test_one_line_for_each_cluster_queue_by_priority_then_age(ask, story):
+async def test_one_line_for_each_cluster_queue_by_priority_share_and_age(ask, story):
     namespace_queue(story, "speech/fast", "research", priority=5)
     sla = {"volcano.sh/sla-waiting-time": "1h30m"}
     waiting(story, "vision/old", "vision/train", 4, hour=2, annotations=sla)
@@ -143,20 +151,21 @@ async def test_one_line_for_each_cluster_queue_by_priority_then_age(ask, story):
     waiting(story, "speech/lost", "nowhere", 1)
     rows = (await ask("pending")).rows
     assert [(row.line, row.position, row.name) for row in rows] == [
+        ("research", 1, "express"),
         ("finance", 1, "books"),
-        *(("research", at, name) for at, name in enumerate(ORDER, 1)),
+        *(("research", at, name) for at, name in enumerate(ORDER, 2)),
         (None, None, "lost"),
     ]
     assert [(row.name, row.sla_seconds) for row in rows if row.sla_breached] == [("old", 5400)]
     assert rows[3].needs == {GPU: "4"}
     page = await ask("pending", queue="vision/all", offset=1, limit=1)
-    assert ([row.position for row in page.rows], page.total, page.next_offset) == ([3], 3, 2)
+    assert ([row.position for row in page.rows], page.total, page.next_offset) == ([4], 3, 2)
     own = await ask("pending", scopes=VISION)
-    assert [(row.position, row.line_length) for row in own.rows] == [(2, 5), (3, 5), (5, 5)]
+    assert [(row.position, row.line_length) for row in own.rows] == [(3, 5), (4, 5), (5, 5)]
     assert (await ask("pending", scopes=VISION, queue="speech/secret")).total == 0
 
 
-ORDER = ["express", "rush", "old", "middle", "young"]
+ORDER = ["middle", "rush", "old", "young"]
 
 
 async def test_each_cause(ask, story):
@@ -187,8 +196,7 @@ async def test_each_cause(ask, story):
         name: [cause] for name, cause in expected.items()
     }
     assert (await ask("why", "above")).causes[0].message == (
-        f'Ancestor queue "research" has 3 {GPU} left and the gang needs 4. Its capability is 16. '
-        "Wait for other jobs to finish, or ask for a higher limit."
+        f'Ancestor queue "research" has 3 {GPU} left and the gang needs 4. Its capability is 16.'
     )
     assert (await ask("why", "nodes")).causes[0].message.endswith("fit in vision/train")
     waiting(story, "speech/own", "speech/secret")
@@ -278,6 +286,30 @@ async def test_no_spelling_reveals_anothers_queue(ask, story):
     assert [each async for each in answers()] == before
 
 
+async def test_a_new_tenant_sees_each_earlier_job_from_when_it_pays_for_it(ask, story):
+    heir, names = {"vision": ("vision", "heir")}, ("runs", "ends", "ended", "waits", "partial")
+    for name in ("runs", "ends"):
+        running(story, f"vision/{name}", "vision/train", 1)
+    story.group(at(2), "vision", "ended", "vision/train", "Completed")
+    for name in ("waits", "partial"):
+        waiting(story, f"vision/{name}", "vision/train", 1)
+    story.pod(at(2), "vision", "partial-0", group="partial", scheduled_at=at(2))
+    story.namespace(at(3), "vision", "heir", uid="vision")
+    story.group(at(4), "vision", "ends", "vision/train", "Completed")
+    story.pod(at(4), "vision", "ends-0", group="ends", phase="Succeeded", finished_at=at(4))
+
+    async def visible():
+        found = []
+        for name in names:
+            with suppress(NotFoundError):
+                found.append((await ask("why", name, scopes=heir)).podgroup.name)
+        return found
+
+    assert await visible() == ["runs", "ends", "partial"]
+    waiting(story, "vision/waits", "vision/train", 1, hour=5, phase="Inqueue")
+    assert await visible() == ["runs", "ends", "waits", "partial"]
+
+
 async def test_what_an_earlier_tenant_or_namespace_left_is_hidden(ask, story):
     waiting(story, "vision/before", "vision/train", 4, hour=2)
     heir = {"vision": ("vision", "heir")}
@@ -288,7 +320,7 @@ async def test_what_an_earlier_tenant_or_namespace_left_is_hidden(ask, story):
         ("after", 2)
     ]
     counts = (await ask("queues", scopes=heir)).rows[0].counts
-    assert (counts.pending, counts.running) == (1, 0)
+    assert (counts.pending, counts.running) == (1, 2)
     with pytest.raises(NotFoundError):
         await ask("why", "before", scopes=heir)
 

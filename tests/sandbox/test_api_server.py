@@ -133,10 +133,17 @@ def disagreements(ours, theirs, path):
 
 @pytest.mark.parametrize("crd", VOLCANO_CRDS, ids=lambda crd: crd["spec"]["names"]["plural"])
 def test_our_crds_agree_with_volcanos(crd, shared_data):
-    path = shared_data / "crds" / "v1.15.1" / f"{crd['spec']['names']['plural']}.json"
+    plural = crd["spec"]["names"]["plural"]
+    # These two hold a Job's spec, and we define nothing else of them.
+    like = "jobs" if plural in ("jobtemplates", "jobflows") else plural
+    path = shared_data / "crds" / "v1.15.1" / f"{like}.json"
     real = json.loads(path.read_text())["spec"]
     [ours], [theirs] = crd["spec"]["versions"], real["versions"]
     assert (crd["spec"]["scope"], ours["name"]) == (real["scope"], theirs["name"])
     assert ours["subresources"] == theirs.get("subresources", {})
-    schemas = (version["schema"]["openAPIV3Schema"] for version in (ours, theirs))
-    assert list(disagreements(*schemas, "")) == []
+    schema, real_schema = (version["schema"]["openAPIV3Schema"] for version in (ours, theirs))
+    if plural == "jobflows":
+        flow = schema["properties"]["spec"]["properties"]["flows"]["items"]
+        schema = flow["properties"]["patch"]["properties"]["jobSpec"]
+        real_schema = real_schema["properties"]["spec"]
+    assert list(disagreements(schema, real_schema, "")) == []

@@ -32,6 +32,7 @@ _COMMANDS = [
     ("sandbox", "sandbox:sandbox", "Run an empty local cluster and database, without Docker."),
     ("console", "console:console", "Open the web console, signed in as you."),
     ("run", "run:run", "Run the queueledger service."),
+    ("plan", "plan:plan", "Show the steps to tenants' queues, or what a change would do."),
     ("postgres", "postgres:postgres", "Run the Helm chart's own PostgreSQL."),
     ("install", "install:install", "Install queueledger's CRDs and webhooks, without Helm."),
     (
@@ -41,6 +42,7 @@ _COMMANDS = [
     ),
     ("import", "imports:import_", "Import past usage from a CSV file."),
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
+    ("parents", "parents:parents", "List the Queues that a namespace may create queues under."),
     ("pending", "queues:pending", "List the waiting PodGroups in their expected order."),
     ("why", "queues:why", "Explain why a PodGroup or Job is waiting."),
     ("history", "history:history", "Show every recorded change to an object."),

@@ -10,6 +10,12 @@ rules:
   - apiGroups: [batch.volcano.sh]
     resources: [jobs]
     verbs: [get, list, watch]
+  - apiGroups: [batch.volcano.sh]
+    resources: [cronjobs]
+    verbs: [list]
+  # Listed only to tell whether a queue whose PodGroups are all Completed has drained.
+  - {verbs: [list], apiGroups: [""], resources: [pods]}
+  - {verbs: [list], apiGroups: [batch], resources: [jobs]}
   - apiGroups: [queueledger.io]
     resources: [queuetrees, queuegrants, ratecards]
     verbs: [get, list, watch]
@@ -36,6 +42,10 @@ kind: ClusterRole
 metadata:
   name: queueledger-queue-writer
 rules:
+  # A guarantee is granted only if the Nodes have room for it.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch]
   - apiGroups: [scheduling.volcano.sh]
     resources: [queues]
     verbs: [create, update, delete]
