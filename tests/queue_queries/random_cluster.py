@@ -95,7 +95,11 @@ class RandomCluster:
         job, phase = pick(GROUPS), pick(["Pending", "Running", "Running", "Succeeded"])
         node = "" if phase == "Pending" else pick(["node-0", "node-1"])
         fact = PodFact({GPU: pick("12")}, pick([job, job, job, "", pick(GROUPS)]), phase, node)
-        self.see(pick(NAMESPACES), f"{job}-{pick('012')}", fact)
+        key = pick(NAMESPACES), f"{job}-{pick('012')}"
+        # A pod never leaves its Node, but it can always name another PodGroup.
+        if known := self.alive.get((fact.kind, *key)):
+            fact.node = known[1].node or node
+        self.see(*key, fact)
 
     def remove(self):
         if self.alive:

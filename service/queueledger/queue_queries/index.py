@@ -137,11 +137,8 @@ class QueueIndex:
                 if self._unbound.get(namespace, {}).get(pod) == name:
                     _discard(self._unbound, namespace, pod)
 
-    def remove_ungrouped(self, uids: set[str]) -> set[str]:
-        """Returns those that were there."""
-        found = self._ungrouped.keys() & uids
-        self.nodes.hold(map(self._ungrouped.pop, found), -1)
-        return found
+    def remove_ungrouped(self, uids: set[str]) -> None:
+        self.nodes.hold(map(self._ungrouped.pop, self._ungrouped.keys() & uids), -1)
 
     def add_pods(self, pods: Iterable[PodView]) -> None:
         """Before their PodGroups are added."""

@@ -125,27 +125,32 @@ async def _load_groups(
     if changed is not None:
         pods = [each for each in changed if each.kind == PodFact.kind]
         groups = {*(_names(changed, PodGroupFact.kind) or ())}
-        groups.update((pod.namespace, pod.group) for pod in pods if pod.group)
-        groups.update(index.former_groups((pod.namespace, pod.name) for pod in pods))
+        if pods:
+            groups.update(index.former_groups((pod.namespace, pod.name) for pod in pods))
+            groups.update(await _load_changed_pods(index, records, {pod.uid for pod in pods}))
         if names := list(groups):
             await asyncio.to_thread(index.remove_groups, names)
-        if pods:
-            await _load_ungrouped(index, records, pods)
     async for page in records.pages(PodFact.kind, names):
         await asyncio.to_thread(index.add_pods, map(decode_pod, page))
     async for page in records.pages(PodGroupFact.kind, names):
         await asyncio.to_thread(index.add_groups, map(decode_group, page))
 
 
-async def _load_ungrouped(
-    index: QueueIndex, records: LiveRecords, pods: list[ChangedObject]
-) -> None:
-    """One by one, because a namespace may have tens of thousands of pods without a PodGroup."""
-    # An event may be another cluster's, so only a record decides that a pod has changed.
-    held = await asyncio.to_thread(index.remove_ungrouped, {pod.uid for pod in pods})
-    async for page in records.pages_by_uid(list(held | {pod.uid for pod in pods if not pod.group})):
-        ungrouped = (pod for pod in map(decode_pod, page) if not pod.group)
-        await asyncio.to_thread(index.add_pods, ungrouped)
+async def _load_changed_pods(
+    index: QueueIndex, records: LiveRecords, uids: set[str]
+) -> set[tuple[str, str]]:
+    """Loads those that have no PodGroup, and returns the PodGroups of the others."""
+    groups: set[tuple[str, str]] = set()
+
+    def load(page: list[bytes]) -> None:
+        pods = list(map(decode_pod, page))
+        groups.update((pod.namespace, pod.group) for pod in pods if pod.group)
+        index.remove_ungrouped({pod.uid for pod in pods})
+        index.add_pods(pod for pod in pods if not pod.group)
+
+    async for page in records.pages_by_uid(list(uids)):
+        await asyncio.to_thread(load, page)
+    return groups
 
 
 def _names(changed: set[ChangedObject] | None, kind: str) -> list[tuple[str, str]] | None:

@@ -23,19 +23,12 @@ class ChangedObject(NamedTuple):
     namespace: str
     name: str
     """Only for `NAMED_KINDS`, and for a pod that has an event."""
-    group: str = ""
-    """The PodGroup that a pod names."""
     uid: str = ""
     """A pod's."""
 
 
-class _Member(msgspec.Struct, gc=False):
-    group: str = ""
-
-
 class _SeenPod(msgspec.Struct, gc=False):
     uid: str
-    fact: _Member
 
 
 class _PodEvent(msgspec.Struct, gc=False):
@@ -64,9 +57,8 @@ WHERE subject LIKE '{PodFact.kind}/%'
 _CONTROL_EVENTS = f"""
 SELECT landmark FROM {_RANGES}, LATERAL (SELECT landmark FROM landmarks {_IN_RANGE}) AS found
 """
-_BY_UID = f"""
-SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END,
-    CASE WHEN kind = '{PodFact.kind}' THEN link ELSE '' END, uid
+_BY_UID = """
+SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END, uid
 FROM records WHERE uid = ANY ($1::text[]) AND cluster = $2
 """
 _CHAINS = """
@@ -108,7 +100,7 @@ async def changed_objects(
         events = driver.cursor(_POD_EVENTS, partitions, after, through, prefetch=2000)
         async for namespace, name, payload in events:
             pod = _decode_pod_event(payload).data
-            changed.add(ChangedObject(PodFact.kind, namespace, name, pod.fact.group, pod.uid))
+            changed.add(ChangedObject(PodFact.kind, namespace, name, pod.uid))
     # A listing removes objects without an event of their own. Its control event has their UIDs.
     found = await driver.fetch(_CONTROL_EVENTS, partitions, after, through)
     controls = (decode_control_event(row[0]) for row in found)
