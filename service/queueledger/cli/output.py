@@ -14,7 +14,8 @@ Output = Annotated[
     Literal["table", "json", "csv"], Parameter(name=["--output", "-o"], help="The output format.")
 ]
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+# YAML also ends a comment at U+2028 and U+2029, and refuses U+FFFE and U+FFFF.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 
 def print_json(document: object) -> None:
