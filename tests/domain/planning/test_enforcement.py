@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from queueledger.domain.planning.diagnosis import diagnose
 from queueledger.domain.planning.scheduler_setup import with_hierarchy, with_reclaim
 from queueledger.domain.queues.enforcement import Enforcement, enforced
 from queueledger.domain.queues.limits import Limits
@@ -35,9 +36,13 @@ def judged(config, queues, grants):
     ("config", "queues", "cause"),
     [
         (SWAPPED, [TOP, IDLE, ours(), rival()], ""),
-        (SWAPPED, [TOP, ours(), rival()], 'such as "default"'),
+        (SWAPPED, [TOP, ours(), rival()], "other queues can take"),
         (SWAPPED, [TOP, IDLE, ours(), rival(), rival("third")], "no reclaim action"),
-        (SWAPPED, [queue("top", **gpus(99, 64, 8)), IDLE, ours(), rival()], 'such as "rival"'),
+        (
+            SWAPPED,
+            [queue("top", **gpus(99, 64, 8)), IDLE, ours(), rival()],
+            "other queues can take",
+        ),
         (SWAPPED, [TOP, IDLE, ours("a,b")], ""),
         (SWAPPED, [TOP, IDLE, ours("*")], "other namespaces"),
         (PLANNED, [TOP, ours("*"), rival(**gpus(None, 32)), rival("third")], ""),
@@ -55,6 +60,16 @@ def test_a_guarantee_is_granted_only_if_nobody_can_keep_its_room(config, queues,
     assert found.limits.deserved == limits.deserved
     assert found.cause.reason == ("GuaranteeNotEnforced" if cause else "Enforced")
     assert cause in found.cause.message
+
+
+def test_only_an_administrator_is_told_which_queue_can_take_the_room():
+    queues = [queue("top", **gpus(99, 64, 8)), IDLE, ours(), rival()]
+    grants = {"leaf": Grant("cluster/ours", Limits.of_spec(gpus(None, 8, 8)))}
+    told = judged(SWAPPED, queues, grants).cause
+    assert told.reason == "GuaranteeNotEnforced"
+    assert "rival" not in told.message
+    problems = diagnose(cluster(*queues, config=SWAPPED))
+    assert any('see Queue "rival"' in each.cause for each in problems)
 
 
 def test_claimed_devices_have_no_guarantee_or_share():

@@ -100,7 +100,8 @@ def _unenforced(snapshot: Snapshot) -> Iterator[Problem]:
             continue
         for each in enforcement.of(name).shortfalls:
             if each.resource:
-                cause = f'{each.kind}[{each.resource}] of "{name}" is not honoured: {each.cause}'
+                why = each.cause_for_administrators
+                cause = f'{each.kind}[{each.resource}] of "{name}" is not honoured: {why}'
                 yield Problem(cause) if each.fix == RUN_PLAN else Problem(cause, each.fix)
         if state.config.reclaims and any(
             enforcement.is_spared(name, resource) for resource in shared_resources(state.size)

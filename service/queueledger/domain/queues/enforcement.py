@@ -36,6 +36,12 @@ class Shortfall:
     reason: ConditionReason
     cause: str
     fix: str = RUN_PLAN
+    rival: str = ""
+    """A Queue that can take the room. It may be another tenant's, so `cause` does not name it."""
+
+    @property
+    def cause_for_administrators(self) -> str:
+        return f'{self.cause} (see Queue "{self.rival}")' if self.rival else self.cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,8 +106,10 @@ class Enforcement:
         for resource in queue.limits.guarantee:
             if cause := _ignored(resource):
                 yield Shortfall("guarantee", resource, guarantee, cause, "use capability instead")
-            elif cause := self._why_not_kept(queue, resource):
-                yield Shortfall("guarantee", resource, guarantee, cause)
+                continue
+            cause, rival = self._why_not_kept(queue, resource)
+            if cause:
+                yield Shortfall("guarantee", resource, guarantee, cause, rival=rival)
         if queue.limits.deserved and (cause := overriding_cause(self._config)):
             yield Shortfall("deserved", "", share, cause)
         for resource, amount in queue.limits.deserved.items():
@@ -116,16 +124,17 @@ class Enforcement:
                 )
                 yield Shortfall("deserved", resource, share, cause, "add Nodes, or lower it")
 
-    def _why_not_kept(self, queue: ClusterQueue, resource: str) -> str:
+    def _why_not_kept(self, queue: ClusterQueue, resource: str) -> tuple[str, str]:
+        """The cause, and the Queue that is most to blame, if any."""
         # While no Node has the resource, nobody else can hold it either.
         if not (room := self._size.get(resource, 0)):
-            return ""
+            return "", ""
         wanted, blamed = queue.limits.guarantee[resource], ""
         if room < wanted:
             return (
                 f'Queue "{queue.name}" guarantees {quantity_text(wanted)} {resource}, but the '
                 f"Nodes have {quantity_text(room)}"
-            )
+            ), ""
         *path, _ = self._tree.path(queue.name)
         # Within the Queue, a guarantee is kept free from any one rival, but not from two together.
         rivals = len(queue.allowed) + len(self._tree.children(queue.name)) - 1
@@ -141,19 +150,18 @@ class Enforcement:
                 blamed = next(each for each in most if each != name)
         is_bounded = resource in self._queues[path[-1]].limits.capability
         if not (self._no_reclaim or is_bounded):
-            return f'no capability above Queue "{queue.name}" keeps {resource} free for it'
+            return f'no capability above Queue "{queue.name}" keeps {resource} free for it', ""
         if room < wanted:
             return (
-                f"other queues{f', such as {_quoted(blamed)},' if blamed else ''} can take the "
-                f'{resource} that Queue "{queue.name}" guarantees, and '
+                f'other queues can take the {resource} that Queue "{queue.name}" guarantees, and '
                 f"{self._no_reclaim or 'reclaim cannot take enough back'}"
-            )
+            ), blamed
         if no_reclaim and (rivals > 1 or "*" in queue.allowed):
             return (
                 f'the other namespaces under Queue "{queue.name}" can together take all its '
                 f"{resource}, and {no_reclaim}"
-            )
-        return ""
+            ), ""
+        return "", ""
 
     def _ceiling(self, name: str, resource: str) -> int:
         size = self._size[resource]

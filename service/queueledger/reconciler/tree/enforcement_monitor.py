@@ -113,7 +113,8 @@ class EnforcementMonitor(QueueTreeListener):
                     "no guarantee is charged and no new queue is granted"
                 )
             problems.update(
-                f'{each.kind} under Queue "{name}" is not granted: {each.cause}; {each.fix}'
+                f'{each.kind} under Queue "{name}" is not granted: '
+                f"{each.cause_for_administrators}; {each.fix}"
                 for each in now.shortfalls
             )
         for problem in sorted(problems - self._logged):
