@@ -1,5 +1,6 @@
 """HTTPS for the webhooks, with a certificate that may be replaced while it runs."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -40,7 +41,14 @@ async def serve(
         on_listening()
         await certificate.follow()
     finally:
+        # aiohttp does not know of a connection that is still in its TLS handshake. The API server
+        # would keep that one, and these handlers would go on answering it.
+        runner.server.connection_made = _hang_up  # type: ignore[method-assign, union-attr]
         await runner.cleanup()
+
+
+def _hang_up(handler: web.RequestHandler, transport: asyncio.Transport) -> None:
+    transport.abort()
 
 
 async def _handle(handler: Handler, request: web.Request) -> web.Response:
