@@ -10,10 +10,13 @@ yet to be made. So that phase alone never shows that a queue has drained.
 from collections import defaultdict
 from collections.abc import Iterable
 
+import msgspec
+
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.queues.model import ENDED_GROUP_PHASES, ENDED_JOB_PHASES
 from queueledger.domain.queues.references import DEFAULT_QUEUE, LEAF_PREFIX, mirror_name
 from queueledger.kube.client import Cluster, Object, list_if_served
+from queueledger.kube.list_watch import WatchSource, list_pages
 from queueledger.kube.resources import BATCH_JOBS, CRON_JOBS, JOBS, POD_GROUPS, PODS
 
 GROUP_ANNOTATION = "scheduling.k8s.io/group-name"
@@ -56,17 +59,13 @@ async def _still_needed(cluster: Cluster, namespace: str, completed: list[Object
     # Jobs first: one that has finished by now makes no pod that the next list could miss.
     unfinished_jobs = set()
     if any(_controller_of(group)[0] == _BATCH_JOB for group in completed):
-        unfinished_jobs = {
-            job["metadata"]["uid"]
-            for job in await cluster.list(BATCH_JOBS, namespace)
-            if not any(
-                condition_of(job.get("status", {}), end).get("status") == "True"
-                for end in ("Complete", "Failed")
-            )
-        }
+        jobs = WatchSource(BATCH_JOBS, _uid_if_unfinished, namespace)
+        unfinished_jobs = {uid async for page, _ in list_pages(cluster, jobs) for uid in page}
+    # A tenant chooses the number and size of its pods, so only one page of them is held at a time.
+    pods = WatchSource(PODS, _group_of, namespace, _UNFINISHED_PODS, metadata_only=True)
+    names = {group["metadata"]["name"] for group in completed}
     with_pods = {
-        pod["metadata"].get("annotations", {}).get(GROUP_ANNOTATION)
-        for pod in await cluster.list(PODS, namespace, fieldSelector=_UNFINISHED_PODS)
+        name async for page, _ in list_pages(cluster, pods) for name in page if name in names
     }
 
     def is_needed(group: Object) -> bool:
@@ -75,6 +74,17 @@ async def _still_needed(cluster: Cluster, namespace: str, completed: list[Object
         return may_get_pods or group["metadata"]["name"] in with_pods
 
     return list(filter(is_needed, completed))
+
+
+def _uid_if_unfinished(raw: msgspec.Raw) -> str | None:
+    job = msgspec.json.decode(raw, type=Object)
+    ends = (condition_of(job.get("status", {}), end) for end in ("Complete", "Failed"))
+    return None if any(end.get("status") == "True" for end in ends) else job["metadata"]["uid"]
+
+
+def _group_of(raw: msgspec.Raw) -> str:
+    metadata = msgspec.json.decode(raw, type=Object)["metadata"]
+    return str(metadata.get("annotations", {}).get(GROUP_ANNOTATION, ""))
 
 
 def _controller_of(pod_group: Object) -> tuple[tuple[str, str] | None, str]:
