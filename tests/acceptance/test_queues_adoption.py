@@ -161,9 +161,12 @@ async def test_opting_in_a_busy_queue_warns_and_disturbs_nothing(site, team):
     await eventually(lambda: used_by(site, queue), [team.name])
     await newcomer.create("main", f"cluster/{queue}")
     await newcomer.reaches("main", "ParentNotReady")
-    message = (await newcomer.condition("main"))["message"]
-    assert "opted in while in use" in message
-    assert team.name not in message
+
+    async def explanation():
+        message = (await newcomer.condition("main"))["message"]
+        return "opted in while in use" in message and message
+
+    assert team.name not in await eventually(explanation)
 
     await restart(team, pods)
     await team.client.create(JOBS, job(team.name, "next", queue))
@@ -335,7 +338,7 @@ async def test_a_cap_binds_a_namespace_that_sets_no_limits_and_follows_the_admin
         return site.admin.patch(QUEUES, parent.removeprefix("cluster/"), change)
 
     async def capabilities():
-        return [spec["capability"][GPU] for spec in (await team.mirrors()).values()]
+        return [spec.get("capability", {}).get(GPU) for spec in (await team.mirrors()).values()]
 
     assert "not a Kubernetes quantity" in await refusal(cap("many"))
     await cap(4)

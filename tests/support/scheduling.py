@@ -199,6 +199,8 @@ class Scheduling:
                     change = {"metadata": {"annotations": {ALLOWED: None}}}
                     await self.admin.patch(QUEUES, name, change)
                     await refusal(self.admin.delete(QUEUES, name))
-            return found.keys()
+            # A NamespaceQueue outlives its mirror, and the next test uses its name again.
+            remaining = await self.admin.list(NAMESPACE_QUEUES)
+            return {*found, *(each["metadata"]["uid"] for each in remaining)}
 
         await eventually(left, {"root", "default"})
