@@ -79,13 +79,19 @@ async def test_the_default_process_watches_each_kind_once_beside_the_collector(
         held = [line for line in lines if line.startswith("apiserver_longrunning_requests{")]
         return sum(int(line.rpartition(" ")[2]) for line in held if 'verb="WATCH"' in line)
 
+    async def steady():
+        """A watch that is being renewed is missed, or counted twice."""
+        seen = set()
+        for _ in range(4):
+            seen.add(await watches())
+            await asyncio.sleep(0.5)
+        return len(seen) == 1 and seen.pop()
+
     async with new_api_server() as server, Site(server, tmp_path) as site:
-        await asyncio.sleep(2)
-        own = await watches()
+        own = await eventually(steady)
         async with site.service(database_url=database_url, watch_seconds=30):
-            await asyncio.sleep(5)
-            # The API's process watches Namespaces too.
-            assert 22 <= await watches() - own <= 26
+            # Ten of the collector's, 15 of the shared cache's, and one in the API's process.
+            await eventually(steady, own + 26)
 
 
 async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(

@@ -22,13 +22,15 @@ from queueledger.runtime.cluster_access import open_cluster
 from queueledger.runtime.listening import listen
 from queueledger.runtime.probes import Probes
 from queueledger.settings import Role, Settings
-from queueledger.supervision import Part, PartHealth, Supervisor, together
+from queueledger.supervision import Part, PartHealth, Supervisor, together, wait_at_most
 from queueledger.telemetry.metrics import LEADING
 
 if TYPE_CHECKING:
     from queueledger.runtime.ledger_parts import LedgerParts
 
 logger = logging.getLogger(__name__)
+
+_QUEUES_FIRST_SECONDS = 3
 
 
 async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role)) -> None:
@@ -67,6 +69,9 @@ class _Roles:
         self._held = held
         self._ledger: LedgerParts | None = None
         self._opening = asyncio.Lock()
+        self._ledger_wanted = asyncio.Event()
+        if roles - {Role.RECONCILER, Role.ADMISSION}:
+            self._ledger_wanted.set()
 
     async def run(self) -> None:
         runners = {
@@ -82,9 +87,10 @@ class _Roles:
         await together(*parts)
 
     async def ledger(self) -> "LedgerParts":
-        """Queues and admission need no store, so they work while its libraries are imported."""
+        """Queues and admission need no store, so they start before its libraries are imported."""
         async with self._opening:
             if self._ledger is None:
+                await wait_at_most(self._ledger_wanted, _QUEUES_FIRST_SECONDS)
                 module = await asyncio.to_thread(import_module, "queueledger.runtime.ledger_parts")
                 opening = module.LedgerParts.open(self._cache)
                 self._ledger = await self._held.enter_async_context(opening)
@@ -125,7 +131,7 @@ class _Roles:
         cache, keep = self._cache, self._supervisor.keep
 
         async def work() -> None:
-            figures = LedgerFigures()
+            figures = LedgerFigures(wanted=self._ledger_wanted)
             with_ledger: dict[str, Callable[[LedgerParts], Part]] = {
                 "budgets": lambda ledger: ledger.budgets,
                 "numbers": lambda ledger: partial(ledger.numbers, figures),

@@ -1,5 +1,6 @@
 """The figures that a queue's status shows: PodGroup counts, allocation and usage. No I/O."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -88,6 +89,8 @@ class LedgerFigures:
 
     namespaces: dict[str, NamespaceFigures] = field(default_factory=dict)
     listeners: Listeners[Callable[[str], None]] = field(default_factory=Listeners)
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set once the first pass over the queues' counts, which comes first, has reached its end."""
 
     def set(self, namespace: str, figures: NamespaceFigures) -> None:
         if self.namespaces.get(namespace) != figures:

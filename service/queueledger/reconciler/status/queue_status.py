@@ -51,7 +51,7 @@ class QueueStatusWriter:
     async def run(self) -> None:
         await self._tree.synced()
         await self._workloads.pod_groups.synced.wait()
-        self._work.add(*self._tree.requests)
+        self._work.add(*self._tree.requests, "")  # The empty key ends the first pass.
         with (
             self._queues.listeners.added(self._queue_changed),
             self._workloads.on_counts.added(self._figures_changed),
@@ -90,6 +90,8 @@ class QueueStatusWriter:
             self._work.add(key[0])
 
     async def _reconcile(self, namespace: str) -> bool:
+        if not namespace:
+            self._ledger.wanted.set()
         if namespace not in self._tree.requests:
             self._paced_until.pop(namespace, None)
             return True
