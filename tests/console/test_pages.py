@@ -212,7 +212,12 @@ async def test_markup_stays_text_and_corrections_are_shown(page, demo, tmp_path)
     condition = {"type": "Unschedulable", "status": "True", "message": MARKUP}
     group = {
         "metadata": {"name": "markup", "namespace": "default"},
-        "spec": {"queue": "default", "minResources": {GPU: "9999"}, "priorityClassName": MARKUP},
+        "spec": {
+            "queue": "default",
+            "minMember": 1,
+            "minResources": {GPU: "9999"},
+            "priorityClassName": MARKUP,
+        },
         "status": {"phase": "Pending", "conditions": [condition]},
     }
     await cluster.create(POD_GROUPS, group)
