@@ -259,3 +259,13 @@ def test_nobody_pays_for_the_unseen_end_of_a_namespace_that_changed_hands():
     [(start, end, tenant)] = run.billed(pod)
     assert (start, tenant) == (0, "a")
     assert 10 <= end <= 17
+
+
+def test_a_crd_that_appears_during_a_short_outage_of_the_api_server_leaves_a_gap():
+    run = Scenario()
+    run.loop.at(5, run.world.drop_crd, "podgroups")
+    run.loop.at(44, run.api_outage, 6)
+    run.loop.at(45, run.world.add_crd, "podgroups")
+    run.play()
+    gaps = [gap for each in run.partitions for gap in each.gaps]
+    assert any(start <= START + 45 and end >= START + 50 for start, end in gaps)

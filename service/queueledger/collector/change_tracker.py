@@ -85,7 +85,9 @@ class Tracker:
                 self._caught_up(at)
             case Resumed(version, asked_at):
                 self._missed_through, self._current_at = int(version), asked_at
-            case ListBegan():
+            case ListBegan(after_outage):
+                # A CRD may have appeared at any time in the outage, with objects.
+                position.absent &= not after_outage
                 # Saved at once: resuming the old watch after part of a list would lose changes.
                 position.version = None
                 position.listing = max(position.listing + 1, int(now * 1000))

@@ -63,6 +63,8 @@ class WatchSource(Generic[T]):
 class ListBegan:
     """A list follows. Discard the pages of any earlier list that did not end."""
 
+    after_outage: bool = False
+
 
 @dataclass(frozen=True, slots=True)
 class ListPage(Generic[T]):
@@ -147,7 +149,7 @@ async def follow(
     straight into the next. There `may_resume` decides between resuming and listing again.
     """
     failures = 0
-    absent = in_contact = resuming = just_listed = False
+    absent = in_contact = resuming = just_listed = after_outage = False
     caught_up_at = 0.0
     # The first watch has caught up once it reaches the newest version. Later ones must run until
     # their timeout.
@@ -166,7 +168,7 @@ async def follow(
                 if not absent:
                     yield ListBegan()
                     yield ListEnded(None, started)
-                absent = True
+                absent, after_outage = True, False
                 yield CaughtUp(started)
                 await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
                 continue
@@ -185,7 +187,7 @@ async def follow(
             step = (
                 _watch(cluster, source, version, length, target, resuming)
                 if version
-                else _listing(cluster, source)
+                else _listing(cluster, source, after_outage)
             )
             async with aclosing(step):
                 async for event in step:
@@ -196,7 +198,7 @@ async def follow(
                     yield event
                     if isinstance(event, CaughtUp | ListEnded):
                         caught_up_at = event.at if isinstance(event, CaughtUp) else event.began_at
-                        resuming = False
+                        resuming = after_outage = False
                     elif starting and version and int(version) >= int(target.version):
                         starting = False
                         yield CaughtUp(started)
@@ -207,6 +209,7 @@ async def follow(
             if _history_is_lost(error):
                 version = None
             else:
+                after_outage = True
                 logger.warning("following %s failed: %r", source.resource.plural, error)
             if failures:  # One failure is routine, as when an API server restarts.
                 report(source.title, str(error))
@@ -294,12 +297,14 @@ async def list_pages(
             return
 
 
-async def _listing(cluster: Cluster, source: WatchSource[T]) -> AsyncGenerator[WatchEvent[T], None]:
+async def _listing(
+    cluster: Cluster, source: WatchSource[T], after_outage: bool
+) -> AsyncGenerator[WatchEvent[T], None]:
     began_at = time.time()
     version = None
     async for items, listed in list_pages(cluster, source):
         if version is None:
-            yield ListBegan()
+            yield ListBegan(after_outage)
         version = listed
         yield ListPage(items)
     yield ListEnded(version, began_at)
