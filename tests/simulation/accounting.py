@@ -29,6 +29,7 @@ _EXPECTED = (LogError, WitnessError, *CLUSTER_ERRORS)
 _NO_COMPRESSION = SimpleNamespace(
     zstd=SimpleNamespace(compress=lambda data, level: data, decompress=bytes)
 )
+_PRODUCTION_BACKLOG_BYTES = outbox.MAX_BACKLOG_BYTES
 _BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
 
@@ -98,7 +99,7 @@ class Run:
                 (watch_loop, "time", Clock),
                 (restore_detector, "lease_time", lambda: stamp(int(self.loop.now))),
                 # Small enough for a small world to reach.
-                (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, 2**26])),
+                (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, _PRODUCTION_BACKLOG_BYTES])),
                 (outbox, "BATCH_BYTES", chance.choice([1000, 2**21])),
                 # Compression takes a tenth of a run.
                 (outbox, "cramjam", outbox.cramjam if self.is_compressed else _NO_COMPRESSION),
@@ -116,9 +117,15 @@ class Run:
         # Early in each second, so that a prompt delivery falls within the same one.
         for second in chance.sample(range(1, LAST_ACT), 90):
             loop.at(second + 0.1 + chance.random() * 0.4, self.world.act)
-        for _ in range(chance.choice([0, 1, 2, 3, 4, 6, 9])):
-            loop.at(chance.uniform(RECORDING, LAST_FAULT), self._strike)
+        self._schedule_faults(chance.choice([0, 1, 2, 3, 4, 6, 9]))
         loop.at(chance.uniform(1, LAST_ACT), self.world.put_node, "late")
+
+    def _schedule_faults(self, count):
+        for _ in range(count):
+            self.loop.at(self.chance.uniform(RECORDING, LAST_FAULT), self._strike)
+        if not count:
+            # A burst fills a small backlog, which is rightly a gap. `_patched` undoes this.
+            outbox.MAX_BACKLOG_BYTES = _PRODUCTION_BACKLOG_BYTES
 
     async def _main(self):
         loop, chance = self.loop, self.chance

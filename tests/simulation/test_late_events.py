@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from queueledger.collector import outbox
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.instants import FOREVER
 from queueledger.domain.quantities import NANO
@@ -269,3 +270,31 @@ def test_a_crd_that_appears_during_a_short_outage_of_the_api_server_leaves_a_gap
     run.play()
     gaps = [gap for each in run.partitions for gap in each.gaps]
     assert any(start <= START + 45 and end >= START + 50 for start, end in gaps)
+
+
+class Burst(Scenario):
+    """A Namespace changes hands every 20 ms for 2 s, in a run that drew the small backlog."""
+
+    def _schedule(self):
+        outbox.MAX_BACKLOG_BYTES, outbox.BATCH_BYTES = 3000, 1000
+        home = self.world.namespace("a")
+        for number in range(100):
+            self.at(30 + number / 50, self.world.write, replace(home, owner=f"tenant-{number}"))
+
+
+class BurstWithoutFaults(Burst):
+    def _schedule(self):
+        super()._schedule()
+        self._schedule_faults(0)
+
+
+def test_a_burst_that_fills_the_backlog_leaves_a_gap():
+    run = Burst()
+    run.play()
+    assert any(start <= START + 31 < end for start, end in run.books.gaps)
+
+
+def test_a_burst_leaves_no_gap_in_a_run_without_faults():
+    run = BurstWithoutFaults()
+    run.play()
+    assert run.books.gaps == []
