@@ -298,3 +298,18 @@ def test_a_burst_leaves_no_gap_in_a_run_without_faults():
     run = BurstWithoutFaults()
     run.play()
     assert run.books.gaps == []
+
+
+@pytest.mark.parametrize("removed_at", [25.2, 35.2], ids=["before", "after"])
+def test_a_pod_removed_in_a_gap_takes_a_pod_group_created_in_that_gap(removed_at):
+    """No time tells whether the pod went before or after the PodGroup came, so both bill alike."""
+    run = Scenario()
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running", owner="job")
+    run.at(20, run.crash, 25)
+    run.at(30.2, lambda: world.create("podgroups", "a", "job", gpus=1, owner="q1"))
+    run.at(removed_at, lambda: world.write(pod, remove=True))
+    run.play()
+    [held] = [held for uid, held in run.books.holdings if uid == pod.uid]
+    assert held.account.queue == "q1"
+    assert START < held.end <= START + 25
