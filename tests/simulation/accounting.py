@@ -257,8 +257,11 @@ class Run:
 
         if not self.faults["drop_crd"]:
             plural = self.chance.choice(CUSTOM)
-            self.world.drop_crd(plural)
-            self._later(seconds, add, plural)
+            # Its objects go early in a second, like every other change.
+            fraction = self.loop.now % 1
+            wait = 1.1 - fraction if fraction > 0.5 else 0
+            self._later(wait, self.world.drop_crd, plural)
+            self._later(wait + seconds, add, plural)
 
     def log_outage(self, seconds):
         self.log.down_until = self.loop.now + seconds

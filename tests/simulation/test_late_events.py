@@ -27,6 +27,7 @@ from tests.simulation.accounting import Scenario
 from tests.simulation.api import Api, Client
 from tests.simulation.loop import START, Clock, Loop
 from tests.simulation.stores import Partition
+from tests.simulation.world import MISSING_QUEUE
 from tests.support.objects import GPU
 from tests.support.story import Story
 
@@ -313,3 +314,14 @@ def test_a_pod_removed_in_a_gap_takes_a_pod_group_created_in_that_gap(removed_at
     [held] = [held for uid, held in run.books.holdings if uid == pod.uid]
     assert held.account.queue == "q1"
     assert START < held.end <= START + 25
+
+
+def test_a_crd_dropped_at_the_end_of_a_second_is_billed_exactly():
+    """The collector looks up the missing queue, so it sees the removals milliseconds later."""
+    run = Scenario()
+    group = run.world.create("podgroups", "a", "job", gpus=1, owner="q1", phase="Inqueue")
+    run.at(10.2, run.world.write, replace(group, owner=MISSING_QUEUE))
+    run.at(20.999, run.drop_crd, 10)
+    run.play()
+    [removed_at] = run.world.lives[group.uid].removals
+    assert run.billed(group) == [(0, int(removed_at), "a")]
