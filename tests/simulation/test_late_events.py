@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 
+from queueledger.collector import outbox
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.instants import FOREVER
 from queueledger.domain.quantities import NANO
@@ -26,6 +27,7 @@ from tests.simulation.accounting import Scenario
 from tests.simulation.api import Api, Client
 from tests.simulation.loop import START, Clock, Loop
 from tests.simulation.stores import Partition
+from tests.simulation.world import MISSING_QUEUE
 from tests.support.objects import GPU
 from tests.support.story import Story
 
@@ -269,3 +271,57 @@ def test_a_crd_that_appears_during_a_short_outage_of_the_api_server_leaves_a_gap
     run.play()
     gaps = [gap for each in run.partitions for gap in each.gaps]
     assert any(start <= START + 45 and end >= START + 50 for start, end in gaps)
+
+
+class Burst(Scenario):
+    """A Namespace changes hands every 20 ms for 2 s, in a run that drew the small backlog."""
+
+    def _schedule(self):
+        outbox.MAX_BACKLOG_BYTES, outbox.BATCH_BYTES = 3000, 1000
+        home = self.world.namespace("a")
+        for number in range(100):
+            self.at(30 + number / 50, self.world.write, replace(home, owner=f"tenant-{number}"))
+
+
+class BurstWithoutFaults(Burst):
+    def _schedule(self):
+        super()._schedule()
+        self._schedule_faults(0)
+
+
+def test_a_burst_that_fills_the_backlog_leaves_a_gap():
+    run = Burst()
+    run.play()
+    assert any(start <= START + 31 < end for start, end in run.books.gaps)
+
+
+def test_a_burst_leaves_no_gap_in_a_run_without_faults():
+    run = BurstWithoutFaults()
+    run.play()
+    assert run.books.gaps == []
+
+
+@pytest.mark.parametrize("removed_at", [25.2, 35.2], ids=["before", "after"])
+def test_a_pod_removed_in_a_gap_takes_a_pod_group_created_in_that_gap(removed_at):
+    """No time tells whether the pod went before or after the PodGroup came, so both bill alike."""
+    run = Scenario()
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running", owner="job")
+    run.at(20, run.crash, 25)
+    run.at(30.2, lambda: world.create("podgroups", "a", "job", gpus=1, owner="q1"))
+    run.at(removed_at, lambda: world.write(pod, remove=True))
+    run.play()
+    [held] = [held for uid, held in run.books.holdings if uid == pod.uid]
+    assert held.account.queue == "q1"
+    assert START < held.end <= START + 25
+
+
+def test_a_crd_dropped_at_the_end_of_a_second_is_billed_exactly():
+    """The collector looks up the missing queue, so it sees the removals milliseconds later."""
+    run = Scenario()
+    group = run.world.create("podgroups", "a", "job", gpus=1, owner="q1", phase="Inqueue")
+    run.at(10.2, run.world.write, replace(group, owner=MISSING_QUEUE))
+    run.at(20.999, run.drop_crd, 10)
+    run.play()
+    [removed_at] = run.world.lives[group.uid].removals
+    assert run.billed(group) == [(0, int(removed_at), "a")]
