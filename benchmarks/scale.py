@@ -55,7 +55,7 @@ async def measure(services, period):
         await asyncio.sleep(1)
     rows = []
     for role, cpu in spent.items():
-        idle = min(map(operator.sub, cpu[IDLE_SECONDS:], cpu)) / IDLE_SECONDS
+        idle = min(map(operator.sub, cpu[IDLE_SECONDS:], cpu, strict=False)) / IDLE_SECONDS
         refresh = cpu[-1] - cpu[0] - idle * period
         usual = idle + refresh / Settings().refresh_seconds
         memory = megabytes(pids[role]), peak_megabytes(pids[role])

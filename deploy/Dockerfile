@@ -1,11 +1,11 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.2.0 .
-FROM python:3.11-slim-trixie AS build
+FROM python:3.15-slim-trixie AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/queueledger \
     && /opt/queueledger/bin/pip install --no-cache-dir -c constraints.txt .
 
-FROM python:3.11-slim-trixie
+FROM python:3.15-slim-trixie
 # PostgreSQL for the private database, because a pod cannot download it. Existing volumes depend
 # on this major version. The package's default cluster and certificate are left out.
 RUN apt-get update \

@@ -6,13 +6,12 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from queueledger.domain.errors import FatalError
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 Part = Callable[[Callable[[], None]], Awaitable[None]]
 """Runs until it fails, and calls its argument once it is working."""
 
@@ -43,7 +42,7 @@ async def _never_silent(part: Awaitable[object]) -> None:
         raise RuntimeError("a library cancelled its caller") from error
 
 
-async def in_thread(work: Callable[[], T]) -> T:
+async def in_thread[T](work: Callable[[], T]) -> T:
     """A thread cannot be stopped, so a cancellation waits for it, and for its memory."""
     running = asyncio.ensure_future(asyncio.to_thread(work))
     try:

@@ -281,7 +281,7 @@ async def test_a_lost_topic_is_restored_around_a_running_collector_despite_inter
                         await term.publish([message], b"{}")
                         acknowledged.append(message.payload)
                         await asyncio.sleep(0.05)
-            except (LogError, FatalError):
+            except LogError, FatalError:
                 await asyncio.sleep(0.2)
 
     def stop_after(owner, name):

@@ -60,7 +60,7 @@ async def test_an_hour_of_ten_pods_a_second_takes_under_half_of_the_bound(new_ap
     for name, life in ("Pod", map(json.loads, lines)), ("PodGroup", group_life(lines[0])):
         kind = kinds.kinds()[name]
         tracker = Tracker(kind, kinds, outbox, WatchPosition(scope=kind.scope), 5)
-        watches.append((tracker, "\n".join(map(template_of, life, range(9)))))
+        watches.append((tracker, "\n".join(map(template_of, life, range(9), strict=False))))
 
     for number in range(10 * HOUR):
         now, job = MARCH + number / 10, f"train-{rng.getrandbits(40):x}"

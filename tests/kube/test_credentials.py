@@ -2,11 +2,19 @@
 
 import asyncio
 import json
+import ssl
 import sys
+from base64 import b64encode
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import pytest
 import yaml
 from aiohttp import web
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from kubernetes_asyncio.config import incluster_config
 
 from queueledger.domain.errors import FatalError
@@ -15,6 +23,7 @@ from queueledger.kube import credentials
 from queueledger.kube.client import ApiError, Cluster
 from tests.support.objects import token_of, unique
 
+DAY = timedelta(days=1)
 PLUGIN = """
 import json, pathlib, sys
 status = {"token": pathlib.Path(sys.argv[1]).read_text()}
@@ -140,5 +149,42 @@ async def test_the_proxy_variables_count_and_netrc_does_not(
             kubeconfig_with(api_server, tmp_path, {"token": "t"}, url)
         ) as client:
             assert await client.request("GET", "/") == {"port": ports[reached], "token": "Bearer t"}
+    finally:
+        await runner.cleanup()
+
+
+async def test_a_ca_without_a_key_identifier_is_accepted_as_kubectl_does(api_server, tmp_path):
+    async def answer(_request):
+        return web.json_response({"done": True})
+
+    def signed(name, key, extension):
+        subject = x509.Name.from_rfc4514_string(f"CN={name}")
+        issuer, now = x509.Name.from_rfc4514_string("CN=ca"), datetime.now(UTC)
+        builder = x509.CertificateBuilder(
+            issuer, subject, key.public_key(), x509.random_serial_number(), now - DAY, now + DAY
+        )
+        certificate = builder.add_extension(extension, True).sign(ca_key, hashes.SHA256())
+        return certificate.public_bytes(Encoding.PEM)
+
+    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    names = x509.SubjectAlternativeName([x509.IPAddress(ip_address(LOOPBACK))])
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    (tmp_path / "server.pem").write_bytes(signed("server", key, names) + private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem")
+    runner, port = web.ServerRunner(web.Server(answer)), free_port()
+    await runner.setup()
+    await web.TCPSite(runner, LOOPBACK, port, ssl_context=context).start()
+    kubeconfig = kubeconfig_with(api_server, tmp_path, {}, f"https://{LOOPBACK}:{port}")
+    try:
+        async with Cluster.connect(kubeconfig) as stranger:
+            with pytest.raises(ssl.SSLCertVerificationError):
+                await stranger.request("GET", "/")
+        config = json.loads(kubeconfig.read_text())
+        authority = b64encode(signed("ca", ca_key, x509.BasicConstraints(True, None))).decode()
+        config["clusters"][0]["cluster"]["certificate-authority-data"] = authority
+        kubeconfig.write_text(json.dumps(config))
+        async with Cluster.connect(kubeconfig) as client:
+            assert await client.request("GET", "/") == {"done": True}
     finally:
         await runner.cleanup()

@@ -90,7 +90,7 @@ class SecuredPostgres(Postgres):
             return await super()._ready()
         try:
             await (await asyncpg.connect(self.url, ssl="require")).close()
-        except (OSError, asyncpg.PostgresError):
+        except OSError, asyncpg.PostgresError:
             return False
         return True
 

@@ -122,7 +122,7 @@ async def _receive(request: Request) -> tuple[BinaryIO, ExitStack]:
                     if file.tell() + len(chunk) > MAX_BYTES:
                         raise too_large
                     await asyncio.to_thread(file.write, chunk)
-        except (ClientDisconnect, TimeoutError):
+        except ClientDisconnect, TimeoutError:
             raise InputError("nothing was imported: the file stopped arriving") from None
         except OSError as error:
             raise HTTPException(

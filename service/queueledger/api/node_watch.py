@@ -6,7 +6,6 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
-from typing import Generic, TypeVar
 
 import msgspec
 
@@ -21,8 +20,6 @@ from queueledger.kube import resources
 from queueledger.kube.client import Cluster
 from queueledger.kube.informer import never_resume
 from queueledger.kube.list_watch import Changes, ListBegan, ListEnded, ListPage, WatchSource, follow
-
-V = TypeVar("V")
 
 _WATCH_SECONDS = 30
 _FIRST_LIST_SECONDS = 10
@@ -70,7 +67,7 @@ def _pod(raw: msgspec.Raw) -> tuple[str, tuple[str, Shape]]:
     return pod.metadata.uid, shared((sys.intern(pod.spec.node_name), shape))
 
 
-class _Copy(Generic[V]):
+class _Copy[V]:
     """One small value for each object. An informer would take several times the memory."""
 
     def __init__(self, changed: Callable[[str, V | None, V | None], None]) -> None:

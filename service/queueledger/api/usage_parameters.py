@@ -13,7 +13,7 @@ from collections.abc import (
 )
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
@@ -42,7 +42,6 @@ DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod
 MAX_PAGE = 100_000
 MAX_DIMENSIONS = 16
 
-T = TypeVar("T")
 Name = Annotated[str, Field(max_length=400, pattern=r"^[^\x00]*$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
 
@@ -120,7 +119,7 @@ class QueryContext:
     """The fields that every response begins with."""
     page: slice
 
-    def answer(
+    def answer[T](
         self,
         fields: Mapping[str, object],
         rows: Iterable[T],

@@ -107,7 +107,7 @@ _decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 
 async def write_archive(
     database: Database, progress: ProgressCallback = no_progress
-) -> AsyncGenerator[bytes, None]:
+) -> AsyncGenerator[bytes]:
     """Events never change, so each page has its own snapshot, and a slow reader holds none."""
     async with database.snapshot() as connection:
         ends, digest = await positions(await driver_of(connection)), None
@@ -160,7 +160,7 @@ class Archive:
 
     @classmethod
     @contextmanager
-    def open(cls, path: Path) -> Iterator["Archive"]:
+    def open(cls, path: Path) -> Iterator[Archive]:
         """Compressed or not: a browser may have unpacked it."""
         with ExitStack() as stack:
             try:
@@ -199,7 +199,7 @@ class Archive:
             raise InputError(
                 f"{self.name} is damaged or cut short in its header ({error})"
             ) from None
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeError, RecursionError:
             raise InputError(not_an_archive) from None
         if declared.format != FORMAT:
             raise InputError(not_an_archive)

@@ -55,7 +55,7 @@ class Subject(NamedTuple):
     @classmethod
     def parse(
         cls, text: str, namespace: str | None = None, known: Iterable[QueueRef] = ()
-    ) -> "Subject":
+    ) -> Subject:
         """KIND, KIND/NAME, or KIND/NAMESPACE/NAME. A queue's NAME may have any spelling.
 
         A mirror has a history of its own: `queue/nq.vision.team` is the mirror, and
@@ -184,7 +184,7 @@ class HistoryFilter:
     @classmethod
     async def of(
         cls, connection: Connection, scopes: Iterable[TenantScope], namespaces: Iterable[str]
-    ) -> "HistoryFilter":
+    ) -> HistoryFilter:
         found = await records_of(connection, NamespaceFact.kind, namespaces=list(namespaces))
         return cls(frozenset(scopes), Attribution(found))
 

@@ -5,10 +5,7 @@ import marshal
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from tempfile import SpooledTemporaryFile
-from typing import Any, Generic, Self, TypeVar
-
-T = TypeVar("T")
-Ordered = TypeVar("Ordered", bound=tuple[Any, ...])
+from typing import Any, Self
 
 RUN_ITEMS = 10_000
 """How many items are sorted in memory at once."""
@@ -16,13 +13,13 @@ _BLOCK_ITEMS = 100
 _MEMORY_BYTES = 2**20
 
 
-def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
     remaining = iter(items)
     while batch := list(islice(remaining, size)):
         yield batch
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """A list of built-in values that moves to a nameless file once it has grown.
 
     Closing it also stops, with an error, a thread that is still working on it.
@@ -45,7 +42,7 @@ class Spool(Generic[T]):
     def extend(self, items: Iterable[T]) -> None:
         self._blocks += self._write(items)
 
-    def sorted(self, items: Iterable[Ordered]) -> Iterator[Ordered]:
+    def sorted[Ordered: tuple[Any, ...]](self, items: Iterable[Ordered]) -> Iterator[Ordered]:
         """An external merge sort. It keeps its runs in the same file, apart from the list."""
         return heapq.merge(
             *[self._read(self._write(sorted(run))) for run in batched(items, RUN_ITEMS)]

@@ -36,6 +36,8 @@ from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count
 from queueledger.store.database import Connection, Database
 from queueledger.store.partitions import Position
+lazy from queueledger.audit.verification import verify_live
+lazy from queueledger.recovery.rebuild import rebuild
 
 app = App(name="audit", help="Export, verify and replay the event log.")
 add_lazy_command(app, "replay", "replay:replay", "Replay an archive, and recompute its statements.")
@@ -165,8 +167,6 @@ def _coverage(heads: list[TrustedHead], ends: dict[int, Position]) -> str:
 async def _verify_live(
     settings: Settings, heads: list[TrustedHead], ledger: bool
 ) -> dict[int, Position]:
-    from queueledger.audit.verification import verify_live  # Slow to import.
-
     async with open_stores(settings) as stores:
         with progress_bar() as progress:
             ends, problems = await verify_live(
@@ -288,7 +288,6 @@ def retry(*, flags: SettingsFlags = None) -> None:
 
     This rebuilds the ledger.
     """
-    from queueledger.recovery.rebuild import rebuild
 
     async def count(database: Database) -> int:
         async with database.snapshot() as ledger:

@@ -1,6 +1,7 @@
 """The API client. Most commands import this module, so it must be quick to import."""
 
 import ipaddress
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -8,12 +9,14 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
+lazy import asyncio
 
 import httpx
 from cyclopts import Parameter
 
 from queueledger.cli.output import print_note
 from queueledger.domain.errors import InputError, QueueledgerError
+lazy from queueledger.kube.credentials import load_credentials
 
 PATIENCE_SECONDS = 300
 """How long a command keeps trying while the service is busy."""
@@ -72,7 +75,7 @@ class Client:
             base_url=f"{self.server.rstrip('/')}/api/v1",
             headers={"Authorization": f"Bearer {self.bearer_token()}"},
             # Plain HTTP goes only to loopback, so it needs no CAs and must not use a proxy.
-            verify=secure and httpx.create_ssl_context(str(self.ca_file or "") or True),
+            verify=secure and _tls_context(self.ca_file),
             trust_env=secure,
             timeout=httpx.Timeout(600, connect=10),
         )
@@ -102,6 +105,13 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
+def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    context = httpx.create_ssl_context(str(ca_file or "") or True)
+    # Like kubectl, accept a private CA that lacks optional extensions.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def _detail(response: httpx.Response) -> str:
     response.read()
     with suppress(ValueError, KeyError, TypeError):
@@ -110,10 +120,6 @@ def _detail(response: httpx.Response) -> str:
 
 
 def _kubeconfig_token() -> str:
-    import asyncio
-
-    from queueledger.kube.credentials import load_credentials  # Takes half a second to import.
-
     credentials = asyncio.run(load_credentials(None))
     scheme, _, token = credentials.api_key.get("BearerToken", "").partition(" ")
     if scheme.lower() != "bearer":

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
 
 from queueledger.cli.flags import Switch
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
@@ -16,8 +15,6 @@ from queueledger.installation.crd_repair import repair_crds
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.crd_mode import Mode
 from queueledger.settings import Settings
-
-T = TypeVar("T")
 
 
 def install(
@@ -114,7 +111,7 @@ def uninstall(
         print("Nothing was changed.")
 
 
-def _on_cluster(settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T:
+def _on_cluster[T](settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T:
     async def run() -> T:
         async with Cluster.connect(settings.kubeconfig) as cluster:
             return await act(cluster)

@@ -2,6 +2,7 @@
 
 import sys
 from typing import Literal
+lazy from importlib.metadata import version
 
 from cyclopts import App
 
@@ -12,8 +13,6 @@ from queueledger.garbage_collection import collect_garbage_seldom
 
 
 def _version() -> str:
-    from importlib.metadata import version
-
     return version("queueledger")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
+lazy from tabulate import tabulate
 
 from queueledger.domain.csv_output import csv_lines
 
@@ -30,8 +31,6 @@ def print_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[int] = ()
 ) -> None:
     """Print a table as kubectl does, without wrapping. `right` lists the right-aligned columns."""
-    from tabulate import tabulate
-
     cells = [[terminal_text(cell) for cell in row] for row in rows]
     print(
         tabulate(

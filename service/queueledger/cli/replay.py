@@ -29,6 +29,7 @@ from queueledger.runtime.probes import Probes
 from queueledger.settings import Settings
 from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
+lazy from queueledger.cli.main import app
 
 _QUERY_COMMANDS = ("usage", "statement", "history", "state")
 # The temporary database needs no replication or vacuuming.
@@ -153,8 +154,6 @@ async def _serve_queries(settings: Settings, database: Database, command: Sequen
 
 
 def _run_command(arguments: list[str]) -> None:
-    from queueledger.cli.main import app  # Imported late to avoid an import cycle.
-
     try:
         app(arguments)
     except SystemExit as exit:

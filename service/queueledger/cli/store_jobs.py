@@ -1,7 +1,7 @@
 """Running a long job directly on Kafka and PostgreSQL."""
 
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.runtime.process import run_until_signalled
@@ -9,10 +9,8 @@ from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import describe
 from queueledger.telemetry.logs import configure_logging
 
-T = TypeVar("T")
 
-
-def run_on_stores(job: Coroutine[Any, Any, T], if_stopped: str = "interrupted") -> T:
+def run_on_stores[T](job: Coroutine[Any, Any, T], if_stopped: str = "interrupted") -> T:
     """Run `job` and return its result. After Ctrl-C or SIGTERM, fail with `if_stopped`."""
     results: list[T] = []
 

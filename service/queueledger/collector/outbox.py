@@ -7,10 +7,10 @@ log's checkpoint tells exactly which batch it took last, even if the acknowledge
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from compression import zstd
 from datetime import datetime
 from typing import NamedTuple
 
-import cramjam
 import msgspec
 
 from queueledger.domain.accounting.events import (
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
         return len(self.compressed) + len(self.checkpoint)
 
     def messages(self) -> list[Message]:
-        return _unpack(bytes(cramjam.zstd.decompress(self.compressed)))
+        return _unpack(zstd.decompress(self.compressed))
 
 
 class Outbox:
@@ -165,7 +165,7 @@ class Outbox:
         batch = Batch(
             self._batches,
             len(self._open),
-            bytes(cramjam.zstd.compress(_pack(self._open), level=1)),
+            zstd.compress(_pack(self._open), level=1),
             msgspec.json.encode(checkpoint),
             self._trace.end(),
         )

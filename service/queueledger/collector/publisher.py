@@ -50,7 +50,7 @@ class Publisher:
         try:
             async with asyncio.timeout(seconds):
                 return await self._begin_term()
-        except (LogError, TimeoutError):
+        except LogError, TimeoutError:
             report("log", "the log has not answered yet")
             return None
 

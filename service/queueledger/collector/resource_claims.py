@@ -20,8 +20,8 @@ class DeviceRequest(Wire):
     allocation_mode: str = ""
     count: int = 1
     capacity: CapacityRequest | None = None
-    exactly: "DeviceRequest | None" = None
-    first_available: "list[DeviceRequest]" = []
+    exactly: DeviceRequest | None = None
+    first_available: list[DeviceRequest] = []
 
 
 class AllocationResult(Wire):

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
 
 from queueledger.demo import objects, scenario
 from queueledger.demo.installation import until
@@ -26,7 +25,6 @@ from queueledger.supervision import describe, together
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _WORKERS = 8
 _ARRIVAL_SECONDS = 6
@@ -110,7 +108,7 @@ def _is_ready(queue: Object) -> bool:
     return condition_of(queue.get("status", {}), "Ready").get("status") == "True"
 
 
-async def _each(items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
+async def _each[T](items: Iterable[T], action: Callable[[T], Awaitable[object]]) -> None:
     left = iter(items)
 
     async def work() -> None:

@@ -1,12 +1,9 @@
 """Splitting work so that each part's memory and time are bounded."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def batches(
+def batches[T](
     items: Iterable[T], size: Callable[[T], int], max_size: int, max_items: int = 2**63
 ) -> Iterator[list[T]]:
     """In order. An item that is larger than `max_size` is a batch of its own."""

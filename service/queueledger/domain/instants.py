@@ -35,7 +35,7 @@ def instant_text(instant: Instant) -> str:
 def zone_named(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
+    except ZoneInfoNotFoundError, ValueError, OSError:
         raise InputError(
             f"unknown time zone {name[:80]!r}; use an IANA name such as UTC or America/New_York"
         ) from None

@@ -38,7 +38,7 @@ class Units:
     def bytes_among(self, resources: Iterable[str]) -> list[str]:
         return sorted(filter(self.is_bytes, set(resources)))
 
-    def with_offered(self, resources: Iterable[str]) -> "Units":
+    def with_offered(self, resources: Iterable[str]) -> Units:
         return Units(
             self.names.union(
                 name

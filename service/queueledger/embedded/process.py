@@ -143,7 +143,6 @@ class Process:
                 return
             with suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
-            # Before Python 3.12, `wait_for` can swallow a cancellation that comes with the exit.
             await asyncio.wait([asyncio.wrap_future(self._exit)], timeout=self.stop_deadline_s)
 
     def _launch(self) -> None:

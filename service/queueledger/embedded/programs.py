@@ -118,7 +118,7 @@ def _is_usable(program: Program, path: Path, user: pwd.struct_passwd | None) -> 
             timeout=60,
             **as_user(user),
         )
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return False
     match = re.search(rb"(\d+)\.(\d+)", answer.stdout)
     return bool(match and program.at_least <= tuple(map(int, match.groups())) < program.below)

@@ -32,6 +32,8 @@ def _context(settings: Settings) -> ssl.SSLContext:
     reading = f"QUEUELEDGER_KAFKA_CA_FILE ({settings.kafka_ca_file})"
     try:
         context = ssl.create_default_context(cafile=settings.kafka_ca_file)
+        # Like Kafka's own clients, accept a private CA that lacks optional extensions.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if certificate := settings.kafka_cert_file:
             reading = f"QUEUELEDGER_KAFKA_CERT_FILE ({certificate}) with its key"
             # With no password given, an encrypted key would prompt on the terminal.

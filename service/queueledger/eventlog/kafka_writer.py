@@ -38,7 +38,7 @@ class KafkaLog:
         return self.topic.partitions
 
     @asynccontextmanager
-    async def term(self, cluster: str) -> AsyncIterator["_KafkaTerm"]:
+    async def term(self, cluster: str) -> AsyncIterator[_KafkaTerm]:
         async with producing(self.topic, f"collector.{cluster}") as producer:
             await self._complete_hanging(producer)
             # Read after fencing, so that the earlier term can add nothing more.

@@ -40,7 +40,7 @@ async def read_between(
 
 async def topic_entries(
     topic: Topic | None, number: int, before: int | None = None
-) -> AsyncGenerator[Entry, None]:
+) -> AsyncGenerator[Entry]:
     """All that one partition holds now, or those before an offset."""
     if topic:
         partition = TopicPartition(topic.name, number)

@@ -45,7 +45,7 @@ def is_good_for(certificate: bytes, host: str) -> bool:
     try:
         parsed = x509.load_pem_x509_certificate(certificate)
         names = parsed.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (ValueError, x509.ExtensionNotFound):
+    except ValueError, x509.ExtensionNotFound:
         return False
     lasts = parsed.not_valid_after_utc - datetime.now(UTC) > _RENEW_WITHIN
     return lasts and _name_of(host) in names

@@ -20,5 +20,5 @@ def seal_policy(sealed: Iterable[str]) -> Object:
 def sealed_in(policy: Object) -> set[str]:
     try:
         return set(json.loads(policy["spec"]["variables"][0]["expression"]))
-    except (LookupError, ValueError, TypeError):
+    except LookupError, ValueError, TypeError:
         return set()

@@ -97,7 +97,7 @@ async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     body = await response.read()
     try:
         message = msgspec.json.decode(body)["message"]
-    except (msgspec.DecodeError, KeyError, TypeError):
+    except msgspec.DecodeError, KeyError, TypeError:
         message = body[:500].decode(errors="replace").strip()
     wait = response.headers.get("Retry-After", "")
     return ApiError(response.status, message, min(int(wait), 30) if wait.isdecimal() else 1)

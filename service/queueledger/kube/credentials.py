@@ -38,7 +38,6 @@ class Refresher:
         if time.monotonic() - self._loaded_at > older_than:
             self._loaded_at = time.monotonic()
             try:
-                # Before Python 3.12, `wait_for` can swallow the cancellation that stops a leader.
                 async with asyncio.timeout(_PLUGIN_SECONDS):
                     await self._reload(refused)
             except _ERRORS as error:
@@ -49,6 +48,8 @@ class Refresher:
 async def load_credentials(kubeconfig: Path | str | None) -> Configuration:
     """From the given file, else `KUBECONFIG`, the pod's service account or `~/.kube/config`."""
     configuration = Configuration()
+    # kubectl accepts a CA without a key identifier, such as older EKS clusters have.
+    configuration.disable_strict_ssl_verification = True
     path = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
     if not path and "KUBERNETES_SERVICE_HOST" not in os.environ:
         path = "~/.kube/config"

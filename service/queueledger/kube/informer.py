@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -23,7 +23,6 @@ from queueledger.kube.resources import Resource
 
 logger = logging.getLogger(__name__)
 
-L = TypeVar("L")
 
 ObjectKey = tuple[str, str]
 """Namespace (empty for a cluster-scoped object) and name."""
@@ -45,7 +44,7 @@ def version_of(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-class Listeners(Generic[L]):
+class Listeners[L]:
     """The parts of a process share its informers, but each part starts and stops by itself."""
 
     def __init__(self) -> None:

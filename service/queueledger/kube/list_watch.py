@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -22,7 +22,6 @@ from queueledger.supervision import backoff_seconds, report
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 MAX_LINE_BYTES = 16 * 2**20
 MAX_PAGE_BYTES = 32 * 2**20
@@ -36,7 +35,7 @@ _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1
 
 
 @dataclass(frozen=True, slots=True)
-class WatchSource(Generic[T]):
+class WatchSource[T]:
     """What to follow, and how to turn one object's JSON into what the reader wants."""
 
     resource: Resource
@@ -67,7 +66,7 @@ class ListBegan:
 
 
 @dataclass(frozen=True, slots=True)
-class ListPage(Generic[T]):
+class ListPage[T]:
     items: list[T]
 
 
@@ -80,7 +79,7 @@ class ListEnded:
 
 
 @dataclass(frozen=True, slots=True)
-class Changes(Generic[T]):
+class Changes[T]:
     """Objects in the order they changed, each with whether it was deleted."""
 
     items: list[tuple[T, bool]]
@@ -102,7 +101,7 @@ class Resumed:
     asked_at: float
 
 
-WatchEvent = ListBegan | ListPage[T] | ListEnded | Changes[T] | CaughtUp | Resumed
+type WatchEvent[T] = ListBegan | ListPage[T] | ListEnded | Changes[T] | CaughtUp | Resumed
 
 
 class _Target(NamedTuple):
@@ -135,14 +134,14 @@ _decode_versioned = msgspec.json.Decoder(_Versioned).decode
 decode_object: Callable[[msgspec.Raw], Object] = msgspec.json.Decoder(Object).decode
 
 
-async def follow(
+async def follow[T](
     cluster: Cluster,
     source: WatchSource[T],
     *,
     seconds: int,
     version: str | None = None,
     may_resume: Callable[[], Awaitable[bool]] | None = None,
-) -> AsyncGenerator[WatchEvent[T], None]:
+) -> AsyncGenerator[WatchEvent[T]]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each.
 
     Restoring etcd stops the API servers, so it can only have happened where one watch did not lead
@@ -224,7 +223,7 @@ def _history_is_lost(error: Exception) -> bool:
     )
 
 
-async def _newest_version(cluster: Cluster, source: WatchSource[T], ours: str) -> str:
+async def _newest_version[T](cluster: Cluster, source: WatchSource[T], ours: str) -> str:
     # RBAC may allow only the one name. Any other selector would make the server search for a match.
     by_name = source.field_selector.startswith("metadata.name=")
     page = await cluster.request(
@@ -240,7 +239,7 @@ async def _newest_version(cluster: Cluster, source: WatchSource[T], ours: str) -
     return newest
 
 
-async def in_served_version(cluster: Cluster, source: WatchSource[T]) -> WatchSource[T] | None:
+async def in_served_version[T](cluster: Cluster, source: WatchSource[T]) -> WatchSource[T] | None:
     for version in source.api_versions:
         resource = replace(source.resource, api_version=f"{source.resource.group}/{version}")
         try:
@@ -265,7 +264,7 @@ async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:
     return False
 
 
-async def list_pages(
+async def list_pages[T](
     cluster: Cluster, source: WatchSource[T]
 ) -> AsyncIterator[tuple[list[T], str]]:
     """The pages of one consistent list, each with the list's version."""
@@ -297,9 +296,9 @@ async def list_pages(
             return
 
 
-async def _listing(
+async def _listing[T](
     cluster: Cluster, source: WatchSource[T], after_outage: bool
-) -> AsyncGenerator[WatchEvent[T], None]:
+) -> AsyncGenerator[WatchEvent[T]]:
     began_at = time.time()
     version = None
     async for items, listed in list_pages(cluster, source):
@@ -310,14 +309,14 @@ async def _listing(
     yield ListEnded(version, began_at)
 
 
-async def _watch(
+async def _watch[T](
     cluster: Cluster,
     source: WatchSource[T],
     version: str,
     seconds: int,
     target: _Target,
     resuming: bool,
-) -> AsyncGenerator[WatchEvent[T], None]:
+) -> AsyncGenerator[WatchEvent[T]]:
     """One watch request. It yields `CaughtUp` only if it has delivered the backlog up to `target`.
 
     The server ends a watch at its timeout even in the middle of a backlog. A kind's own versions
@@ -370,7 +369,7 @@ async def _watch(
         await asyncio.sleep(0.05)
 
 
-def read_lines(source: WatchSource[T], lines: bytes) -> list[Changes[T] | ApiError]:
+def read_lines[T](source: WatchSource[T], lines: bytes) -> list[Changes[T] | ApiError]:
     """The changes in whole lines of a watch, then the error that ended it, if any."""
     decoded = _decode_lines(lines)
     result: list[Changes[T] | ApiError] = []

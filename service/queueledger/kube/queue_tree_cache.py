@@ -5,7 +5,6 @@ A change updates only its own object's entries, and a lookup reads only one name
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
-from typing import TypeVar
 
 import msgspec
 
@@ -34,8 +33,6 @@ from queueledger.kube.resources import (
     QUEUES,
 )
 from queueledger.settings import Settings
-
-T = TypeVar("T")
 
 GRANT_STATUS = ("state", "mirror", "granted", "conditions")
 """The part of a NamespaceQueue's status that follows from its grant."""
@@ -248,7 +245,7 @@ class QueueTreeCache:
                 listener.queues_changed([queue])
 
 
-def _index(index: dict[str, dict[str, T]], outer: str, inner: str, value: T | None) -> None:
+def _index[T](index: dict[str, dict[str, T]], outer: str, inner: str, value: T | None) -> None:
     if value is not None:
         index.setdefault(outer, {})[inner] = value
     elif outer in index:

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from sys import intern
-from typing import TypeVar
 
 import msgspec
 
@@ -11,8 +10,6 @@ from queueledger.domain.queues.model import ENDED_GROUP_PHASES, ENDED_JOB_PHASES
 from queueledger.domain.queues.references import DEFAULT_QUEUE, LEAF_PREFIX
 from queueledger.kube.client import Object
 from queueledger.kube.informer import Informer, Listeners
-
-K = TypeVar("K", bound=Hashable)
 
 
 class _WorkloadMetadata(msgspec.Struct, rename="camel", gc=False):
@@ -27,7 +24,7 @@ class _WorkloadSpec(msgspec.Struct, frozen=True, gc=False):
 
 class _WorkloadStatus(msgspec.Struct, frozen=True, gc=False):
     phase: str | None = None
-    state: "_WorkloadStatus | None" = None
+    state: _WorkloadStatus | None = None
     """Where a Job has its phase."""
 
 
@@ -133,7 +130,7 @@ class WorkloadIndex:
                 listener(namespace)
 
 
-def _count(counts: Counter[K], key: K, step: int) -> None:
+def _count[K: Hashable](counts: Counter[K], key: K, step: int) -> None:
     counts[key] += step
     if not counts[key]:
         del counts[key]

@@ -25,7 +25,7 @@ class DirectLog:
     """Set once the schema and the partitions have been checked. No term begins before that."""
 
     @asynccontextmanager
-    async def term(self, cluster: str) -> AsyncIterator["_DirectTerm"]:
+    async def term(self, cluster: str) -> AsyncIterator[_DirectTerm]:
         if self.prepared:
             await wait_at_most(self.prepared, _PREPARE_SECONDS)
             if not self.prepared.is_set():

@@ -80,7 +80,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             try:
                 wait_ms = _POLL_MS if self._assignments else 20
                 batches = await self._poll(wait_ms)
-            except (OffsetOutOfRangeError, NoOffsetForPartitionError):
+            except OffsetOutOfRangeError, NoOffsetForPartitionError:
                 batches, sought = {}, -1
             # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
             # topic may have been replaced by one that is as long.

@@ -4,7 +4,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
-from typing import TypeVar
 
 from sortedcontainers import SortedList
 
@@ -33,7 +32,6 @@ from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.domain.queues.shortages import ShortageFinder
 from queueledger.store.queue_stats import QueueStats
 
-T = TypeVar("T")
 Names = Iterable[tuple[str, str]]
 """Namespaces and names."""
 
@@ -185,7 +183,7 @@ class QueueIndex:
             self._new_loads[group.namespace, group.queue].add(load, sign)
 
 
-def _discard(by_namespace: dict[str, dict[str, T]], namespace: str, key: str) -> None:
+def _discard[T](by_namespace: dict[str, dict[str, T]], namespace: str, key: str) -> None:
     if (inner := by_namespace.get(namespace)) is not None:
         inner.pop(key, None)
         if not inner:

@@ -196,7 +196,7 @@ class _Restorer:
 
     async def _unknown(
         self, shape: topic_replacement.TopicShape, partition: int
-    ) -> AsyncGenerator[list[Entry], None]:
+    ) -> AsyncGenerator[list[Entry]]:
         """The entries of a partition that the event table lacks."""
         if partition >= shape.partitions:
             return

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import msgspec
 from pydantic import SecretStr
@@ -22,9 +22,7 @@ from queueledger.embedded.process import Process
 from queueledger.runtime.probes import Probes, ask
 from queueledger.settings import Settings
 from queueledger.supervision import Part, together
-
-if TYPE_CHECKING:
-    from queueledger.runtime.stores import Stores
+lazy from queueledger.runtime.stores import Stores
 
 HANDOVER = "_QUEUELEDGER_API_PROCESS"
 """The variable that holds the `Handover`. Unlike an argument, other users cannot read it."""
@@ -57,7 +55,7 @@ class ApiProcess:
         with TemporaryDirectory(prefix="queueledger-") as folder:
             yield cls(settings, listener, probes, Path(folder))
 
-    def part(self, stores: "Stores") -> Part:
+    def part(self, stores: Stores) -> Part:
         return partial(self._run, stores.embedded.port if stores.embedded else None)
 
     async def _run(self, database_port: int | None, on_working: Callable[[], None]) -> None:

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from queueledger.supervision import PROBE_PATHS, ProbeAnswer, Supervisor
 from queueledger.telemetry.export import TENANT_REGISTRY
 from queueledger.telemetry.metrics import BACKLOG_EVENTS, BACKLOG_USED
+lazy from queueledger.installation.serving_certificate import ServingCertificate
 
 _SECONDS = 4
 _JSON = "application/json"
@@ -54,8 +55,6 @@ class Probes:
         app, certificate = web.Application(), None
         app.add_routes(web.get(path, handle) for path in PROBE_PATHS)
         if cert_dir:
-            from queueledger.installation.serving_certificate import ServingCertificate
-
             certificate = ServingCertificate(cert_dir, "the probes wait for tls.crt and tls.key")
             await certificate.loaded()
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -82,7 +81,7 @@ async def ask(unix_socket: Path, path: str, query: Mapping[str, str]) -> ProbeAn
         ):
             body = await response.read()
             return ProbeAnswer(response.status, response.headers["Content-Type"], body)
-    except (aiohttp.ClientError, OSError):
+    except aiohttp.ClientError, OSError:
         return None
 
 

@@ -10,13 +10,12 @@ import uvloop
 
 from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.settings import Role, Settings
+lazy from queueledger.telemetry.export import exporting
+lazy from queueledger.telemetry.logs import configure_logging
 
 
 def run_roles(settings: Settings, roles: Collection[Role], work: Coroutine[Any, Any, None]) -> None:
     """With the service's logging and telemetry."""
-    from queueledger.telemetry.export import exporting
-    from queueledger.telemetry.logs import configure_logging
-
     configure_logging(settings.log_level, settings.log_format == "json", settings.secrets())
     attributes = {"k8s.cluster.name": settings.cluster_name, "queueledger.roles": ",".join(roles)}
     with exporting(attributes, settings.trace_ratio):

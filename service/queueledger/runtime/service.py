@@ -8,9 +8,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from functools import partial
-from importlib import import_module
 from itertools import starmap
-from typing import TYPE_CHECKING
 
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.leader_election import Election
@@ -24,9 +22,10 @@ from queueledger.runtime.probes import Probes
 from queueledger.settings import Role, Settings
 from queueledger.supervision import Part, PartHealth, Supervisor, together, wait_at_most
 from queueledger.telemetry.metrics import LEADING
-
-if TYPE_CHECKING:
-    from queueledger.runtime.ledger_parts import LedgerParts
+lazy from queueledger.admission import run_admission
+lazy from queueledger.admission.budgets import BudgetGate
+lazy from queueledger.runtime.api_role import serve_api
+lazy from queueledger.runtime.ledger_parts import LedgerParts
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +43,6 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         if Role.API not in roles:
             servers = [probes.serve(listener, settings.cert_dir)]
         elif set(roles) == {Role.API}:
-            from queueledger.runtime.api_role import serve_api
-
             servers = [serve_api(cache, (await service.ledger()).stores, listener, probes.answer)]
         else:
             child = held.enter_context(ApiProcess.prepared(settings, listener, probes))
@@ -86,17 +83,17 @@ class _Roles:
             parts.append(self.keep_with_ledger("database", lambda ledger: ledger.database))
         await together(*parts)
 
-    async def ledger(self) -> "LedgerParts":
+    async def ledger(self) -> LedgerParts:
         """Queues and admission need no store, so they start before its libraries are imported."""
         async with self._opening:
             if self._ledger is None:
                 await wait_at_most(self._ledger_wanted, _QUEUES_FIRST_SECONDS)
-                module = await asyncio.to_thread(import_module, "queueledger.runtime.ledger_parts")
-                opening = module.LedgerParts.open(self._cache)
+                # The first use of the name imports its module.
+                opening = await asyncio.to_thread(lambda: LedgerParts.open(self._cache))
                 self._ledger = await self._held.enter_async_context(opening)
             return self._ledger
 
-    async def keep_with_ledger(self, name: str, choose: Callable[["LedgerParts"], Part]) -> None:
+    async def keep_with_ledger(self, name: str, choose: Callable[[LedgerParts], Part]) -> None:
         async def part(on_working: Callable[[], None]) -> None:
             await choose(await self.ledger())(on_working)
 
@@ -147,9 +144,6 @@ class _Roles:
             await election.run(work, health.working)
 
     async def _admission(self) -> None:
-        from queueledger.admission import run_admission
-        from queueledger.admission.budgets import BudgetGate
-
         cache = self._cache
         await self._supervisor.keep(
             Role.ADMISSION, lambda working: run_admission(cache, working, gates=[BudgetGate(cache)])

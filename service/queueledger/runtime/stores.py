@@ -40,7 +40,7 @@ class Stores:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, settings: Settings) -> AsyncIterator["Stores"]:
+    async def open(cls, settings: Settings) -> AsyncIterator[Stores]:
         """Nothing is started or connected yet, so that no role waits for a store it can spare."""
         given, topic = settings.database_url, topic_of(settings)
         private = Postgres(settings.data_dir / "postgres")

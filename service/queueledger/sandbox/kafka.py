@@ -102,7 +102,7 @@ class Kafka(Server):
         try:
             await admin.start()
             return bool((await admin.describe_cluster())["brokers"])
-        except (KafkaError, OSError):
+        except KafkaError, OSError:
             return False
         finally:
             await admin.close()

@@ -15,5 +15,5 @@ async def answers(url: str, authority: Path | None = None) -> bool:
             session.get(url, ssl=trust) as response,
         ):
             return response.ok
-    except (aiohttp.ClientError, TimeoutError):
+    except aiohttp.ClientError, TimeoutError:
         return False

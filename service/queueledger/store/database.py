@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 import asyncpg
 from sqlalchemy import event
@@ -17,11 +17,11 @@ from queueledger.store.hosts import urls_by_host
 from queueledger.supervision import describe
 
 if TYPE_CHECKING:
-    Driver: TypeAlias = asyncpg.Connection[asyncpg.Record]
+    type Driver = asyncpg.Connection[asyncpg.Record]
 else:
     Driver = asyncpg.Connection
 
-Connection: TypeAlias = AsyncConnection
+type Connection = AsyncConnection
 """Other packages pass a `Connection` or a `Driver` to this one, and run no SQL on either."""
 
 DATABASE_ERRORS = (
@@ -103,7 +103,7 @@ async def accepts_connections(url: str) -> bool:
     """For a local server that is starting. Raises `WrongPasswordError`."""
     try:
         driver = await asyncpg.connect(url, ssl=False, timeout=_CONNECT_SECONDS)
-    except (OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError):
+    except OSError, asyncpg.CannotConnectNowError, asyncpg.PostgresConnectionError:
         return False
     except asyncpg.InvalidPasswordError as error:
         raise WrongPasswordError from error
@@ -240,7 +240,7 @@ class Database:
             await connection.exec_driver_sql(scans("off"))
             try:
                 yield await driver_of(connection)
-            except (TimeoutError, asyncio.CancelledError):
+            except TimeoutError, asyncio.CancelledError:
                 # If the connection has gone silent, a rollback would wait for as long again.
                 await connection.invalidate()
                 raise

@@ -104,7 +104,7 @@ class PastTables:
         )
         return [(row[0], row[1]) for row in rows]
 
-    async def written_records(self) -> AsyncIterator[tuple["OverlaidPartition", list[Record]]]:
+    async def written_records(self) -> AsyncIterator[tuple[OverlaidPartition, list[Record]]]:
         """The overlay's own records, in batches that each belong to one partition."""
         after = "", ""
         while rows := await self.driver.fetch(

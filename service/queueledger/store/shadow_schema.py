@@ -74,7 +74,7 @@ class ShadowSchema:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, live: Database, tables: Sequence[str]) -> AsyncIterator["ShadowSchema"]:
+    async def open(cls, live: Database, tables: Sequence[str]) -> AsyncIterator[ShadowSchema]:
         drop = f"DROP SCHEMA IF EXISTS {SCHEMA} CASCADE"
         async with sole_use(live) as driver:
             schema = await driver.fetchval("SELECT quote_ident(current_schema())")

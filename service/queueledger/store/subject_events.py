@@ -14,11 +14,11 @@ class Selection(NamedTuple):
     arguments: tuple[object, ...]
 
     @classmethod
-    def of(cls, subjects: Collection[str]) -> "Selection":
+    def of(cls, subjects: Collection[str]) -> Selection:
         return cls("subject = ANY ($1::text[])", (list(subjects),))
 
     @classmethod
-    def under(cls, prefix: str) -> "Selection":
+    def under(cls, prefix: str) -> Selection:
         """The subjects that begin with `prefix` and a slash."""
         return cls("subject >= $1 AND subject < $2", (f"{prefix}/", f"{prefix}0"))
 

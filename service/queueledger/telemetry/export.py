@@ -17,6 +17,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from prometheus_client import REGISTRY, CollectorRegistry
+lazy from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+lazy from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
 from queueledger.telemetry.metrics import GAUGES, TENANT_GAUGES
 
@@ -70,8 +72,6 @@ def _meters(resource: Resource, registry: CollectorRegistry) -> MeterProvider:
         )
     ]
     if _has_receiver("METRICS"):
-        from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
-
         readers.append(
             PeriodicExportingMetricReader(OTLPMetricExporter(), cardinality_limits=limits)
         )
@@ -79,8 +79,6 @@ def _meters(resource: Resource, registry: CollectorRegistry) -> MeterProvider:
 
 
 def _start_tracing(resource: Resource, ratio: float) -> TracerProvider:
-    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-
     provider = TracerProvider(ParentBasedTraceIdRatio(ratio), resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)

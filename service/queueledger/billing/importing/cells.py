@@ -59,7 +59,7 @@ def read_time(text: str, spelling: Spelling) -> Instant:
         return instant_of(moment) if moment.tzinfo else _local(moment, text, spelling)
     except InputError:
         raise
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         raise InputError(f"{quoted(text)} is not a time such as 2026-03-01T09:00:00Z") from None
 
 

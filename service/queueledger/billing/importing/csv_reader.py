@@ -41,7 +41,7 @@ class Sheet:
             self._text = io.TextIOWrapper(
                 file, encoding or json.detect_encoding(head), errors="replace", newline=""
             )
-        except (LookupError, ValueError):
+        except LookupError, ValueError:
             raise InputError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
         self._line = self._row_line = self._row_size = 0
         self._titles: list[str] = []

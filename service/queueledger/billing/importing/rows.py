@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import TypeVar
 
 from queueledger.billing.importing.cells import Spelling, quoted, read_amount, read_time
 from queueledger.billing.importing.columns import read_header
@@ -17,8 +16,6 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.queues.references import DEFAULT_QUEUE, NO_QUEUE, QueueRef
 from queueledger.domain.units import WELL_KNOWN, Units
 from queueledger.store.import_staging import Row
-
-T = TypeVar("T")
 
 _NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _QUEUE = re.compile(r"[a-z0-9]([a-z0-9._-]{0,251}[a-z0-9])?")
@@ -76,7 +73,7 @@ class Rows:
         if len(cells) < columns.width or any(cells[columns.width :]):
             raise _CellError(None, f"{len(cells)} cells, but the header has {columns.width}")
 
-        def field(name: str, read: Callable[..., T], *given: str) -> T:
+        def field[T](name: str, read: Callable[..., T], *given: str) -> T:
             at = columns.fields.get(name)
             return _read(name, "" if at is None else cells[at], read, *given)
 
@@ -129,7 +126,7 @@ class Rows:
         return text
 
 
-def _read(column: str, text: str, read: Callable[..., T], *given: str) -> T:
+def _read[T](column: str, text: str, read: Callable[..., T], *given: str) -> T:
     try:
         if "\ufffd" in text:
             raise InputError(

@@ -20,7 +20,7 @@ from queueledger.domain.accounting.held_resources import (
 )
 from queueledger.domain.accounting.invented_resources import name_from_start
 from queueledger.domain.accounting.pod_lifecycle import check_pod, observe_pod, with_earlier_claims
-from queueledger.domain.accounting.records import ARCHIVE, Level, Record, Tenancy, Timeline, V, put
+from queueledger.domain.accounting.records import ARCHIVE, Level, Record, Tenancy, Timeline, put
 from queueledger.domain.accounting.resource_claims import observe_claim
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.queues.references import NO_QUEUE
@@ -145,7 +145,7 @@ def _change_queue_or_leave_all(record: Record, queue: str, at: Instant) -> None:
             record.queues[-1] = at, NO_QUEUE
 
 
-def _set_from(timeline: Timeline[V], at: Instant, value: V) -> None:
+def _set_from[V](timeline: Timeline[V], at: Instant, value: V) -> None:
     """Set a value from `at` on. The first value of a timeline covers all earlier time too."""
     put(timeline, at if timeline else 0, value)
 

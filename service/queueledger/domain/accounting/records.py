@@ -7,7 +7,7 @@ which is why the order between kinds cannot matter.
 from bisect import bisect_right
 from collections.abc import Iterable
 from operator import itemgetter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,8 +16,7 @@ from queueledger.domain.accounting.holdings import Holding
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources
 
-V = TypeVar("V")
-Timeline = list[tuple[Instant, V]]
+type Timeline[V] = list[tuple[Instant, V]]
 """Values in order of time, each in force until the next."""
 
 ARCHIVE = "Archive"
@@ -144,7 +143,7 @@ def encode_record(record: Record) -> bytes:
     return _encode(record)
 
 
-def put(timeline: Timeline[V], at: Instant, value: V) -> None:
+def put[V](timeline: Timeline[V], at: Instant, value: V) -> None:
     """Let `value` hold from `at`, or from the last change if clocks disagree."""
     if timeline and timeline[-1][0] >= at:
         at = timeline.pop()[0]
@@ -152,7 +151,7 @@ def put(timeline: Timeline[V], at: Instant, value: V) -> None:
         timeline.append((at, value))
 
 
-def value_at(timeline: Timeline[V], at: Instant) -> V:
+def value_at[V](timeline: Timeline[V], at: Instant) -> V:
     """The value in force at `at`; the first one reaches back for ever."""
     return timeline[max(bisect_right(timeline, at, key=_time) - 1, 0)][1]
 
@@ -164,7 +163,7 @@ def without(spans: list[Span], holes: Iterable[Span]) -> list[Span]:
     return spans
 
 
-def changes_within(timeline: Timeline[V], start: Instant, end: Instant) -> list[Instant]:
+def changes_within[V](timeline: Timeline[V], start: Instant, end: Instant) -> list[Instant]:
     if len(timeline) < 2:
         return []
     first = max(bisect_right(timeline, start, key=_time), 1)

@@ -88,7 +88,7 @@ def _key(obj: Json) -> tuple[str, str]:
 def _applied(live: Json | None, manifest: Json) -> Json:
     try:
         last = json.loads((live or {})["metadata"]["annotations"][LAST_APPLIED])
-    except (KeyError, ValueError):
+    except KeyError, ValueError:
         last = {}
     last = last if isinstance(last, dict) else {}
     # A file made by `kubectl get` was applied with fields that only the API server writes.

@@ -123,7 +123,7 @@ def read_manifests(content: bytes, source: str) -> tuple[list[Json], list[str]]:
 def _documents(content: bytes) -> list[Any]:
     try:  # JSON may be indented with tabs, which YAML forbids.
         return [msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf"))]
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         documents = list(yaml.load_all(content, _Loader))
     # Aliases can make a small file stand for a huge one.
     unvisited, count = list(documents), 0

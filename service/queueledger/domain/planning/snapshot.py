@@ -71,5 +71,5 @@ class Snapshot:
         mirror = self.mirrors.get(queue)
         return f"{mirror.namespace}/{mirror.owner}" if mirror else queue
 
-    def with_queues(self, objects: Mapping[str, Json]) -> "Snapshot":
+    def with_queues(self, objects: Mapping[str, Json]) -> Snapshot:
         return replace(self, queue_objects={**self.queue_objects, **objects})

@@ -56,7 +56,7 @@ class Rate:
     """It is for bytes but does not say how many, so it prices nothing and `ANY` does not either."""
 
     @cached_property
-    def per_gib(self) -> "Rate":
+    def per_gib(self) -> Rate:
         """A rate for `ANY` as it applies to bytes."""
         return Rate(self.card, self.per_hour, "1Gi", self.price / GIB)
 

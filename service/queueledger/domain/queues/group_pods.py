@@ -4,15 +4,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, Self, cast
 
 import msgspec
 
 from queueledger.domain.accounting.facts import Data, PodFact, Quantities
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import NANO, Resources, parse_resources, remainder, total
-
-T = TypeVar("T")
 
 PODS = "pods"
 """The resource of which each pod takes one."""
@@ -52,7 +50,7 @@ class PodView(Data):
 _first_seen = lru_cache(maxsize=16384)(lambda value: value)
 
 
-def shared(value: T) -> T:
+def shared[T](value: T) -> T:
     """An equal value that is in memory already, if there is one."""
     return cast(T, _first_seen(value))
 

@@ -60,10 +60,10 @@ class Limits:
         resources: Resources = getattr(self, kind)
         return resources
 
-    def covers(self, share: "Limits") -> bool:
+    def covers(self, share: Limits) -> bool:
         return not any(remainder(share.of(kind), self.of(kind)) for kind in SHARED)
 
-    def less(self, share: "Limits") -> "Limits":
+    def less(self, share: Limits) -> Limits:
         return Limits({}, *(remainder(self.of(kind), share.of(kind)) for kind in SHARED))
 
 

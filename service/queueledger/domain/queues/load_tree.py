@@ -25,7 +25,7 @@ class QueueLoad:
     pods: int = 0
     """Those that are bound."""
 
-    def add(self, other: "QueueLoad", sign: int = 1) -> None:
+    def add(self, other: QueueLoad, sign: int = 1) -> None:
         self.counts = _sum(self.counts, other.counts, sign)
         self.allocated = _sum(self.allocated, other.allocated, sign)
         self.admitted = _sum(self.admitted, other.admitted, sign)

@@ -22,7 +22,7 @@ def parse_caps(text: str) -> dict[str, Limits]:
     """The annotation's value, by namespace."""
     try:
         entries = json.loads(text or "{}")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         entries = None
     if not isinstance(entries, dict) or not all(isinstance(e, dict) for e in entries.values()):
         raise InputError(f"{NAMESPACE_LIMITS} must be JSON such as {_EXAMPLE}")

@@ -92,7 +92,7 @@ class QueueRef(NamedTuple):
         return cls(namespace, own) if own and name in names else None
 
     @classmethod
-    def from_user(cls, text: str, namespace: str = "", known: Iterable["QueueRef"] = ()) -> Self:
+    def from_user(cls, text: str, namespace: str = "", known: Iterable[QueueRef] = ()) -> Self:
         """Any spelling, as given to a command along with `--namespace`.
 
         A shortened mirror name is looked for among `known`, which is read for nothing else.

@@ -6,9 +6,7 @@ Tenants write parents, so a tree may have a cycle or a missing parent. Every wal
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Generic, Protocol, TypeVar
-
-Q = TypeVar("Q")
+from typing import Protocol
 
 
 class HasParent(Protocol):
@@ -16,7 +14,7 @@ class HasParent(Protocol):
     def parent(self) -> str: ...
 
 
-class QueueTree(Generic[Q]):
+class QueueTree[Q]:
     """A view of `queues`, by name. Make a new one after they change, to list children."""
 
     def __init__(self, queues: Mapping[str, Q], parent_of: Callable[[Q], str]) -> None:

@@ -184,7 +184,7 @@ class _Words(NamedTuple):
     first_step: str
 
     @classmethod
-    def of(cls, shortage: Shortage, own: QueueNode | None, who: str) -> "_Words":
+    def of(cls, shortage: Shortage, own: QueueNode | None, who: str) -> _Words:
         needed, available = shortage.too_large or (shortage.needed, shortage.available)
         short = f"{_amount(needed - available)} {shortage.resource}"
         return cls(

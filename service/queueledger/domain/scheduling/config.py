@@ -32,7 +32,7 @@ class SchedulerConfig:
             config = cls(yaml.safe_load(text), key)
             names = [plugin["name"] for tier in config.tiers for plugin in tier]
             is_valid = all(isinstance(name, str) for name in names) and config.reclaim_level >= 0
-        except (yaml.YAMLError, TypeError, KeyError, AttributeError):
+        except yaml.YAMLError, TypeError, KeyError, AttributeError:
             return None
         return config if is_valid else None
 

@@ -82,7 +82,7 @@ class Cycle:
     def job_of(self, pod: Pod) -> Job:
         return self.jobs[pod.key[0], pod.group]
 
-    def run(self) -> "Cycle":
+    def run(self) -> Cycle:
         self._enqueue()
         self._in_order(filter(self._can_start, self.jobs.values()), self._allocate)
         if self._config.reclaims and self._config.starving_plugins:

@@ -28,7 +28,7 @@ class QueueUsage(NamedTuple):
     unpriced: Resources
     cost: Fraction
 
-    def plus(self, other: "QueueUsage | None") -> "QueueUsage":
+    def plus(self, other: QueueUsage | None) -> QueueUsage:
         if other is None:
             return self
         usage, unpriced = total([self.usage, other.usage]), total([self.unpriced, other.unpriced])
@@ -137,5 +137,5 @@ def differs(shown: object, wanted: object) -> bool:
             for key, value in wanted.items()
         )
     if isinstance(shown, list) and isinstance(wanted, list):
-        return len(shown) != len(wanted) or any(map(differs, shown, wanted))
+        return len(shown) != len(wanted) or any(map(differs, shown, wanted, strict=True))
     return True
