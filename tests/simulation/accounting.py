@@ -26,9 +26,7 @@ from tests.simulation.world import CUSTOM, World, stamp
 PARTITIONS = 2
 RECORDING, LAST_FAULT, LAST_ACT = 4, 75, 120
 _EXPECTED = (LogError, WitnessError, *CLUSTER_ERRORS)
-_NO_COMPRESSION = SimpleNamespace(
-    zstd=SimpleNamespace(compress=lambda data, level: data, decompress=bytes)
-)
+_NO_COMPRESSION = SimpleNamespace(compress=lambda data, level: data, decompress=bytes)
 _PRODUCTION_BACKLOG_BYTES = outbox.MAX_BACKLOG_BYTES
 _BILLED = ("pods", "namespaces", "resourceclaims", "nodes", *CUSTOM)
 
@@ -102,7 +100,7 @@ class Run:
                 (outbox, "MAX_BACKLOG_BYTES", chance.choice([3000, _PRODUCTION_BACKLOG_BYTES])),
                 (outbox, "BATCH_BYTES", chance.choice([1000, 2**21])),
                 # Compression takes a tenth of a run.
-                (outbox, "cramjam", outbox.cramjam if self.is_compressed else _NO_COMPRESSION),
+                (outbox, "zstd", outbox.zstd if self.is_compressed else _NO_COMPRESSION),
                 (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
                 (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),

@@ -325,3 +325,17 @@ def test_a_crd_dropped_at_the_end_of_a_second_is_billed_exactly():
     run.play()
     [removed_at] = run.world.lives[group.uid].removals
     assert run.billed(group) == [(0, int(removed_at), "a")]
+
+
+def test_a_late_change_follows_its_gap_in_the_same_partition():
+    run = Scenario()
+    pods = [run.world.create("pods", name, "pod", gpus=1, node="node-1") for name in "abe"]
+    run.at(20, run.crash, 25)
+    for pod in pods:
+        run.at(30.2, lambda pod=pod: run.world.write(pod, remove=True))
+    run.play()
+    assert len(run.log.entries) == 2
+    for entries in run.log.entries:
+        payloads = [entry.payload for entry in entries]
+        late = next(n for n, payload in enumerate(payloads) if b'"removed":true' in payload)
+        assert b"gap.v1" in payloads[late - 1]

@@ -61,7 +61,7 @@ class Tracker:
         self._max_silence = seconds + 8
         self._current_at = 0.0
         self._missed_through = 0
-        self._gap_end = 0
+        self._gap_ends: dict[int, int] = {}
         self._facts: dict[str, int] = {}
         """For each object, a hash of the last fact that was emitted."""
         self._listed: dict[int, list[str]] = {}
@@ -133,16 +133,29 @@ class Tracker:
             or self.must_list
         )
         since = self.position.through if late else None
-        if self._observe(item, removed, time, since) and late and int(now) >= self._gap_end:
-            self._gap_end = int(now) + 1
-            # The last leader's clock may have been ahead of ours.
-            start = min(self.position.through, int(now))
-            self._outbox.put(Gap(self.kind.name, start, self._gap_end, replayed=True), "", time)
+        self._observe(item, removed, time, since, is_replayed=late)
         if removed:
             self._kinds.forget(self.kind, item.metadata)
 
-    def _observe(self, item: Item, removed: bool, time: datetime, since: Instant | None) -> bool:
-        """Emit the object's fact if it has changed, and return whether it had."""
+    def _note_gap(self, namespace: str, time: datetime) -> None:
+        """Ahead of the late change in its partition, so that it is never seen without its gap."""
+        partition, now = self._outbox.partition_of(namespace), instant_of(time)
+        if now >= self._gap_ends.get(partition, 0):
+            self._gap_ends[partition] = now + 1
+            # The last leader's clock may have been ahead of ours.
+            start = min(self.position.through, now)
+            self._outbox.put(Gap(self.kind.name, start, now + 1, replayed=True), namespace, time)
+
+    def _observe(
+        self,
+        item: Item,
+        removed: bool,
+        time: datetime,
+        since: Instant | None,
+        *,
+        is_replayed: bool = False,
+    ) -> None:
+        """Emit the object's fact if it has changed."""
         metadata = item.metadata
         namespace = self._namespace(metadata)
         problems: list[str] = []
@@ -151,12 +164,14 @@ class Tracker:
         if removed:
             self._facts.pop(metadata.uid, None)
         elif self._facts.get(metadata.uid) == fingerprint:
-            return False
+            return
         else:
             self._facts[metadata.uid] = fingerprint
+        if is_replayed:
+            self._note_gap(namespace, time)
         if isinstance(fact, Unreadable):
             self._outbox.put(fact, namespace, time)
-            return True
+            return
         observation = Observation(
             uid=metadata.uid,
             name=metadata.name,
@@ -177,7 +192,6 @@ class Tracker:
                 self._outbox.put_in(partition, class_of(observation, fact, partition), time)
             for unit in units_of(observation, fact):
                 self._outbox.put(unit, "", time)
-        return True
 
     def _fact_of(self, item: Item, problems: list[str]) -> Fact | Unreadable:
         if isinstance(item, Undecodable):
