@@ -17,6 +17,7 @@ from queueledger.kube.resources import (
     CLUSTER_ROLES,
     CRDS,
     CRON_JOBS,
+    JOB_FLOWS,
     JOBS,
     MUTATING_WEBHOOKS,
     NAMESPACE_QUEUES,
@@ -88,7 +89,7 @@ async def test_install_refuses_what_would_go_wrong(site):
 async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site, tmp_path):
     team, parent = await site.tenant(), await site.parent()
     await team.ready("top", parent)
-    for name in ("busy", "idle", "nightly"):
+    for name in ("busy", "flow", "idle", "nightly"):
         await team.ready(name, "top")
     # Completed, though a pod still waits.
     await team.submit("namespace/busy", "train")
@@ -100,6 +101,9 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     await team.client.create(
         CRON_JOBS, {"metadata": {"namespace": team.name, "name": "cron"}, "spec": cron}
     )
+    steps = [{"name": "one"}, {"name": "two", "patch": {"jobSpec": {"queue": "namespace/flow"}}}]
+    flow = {"metadata": {"namespace": team.name, "name": "flow"}, "spec": {"flows": steps}}
+    await team.client.create(JOB_FLOWS, flow)
     command, backup = Service(site.server, tmp_path), tmp_path / "saved.yaml"
 
     await site.admin.delete(SECRETS, SECRET, site.settings.namespace)
@@ -108,7 +112,7 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     _, planned, _ = await command.cli("uninstall", "--dry-run", f"--backup={backup}")
     assert await names(site, *everything) == before
     assert not backup.exists()
-    assert "Would save 4 NamespaceQueues" in planned
+    assert "Would save 5 NamespaceQueues" in planned
     before = Counter(await names(site, *_INSTALLED, QUEUES))
 
     _, out, _ = await command.cli("uninstall", f"--backup={backup}")
@@ -120,19 +124,19 @@ async def test_uninstall_keeps_what_workloads_use_and_leaves_nothing_stuck(site,
     findings = await findings_of(leftovers(site.admin), "")
     assert [each.result for each in findings] == ["warning"]
     assert f'"nq.{team.name}.busy"' in findings[0].detail
-    kept = {f"nqp.{team.name}.top", f"nq.{team.name}.busy", f"nq.{team.name}.nightly"}
+    kept = {f"nqp.{team.name}.top", *(f"nq.{team.name}.{n}" for n in ("busy", "flow", "nightly"))}
     assert all(name in out for name in kept)
     assert set(await team.mirrors()) == kept
     assert await site.admin.get(CRDS, NAMESPACE_QUEUES.crd_name) is None
     assert await names(site, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS) == []
     saved = [each["metadata"]["name"] for each in yaml.safe_load_all(backup.read_text())]
-    assert saved == ["top", "busy", "idle", "nightly"]
+    assert saved == ["top", "busy", "flow", "idle", "nightly"]
     restarted = job(team.name, "again", f"nq.{team.name}.busy")
     await site.admin.create(JOBS, restarted)
     on_parent = job(team.name, "wrong", parent.removeprefix("cluster/"))
     assert "takes no workloads" in await refusal(site.admin.create(JOBS, on_parent))
 
-    for kind in (POD_GROUPS, JOBS, CRON_JOBS):
+    for kind in (POD_GROUPS, JOBS, CRON_JOBS, JOB_FLOWS):
         await team.client.request("DELETE", kind.path(team.name))
     assert (await command.cli("uninstall"))[1] == "Uninstalled.\n"
     assert await team.mirrors() == {}

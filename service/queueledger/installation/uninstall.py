@@ -201,6 +201,11 @@ async def _remove_idle_mirrors(delete: _Deleter) -> list[str]:
     in_use = await queues_in_use(cluster)
     for kind in (CRON_JOBS, JOB_TEMPLATES):
         in_use.update(map(queue_of, await list_if_served(cluster, kind)))
+    for flow in await list_if_served(cluster, JOB_FLOWS):
+        patches = (
+            (step or {}).get("patch") or {} for step in flow.get("spec", {}).get("flows", ())
+        )
+        in_use.update(queue_of({"spec": patch.get("jobSpec") or {}}) for patch in patches)
     kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
     kept &= mirrors.keys()  # A path ends at a cluster Queue.
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:

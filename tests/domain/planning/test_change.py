@@ -1,9 +1,11 @@
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
 
 from queueledger.domain.errors import InputError
+from queueledger.domain.planning import effects as model
 from queueledger.domain.planning.change import change
 from queueledger.domain.planning.queue_files import read_manifests
 from queueledger.domain.planning.route import route
@@ -139,3 +141,10 @@ def test_other_kinds_are_named():
 def test_a_bad_file_is_refused_with_the_place(text, message):
     with pytest.raises(InputError, match=message):
         read_manifests(text.encode(), "f")
+
+
+def test_pod_groups_without_pods_cannot_inflate_the_model(monkeypatch):
+    monkeypatch.setattr(model, "MAX_PODS_TO_COME", 5)
+    state = cluster(queue("a"), waiting="aaaa").state
+    groups = [replace(each, min_member=2, phase="Pending") for each in state.groups]
+    assert len(model._pods_to_come(replace(state, groups=groups, pods=[]))) == 4

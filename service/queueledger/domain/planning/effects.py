@@ -11,6 +11,8 @@ from queueledger.domain.scheduling.state import PODS, ClusterState, Key, Pod
 
 # One cycle evicts, and the next binds.
 _MOST_CYCLES = 4
+MAX_PODS_TO_COME = 10_000
+"""For each namespace. A tenant can write any minMember without creating a pod."""
 
 
 class Outcome(StrEnum):
@@ -67,11 +69,12 @@ class _Future:
 def _pods_to_come(state: ClusterState) -> list[Pod]:
     """A Job has no pods until its PodGroup is admitted. They are taken to be of equal size."""
     have = {(pod.key[0], pod.group) for pod in state.pods}
-    pods = []
+    pods, room = [], defaultdict[str, int](lambda: MAX_PODS_TO_COME)
     for group in state.groups:
         namespace, name = group.key
-        fits = 0 < group.min_member <= state.size.get(PODS, 0) // NANO
+        fits = 0 < group.min_member <= min(state.size.get(PODS, 0) // NANO, room[namespace])
         if group.key not in have and group.phase in ("Pending", "Inqueue") and fits:
+            room[namespace] -= group.min_member
             each = {n: amount // group.min_member for n, amount in group.min_resources.items()}
             request = each | {PODS: NANO}
             for at in range(group.min_member):
