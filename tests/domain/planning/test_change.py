@@ -148,3 +148,10 @@ def test_pod_groups_without_pods_cannot_inflate_the_model(monkeypatch):
     state = cluster(queue("a"), waiting="aaaa").state
     groups = [replace(each, min_member=2, phase="Pending") for each in state.groups]
     assert len(model._pods_to_come(replace(state, groups=groups, pods=[]))) == 4
+
+
+@pytest.mark.parametrize("name", ["Big", "équipe", "a\n", ""])
+def test_a_bad_name_is_quoted_with_the_rule(name):
+    with pytest.raises(InputError, match="is not a Kubernetes name; use lower-case") as refused:
+        read_manifests(json.dumps(queue(name)).encode(), "file")
+    assert repr(name) in str(refused.value)

@@ -16,7 +16,6 @@ MAX_FILE_NODES = 2_000_000
 _GROUP = "scheduling.volcano.sh/"
 _Amounts = dict[str, str | int | float | None] | None
 _NAME = r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$"
-_Name = Annotated[str, msgspec.Meta(pattern=_NAME)]
 
 
 class _Guarantee(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,10 +45,18 @@ class _NamespaceQueueSpec(_Spec):
 
 
 class _Metadata(msgspec.Struct):
-    name: _Name
-    namespace: _Name | None = None
+    name: str
+    namespace: str | None = None
     labels: dict[str, str | None] | None = None
     annotations: dict[str, str | None] | None = None
+
+    def __post_init__(self) -> None:
+        for field, name in (("name", self.name), ("namespace", self.namespace)):
+            if name is not None and not is_name(name):
+                raise ValueError(
+                    f"metadata.{field} {name[:80]!r} is not a Kubernetes name; use lower-case "
+                    'letters, digits, "-" and "."'
+                )
 
 
 class _Object(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
