@@ -109,6 +109,8 @@ class Checker:
         group = self._group_of(life) if is_pod else life
         home = self._world.lives[life.home]
         queues = self._seconds(_real_queues(group)) if group else ["(none)"] * self._end
+        if is_pod and group:
+            queues[: group.first.created] = ["(none)"] * min(group.first.created, self._end)
         holds, gpus = self._seconds(life.holds, 0), self._seconds(life.gpus)
         truths = zip(holds, gpus, self._seconds(home.owner), queues, strict=True)
         for second, (billed, truth) in enumerate(
@@ -126,7 +128,7 @@ class Checker:
             if billed:
                 require(tenant in self._allowed(home, home.owner, second), f"wrong tenant: {what}")
                 if not (is_pod and self._group_is_in_doubt(life, group)):
-                    require(queue in self._queues(group, second), f"wrong queue: {what}")
+                    require(queue in self._queues(life, group, second), f"wrong queue: {what}")
 
     def _check_claim(self, pods):
         """While any pod of one claim holds it, its devices are on exactly one of their bills."""
@@ -269,14 +271,23 @@ class Checker:
         earlier = [group for group in groups if group.holds[0].write < self._binding(pod)]
         return earlier[-1] if earlier else next(iter(groups), None)
 
-    def _queues(self, group, second):
+    def _queues(self, holder, group, second):
         if group is None:
             return {"(none)"}
+        bound = next((int(change.at) for change in holder.holds if change.value), FOREVER)
+        if holder is group or not max(bound, second) < group.first.created:
+            return self._queues_of_group(group, second)
+        # The pod was bound before its PodGroup existed, unless a kubelet's stamp hides that.
+        if self._binding_was_seen(holder) or holder.stamped < group.first.created:
+            return {"(none)"}
+        return {"(none)", *self._queues_of_group(group, second)}
+
+    def _queues_of_group(self, group, second):
         timeline = _real_queues(group)
         unseen = any(self._is_unseen(group, timeline, index) for index in range(len(timeline)))
         if unseen:
             return {change.value for change in group.owner}
-        # A pod that is older than its PodGroup takes the queue that this had when first seen.
+        # From its creation, a PodGroup is in the queue that it had when first seen.
         sighted = [c.value for c in timeline if self._may_precede(c.at, timeline[0].at)]
         early = sighted if second < timeline[0].at else ()
         return {*early, *self._allowed(group, timeline, second)}

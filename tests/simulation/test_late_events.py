@@ -302,8 +302,7 @@ def test_a_burst_leaves_no_gap_in_a_run_without_faults():
 
 
 @pytest.mark.parametrize("removed_at", [25.2, 35.2], ids=["before", "after"])
-def test_a_pod_removed_in_a_gap_takes_a_pod_group_created_in_that_gap(removed_at):
-    """No time tells whether the pod went before or after the PodGroup came, so both bill alike."""
+def test_a_pod_removed_in_a_gap_takes_no_pod_group_created_in_that_gap(removed_at):
     run = Scenario()
     world = run.world
     pod = world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running", owner="job")
@@ -312,8 +311,25 @@ def test_a_pod_removed_in_a_gap_takes_a_pod_group_created_in_that_gap(removed_at
     run.at(removed_at, lambda: world.write(pod, remove=True))
     run.play()
     [held] = [held for uid, held in run.books.holdings if uid == pod.uid]
-    assert held.account.queue == "q1"
+    assert held.account.queue == "(none)"
     assert START < held.end <= START + 25
+
+
+def test_a_pod_group_that_is_created_after_the_binding_does_not_change_the_past():
+    run = Scenario()
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, node="node-1", phase="Running", owner="job")
+    run.at(30.2, lambda: world.create("podgroups", "a", "job", gpus=1, owner="q1"))
+    run.play()
+    held = [each for uid, each in run.books.holdings if uid == pod.uid]
+    queues = sorted((each.start - START, each.account.queue) for each in held)
+    assert queues == [(0, "(none)"), (30, "q1")]
+
+
+def test_nor_does_one_that_is_first_named_after_the_binding(story):
+    story.pod(100, "ns", "pod")
+    story.pod(500, "ns", "pod", group="job")
+    assert billed(story, by="queue") == [(100, 500, "(none)"), (500, FOREVER, "dear")]
 
 
 def test_a_crd_dropped_at_the_end_of_a_second_is_billed_exactly():

@@ -195,6 +195,24 @@ def test_a_pod_that_is_bound_again_after_a_restore_pays_for_each_binding_s_devic
     assert second.resources[DEVICE] == 2 * NANO
 
 
+def test_a_binding_whose_claim_was_lost_does_not_pay_for_the_next_one(run):
+    """The claims' watch is slow, so only the pod's first binding is seen before the restore."""
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1, claim="shared")
+    run.at(10, world.back_up)
+    run.at(19, run.api.delays.update, {"resourceclaims": 12})
+    run.at(20.2, world.bind, pod, "node-1", 1)
+    run.at(31.5, run.kill_collector)
+    run.at(33, run.api.delays.clear)
+    restore_at(run, 40.2)
+    run.at(45, run.start_collector)
+    run.at(60.2, world.bind, pod, "node-1", 2)
+    run.play()
+    first, second = sorted((held for _, held in run.books.holdings), key=lambda held: held.start)
+    assert (first.start - START, DEVICE in first.resources) == (20, False)
+    assert (second.start - START, second.resources[DEVICE]) == (60, 2 * NANO)
+
+
 def test_a_pod_that_is_first_seen_after_a_restore_is_not_charged_for_its_absence(run):
     """It came and went in an earlier gap, and so was on no list before the restore."""
     world, pods = run.world, []

@@ -123,10 +123,10 @@ class WatchedKinds:
         elif kind.source.resource is resources.POD_GROUPS:
             groups = [item for item in items if type(item) is CustomObject]
             await self._owners.look_up(group.metadata for group in groups)
-            await self._queues.look_up(groups)
             await self._look_up_rates(
                 name for group in groups for name in group.spec.get("minResources") or ()
             )
+            await self._queues.look_up(groups)  # Last, since a list of queues clears their cache.
         elif kind.source.resource is resources.NAMESPACE_QUEUES and any(
             type(item) is CustomObject
             and item.status.get("conditions")

@@ -1,7 +1,7 @@
 """Which queue a PodGroup names, and whether there is such a queue."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from queueledger.collector.metadata import CustomObject, Metadata, clean
 from queueledger.domain.queues.references import (
@@ -25,6 +25,7 @@ class QueueNames:
         self._cluster = cluster
         self._names: dict[str, set[str]] = {}
         """The NamespaceQueues of each namespace, and under "" the cluster's Queues."""
+        self._cleared = 0
 
     def remember(self, queue: Metadata) -> None:
         self._names.setdefault(queue.namespace, set()).add(queue.name)
@@ -35,6 +36,7 @@ class QueueNames:
             del self._names[queue.namespace]
 
     def forget_all(self, resource: Resource) -> None:
+        self._cleared += 1
         for namespace in [each for each in self._names if bool(each) != (resource is QUEUES)]:
             del self._names[namespace]
 
@@ -47,7 +49,14 @@ class QueueNames:
         namespace, name = _queue_key(group)
         return name not in self._names.get(namespace, ())
 
-    async def look_up(self, groups: Iterable[CustomObject]) -> None:
+    async def look_up(self, groups: Sequence[CustomObject]) -> None:
+        """Again if the cache is cleared meanwhile, or a queue that exists would seem missing."""
+        cleared = None
+        while cleared != self._cleared:
+            cleared = self._cleared
+            await self._look_up(groups)
+
+    async def _look_up(self, groups: Sequence[CustomObject]) -> None:
         queues: set[str] = set()
         namespaces: set[str] = set()
         for group in groups:

@@ -162,6 +162,11 @@ class Attribution:
             if len(queues) > MAX_POD_MOVES:
                 first = bisect_right(queues, start, key=itemgetter(0))
                 queues = queues[max(first - 1, 0) : first + MAX_POD_MOVES]
+            joined = max(group.created, pod.group_named)
+            if pod.rules > 1 and joined > bound_at(pod):
+                # Or a tenant could move the pod's past to a cheaper queue.
+                later = [each for each in queues if each[0] > joined]
+                queues = [*_NO_QUEUES, (joined, value_at(queues, joined)), *later]
         stretches: Iterable[Stretch] = stretches_of(pod.levels, start, end, is_estimated)
         if uses_claims(pod):
             stretches = self._claims.with_devices(pod, stretches)

@@ -40,6 +40,8 @@ def observe_pod(
     if is_rewound or (when.after_lost_history and _is_deleted_again(record, fact, when)):
         _revive(record, when, rules)
     was_bound = bool(record.levels)
+    if was_bound and rules > 1 and fact.group and not record.group:
+        record.group_named = when.at
     # Volcano follows the annotation until it binds the pod, so it is final only then.
     record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
     if fact.node and rules > 1 and not record.workload:

@@ -83,6 +83,8 @@ class Record(Data):
 
     # The first values seen, since a tenant can edit these.
     group: str = ""
+    group_named: Instant = 0
+    """When a pod first named its PodGroup, if that was after its binding."""
     job: str = ""
     workload: str = ""
     shares: dict[str, str] = {}

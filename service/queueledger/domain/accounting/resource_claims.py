@@ -158,6 +158,8 @@ class Claims:
             if end < use.spans[-1][0]:
                 # A restore followed, and what was reserved after it may be dated as early as this.
                 reservation = next((each for each in found if each.until > start), reservation)
+                if reservation.created >= end:  # Its own was lost, and may have been smaller.
+                    continue
             # A pod that was created with its node can wait long for its devices.
             if reservation.created - CLOCK_SKEW_SECONDS > (use.scheduled or 0):
                 start = max(start, reservation.created)
