@@ -326,7 +326,13 @@ def test_a_pod_group_that_is_created_after_the_binding_does_not_change_the_past(
     assert queues == [(0, "(none)"), (30, "q1")]
 
 
-def test_nor_does_one_that_is_first_named_after_the_binding(story):
+def test_one_that_only_seems_later_by_a_slow_clock_gives_the_queue_from_the_start(story):
+    story.pod(90, "ns", "pod", group="job", node="", phase="Pending")
+    story.pod(98, "ns", "pod", group="job", scheduled_at=101)
+    assert billed(story, by="queue") == [(98, FOREVER, "dear")]
+
+
+def test_one_that_is_first_named_after_the_binding_gives_the_queue_from_then(story):
     story.pod(100, "ns", "pod")
     story.pod(500, "ns", "pod", group="job")
     assert billed(story, by="queue") == [(100, 500, "(none)"), (500, FOREVER, "dear")]

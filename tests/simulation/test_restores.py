@@ -196,14 +196,14 @@ def test_a_pod_that_is_bound_again_after_a_restore_pays_for_each_binding_s_devic
 
 
 def test_a_binding_whose_claim_was_lost_does_not_pay_for_the_next_one(run):
-    """The claims' watch is slow, so only the pod's first binding is seen before the restore."""
+    """The claims' watch is silent, so only the pod's first binding is seen before the restore."""
     world = run.world
     pod = world.create("pods", "a", "pod", gpus=1, claim="shared")
     run.at(10, world.back_up)
-    run.at(19, run.api.delays.update, {"resourceclaims": 12})
+    run.at(19, run.api.break_watches, "silent", "resourceclaims")
     run.at(20.2, world.bind, pod, "node-1", 1)
-    run.at(31.5, run.kill_collector)
-    run.at(33, run.api.delays.clear)
+    run.at(25.1, world.write, replace(pod, node="node-1", scheduled=20, phase="Running"))
+    run.at(26, run.kill_collector)
     restore_at(run, 40.2)
     run.at(45, run.start_collector)
     run.at(60.2, world.bind, pod, "node-1", 2)

@@ -163,7 +163,7 @@ class Attribution:
                 first = bisect_right(queues, start, key=itemgetter(0))
                 queues = queues[max(first - 1, 0) : first + MAX_POD_MOVES]
             joined = max(group.created, pod.group_named)
-            if pod.rules > 1 and joined > bound_at(pod):
+            if pod.rules > 1 and joined > max(bound_at(pod), pod.stamped):
                 # Or a tenant could move the pod's past to a cheaper queue.
                 later = [each for each in queues if each[0] > joined]
                 queues = [*_NO_QUEUES, (joined, value_at(queues, joined)), *later]

@@ -130,6 +130,8 @@ def _bind(
     record.levels = [(begin, Level(common(first, level.resources)))]
     put(record.levels, when.at, level)
     record.labels = fact.labels
+    if rules > 1 and fact.scheduled_at and fact.scheduled_at > when.at:
+        record.stamped = min(fact.scheduled_at, when.at + CLOCK_SKEW_SECONDS)
     if rules > 1 and not fact.node_class:
         record.unclassed_node = fact.node
 

@@ -98,6 +98,8 @@ class Record(Data):
 
     # A pod's own times, and the fallback for its end.
     scheduled: Instant | None = None
+    stamped: Instant = 0
+    """Its binding by the cluster's clock, if that was ahead of the collector's."""
     finished: Instant | None = None
     over: Instant | None = None
     over_is_estimated: bool = False
