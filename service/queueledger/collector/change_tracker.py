@@ -65,6 +65,8 @@ class Tracker:
         self._facts: dict[str, int] = {}
         """For each object, a hash of the last fact that was emitted."""
         self._listed: dict[int, list[str]] = {}
+        self._listed_at = datetime.fromtimestamp(0, UTC)
+        """Every page shows this moment. If the list is not finished, its gap ends no later."""
         self._is_replaying = True
         """Whether the log may hold later facts than these, from the last leader."""
 
@@ -91,7 +93,7 @@ class Tracker:
                 # Saved at once: resuming the old watch after part of a list would lose changes.
                 position.version = None
                 position.listing = max(position.listing + 1, int(now * 1000))
-                self._listed = defaultdict(list)
+                self._listed, self._listed_at = defaultdict(list), time
                 if self._is_replaying:
                     self._facts.clear()
                 self._kinds.forget_all(self.kind)
@@ -102,7 +104,7 @@ class Tracker:
                     if item.metadata.deletion_timestamp:
                         # Even if it is unchanged, its deadline may have passed in the gap.
                         self._facts.pop(item.metadata.uid, None)
-                    self._observe(item, False, time, position.through)
+                    self._observe(item, False, self._listed_at, position.through)
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
                 position.version, self._missed_through = version, 0
