@@ -77,26 +77,27 @@ def test_a_pod_that_is_deleted_again_after_a_restore_gets_the_new_deadline(run, 
     assert run.billed(pod)[-1][1] == 45 + second
 
 
-def test_a_gap_covers_the_part_of_a_list_that_a_leader_with_a_faster_clock_wrote(run):
+@pytest.mark.parametrize("last_page", [b'"first"', b'"second"'])
+def test_a_gap_covers_the_part_of_a_list_that_a_leader_with_a_faster_clock_wrote(run, last_page):
     def create_unseen():
-        for name in ("first", "second"):
+        for name in ("first", "second", "third"):
             run.world.create("podgroups", "a", name, gpus=3, owner="q1", phase="Inqueue")
         run.api.compact()
         run.api.page_size, run.api.delays["podgroups"] = 1, 1
 
-    def replace_after_one_page():
-        if any(b'"first"' in entry.payload for each in run.log.entries for entry in each):
+    def replace_after_a_page():
+        if any(last_page in entry.payload for each in run.log.entries for entry in each):
             run.kill_collector()
             run.api.delays.clear()
             run.start_collector(-3)
         else:
-            run.at(run.loop.now + 0.05, replace_after_one_page)
+            run.at(run.loop.now + 0.05, replace_after_a_page)
 
     run.skew = 3
     run.at(20, run.kill_collector)
     run.at(25.2, create_unseen)
     run.at(40, run.start_collector, 3)
-    run.at(40, replace_after_one_page)
+    run.at(40, replace_after_a_page)
     run.play()
     assert max(held.start for _, held in run.books.holdings) <= max(b for _, b in run.books.gaps)
 
