@@ -191,6 +191,7 @@ class TestTheDefaults:
         for probe in ("startupProbe", "livenessProbe"):
             assert await release.database.passes(probe)
 
+    @pytest.mark.slow
     async def test_the_password_outlasts_an_upgrade_and_its_secret(self, release, cluster):
         before = await release.secret(POSTGRES)
         await release.install("--set=image.tag=next")
@@ -373,6 +374,7 @@ class Load:
         await self._task
 
 
+@pytest.mark.slow
 class TestWithKafka:
     @pytest.fixture(scope="class")
     @classmethod

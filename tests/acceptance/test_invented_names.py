@@ -68,6 +68,7 @@ async def used(site, team, **params):
     return {name: float(amount) for name, amount in usage.items()}
 
 
+@pytest.mark.slow
 async def test_padded_pods_cost_nobody_else_anything(site):
     admin, parent = site.admin, await site.parent()
     victim, team = await site.tenant(), await namespace(site)

@@ -4,6 +4,8 @@ import asyncio
 import json
 import time
 
+import pytest
+
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.embedded.process import free_port
 from queueledger.kube.crd_mode import Mode
@@ -70,6 +72,7 @@ async def counted(team):
     return tuple(each["status"].get("unknown") for each in shown)
 
 
+@pytest.mark.slow
 async def test_the_default_process_watches_each_kind_once_beside_the_collector(
     new_api_server, database_url, tmp_path
 ):

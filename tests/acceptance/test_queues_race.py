@@ -4,6 +4,8 @@ import asyncio
 import os
 import random
 
+import pytest
+
 from queueledger.domain.queues.references import mirror_name
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUE_GRANTS, QUEUE_TREES
 from tests.support.objects import GPU
@@ -46,6 +48,7 @@ async def act(rng, team, parents):
         await team.client.delete(POD_GROUPS, group, team.name)
 
 
+@pytest.mark.slow
 async def test_no_race_or_crash_ever_makes_an_invalid_tree(site):
     parents = [await site.parent(**gpus(12, 8, 4)) for _ in range(2)]
     teams = [await site.tenant() for _ in range(4)]

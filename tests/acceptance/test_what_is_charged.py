@@ -213,7 +213,7 @@ async def test_admin_access_is_free_and_a_claim_behind_a_request_is_not_charged_
     assert await team.bill() == ("2.00", {GPU: 1})
 
 
-@pytest.mark.parametrize("version", [None, "v1beta1"])
+@pytest.mark.parametrize("version", [None, pytest.param("v1beta1", marks=pytest.mark.slow)])
 async def test_a_cluster_with_an_older_claim_api_or_none(new_api_server, tmp_path, version):
     served = "resource.k8s.io/v1=false" + (f",resource.k8s.io/{version}=true" if version else "")
     async with (

@@ -3,6 +3,8 @@
 import gzip
 import json
 
+import pytest
+
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.installation.manifest_files import manifests
@@ -51,6 +53,7 @@ async def run_pod_with_secrets(cluster, name):
     await cluster.create(PODS, body)
 
 
+@pytest.mark.slow
 async def test_export_replay_rebuild_and_move(api_server, cluster, kafka, topic, tmp_path):
     service = Service(
         api_server, tmp_path, roles=["collector", "projector", "api"], log_level="DEBUG"

@@ -51,6 +51,7 @@ def template_of(line, number):
     return text
 
 
+@pytest.mark.slow
 async def test_an_hour_of_ten_pods_a_second_takes_under_half_of_the_bound(new_api_server):
     """Each pod is as a real API server tells it, with random names and a PodGroup of its own."""
     async with new_api_server(crds=()) as server, Cluster.connect(server.kubeconfig) as cluster:

@@ -78,6 +78,7 @@ async def finished(*command, **options):
     return child.returncode, output.decode()
 
 
+@pytest.mark.slow
 async def test_the_sandboxs_env_file_is_all_that_a_shell_needs(tmp_path):
     box = tmp_path / "a box"
     async with running(PROGRAM, "sandbox", "--dir", box) as sandbox:

@@ -85,7 +85,7 @@ async def drop_history(service, admin, churn):
         assert json.loads(await response.content.readline())["object"]["code"] == 410
 
 
-@pytest.mark.parametrize("store", ["postgres", "kafka"])
+@pytest.mark.parametrize("store", ["postgres", pytest.param("kafka", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("pace", "seconds"),
     [pytest.param(QUICK, 0, id="brief"), pytest.param({}, 600, id="long", marks=pytest.mark.slow)],
