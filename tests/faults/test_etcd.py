@@ -14,7 +14,15 @@ from queueledger.domain.instants import FOREVER
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Cluster
 from queueledger.kube.informer import version_of
-from queueledger.kube.list_watch import Changes, Resumed, WatchSource, decode_object, follow
+from queueledger.kube.list_watch import (
+    CaughtUp,
+    Changes,
+    ListEnded,
+    Resumed,
+    WatchSource,
+    decode_object,
+    follow,
+)
 from queueledger.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
 from queueledger.sandbox.api_server import ApiServer
 from queueledger.sandbox.contents import populate
@@ -78,7 +86,7 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
         Cluster.connect(server.kubeconfig) as cluster,
     ):
         await populate(cluster)
-        settings, witness = Settings(watch_seconds=1), RestoreDetector(cluster, "default")
+        settings, witness = Settings(watch_seconds=3), RestoreDetector(cluster, "default")
         collector = Part(partial(run_collector, cluster, ledger.log, settings, witness=witness))
         await cluster.create(PODS, pod("default", "saved", {GPU: "1"}))
         await collector.start()
@@ -153,3 +161,17 @@ async def test_informers_notice_a_restore_by_themselves(tmp_path):
         await create("new")
         gated.is_open = True
         await eventually(cached, {"saved", "new"})
+
+
+async def test_a_quiet_watch_is_verified_by_a_bookmark_while_other_kinds_change(cluster):
+    source = WatchSource(PODS, decode_object, is_namespaced=True)
+    reached, verified = 0, []
+    async with aclosing(follow(cluster, source, seconds=5, verify=True)) as stream:
+        while len(verified) < 2:
+            match await anext(stream):
+                case Changes(_, version) | ListEnded(version):
+                    reached = int(version)
+                case CaughtUp(_, newest):
+                    verified.append(reached >= newest > 0)
+                    await write_filler(cluster)
+    assert verified == [True, True]

@@ -37,6 +37,8 @@ def _settings():
 
 
 class Run:
+    earliest_check = 20
+
     def __init__(
         self,
         seed,
@@ -132,7 +134,7 @@ class Run:
         self._schedule()
         self.start_collector()
         try:
-            await asyncio.sleep(chance.uniform(20, LAST_ACT))
+            await asyncio.sleep(chance.uniform(self.earliest_check, LAST_ACT))
             self._project(everything=chance.random() < 0.7)
             midway = Books(self.partitions)
             await asyncio.sleep(LAST_ACT + 15 - loop.now)
@@ -247,14 +249,14 @@ class Run:
             self.world.back_up()
             self._later(seconds, restore)
 
-    def drop_crd(self, seconds):
+    def drop_crd(self, seconds, plural=None):
         def add(plural):
             self.world.add_crd(plural)
             # A kind without a CRD is looked for once a watch period.
             self.api.delayed.append((self.loop.now, self.loop.now + WATCH_SECONDS))
 
         if not self.faults["drop_crd"]:
-            plural = self.chance.choice(CUSTOM)
+            plural = plural or self.chance.choice(CUSTOM)
             # Its objects go early in a second, like every other change.
             fraction = self.loop.now % 1
             wait = 1.1 - fraction if fraction > 0.5 else 0

@@ -118,6 +118,8 @@ class Api:
         self.absent = set()
         self.down_until = 0
         self.delays = defaultdict(float)
+        self.stalled = set()
+        """The kinds whose watches end on time without having sent anything."""
         self.delayed = []
         """Each stretch in which something was held up on the wire."""
         self.page_size = chance.choice([2, 5, 500])
@@ -223,8 +225,11 @@ class Api:
         """One from a version that is yet to come waits in silence."""
         after, now = int(params["resourceVersion"]), self.loop.now
         watch = Watch(self, plural, wanted, after, deadline)
-        self.watches[watch] = True
         history = self._history[plural]
+        if plural in self.stalled:
+            self.loop.at(now + int(params["timeoutSeconds"]), watch.send, None)
+            return watch
+        self.watches[watch] = True
         if after < self.oldest:
             status = Raw(b'{"code":410,"message":"too old resource version"}')
             watch.end(encode({"type": "ERROR", "object": status}) + b"\n", None)

@@ -343,7 +343,7 @@ def test_a_crd_dropped_at_the_end_of_a_second_is_billed_exactly():
     run = Scenario()
     group = run.world.create("podgroups", "a", "job", gpus=1, owner="q1", phase="Inqueue")
     run.at(10.2, run.world.write, replace(group, owner=MISSING_QUEUE))
-    run.at(20.999, run.drop_crd, 10)
+    run.at(20.999, run.drop_crd, 10, "podgroups")
     run.play()
     [removed_at] = run.world.lives[group.uid].removals
     assert run.billed(group) == [(0, int(removed_at), "a")]

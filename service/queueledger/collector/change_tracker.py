@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,6 +11,12 @@ from queueledger.collector.kinds import Item, Undecodable, WatchedKind, WatchedK
 from queueledger.collector.metadata import Metadata, clean
 from queueledger.collector.nodes import class_of, units_of
 from queueledger.collector.outbox import Outbox
+from queueledger.collector.unverified_watches import (
+    UnverifiedWatch,
+    UnverifiedWatches,
+    beyond,
+    with_watch,
+)
 from queueledger.domain.accounting.events import RULES, Gap, Listing, Observation, Unreadable
 from queueledger.domain.accounting.facts import Fact, NodeFact
 from queueledger.domain.instants import Instant, instant_of
@@ -40,6 +47,17 @@ class WatchPosition(msgspec.Struct):
     """Whether the kind was not served at that time."""
     scope: str = ""
     """The `WatchedKind.scope` of the last complete list."""
+    unverified: UnverifiedWatches = ()
+    """The latest watches, if `through` is right only provided that they did not stall."""
+
+
+class _Delay(NamedTuple):
+    """How late a change may have been seen."""
+
+    since: Instant
+    unverified_since: Instant | None = None
+    is_replayed: bool = False
+    """Whether a watch delivered it. A list's gap is recorded at its end."""
 
 
 class Tracker:
@@ -61,7 +79,7 @@ class Tracker:
         self._max_silence = seconds + 8
         self._current_at = 0.0
         self._missed_through = 0
-        self._gap_ends: dict[int, int] = {}
+        self._gaps: dict[tuple[int, bool], Gap] = {}
         self._facts: dict[str, int] = {}
         """For each object, a hash of the last fact that was emitted."""
         self._listed: dict[int, list[str]] = {}
@@ -83,7 +101,11 @@ class Tracker:
                 for item, removed in changes:
                     self._change(item, removed, now, time)
                 position.version = version
-            case CaughtUp(at):
+                self._pass(int(version))
+            case CaughtUp(at, newest):
+                if (reached := int(position.version or 0)) < newest:
+                    watch = UnverifiedWatch(reached, newest, position.through)
+                    position.unverified = with_watch(position.unverified, watch)
                 self._caught_up(at)
             case Resumed(version, asked_at):
                 self._missed_through, self._current_at = int(version), asked_at
@@ -104,10 +126,10 @@ class Tracker:
                     if item.metadata.deletion_timestamp:
                         # Even if it is unchanged, its deadline may have passed in the gap.
                         self._facts.pop(item.metadata.uid, None)
-                    self._observe(item, False, self._listed_at, position.through)
+                    self._observe_listed(item)
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
-                position.version, self._missed_through = version, 0
+                position.version, position.unverified, self._missed_through = version, (), 0
                 position.absent, position.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
 
@@ -123,40 +145,51 @@ class Tracker:
         self._current_at = max(self._current_at, at)
         self.position.through = max(self.position.through, int(at) - self._margin)
 
+    def _pass(self, version: int) -> None:
+        if self.position.unverified:
+            self.position.unverified = beyond(self.position.unverified, version)
+
     def _namespace(self, metadata: Metadata) -> str:
         return metadata.name if self.kind.source.resource is NAMESPACES else metadata.namespace
 
     def _change(self, item: Item, removed: bool, now: float, time: datetime) -> None:
         if not self._kinds.accounts_for(item):
             return
-        late = (
-            int(item.metadata.resource_version) <= self._missed_through
+        version = int(item.metadata.resource_version)
+        self._pass(version - 1)
+        # Any unverified watch that is left should have delivered this change.
+        stalled_at = self._unverified_since()
+        is_late = (
+            version <= self._missed_through
             or now - self._current_at > self._max_silence
+            or (stalled_at is not None and now - stalled_at > self._max_silence)
             or self.must_list
         )
-        since = self.position.through if late else None
-        self._observe(item, removed, time, since, is_replayed=late)
+        delay = _Delay(self.position.through, stalled_at, is_replayed=True) if is_late else None
+        self._observe(item, removed, time, delay)
         if removed:
             self._kinds.forget(self.kind, item.metadata)
 
-    def _note_gap(self, namespace: str, time: datetime) -> None:
-        """Ahead of the late change in its partition, so that it is never seen without its gap."""
-        partition, now = self._outbox.partition_of(namespace), instant_of(time)
-        if now >= self._gap_ends.get(partition, 0):
-            self._gap_ends[partition] = now + 1
-            # The last leader's clock may have been ahead of ours.
-            start = min(self.position.through, now)
-            self._outbox.put(Gap(self.kind.name, start, now + 1, replayed=True), namespace, time)
+    def _observe_listed(self, item: Item) -> None:
+        unverified, delay = self.position.unverified, _Delay(self.position.through)
+        if unverified and int(item.metadata.resource_version) > unverified[0].reached:
+            delay = _Delay(self.position.through, unverified[0].through)
+        self._observe(item, False, self._listed_at, delay)
 
-    def _observe(
-        self,
-        item: Item,
-        removed: bool,
-        time: datetime,
-        since: Instant | None,
-        *,
-        is_replayed: bool = False,
-    ) -> None:
+    def _unverified_since(self) -> Instant | None:
+        return self.position.unverified[0].through if self.position.unverified else None
+
+    def _note_gap(self, namespace: str, time: datetime, delay: _Delay) -> None:
+        """Ahead of the late change in its partition, so that it is never seen without its gap."""
+        key, now = (self._outbox.partition_of(namespace), delay.is_replayed), instant_of(time)
+        # The last leader's clock may have been ahead of ours.
+        start = min(delay.unverified_since or delay.since, now)
+        last = self._gaps.get(key)
+        if not last or now >= last.end or start < last.start:
+            self._gaps[key] = gap = Gap(self.kind.name, start, now + 1, delay.is_replayed)
+            self._outbox.put(gap, namespace, time)
+
+    def _observe(self, item: Item, removed: bool, time: datetime, delay: _Delay | None) -> None:
         """Emit the object's fact if it has changed."""
         metadata = item.metadata
         namespace = self._namespace(metadata)
@@ -169,8 +202,8 @@ class Tracker:
             return
         else:
             self._facts[metadata.uid] = fingerprint
-        if is_replayed:
-            self._note_gap(namespace, time)
+        if delay and (delay.is_replayed or delay.unverified_since):
+            self._note_gap(namespace, time, delay)
         if isinstance(fact, Unreadable):
             self._outbox.put(fact, namespace, time)
             return
@@ -183,7 +216,8 @@ class Tracker:
             listing=self.position.listing,
             resource_version=metadata.resource_version,
             removed=removed,
-            since=since,
+            since=delay.since if delay else None,
+            unverified_since=delay.unverified_since if delay else None,
             manager=metadata.last_manager(),
             problems=problems,
             rules=RULES,
@@ -214,7 +248,14 @@ class Tracker:
         for partition in range(self._outbox.partitions):
             for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):
                 listing = Listing(
-                    self.kind.name, position.listing, alive, since, after, through, RULES
+                    self.kind.name,
+                    position.listing,
+                    alive,
+                    since,
+                    after,
+                    through,
+                    RULES,
+                    self._unverified_since(),
                 )
                 self._outbox.put_in(partition, listing, time)
         uids = (uid for listed in self._listed.values() for uid in listed)

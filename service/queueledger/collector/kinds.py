@@ -69,7 +69,10 @@ class WatchedKinds:
         self._names = names
         self._has_read_rates = False
         self._claim_source = WatchSource(
-            resources.RESOURCE_CLAIMS, _decoder(Claim), api_versions=resource_claims.API_VERSIONS
+            resources.RESOURCE_CLAIMS,
+            _decoder(Claim),
+            api_versions=resource_claims.API_VERSIONS,
+            is_namespaced=True,
         )
         self._claims = ClaimNames(cluster, self._claim_source)
         self._owners = Owners(cluster)
@@ -83,7 +86,9 @@ class WatchedKinds:
         # One kind, one watch: a listing ends whatever it leaves out. A field selector cannot say
         # "or", so with several schedulers the other pods are dropped here instead.
         selector = f"spec.schedulerName={names[0]}" if len(names) == 1 and "*" not in names else ""
-        pods = WatchSource(resources.PODS, _decoder(Pod), field_selector=selector)
+        pods = WatchSource(
+            resources.PODS, _decoder(Pod), field_selector=selector, is_namespaced=True
+        )
         kinds = [
             WatchedKind(
                 pods, self._pod, f"{WatchedKind.scope}, schedulers {','.join(sorted(names))}"
@@ -105,7 +110,12 @@ class WatchedKinds:
             resources.ADJUSTMENTS: partial(self._spec, AdjustmentFact),
         }
         for resource, fact in facts.items():
-            source = WatchSource(resource, _decoder(CustomObject), metadata_only=not resource.group)
+            source = WatchSource(
+                resource,
+                _decoder(CustomObject),
+                metadata_only=not resource.group,
+                is_namespaced=resource in (resources.NAMESPACE_QUEUES, resources.POD_GROUPS),
+            )
             kinds.append(WatchedKind(source, fact))
         return {kind.name: kind for kind in kinds}
 

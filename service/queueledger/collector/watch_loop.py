@@ -243,6 +243,7 @@ class Collector:
             seconds=self._seconds,
             version=version,
             may_resume=self._may_resume,
+            verify=True,
         )
         async with aclosing(stream):
             async for event in stream:

@@ -31,6 +31,7 @@ _MAX_POLL_SECONDS = 5
 _MAX_LAG_SECONDS = 2
 # The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
 _FIRST_SECONDS = 3
+_ANY_NAME = "metadata.name=queueledger"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
 
@@ -45,6 +46,8 @@ class WatchSource[T]:
     metadata_only: bool = False
     api_versions: tuple[str, ...] = ()
     """For a built-in group that a cluster may lack: the versions that will do, the best first."""
+    is_namespaced: bool = False
+    """Lets the server find its newest resourceVersion without going through every object."""
 
     def params(self, **more: str) -> dict[str, str]:
         given = {"fieldSelector": self.field_selector, **more}
@@ -91,6 +94,8 @@ class CaughtUp:
     """Every change that the server knew of at this time has been yielded."""
 
     at: float
+    newest: int = 0
+    """The server's resourceVersion as the watch began, if asked. Reaching it rules out a stall."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,11 +146,14 @@ async def follow[T](
     seconds: int,
     version: str | None = None,
     may_resume: Callable[[], Awaitable[bool]] | None = None,
+    verify: bool = False,
 ) -> AsyncGenerator[WatchEvent[T]]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each.
 
     Restoring etcd stops the API servers, so it can only have happened where one watch did not lead
     straight into the next. There `may_resume` decides between resuming and listing again.
+
+    With `verify`, every watch begins by asking for the newest resourceVersion.
     """
     failures = 0
     absent = in_contact = resuming = just_listed = after_outage = False
@@ -172,15 +180,18 @@ async def follow[T](
                 await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
                 continue
             source, absent = served, False
-            target = _Target("0", caught_up_at)
+            target, newest = _Target("0", caught_up_at), "0"
             if version and not (in_contact and started - caught_up_at < _MAX_LAG_SECONDS):
-                target = _Target(await _newest_version(cluster, source, version), started)
+                newest = await _newest_version(cluster, source, version)
+                target = _Target(newest, started)
                 if may_resume and not (just_listed or await may_resume()):
                     version = None
                     continue
                 if not in_contact:
                     resuming = True
                     yield Resumed(*target)
+            elif version and verify:
+                newest = await _newest_version(cluster, source, version)
             in_contact, caught_up_at, just_listed = True, 0.0, not version
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
             step = (
@@ -194,7 +205,7 @@ async def follow[T](
                         version = event.version
                     if isinstance(event, CaughtUp) and length < seconds:
                         break  # A shortened watch without events proves nothing.
-                    yield event
+                    yield CaughtUp(event.at, int(newest)) if isinstance(event, CaughtUp) else event
                     if isinstance(event, CaughtUp | ListEnded):
                         caught_up_at = event.at if isinstance(event, CaughtUp) else event.began_at
                         resuming = after_outage = False
@@ -224,12 +235,12 @@ def _history_is_lost(error: Exception) -> bool:
 
 
 async def _newest_version[T](cluster: Cluster, source: WatchSource[T], ours: str) -> str:
-    # RBAC may allow only the one name. Any other selector would make the server search for a match.
+    # A list of one name is a single lookup. RBAC may allow only the name that we follow.
     by_name = source.field_selector.startswith("metadata.name=")
     page = await cluster.request(
         "GET",
-        source.resource.path(source.namespace),
-        params=source.params(limit="1") if by_name else {"limit": "1"},
+        source.resource.path(source.namespace or ("default" if source.is_namespaced else "")),
+        params={"limit": "1", "fieldSelector": source.field_selector if by_name else _ANY_NAME},
         headers={"Accept": _METADATA_ONLY.format("List")},
     )
     newest: str = page["metadata"]["resourceVersion"]

@@ -39,6 +39,8 @@ class Observation(Data):
     """The fields that were left out of the fact, and why."""
     rules: Serial = 1
     """An event is always folded by the rules it was recorded under, so its bill never changes."""
+    unverified_since: Time | None = None
+    """Replaces `since`, although later heartbeats were written: their watches may have stalled."""
 
 
 class Listing(Data):
@@ -52,6 +54,8 @@ class Listing(Data):
     after: str = ""
     through: str | None = None
     rules: Serial = 1
+    unverified_since: Time | None = None
+    """Replaces `since` for an object that is missing, whose deletion may have been in a stall."""
 
 
 class Heartbeat(Data):

@@ -120,6 +120,8 @@ class Fold:
             # A collector that has lost its checkpoint, or began from an older copy of it, does not
             # know the watermark.
             since = max(since, watermark.through or 0)
+        if seen.unverified_since and not watermark.retired:
+            since = seen.unverified_since
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         update = ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules)
         update.relisted = seen.listing > record.listing
@@ -147,18 +149,21 @@ class Fold:
                 start, end = min(since, at - 1), max(at, latest)
             if start < end:
                 self._note_gap(cluster, Gap(listing.kind, start, end))
-        for record in list(self.records.values()):
-            if (
-                (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
-                and record.listing < listing.listing
-                and record.uid not in alive
-                and listing.after < record.uid
-                and (listing.through is None or record.uid <= listing.through)
-            ):
-                self._change(
-                    record, ObjectUpdate(record.fact, True, at, since, rules, vanished=True)
-                )
-                record.listing, record.version = listing.listing, -1
+        missing = [
+            record
+            for record in self.records.values()
+            if (record.cluster, record.kind, record.until) == (cluster, listing.kind, FOREVER)
+            and record.listing < listing.listing
+            and record.uid not in alive
+            and listing.after < record.uid
+            and (listing.through is None or record.uid <= listing.through)
+        ]
+        if missing and (earlier := listing.unverified_since) and earlier < since:
+            self._note_gap(cluster, Gap(listing.kind, earlier, since))
+            since = earlier
+        for record in missing:
+            self._change(record, ObjectUpdate(record.fact, True, at, since, rules, vanished=True))
+            record.listing, record.version = listing.listing, -1
 
     def _note_gap(self, cluster: str, gap: Gap) -> None:
         if gap.kind in (*HOLDER_KINDS, NamespaceFact.kind, ResourceClaimFact.kind):
