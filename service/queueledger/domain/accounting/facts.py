@@ -196,6 +196,33 @@ class ImportFact(_Fact):
     tenant: Short = ""
     node_class: Short = ""
     author: str = ""
+    import_id: Short = ""
+    """Empty in a row from version 0.1 or 0.2."""
+    job_id: Name = ""
+    """Tells apart rows that share a name, such as the tasks of an array."""
+    voided_by: str | None = None
+    """Who withdrew the row, which then holds nothing."""
+
+
+class _WholeImportFact(_Fact):
+    """Cluster-scoped, and named by the import's id. It says whose usage the rows changed."""
+
+    author: str
+    start: Time
+    end: Time
+    tenants: list[Short]
+
+
+class ImportFileFact(_WholeImportFact):
+    """It goes on the log with the import's first rows."""
+
+    file: Name = ""
+
+
+class ImportVoidFact(_WholeImportFact):
+    """It goes on the log with the first of the events that withdraw the import's rows."""
+
+    reason: str
 
 
 class StatementLineFact(Data):
@@ -287,6 +314,8 @@ Fact = (
     | BudgetFact
     | AdjustmentFact
     | ImportFact
+    | ImportFileFact
+    | ImportVoidFact
     | StatementFact
     | CloseFact
 )

@@ -98,7 +98,8 @@ def observe(record: Record, update: ObjectUpdate) -> None:
     elif isinstance(fact, NodeClassFact) and fact.node_class:
         _set_from(record.node_classes, at, fact.node_class)
     elif isinstance(fact, ImportFact):
-        record.levels, record.until = [(0, level)], max(at, min(fact.end, FOREVER - 1))
+        record.levels = [(0, level)] if fact.voided_by is None else []
+        record.until = max(at, min(fact.end, FOREVER - 1))
     record.fact = fact
 
 
