@@ -11,7 +11,7 @@ from queueledger.billing.close_computation import already_closed, compute_closin
 from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
-from queueledger.domain.accounting.facts import CloseFact, Fact, StatementFact
+from queueledger.domain.accounting.facts import CloseFact, Fact
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.instants import moment_of
 from queueledger.eventlog.interface import Log
@@ -57,7 +57,9 @@ def messages(closing: Closing) -> Iterator[Message]:
         lines, tenures = statement.lines, statement.tenures
         for part, first in enumerate(range(0, max(len(lines), len(tenures)), PART_LINES)):
             cut = slice(first, first + PART_LINES)
-            fact = StatementFact(statement.tenant, lines[cut], tenures[cut], part)
+            fact = msgspec.structs.replace(
+                statement, lines=lines[cut], tenures=tenures[cut], part=part
+            )
             count += 1
             yield _message(close, f"{close.id}-{count}", part_name(close, fact.tenant), fact)
     yield _message(close, f"close-{close.number}", close.month, close)

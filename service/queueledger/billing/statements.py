@@ -72,7 +72,8 @@ async def statements_of(
     ]
     whole: dict[str, StatementFact] = {}
     for part in sorted(parts, key=lambda part: (part.tenant, part.part)):
-        statement = whole.setdefault(part.tenant, StatementFact(part.tenant, []))
+        empty = StatementFact(part.tenant, [], cost_center=part.cost_center)
+        statement = whole.setdefault(part.tenant, empty)
         statement.lines += part.lines
         statement.tenures += part.tenures
     for tenant in close.sizes if tenants is None else close.sizes.keys() & tenants:

@@ -225,6 +225,19 @@ class ImportVoidFact(_WholeImportFact):
     reason: str
 
 
+class UsageChange(Data):
+    """How much more of a resource a correction bills at one price; less, if negative."""
+
+    cluster: str
+    basis: str
+    resource: str
+    per_hour: str
+    unit: str
+    usage: str
+    imported: str
+    """The part of `usage` that was imported."""
+
+
 class StatementLineFact(Data):
     """One line of a statement. Usage is in base units x seconds."""
 
@@ -249,6 +262,10 @@ class StatementLineFact(Data):
     adjustment: str = ""
     author: str = ""
     reason: str = ""
+    tags: Texts = {}
+    """The recorded labels of its Namespace."""
+    changes: list[UsageChange] = []
+    """What a correction is made of."""
 
 
 class StatementFact(_Fact):
@@ -259,6 +276,7 @@ class StatementFact(_Fact):
     tenures: list[tuple[str, str]] = []
     """The cluster and UID of each namespace whose usage it covers."""
     part: int = 0
+    cost_center: str = ""
 
     @property
     def size(self) -> int:
@@ -297,6 +315,12 @@ class CloseFact(_Fact):
     """The `Units.names` that it was priced with. None in a close by version 0.1."""
     overfull: list[tuple[str, str]] = []
     """The cluster and name of each namespace whose invented resources its lines sum."""
+    billing_rules: int = 1
+    """The rules that it was computed by, and is replayed by. Those of 0.1 and 0.2 are 1."""
+    issuer: str = ""
+    cost_center_label: str = ""
+    skipped: list[Short] = []
+    """The earlier months with something to bill that it was the first to leave open."""
 
 
 Fact = (
