@@ -195,7 +195,12 @@ class Tracker:
         namespace = self._namespace(metadata)
         problems: list[str] = []
         fact = self._fact_of(item, problems)
-        fingerprint = hash((_encode(fact), *problems))
+        is_listed = delay is not None and not delay.is_replayed
+        authorship = self._kinds.authors.of(
+            self.kind.source.resource, metadata, removed=removed, listed=is_listed
+        )
+        # `history` credits a write to `changed_by` only if that differs from the last event's.
+        fingerprint = hash((_encode(fact), authorship and authorship.changed_by, *problems))
         if removed:
             self._facts.pop(metadata.uid, None)
         elif self._facts.get(metadata.uid) == fingerprint:
@@ -221,6 +226,7 @@ class Tracker:
             manager=metadata.last_manager(),
             problems=problems,
             rules=RULES,
+            authorship=authorship,
         )
         self._outbox.put(observation, namespace, time)
         if type(fact) is NodeFact:

@@ -80,6 +80,7 @@ def namespace_queue_fact(
         desired_state=clean(queue.spec.get("state", "")),
         conditions=_conditions(queue),
         mirror=clean(queue.status.get("mirror", "")),
+        deletion_at=queue.metadata.deletion_at(),
     )
     if (granted := queue.status.get("granted")) is not None:
         fact.granted = GrantFact(
@@ -96,7 +97,9 @@ def namespace_queue_fact(
 def namespace_fact(namespace: CustomObject, labels: Iterable[str]) -> NamespaceFact:
     metadata = namespace.metadata
     tenant = tenant_of(metadata.name, metadata.labels)
-    return NamespaceFact(tenant, metadata.kept_labels(labels), metadata.kept_annotations())
+    return NamespaceFact(
+        tenant, metadata.kept_labels(labels), metadata.kept_annotations(), metadata.deletion_at()
+    )
 
 
 def spec_fact(

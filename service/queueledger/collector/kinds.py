@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from queueledger.collector import converters, resource_claims
+from queueledger.collector.authors import Authors
 from queueledger.collector.claim_names import ClaimNames
 from queueledger.collector.invented_names import InventedNames
 from queueledger.collector.metadata import CustomObject, Metadata, Wire
@@ -78,6 +79,7 @@ class WatchedKinds:
         self._owners = Owners(cluster)
         self._queues = QueueNames(cluster)
         self._native = False
+        self.authors = Authors(cluster)
 
     def kinds(self) -> dict[str, WatchedKind]:
         """By the name under which a watch's position is saved."""
@@ -124,6 +126,7 @@ class WatchedKinds:
 
     async def look_up(self, kind: WatchedKind, items: Sequence[Item]) -> None:
         """Fetch the objects that the items refer to and that are not cached yet."""
+        await self.authors.look_up(kind.source.resource, (item.metadata for item in items))
         if kind.source.resource is resources.PODS:
             pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
             await self._nodes.look_up(pod.spec.node_name for pod in pods)

@@ -9,6 +9,7 @@ import msgspec
 
 from queueledger.domain.accounting.facts import Quantities, Texts
 from queueledger.domain.errors import InputError
+from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.quantities import MAX_UNITS, NANO, Resources, decimal_texts, parse_resources
 
 MAX_NAME = 253
@@ -69,6 +70,7 @@ class Metadata(Wire):
     resource_version: str
     creation_timestamp: datetime
     namespace: str = ""
+    generation: int = 0
     deletion_timestamp: datetime | None = None
     deletion_grace_period_seconds: int = 0
     labels: Texts = {}
@@ -82,6 +84,9 @@ class Metadata(Wire):
     def kept_annotations(self) -> Texts:
         kept = sorted(_KEPT_ANNOTATIONS.intersection(self.annotations))
         return {key: clean(self.annotations[key], MAX_TEXT) for key in kept}
+
+    def deletion_at(self) -> Instant | None:
+        return instant_of(self.deletion_timestamp) if self.deletion_timestamp else None
 
     def controller(self) -> Owner | None:
         for owner in self.owner_references:

@@ -19,7 +19,7 @@ def pod_fact(
     pod: Pod, node: NodeInfo, workload: str, settings: Settings, problems: list[str]
 ) -> PodFact:
     metadata, status = pod.metadata, pod.status
-    deletion, controller = metadata.deletion_timestamp, metadata.controller()
+    controller = metadata.controller()
     requests, texts = requests_of(pod, problems)
     shares = _shares(pod, requests, node, settings) if pod.spec.node_name else {}
     # A re-created mirror pod has the static pod's start time, which would be charged twice.
@@ -32,7 +32,7 @@ def pod_fact(
         node_class=node.node_class,
         scheduled_at=None if is_mirror else _scheduled_at(status),
         finished_at=_finished_at(pod) if status.phase in ("Succeeded", "Failed") else None,
-        deletion_at=None if deletion is None else instant_of(deletion),
+        deletion_at=metadata.deletion_at(),
         grace_seconds=metadata.deletion_grace_period_seconds,
         labels=metadata.kept_labels(settings.labels),
         annotations=metadata.kept_annotations(),

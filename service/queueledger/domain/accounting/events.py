@@ -18,6 +18,16 @@ RULES = 2
 """The accounting rules of today's collector. Those of version 0.1 are 1."""
 
 
+class Authorship(Data):
+    """The evidence from which `history` names an author. The fold does not read it."""
+
+    changed_by: str = ""
+    deleted_by: str = ""
+    generation: int = 0
+    listed: bool = False
+    """Whether a list showed this version, so that any number of writes may have led to it."""
+
+
 class Observation(Data):
     """An object as it was seen."""
 
@@ -34,11 +44,12 @@ class Observation(Data):
     since: Time | None = None
     """Set when seen late: the change happened at some time between this and the event's."""
     manager: str = ""
-    """The field manager that wrote last."""
+    """The latest entry in `managedFields`. A client picks that name, so it is never an author."""
     problems: list[str] = []
     """The fields that were left out of the fact, and why."""
     rules: Serial = 1
     """An event is always folded by the rules it was recorded under, so its bill never changes."""
+    authorship: Authorship | None = None
     unverified_since: Time | None = None
     """Replaces `since`, although later heartbeats were written: their watches may have stalled."""
 

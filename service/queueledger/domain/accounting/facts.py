@@ -134,6 +134,7 @@ class NamespaceQueueFact(_AnyQueueFact):
     conditions: list[Condition] = []
     mirror: str = ""
     granted: GrantFact | None = None
+    deletion_at: Time | None = None
 
     @property
     def effective_parent(self) -> str:
@@ -145,6 +146,7 @@ class NamespaceFact(_Fact):
     tenant: Short
     labels: Texts = {}
     annotations: Texts = {}
+    deletion_at: Time | None = None
 
 
 class NodeFact(_Fact):

@@ -30,6 +30,11 @@ rules:
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [get]
+  # An annotation that names an author is read only if the policy that guards it is installed.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+    resourceNames: [queueledger-changed-by, queueledger-deleted-by, queueledger-namespace-changed-by]
+    verbs: [get]
   # The metadata of pods' controllers, to find the workload at the top.
   - {verbs: [get], apiGroups: [""], resources: [pods]}
   - {verbs: [get], apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets]}
