@@ -83,8 +83,9 @@ class Informer:
         """Whether the kind existed at the last list."""
         self._cluster = cluster
         self._trim = trim
+        self._is_slim = decode is not None
         self._source = WatchSource(
-            resource, decode or self._decode, namespace, field_selector, metadata_only
+            resource, decode or decode_object, namespace, field_selector, metadata_only
         )
         self.listeners: Listeners[Listener] = Listeners()
 
@@ -117,7 +118,7 @@ class Informer:
                     case ListBegan():
                         listed = {}
                     case ListPage(items):
-                        listed.update((key_of(obj), obj) for obj in items)
+                        listed.update((key_of(obj), self._slim(obj)) for obj in items)
                     case ListEnded(version):
                         self.served = version is not None
                         for key in [*(self.objects.keys() - listed.keys()), *listed]:
@@ -129,8 +130,9 @@ class Informer:
 
     def _change(self, obj: Object, deleted: bool) -> None:
         known = self.objects.get(key_of(obj))
-        if known is None or version_of(obj) >= version_of(known):
-            self._store(key_of(obj), None if deleted else obj)
+        # An equal version is our own write coming back, or the object as it was deleted.
+        if known is None or version_of(obj) + deleted > version_of(known):
+            self._store(key_of(obj), None if deleted else self._slim(obj))
 
     def _store(self, key: ObjectKey, obj: Object | None) -> None:
         before = self.objects.get(key)
@@ -147,10 +149,9 @@ class Informer:
                 # One odd object must not stop a watch that the whole process relies on.
                 logger.exception("handling a change of %s failed", "/".join(key))
 
-    def _decode(self, raw: msgspec.Raw) -> Object:
-        return self._slim(decode_object(raw))
-
     def _slim(self, obj: Object) -> Object:
+        if self._is_slim:
+            return obj
         obj["metadata"].pop("managedFields", None)
         obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
         slim: Object = _compact(self._trim(obj))

@@ -29,7 +29,7 @@ lazy from queueledger.runtime.ledger_parts import LedgerParts
 
 logger = logging.getLogger(__name__)
 
-_QUEUES_FIRST_SECONDS = 3
+_QUEUES_FIRST_SECONDS = 10
 
 
 async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role)) -> None:
@@ -140,8 +140,13 @@ class _Roles:
                 *starmap(self.keep_with_ledger, with_ledger.items()),
             )
 
+        def decided() -> None:
+            health.working()
+            if not election.leading:
+                self._ledger_wanted.set()
+
         with self._election(Role.RECONCILER) as (election, health):
-            await election.run(work, health.working)
+            await election.run(work, decided)
 
     async def _admission(self) -> None:
         cache = self._cache

@@ -6,7 +6,6 @@ PodGroups, and `allocated` and `usage` from the ledger. Each write carries all t
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import starmap
 
@@ -25,14 +24,12 @@ from queueledger.reconciler.status.figures import (
     differs,
     ledger_fields,
 )
+from queueledger.reconciler.status.pacing import RECHECK_SECONDS, Pacing
 from queueledger.telemetry.tracing import PendingTraces, continued
 
 logger = logging.getLogger(__name__)
 
 _WORKERS = 16
-# A namespace's first few changes are written at once. In a longer burst it gets one write a second,
-# and the last as soon as the burst is over.
-_BURST, _SPACING_SECONDS, _QUIET_SECONDS = 4, 1, 0.05
 
 
 class QueueStatusWriter:
@@ -45,8 +42,7 @@ class QueueStatusWriter:
         self._traces = PendingTraces()
         self._writing: dict[ObjectKey, tuple[Object, asyncio.Event]] = {}
         """The figures on their way to a queue, and the end of that write."""
-        self._paced_until: defaultdict[str, float] = defaultdict(float)
-        self._changed_at = 0.0
+        self._pacing = Pacing()
 
     async def run(self) -> None:
         await self._tree.synced()
@@ -73,7 +69,7 @@ class QueueStatusWriter:
 
     def _figures_changed(self, namespace: str) -> None:
         if namespace in self._tree.requests:
-            self._changed_at = asyncio.get_running_loop().time()
+            self._pacing.changed(asyncio.get_running_loop().time())
             self._traces.note(namespace)
             self._work.add(namespace)
 
@@ -93,21 +89,19 @@ class QueueStatusWriter:
         if not namespace:
             self._ledger.wanted.set()
         if namespace not in self._tree.requests:
-            self._paced_until.pop(namespace, None)
+            self._pacing.forget(namespace)
             return True
         if not (self._tree.mirroring and self._workloads.pod_groups.served):
             return False
-        now, paced_until = asyncio.get_running_loop().time(), self._paced_until[namespace]
-        is_paced = paced_until - now > (_BURST - 1) * _SPACING_SECONDS
-        if is_paced and now - self._changed_at < _QUIET_SECONDS:
-            self._work.add_after(namespace, _QUIET_SECONDS)
+        now = asyncio.get_running_loop().time()
+        if self._pacing.must_wait(namespace, now):
+            self._work.add_after(namespace, RECHECK_SECONDS)
             return True
         causes = self._traces.take(namespace)
         due = [each for each in self._wanted(namespace) if differs(_shown(each[0]), each[1])]
         if not due:
             return True
-        if not is_paced:
-            self._paced_until[namespace] = max(paced_until, now) + _SPACING_SECONDS
+        self._pacing.wrote(namespace, now)
         with continued("write status", causes, namespace=namespace):
             return all(await asyncio.gather(*starmap(self._write_figures, due)))
 

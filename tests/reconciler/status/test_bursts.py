@@ -1,0 +1,31 @@
+"""How many status writes a stream of changes causes, on a simulated clock."""
+
+import pytest
+
+from queueledger.reconciler.status.pacing import Pacing
+
+
+def writes_for(rate, seconds):
+    """The times of the writes for one namespace that changes `rate` times a second."""
+    pacing, written, is_due = Pacing(), [], False
+    for tick in range(1000 * (seconds + 1)):
+        now = tick / 1000
+        if now < seconds and tick % (1000 // rate) == 0:
+            pacing.changed(now)
+            is_due = True
+        if is_due and not pacing.must_wait("team", now):
+            pacing.wrote("team", now)
+            written.append(now)
+            is_due = False
+    return written
+
+
+def test_at_an_ordinary_rate_every_change_is_written_at_once():
+    assert writes_for(50, 10) == [number / 50 for number in range(500)]
+
+
+@pytest.mark.parametrize("rate", [200, 1000])
+def test_a_burst_gets_about_one_write_a_second_and_the_last_soon_after_its_end(rate):
+    written = writes_for(rate, 10)
+    assert len([each for each in written if each > 1]) <= 10
+    assert 10 <= written[-1] < 10.4
