@@ -1,6 +1,8 @@
 """The log on a real broker: fencing, checkpoints, exactly-once effects, and a damaged topic."""
 
 import asyncio
+import random
+import re
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -9,12 +11,13 @@ from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic, RecordsToDelete
 
 from queueledger.domain.errors import FatalError
-from queueledger.eventlog.interface import LogError
+from queueledger.eventlog.interface import MAX_EVENT_BYTES, LogError
 from queueledger.eventlog.kafka_writer import KafkaLog
-from queueledger.eventlog.topic import Topic
+from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, corrections
 from queueledger.projector.kafka_consumer import run_projector
 from queueledger.store.database import Database
 from queueledger.store.partitions import Feed, prepare_partitions
+from tests.support.release import ROOT
 from tests.support.story import PARTITIONS, Ledger, Story, at
 from tests.support.waiting import eventually
 
@@ -136,3 +139,62 @@ async def test_a_topic_that_expires_or_has_other_partitions_is_refused(log):
         await log.topic.prepare()
     with pytest.raises(FatalError, match="has 4 partitions"):
         await replace(log.topic, partitions=8).prepare()
+
+
+async def test_the_largest_event_fits_in_a_managed_brokers_8_mib(log):
+    """No JSON compresses worse than random bytes that are not control characters."""
+    noise = random.Random(0).randbytes(2 * MAX_EVENT_BYTES).translate(None, bytes(range(32)))
+    largest = hours(1)[0]._replace(payload=noise[:MAX_EVENT_BYTES])
+    await log.append([*hours(1), largest, largest])
+    async with log.topic.admin() as admin:
+        assert (await log.topic.config(admin))["max.message.bytes"] == "8388608"
+    async with log.topic.consumer() as consumer:
+        consumer.assign([partition := TopicPartition(log.topic.name, largest.partition)])
+        consumer.seek(partition, len(hours(1)) + 1)
+        assert (await consumer.getone()).value == largest.payload
+
+
+@pytest.mark.parametrize(
+    ("given", "fix"),
+    [
+        ({}, "max.message.bytes=8388608"),
+        ({"message.timestamp.type": "LogAppendTime"}, "message.timestamp.type=CreateTime"),
+        ({"compression.type": "uncompressed"}, "compression.type=producer"),
+    ],
+)
+async def test_a_topic_that_would_refuse_or_restamp_events_is_only_read(log, given, fix):
+    config = KEEP_FOR_EVER | given | ({"max.message.bytes": "8388608"} if given else {})
+    async with log.topic.admin() as admin:
+        await admin.create_topics([NewTopic(log.topic.name, PARTITIONS, 1, topic_configs=config)])
+    with pytest.raises(FatalError, match=f"set {fix} on it"):
+        await log.append(hours(1))
+    await log.topic.require()
+
+
+def test_a_topic_of_an_earlier_release_needs_no_change():
+    config = {"message.timestamp.type": "CreateTime", "max.message.bytes": "16777216"}
+    assert not corrections(KEEP_FOR_EVER | config | {"compression.type": "lz4"})
+
+
+async def test_the_documented_topics_take_events(log):
+    page = (ROOT / "docs/how-to/administrators/install.md").read_text()
+    topics = [
+        NewTopic(
+            log.topic.name + re.search(r"queueledger\.events(\S*)", command)[1],
+            int(re.search(r"--partitions (\d+)", command)[1]),
+            1,
+            topic_configs=dict(re.findall(r"--config (\S+)=(\S+)", command))
+            | {"min.insync.replicas": "1"},
+        )
+        for command in re.findall(r"kafka-topics\.sh .*", page.replace("\\\n", ""))
+    ]
+    async with log.topic.admin() as admin:
+        created = (await admin.create_topics(topics)).topic_errors
+    assert {name: code for name, code, *_ in created} == {
+        log.topic.name: 0,
+        log.topic.checkpoints: 0,
+    }
+    async with log.term("test") as term:
+        await term.publish(hours(1), b"position")
+    async with log.term("test") as term:
+        assert term.checkpoint == b"position"

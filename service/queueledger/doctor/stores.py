@@ -7,7 +7,7 @@ from aiokafka import TopicPartition
 from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text
-from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, deadline
+from queueledger.eventlog.topic import Topic, corrections, deadline, settings_text
 from queueledger.runtime.store_access import open_stores, port_in_use
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count, watermarks
@@ -34,11 +34,11 @@ async def log_topic(topic: Topic) -> Check:
         yield Finding(
             CheckResult.FAILED, detail, "set QUEUELEDGER_PARTITIONS to the ledger's count"
         )
-    if wrong := [key for key, value in KEEP_FOR_EVER.items() if config.get(key) != value]:
-        has = ", ".join(f"{key}={config.get(key)}" for key in wrong)
-        wanted = ",".join(f"{key}={KEEP_FOR_EVER[key]}" for key in wrong)
-        fix = f"kafka-configs.sh --alter --topic {topic.name} --add-config {wanted}"
-        yield Finding(CheckResult.FAILED, f'the topic "{topic.name}" would lose events: {has}', fix)
+    if lacking := corrections(config):
+        has = settings_text({key: config.get(key) for key in lacking})
+        detail = f'the topic "{topic.name}" would lose or alter events: {has}'
+        fix = f"kafka-configs.sh --alter --topic {topic.name} --add-config {settings_text(lacking)}"
+        yield Finding(CheckResult.FAILED, detail, fix)
     else:
         yield Finding(CheckResult.OK, f'the topic "{topic.name}" keeps its events for ever')
     replicas = min(len(each["replicas"]) for each in described)

@@ -146,7 +146,7 @@ async def producing(
 ) -> AsyncIterator[AIOKafkaProducer]:
     """A transactional producer. After any error it is broken for good and must be left."""
     if prepare:
-        await topic.prepare()
+        await topic.prepare(to_write=True)
     producer = AIOKafkaProducer(
         **topic.client_options(),
         transactional_id=f"{topic.name}.{purpose}",

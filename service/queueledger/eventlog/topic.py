@@ -18,8 +18,30 @@ from queueledger.eventlog.interface import MAX_EVENT_BYTES, LogError
 DEADLINE_SECONDS = 30
 
 KEEP_FOR_EVER = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
+# Timestamps are in the chain, so a restored event must keep its own.
+_TIMESTAMPS = {"message.timestamp.type": "CreateTime"}
+# Some managed brokers allow no more. The limit applies after compression, and zstd saves far more
+# on any JSON than a batch's header adds.
+_MESSAGE_SIZE = {"max.message.bytes": str(MAX_EVENT_BYTES)}
+_WEAK_COMPRESSION = ("uncompressed", "snappy", "lz4")
 _IF_REMADE = "If a broker re-created it after a deletion, run `queueledger rebuild --topic`"
 _CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
+
+
+def corrections(config: Mapping[str, str]) -> dict[str, str]:
+    """The settings that the topic needs and lacks, to take every event and keep it unchanged."""
+    needed = KEEP_FOR_EVER | _TIMESTAMPS
+    limit = int(config.get("max.message.bytes", 0))
+    if limit < MAX_EVENT_BYTES:
+        needed |= _MESSAGE_SIZE
+    if config.get("compression.type") in _WEAK_COMPRESSION and limit < 2 * MAX_EVENT_BYTES:
+        needed["compression.type"] = "producer"
+    return {key: value for key, value in needed.items() if config.get(key) != value}
+
+
+def settings_text(config: Mapping[str, object]) -> str:
+    """As `kafka-configs.sh --add-config` takes them."""
+    return ",".join(f"{key}={value}" for key, value in config.items())
 
 
 @asynccontextmanager
@@ -99,8 +121,11 @@ class Topic:
         finally:
             await close_quietly(admin.close)
 
-    async def prepare(self) -> None:
-        """Create the topics if they are missing, and refuse a log that could lose events."""
+    async def prepare(self, *, to_write: bool = False) -> None:
+        """Create the topics if they are missing, and refuse a log that could lose events.
+
+        What the topic already holds can be read whatever its message size and timestamp type.
+        """
         async with self.admin() as admin:
             await self._create(admin)
             while not (partitions := await self.describe(admin)):
@@ -112,12 +137,13 @@ class Topic:
                 f"QUEUELEDGER_PARTITIONS is {self.partitions}; the count must never change. "
                 f"{_IF_REMADE}"
             )
-        for key, value in KEEP_FOR_EVER.items():
-            if config.get(key) != value:
-                raise FatalError(
-                    f'the topic "{self.name}" has {key}={config.get(key)}, so it would lose '
-                    f"events; set {key}={value} on it. {_IF_REMADE}"
-                )
+        needed = corrections(config)
+        if needed.keys() & KEEP_FOR_EVER or (needed and to_write):
+            has = settings_text({key: config.get(key) for key in needed})
+            raise FatalError(
+                f'the topic "{self.name}" has {has}, so it would lose or alter events; '
+                f"set {settings_text(needed)} on it. {_IF_REMADE}"
+            )
 
     async def require(self) -> None:
         """As `prepare`, for a reader: a mistyped name must not become an empty log."""
@@ -155,9 +181,8 @@ class Topic:
             "min.insync.replicas": str(max(replicas - 1, 1)),
             "unclean.leader.election.enable": "false",
         }
-        events = {**KEEP_FOR_EVER, **durable, "max.message.bytes": str(2 * MAX_EVENT_BYTES)}
-        # Timestamps are in the chain, so a restored event must keep its own.
-        events["message.timestamp.type"] = "CreateTime"
+        events = KEEP_FOR_EVER | _TIMESTAMPS | _MESSAGE_SIZE | durable
+        events["compression.type"] = "producer"
         wanted = [
             NewTopic(self.name, self.partitions, replicas, topic_configs=events),
             NewTopic(self.checkpoints, 1, replicas, topic_configs=_CHECKPOINT_CONFIG | durable),

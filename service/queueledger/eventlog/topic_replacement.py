@@ -11,11 +11,10 @@ from aiokafka.errors import TopicAlreadyExistsError, for_code
 
 from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import producing
-from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic
+from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, corrections
 
 # A transaction's closing marker fits in this, and no event does.
 _FROZEN = {**KEEP_FOR_EVER, "max.message.bytes": "100"}
-_RESTORABLE = {**KEEP_FOR_EVER, "message.timestamp.type": "CreateTime"}
 _SETTLE_SECONDS = 1
 
 
@@ -32,7 +31,7 @@ async def shape_of(topic: Topic) -> TopicShape:
         counts = {each["topic"]: len(each["partitions"]) for each in await admin.describe_topics()}
         config = await topic.config(admin) if topic.name in counts else {}
     count = counts.get(topic.name, 0)
-    usable = _RESTORABLE.items() <= config.items() and not _FROZEN.items() <= config.items()
+    usable = not corrections(config)
     return TopicShape(count, usable and count == topic.partitions, topic.marker in counts)
 
 
