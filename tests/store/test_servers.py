@@ -1,6 +1,7 @@
 """PostgreSQL as others set it up: the ledger must not depend on a server's defaults."""
 
 import asyncio
+import ssl
 
 import asyncpg
 import pytest
@@ -12,6 +13,7 @@ from queueledger.store.database import Database
 from queueledger.store.migration import migrate
 from queueledger.store.shadow_schema import DERIVED, ShadowSchema, TablesLockedError, sole_use
 from tests.audit.support import billed_march, digest_of
+from tests.support.secured import SecuredPostgres
 from tests.support.story import Ledger
 from tests.support.waiting import eventually
 
@@ -121,3 +123,20 @@ async def test_the_switch_does_not_wait_for_autovacuum_to_finish(tmp_path):
         async with ShadowSchema.open(ledger.database, DERIVED) as beside:
             await switch(beside)
         assert await ledger.query("SELECT count(*) FROM gaps") == [(0,)]
+
+
+async def test_sslrootcert_system_verifies_the_server_with_the_systems_cas(tmp_path, monkeypatch):
+    async def is_encrypted(options):
+        async with Database.open(f"{server.url}?sslrootcert=system{options}") as database:
+            return await Ledger(database).query(
+                "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"
+            )
+
+    async with SecuredPostgres(tmp_path, durable=False) as server:
+        await server.secure()
+        with pytest.raises(ssl.SSLCertVerificationError):
+            await is_encrypted("")
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.authority))
+        assert await is_encrypted("") == await is_encrypted("&sslmode=verify-full") == [(True,)]
+        with pytest.raises(FatalError, match="needs sslmode=verify-full"):
+            await is_encrypted("&sslmode=require")

@@ -14,6 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from queueledger.store.hosts import urls_by_host
+from queueledger.store.system_trust import system_trust
 from queueledger.supervision import describe
 
 if TYPE_CHECKING:
@@ -198,6 +199,7 @@ class Database:
         """asyncpg reads the URL, so libpq's options work."""
         driver: Driver = await asyncpg.connect(
             url,
+            ssl=await system_trust(url),
             timeout=_CONNECT_SECONDS,
             command_timeout=STATEMENT_SECONDS,
             server_settings={"application_name": "queueledger"},
