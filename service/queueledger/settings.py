@@ -67,7 +67,9 @@ class Settings(BaseSettings):
     cluster_name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
     """This cluster's name in the ledger. It must not change once there are events."""
     kubeconfig: Path | None = None
-    """The kubeconfig file. Default: KUBECONFIG, the pod's service account, or ~/.kube/config."""
+    """The kubeconfig file. Default: KUBECONFIG, ~/.kube/config, or the pod's service account."""
+    context: str | None = None
+    """The kubeconfig's context. Default: its current context."""
     namespace: str = "queueledger-system"
     """The namespace that holds the service's Leases."""
     timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] = "UTC"
@@ -140,7 +142,9 @@ class Settings(BaseSettings):
     cert_dir: Path | None = None
     """A folder with tls.crt and tls.key. If it is set, the API is served over HTTPS."""
     metrics_port: int | None = Field(None, ge=0, le=65535)
-    """An unauthenticated HTTP port for the probes and all metrics, including per-queue ones."""
+    """An HTTP port for the probes and all metrics, including per-queue ones."""
+    metrics_token_file: Path | None = None
+    """A file with the bearer token that /metrics requires on the metrics port."""
     trace_ratio: float = Field(0.01, ge=0, le=1)
     """The fraction of batches and requests to trace, if an OTLP endpoint is set."""
     log_level: str = Field("INFO", pattern="(?i)^(DEBUG|INFO|WARNING|ERROR)$")

@@ -21,6 +21,7 @@ from queueledger.domain.errors import FatalError
 from queueledger.embedded.process import LOOPBACK, free_port
 from queueledger.kube import credentials
 from queueledger.kube.client import ApiError, Cluster
+from queueledger.sandbox.certificates import loopback_certificate
 from tests.support.objects import token_of, unique
 
 DAY = timedelta(days=1)
@@ -59,6 +60,7 @@ async def test_a_rotated_token_is_taken_up(api_server, cluster, tmp_path, monkey
     token, kubeconfig = tmp_path / "token", None
     if source == "pod":
         monkeypatch.delenv("KUBECONFIG", raising=False)
+        monkeypatch.setenv("HOME", str(tmp_path))
         monkeypatch.setenv("KUBERNETES_SERVICE_HOST", LOOPBACK)
         monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api_server.port))
         monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(token))
@@ -133,7 +135,7 @@ async def test_the_proxy_variables_count_and_netrc_does_not(
 
     async def answer(request):
         port = request.transport.get_extra_info("sockname")[1]
-        return web.json_response({"port": port, "token": request.headers["Authorization"]})
+        return web.json_response({"port": port, "token": request.headers.get("Authorization")})
 
     (tmp_path / "netrc").write_text("default login somebody password something\n")
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
@@ -148,7 +150,8 @@ async def test_the_proxy_variables_count_and_netrc_does_not(
         async with Cluster.connect(
             kubeconfig_with(api_server, tmp_path, {"token": "t"}, url)
         ) as client:
-            assert await client.request("GET", "/") == {"port": ports[reached], "token": "Bearer t"}
+            # Like kubectl, we send no credentials over plain HTTP.
+            assert await client.request("GET", "/") == {"port": ports[reached], "token": None}
     finally:
         await runner.cleanup()
 
@@ -186,5 +189,32 @@ async def test_a_ca_without_a_key_identifier_is_accepted_as_kubectl_does(api_ser
         kubeconfig.write_text(json.dumps(config))
         async with Cluster.connect(kubeconfig) as client:
             assert await client.request("GET", "/") == {"done": True}
+    finally:
+        await runner.cleanup()
+
+
+async def test_a_refresh_token_goes_only_to_a_verified_issuer(api_server, tmp_path):
+    files, port, received = loopback_certificate(tmp_path, "issuer"), free_port(), []
+    issuer = f"https://{LOOPBACK}:{port}"
+
+    async def answer(request):
+        received.extend((await request.post()).getall("refresh_token", []))
+        return web.json_response({"token_endpoint": f"{issuer}/token", "id_token": "renewed"})
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(files.certificate, files.key)
+    runner = web.ServerRunner(web.Server(answer))
+    await runner.setup()
+    await web.TCPSite(runner, LOOPBACK, port, ssl_context=context).start()
+    expired = f"e30.{b64encode(b'{"exp": 1}').decode().rstrip('=')}.e30"
+    config = {"idp-issuer-url": issuer, "client-id": "c", "id-token": expired, "refresh-token": "r"}
+    user = {"auth-provider": {"name": "oidc", "config": config}}
+    try:
+        with pytest.raises(FatalError, match="CERTIFICATE_VERIFY_FAILED"):
+            await credentials.load_credentials(kubeconfig_with(api_server, tmp_path, user))
+        assert not received
+        config["idp-certificate-authority"] = str(files.certificate)
+        loaded = await credentials.load_credentials(kubeconfig_with(api_server, tmp_path, user))
+        assert (loaded.api_key["BearerToken"], received) == ("Bearer renewed", ["r"])
     finally:
         await runner.cleanup()

@@ -1,11 +1,13 @@
 """The API client. Most commands import this module, so it must be quick to import."""
 
 import ipaddress
+import os
 import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,23 +16,38 @@ lazy import asyncio
 import httpx
 from cyclopts import Parameter
 
+from queueledger.cli.local_peer import peer_uid
 from queueledger.cli.output import print_note
 from queueledger.domain.errors import InputError, QueueledgerError
-lazy from queueledger.kube.credentials import load_credentials
+lazy from queueledger.kube.credentials import Credentials, load_credentials
 
 PATIENCE_SECONDS = 300
 """How long a command keeps trying while the service is busy."""
+LOCAL_SERVER = "http://127.0.0.1:8470"
+_ANSWER_SECONDS = 600
 
 
 @Parameter(name="*", group="Connection")
 @dataclass(frozen=True, kw_only=True)
 class Client:
-    server: Annotated[str, Parameter(env_var="QUEUELEDGER_SERVER")] = "http://127.0.0.1:8470"
-    """The URL of the queueledger API."""
+    server: Annotated[str | None, Parameter(env_var="QUEUELEDGER_SERVER")] = None
+    """The URL of the queueledger API. Default: your own `queueledger run`, on 127.0.0.1:8470."""
     token: Annotated[str | None, Parameter(env_var="QUEUELEDGER_TOKEN")] = None
     """A Kubernetes bearer token. Default: the token in your kubeconfig."""
     ca_file: Annotated[Path | None, Parameter(env_var="QUEUELEDGER_CA_FILE")] = None
     """The CA certificate that signed the API's certificate. Default: the system's CAs."""
+    kubeconfig: Annotated[str | None, Parameter(env_var="QUEUELEDGER_KUBECONFIG")] = field(
+        default=None, compare=False
+    )
+    """The kubeconfig file. Default: KUBECONFIG, ~/.kube/config, or the pod's service account."""
+    context: Annotated[str | None, Parameter(env_var="QUEUELEDGER_CONTEXT")] = field(
+        default=None, compare=False
+    )
+    """The kubeconfig's context. Default: its current context."""
+
+    @property
+    def url(self) -> str:
+        return (self.server or LOCAL_SERVER).rstrip("/")
 
     def get(self, path: str, params: Mapping[str, Any] | None = None) -> Any:
         with self.open("GET", path, params) as response:
@@ -49,6 +66,8 @@ class Client:
         try:
             with self._http() as http:
                 built = http.build_request(method, path, params=given, **request)
+                if not self.server:
+                    self._restrict_to_own_service(built)
                 # A body is read from a file or a pipe, so it can be sent only once.
                 patience = 0 if "content" in request else PATIENCE_SECONDS
                 with closing(_send(http, built, patience)) as response:
@@ -57,27 +76,32 @@ class Client:
                     yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise QueueledgerError(
-                f"no answer from {self.server} ({error}); is `queueledger run` running? "
+                f"no answer from {self.url} ({error}); is `queueledger run` running? "
                 "If it runs elsewhere, set QUEUELEDGER_SERVER"
             ) from error
 
     def bearer_token(self) -> str:
-        return (self.token or _kubeconfig_token()).strip()
+        return (self.token or _token_of(_credentials(self.kubeconfig, self.context))).strip()
+
+    def _restrict_to_own_service(self, request: httpx.Request) -> None:
+        """Nobody chose the default address, so another user or cluster may be behind it."""
+        request.extensions["trace"] = _require_own_peer
+        if self.kubeconfig or self.context or not self.token:
+            host = _credentials(self.kubeconfig, self.context).host
+            request.headers["Queueledger-Cluster"] = str(host)
 
     def _http(self) -> httpx.Client:
-        url = httpx.URL(self.server)
+        url = httpx.URL(self.url)
         secure = url.scheme == "https"
         if not secure and not _is_loopback(url.host):
-            raise InputError(
-                f"{self.server} is plain HTTP and would expose your token; use https://"
-            )
+            raise InputError(f"{self.url} is plain HTTP and would expose your token; use https://")
         return httpx.Client(
-            base_url=f"{self.server.rstrip('/')}/api/v1",
+            base_url=f"{self.url}/api/v1",
             headers={"Authorization": f"Bearer {self.bearer_token()}"},
             # Plain HTTP goes only to loopback, so it needs no CAs and must not use a proxy.
             verify=secure and _tls_context(self.ca_file),
             trust_env=secure,
-            timeout=httpx.Timeout(600, connect=10),
+            timeout=httpx.Timeout(_ANSWER_SECONDS, connect=10),
         )
 
 
@@ -97,6 +121,26 @@ def _send(http: httpx.Client, request: httpx.Request, patience: float) -> httpx.
         is_first = False
         time.sleep(max(int(wait), 1))
     return response
+
+
+def _require_own_peer(event: str, info: Mapping[str, Any]) -> None:
+    """httpx calls this for each new connection, before it sends anything."""
+    if event != "connection.connect_tcp.complete":
+        return
+    stream = info["return_value"]
+    uid = peer_uid(stream.get_extra_info("socket"), _ANSWER_SECONDS)
+    # root can read the kubeconfig anyway.
+    if uid not in (os.geteuid(), 0):
+        stream.close()
+        problem = (
+            "gave no sign that it is your own `queueledger run`"
+            if uid is None
+            else f"belongs to another user (uid {uid})"
+        )
+        raise QueueledgerError(
+            f"{LOCAL_SERVER} {problem}, so your token was not sent; set "
+            "QUEUELEDGER_SERVER to the URL of a service that you trust"
+        )
 
 
 def _is_loopback(host: str) -> bool:
@@ -119,9 +163,20 @@ def _detail(response: httpx.Response) -> str:
     return f"the server answered {response.status_code} {response.reason_phrase}"
 
 
-def _kubeconfig_token() -> str:
-    credentials = asyncio.run(load_credentials(None))
-    scheme, _, token = credentials.api_key.get("BearerToken", "").partition(" ")
+@cache
+def _credentials(kubeconfig: str | None, context: str | None) -> Credentials:
+    """Once for a command, since a plugin may ask the user to sign in."""
+    return asyncio.run(load_credentials(kubeconfig, context))
+
+
+def _token_of(credentials: Credentials) -> str:
+    if credentials.impersonation():
+        raise InputError(
+            "the kubeconfig impersonates another user, but the API would take you for the owner of "
+            "its token; choose another --context, or set QUEUELEDGER_TOKEN"
+        )
+    authorization = asyncio.run(credentials.get_api_key_with_prefix("BearerToken"))
+    scheme, _, token = (authorization or "").partition(" ")
     if scheme.lower() != "bearer":
         raise InputError(
             "the kubeconfig has no bearer token; set QUEUELEDGER_TOKEN, for example to the "

@@ -23,7 +23,7 @@ def console(
     """
     with client.open("POST", "/console/links") as response:
         response.read()
-        link = client.server.rstrip("/") + response.json()["path"]
+        link = client.url + response.json()["path"]
     print(link, flush=True)
     print_note("This link signs you in. It works once, and expires in five minutes.")
     if browser:

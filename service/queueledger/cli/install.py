@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
+from queueledger.cli.confirmation import Yes, confirm
 from queueledger.cli.flags import Switch
+from queueledger.cli.output import print_note
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.domain.errors import QueueledgerError
 from queueledger.installation import install as installing
@@ -14,6 +16,7 @@ from queueledger.installation.certificates import certificate_folder
 from queueledger.installation.crd_repair import repair_crds
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.crd_mode import Mode
+from queueledger.kube.kubeconfig import select_context
 from queueledger.settings import Settings
 
 
@@ -37,7 +40,8 @@ def install(
     crds_only
         Reinstall only the CRDs, for example after one was deleted by mistake.
     """
-    settings = settings_from(flags)
+    settings, target = _pinned(settings_from(flags))
+    print_note(f"Installing in {target}.")
     if crds_only:
         _on_cluster(settings, repair_crds)
         print("The CRDs are installed. Reapply any objects that were deleted along with a CRD.")
@@ -62,12 +66,13 @@ def uninstall(
     backup: Path | None = None,
     mirrors_only: Switch = False,
     dry_run: Switch = False,
+    yes: Yes = False,
     flags: SettingsFlags = None,
 ) -> None:
     """Remove queueledger's webhooks, policies and NamespaceQueues from the cluster.
 
     The NamespaceQueues are saved to a file first. Running workloads are not affected, and prices,
-    budgets, adjustments and the ledger are kept.
+    budgets, adjustments and the ledger are kept. At a terminal, it asks first.
 
     Parameters
     ----------
@@ -80,7 +85,12 @@ def uninstall(
     dry_run
         List what would be deleted and what would be kept, and change nothing.
     """
-    settings = settings_from(flags)
+    settings, target = _pinned(settings_from(flags))
+    removed = "the mirror Queues" if mirrors_only else "queueledger and its NamespaceQueues"
+    if dry_run:
+        print_note(f"This is a dry run on {target}.")
+    else:
+        confirm(f"remove {removed} from {target}", yes=yes)
     path = backup or settings.data_dir / f"namespacequeues-{datetime.now(UTC):%Y%m%d-%H%M%S}.yaml"
     result = _on_cluster(
         settings,
@@ -111,9 +121,16 @@ def uninstall(
         print("Nothing was changed.")
 
 
+def _pinned(settings: Settings) -> tuple[Settings, str]:
+    """Settings that stay with one cluster if the current context changes, and its description."""
+    if (context := select_context(settings.kubeconfig, settings.context)) is None:
+        return settings, "this pod's cluster"
+    return settings.model_copy(update={"context": context.name}), str(context)
+
+
 def _on_cluster[T](settings: Settings, act: Callable[[Cluster], Awaitable[T]]) -> T:
     async def run() -> T:
-        async with Cluster.connect(settings.kubeconfig) as cluster:
+        async with Cluster.chosen_by(settings) as cluster:
             return await act(cluster)
 
     try:

@@ -41,6 +41,7 @@ def plan(
     resource: Several = None,
     allow_evictions: Switch = False,
     kubeconfig: Path | None = None,
+    context: str | None = None,
     scheduler_config: str | None = None,
 ) -> None:
     """Show the steps that make tenants' queues work in this cluster, or what a change would do.
@@ -67,6 +68,8 @@ def plan(
         Turn reclaim on even if that evicts running pods.
     kubeconfig
         The kubeconfig file.
+    context
+        The kubeconfig's context. Default: its current context.
     scheduler_config
         The Volcano scheduler's ConfigMap, as namespace/name.
     """
@@ -76,7 +79,7 @@ def plan(
         raise InputError(f'--parent "{parent}" cannot name a new Queue; try one like all-queues')
     if scheduler_config and scheduler_config.count("/") != 1:
         raise InputError(f'--scheduler-config "{scheduler_config}" must be namespace/name')
-    given = {"kubeconfig": kubeconfig, "scheduler_config": scheduler_config}
+    given = {"kubeconfig": kubeconfig, "context": context, "scheduler_config": scheduler_config}
     settings = settings_from(None).model_copy(update={k: v for k, v in given.items() if v})
     manifests, others = _read(filename or [])
     snapshot = asyncio.run(_snapshot(settings))
@@ -116,7 +119,7 @@ def _read(names: list[str]) -> tuple[list[Json], list[str]]:
 
 async def _snapshot(settings: Settings) -> Snapshot:
     try:
-        async with Cluster.connect(settings.kubeconfig) as cluster:
+        async with Cluster.chosen_by(settings) as cluster:
             if problem := too_old(await cluster.get(CRDS, QUEUES.crd_name)):
                 raise QueueledgerError(problem)
             return await read_snapshot(cluster, settings)

@@ -2,6 +2,7 @@
 
 import time
 
+from queueledger.cli.confirmation import Yes, confirm
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.cli.store_jobs import run_on_stores
 from queueledger.collector import cluster_retirement
@@ -12,18 +13,20 @@ from queueledger.settings import Settings
 from queueledger.store.completeness import watermarks
 
 
-def retire(name: str, /, *, flags: SettingsFlags = None) -> None:
+def retire(name: str, /, *, yes: Yes = False, flags: SettingsFlags = None) -> None:
     """Retire a cluster that no longer exists, so that reports and closes stop waiting for it.
 
     Its history is kept, and its charges end when it last reported. Stop its collector first, and
-    use the same settings as for `run`.
+    use the same settings as for `run`. At a terminal, it asks first.
 
     Parameters
     ----------
     name
         The cluster's name in the ledger.
     """
-    print(run_on_stores(_retire(name, settings_from(flags))))
+    settings = settings_from(flags)
+    confirm(f'retire cluster "{name}", and end its charges when it last reported', yes=yes)
+    print(run_on_stores(_retire(name, settings)))
 
 
 async def _retire(name: str, settings: Settings) -> str:

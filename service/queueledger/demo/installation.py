@@ -37,6 +37,7 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
     own = {
         # An empty value overrides any that the shell has for another cluster.
         "KUBECONFIG": "",
+        "CONTEXT": "",
         "KAFKA_BOOTSTRAP": "",
         "NAMESPACE": settings.namespace,
         "SCHEDULER_CONFIG": settings.scheduler_config,

@@ -26,7 +26,7 @@ class Doctor:
 
     async def run(self) -> None:
         try:
-            async with Cluster.connect(self._settings.kubeconfig) as cluster:
+            async with Cluster.chosen_by(self._settings) as cluster:
                 await self._cluster(cluster)
         except FatalError as error:
             self._note("kubernetes", Finding(CheckResult.FAILED, str(error)))

@@ -71,7 +71,7 @@ async def run_chart_postgres(settings: Settings, address: str) -> None:
         raise await server.exited()
 
     logger.info('starting PostgreSQL in "%s", once no other pod uses it', server.directory)
-    async with Cluster.connect(settings.kubeconfig) as cluster, server:
+    async with Cluster.chosen_by(settings) as cluster, server:
         await together(fail_on_exit(), _publish(cluster, settings.namespace, server))
 
 

@@ -59,6 +59,8 @@ async def install(
             if rule["resources"] == [CONFIG_MAPS.plural]:
                 rule["resourceNames"] = [settings.scheduler_config_key[1]]
         for webhook in body.get("webhooks", ()):
+            # Otherwise AKS rewrites each namespaceSelector.
+            body["metadata"].setdefault("annotations", {})["admissions.enforcer/disabled"] = "true"
             path = webhook["clientConfig"]["service"]["path"]
             target = {"name": service, "namespace": settings.namespace, "path": path}
             webhook["clientConfig"] = {

@@ -9,7 +9,7 @@ import logging
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
@@ -20,13 +20,13 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import msgspec
 import tenacity
-from kubernetes_asyncio.client import Configuration
 from kubernetes_asyncio.client.rest import RESTClientObject
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.kube.credentials import Refresher, load_credentials
+from queueledger.kube.credentials import Credentials, Refresher, load_credentials
 from queueledger.kube.resources import Resource
 from queueledger.telemetry.metrics import WRITES
+lazy from queueledger.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -110,12 +110,13 @@ def _proxy_for(url: str) -> str | None:
 
 
 class Cluster:
-    def __init__(self, configuration: Configuration) -> None:
+    def __init__(self, configuration: Credentials) -> None:
         self.configuration = configuration
         # Left to aiohttp, each request would visit a thread twice, for the proxy and for .netrc.
         configuration.trust_env = False
         self._proxy = configuration.proxy or _proxy_for(str(configuration.host))
         self._session = RESTClientObject(configuration).pool_manager
+        self._session.headers.extend(configuration.impersonation())
         self._refused_at: dict[tuple[object, ...], float] = {}
 
     def is_permitted(self) -> bool:
@@ -125,10 +126,17 @@ class Cluster:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, kubeconfig: Path | str | None = None) -> AsyncIterator[Self]:
-        cluster = cls(await load_credentials(kubeconfig))
+    async def connect(
+        cls, kubeconfig: Path | str | None = None, context: str | None = None
+    ) -> AsyncIterator[Self]:
+        cluster = cls(await load_credentials(kubeconfig, context))
         async with cluster._session:
             yield cluster
+
+    @classmethod
+    def chosen_by(cls, settings: Settings) -> AbstractAsyncContextManager[Self]:
+        """Connect to the cluster of `--kubeconfig` and `--context`."""
+        return cls.connect(settings.kubeconfig, settings.context)
 
     async def open(
         self,

@@ -2,23 +2,45 @@
 
 import asyncio
 import logging
-import os
+import ssl
 import time
+from base64 import b64encode
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-import yaml
-from kubernetes_asyncio import config
+import msgspec
 from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config import incluster_config
+from kubernetes_asyncio.config import ConfigException, incluster_config
+from kubernetes_asyncio.config.kube_config import KubeConfigLoader
+from msgspec.structs import replace
+lazy import httpx
 
 from queueledger.domain.errors import FatalError
+from queueledger.kube.exec_plugin import ExecStatus, PluginError, run_plugin
+from queueledger.kube.kubeconfig import Context, UserConfig, select_context
 
 logger = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 30
 _PLUGIN_SECONDS = 20
-_ERRORS = (config.ConfigException, OSError, yaml.YAMLError)
+_ERRORS = (ConfigException, PluginError, OSError, ValueError)
+
+
+class Credentials(Configuration):
+    context: Context | None = None
+    """None for the pod's service account."""
+
+    def impersonation(self) -> list[tuple[str, str]]:
+        """The headers for the kubeconfig's `as`, `as-uid`, `as-groups` and `as-user-extra`."""
+        user = self.context.user if self.context else UserConfig()
+        headers = [("Impersonate-User", user.as_user), ("Impersonate-Uid", user.as_uid)]
+        headers += [("Impersonate-Group", group) for group in user.as_groups]
+        for key, values in user.as_user_extra.items():
+            headers += [(f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values]
+        return [(name, value) for name, value in headers if value]
 
 
 class Refresher:
@@ -45,44 +67,103 @@ class Refresher:
                 logger.warning("cannot refresh the Kubernetes credentials: %r", error)
 
 
-async def load_credentials(kubeconfig: Path | str | None) -> Configuration:
-    """From the given file, else `KUBECONFIG`, the pod's service account or `~/.kube/config`."""
-    configuration = Configuration()
+async def load_credentials(
+    kubeconfig: Path | str | None, context: str | None = None
+) -> Credentials:
+    """Those that kubectl would use, given the same `--kubeconfig` and `--context`."""
+    credentials = Credentials()
     # kubectl accepts a CA without a key identifier, such as older EKS clusters have.
-    configuration.disable_strict_ssl_verification = True
-    path = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    if not path and "KUBERNETES_SERVICE_HOST" not in os.environ:
-        path = "~/.kube/config"
+    credentials.disable_strict_ssl_verification = True
+    # The files are not read again: their current context may by then be another cluster's.
+    chosen = credentials.context = select_context(kubeconfig, context)
+    reload = _from_context(credentials, chosen) if chosen else _from_pod(credentials)
     try:
-        loading = _from_file(configuration, path) if path else _from_pod(configuration)
-        configuration.refresh_api_key_hook = Refresher(await loading)
+        await reload(False)
     except _ERRORS as error:
-        # A parser's message quotes the line, which may hold a token.
-        cause = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else error
-        raise FatalError(
-            f"no usable Kubernetes credentials in {path or 'this pod'} ({cause}); "
-            "set KUBECONFIG or pass --kubeconfig"
-        ) from None
-    return configuration
+        source = f"for {chosen}" if chosen else "in this pod, and no kubeconfig"
+        raise FatalError(f"no usable Kubernetes credentials {source}: {error}") from None
+    credentials.refresh_api_key_hook = Refresher(reload)
+    return credentials
 
 
-async def _from_pod(configuration: Configuration) -> Callable[[bool], Awaitable[None]]:
+def _from_pod(configuration: Configuration) -> Callable[[bool], Awaitable[None]]:
     async def reload(_refused: bool) -> None:
         incluster_config.load_incluster_config(configuration, try_refresh_token=False)
 
-    await reload(False)
     return reload
 
 
-async def _from_file(configuration: Configuration, path: str) -> Callable[[bool], Awaitable[None]]:
-    # The file is not read again: its current context may by then be another cluster's.
-    loader = await config.load_kube_config(
-        path, client_configuration=configuration, persist_config=False
-    )
+def _from_context(
+    configuration: Configuration, context: Context
+) -> Callable[[bool], Awaitable[None]]:
+    user = context.user
+    # As in kubectl, any other credential takes precedence over a plugin.
+    others = user.token, user.token_file, user.username, user.client_key, user.client_key_data
+    plugin = None if any(others) else user.exec
+    status: ExecStatus | None = None
 
     async def reload(refused: bool) -> None:
-        if refused:
-            vars(loader).pop("exec_plugin_expiry", None)
-        await loader.load_and_set(configuration)
+        nonlocal status
+        if plugin and (refused or status is None or _expires_soon(status)):
+            status = await run_plugin(plugin, context.cluster)
+        current = _user_of(status) if status else replace(user, token=_token_of(user), exec=None)
+        await _Loader(context, current).load_and_set(configuration)
 
     return reload
+
+
+def _expires_soon(status: ExecStatus) -> bool:
+    expiry = status.expiration_timestamp
+    return expiry is not None and expiry.timestamp() < time.time() + 2 * _REFRESH_SECONDS
+
+
+def _user_of(status: ExecStatus) -> UserConfig:
+    return UserConfig(
+        token=status.token,
+        client_certificate_data=b64encode(status.client_certificate_data.encode()).decode(),
+        client_key_data=b64encode(status.client_key_data.encode()).decode(),
+    )
+
+
+def _token_of(user: UserConfig) -> str:
+    """Given both, kubectl prefers `tokenFile` while it can be read, and the library `token`."""
+    if user.token and user.token_file:
+        with suppress(OSError):
+            return Path(user.token_file).read_text().strip() or user.token
+    return user.token
+
+
+class _Loader(KubeConfigLoader):
+    """The library's loader, on a kubeconfig that has nothing left to choose."""
+
+    def __init__(self, context: Context, user: UserConfig) -> None:
+        cluster = msgspec.to_builtins(context.cluster)
+        # Not a copy of the provider, so that its renewed tokens last until the next reload.
+        provider = {"auth-provider": user.auth_provider} if user.auth_provider else {}
+        config = {
+            "clusters": [{"name": "only", "cluster": cluster}],
+            "users": [{"name": "only", "user": msgspec.to_builtins(user) | provider}],
+            "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
+        }
+        super().__init__(config, "only")
+
+    async def _refresh_oidc(self, provider: Any) -> None:
+        """The library would send the refresh token without verifying the issuer's certificate."""
+        config = provider["config"].value
+        try:
+            trusted = ssl.create_default_context(
+                cafile=config.get("idp-certificate-authority"),
+                cadata=(self._retrieve_oidc_cacert(provider) or b"").decode() or None,
+            )
+            trusted.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            form = {"grant_type": "refresh_token", "refresh_token": config["refresh-token"]}
+            client = config["client-id"], config.get("client-secret", "")
+            discovery = f"{config['idp-issuer-url'].rstrip('/')}/.well-known/openid-configuration"
+            async with httpx.AsyncClient(verify=trusted, timeout=_PLUGIN_SECONDS) as http:
+                endpoint = (await http.get(discovery)).raise_for_status().json()["token_endpoint"]
+                answer = await http.post(endpoint, data=form, auth=client)
+            tokens = answer.raise_for_status().json()
+            config["id-token"] = tokens["id_token"]
+            config["refresh-token"] = tokens.get("refresh_token", config["refresh-token"])
+        except (httpx.HTTPError, KeyError) as error:
+            raise ConfigException(f"cannot renew the OpenID Connect token: {error!r}") from None

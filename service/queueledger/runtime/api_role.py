@@ -10,6 +10,7 @@ import msgspec
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access
 from queueledger.api.backend import Backend
+from queueledger.api.cluster_check import ClusterCheck
 from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.console.app import add_console
@@ -33,6 +34,7 @@ async def serve_api(
     )
     app = build_app(backend, answer_probe)
     add_console(app)
+    app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
     async with aclosing(nodes):
         await http.serve(app, listener, cache.settings.cert_dir)
 

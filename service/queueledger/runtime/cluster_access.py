@@ -16,7 +16,7 @@ async def open_cluster(settings: Settings, supervisor: Supervisor) -> AsyncItera
         return [(int(works), {"part": name}) for name, works in supervisor.working().items()]
 
     async with AsyncExitStack() as held:
-        cluster = await held.enter_async_context(Cluster.connect(settings.kubeconfig))
+        cluster = await held.enter_async_context(Cluster.chosen_by(settings))
         supervisor.checks["permissions"] = cluster.is_permitted
         held.enter_context(supervisor.part("watches")).working()
         held.enter_context(WORKING.showing(readings))

@@ -38,6 +38,10 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
         listener = held.enter_context(listen(settings.host, settings.port, "--port"))
         supervisor = Supervisor(exit_on_fatal=not {Role.ADMISSION, Role.RECONCILER} & set(roles))
         cache = await held.enter_async_context(open_cluster(settings, supervisor))
+        if context := cache.cluster.configuration.context:
+            logger.info("using %s", context)
+            # The API's process reads the kubeconfig whenever it starts.
+            settings = settings.model_copy(update={"context": context.name})
         service = _Roles(set(roles), cache, supervisor, held)
         probes = Probes(supervisor)
         if Role.API not in roles:
@@ -49,7 +53,8 @@ async def run_service(settings: Settings, roles: Collection[Role] = tuple(Role))
             servers = [service.keep_with_ledger(Role.API, lambda ledger: child.part(ledger.stores))]
         if settings.metrics_port is not None:
             private = listen(settings.host, settings.metrics_port, "--metrics-port")
-            servers.append(probes.serve(held.enter_context(private), tenant_metrics=True))
+            held.enter_context(private)
+            servers.append(probes.serve_metrics_port(private, settings.metrics_token_file))
         port = listener.getsockname()[1]
         logger.info("running %s on %s:%d", ", ".join(roles), settings.host, port)
         await together(service.run(), *servers)
