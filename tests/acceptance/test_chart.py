@@ -505,6 +505,7 @@ class TestWithKafka:
 
         await eventually(allocation)
         assert "early" not in (await leader.get("/metrics", public=True)).text
+        assert (await leader.get("/metrics")).status_code == 401
 
     async def test_leaders_die_and_projectors_come_and_go_under_load(self, release, cluster):
         load = Load(

@@ -9,7 +9,7 @@ import yaml
 from queueledger.embedded.programs import Program, find
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.settings import Role, Settings
-from tests.support.release import CHART, POSTGRES, ROOT, helm, run
+from tests.support.release import CHART, METRICS, POSTGRES, ROOT, helm, run
 
 COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_args=("version",))
 EXAMPLES = ROOT / "deploy" / "examples"
@@ -57,7 +57,7 @@ def test_the_schema_offers_every_setting_that_the_chart_does_not_manage():
     offered = set(schema["properties"]["settings"]["propertyNames"]["enum"])
     template = (CHART / "templates" / "_container.tpl").read_text()
     managed = {name for name in Settings.model_fields if f'"{name}"' in template}
-    assert offered | managed | {"kubeconfig"} == set(Settings.model_fields)
+    assert offered | managed | {"kubeconfig", "context"} == set(Settings.model_fields)
 
 
 def test_each_secret_reaches_only_the_roles_that_use_it(split):
@@ -160,7 +160,7 @@ def test_it_holds_what_install_applies(split):
 
 
 def test_cert_manager_is_asked_for_the_certificates_and_the_bundle(split):
-    assert not [name for kind, name in split if kind == "Secret"]
+    assert [name for kind, name in split if kind == "Secret"] == [METRICS]
     spec = split["Certificate", "queueledger-admission"]["spec"]
     assert spec["secretName"] == "queueledger-admission-tls"
     assert spec["dnsNames"] == ["queueledger-admission.ledger.svc"]
@@ -169,6 +169,50 @@ def test_cert_manager_is_asked_for_the_certificates_and_the_bundle(split):
         for each in split.values()
         if "webhooks" in each
     } == {"ledger/queueledger-admission"}
+
+
+@pytest.fixture(scope="module")
+async def default():
+    return await render({"monitoring": {"prometheusOperator": True}})
+
+
+def annotations_of(body):
+    return body["metadata"].get("annotations", {})
+
+
+def test_argo_cd_prunes_nothing_that_helm_keeps(default):
+    kept = {
+        key for key, each in default.items() if "helm.sh/resource-policy" in annotations_of(each)
+    }
+    holding_data = {"PersistentVolumeClaim", "CustomResourceDefinition"}
+    assert {key for key in default if key[0] in holding_data} <= kept
+    assert ("PersistentVolumeClaim", "queueledger-data") in kept
+    options = {annotations_of(default[key])["argocd.argoproj.io/sync-options"] for key in kept}
+    assert options == {"Prune=false,Delete=false"}
+
+
+def test_aks_is_told_to_leave_every_webhook_configuration_alone(default, split):
+    shipped = sum(path.read_text().count("\nwebhooks:") for path in CHART.glob("files/*/*.yaml"))
+    for objects in (default, split):
+        found = [each for (kind, _), each in objects.items() if "WebhookConfiguration" in kind]
+        assert len(found) >= shipped > 0
+        assert {annotations_of(each)["admissions.enforcer/disabled"] for each in found} == {"true"}
+
+
+async def test_the_pod_monitor_sends_the_token_that_every_pod_requires(default):
+    own = await render({"monitoring": {"prometheusOperator": True, "tokenSecret": "mine"}})
+    for objects, secret in ((default, METRICS), (own, "mine")):
+        [endpoint] = objects["PodMonitor", "queueledger"]["spec"]["podMetricsEndpoints"]
+        assert endpoint["authorization"] == {"credentials": {"name": secret, "key": "token"}}
+        for role in set(Role) - {"projector"}:
+            pod = pod_of(objects["Deployment", f"queueledger-{role}"])
+            [volume] = [each["secret"] for each in pod["volumes"] if each["name"] == "metrics"]
+            assert (volume["secretName"], volume["optional"]) == (secret, True)
+            path = "/etc/queueledger/metrics/token"
+            variable = {"name": "QUEUELEDGER_METRICS_TOKEN_FILE", "value": path}
+            assert variable in pod["containers"][0]["env"]
+    assert ("Secret", METRICS) not in own
+    assert METRICS not in json.dumps([each.get("subjects") for each in default.values()])
 
 
 async def test_native_mode_leaves_volcanos_queues_alone():

@@ -61,6 +61,12 @@ async def test_installing_again_changes_nothing(site):
     assert await versions() == before
 
 
+async def test_aks_is_told_to_leave_every_webhook_configuration_alone(site):
+    for resource in (MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS):
+        found = [each["metadata"]["annotations"] for each in await site.admin.list(resource)]
+        assert {each["admissions.enforcer/disabled"] for each in found} == {"true"}
+
+
 async def test_a_service_gets_its_certificate_in_a_secret(site):
     """Nothing is submitted while the webhooks point at the Service, which does not exist."""
     try:

@@ -41,6 +41,7 @@ DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 STATEFUL_SETS = Resource("apps/v1", "StatefulSet", "statefulsets")
 SERVICES = Resource("v1", "Service", "services")
 POSTGRES = "queueledger-postgres"
+METRICS = "queueledger-metrics"
 OTHER_HOST = "127.0.0.2"
 """The source address of connections through a Service, so that a pod sees them as remote."""
 
@@ -103,10 +104,10 @@ class Pod:
         self.process = Process("a pod", command, self.log, self.env, stop_deadline_s=40)
         await self.process.start(lambda: self.passes("readinessProbe"))
 
-    async def get(self, path, *, public=False):
+    async def get(self, path, *, public=False, headers=None):
         port = self.env["QUEUELEDGER_PORT"] if public else self.ports["metrics"]
         async with httpx.AsyncClient(verify=False, trust_env=False, timeout=30) as http:
-            return await http.get(f"http://{LOOPBACK}:{port}{path}")
+            return await http.get(f"http://{LOOPBACK}:{port}{path}", headers=headers)
 
     async def passes(self, probe):
         if action := self.container[probe].get("exec"):
@@ -122,7 +123,8 @@ class Pod:
         return (await self.get(request["path"])).is_success
 
     async def metrics(self):
-        return (await self.get("/metrics")).text
+        token = (await self.release.secret(METRICS))["token"].decode()
+        return (await self.get("/metrics", headers={"Authorization": f"Bearer {token}"})).text
 
     async def exec(self, *arguments, check=True):
         return await run(PROGRAM, *arguments, env=self.env, check=check)
@@ -165,8 +167,7 @@ class Pod:
             setting = "QUEUELEDGER_PORT" if is_main else f"QUEUELEDGER_{name.upper()}_PORT"
             assert declared[name] == int(listens_on if is_main else env[setting])
             env[setting] = str(port)
-        path = SERVICE_ACCOUNTS.path(NAMESPACE, self.spec["serviceAccountName"], "token")
-        token = (await self.release.cluster.request("POST", path, {"spec": {}}))["status"]["token"]
+        token = await self.release.token_of(self.spec["serviceAccountName"])
         kubeconfig = self.release.api_server.write_kubeconfig(self.folder / "kubeconfig", token)
         kept = {k: v for k, v in os.environ.items() if k in ("PATH", "QUEUELEDGER_CACHE_DIR")}
         return {**kept, **env, "QUEUELEDGER_HOST": LOOPBACK, "KUBECONFIG": str(kubeconfig)}
@@ -207,6 +208,19 @@ class Release(Service):
         stored = await self.cluster.get(SECRETS, name, NAMESPACE)
         return {key: base64.b64decode(value) for key, value in stored.get("data", {}).items()}
 
+    async def token_of(self, account):
+        path = SERVICE_ACCOUNTS.path(NAMESPACE, account, "token")
+        return (await self.cluster.request("POST", path, {"spec": {}}))["status"]["token"]
+
+    async def _fill_token_secrets(self):
+        """As the controller manager does."""
+        selector = "type=kubernetes.io/service-account-token"
+        for secret in await self.cluster.list(SECRETS, NAMESPACE, fieldSelector=selector):
+            if not secret.get("data"):
+                account = secret["metadata"]["annotations"]["kubernetes.io/service-account.name"]
+                secret["stringData"] = {"token": await self.token_of(account)}
+                await self.cluster.replace(SECRETS, secret)
+
     async def start(self):
         self.authority.write_bytes((await self.secret("queueledger-api-tls"))["ca.crt"])
         for service, port in self._ports.items():
@@ -220,6 +234,7 @@ class Release(Service):
         services = await self.cluster.list(SERVICES, NAMESPACE)
         self._services = {each["metadata"]["name"]: each["spec"] for each in services}
         await self._route_webhooks()
+        await self._fill_token_secrets()
         specs = {
             each["metadata"]["name"]: each["spec"]
             for resource in (DEPLOYMENTS, STATEFUL_SETS)

@@ -89,7 +89,7 @@ networkPolicy:
   # Each is a list of NetworkPolicy peers. An empty list admits everybody.
   api: []
   admission: []  # The caller is the API server, which no selector can match.
-  # Do not leave this list empty: the metrics port is unauthenticated and names every queue.
+  # This list cannot be empty. Scrapers also need the token: see `monitoring.tokenSecret`.
   metrics:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
@@ -102,6 +102,8 @@ monitoring:
   otlpEndpoint: ""
   # A PodMonitor and the alert rules, for the Prometheus operator.
   prometheusOperator: false
+  # A Secret whose key `token` scrapers must send. Default: the chart's own, queueledger-metrics.
+  tokenSecret: ""
   # A ConfigMap that Grafana's dashboard sidecar picks up.
   dashboard: false
   # Labels for the PodMonitor, the alert rules and the dashboard's ConfigMap.

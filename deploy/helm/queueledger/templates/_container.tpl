@@ -17,6 +17,10 @@ What a pod is given, by its role: `settings`, the `secrets` among them, and the
 {{- $secrets := dict }}
 {{- $mounts := dict }}
 
+{{- /* Optional, so that no pod waits for it. Until it is there, every scrape is refused. */}}
+{{- $_ := set $mounts "metrics" (dict "secretName" (include "queueledger.metricsSecret" (first .)) "optional" true "items" (list (dict "key" "token" "path" "token"))) }}
+{{- $_ := set $settings "metrics_token_file" "/etc/queueledger/metrics/token" }}
+
 {{- if include "queueledger.usesDatabase" . }}
   {{- $database := $values.database }}
   {{- if include "queueledger.ownsDatabase" (first .) }}

@@ -29,6 +29,17 @@ that one's memory limit cannot kill another. Without Kafka, whoever appends to t
 {{- toYaml $roles }}
 {{- end }}
 
+{{/* The annotations of what must outlive the release. Argo CD would prune it despite Helm's. */}}
+{{- define "queueledger.keep" -}}
+helm.sh/resource-policy: keep
+argocd.argoproj.io/sync-options: Prune=false,Delete=false
+{{- end }}
+
+{{/* The Secret whose key `token` opens the metrics port. */}}
+{{- define "queueledger.metricsSecret" -}}
+{{ .Values.monitoring.tokenSecret | default "queueledger-metrics" }}
+{{- end }}
+
 {{/* Not empty if the chart runs PostgreSQL itself. */}}
 {{- define "queueledger.ownsDatabase" -}}
 {{- if not (or .Values.database.secret .Values.collectorOnly) }}true{{ end }}

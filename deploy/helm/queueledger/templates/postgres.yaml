@@ -126,7 +126,7 @@ kind: PersistentVolumeClaim
 metadata:
   {{- include "queueledger.metadata" (list . "queueledger-data") | nindent 2 }}
   annotations:
-    helm.sh/resource-policy: keep
+    {{- include "queueledger.keep" . | nindent 4 }}
 spec:
   accessModes: [ReadWriteOnce]
   {{- with $values.volume.storageClass }}

@@ -15,7 +15,7 @@
 {{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. So must the roles by which tenants delete their Jobs. */}}
 {{- $outlives := or (has $folder (list "crds" "policies")) (eq $path "files/roles/tenants.yaml") }}
 {{- if and $outlives (ne $object.metadata.name "queueledger-required") }}
-  {{- $_ := set $added "annotations" (dict "helm.sh/resource-policy" "keep") }}
+  {{- $_ := set $added "annotations" (include "queueledger.keep" $ | fromYaml) }}
 {{- end }}
 {{- range $object.webhooks }}
   {{- $_ := set .clientConfig.service "namespace" $.Release.Namespace }}
@@ -24,6 +24,10 @@
   {{- else }}
     {{- $_ := set .clientConfig "caBundle" (get (include "queueledger.certificate" (list $ "admission") | fromYaml) "ca.crt") }}
   {{- end }}
+{{- end }}
+{{- if $object.webhooks }}
+  {{- /* Otherwise AKS takes over each namespaceSelector, and Helm's next server-side apply conflicts. */}}
+  {{- $_ := merge $added (dict "annotations" (dict "admissions.enforcer/disabled" "true")) }}
 {{- end }}
 {{- $_ := merge $object.metadata $added }}
 ---
