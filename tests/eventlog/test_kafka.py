@@ -142,9 +142,8 @@ async def test_a_topic_that_expires_or_has_other_partitions_is_refused(log):
 
 
 async def test_the_largest_event_fits_in_a_managed_brokers_8_mib(log):
-    """No JSON compresses worse than random bytes that are not control characters."""
-    noise = random.Random(0).randbytes(2 * MAX_EVENT_BYTES).translate(None, bytes(range(32)))
-    largest = hours(1)[0]._replace(payload=noise[:MAX_EVENT_BYTES])
+    """Random bytes, since the broker's limit applies after compression."""
+    largest = hours(1)[0]._replace(payload=random.Random(0).randbytes(MAX_EVENT_BYTES))
     await log.append([*hours(1), largest, largest])
     async with log.topic.admin() as admin:
         assert (await log.topic.config(admin))["max.message.bytes"] == "8388608"
@@ -159,7 +158,6 @@ async def test_the_largest_event_fits_in_a_managed_brokers_8_mib(log):
     [
         ({}, "max.message.bytes=8388608"),
         ({"message.timestamp.type": "LogAppendTime"}, "message.timestamp.type=CreateTime"),
-        ({"compression.type": "uncompressed"}, "compression.type=producer"),
     ],
 )
 async def test_a_topic_that_would_refuse_or_restamp_events_is_only_read(log, given, fix):
@@ -173,7 +171,7 @@ async def test_a_topic_that_would_refuse_or_restamp_events_is_only_read(log, giv
 
 def test_a_topic_of_an_earlier_release_needs_no_change():
     config = {"message.timestamp.type": "CreateTime", "max.message.bytes": "16777216"}
-    assert not corrections(KEEP_FOR_EVER | config | {"compression.type": "lz4"})
+    assert not corrections(KEEP_FOR_EVER | config)
 
 
 async def test_the_documented_topics_take_events(log):

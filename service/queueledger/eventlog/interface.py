@@ -7,7 +7,10 @@ from typing import Protocol
 from queueledger.domain.accounting.events import Message
 from queueledger.domain.errors import QueueledgerError
 
-MAX_EVENT_BYTES = 8 * 2**20
+MAX_MESSAGE_BYTES = 8 * 2**20
+"""The most that some managed Kafkas allow for a batch."""
+MAX_EVENT_BYTES = MAX_MESSAGE_BYTES - 2**16
+"""It leaves room for the key, the batch's header and the framing of what does not compress."""
 
 
 class LogError(QueueledgerError):

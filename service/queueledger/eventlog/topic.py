@@ -13,17 +13,14 @@ from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAlreadyExistsError, for_code
 
 from queueledger.domain.errors import FatalError
-from queueledger.eventlog.interface import MAX_EVENT_BYTES, LogError
+from queueledger.eventlog.interface import MAX_MESSAGE_BYTES, LogError
 
 DEADLINE_SECONDS = 30
 
 KEEP_FOR_EVER = {"cleanup.policy": "delete", "retention.ms": "-1", "retention.bytes": "-1"}
 # Timestamps are in the chain, so a restored event must keep its own.
 _TIMESTAMPS = {"message.timestamp.type": "CreateTime"}
-# Some managed brokers allow no more. The limit applies after compression, and zstd saves far more
-# on any JSON than a batch's header adds.
-_MESSAGE_SIZE = {"max.message.bytes": str(MAX_EVENT_BYTES)}
-_WEAK_COMPRESSION = ("uncompressed", "snappy", "lz4")
+_MESSAGE_SIZE = {"max.message.bytes": str(MAX_MESSAGE_BYTES)}
 _IF_REMADE = "If a broker re-created it after a deletion, run `queueledger rebuild --topic`"
 _CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
 
@@ -31,11 +28,8 @@ _CHECKPOINT_CONFIG = {"cleanup.policy": "compact", "segment.ms": "3600000"}
 def corrections(config: Mapping[str, str]) -> dict[str, str]:
     """The settings that the topic needs and lacks, to take every event and keep it unchanged."""
     needed = KEEP_FOR_EVER | _TIMESTAMPS
-    limit = int(config.get("max.message.bytes", 0))
-    if limit < MAX_EVENT_BYTES:
+    if int(config.get("max.message.bytes", 0)) < MAX_MESSAGE_BYTES:
         needed |= _MESSAGE_SIZE
-    if config.get("compression.type") in _WEAK_COMPRESSION and limit < 2 * MAX_EVENT_BYTES:
-        needed["compression.type"] = "producer"
     return {key: value for key, value in needed.items() if config.get(key) != value}
 
 
@@ -182,7 +176,6 @@ class Topic:
             "unclean.leader.election.enable": "false",
         }
         events = KEEP_FOR_EVER | _TIMESTAMPS | _MESSAGE_SIZE | durable
-        events["compression.type"] = "producer"
         wanted = [
             NewTopic(self.name, self.partitions, replicas, topic_configs=events),
             NewTopic(self.checkpoints, 1, replicas, topic_configs=_CHECKPOINT_CONFIG | durable),
