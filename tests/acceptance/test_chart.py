@@ -181,6 +181,12 @@ class TestTheDefaults:
         assert results(outside, "permissions") == ["ok"] * 5
         assert results(outside, "webhook") == ["ok"]
 
+    async def test_the_metrics_port_wants_the_charts_token(self, release):
+        for pod in release.pods:
+            if pod.roles:
+                assert (await pod.get("/metrics")).status_code == 401
+                assert "queueledger_part_working" in await pod.metrics()
+
     async def test_the_database_wants_tls_and_the_password(self, release):
         url = release.running("api")[0].env["QUEUELEDGER_DATABASE_URL"]
         assert "sslmode=verify-full" in url
@@ -505,7 +511,6 @@ class TestWithKafka:
 
         await eventually(allocation)
         assert "early" not in (await leader.get("/metrics", public=True)).text
-        assert (await leader.get("/metrics")).status_code == 401
 
     async def test_leaders_die_and_projectors_come_and_go_under_load(self, release, cluster):
         load = Load(

@@ -97,6 +97,13 @@ def test_every_command_that_connects_takes_kubeconfig_and_context():
     assert not [path for path in sources if "settings.kubeconfig)" in path.read_text()]
 
 
+def test_a_command_that_reads_the_api_or_the_stores_has_one_cluster(monkeypatch):
+    monkeypatch.setenv("QUEUELEDGER_CONTEXT", "overridden")
+    given = app.parse_args(["audit", "verify", "--context=c", "--kubeconfig=k"])[1].arguments
+    for each in (given["client"], given["flags"]):
+        assert (str(each.kubeconfig), each.context) == ("k", "c")
+
+
 async def test_a_plugins_prompt_shows_while_it_waits(service, kubeconfig, tmp_path):
     env = {k: v for k, v in service.env.items() if k != "QUEUELEDGER_SERVER"}
     command = [sys.executable, "-c", WITH_DEFAULT, service.url, "clusters", "-o", "csv"]

@@ -3,10 +3,18 @@
 import sys
 from typing import Annotated
 
-from cyclopts import App, Parameter
+from cyclopts import App, ArgumentCollection, Parameter
 
 Switch = Annotated[bool, Parameter(negative=())]
 Several = Annotated[list[str] | None, Parameter(negative=())]
+
+
+def share_cluster_flags(_app: App, _commands: tuple[str, ...], given: ArgumentCollection) -> None:
+    """The API client and the settings both have these flags, and cyclopts fills only the first."""
+    for flag in ("--kubeconfig", "--context"):
+        takers = [argument for argument in given if flag in argument.names]
+        for other in takers[1:]:
+            other.tokens = [token for token in takers[0].tokens if token.source == "cli"]
 
 
 def add_lazy_command(parent: App, name: str, target: str, summary: str) -> None:

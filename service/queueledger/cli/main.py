@@ -6,7 +6,7 @@ lazy from importlib.metadata import version
 
 from cyclopts import App
 
-from queueledger.cli.flags import add_lazy_command
+from queueledger.cli.flags import add_lazy_command, share_cluster_flags
 from queueledger.cli.pipes import discard_output_to_closed_pipes
 from queueledger.domain.errors import QueueledgerError
 from queueledger.garbage_collection import collect_garbage_seldom
@@ -20,6 +20,7 @@ app = App(
     name="queueledger",
     help="Tenant-owned queues and an exact usage ledger for Volcano clusters.",
     version=_version,
+    config=share_cluster_flags,
     # Markdown rewraps a command's docstring to fit the terminal. The list of commands has no need
     # for that, and loading the renderer would double its time.
     help_format="plaintext" if sys.argv[1:] in ([], ["--help"], ["-h"]) else "markdown",

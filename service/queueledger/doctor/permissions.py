@@ -24,7 +24,8 @@ _SHOWN = 6
 async def permissions(cluster: Cluster, settings: Settings) -> Check:
     """Check the chart's service accounts or, if none can be listed, the current user."""
     try:
-        selector = "app.kubernetes.io/name=queueledger"
+        # The account behind the metrics token needs no permission.
+        selector = "app.kubernetes.io/name=queueledger,app.kubernetes.io/component!=metrics"
         accounts = await cluster.list(_ACCOUNTS, settings.namespace, labelSelector=selector)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:

@@ -8,6 +8,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "queueledger.metadata" (list . $secret) | nindent 2 }}
+    app.kubernetes.io/component: metrics
 automountServiceAccountToken: false
 ---
 apiVersion: v1
