@@ -99,7 +99,7 @@ def test_every_command_that_connects_takes_kubeconfig_and_context():
 
 def test_a_command_that_reads_the_api_or_the_stores_has_one_cluster(monkeypatch):
     monkeypatch.setenv("QUEUELEDGER_CONTEXT", "overridden")
-    given = app.parse_args(["audit", "verify", "--context=c", "--kubeconfig=k"])[1].arguments
+    given = app.parse_args(["audit", "export", "f", "--context=c", "--kubeconfig=k"])[1].arguments
     for each in (given["client"], given["flags"]):
         assert (str(each.kubeconfig), each.context) == ("k", "c")
 
