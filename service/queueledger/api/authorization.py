@@ -4,7 +4,9 @@ import asyncio
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
+import msgspec
 from cachetools import LRUCache, TTLCache
 
 from queueledger.domain.accounting.holdings import TenantScope
@@ -40,6 +42,14 @@ class Caller:
     user: Object
     """Kubernetes' UserInfo."""
     key: bytes
+    """Callers with the same key have the same rights."""
+
+    @classmethod
+    def of(cls, user: Object) -> Self:
+        """A caller without a token, from a UserInfo that the code which calls this has verified."""
+        key = hashlib.sha256(msgspec.json.encode(user, order="sorted")).digest()
+        # A token's key is a bare hash, so no token can have this one.
+        return cls(user["username"], user, b"user:" + key)
 
 
 class Access:
