@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.2.0 .
+# From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.3.0 .
 FROM python:3.15-slim-trixie AS build
 WORKDIR /source
 COPY . .
