@@ -101,12 +101,12 @@ async def changes(service, name, **options):
 
 async def test_changes_are_field_diffs_without_repeats_or_a_deposed_collectors(service):
     [(created, changed)] = (await changes(service, "queue/research")).values()
-    assert (created["action"], created["author"]) == ("created", "helm")
+    assert (created["action"], created["author"]) == ("created", "unknown")
     assert {"field": "capability.memory", "before": None, "after": "16Gi"} in created["fields"]
     assert changed["fields"] == [{"field": f"capability.{GPU}", "before": "8", "after": "16"}]
     assert (changed["time"], changed["recorded"]) == (text(25), text(745))
     _, printed, note = await service.cli("history", "Queues/research", "--limit=1")
-    assert f"kubectl-edit (field manager)  ~ capability.{GPU}: 8 -> 16" in printed
+    assert f"unknown  ~ capability.{GPU}: 8 -> 16" in printed
     assert "1 earlier changes are not shown" in note
 
 

@@ -15,9 +15,13 @@ COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_
 EXAMPLES = ROOT / "deploy" / "examples"
 
 
-async def render(values):
-    text = await helm("template", "queueledger", CHART, "--namespace=ledger", values=values)
+async def render(values, *flags):
+    text = await helm("template", "queueledger", CHART, "--namespace=ledger", *flags, values=values)
     return {(o["kind"], o["metadata"]["name"]): o for o in yaml.safe_load_all(text) if o}
+
+
+def mutating_policies(version):
+    return f"--api-versions=admissionregistration.k8s.io/{version}/MutatingAdmissionPolicy"
 
 
 def example(name):
@@ -26,7 +30,7 @@ def example(name):
 
 @pytest.fixture(scope="module")
 async def split():
-    return await render(example("highly-available"))
+    return await render(example("highly-available"), mutating_policies("v1"))
 
 
 @pytest.mark.parametrize("name", [None, "highly-available", "further-cluster"])
@@ -213,6 +217,15 @@ async def test_the_pod_monitor_sends_the_token_that_every_pod_requires(default):
             assert variable in pod["containers"][0]["env"]
     assert ("Secret", METRICS) not in own
     assert METRICS not in json.dumps([each.get("subjects") for each in default.values()])
+
+
+async def test_the_tenant_labels_policies_need_a_cluster_that_can_run_them():
+    name = "queueledger-namespace-changed-by"
+    assert name not in {name for _, name in await render({})}
+    objects = await render(example("further-cluster"), mutating_policies("v1beta1"))
+    for kind, version in ("Mutating", "v1beta1"), ("Validating", "v1"):
+        for suffix in "AdmissionPolicy", "AdmissionPolicyBinding":
+            assert objects[kind + suffix, name]["apiVersion"].endswith(f"/{version}")
 
 
 async def test_native_mode_leaves_volcanos_queues_alone():

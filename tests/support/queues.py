@@ -8,6 +8,7 @@ from queueledger.admission import run_admission
 from queueledger.domain.conditions import condition_of
 from queueledger.embedded.process import free_port
 from queueledger.installation.install import install
+from queueledger.installation.manifest_files import bindings
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.resources import (
@@ -150,7 +151,7 @@ class Site:
         await self.held.aclose()
 
     async def start_roles(self):
-        reader = await self._client(["queueledger-queue-reader"])
+        reader = await self._client(bindings()["admission"])
         self.writer = await self._client(["queueledger-queue-reader", "queueledger-queue-writer"])
         self.reconciler = self.new_reconciler()
         self.admission = Part(partial(self._admit, reader))

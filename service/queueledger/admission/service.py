@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from queueledger.admission.billing import review_billing
+from queueledger.admission.changed_by import review_change
 from queueledger.admission.cluster_queues import review_queue
+from queueledger.admission.deleted_by import DeletionMarks
 from queueledger.admission.namespace_queues import NamespaceQueues
 from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
@@ -21,6 +23,7 @@ async def run_admission(
 ) -> None:
     """Run until cancelled. `gates` may refuse new workloads in NamespaceQueues."""
     settings, workloads = cache.settings, Workloads(cache, gates)
+    marks = DeletionMarks(cache.cluster)
     routes: dict[str, Handler] = {
         "/resolve": workloads.resolve,
         "/default": workloads.default,
@@ -29,6 +32,8 @@ async def run_admission(
         "/namespacequeues": NamespaceQueues(cache).check,
         "/queues": partial(review_queue, cache.cluster),
         "/billing": partial(review_billing, cache.cluster),
+        "/changed-by": review_change,
+        "/deleted-by": marks.review,
     }
     folder = certificate_folder(settings)
     await cache.queue_tree.synced()
@@ -36,4 +41,5 @@ async def run_admission(
     if settings.admission_cert_dir is None and not folder.exists():
         # Accounting needs no webhooks, so a service that was never installed is still ready.
         on_working()
-    await serve(routes, settings.host, settings.admission_port, folder, on_working)
+    async with marks:
+        await serve(routes, settings.host, settings.admission_port, folder, on_working)

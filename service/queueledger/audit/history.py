@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple, get_args
 
+from queueledger.audit.authors import UNKNOWN, Author, author_of, is_deletion, went_with_namespace
 from queueledger.audit.field_changes import Difference, differences, fields_of
 from queueledger.domain.accounting.attribution import Attribution
 from queueledger.domain.accounting.events import ObjectEvent, Observation
@@ -43,7 +44,6 @@ _SPELLINGS = {
     **{spelling: kind for kind in KINDS for spelling in (kind.lower(), f"{kind.lower()}s")},
     **{"po": "Pod", "pg": "PodGroup", "q": "Queue", "nq": "NamespaceQueue", "ns": "Namespace"},
 }
-_WRITTEN_THROUGH_THE_API = ("Import", "Close", "Statement")
 
 
 class Subject(NamedTuple):
@@ -125,26 +125,28 @@ class Transition(NamedTuple):
 class Change(NamedTuple):
     transition: Transition
     fields: list[Difference]
-    author: str
-    author_source: str
+    author: Author
 
 
-def _changes(transitions: Iterable[Transition]) -> Iterator[Change]:
+def _changes(
+    transitions: Iterable[Transition], namespaces: Collection[Record] = ()
+) -> Iterator[Change]:
     for each in transitions:
         previous, version = each.previous, each.version
         fields = differences(fields_of(previous.fact) if previous else {}, fields_of(version.fact))
         if previous is None or fields or version.removed != previous.removed:
-            yield Change(each, fields, *_author(version))
+            yield Change(each, fields, _author(each, fields, namespaces))
 
 
-def _author(version: Version) -> tuple[str, str]:
-    """Kubernetes does not say who deleted an object: its last writer may be someone else."""
-    if version.seen and not version.removed:
-        if author := getattr(version.fact, "author", ""):
-            return author, "api" if version.fact.kind in _WRITTEN_THROUGH_THE_API else "admission"
-        if version.seen.manager:
-            return version.seen.manager, "field manager"
-    return "unknown", "none"
+def _author(
+    transition: Transition, fields: list[Difference], namespaces: Collection[Record]
+) -> Author:
+    record, _, previous, version, _ = transition
+    if not (seen := version.seen) or (previous and previous.removed):
+        return UNKNOWN
+    if is_deletion(seen, fields) and went_with_namespace(record, version.time, seen, namespaces):
+        return UNKNOWN
+    return author_of(previous.seen if previous else None, seen, fields)
 
 
 async def history(
@@ -166,11 +168,14 @@ async def history(
     unchanged: dict[RecordKey, list[Transition]] = {}
     async for batch in transitions_of(driver, selection):
         wanted = [each for each in batch if not clusters or each.record.cluster in clusters]
+        names = list({each.record.namespace for each in wanted})
+        namespaces: list[Record] = []
+        if subject.kind == NamespaceQueueFact.kind:
+            namespaces = await records_of(connection, NamespaceFact.kind, namespaces=names)
         if scopes is not None:
-            namespaces = {each.record.namespace for each in wanted}
-            tenant = await HistoryFilter.of(connection, scopes, namespaces)
+            tenant = await HistoryFilter.of(connection, scopes, names)
             wanted = await in_thread(partial(tenant.visible, wanted, unchanged))
-        yield _changes(wanted)
+        yield _changes(wanted, namespaces)
     yield _changes(chain.from_iterable(unchanged.values()))
 
 

@@ -82,10 +82,7 @@ def _change_lines(found: Any) -> Iterator[list[str]]:
             lines.insert(0, f"{change['action']}, at some time after {change['earliest']}")
         elif change["action"] != "changed":
             lines.insert(0, change["action"])
-        author = change["author"]
-        if change["author_source"] == "field manager":
-            author += " (field manager)"
-        yield [change["time"], change["recorded"], author, lines[0]]
+        yield [change["time"], change["recorded"], change["author"], lines[0]]
         yield from (["", "", "", line] for line in lines[1:])
 
 

@@ -7,6 +7,7 @@ from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.doctor.snapshot import scheduler_images
 from queueledger.domain.queues.volcano_support import unsupported
 from queueledger.installation.manifest_files import manifests, resource_of
+from queueledger.installation.tenant_label_policies import tenant_label_policies
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.crd_mode import Mode, read_mode
 from queueledger.kube.resources import (
@@ -74,11 +75,12 @@ async def installation(cluster: Cluster) -> Check:
             _INSTALL,
         )
         return
-    folders = ["crds", "billing", *(["policies", "webhooks"] if mode is Mode.MIRROR else [])]
+    folders = ["crds", "billing", "authors"]
+    folders += ["policies", "webhooks"] if mode is Mode.MIRROR else []
+    bodies = [body for folder in folders for body in manifests(folder)]
     missing = [
         f'{body["kind"]} "{body["metadata"]["name"]}"'
-        for folder in folders
-        for body in manifests(folder)
+        for body in bodies + await tenant_label_policies(cluster)
         if await cluster.get(resource_of(body), body["metadata"]["name"]) is None
     ]
     if missing:

@@ -16,6 +16,7 @@ from queueledger.installation.certificates import (
 )
 from queueledger.installation.crds import install_crds
 from queueledger.installation.manifest_files import MANAGER, manifests, resource_of
+from queueledger.installation.tenant_label_policies import tenant_label_policies
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.crd_mode import Mode, read_mode
 from queueledger.kube.resources import (
@@ -46,7 +47,8 @@ async def install(
     mode = await install_crds(cluster)
     if await cluster.get(NAMESPACES, settings.namespace) is None:
         await cluster.create(NAMESPACES, {"metadata": {"name": settings.namespace}})
-    bodies = manifests("roles") + manifests("billing")
+    bodies = manifests("roles") + manifests("billing") + manifests("authors")
+    bodies += await tenant_label_policies(cluster)
     if mode is Mode.MIRROR:
         bodies += manifests("policies") + manifests("webhooks")
     authority = (

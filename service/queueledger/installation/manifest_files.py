@@ -1,5 +1,6 @@
 """Reading the manifests that `install` shares with the Helm chart."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -8,6 +9,8 @@ from queueledger.kube.client import Object
 from queueledger.kube.resources import (
     CLUSTER_ROLES,
     CRDS,
+    MUTATING_POLICIES,
+    MUTATING_POLICY_BINDINGS,
     MUTATING_WEBHOOKS,
     POLICIES,
     POLICY_BINDINGS,
@@ -17,6 +20,16 @@ from queueledger.kube.resources import (
 
 MANAGER = "queueledger-install"
 _ROOT = Path(__file__).parent / "manifests"
+_KINDS = (
+    CRDS,
+    CLUSTER_ROLES,
+    POLICIES,
+    POLICY_BINDINGS,
+    MUTATING_POLICIES,
+    MUTATING_POLICY_BINDINGS,
+    MUTATING_WEBHOOKS,
+    VALIDATING_WEBHOOKS,
+)
 
 
 def manifests(folder: str) -> list[Object]:
@@ -30,5 +43,5 @@ def bindings() -> dict[str, list[str]]:
 
 
 def resource_of(manifest: Object) -> Resource:
-    kinds = (CRDS, CLUSTER_ROLES, POLICIES, POLICY_BINDINGS, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS)
-    return next(resource for resource in kinds if resource.kind == manifest["kind"])
+    resource = next(each for each in _KINDS if each.kind == manifest["kind"])
+    return replace(resource, api_version=manifest["apiVersion"])

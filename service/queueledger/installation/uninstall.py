@@ -8,6 +8,7 @@ from pathlib import Path
 import tenacity
 import yaml
 
+from queueledger.domain.authors import without_authors
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.queues.mirrors import mirror_of, plan
 from queueledger.domain.queues.model import FINALIZER
@@ -16,6 +17,7 @@ from queueledger.domain.queues.tree import tree_of, tree_of_parents
 from queueledger.installation.install import SECRET
 from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.installation.seal_policy import SEAL_POLICY
+from queueledger.installation.tenant_label_policies import FOLDER, tenant_label_policies
 from queueledger.kube.client import ApiError, Cluster, Object, list_if_served, lost_race
 from queueledger.kube.crd_mode import Mode, read_mode
 from queueledger.kube.resources import (
@@ -119,6 +121,10 @@ async def uninstall(
             await delete.one(CRDS, resource.crd_name)
         await delete.shipped("roles", but=TENANT_ROLES if keeps_roles else ())
         await delete.shipped("billing")
+        await delete.shipped("authors")
+        # The validating policy stays behind if the cluster has stopped serving the mutating one.
+        for body in await tenant_label_policies(cluster) or manifests(FOLDER):
+            await delete.one(resource_of(body), body["metadata"]["name"])
         await delete.one(SECRETS, SECRET, settings.namespace)
     return Uninstalled(kept, saved, keeps_roles, delete.deleted)
 
@@ -144,14 +150,11 @@ async def _save(cluster: Cluster, backup: Path) -> int:
     )
     ordered = [by_ref[ref] for ref in sorted(by_ref, key=lambda ref: len(tree.path(str(ref))))]
     if ordered:
-        fields = ("namespace", "name", "labels", "annotations")
         documents = (
             {
                 "apiVersion": NAMESPACE_QUEUES.api_version,
                 "kind": NAMESPACE_QUEUES.kind,
-                "metadata": {
-                    key: value for key, value in each["metadata"].items() if key in fields
-                },
+                "metadata": _saved_metadata(each["metadata"]),
                 "spec": each["spec"],
             }
             for each in ordered
@@ -166,6 +169,13 @@ async def _save(cluster: Cluster, backup: Path) -> int:
                 "Nothing was removed."
             ) from error
     return len(ordered)
+
+
+def _saved_metadata(metadata: Object) -> Object:
+    found = metadata | {"annotations": without_authors(metadata.get("annotations", {}))}
+    return {
+        key: found[key] for key in ("annotations", "labels", "name", "namespace") if found.get(key)
+    }
 
 
 async def remove_namespace_queues(cluster: Cluster) -> None:

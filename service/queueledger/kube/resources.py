@@ -61,6 +61,10 @@ POLICIES = Resource(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissio
 POLICY_BINDINGS = Resource(
     _ADMISSION, "ValidatingAdmissionPolicyBinding", "validatingadmissionpolicybindings"
 )
+MUTATING_POLICIES = Resource(_ADMISSION, "MutatingAdmissionPolicy", "mutatingadmissionpolicies")
+MUTATING_POLICY_BINDINGS = Resource(
+    _ADMISSION, "MutatingAdmissionPolicyBinding", "mutatingadmissionpolicybindings"
+)
 MUTATING_WEBHOOKS = Resource(
     _ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"
 )

@@ -2,5 +2,5 @@
 collector: [queueledger-collector]
 projector: []
 reconciler: [queueledger-queue-reader, queueledger-queue-writer, queueledger-numbers]
-admission: [queueledger-queue-reader]
+admission: [queueledger-queue-reader, queueledger-deletion-marker]
 api: [queueledger-api]

@@ -2,15 +2,20 @@
 {{- $mirror := eq (include "queueledger.mode" .) "mirror" }}
 {{- $config := splitList "/" .Values.schedulerConfig | last | quote }}
 {{- /* Only a cluster's own cards price its usage, and no month closes while any is unpriced. */}}
-{{- $forCollector := list "queueledger-collector" "ratecards.queueledger.io" "queueledger-authors" }}
+{{- $forCollector := list "queueledger-collector" "ratecards.queueledger.io" "queueledger-authors" "queueledger-namespace-changed-by" }}
+{{- $mutatingPolicies := "" }}
+{{- range list "admissionregistration.k8s.io/v1beta1" "admissionregistration.k8s.io/v1" }}
+{{- if $.Capabilities.APIVersions.Has (print . "/MutatingAdmissionPolicy") }}{{ $mutatingPolicies = . }}{{ end }}
+{{- end }}
 {{- range $path, $_ := .Files.Glob "files/*/*.yaml" }}
 {{- $folder := dir $path | base }}
 {{- $forMirrors := or (has $folder (list "policies" "webhooks")) (eq $path "files/crds/namespacequeues.yaml") }}
-{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) }}
+{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) (or $mutatingPolicies (ne $folder "tenant-label")) }}
 {{- range regexSplit "(?m)^---$" ($.Files.Get $path | replace "volcano-scheduler-configmap" $config) -1 }}
 {{- $object := fromYaml . }}
 {{- if $object.Error }}{{ fail (printf "%s: %s" $path $object.Error) }}{{ end }}
 {{- if or (not $.Values.collectorOnly) (has $object.metadata.name $forCollector) }}
+{{- if hasPrefix "MutatingAdmissionPolicy" $object.kind }}{{ $_ := set $object "apiVersion" $mutatingPolicies }}{{ end }}
 {{- $added := dict "labels" (include "queueledger.labels" $ | fromYaml) }}
 {{- /* Tenants' queues and their mirrors outlive the release, and so must what guards them. So must the roles by which tenants delete their Jobs. */}}
 {{- $outlives := or (has $folder (list "crds" "policies")) (eq $path "files/roles/tenants.yaml") }}

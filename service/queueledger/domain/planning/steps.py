@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from queueledger.domain.authors import without_authors
 from queueledger.domain.planning.queue_sizing import with_limits
 from queueledger.domain.queues.converters import Json
 from queueledger.domain.queues.limits import Limits
@@ -85,9 +86,8 @@ def _manifest(old: Json | None, new: Json, step: str) -> dict[str, Any]:
 
 def _written(obj: Json) -> Json:
     metadata = obj["metadata"]
-    annotations = {
-        k: v for k, v in (metadata.get("annotations") or {}).items() if k != LAST_APPLIED
-    }
+    annotations = without_authors(metadata.get("annotations") or {})
+    annotations.pop(LAST_APPLIED, None)
     kept = {key: metadata[key] for key in ("name", "namespace", "labels") if metadata.get(key)}
     return {
         "apiVersion": obj["apiVersion"],
