@@ -106,7 +106,7 @@ async def test_changes_are_field_diffs_without_repeats_or_a_deposed_collectors(s
     assert changed["fields"] == [{"field": f"capability.{GPU}", "before": "8", "after": "16"}]
     assert (changed["time"], changed["recorded"]) == (text(25), text(745))
     _, printed, note = await service.cli("history", "Queues/research", "--limit=1")
-    assert f"unknown  ~ capability.{GPU}: 8 -> 16" in printed
+    assert f"unknown   ~ capability.{GPU}: 8 -> 16" in printed
     assert "1 earlier changes are not shown" in note
 
 

@@ -44,7 +44,7 @@ async def assert_it_is_the_stored_march(database, stored):
         [imported] = [change async for batch in batches for change in batch]
         [event] = (await quarantine_document(connection, 10))["events"]
     assert (statement, statement["total"]) == (voucher.statement, "22.50")
-    assert (imported.author, event["partition"]) == ("pat", 1)
+    assert (imported.author.name, event["partition"]) == ("pat", 1)
     assert (await verify_live(database, None, voucher.heads)).problems == []
 
 
