@@ -4,6 +4,7 @@ import asyncio
 import json
 from dataclasses import dataclass
 
+import httpx
 import pytest
 
 from queueledger.admission import deleted_by
@@ -181,6 +182,10 @@ async def test_each_write_to_a_namespace_queue_names_its_user(rig):
     _, printed, _ = await rig.service.cli("history", subject)
     [line] = [each for each in printed.splitlines() if f"- capability.{GPU}: 8" in each]
     assert line.split()[2] == BOB
+    session = await rig.service.request("POST", "/console/session")
+    async with httpx.AsyncClient(cookies=session.cookies, trust_env=False) as browser:
+        page = await browser.get(f"{rig.service.url}/console/changes", params={"object": subject})
+    assert all(text in page.text for text in (f"by {ALICE}", f"by {BOB}", "author unknown"))
 
 
 async def test_applying_a_manifest_again_changes_nothing(rig):
