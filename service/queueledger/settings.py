@@ -79,6 +79,9 @@ class Settings(BaseSettings):
     """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""
     data_dir: Path = platformdirs.user_data_path("queueledger")
     """Where the private PostgreSQL keeps its data."""
+    signing_key_dir: Path | None = None
+    """The folder of the key that signs closes. Default: DATA_DIR/signing or, with a database URL,
+    the Secret queueledger-signing-key."""
 
     kafka_bootstrap: str | None = None
     """Kafka brokers as host:port,... Without Kafka, the event log is kept only in the database."""

@@ -17,6 +17,7 @@ from queueledger.api import (
     imports,
     parents,
     queues,
+    signatures,
     statements,
     status,
     usage,
@@ -28,6 +29,8 @@ from queueledger.api.slots_middleware import SlotsMiddleware
 from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
 from queueledger.eventlog.interface import LogError
 from queueledger.kube.client import ApiError
+from queueledger.signing.close_signature import ForgeryError
+from queueledger.signing.key_stores import KeyStoreError
 from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import PROBE_PATHS, describe
 
@@ -39,6 +42,7 @@ _ROUTERS: list[APIRouter] = [
     status.router,
     usage.router,
     statements.router,
+    signatures.router,
     imports.router,
     history.router,
     audit.router,
@@ -50,6 +54,7 @@ _CLIENT_ERRORS = {
     UnauthenticatedError: HTTPStatus.UNAUTHORIZED,
     ForbiddenError: HTTPStatus.FORBIDDEN,
     NotFoundError: HTTPStatus.NOT_FOUND,
+    ForgeryError: HTTPStatus.CONFLICT,
     BusyError: HTTPStatus.TOO_MANY_REQUESTS,
 }
 _HEADERS = {
@@ -60,6 +65,7 @@ _OUTAGES: dict[type[Exception], str] = {
     **dict.fromkeys(DATABASE_ERRORS, "the ledger"),
     **dict.fromkeys((LogError, FatalError), "the log"),
     **dict.fromkeys((ApiError, aiohttp.ClientError), "Kubernetes"),
+    KeyStoreError: "the signing key",
 }
 
 

@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from queueledger.api.backend import WithBackend, WithCaller, WithSnapshot
 from queueledger.api.known_at import log_read, snapshot_known_at
 from queueledger.api.request_slots import current_slots
+from queueledger.api.signatures import keyring_if_readable
 from queueledger.api.usage_parameters import Name
 from queueledger.audit.archive import write_archive
 from queueledger.audit.summaries import digest_document, quarantine_document
@@ -31,7 +32,7 @@ router = APIRouter(prefix="/audit", tags=["audit"], dependencies=[Depends(_audit
 @router.get("/archive", response_class=StreamingResponse)
 async def archive(backend: WithBackend, caller: WithCaller) -> StreamingResponse:
     """The whole log, as gzipped JSON Lines. Needs `get` on `auditlogs.queueledger.io`."""
-    chunks = write_archive(backend.database)
+    chunks = write_archive(backend.database, keyring=await keyring_if_readable(backend))
     # The header first, so that an outage is still an error status.
     slots = current_slots.get()
     await slots.take(slots.limiters.digests)

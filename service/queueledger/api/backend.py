@@ -17,6 +17,7 @@ from queueledger.kube.client import Cluster
 from queueledger.queue_queries.index_loader import IndexLoader
 from queueledger.queue_queries.scheduler_config import SchedulingCache
 from queueledger.settings import Settings
+from queueledger.signing.key_stores import KeyStore
 from queueledger.store.database import Connection, Database
 
 
@@ -27,6 +28,7 @@ class Backend:
     database: Database
     log: Log
     access: Access
+    keys: KeyStore
     nodes: NodeWatch | None = None
     scheduling: SchedulingCache = field(default_factory=SchedulingCache)
 

@@ -5,7 +5,7 @@ from typing import cast
 
 from fastapi import FastAPI
 
-from queueledger.api import audit, history, statements, status, usage
+from queueledger.api import audit, history, signatures, statements, status, usage
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend
@@ -13,9 +13,10 @@ from queueledger.api.probes import AnswerProbe
 from queueledger.eventlog.interface import Log
 from queueledger.kube.client import Cluster
 from queueledger.settings import Settings
+from queueledger.signing.key_stores import KeyStore
 from queueledger.store.database import Database
 
-_ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router]
+_ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router, signatures.router]
 
 
 class _SingleTokenAccess(Access):
@@ -32,10 +33,10 @@ class _SingleTokenAccess(Access):
 
 
 def offline_app(
-    settings: Settings, database: Database, token: str, answer_probe: AnswerProbe
+    settings: Settings, database: Database, token: str, keys: KeyStore, answer_probe: AnswerProbe
 ) -> FastAPI:
     # These routes never use the cluster. Only writes use the log, and they are refused.
     backend = Backend(
-        settings, cast(Cluster, None), database, cast(Log, None), _SingleTokenAccess(token)
+        settings, cast(Cluster, None), database, cast(Log, None), _SingleTokenAccess(token), keys
     )
     return build_app(backend, answer_probe, _ROUTERS)

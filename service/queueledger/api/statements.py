@@ -10,12 +10,13 @@ from fastapi import APIRouter, HTTPException, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.api.request_slots import current_slots
+from queueledger.api.signatures import check_signature, keyring_if_readable
 from queueledger.api.streaming import JsonObject, text_response
 from queueledger.api.usage_models import Decimal, Gap, Span, Time, UsageModel
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
-from queueledger.billing.close_publisher import UnconfirmedError, close_month
+from queueledger.billing.close_publisher import UnconfirmedError, check_earlier_closes, close_month
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
 from queueledger.domain.errors import ForbiddenError, NotFoundError
 from queueledger.domain.instants import zone_named
@@ -125,11 +126,13 @@ async def create_close(
     await slots.take(slots.limiters.large)
     month, zone = options.month, backend.settings.timezone
     if options.dry_run:
+        keyring = await backend.keys.load_or_create()
         async with backend.database.snapshot() as ledger:
+            await check_earlier_closes(ledger, keyring, month)
             closing = await compute_closing(ledger, month, zone)
     else:
         try:
-            closing = await close_month(backend.database, backend.log, month, zone, caller.name)
+            closing = await close_month(backend.database, backend.log, month, zone, caller.name, keys=backend.keys)
         except UnconfirmedError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)
@@ -161,7 +164,9 @@ async def statements(
         if others := set(options.tenant).difference(own):
             raise ForbiddenError(f'"{caller.name}" may not read the statement of "{min(others)}"')
         tenants = tenants or own
+    keyring = await keyring_if_readable(backend)
     async with backend.database.snapshot() as ledger:
+        signature = await check_signature(ledger, keyring, month, tenants)
         close = next((each for each in await closes(ledger) if each.month == month), None)
         if close is None:
             raise NotFoundError(
@@ -187,6 +192,7 @@ async def statements(
         render, media_type = _FORMATS[options.output]
         response = text_response(render(closing), media_type)
     response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers.update(signature.headers() if signature else {})
     return response
 
 

@@ -18,9 +18,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from queueledger.audit.attestation import Attestation, attest
 from queueledger.audit.chain_check import (
     Chain,
     IntegrityError,
+    PageCallback,
     ProgressCallback,
     TrustedHead,
     check_partitions,
@@ -30,6 +32,7 @@ from queueledger.audit.gzip_reader import GzipReader
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.signing.keyring import Keyring
 from queueledger.store.database import Database, driver_of
 from queueledger.store.digest import ledger_digest
 from queueledger.store.events import (
@@ -82,6 +85,7 @@ class Header(_FormatHeader):
     cut: Annotated[list[End], Meta(min_length=1, max_length=MAX_PARTITIONS)]
     digest: Hash | None = None
     """The live ledger's digest at the cut."""
+    attestation: Attestation | None = None
 
     @property
     def ends(self) -> dict[int, Position]:
@@ -106,7 +110,7 @@ _decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 
 
 async def write_archive(
-    database: Database, progress: ProgressCallback = no_progress
+    database: Database, progress: ProgressCallback = no_progress, keyring: Keyring | None = None
 ) -> AsyncGenerator[bytes]:
     """Events never change, so each page has its own snapshot, and a slow reader holds none."""
     async with database.snapshot() as connection:
@@ -116,6 +120,7 @@ async def write_archive(
             digest = await ledger_digest(connection)
     cut = [End(*msgspec.structs.astuple(point)) for point in points_of(ends)]
     header = Header(FORMAT, VERSION, version("queueledger"), int(time.time()), cut, digest)
+    header.attestation = attest(keyring, header.created, ends) if keyring else None
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
     yield packer.compress(_encoder.encode_lines([header]))
 
@@ -172,7 +177,7 @@ class Archive:
             yield cls(stream, str(path))
 
     def pages(
-        self, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
+        self, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress, on_page: PageCallback | None = None
     ) -> Iterator[list[StoredEvent]]:
         """Each partition's events in order. The archive is verified only once all are read."""
         ends = self.header.ends
@@ -182,6 +187,8 @@ class Archive:
             chain = Chain(partition, heads)
             while chain.sequence < end.sequence:
                 page = self._read_page(chain, end.sequence)
+                if on_page:
+                    on_page(page)
                 yield page
                 progress("reading", done := done + len(page), self.size)
             chain.finish(end)
@@ -268,9 +275,9 @@ class Archive:
 
 
 def verify_archive(
-    path: Path, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress
+    path: Path, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress, on_page: PageCallback | None = None
 ) -> Header:
     with Archive.open(path) as archive:
-        for _ in archive.pages(heads, progress):
+        for _ in archive.pages(heads, progress, on_page):
             pass
     return archive.header

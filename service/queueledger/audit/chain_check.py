@@ -11,6 +11,8 @@ from queueledger.store.partitions import Position
 
 ProgressCallback = Callable[[str, int, int], None]
 """Called with a stage's name, how much of it is done, and its size."""
+PageCallback = Callable[[list[StoredEvent]], None]
+"""Called with each page of a partition's events, once their links have been checked."""
 
 
 def no_progress(_stage: str, _done: int, _total: int) -> None:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.chain_check import ProgressCallback, TrustedHead, no_progress, place
+from queueledger.audit.chain_check import PageCallback, ProgressCallback, TrustedHead, no_progress, place
 from queueledger.audit.known_at import at_cut
 from queueledger.audit.parallel_replay import Spool
+from queueledger.audit.logged_closes import MAX_CLOSES
+from queueledger.audit.statement_differences import differences
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.statements import Closing, closes, statements_of
@@ -30,11 +32,6 @@ from queueledger.store.partitions import Feed, prepare_partitions
 from queueledger.store.units import load_units
 from queueledger.supervision import together
 
-Document = dict[str, Any]
-"""A month's statements, as `queueledger statement -o json` prints them."""
-
-_MAX_DIFFERENCES = 20
-_MAX_CLOSES = 10_000
 
 
 class Proof(NamedTuple):
@@ -56,6 +53,7 @@ async def replay(
     progress: ProgressCallback = no_progress,
     scratch: Path | None = None,
     workers: int | None = None,
+    on_page: PageCallback | None = None,
 ) -> Replayed:
     """`database` must be empty. It ends up holding the archive's ledger."""
     ends = archive.header.ends
@@ -64,7 +62,7 @@ async def replay(
     await begin_bulk_load(database)
     recomputed = {}
     with Spool.open(database, len(ends), scratch, workers) as spool:
-        for close in await _read(archive.pages(heads, progress), spool):
+        for close in await _read(archive.pages(heads, progress, on_page), spool):
             cut = _cut_of(close)
             if cut.keys() == ends.keys() and all(
                 spool.reached[at] <= cut[at] <= ends[at].sequence for at in cut
@@ -116,7 +114,7 @@ async def _read(pages: Iterable[list[StoredEvent]], spool: Spool) -> list[CloseF
         for event in (event_of(row) for row in page if hint in row.payload):
             if type(event) is ObjectEvent and isinstance(event.data.fact, CloseFact):
                 found.append(event.data.fact)
-        del found[_MAX_CLOSES:]
+        del found[MAX_CLOSES:]
         await asyncio.sleep(0)  # For Ctrl-C.
     return sorted(found, key=lambda close: sum(_cut_of(close).values()))
 
@@ -176,41 +174,3 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
         return Proof(stated, [*found, f"a statement cannot be read: {error}"])
 
 
-def check_copy(copy: Document, proofs: Sequence[Proof]) -> list[str]:
-    """How a statement that someone was sent differs from the log's. It may be one tenant's."""
-    for stated, _ in proofs:
-        if stated.close.month == copy["month"]:
-            tenants = {statement["tenant"] for statement in copy["statements"]}
-            own = [statement for statement in stated.statements if statement.tenant in tenants]
-            true = msgspec.to_builtins(statement_documents.document(Closing(stated.close, own)))
-            # A tenant is told only of its own cluster's gaps.
-            gaps = {name: true[name] for name in ("gaps", "loss_unknown") if name in true}
-            return differences(copy | gaps, true)
-    return [f"the archive has no close of {copy['month']}; export one made since"]
-
-
-def differences(stated: Document, expected: Document) -> list[str]:
-    found = list(_differences(stated, expected))
-    more = len(found) - _MAX_DIFFERENCES
-    return found[:_MAX_DIFFERENCES] + [f"and {more} more differences"] * (more > 0)
-
-
-def _differences(stated: Document, expected: Document) -> Iterator[str]:
-    yield from _unequal("", stated, expected, "statements")
-    left, right = ({s["tenant"]: s for s in each["statements"]} for each in (stated, expected))
-    for tenant in sorted(left.keys() | right.keys()):
-        first, second = left.get(tenant, {}), right.get(tenant, {})
-        yield from _unequal(f"{tenant}: ", first, second, "lines")
-        pairs = zip_longest(first.get("lines") or (), second.get("lines") or ())
-        for number, (line, expected_line) in enumerate(pairs, 1):
-            yield from _unequal(f"{tenant}, line {number}: ", line or {}, expected_line or {}, None)
-
-
-def _unequal(where: str, stated: Document, expected: Document, but: str | None) -> Iterator[str]:
-    parts = [
-        f"{name} is {stated.get(name)}, but the log gives {expected.get(name)}"
-        for name in {**stated, **expected}
-        if name != but and stated.get(name) != expected.get(name)
-    ]
-    if parts:
-        yield where + "; ".join(parts)

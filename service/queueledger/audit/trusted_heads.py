@@ -31,6 +31,7 @@ class _SavedStatement(msgspec.Struct):
 class _SavedFile(msgspec.Struct):
     cut: Annotated[list[_Point], Meta(min_length=1)]
     month: str = ""
+    quarantined: int | None = None
     statements: list[_SavedStatement] = []
 
 
@@ -39,6 +40,16 @@ class TrustedHeads(NamedTuple):
     heads: list[TrustedHead]
     statement: dict[str, Any] | None
     """None for a digest."""
+    tenants: frozenset[str] = frozenset()
+    is_whole: bool = False
+    """Whether it was saved with every tenant's statement."""
+
+    @property
+    def month(self) -> str | None:
+        return self.statement["month"] if self.statement else None
+
+    def covers(self, tenant: str) -> bool:
+        return self.is_whole or tenant in self.tenants
 
 
 def read_trusted_heads(path: Path) -> TrustedHeads:
@@ -62,7 +73,9 @@ def read_trusted_heads(path: Path) -> TrustedHeads:
     ]
     # The count is no part of any bill, and a tenant's copy lacks it.
     statement = {"statements": [], **document, "quarantined": None}
-    return TrustedHeads(str(path), heads, statement if saved.month else None)
+    tenants = frozenset(each.tenant for each in saved.statements)
+    is_whole = saved.quarantined is not None
+    return TrustedHeads(str(path), heads, statement if saved.month else None, tenants, is_whole)
 
 
 def parse_head(text: str) -> TrustedHead:

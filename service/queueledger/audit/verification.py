@@ -9,6 +9,7 @@ import msgspec
 from queueledger.audit.chain_check import (
     Chain,
     IntegrityError,
+    PageCallback,
     ProgressCallback,
     TrustedHead,
     check_partitions,
@@ -41,6 +42,7 @@ async def verify_live(
     *,
     ledger: bool = True,
     progress: ProgressCallback = no_progress,
+    on_page: PageCallback | None = None,
 ) -> VerifyResult:
     problems = []
     async with database.snapshot() as connection:
@@ -59,7 +61,7 @@ async def verify_live(
     async with database.session() as driver:
         for partition, end in ends.items():
             try:
-                async for count in check_log(driver, topic, Chain(partition, heads), end):
+                async for count in check_log(driver, topic, Chain(partition, heads), end, on_page):
                     progress("checking the log", done := done + count, total)
             except IntegrityError as error:
                 problems.append(str(error))
@@ -69,7 +71,7 @@ async def verify_live(
 
 
 async def check_log(
-    driver: Driver, topic: Topic | None, chain: Chain, end: Position
+    driver: Driver, topic: Topic | None, chain: Chain, end: Position, on_page: PageCallback | None = None
 ) -> AsyncIterator[int]:
     """Check one partition; yields the number of events in each part that has passed."""
     async with aclosing(topic_entries(topic, chain.partition, end.next_offset)) as entries:
@@ -78,6 +80,8 @@ async def check_log(
                 chain.take(row)
                 if topic and (entry := await anext(entries, None)) != row.entry:
                     raise _differs(row, entry)
+            if on_page:
+                on_page(page)
             yield len(page)
     chain.finish(end)
 

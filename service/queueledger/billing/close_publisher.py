@@ -1,13 +1,16 @@
 """Closing a month: its statements go onto the log, where the first close wins."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import Iterator
 
 import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from queueledger.billing.close_computation import already_closed, compute_closing
+from queueledger.billing.signature_check import check_all
 from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
@@ -15,7 +18,12 @@ from queueledger.domain.accounting.facts import CloseFact, Fact
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.instants import moment_of
 from queueledger.eventlog.interface import Log
-from queueledger.store.database import Database
+from queueledger.signing.close_signature import ForgeryError, StatementHashes, signed
+from queueledger.signing.key_stores import KeyStore, KeyStoreError
+from queueledger.signing.keyring import Keyring, Receipt
+from queueledger.store.database import Connection, Database
+
+logger = logging.getLogger(__name__)
 
 SOURCE = "(billing)"
 """No cluster can have this name. Every replica uses it, so rival closes are one object."""
@@ -30,29 +38,57 @@ class UnconfirmedError(QueueledgerError):
     """The close is on the log, but the ledger has not read it yet."""
 
 
-async def close_month(database: Database, log: Log, month: str, zone: str, author: str) -> Closing:
+async def close_month(
+    database: Database, log: Log, month: str, zone: str, author: str, *, keys: KeyStore | None = None
+) -> Closing:
+    """Without `keys` the close is unsigned, as those of versions 0.1 and 0.2 are."""
+    keyring = await keys.load_or_create() if keys else Keyring()
     async with database.snapshot() as connection:
+        receipts = await check_earlier_closes(connection, keyring, month)
         draft, statements = await compute_closing(connection, month, zone)
     close = msgspec.structs.replace(
         draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
     )
     closing = Closing(close, statements)
-    for batch in batched(messages(closing), _PARTS_AT_ONCE):
+    for batch in batched(messages(closing, keyring.private), _PARTS_AT_ONCE):
         await log.append(batch)
     winner = await _winner(database, close)
     if winner.id == close.id:
+        if keys:
+            await _keep_receipts(keys, [*receipts, Receipt.of(close, batch[-1].payload)])
         return closing
     again = "" if winner.month == month else f" in the meantime; close {month} again"
     raise InputError(already_closed(winner) + again)
 
 
-def messages(closing: Closing) -> Iterator[Message]:
+async def check_earlier_closes(
+    connection: Connection, keyring: Keyring, month: str
+) -> list[Receipt]:
+    """A close's signature covers the earlier ones, so it must not be put on a forgery.
+
+    Returns the receipts of the valid ones, since a crash may have kept one from the keyring.
+    """
+    try:
+        earlier = await check_all(connection, keyring)
+    except ForgeryError as error:
+        raise ForgeryError(f"cannot close {month}: {error}") from None
+    return [each.receipt for each in earlier if each.status == "valid"]
+
+
+async def _keep_receipts(keys: KeyStore, receipts: list[Receipt]) -> None:
+    try:
+        await keys.update(lambda keyring: keyring.with_receipts(receipts))
+    except KeyStoreError as error:
+        logger.error("the close stands, but has no receipt until the next one: %s", error)
+
+
+def messages(closing: Closing, private: Ed25519PrivateKey | None = None) -> Iterator[Message]:
     """Two closers' events may interleave, so only the last one of each competes.
 
     Its UID is the close's number and not its month: a close takes the earlier ones into account,
     so of two that did not know of each other only one may stand.
     """
-    close, count = closing.close, 0
+    close, count, hashes = closing.close, 0, StatementHashes()
     for statement in closing.statements:
         lines, tenures = statement.lines, statement.tenures
         for part, first in enumerate(range(0, max(len(lines), len(tenures)), PART_LINES)):
@@ -61,8 +97,17 @@ def messages(closing: Closing) -> Iterator[Message]:
                 statement, lines=lines[cut], tenures=tenures[cut], part=part
             )
             count += 1
-            yield _message(close, f"{close.id}-{count}", part_name(close, fact.tenant), fact)
-    yield _message(close, f"close-{close.number}", close.month, close)
+            message = _message(close, f"{close.id}-{count}", part_name(close, fact.tenant), fact)
+            hashes.add(fact.tenant, message.payload)
+            yield message
+    last = _message(close, close_uid(close), close.month, close)
+    if private:
+        last = last._replace(payload=signed(last.payload, hashes.by_tenant(), private))
+    yield last
+
+
+def close_uid(close: CloseFact) -> str:
+    return f"close-{close.number}"
 
 
 def _message(close: CloseFact, uid: str, name: str, fact: Fact) -> Message:

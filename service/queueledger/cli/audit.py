@@ -1,6 +1,8 @@
-"""`queueledger audit`: export, verify, digest, quarantine and retry."""
+"""`queueledger audit`: export, keys, verify, digest, quarantine and retry."""
 
 import os
+import sys
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -10,6 +12,7 @@ from cyclopts import App, Parameter
 
 from queueledger.audit import known_at as past
 from queueledger.audit.archive import verify_archive, write_archive
+from queueledger.audit.attestation import attest
 from queueledger.audit.chain_check import IntegrityError, ProgressCallback, TrustedHead
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
@@ -28,6 +31,7 @@ from queueledger.cli.output import (
 from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.cli.store_jobs import run_on_stores
+from queueledger.cli.verdicts import Files, print_verdict
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
@@ -35,8 +39,12 @@ from queueledger.runtime.store_access import has_private_ledger, open_stores
 from queueledger.settings import Settings
 from queueledger.store.completeness import quarantined_count
 from queueledger.store.database import Connection, Database
+from queueledger.store.events import cut_of
 from queueledger.store.partitions import Position
+lazy from queueledger.audit.logged_closes import LoggedCloses
+lazy from queueledger.audit.verdict import Evidence, Verdict, judge, judge_archive
 lazy from queueledger.audit.verification import verify_live
+lazy from queueledger.signing.key_stores import read_keyring
 lazy from queueledger.recovery.rebuild import rebuild
 
 app = App(name="audit", help="Export, verify and replay the event log.")
@@ -49,7 +57,7 @@ Via = Annotated[
         "database or data folder is set, otherwise the API."
     ),
 ]
-Against = Annotated[list[Path] | None, Parameter(negative=())]
+KeysOutput = Annotated[Literal["table", "json", "csv", "pem"], Parameter(name=["--output", "-o"])]
 
 
 def _store_settings(via: str | None, flags: Settings | None, client: Client) -> Settings | None:
@@ -96,14 +104,53 @@ def export(
                 f'"{file}" was written, but its event log fails verification: {error}'
             ) from None
     print(f"Wrote {_size(header.ends)} to {terminal_text(file)}.")
+    if header.attestation is None:
+        print_note(
+            "The export is not signed, because the service's key was out of reach. It can restore "
+            "the ledger, but `audit verify --key` needs an export through the API (--via api)."
+        )
 
 
 async def _export(
     settings: Settings, write: Callable[[bytes], None], progress: ProgressCallback
 ) -> None:
+    found = await read_keyring(settings)
+    keyring = None if isinstance(found, str) else found
     async with open_stores(settings) as stores:
-        async for chunk in write_archive(stores.database, progress):
+        async for chunk in write_archive(stores.database, progress, keyring):
             write(chunk)
+
+
+@app.command
+def keys(
+    *,
+    output: KeysOutput = "table",
+    via: Via = None,
+    client: Client = DEFAULT_CLIENT,
+    flags: SettingsFlags = None,
+) -> None:
+    """List the public keys that closes are signed with.
+
+    Parameters
+    ----------
+    output
+        The output format. Save pem for the --key of `audit verify` and `audit replay`.
+    """
+    if settings := _store_settings(via, flags, client):
+        if isinstance(keyring := run_on_stores(read_keyring(settings)), str):
+            raise InputError(f"{keyring}; try --via api")
+        document = keyring.document()
+    else:
+        document = client.get("audit/keys")
+    rows = [[key["id"], key["state"]] for key in document["keys"]]
+    if output == "json":
+        print_json(document)
+    elif output == "csv":
+        print_csv(["id", "state"], rows)
+    elif output == "pem":
+        sys.stdout.writelines(key["pem"] for key in document["keys"])
+    else:
+        print_table(["ID", "STATE"], rows)
 
 
 @app.command
@@ -111,69 +158,61 @@ def verify(
     file: Path | None = None,
     /,
     *,
-    against: Against = None,
+    key: Files = None,
+    against: Files = None,
     head: Several = None,
     ledger: bool = True,
     flags: SettingsFlags = None,
 ) -> None:
-    """Check that the event log has not been altered, in an archive or in the live system.
+    """Check that the log and its statements have not been altered, in an archive or in the live system.
 
     Parameters
     ----------
     file
         An archive from `audit export`, which is checked offline. Without one, the live Kafka topic,
         event table and ledger are checked.
+    key
+        A file with the service's public keys, from `audit keys -o pem`. The closes must be signed
+        with them. Repeat the flag for several files. In the live system, the default is the
+        service's own keys.
     against
-        Your saved copy of a statement or digest, in JSON. The log must match the hashes in it.
-        Repeat the flag for several files.
+        Your saved copy of a statement or digest, in JSON. The log must match its hashes and its
+        lines. Repeat the flag for several files.
     head
         One saved hash that the log must match, as PARTITION:SEQUENCE:HEAD.
     ledger
         In the live system, also recompute the ledger and compare every row. This is the slow part.
     """
-    heads = [saved for path in against or () for saved in read_trusted_heads(path).heads]
-    heads += map(parse_head, head or ())
-    if file is None:
-        ends = run_on_stores(_verify_live(settings_from(flags), heads, ledger))
-    else:
-        with progress_bar() as progress:
-            ends = verify_archive(file, heads, progress).ends
-        print(f"The hash chain is intact: {_size(ends)}.")
-    if heads:
-        print(_coverage(heads, ends))
-    else:
-        print_note(
-            "Whoever edits the log can also recompute its chain. To rule that out, give a saved "
-            "statement or digest with --against."
-        )
-
-
-def _coverage(heads: list[TrustedHead], ends: dict[int, Position]) -> str:
-    """Say how much of a verified log the saved hashes cover, and how much they do not."""
-    covered = {head.partition: head.sequence for head in sorted(heads)}
-    count = sum(covered.values())
-    rest = sum(end.sequence for end in ends.values()) - count
-    if covered.keys() >= ends.keys():
-        matched, others = f"events 1 to {count:,}", "later"
-    else:
-        ranges = (f"1 to {last:,} of partition {number}" for number, last in covered.items())
-        matched, others = f"events {' and '.join(ranges)}", "other"
-    verdict = f"PASS: {matched} match your copy." if count else "Your copy covers no events."
-    if rest == 1:
-        return f"{verdict} The 1 {others} event is not covered by it."
-    return f"{verdict} The {rest:,} {others} events are not covered by it." if rest else verdict
+    evidence = Evidence.read(key or (), against or (), head or ())
+    try:
+        with LoggedCloses.open(evidence.copies) as logged:
+            if file is None:
+                settings = settings_from(flags)
+                verdict = run_on_stores(_verify_live(settings, evidence, logged, ledger))
+            else:
+                with progress_bar() as progress:
+                    header = verify_archive(file, evidence.heads, progress, logged.add)
+                print(f"The hash chain is intact: {_size(header.ends)}.")
+                verdict = judge_archive(header, logged, evidence)
+    except IntegrityError as error:
+        verdict = Verdict([str(error)])
+    verdict.not_covered.append("whether the amounts are right, which `audit replay` checks")
+    print_verdict(verdict, sys.stderr, sys.stdout)
+    if verdict.problems:
+        sys.exit(1)
 
 
 async def _verify_live(
-    settings: Settings, heads: list[TrustedHead], ledger: bool
-) -> dict[int, Position]:
+    settings: Settings, evidence: Evidence, logged: LoggedCloses, ledger: bool
+) -> Verdict:
+    keyring, now = await read_keyring(settings), int(time.time())
     async with open_stores(settings) as stores:
         with progress_bar() as progress:
             ends, problems = await verify_live(
-                stores.database, stores.topic, heads, ledger=ledger, progress=progress
+                stores.database, stores.topic, evidence.heads, ledger=ledger, progress=progress, on_page=logged.add
             )
     if problems:
-        raise IntegrityError("\n".join(map(terminal_text, problems)))
+        return Verdict(problems)
     print(f"The hash chain is intact: {_size(ends)}.")
     print(
         "Kafka holds the same events."
@@ -182,7 +221,16 @@ async def _verify_live(
     )
     if ledger:
         print("Every row of the ledger follows from them.")
-    return ends
+    attestation, whose = None, "your key" if evidence.keys else "the service's key"
+    if isinstance(keyring, str):
+        print_note(f"The service's keys were not used: {keyring}.")
+    else:
+        attestation = attest(keyring, now, ends)
+        evidence = evidence._replace(keys=evidence.keys or keyring.public)
+    verdict = judge(logged, evidence, cut_of(ends), attestation, instant_text(now), whose)
+    if not ledger:
+        verdict.not_covered.append("the ledger's rows, because of --no-ledger")
+    return verdict
 
 
 def _size(ends: dict[int, Position]) -> str:

@@ -73,6 +73,8 @@ class Client:
                 with closing(_send(http, built, patience)) as response:
                     if not response.is_success:
                         raise QueueledgerError(_detail(response))
+                    if warning := response.headers.get("Queueledger-Warning"):
+                        print_note(warning)
                     yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise QueueledgerError(

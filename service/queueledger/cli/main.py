@@ -48,6 +48,7 @@ _COMMANDS = [
     ("history", "history:history", "Show every recorded change to an object."),
     ("state", "history:state", "Show the queues and running jobs at a point in time."),
     ("audit", "audit:app", "Export, verify and replay the event log."),
+    ("signing", "signing:app", "Rotate the key that signs closes, or recover from a loss."),
     ("rebuild", "rebuild:rebuild", "Rebuild the ledger, or restore its database or Kafka topic."),
     ("doctor", "doctor:doctor", "Check an installation, and suggest fixes."),
     ("clusters", "clusters:clusters", "List the clusters in the ledger, or retire one."),

@@ -4,8 +4,9 @@ import asyncio
 import secrets
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -15,18 +16,23 @@ from queueledger.api.offline import offline_app
 from queueledger.audit import replay as archive_replay
 from queueledger.audit.archive import Archive
 from queueledger.audit.chain_check import IntegrityError
-from queueledger.audit.trusted_heads import TrustedHeads, read_trusted_heads
+from queueledger.audit.logged_closes import LoggedCloses
+from queueledger.audit.verdict import Evidence, Verdict, judge_replay
 from queueledger.cli.flags import Switch
 from queueledger.cli.output import print_note, terminal_text
 from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import settings_from
 from queueledger.cli.store_jobs import run_on_stores
+from queueledger.cli.verdicts import Files, print_verdict
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
+from queueledger.embedded.programs import Program, cache_dir
 from queueledger.runtime import http
 from queueledger.runtime.listening import listen
 from queueledger.runtime.probes import Probes
 from queueledger.settings import Settings
+from queueledger.signing.key_stores import FixedKeyStore, KeyStore
+from queueledger.signing.keyring import Keyring
 from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
 lazy from queueledger.cli.main import app
@@ -40,7 +46,9 @@ def replay(
     file: Path,
     /,
     *command: str,
-    against: Annotated[list[Path] | None, Parameter(negative=())] = None,
+    key: Files = None,
+    against: Files = None,
+    download: bool = True,
     serve: Switch = False,
     scratch: Path | None = None,
     workers: Annotated[int | None, Parameter(validator=validators.Number(gte=1))] = None,
@@ -53,9 +61,14 @@ def replay(
         An archive from `audit export`.
     command
         After `--`, a usage, statement, history or state command to run on the replayed ledger.
+    key
+        A file with the service's public keys, from `audit keys -o pem`. The closes must be signed
+        with them. Repeat the flag for several files.
     against
         Your saved copy of a statement or digest, in JSON. The archive must match it. Repeat the
         flag for several files.
+    download
+        If this machine has no PostgreSQL, say so and download one from conda-forge.
     serve
         After the replay, serve those commands on a loopback port until Ctrl-C.
     scratch
@@ -65,74 +78,83 @@ def replay(
     """
     if command and (serve or command[0] not in _QUERY_COMMANDS):
         raise InputError(f"give --serve, or after `--` one of {', '.join(_QUERY_COMMANDS)}")
-    copies = [read_trusted_heads(path) for path in against or ()]
+    evidence = Evidence.read(key or (), against or ())
     try:
         folder = tempfile.TemporaryDirectory(prefix="queueledger-replay-", dir=scratch)
     except OSError as error:
         raise InputError(f"cannot use {scratch or 'TMPDIR'}: {error.strerror}") from None
+    server = Postgres(Path(folder.name), durable=False, settings=_SCRATCH)
+    server.before_download = partial(_announce_download, download)
     with folder, Archive.open(file) as archive:
-        problems = run_on_stores(
-            _replay(archive, Path(folder.name), workers, copies, command, serve)
-        )
-    if problems:
-        raise IntegrityError("the archive failed verification; see the FAILED lines above")
+        verdict = run_on_stores(_replay(archive, server, workers, evidence, command, serve))
+    if verdict.problems:
+        sys.exit(1)
+
+
+def _announce_download(is_allowed: bool, program: Program) -> None:
+    need = f"a replay needs PostgreSQL {program.at_least[0]} or later, and none is on PATH"
+    if not is_allowed:
+        raise InputError(f"{need}; install it, or leave out --no-download")
+    print_note(
+        f"Downloading PostgreSQL {program.version} from conda-forge into {cache_dir()}, because "
+        f"{need}. Nothing of the archive is sent. --no-download forbids this."
+    )
 
 
 async def _replay(
     archive: Archive,
-    folder: Path,
+    server: Postgres,
     workers: int | None,
-    copies: list[TrustedHeads],
+    evidence: Evidence,
     command: Sequence[str],
     serve: bool,
-) -> bool:
-    heads = [head for copy in copies for head in copy.heads]
-    async with (
-        Postgres(folder, durable=False, settings=_SCRATCH) as server,
-        Database.open(server.url) as database,
-    ):
-        with progress_bar() as progress:
-            replayed = await archive_replay.replay(
-                archive, database, heads, progress, folder, workers
-            )
-        lines, problems = _report(archive, replayed, copies)
-        for line in (*lines, *(f"FAILED: {problem}" for problem in problems)):
-            print(terminal_text(line), file=sys.stderr if command or serve else sys.stdout)
+) -> Verdict:
+    report = sys.stderr if command or serve else sys.stdout
+    async with server, Database.open(server.url) as database:
+        try:
+            with progress_bar() as progress, LoggedCloses.open(evidence.copies) as logged:
+                replayed = await archive_replay.replay(
+                    archive, database, evidence.heads, progress, server.directory, workers, logged.add
+                )
+                verdict = judge_replay(archive.header, logged, evidence, replayed)
+        except IntegrityError as error:
+            print_verdict(verdict := Verdict([str(error)]), report, report)
+            return verdict
+        for line in _summary(archive, replayed):
+            print(terminal_text(line), file=report)
+        if not verdict.problems:
+            for copy in evidence.copies:
+                print(terminal_text(f"{copy.name} agrees with the archive."), file=report)
+        print_verdict(verdict, report, report)
         if command or serve:
             settings = settings_from(None)
             if replayed.proofs and "timezone" not in settings.model_fields_set:
                 settings.timezone = replayed.proofs[-1].stated.close.zone
-            await _serve_queries(settings, database, command)
-    return bool(problems)
+            keys = FixedKeyStore(Keyring(public=tuple(evidence.keys)))
+            await _serve_queries(settings, database, keys, command)
+    return verdict
 
 
-def _report(
-    archive: Archive, replayed: archive_replay.Replayed, copies: list[TrustedHeads]
-) -> tuple[list[str], list[str]]:
-    lines = [f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."]
-    problems = list(replayed.problems)
+def _summary(archive: Archive, replayed: archive_replay.Replayed) -> Iterator[str]:
+    yield f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."
     for stated, differences in replayed.proofs:
         if not differences:
             count = sum(len(statement.lines) for statement in stated.statements)
-            lines.append(
+            yield (
                 f"{stated.close.month}: all {count:,} lines of {len(stated.statements):,} "
                 f"statements follow from the log; {stated.total()} {stated.close.currency} in all."
             )
-    for name, _, statement in copies:
-        differences = archive_replay.check_copy(statement, replayed.proofs) if statement else []
-        problems += [f"{name}: {difference}" for difference in differences]
-        if not differences:
-            lines.append(f"{name} agrees with the archive.")
-    return lines, problems
 
 
-async def _serve_queries(settings: Settings, database: Database, command: Sequence[str]) -> None:
+async def _serve_queries(
+    settings: Settings, database: Database, keys: KeyStore, command: Sequence[str]
+) -> None:
     token = secrets.token_urlsafe(32)
     probes = Probes(Supervisor(exit_on_fatal=True))
     with listen("127.0.0.1", 0, "--serve") as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(
-            http.serve(offline_app(settings, database, token, probes.answer), listener)
+            http.serve(offline_app(settings, database, token, keys, probes.answer), listener)
         )
         try:
             if command:

@@ -12,6 +12,7 @@ from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.kube.client import ApiError, Cluster, Object
 from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, SECRETS, Resource
 from queueledger.settings import Role, Settings
+from queueledger.signing import key_stores
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
 _SELF = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
@@ -52,10 +53,10 @@ async def _review(
         wanted = ", ".join(dict.fromkeys(name for role in roles for name in bindings()[role]))
         purpose = ", ".join(roles)
         fix = (
-            f"run `helm upgrade`, or bind {wanted} and grant access to Leases in "
-            f'"{settings.namespace}"'
+            f"run `helm upgrade`, or bind {wanted} and grant access to Leases and to the Secret "
+            f'{key_stores.SECRET} in "{settings.namespace}"'
         )
-        needs = list(_needs(roles, settings))
+        needs = list(_needs(roles, settings, kind is ACCESS_REVIEWS))
     reviews = await asyncio.gather(
         *(cluster.create(kind, {"spec": {**subject, "resourceAttributes": each}}) for each in needs)
     )
@@ -70,7 +71,7 @@ async def _review(
     return Finding(CheckResult.FAILED, f'"{user}" may not {", ".join(refused[:_SHOWN])}{more}', fix)
 
 
-def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
+def _needs(roles: Sequence[Role], settings: Settings, is_account: bool) -> Iterator[Object]:
     wanted = {name for role in roles for name in bindings()[role]}
     rules = [
         rule
@@ -83,13 +84,16 @@ def _needs(roles: Sequence[Role], settings: Settings) -> Iterator[Object]:
         held = [f"queueledger-{role}", *([restore_detector.NAME] if role is Role.COLLECTOR else [])]
         named = {"resourceNames": held, "verbs": ["get", "update"]}
         rules += [leases | named, leases | {"verbs": ["create"]}]
+    if Role.API in roles and not settings.signing_key_dir and (is_account or settings.database_url):
+        secret = {"resources": [SECRETS.plural], "resourceNames": [key_stores.SECRET]}
+        rules.append({"apiGroups": [""], "verbs": key_stores.SECRET_VERBS, **secret})
     for rule in rules:
         names = rule.get("resourceNames", [""])
         for group, path, verb, name in product(
             rule["apiGroups"], rule["resources"], rule["verbs"], names
         ):
             resource, _, subresource = path.partition("/")
-            namespace = settings.namespace if resource == LEASES.plural else ""
+            namespace = settings.namespace if resource in (LEASES.plural, SECRETS.plural) else ""
             if resource == "configmaps":
                 namespace, name = settings.scheduler_config_key
             place = {"namespace": namespace, "name": name, "subresource": subresource}

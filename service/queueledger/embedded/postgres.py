@@ -6,7 +6,7 @@ import secrets
 import shutil
 import signal
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +46,8 @@ class Postgres(Server):
 
     lock_wait_s: float = 3
     """How long to wait for another process to release the folder."""
+    before_download: Callable[[Program], None] | None = None
+    """Called if the machine has no PostgreSQL, before one is downloaded."""
 
     def __init__(
         self, directory: Path, *, durable: bool = True, settings: Mapping[str, str] | None = None
@@ -76,7 +78,7 @@ class Postgres(Server):
         with await claim_folder(self.directory, self.lock_wait_s) as lock:
             program = self._program()  # Do this first: it rejects a non-PostgreSQL folder.
             user = self._user()
-            postgres = await find(program, user)
+            postgres = await find(program, user, self.before_download)
             if not self._data.exists():
                 await self._initialise(postgres.with_name("initdb"), user)
             if not self._password_file.exists():

@@ -45,8 +45,15 @@ def cache_dir() -> Path:
     return platformdirs.user_cache_path("queueledger")
 
 
-async def find(program: Program, user: pwd.struct_passwd | None = None) -> Path:
-    """The path of a copy of `program` that `user` can run. Default: the current user."""
+async def find(
+    program: Program,
+    user: pwd.struct_passwd | None = None,
+    before_download: Callable[[Program], None] | None = None,
+) -> Path:
+    """The path of a copy of `program` that `user` can run. Default: the current user.
+
+    `before_download` may raise to prevent a download.
+    """
     for folder in os.get_exec_path():
         if found := shutil.which(program.name, path=folder):
             path = Path(found).resolve() if program.beside else Path(found).absolute()
@@ -59,7 +66,10 @@ async def find(program: Program, user: pwd.struct_passwd | None = None) -> Path:
         command = [sys.executable, "-P", "-m", "queueledger.embedded.conda", *map(str, arguments)]
         await Process(f"The download of {spec} from conda-forge", command, None, umask=0o022).run()
 
-    path = await cached(f"{program.package}-{program.version}", install) / "bin" / program.name
+    name = f"{program.package}-{program.version}"
+    if before_download and not (cache_dir() / name).is_dir():
+        before_download(program)
+    path = await cached(name, install) / "bin" / program.name
     if user and not await asyncio.to_thread(_is_usable, program, path, user):
         raise ServerError(
             f"the user {user.pw_name} cannot run {path}: "

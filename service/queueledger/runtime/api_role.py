@@ -1,5 +1,6 @@
 """The API and the console. As a program, this is the child that `api_process` starts."""
 
+import logging
 import os
 import socket
 from contextlib import aclosing
@@ -22,21 +23,32 @@ from queueledger.runtime.probes import Probes, ask, readiness
 from queueledger.runtime.process import run_roles
 from queueledger.runtime.stores import Stores
 from queueledger.settings import Role, Settings
+from queueledger.signing.key_stores import KeyStore, KeyStoreError, open_key_store
 from queueledger.supervision import ProbeAnswer, Supervisor, together
+
+logger = logging.getLogger(__name__)
 
 
 async def serve_api(
     cache: ClusterCache, stores: Stores, listener: socket.socket, answer_probe: AnswerProbe
 ) -> None:
     nodes = NodeWatch(cache.cluster, cache.settings.scheduler_names)
-    backend = Backend(
-        cache.settings, cache.cluster, stores.database, stores.log, Access(cache), nodes
-    )
-    app = build_app(backend, answer_probe)
-    add_console(app)
-    app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
-    async with aclosing(nodes):
-        await http.serve(app, listener, cache.settings.cert_dir)
+    async with aclosing(nodes), open_key_store(cache.settings) as keys:
+        backend = Backend(
+            cache.settings, cache.cluster, stores.database, stores.log, Access(cache), keys, nodes
+        )
+        app = build_app(backend, answer_probe)
+        add_console(app)
+        app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
+        await together(http.serve(app, listener, cache.settings.cert_dir), _create_key(keys))
+
+
+async def _create_key(keys: KeyStore) -> None:
+    """At the start, so that it can be backed up and handed out before the first close."""
+    try:
+        await keys.load_or_create()
+    except KeyStoreError as error:
+        logger.warning("no month can be closed while this lasts: %s", error)
 
 
 async def _run_as_child(settings: Settings, handover: Handover) -> None:

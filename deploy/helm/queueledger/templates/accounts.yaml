@@ -19,18 +19,27 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ . }}}
 subjects: {{ toJson $subjects }}
 {{- end }}
-{{- if $leases }}
+{{- if or $leases (eq $role "api") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "queueledger.metadata" (list $ $name) | nindent 2 }}
 rules:
+  {{- if $leases }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: {{ toJson $leases }}
     verbs: [get, update]
+  {{- else }}
+  # The API makes the key that signs closes. The chart does not render this Secret, so no upgrade,
+  # sync or uninstall can replace it.
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [queueledger-signing-key]
+    verbs: [get, create, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

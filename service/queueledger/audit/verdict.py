@@ -1,0 +1,158 @@
+"""The outcome of `audit verify` and `audit replay`: what is wrong, what is covered, what is not."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from queueledger.audit.archive import Header
+from queueledger.audit.attestation import Attestation
+from queueledger.audit.chain_check import TrustedHead
+from queueledger.audit.logged_closes import LoggedCloses
+from queueledger.audit.signers import Signers, judge_signers
+from queueledger.audit.statement_differences import check_copy
+from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import instant_text
+from queueledger.signing.keys import parse_public
+from queueledger.store.events import Cut, cut_of
+lazy from queueledger.audit.replay import Replayed
+
+_MAX_KEY_BYTES = 2**20
+
+
+class Evidence(NamedTuple):
+    """What the auditor holds, out of the reach of whoever keeps the log."""
+
+    keys: Collection[bytes] = ()
+    copies: Sequence[TrustedHeads] = ()
+    heads: Sequence[TrustedHead] = ()
+    """Those of the copies, and those given alone."""
+
+    @classmethod
+    def read(cls, keys: Iterable[Path], copies: Iterable[Path], heads: Iterable[str] = ()) -> Self:
+        kept = list(map(read_trusted_heads, copies))
+        return cls(
+            [key for path in keys for key in _read_keys(path)],
+            kept,
+            [*(head for copy in kept for head in copy.heads), *map(parse_head, heads)],
+        )
+
+
+def _read_keys(path: Path) -> list[bytes]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_KEY_BYTES)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    # PEM is ASCII, which Windows PowerShell saves as UTF-16.
+    return parse_public(content.replace(b"\0", b""), str(path))
+
+
+@dataclass
+class Verdict:
+    problems: list[str] = field(default_factory=list)
+    covered: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if count := len(self.problems):
+            listed = "1 problem is" if count == 1 else f"{count:,} problems are"
+            return f"FAIL: {listed} listed above. Nothing in this log is covered."
+        covered = "; ".join(self.covered) or "the log agrees with itself, and no more"
+        rest = f" Not covered: {'; '.join(self.not_covered)}." if self.not_covered else ""
+        return f"PASS: {covered}.{rest}"
+
+
+def judge_archive(header: Header, logged: LoggedCloses, evidence: Evidence) -> Verdict:
+    attestation, problems = header.attestation, []
+    if attestation and not attestation.holds_for(header.created, header.ends):
+        attestation = None
+        problems.append("the archive was changed after the service exported it")
+    elif evidence.keys and not attestation:
+        problems.append(
+            "the service did not sign this export, so closes may have been removed from its end; "
+            "export it again through the API, or leave out --key for an archive from before 0.3"
+        )
+    when = f"the export at {instant_text(header.created)}"
+    verdict = judge(logged, evidence, cut_of(header.ends), attestation, when)
+    verdict.problems += problems
+    return verdict
+
+
+def judge_replay(
+    header: Header, logged: LoggedCloses, evidence: Evidence, replayed: Replayed
+) -> Verdict:
+    verdict = judge_archive(header, logged, evidence)
+    verdict.problems += replayed.problems
+    proved = [proof.stated.close for proof in replayed.proofs]
+    if not verdict.problems:
+        # An event of another kind can take a close's UID, and so keep it out of the ledger.
+        verdict.problems += (
+            f"{close.fact.month}: the close is on the log, but another event hides it"
+            for close in logged.in_order()
+            if close.fact not in proved
+        )
+    if proved:
+        months = ", ".join(close.month for close in proved)
+        verdict.covered.append(f"the amounts of {months} follow from the events")
+    return verdict
+
+
+def judge(
+    logged: LoggedCloses,
+    evidence: Evidence,
+    ends: Cut,
+    attestation: Attestation | None,
+    when: str,
+    whose: str = "your key",
+) -> Verdict:
+    """For a log whose chain has been found to have the heads of `evidence`."""
+    closes = logged.in_order()
+    signers = judge_signers(closes, evidence.keys, attestation)
+    verdict = Verdict([*logged.problems(), *signers.problems])
+    closings = [close.closing() for close in closes]
+    for copy in evidence.copies:
+        verdict.problems += (f"{copy.name}: {cause}" for cause in check_copy(copy, closings))
+    _note_signers(verdict, signers, ends, when, whose)
+    kept = {head.partition: head.sequence for head in sorted(evidence.heads)}
+    if any(kept.values()):
+        verdict.covered.append(f"{_events(kept, ends)} match your copy")
+    verdict.covered += (
+        f"the statements in {copy.name} are the log's" for copy in evidence.copies if copy.statement
+    )
+    if not evidence.keys:
+        verdict.not_covered.append("who signed the closes, which needs the public key in --key")
+    rest = sum(end - max(kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items())
+    if rest == sum(ends.values()):
+        verdict.not_covered.append("any event, since a forger can recompute the chain")
+    elif rest:
+        others = "later" if kept.keys() >= ends.keys() or signers.cut else "other"
+        verdict.not_covered.append(f"the {rest:,} {others} event{'s' * (rest > 1)}")
+    return verdict
+
+
+def _note_signers(verdict: Verdict, signers: Signers, ends: Cut, when: str, whose: str) -> None:
+    if signers.signed:
+        verdict.covered.append(
+            f"{whose} signs the statements of {', '.join(signers.signed)}, "
+            f"and {_events(signers.cut, ends)}"
+        )
+    if signers.is_complete:
+        verdict.covered.append(f"no signed close was missing at {when}")
+    else:
+        verdict.not_covered.append("whether the latest closes were removed")
+    if signers.signed_later:
+        verdict.not_covered.append(
+            f"changes to {', '.join(signers.signed_later)}, which {whose} did not sign, "
+            "before the next close that it did"
+        )
+    if signers.unproved and signers.is_complete:
+        verdict.not_covered.append(f"{', '.join(signers.unproved)}, closed without a signature")
+
+
+def _events(cut: Mapping[int, int], ends: Cut) -> str:
+    if cut.keys() >= ends.keys():
+        return f"events 1 to {sum(cut.values()):,}"
+    ranges = (f"1 to {last:,} of partition {number}" for number, last in cut.items())
+    return f"events {' and '.join(ranges)}"

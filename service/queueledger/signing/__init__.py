@@ -1,0 +1,1 @@
+"""Signing closes, with a key that is kept outside the database and the log."""
