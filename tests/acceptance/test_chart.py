@@ -187,6 +187,13 @@ class TestTheDefaults:
                 assert (await pod.get("/metrics")).status_code == 401
                 assert "queueledger_part_working" in await pod.metrics()
 
+    async def test_the_apis_share_a_signing_key_that_outlasts_an_upgrade(self, release):
+        listed = await release.get("audit/keys")
+        assert [key["state"] for key in listed["keys"]] == ["current"]
+        await release.install()
+        for pod in release.running("api"):
+            assert json.loads(await pod.exec("audit", "keys", "-o", "json")) == listed
+
     async def test_the_database_wants_tls_and_the_password(self, release):
         url = release.running("api")[0].env["QUEUELEDGER_DATABASE_URL"]
         assert "sslmode=verify-full" in url

@@ -101,8 +101,8 @@ async def execute(database, statements):
         await driver.execute(statements)
 
 
-async def billed_march(ledger):
-    """Two tenants, a rate card, an import, an adjustment, a gap, a bad event, and a close."""
+async def march_story(ledger):
+    """Two tenants, a rate card, an import, an adjustment, a gap and a bad event."""
     story = Story()
     card(story, "standard", rate(per_hour="2"))
     adjustment(story, "goodwill", "vision", "2026-03", "-1.50")
@@ -120,12 +120,18 @@ async def billed_march(ledger):
     story.messages.append(Message(1, b"", b"\xff not an event"))
     story.heartbeat(at(745))
     await ledger.tell(story)
+    return story
+
+
+async def billed_march(ledger):
+    """With an unsigned close."""
+    story = await march_story(ledger)
     await close_month(ledger.database, ledger.log, "2026-03", "UTC", "pat")
     return story
 
 
-async def export(database, path):
-    path.write_bytes(b"".join([chunk async for chunk in write_archive(database)]))
+async def export(database, path, keyring=None):
+    path.write_bytes(b"".join([chunk async for chunk in write_archive(database, keyring=keyring)]))
     return path
 
 
@@ -133,16 +139,20 @@ def lines_of(path):
     return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
 
 
+def recompute_chain(lines):
+    for end in lines[0]["cut"]:
+        head, own = GENESIS, [e for e in lines[1:] if e["partition"] == end["partition"]]
+        for sequence, line in enumerate(own, 1):
+            payload = line["event"].encode() if "event" in line else b64decode(line["base64"])
+            head = link(head, line["recordedMs"], payload)
+            line.update(sequence=sequence, chain=head.hex())
+        end.update(sequence=len(own), head=head.hex())
+
+
 def rewrite(path, lines, *, rechain=False):
     """With `rechain`, as a forger would who also puts the chain and the header right."""
     if rechain:
-        for end in lines[0]["cut"]:
-            head, own = GENESIS, [e for e in lines[1:] if e["partition"] == end["partition"]]
-            for sequence, line in enumerate(own, 1):
-                payload = line["event"].encode() if "event" in line else b64decode(line["base64"])
-                head = link(head, line["recordedMs"], payload)
-                line.update(sequence=sequence, chain=head.hex())
-            end.update(sequence=len(own), head=head.hex())
+        recompute_chain(lines)
     path.write_bytes(gzip.compress("".join(json.dumps(line) + "\n" for line in lines).encode()))
     return path
 

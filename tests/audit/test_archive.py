@@ -8,7 +8,8 @@ import pytest
 
 from queueledger.audit.archive import MAX_LINE_BYTES, Archive, verify_archive
 from queueledger.audit.chain_check import IntegrityError, heads_of
-from queueledger.audit.replay import check_copy, replay
+from queueledger.audit.replay import replay
+from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
@@ -166,11 +167,15 @@ async def test_closed_months_are_recomputed_at_their_cuts(postgres, ledger, tmp_
     assert (march.stated.total(), april.stated.total()) == ("22.50", "2.00")
     assert [line.type for line in april.stated.statements[0].lines] == ["correction"]
 
-    copy = json.loads(json.dumps(statement_documents.document(march.stated)))
-    assert check_copy(copy, [march, april]) == []
+    def check(*proofs):
+        (tmp_path / "copy").write_text(json.dumps(copy))
+        return check_copy(read_trusted_heads(tmp_path / "copy"), [each.stated for each in proofs])
+
+    copy = statement_documents.document(march.stated)
+    assert check(march, april) == []
     copy["statements"][0]["lines"][0]["amount"] = "99.00"
-    assert check_copy(copy, [march]) == ["speech, line 1: amount is 99.00, but the log gives 12.00"]
-    assert "no close of 2026-03" in check_copy(copy, [april])[0]
+    assert check(march) == ["speech, line 1: amount is 99.00, but the log gives 12.00"]
+    assert "no close of 2026-03" in check(april)[0]
 
 
 async def test_a_bill_from_an_edited_ledger_does_not_follow_from_the_log(

@@ -9,7 +9,8 @@ from alembic import command
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.history import Subject, history
-from queueledger.audit.replay import check_copy, replay
+from queueledger.audit.replay import replay
+from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.summaries import quarantine_document
 from queueledger.audit.trusted_heads import read_trusted_heads
 from queueledger.audit.verification import verify_live
@@ -55,7 +56,7 @@ async def test_the_archive(stored, database_url):
             # The digest is of one version's ledger, and only that version compares it.
             archive.header.writer = "earlier"
             replayed = await replay(archive, database, voucher.heads)
-        assert replayed.problems == check_copy(voucher.statement, replayed.proofs) == []
+        assert replayed.problems == check_copy(voucher, [p.stated for p in replayed.proofs]) == []
         await assert_it_is_the_stored_march(database, stored)
 
 

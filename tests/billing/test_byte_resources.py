@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.replay import check_copy, replay
+from queueledger.audit.replay import replay
+from queueledger.audit.statement_differences import check_copy
+from queueledger.audit.trusted_heads import read_trusted_heads
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import close_month, messages
@@ -145,7 +147,11 @@ async def test_a_close_by_version_0_1_stays_as_it_was(postgres, database_url, tm
         with Archive.open(OLD / "archive.jsonl.gz") as archive:
             archive.header.writer = "earlier"
             _, proofs, flaws = await replay(archive, database)
-        assert flaws == check_copy(sent, proofs) == []
+        assert (
+            flaws
+            == check_copy(read_trusted_heads(OLD / "statement.json"), [proofs[0].stated])
+            == []
+        )
         march = proofs[0].stated
         assert json.dumps(statement_documents.document(march)) == json.dumps(sent)
         for suffix, render in [

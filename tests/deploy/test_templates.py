@@ -10,6 +10,7 @@ from queueledger.embedded.programs import Program, find
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.settings import Role, Settings
 from tests.support.release import CHART, METRICS, POSTGRES, ROOT, helm, run
+from queueledger.signing.key_stores import SECRET, SECRET_VERBS
 
 COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_args=("version",))
 EXAMPLES = ROOT / "deploy" / "examples"
@@ -61,7 +62,8 @@ def test_the_schema_offers_every_setting_that_the_chart_does_not_manage():
     offered = set(schema["properties"]["settings"]["propertyNames"]["enum"])
     template = (CHART / "templates" / "_container.tpl").read_text()
     managed = {name for name in Settings.model_fields if f'"{name}"' in template}
-    assert offered | managed | {"kubeconfig", "context"} == set(Settings.model_fields)
+    not_for_pods = {"kubeconfig", "context", "signing_key_dir"}
+    assert offered | managed | not_for_pods == set(Settings.model_fields)
 
 
 def test_each_secret_reaches_only_the_roles_that_use_it(split):
@@ -105,6 +107,20 @@ async def test_no_rendering_restarts_the_database_or_changes_its_password():
     assert await render(values) == objects
     assert set(objects["Secret", POSTGRES]) == {"apiVersion", "kind", "metadata"}
     assert objects["StatefulSet", POSTGRES]["spec"]["updateStrategy"] == {"type": "OnDelete"}
+
+
+@pytest.mark.parametrize("values", [{}, example("highly-available"), example("further-cluster")])
+async def test_only_the_api_reaches_the_signing_key_and_no_rendering_has_it(values):
+    rules = {
+        (kind, name): rule
+        for (kind, name), each in (await render(values)).items()
+        for rule in each.get("rules") or ()
+        if "secrets" in rule["resources"] and name != POSTGRES
+    }
+    own = {"resources": ["secrets"], "resourceNames": [SECRET], "verbs": list(SECRET_VERBS)}
+    expected = {("Role", "queueledger-api"): {"apiGroups": [""], **own}}
+    assert rules == ({} if values.get("collectorOnly") else expected)
+    assert ("Secret", SECRET) not in await render(values)
 
 
 async def test_only_the_databases_clients_get_its_password_and_can_reach_it():

@@ -16,7 +16,14 @@ from queueledger.settings import Settings
 from queueledger.signing.key_stores import KeyStore
 from queueledger.store.database import Database
 
-_ROUTERS = [status.router, usage.router, statements.router, history.router, audit.router, signatures.router]
+_ROUTERS = [
+    status.router,
+    usage.router,
+    statements.router,
+    history.router,
+    audit.router,
+    signatures.router,
+]
 
 
 class _SingleTokenAccess(Access):

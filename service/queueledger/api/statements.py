@@ -132,7 +132,9 @@ async def create_close(
             closing = await compute_closing(ledger, month, zone)
     else:
         try:
-            closing = await close_month(backend.database, backend.log, month, zone, caller.name, keys=backend.keys)
+            closing = await close_month(
+                backend.database, backend.log, month, zone, caller.name, keys=backend.keys
+            )
         except UnconfirmedError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)

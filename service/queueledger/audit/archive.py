@@ -177,7 +177,10 @@ class Archive:
             yield cls(stream, str(path))
 
     def pages(
-        self, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress, on_page: PageCallback | None = None
+        self,
+        heads: Sequence[TrustedHead] = (),
+        progress: ProgressCallback = no_progress,
+        on_page: PageCallback | None = None,
     ) -> Iterator[list[StoredEvent]]:
         """Each partition's events in order. The archive is verified only once all are read."""
         ends = self.header.ends
@@ -275,7 +278,10 @@ class Archive:
 
 
 def verify_archive(
-    path: Path, heads: Sequence[TrustedHead] = (), progress: ProgressCallback = no_progress, on_page: PageCallback | None = None
+    path: Path,
+    heads: Sequence[TrustedHead] = (),
+    progress: ProgressCallback = no_progress,
+    on_page: PageCallback | None = None,
 ) -> Header:
     with Archive.open(path) as archive:
         for _ in archive.pages(heads, progress, on_page):

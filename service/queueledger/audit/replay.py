@@ -1,19 +1,24 @@
 """Replaying an archive into an empty database, and proving its statements on the way."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.chain_check import PageCallback, ProgressCallback, TrustedHead, no_progress, place
+from queueledger.audit.chain_check import (
+    PageCallback,
+    ProgressCallback,
+    TrustedHead,
+    no_progress,
+    place,
+)
 from queueledger.audit.known_at import at_cut
-from queueledger.audit.parallel_replay import Spool
 from queueledger.audit.logged_closes import MAX_CLOSES
+from queueledger.audit.parallel_replay import Spool
 from queueledger.audit.statement_differences import differences
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import compute_closing
@@ -31,7 +36,6 @@ from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
 from queueledger.store.units import load_units
 from queueledger.supervision import together
-
 
 
 class Proof(NamedTuple):
@@ -172,5 +176,3 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
         )
     except ValueError as error:
         return Proof(stated, [*found, f"a statement cannot be read: {error}"])
-
-

@@ -42,9 +42,11 @@ class Evidence(NamedTuple):
 def _read_keys(path: Path) -> list[bytes]:
     try:
         with path.open("rb") as file:
-            content = file.read(_MAX_KEY_BYTES)
+            content = file.read(_MAX_KEY_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > _MAX_KEY_BYTES:
+        raise InputError(f"{path} is over {_MAX_KEY_BYTES >> 20} MiB, so it is no file of keys")
     # PEM is ASCII, which Windows PowerShell saves as UTF-16.
     return parse_public(content.replace(b"\0", b""), str(path))
 

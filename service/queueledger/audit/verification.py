@@ -71,7 +71,11 @@ async def verify_live(
 
 
 async def check_log(
-    driver: Driver, topic: Topic | None, chain: Chain, end: Position, on_page: PageCallback | None = None
+    driver: Driver,
+    topic: Topic | None,
+    chain: Chain,
+    end: Position,
+    on_page: PageCallback | None = None,
 ) -> AsyncIterator[int]:
     """Check one partition; yields the number of events in each part that has passed."""
     async with aclosing(topic_entries(topic, chain.partition, end.next_offset)) as entries:

@@ -39,7 +39,13 @@ class UnconfirmedError(QueueledgerError):
 
 
 async def close_month(
-    database: Database, log: Log, month: str, zone: str, author: str, *, keys: KeyStore | None = None
+    database: Database,
+    log: Log,
+    month: str,
+    zone: str,
+    author: str,
+    *,
+    keys: KeyStore | None = None,
 ) -> Closing:
     """Without `keys` the close is unsigned, as those of versions 0.1 and 0.2 are."""
     keyring = await keys.load_or_create() if keys else Keyring()

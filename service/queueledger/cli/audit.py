@@ -13,9 +13,9 @@ from cyclopts import App, Parameter
 from queueledger.audit import known_at as past
 from queueledger.audit.archive import verify_archive, write_archive
 from queueledger.audit.attestation import attest
-from queueledger.audit.chain_check import IntegrityError, ProgressCallback, TrustedHead
+from queueledger.audit.chain_check import IntegrityError, ProgressCallback
 from queueledger.audit.summaries import digest_document, quarantine_document
-from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
+from queueledger.audit.trusted_heads import read_trusted_heads
 from queueledger.cli.atomic_file import new_file
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several, add_lazy_command
@@ -44,8 +44,8 @@ from queueledger.store.partitions import Position
 lazy from queueledger.audit.logged_closes import LoggedCloses
 lazy from queueledger.audit.verdict import Evidence, Verdict, judge, judge_archive
 lazy from queueledger.audit.verification import verify_live
-lazy from queueledger.signing.key_stores import read_keyring
 lazy from queueledger.recovery.rebuild import rebuild
+lazy from queueledger.signing.key_stores import read_keyring
 
 app = App(name="audit", help="Export, verify and replay the event log.")
 add_lazy_command(app, "replay", "replay:replay", "Replay an archive, and recompute its statements.")
@@ -164,7 +164,7 @@ def verify(
     ledger: bool = True,
     flags: SettingsFlags = None,
 ) -> None:
-    """Check that the log and its statements have not been altered, in an archive or in the live system.
+    """Check that the log and its statements are unaltered, in an archive or the live system.
 
     Parameters
     ----------
@@ -209,7 +209,12 @@ async def _verify_live(
     async with open_stores(settings) as stores:
         with progress_bar() as progress:
             ends, problems = await verify_live(
-                stores.database, stores.topic, evidence.heads, ledger=ledger, progress=progress, on_page=logged.add
+                stores.database,
+                stores.topic,
+                evidence.heads,
+                ledger=ledger,
+                progress=progress,
+                on_page=logged.add,
             )
     if problems:
         return Verdict(problems)

@@ -114,7 +114,13 @@ async def _replay(
         try:
             with progress_bar() as progress, LoggedCloses.open(evidence.copies) as logged:
                 replayed = await archive_replay.replay(
-                    archive, database, evidence.heads, progress, server.directory, workers, logged.add
+                    archive,
+                    database,
+                    evidence.heads,
+                    progress,
+                    server.directory,
+                    workers,
+                    logged.add,
                 )
                 verdict = judge_replay(archive.header, logged, evidence, replayed)
         except IntegrityError as error:

@@ -79,6 +79,8 @@ class PageRequest:
     """Pages set this before calling the API, so that an error page still shows their form."""
     choices: dict[str, list[str]] = field(default_factory=dict)
     """The choices that the page's form offers."""
+    warning: str = ""
+    """What the API said beside an answer, such as that a statement has no signature."""
 
     async def fetch(self, path: str, params: Document) -> httpx.Response:
         """One at a time, since the calls share the page's slot."""
@@ -91,6 +93,7 @@ class PageRequest:
             raise ApiRefusedError(
                 answer.status_code, str(decode_document(self.body.read())["detail"])
             )
+        self.warning = answer.headers.get("Queueledger-Warning", self.warning)
         return answer
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
