@@ -1,6 +1,7 @@
 """A running service signs with no setup, and refuses what a forger puts in its database."""
 
 import json
+from base64 import b64decode
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from queueledger.kube.resources import SECRETS
 from queueledger.recovery.rebuild import rebuild
 from queueledger.signing.key_stores import SECRET
 from tests.audit import forgeries
-from tests.audit.support import export, lines_of, march_story, rewrite
+from tests.audit.support import export, lines_of, march_story, recompute_chain
 from tests.support.money import served_ledger
 from tests.support.objects import create_namespace, tenant_token, unique
 from tests.support.story import at
@@ -32,17 +33,35 @@ async def march(postgres, api_server, tmp_path_factory):
         yield SimpleNamespace(ledger=ledger, service=service, key=key, sound=sound)
 
 
-@asynccontextmanager
-async def forged(march, forgery, tmp_path):
+async def overwrite(ledger, lines):
     """Rewrite the event table with its chain, and rebuild the ledger from it."""
+    recompute_chain(lines)
+    await ledger.query("DELETE FROM events")
+    for line in lines[1:]:
+        payload = line["event"].encode() if "event" in line else b64decode(line["base64"])
+        await ledger.query(
+            "INSERT INTO events (partition, sequence, log_offset, recorded_ms, payload, chain) "
+            "VALUES ($1, $2, $3, $4, $5, $6)",
+            *(line[name] for name in ("partition", "sequence", "offset", "recordedMs")),
+            *(payload, bytes.fromhex(line["chain"])),
+        )
+    for end in lines[0]["cut"]:
+        await ledger.query(
+            "UPDATE partitions SET sequence = $2, head = $3 WHERE partition = $1",
+            *(end["partition"], end["sequence"], bytes.fromhex(end["head"])),
+        )
+    await rebuild(ledger.database)
+
+
+@asynccontextmanager
+async def forged(march, forgery):
     lines = lines_of(march.sound)
     forgery(lines)
-    database = march.ledger.database
-    await rebuild(database, rewrite(tmp_path / "forged", lines, rechain=True), force=True)
+    await overwrite(march.ledger, lines)
     try:
         yield
     finally:
-        await rebuild(database, march.sound, force=True)
+        await overwrite(march.ledger, lines_of(march.sound))
 
 
 async def assert_refused(service, cause):
@@ -72,7 +91,7 @@ async def test_a_close_is_signed_and_a_tenant_can_ask(march, cluster):
 
 async def test_a_changed_line_is_refused_by_the_api_and_fails_every_command(march, tmp_path):
     service, archive = march.service, tmp_path / "export"
-    async with forged(march, forgeries.change_a_line, tmp_path):
+    async with forged(march, forgeries.change_a_line):
         await assert_refused(service, "was changed after the close was signed")
         assert (await service.get("statements/2026-03", tenant="speech"))["total"] == "12.00"
         archive.write_bytes((await service.request("GET", "/api/v1/audit/archive")).content)
@@ -93,8 +112,8 @@ async def test_a_changed_line_is_refused_by_the_api_and_fails_every_command(marc
         (forgeries.drop_the_last_close, "the ledger has no such close"),
     ],
 )
-async def test_other_forgeries_are_refused(march, tmp_path, forgery, cause):
-    async with forged(march, forgery, tmp_path):
+async def test_other_forgeries_are_refused(march, forgery, cause):
+    async with forged(march, forgery):
         await assert_refused(march.service, cause)
 
 

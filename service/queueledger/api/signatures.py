@@ -91,5 +91,5 @@ async def check_signature(
     if (checked := await check_month(ledger, keyring or Keyring(), month, tenants)) is None:
         return None
     key = key_id(checked.key) if checked.key else None
-    status = "unchecked" if key and keyring is None else checked.status
+    status = "unchecked" if keyring is None else checked.status
     return Signature(status=status, key=key, detail=_DETAILS[status].format(key=key))

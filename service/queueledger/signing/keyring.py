@@ -23,7 +23,7 @@ PUBLIC, PRIVATE, RECEIPTS = FILES = ("public.pem", "private.pem", "closes.json")
 class Receipt(msgspec.Struct, frozen=True):
     number: int
     month: Short
-    sha256: Short
+    sha256: str
     """Of the close's event, with its signature."""
 
     @classmethod
