@@ -36,6 +36,11 @@ def change_a_line(lines):
     )
 
 
+def change_only_an_adjustment(lines):
+    """The next close would bill it again, since it no longer looks like the one that was billed."""
+    replace_once(of_kind(lines, "Adjustment"), '"amount":"-1.50"', '"amount":"-9.50"')
+
+
 def forge_an_adjustment(lines):
     """With its statement line and the close's cut, so that the bill follows from the log."""
     parts, close = last_close(lines)

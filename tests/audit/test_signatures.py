@@ -113,10 +113,6 @@ async def test_a_forged_bill_fails_both_commands(
     assert adds_up == (forgery is forgeries.forge_an_adjustment)
 
 
-def change_an_event_before_the_cut(lines):
-    forgeries.replace_once(forgeries.of_kind(lines, "Adjustment"), "-1.50", "-9.50")
-
-
 def change_another_partition(lines):
     next(line for line in lines[1:] if line["partition"] == 3)["recordedMs"] += 1
 
@@ -124,7 +120,7 @@ def change_another_partition(lines):
 @pytest.mark.parametrize(
     ("forgery", "cause"),
     [
-        (change_an_event_before_the_cut, "differs from the close's cut"),
+        (forgeries.change_only_an_adjustment, "differs from the close's cut"),
         (change_another_partition, "partition 3 differs from the close's cut"),
         (forgeries.forge_and_strip, "it has no signature"),
         (forgeries.forge_and_sign_again, "which is not among the trusted keys"),

@@ -107,6 +107,7 @@ async def test_a_changed_line_is_refused_by_the_api_and_fails_every_command(marc
     ("forgery", "cause"),
     [
         (forgeries.forge_an_adjustment, "the close was changed after it was signed"),
+        (forgeries.change_only_an_adjustment, "an event that it rests on"),
         (forgeries.forge_and_strip, "has lost its signature"),
         (forgeries.forge_and_sign_again, "was signed again"),
         (forgeries.drop_the_last_close, "the ledger has no such close"),

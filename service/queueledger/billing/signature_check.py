@@ -1,6 +1,6 @@
 """Whether the statements in the ledger are those that the service signed.
 
-This reads only a close's own events. `audit verify` also checks the log that they rest on.
+This reads only a close's own events and the heads at its cut. `audit verify` checks the whole log.
 """
 
 from collections import Counter
@@ -70,6 +70,7 @@ async def _check(
         manifest = manifest_of(payload)
         checked = _judge(keyring, Receipt.of(close, payload), manifest)
         if manifest:
+            await _check_cut(connection, close)
             await _check_statements(connection, close, manifest, tenants)
     except ForgeryError as error:
         raise ForgeryError(
@@ -99,6 +100,15 @@ async def _event_of(connection: Connection, close: CloseFact) -> bytes:
     if not found:
         raise ForgeryError(_REBUILD)
     return found[0]
+
+
+async def _check_cut(connection: Connection, close: CloseFact) -> None:
+    """A partition that is still catching up with Kafka has no event there yet."""
+    driver = await driver_of(connection)
+    for point in close.cut:
+        rows = await events_at(driver, point.partition, [point.sequence])
+        if any(row.chain.hex() != point.head for row in rows):
+            raise ForgeryError(f"an event that it rests on, in partition {point.partition}, was changed")
 
 
 async def _check_statements(
