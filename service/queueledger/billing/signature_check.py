@@ -108,7 +108,9 @@ async def _check_cut(connection: Connection, close: CloseFact) -> None:
     for point in close.cut:
         rows = await events_at(driver, point.partition, [point.sequence])
         if any(row.chain.hex() != point.head for row in rows):
-            raise ForgeryError(f"an event that it rests on, in partition {point.partition}, was changed")
+            raise ForgeryError(
+                f"an event that it rests on, in partition {point.partition}, was changed"
+            )
 
 
 async def _check_statements(
