@@ -22,7 +22,8 @@ from queueledger.console import history, overview, queues, statements, usage
 from queueledger.console.request_context import COOKIE
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
-from queueledger.kube.resources import NAMESPACES
+from queueledger.kube.resources import NAMESPACES, SECRETS
+from queueledger.signing import key_stores
 from tests.bad_input.support import ODD_TEXT, every_kind, seeded, spoil, spoiled
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
@@ -58,6 +59,7 @@ NOT_FOR_TENANTS = {
     *(("GET", "/api/v1/status"), ("POST", "/api/v1/imports"), ("POST", "/api/v1/closes")),
 }
 NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/parents", "/api/v1/console/links"}
+NAMING_NOBODY |= {"/api/v1/audit/keys", "/api/v1/statements/2026-03/signature"}
 
 
 def tenant_story(story, namespace, uid, word):
@@ -295,7 +297,7 @@ async def test_a_flood_of_bad_tokens_is_shed_while_known_callers_are_served(scen
     assert await reviews() - before <= statuses[401] + 1
 
 
-async def test_a_ledger_of_odd_facts_is_answered_from_or_refused(scene):
+async def test_a_ledger_of_odd_facts_is_answered_from_or_refused(scene, cluster):
     """The last test, since it spoils the scene. Each odd close is of a month of its own."""
     chance, failed = random.Random(3), []
 
@@ -303,6 +305,10 @@ async def test_a_ledger_of_odd_facts_is_answered_from_or_refused(scene):
         for url in addresses:
             failed.extend([url] * (not is_answer_or_refusal(await scene.admin.get(url))))
 
+    # With its receipts, the service would refuse the odd closes as forgeries without reading them.
+    await cluster.delete(SECRETS, key_stores.SECRET, scene.service.env["QUEUELEDGER_NAMESPACE"])
+    page = await scene.admin.get(f"/console/statements?{MARCH}")
+    assert "which the service does not know" in page.text
     async with scene.ledger.database.snapshot() as connection:
         close, statements = await compute_closing(connection, "2026-04", "UTC")
     for number, month in enumerate(f"{year}-04" for year in range(2001, 2013)):
