@@ -122,6 +122,8 @@ class Settings(BaseSettings):
     """The time after which a standby takes over from a leader that has died."""
     refresh_seconds: int = Field(300, ge=1)
     """How often the usage and cost in objects' status are updated."""
+    alert_receivers_file: Path | None = None
+    """A YAML file with the chat, e-mail and webhook addresses that get Budgets' alerts."""
 
     scheduler_config: str = Field(
         "volcano-system/volcano-scheduler-configmap", pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$"

@@ -40,6 +40,11 @@ kafka:
   # A Secret with tls.crt and tls.key, for mutual TLS.
   clientSecret: ""
 
+alerts:
+  # A Secret that lists, under `key`, who gets Budgets' alerts by chat, e-mail or webhook.
+  secret: ""
+  key: receivers.yaml
+
 # Run only the collector, for a cluster whose ledger is in another cluster. It needs no database.
 collectorOnly: false
 

@@ -19,7 +19,7 @@ from queueledger.domain.queues.tree import tree_of
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
 from queueledger.kube.crd_mode import Mode
-from queueledger.kube.workloads import GROUP_ANNOTATION, continues_a_job
+from queueledger.kube.workloads import GROUP_ANNOTATION, continues_a_job, flow_queues
 
 DEFAULT_QUEUE_LABEL = "queueledger.io/default-queue"
 
@@ -57,8 +57,8 @@ class Workloads:
     async def _resolve_flows(self, review: Review) -> Answer:
         """Each step of a JobFlow may hold a Job's spec, as a JobTemplate does."""
         patch = []
-        for index, flow in enumerate((review.object or {})["spec"]["flows"]):
-            template = {"spec": ((flow or {}).get("patch") or {}).get("jobSpec")}
+        for index, queue in enumerate(flow_queues(review.object or {})):
+            template = {"spec": {"queue": queue}}
             step = msgspec.structs.replace(
                 review, kind=ReviewedKind("JobTemplate"), object=template, old_object=None
             )

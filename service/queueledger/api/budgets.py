@@ -30,11 +30,15 @@ class BudgetLimit(_BudgetModel):
     spent: str
     forecast: str
     """The spend at the end of the period, if the current allocation does not change."""
+    exhausted_at: str | None = None
+    """When this limit was reached. A time after `through` is a forecast."""
 
 
 class BudgetAlert(_BudgetModel):
     threshold: int
     at: str
+    blocking: bool = False
+    """Whether new workloads are refused."""
 
 
 class BudgetRow(_BudgetModel):
@@ -46,13 +50,15 @@ class BudgetRow(_BudgetModel):
     period: Period
     action: Literal["Warn", "Block"]
     state: BudgetState
+    problem: str | None = None
+    """Why the Budget is not Ready. It is given only to callers who may see every namespace."""
     start: str | None = Field(None, alias="from")
     to: str | None = None
     through: str | None = None
     used_percent: int | None = None
     forecast_percent: int | None = None
     exhausted_at: str | None = None
-    """When a limit was reached. A time after `through` is a forecast."""
+    """When the first limit was reached. A time after `through` is a forecast."""
     limits: list[BudgetLimit] = []
     unpriced: list[str] = []
     """The resources that have no rate, and so are not included in the cost."""

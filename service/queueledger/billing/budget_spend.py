@@ -15,17 +15,26 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from queueledger.billing.budget_names import KnownNames
 from queueledger.billing.isolated_pricing import read_isolated
 from queueledger.billing.pricing import Spend, load_prices, priced
 from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.accounting.holdings import Basis, TenantScope
 from queueledger.domain.batches import batches
 from queueledger.domain.instants import Instant
-from queueledger.domain.pricing.budgets import COST, Budget, BudgetAmounts, BudgetState, Window
+from queueledger.domain.pricing.budgets import (
+    COST,
+    Budget,
+    BudgetAmounts,
+    BudgetState,
+    Window,
+    runs_out,
+)
 from queueledger.domain.pricing.rate_cards import Prices, PricingError
+from queueledger.domain.resource_names import real_names
 from queueledger.store.account_queries import AccountRow, accounts_of
 from queueledger.store.database import Connection, Database
-from queueledger.store.invented_names import overfull_namespaces
+from queueledger.store.invented_names import load_offered_names, overfull_namespaces
 from queueledger.store.queue_parent_history import Ancestry, Periods
 from queueledger.store.record_queries import records_of
 from queueledger.store.rollup_sums import FEW_ACCOUNTS
@@ -43,7 +52,7 @@ _MAX_UNPRICED = 20
 class _Part(NamedTuple):
     key: tuple[str, ...]
     """The values of the query's `by`, which ends with the basis."""
-    start: Instant
+    window: Window
     spend: Spend
 
 
@@ -61,9 +70,9 @@ class _SpendSource(NamedTuple):
         cuts = sorted({*cuts, *(edge for edge in edges if cuts[0] < edge < cuts[-1])})
         found = await priced(connection, replace(self.query, boundaries=cuts), now, prices)
         return [
-            _Part(key, start, spend)
+            _Part(key, Window(start, end), spend)
             for key, spends in found.spends.items()
-            for start, spend in zip(cuts, spends, strict=False)
+            for (start, end), spend in zip(pairwise(cuts), spends, strict=False)
             if spend.usage and bisect_right(edges, start) % 2
         ], found.currency
 
@@ -75,7 +84,11 @@ class Assessment:
     through: Instant
     spent: BudgetAmounts
     forecast: BudgetAmounts
+    runs_out: Mapping[str, Instant]
+    """When each limit that the forecast reaches, and the spend has not, will be reached."""
     state: BudgetState
+    unknown: tuple[str, str] | None
+    """The reason and message, if it names a tenant, queue or resource that is not known."""
     currency: str | None
     unpriced: list[str]
     """The first of the resources that a limit in money has had to leave out."""
@@ -88,19 +101,18 @@ class Assessment:
     is_large: bool
     """Whether it covers so many accounts or names that `reached` may be slow."""
 
-    async def reached(self, connection: Connection, percent: int) -> Instant | None:
-        """The second at which so much was used or, by the forecast, will be."""
-        if self.budget.percent(self.forecast) < percent:
-            return None
-        is_past = self.budget.percent(self.spent) >= percent
-        low, high = self.window.start, self.through if is_past else self.window.end
+    async def reached(self, connection: Connection, percent: int, limit: str = "") -> Instant:
+        """The second at which so much had been used, of one limit or of any."""
+        limits = {limit: self.budget.limits[limit]} if limit else self.budget.limits
+        budget = replace(self.budget, limits=limits)
+        low, high = self.window.start, self.through
         while high - low > 1:
             probes = sorted({low + (high - low) * n // _PROBES for n in range(_PROBES + 1)})
             cuts, parts = sorted({self.window.start, *probes}), []
             for source in self.sources:
                 parts += (await source.parts(connection, cuts, self.through, self.prices))[0]
             for before, at in pairwise(cuts):
-                if at == high or self.budget.percent(_amounts(parts, at)) >= percent:
+                if at == high or budget.percent(_amounts(parts, at)) >= percent:
                     low, high = max(low, before), at
                     break
         return high
@@ -114,6 +126,10 @@ class _Sum:
     through: Instant
     spent: defaultdict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
     forecast: defaultdict[str, Fraction] = field(default_factory=lambda: defaultdict(Fraction))
+    ahead: defaultdict[str, defaultdict[Window, Fraction]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(Fraction))
+    )
+    """What the forecast adds to the spend, by limit and by when."""
     unpriced: set[str] = field(default_factory=set)
     scopes: set[tuple[str, str]] = field(default_factory=set)
     """The tenant and namespace UID of each part."""
@@ -121,20 +137,30 @@ class _Sum:
     """The accounts that it covers, by when it does."""
 
     def add(self, part: _Part) -> None:
-        key, start, spend = part
+        key, window, spend = part
         self.scopes.add((key[0], key[1]))
         is_allocated = key[-1] == Basis.ALLOCATED
         for name in self.budget.limits:
             if amount := spend.cost if name == COST else is_allocated and spend.usage.get(name):
                 self.forecast[name] += amount
-                if start < self.through:
+                if window.start < self.through:
                     self.spent[name] += amount
+                else:
+                    self.ahead[name][window] += amount
         if (
             is_allocated
             and COST in self.budget.limits
             and not self.unpriced >= spend.unpriced.keys()
         ):
             self.unpriced = set(sorted({*self.unpriced, *spend.unpriced})[:_MAX_UNPRICED])
+
+    def runs_out(self) -> dict[str, Instant]:
+        """From the forecast's own figures. A second query could see a later ledger."""
+        return {
+            name: at
+            for name, limit in self.budget.limits.items()
+            if (left := limit - self.spent[name]) > 0 and (at := runs_out(left, self.ahead[name]))
+        }
 
 
 @dataclass
@@ -166,7 +192,7 @@ class Assessor:
         self._scopes = scopes
         self._ancestry = ancestry
         self._names = {(t.tenant, t.namespace_uid): name for name, t in scopes.items()}
-        self._guarded: set[tuple[str, str]] | None = None
+        self._guarded: set[str] | None = None
 
     async def assess(
         self, budgets: Sequence[Budget], window: Window, seconds: float
@@ -182,6 +208,9 @@ class Assessor:
             prices = await load_prices(connection)
             accounts = await accounts_of(connection, query)
             query = replace(query, overfull=await overfull_namespaces(connection))
+            offered = real_names(await load_offered_names(connection))
+        tenants = {each.tenant for each in accounts} | {tenant for tenant, _ in self._names}
+        known = KnownNames(self._scopes, tenants, self._ancestry.queues, offered)
         sums = [_Sum(budget, min(self._through, window.end)) for budget in budgets]
         totals = _WindowSpend(prices)
         await self._read(query, await self._cover(sums, accounts, window), window, totals, seconds)
@@ -190,7 +219,7 @@ class Assessor:
             if totals.problem and COST in each.budget.limits:
                 found.append(totals.problem)
             else:
-                found.append(await self._assessment(each, query, window, totals))
+                found.append(await self._assessment(each, query, window, totals, known))
             await asyncio.sleep(0)
         return found
 
@@ -232,7 +261,9 @@ class Assessor:
         totals: _WindowSpend,
         seconds: float,
     ) -> None:
-        cuts = sorted({*window, min(self._through, window.end)})
+        through = min(self._through, window.end)
+        # Between two cuts after `through`, the forecast grows at a steady rate.
+        cuts = sorted({*window, through, *totals.prices.changes(through, window.end)})
 
         async def parts(connection: Connection, source: _SpendSource) -> list[_Part]:
             try:
@@ -268,11 +299,16 @@ class Assessor:
         return not budget.namespace or self._names.get(scope) == budget.namespace
 
     async def _assessment(
-        self, total: _Sum, query: UsageQuery, window: Window, totals: _WindowSpend
+        self,
+        total: _Sum,
+        query: UsageQuery,
+        window: Window,
+        totals: _WindowSpend,
+        known: KnownNames,
     ) -> Assessment:
         budget = total.budget
         state = budget.state(total.spent)
-        if state is BudgetState.BLOCKING and not await self._guards_a_queue(budget):
+        if state is BudgetState.BLOCKING and budget.queue and not await self._guards(budget.queue):
             state = BudgetState.EXHAUSTED
         names = {budget.namespace} if budget.namespace else set(map(self._names.get, total.scopes))
         covered = [account for accounts in total.accounts.values() for account in accounts]
@@ -281,7 +317,10 @@ class Assessor:
         overfull = sorted(places.intersection(query.overfull or ()))
         whole = replace(query, by=("basis",), overfull=overfull)
         return Assessment(
-            *(budget, window, total.through, dict(total.spent), dict(total.forecast), state),
+            *(budget, window, total.through, dict(total.spent), dict(total.forecast)),
+            runs_out=total.runs_out(),
+            state=state,
+            unknown=known.unknown_in(budget, bool(covered), total.forecast),
             currency=totals.currency or self._currency(totals.prices, window),
             unpriced=sorted(total.unpriced),
             namespaces={
@@ -296,8 +335,8 @@ class Assessor:
             is_large=bool(overfull) or len(covered) > FEW_ACCOUNTS,
         )
 
-    async def _guards_a_queue(self, budget: Budget) -> bool:
-        """Whether it covers a mirrored NamespaceQueue, which is all that admission guards."""
+    async def _guards(self, queue: str) -> bool:
+        """Whether a mirrored NamespaceQueue is at or below it. No other queue can be blocked."""
         if self._guarded is None:
             self._guarded, now = set(), Window(self._through, self._through + 1)
             kind, namespaces = NamespaceQueueFact.kind, list(self._scopes)
@@ -309,9 +348,8 @@ class Assessor:
                 is_mirrored = isinstance(record.fact, NamespaceQueueFact) and record.fact.mirror
                 if is_mirrored and record.cluster == self._cluster:
                     above = self._ancestry.periods_below(f"{record.namespace}/{record.name}", now)
-                    self._guarded.update(("", queue) for queue in above)
-                    self._guarded.add((self._scopes[record.namespace].tenant, ""))
-        return (budget.tenant, budget.queue) in self._guarded
+                    self._guarded.update(above)
+        return queue in self._guarded
 
     def _currency(self, prices: Prices, window: Window) -> str | None:
         cards = prices.cards.get(self._cluster, ())
@@ -322,8 +360,8 @@ def _amounts(parts: Iterable[_Part], until: Instant) -> BudgetAmounts:
     """Hours are those allocated; money is whatever has a rate."""
     hours: dict[str, int] = defaultdict(int)
     cost = Fraction(0)
-    for key, start, spend in parts:
-        if start < until:
+    for key, window, spend in parts:
+        if window.start < until:
             cost += spend.cost
             for resource, amount in spend.usage.items() if key[-1] == Basis.ALLOCATED else ():
                 hours[resource] += amount

@@ -4,8 +4,8 @@ from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.output import Output, print_csv, print_json, print_note, print_table
 
 _BUDGET = ("name", "tenant", "queue", "period", "action", "state")
-_LIMIT = ("limit", "spent", "forecast", "unit")
-_HEADER = (*_BUDGET, *_LIMIT, "exhausted_at", "through")
+_LIMIT = ("limit", "spent", "forecast", "unit", "exhausted_at")
+_HEADER = (*_BUDGET, *_LIMIT, "through")
 
 
 def budgets(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> None:
@@ -14,7 +14,7 @@ def budgets(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> Non
     if output == "json":
         return print_json(listing)
     rows = [
-        [*map(row.get, _BUDGET), *map(limit.get, _LIMIT), row["exhausted_at"], row["through"]]
+        [*map(row.get, _BUDGET), *map(limit.get, _LIMIT), row["through"]]
         for row in listing["rows"]
         for limit in row["limits"] or [{}]
     ]
@@ -28,6 +28,8 @@ def budgets(*, output: Output = "table", client: Client = DEFAULT_CLIENT) -> Non
         if row["unpriced"]:
             unpriced = ", ".join(row["unpriced"])
             print_note(f'The cost of Budget "{name}" leaves out {unpriced}, which no rate covers.')
-        if row["state"] == "Unknown":
+        if row.get("problem"):
+            print_note(f'Budget "{name}": {row["problem"]}')
+        elif row["state"] == "Unknown":
             print_note(f'Budget "{name}" is out of date; see `kubectl describe budget {name}`')
     return None

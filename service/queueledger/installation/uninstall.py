@@ -21,6 +21,7 @@ from queueledger.installation.tenant_label_policies import FOLDER, tenant_label_
 from queueledger.kube.client import ApiError, Cluster, Object, list_if_served, lost_race
 from queueledger.kube.crd_mode import Mode, read_mode
 from queueledger.kube.resources import (
+    BUDGET_BLOCKS,
     CRDS,
     CRON_JOBS,
     JOB_FLOWS,
@@ -36,12 +37,12 @@ from queueledger.kube.resources import (
     SECRETS,
     Resource,
 )
-from queueledger.kube.workloads import queue_of, queues_in_use
+from queueledger.kube.workloads import flow_queues, queue_of, queues_in_use
 from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600
 # RateCards, Budgets and Adjustments are kept, because deleting them would change the bills.
-_DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES)
+_DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES, BUDGET_BLOCKS)
 # These policies keep workloads off the parents of the remaining mirrors.
 _GUARDS = ("queueledger-mirrors", "queueledger-queues", "queueledger-commands", SEAL_POLICY)
 
@@ -212,10 +213,7 @@ async def _remove_idle_mirrors(delete: _Deleter) -> list[str]:
     for kind in (CRON_JOBS, JOB_TEMPLATES):
         in_use.update(map(queue_of, await list_if_served(cluster, kind)))
     for flow in await list_if_served(cluster, JOB_FLOWS):
-        patches = (
-            (step or {}).get("patch") or {} for step in flow.get("spec", {}).get("flows", ())
-        )
-        in_use.update(queue_of({"spec": patch.get("jobSpec") or {}}) for patch in patches)
+        in_use.update(flow_queues(flow))
     kept = {name for used in in_use & mirrors.keys() for name in tree_of(mirrors).path(used)}
     kept &= mirrors.keys()  # A path ends at a cluster Queue.
     for mirror in plan(mirrors, {name: mirrors[name] for name in kept}).remove:

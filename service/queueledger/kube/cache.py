@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import msgspec
 
-from queueledger.domain.pricing.budgets import LEASE
+from queueledger.domain.pricing.budgets import BLOCKS
 from queueledger.domain.scheduling.state import allocatable_of
 from queueledger.kube import resources
 from queueledger.kube.client import Cluster, Object
@@ -64,8 +64,8 @@ class ClusterCache:
         return self._start(resources.BUDGETS)
 
     @property
-    def budget_lease(self) -> Informer:
-        return self.named(resources.LEASES, LEASE, self.settings.namespace)
+    def budget_blocks(self) -> Informer:
+        return self.named(resources.BUDGET_BLOCKS, BLOCKS)
 
     @cached_property
     def namespace_usages(self) -> Informer:

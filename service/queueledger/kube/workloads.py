@@ -32,6 +32,18 @@ def queue_of(workload: Object) -> str:
     return str(spec.get("jobTemplate", workload).get("spec", {}).get("queue") or DEFAULT_QUEUE)
 
 
+def flow_queues(job_flow: Object) -> list[str]:
+    """The queue that each step of a JobFlow sets. It is empty where the JobTemplate's applies."""
+    queues = []
+    for step in job_flow.get("spec", {}).get("flows") or ():
+        match step:
+            case {"patch": {"jobSpec": {"queue": str() as queue}}}:
+                queues.append(queue)
+            case _:
+                queues.append("")
+    return queues
+
+
 def is_unfinished_job(job: Object) -> bool:
     return job.get("status", {}).get("state", {}).get("phase") not in ENDED_JOB_PHASES
 

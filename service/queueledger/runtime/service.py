@@ -24,6 +24,7 @@ from queueledger.supervision import Part, PartHealth, Supervisor, together, wait
 from queueledger.telemetry.metrics import LEADING
 lazy from queueledger.admission import run_admission
 lazy from queueledger.admission.budgets import BudgetGate
+lazy from queueledger.reconciler.budgets.dispatcher import Dispatcher
 lazy from queueledger.runtime.api_role import serve_api
 lazy from queueledger.runtime.ledger_parts import LedgerParts
 
@@ -142,6 +143,7 @@ class _Roles:
             await together(
                 keep("queues", partial(run_queues, cache, figures)),
                 keep("usages", lambda working: NamespaceUsageWriter(cache, figures).run(working)),
+                keep("alerts", lambda working: Dispatcher(cache).run(working)),
                 *starmap(self.keep_with_ledger, with_ledger.items()),
             )
 

@@ -66,11 +66,17 @@ class Summing(NamedTuple):
     """A JSON object with a key for each real name, which PostgreSQL finds by binary search."""
 
 
-async def load_real_names(connection: Connection) -> frozenset[str]:
-    """Those that were ever offered, or named by a rate or a Budget, in any cluster."""
+async def load_offered_names(connection: Connection) -> set[str]:
+    """Those that a Node or a device driver ever offered, in any cluster."""
     names = {record.name for record in await records_of(connection, ResourceOfferFact.kind)}
     # Version 0.1 recorded no offers but these.
     names.update(name for name in (await load_units(connection)).names if not name.endswith("*"))
+    return names
+
+
+async def load_real_names(connection: Connection) -> frozenset[str]:
+    """Those that were ever offered, or named by a rate or a Budget, in any cluster."""
+    names = await load_offered_names(connection)
     for kind in (RateCardFact, BudgetFact):
         for record in await records_of(connection, kind.kind):
             if isinstance(record.fact, RateCardFact | BudgetFact):

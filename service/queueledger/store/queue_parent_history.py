@@ -5,7 +5,7 @@ A queue's record has only its last parent, so the earlier ones are read from its
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
@@ -89,6 +89,11 @@ class Ancestry:
                     self._placed.add(queue)
                     self._parents[queue] = []
                 put(self._parents[queue], at, fact.effective_parent)
+
+    @property
+    def queues(self) -> Collection[str]:
+        """Every queue that there has been."""
+        return self._parents.keys()
 
     def periods_below(self, queue: str, window: Window) -> dict[str, Periods]:
         """The queue and each ancestor, with the parts of the window in which it was one."""

@@ -86,5 +86,10 @@ ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes 
 POD_GROUPS = Gauge("queue.podgroups", "A queue's PodGroups, by phase.")
 BUDGET_USED = Gauge("budget.used", "The fraction of a Budget that is spent; 1 is 100%.")
 BUDGET_FORECAST = Gauge("budget.forecast", "The fraction forecast for the end of the period.")
-TENANT_GAUGES = (ALLOCATED, POD_GROUPS, BUDGET_USED, BUDGET_FORECAST)
+BUDGET_STATE = Gauge("budget.state", "1 for the state that a Budget is in.")
+ALERTS_UNDELIVERED = Gauge("budget.alerts.undelivered", "Alerts that a receiver has yet to get.")
+TENANT_GAUGES = (
+    *(ALLOCATED, POD_GROUPS),
+    *(BUDGET_USED, BUDGET_FORECAST, BUDGET_STATE, ALERTS_UNDELIVERED),
+)
 """These gauges name tenants, so they are never served on the API's port."""

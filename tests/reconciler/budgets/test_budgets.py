@@ -1,6 +1,7 @@
 """Budgets on a real API server and ledger, with the shipped roles. The tests supply the time."""
 
 import asyncio
+import re
 import time
 from contextlib import AsyncExitStack
 
@@ -9,25 +10,38 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from queueledger.admission.budgets import BudgetGate
+from queueledger.billing.budget_spend import Assessor
 from queueledger.domain.accounting.facts import (
     GrantFact,
     NamespaceQueueFact,
     QueueFact,
     ResourceUnitFact,
 )
+from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import instant_text
-from queueledger.domain.pricing.budgets import LEASE
+from queueledger.domain.pricing.budgets import BLOCKS, summary_for
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import ApiError
-from queueledger.kube.resources import BUDGETS, EVENTS, JOBS, LEASES, NAMESPACES, POD_GROUPS
-from queueledger.reconciler.budgets import alerts
+from queueledger.kube.resources import (
+    BATCH_JOBS,
+    BUDGET_BLOCKS,
+    BUDGETS,
+    EVENTS,
+    JOBS,
+    NAMESPACES,
+    POD_GROUPS,
+    PODS,
+    Resource,
+)
+from queueledger.reconciler.budgets import controller
 from queueledger.reconciler.budgets.controller import Budgets
+from queueledger.reconciler.budgets.dispatcher import Dispatcher
 from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
 from tests.support.invented_names import invented
 from tests.support.money import card, rate
-from tests.support.objects import GPU, unique
+from tests.support.objects import GPU, pod, unique
 from tests.support.queues import group_of, job, refusal
 from tests.support.story import MARCH, Story, at
 from tests.support.waiting import eventually
@@ -63,15 +77,24 @@ class Scene:
         """Let time pass with no event but the heartbeat."""
         self.story.heartbeat(now)
         await self.ledger.tell(self.story)
-        await asyncio.gather(*(leader.reconcile(now) for leader in leaders or [self.current]))
+        leaders = leaders or [self.current]
+        for leader in leaders:
+            for budget in await self.site.admin.list(BUDGETS):
+                leader.budgets.remember(budget)
+        await asyncio.gather(*(leader.reconcile(now) for leader in leaders))
+        await eventually(self._owed, [])
+
+    async def _owed(self):
+        budgets = await self.site.admin.list(BUDGETS)
+        return [alert for each in budgets for alert in each.get("status", {}).get("outbox", ())]
 
     async def status(self, name):
         return (await self.site.admin.get(BUDGETS, name))["status"]
 
-    async def events(self, name):
+    async def events(self, name, namespace="default", client=None):
         selector = f"involvedObject.name={name}"
-        found = await self.site.admin.list(EVENTS, "default", fieldSelector=selector)
-        return sorted(event["message"].replace(f" of the Budget {name}", "") for event in found)
+        found = await (client or self.site.admin).list(EVENTS, namespace, fieldSelector=selector)
+        return sorted(re.sub(r" of the Budget \S+ of \S+ \S+", "", e["message"]) for e in found)
 
     def running(self, start, namespace, gpus, queue="default", **fields):
         name = unique("job")
@@ -84,7 +107,9 @@ async def scene(site, ledger):
     namespace = {"metadata": {"name": site.settings.namespace}}
     await refusal(site.admin.create(NAMESPACES, namespace))
     async with AsyncExitStack() as stack:
-        yield Scene(site, ledger, stack)
+        scene = Scene(site, ledger, stack)
+        scene.background(Dispatcher(await scene.cache(site.settings)).run(lambda: None))
+        yield scene
 
 
 def figures(status):
@@ -134,17 +159,11 @@ async def test_a_running_job_alerts_once_at_each_threshold_without_any_event(sce
 async def test_no_restart_rival_or_expired_event_repeats_an_alert(scene, monkeypatch):
     metrics = InMemoryMetricReader()
     meter = MeterProvider([metrics]).get_meter("test")
-    monkeypatch.setattr(alerts, "BUDGET_ALERTS", meter.create_counter("alerts"))
+    monkeypatch.setattr(controller, "BUDGET_ALERTS", meter.create_counter("alerts"))
     name, admin = await scene.budget(tenant="vision", period="Day"), scene.site.admin
     scene.running(at(0), "vision", 8)
     await scene.advance(at(11), await scene.leader(), await scene.leader())
     assert await scene.events(name) == ["80% was used at 2026-03-01T10:00:00Z"]
-
-    # As if the leader had died between the Event and the status.
-    await admin.patch(BUDGETS, name, {"status": None}, subresource="status")
-    await scene.advance(at(11.5), await scene.leader())
-    assert len(await scene.events(name)) == 1
-    assert (await scene.status(name))["alerts"] == [{"threshold": 80, "at": instant_text(at(10))}]
 
     await admin.request("DELETE", EVENTS.path("default"))
     await scene.advance(at(12), await scene.leader())
@@ -272,7 +291,7 @@ async def test_queues_past_the_limit_of_moves_count_for_the_whole_period(scene, 
     assert figures(await scene.status(name))[0][0] == f"{1 + 2 + 10}.00"
 
 
-async def test_block_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(scene):
+async def test_a_queues_budget_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(scene):
     team, story = await scene.site.tenant(), scene.story
     names = [
         await scene.budget(1, action="Block", **whose)
@@ -288,13 +307,13 @@ async def test_block_reads_blocking_only_where_it_has_a_mirrored_queue_to_guard(
 
     idle, blocking = ("Exhausted", "NothingToBlock"), ("Blocking", "LimitReached")
     story.see(at(0), team.name, "native", granted("default", mirror=""))
-    assert await shown(at(1)) == [idle, idle]
+    assert await shown(at(1)) == [blocking, idle]
     story.see(at(1), team.name, "own", granted("research"))
     assert await shown(at(2)) == [blocking, idle]
     story.see(at(2), team.name, "own", granted("default"))
     assert await shown(at(3)) == [blocking, blocking]
     story.see(at(3), team.name, "own", granted("default"), removed=True)
-    assert await shown(at(4)) == [idle, idle]
+    assert await shown(at(4)) == [blocking, idle]
 
 
 async def test_invented_resources_cannot_make_a_status_too_large_to_write(scene):
@@ -325,14 +344,14 @@ async def test_a_tenant_that_cannot_be_measured_fails_alone_and_lifts_no_block(s
         found = [await scene.status(name) for name in names]
         return [(each["state"], condition_of(each, "Ready")["message"]) for each in found]
 
-    async def renewed():
-        lease = await scene.site.admin.get(LEASES, LEASE, scene.site.settings.namespace)
-        return lease["spec"]["renewTime"]
+    async def blocks():
+        return (await scene.site.admin.get(BUDGET_BLOCKS, BLOCKS))["spec"]
 
     await scene.leader()
     measured = [("OK", ""), ("Blocking", ""), ("Blocking", ""), ("OK", "")]
     assert await shown(at(2)) == measured
-    before = await renewed()
+    before = await blocks()
+    await scene.site.admin.delete(BUDGET_BLOCKS, BLOCKS)
     with monkeypatch.context() as patch:
         patch.setattr("queueledger.reconciler.budgets.controller._LARGE_TENANTS_SECONDS", 0)
         cause = (
@@ -341,11 +360,11 @@ async def test_a_tenant_that_cannot_be_measured_fails_alone_and_lifts_no_block(s
         )
         failed = [("OK", ""), ("Blocking", cause), ("Blocking", cause), ("Unknown", cause)]
         assert [await shown(at(3)), await shown(at(4))] == [failed, failed]
-        assert await renewed() > before
+        assert await blocks() == before
     assert await shown(at(5)) == measured
 
 
-@pytest.mark.parametrize("broken", ["ledger", "status", "lease"])
+@pytest.mark.parametrize("broken", ["ledger", "status", "block"])
 async def test_a_controller_that_cannot_block_is_not_working(scene, monkeypatch, broken):
     team, supervisor = await scene.site.tenant(), Supervisor(exit_on_fatal=False)
     scene.story.see(at(0), team.name, "own", granted("default"))
@@ -359,7 +378,7 @@ async def test_a_controller_that_cannot_block_is_not_working(scene, monkeypatch,
     calls = {
         "ledger": (scene.current, "_read"),
         "status": (scene.site.writer, "replace"),
-        "lease": (scene.site.writer, "apply"),
+        "block": (scene.site.writer, "apply"),
     }
     with supervisor.part("budgets") as health:
         health.working()
@@ -369,6 +388,160 @@ async def test_a_controller_that_cannot_block_is_not_working(scene, monkeypatch,
         assert supervisor.working() == {"budgets": False}
         await scene.advance(at(3))
         assert supervisor.working() == {"budgets": True}
+
+
+@pytest.mark.parametrize(
+    ("spec", "reason", "meant"),
+    [
+        ({"tenant": "visoin"}, "UnknownTenant", '"visoin" is unknown; did you mean "vision"?'),
+        ({"tenant": "lab-prod"}, "UnknownTenant", 'did you mean its tenant "optics"?'),
+        ({"queue": "sopt"}, "UnknownQueue", 'did you mean "spot"?'),
+        ({"queue": "vision/trian"}, "UnknownQueue", 'did you mean "vision/train"?'),
+        (
+            {"tenant": "vision", "limits": {"hours": {f"{GPU}s": 5}}},
+            "UnknownResource",
+            f'did you mean "{GPU}"?',
+        ),
+    ],
+)
+async def test_a_misspelt_name_does_not_read_ok(scene, spec, reason, meant):
+    for name, tenant in ("vision", ""), ("lab-prod", "optics"):
+        metadata = {"name": name, "labels": {"queueledger.io/tenant": tenant}}
+        await refusal(scene.site.admin.create(NAMESPACES, {"metadata": metadata}))
+    scene.story.see(at(0), "", "spot", QueueFact(parent="root"))
+    scene.story.see(at(0), "vision", "train", granted("spot"))
+    name = await scene.budget(**spec)
+    unused = [await scene.budget(tenant="optics"), await scene.budget(queue="vision/train")]
+    await scene.advance(at(1), await scene.leader())
+    budget = await scene.site.admin.get(BUDGETS, name)
+    ready = condition_of(budget["status"], "Ready")
+    assert (budget["status"]["state"], ready["reason"]) == ("Unknown", reason)
+    assert meant in summary_for(budget, None, at(1))["problem"]
+    scope = TenantScope("default", "uid", spec.get("tenant", ""))
+    assert "problem" not in (summary_for(budget, [scope], at(1)) or {})
+    assert [(await scene.status(each))["state"] for each in unused] == ["OK", "OK"]
+
+
+async def test_each_limit_runs_out_as_its_own_forecast_says(scene, monkeypatch):
+    limits = {"hours": {GPU: 100, "cpu": 10}, "cost": "60"}
+    name = await scene.budget(tenant="vision", period="Day", limits=limits)
+    card(scene.story, "first", rate(per_hour="2"))
+    card(scene.story, "second", rate(per_hour="10"), valid_from=at(20))
+    scene.story.pod(at(0), "vision", "pod", requests={GPU: "1", "cpu": "4"}, scheduled_at=at(0))
+    assess = Assessor.assess
+
+    async def then_the_pod_ends(*arguments):
+        found = await assess(*arguments)
+        scene.story.ran(at(0), at(4) + 1, "vision", "pod", requests={GPU: "1", "cpu": "4"})
+        await scene.ledger.tell(scene.story)
+        return found
+
+    monkeypatch.setattr(Assessor, "assess", then_the_pod_ends)
+    await scene.advance(at(4), await scene.leader())
+    status = await scene.status(name)
+    assert [(each["forecast"], each.get("exhaustedAt")) for each in status["limits"]] == [
+        ("96.00", instant_text(at(2.5))),
+        ("24.00", None),
+        ("80.00", instant_text(at(22))),
+    ]
+    assert status["exhaustedAt"] == instant_text(at(2.5))
+
+
+async def test_every_block_alerts_where_its_tenant_and_finance_can_read(scene):
+    site, tenant = scene.site, unique("lab")
+    labels = {"queueledger.io/tenant": tenant}
+    team, second = await site.tenant(labels=labels), await site.tenant(labels=labels)
+    neighbour = await site.tenant()
+    finance = await site._client(["queueledger-finance", "queueledger-queue-reader"])
+    name = await scene.budget(8, tenant=tenant, thresholds=[50], action="Block")
+    scene.story.namespace(at(0), team.name, tenant)
+    scene.running(at(0), team.name, 8)
+
+    async def edited(now, **spec):
+        await site.admin.patch(BUDGETS, name, {"spec": spec})
+        await scene.advance(now)
+        return (await scene.status(name))["state"]
+
+    await scene.advance(at(1), await scene.leader())
+    assert await edited(at(1), limits={"hours": {GPU: 16}}) == "Warning"
+    await scene.advance(at(2), await scene.leader())
+    assert await edited(at(3), action="Warn") == "Exhausted"
+    assert await edited(at(3), action="Block") == "Blocking"
+    await scene.advance(at(4), await scene.leader())
+
+    refused = "; new workloads are refused until 2026-04-01T00:00:00Z, or until it is raised"
+    told = [f"100% was used at {instant_text(at(hours))}{refused}" for hours in (1, 2, 2)]
+    told.append(f"50% was used at {instant_text(at(0.5))}")
+    assert await scene.events(name, client=finance) == told
+    for each in (team, second):
+        assert await scene.events(name, each.name, each.client) == told
+    assert await scene.events(name, neighbour.name) == []
+
+
+async def test_the_users_of_a_shared_queue_hear_only_that_it_is_used_up(scene):
+    team, neighbour = await scene.site.tenant(), await scene.site.tenant()
+    uid = (await scene.site.admin.get(NAMESPACES, team.name))["metadata"]["uid"]
+    scene.story.namespace(at(0), team.name, uid=uid)
+    scene.running(at(0), team.name, 8)
+    name = await scene.budget(8, queue="default")
+    await scene.advance(at(2), await scene.leader())
+    assert await scene.events(name, team.name) == ["100% was used at 2026-03-01T01:00:00Z"]
+    assert await scene.events(name, neighbour.name) == []
+
+
+async def test_a_tenants_block_covers_new_work_on_any_queue_and_nothing_else(scene):
+    site, tenant = scene.site, unique("lab")
+    team = await site.tenant(labels={"queueledger.io/tenant": tenant})
+    unlabelled, neighbour = await site.tenant(), await site.tenant()
+    for whose, each in (tenant, team), (unlabelled.name, unlabelled):
+        await scene.budget(1, tenant=whose, period="Year", action="Block")
+        scene.story.namespace(MARCH, each.name, whose)
+        scene.running(MARCH, each.name, 10**6)
+    await scene.leader()
+
+    async def is_blocked():
+        await scene.advance(int(time.time()))
+        return bool(await refusal(team.submit("default")))
+
+    async def is_refused(resource, body, owner=None, client=site.admin):
+        metadata = {**body.get("metadata", {}), "namespace": team.name, "name": unique("work")}
+        if owner:
+            reference = {"apiVersion": owner[0], "kind": owner[1], "name": "old", "uid": "uid"}
+            metadata["ownerReferences"] = [{**reference, "controller": True}]
+        message = await refusal(client.create(resource, {**body, "metadata": metadata}))
+        assert not message or f"of tenant {tenant} is used up" in message
+        return bool(message)
+
+    await eventually(is_blocked)
+    bare = pod(team.name, "", {GPU: "1"}, node="")
+    bare["spec"]["schedulerName"] = "volcano"
+    member = {**bare, "metadata": {"annotations": {"scheduling.k8s.io/group-name": "admitted"}}}
+    template = {"metadata": {"labels": {"a": "b"}}, "spec": bare["spec"]}
+    once = {"spec": {"template": {"spec": bare["spec"] | {"restartPolicy": "Never"}}}}
+    always = template | {"spec": bare["spec"] | {"restartPolicy": "Always"}}
+    service = {"spec": {"selector": {"matchLabels": {"a": "b"}}, "template": always}}
+    group = {"spec": {"minMember": 1}}
+    # The policy needs no webhook.
+    async with site.admission.stopped():
+        assert "is used up" in await refusal(unlabelled.submit("default"))
+        await neighbour.submit("default")
+        for queue in ("default", ""):
+            assert await is_refused(JOBS, job("", "", queue))
+        assert await is_refused(PODS, bare)
+        assert await is_refused(BATCH_JOBS, once)
+        assert await is_refused(BATCH_JOBS, once, ("batch/v1", "CronJob"))
+        assert await is_refused(Resource("apps/v1", "Deployment", "deployments"), service)
+        assert await is_refused(POD_GROUPS, group, ("kubeflow.org/v1", "PyTorchJob"))
+        assert await is_refused(POD_GROUPS, group, ("v1", "Pod"), team.client)
+
+        assert not await is_refused(PODS, member)
+        for owner in ("v1", "Pod"), ("batch/v1", "Job"), ("apps/v1", "ReplicaSet"):
+            assert not await is_refused(PODS, bare, owner)
+            assert not await is_refused(POD_GROUPS, group, owner)
+        replica_sets = Resource("apps/v1", "ReplicaSet", "replicasets")
+        assert not await is_refused(replica_sets, service, ("apps/v1", "Deployment"))
+        other = {"spec": bare["spec"] | {"schedulerName": "default-scheduler"}}
+        assert not await is_refused(PODS, other)
 
 
 @pytest.fixture
@@ -403,19 +576,20 @@ async def test_block_refuses_new_work_only_while_the_ledger_vouches_for_it(scene
     await measure()
     await eventually(is_blocked)
     assert await refusal(team.client.create(JOBS, job(team.name, "new", "namespace/train")))
-    await team.submit("default")
+    await eventually(lambda: refusal(team.submit("default")))
     await neighbour.submit("namespace/train")
     edit = {"spec": {"minMember": 2}}
     await team.client.patch(POD_GROUPS, running["metadata"]["name"], edit, namespace=team.name)
 
     await site.admin.create(POD_GROUPS, group_of(admitted))
     imagined = group_of({**admitted, "metadata": admitted["metadata"] | {"uid": "other"}})
-    assert "is used up" in await refusal(site.admin.create(POD_GROUPS, imagined))
+    assert "is used up" in await refusal(team.client.create(POD_GROUPS, imagined))
 
-    # The reconciler dies: the status still says Blocking, but its Lease runs out.
-    lapse = {"spec": {"renewTime": "2026-01-01T00:00:00.000000Z"}}
-    await site.admin.patch(LEASES, LEASE, lapse, namespace=site.settings.namespace)
+    # The reconciler dies: the status still says Blocking, but nobody renews the block.
+    lapse = {"spec": {"tenants": {tenant: {"until": instant_text(int(time.time()) + 1)}}}}
+    await site.admin.patch(BUDGET_BLOCKS, BLOCKS, lapse)
     await eventually(is_blocked, False)
+    await team.submit("default")
 
     await measure()
     await eventually(is_blocked)

@@ -97,3 +97,48 @@ groups:
         annotations:
           summary: The API server answers {{ $labels.code }} to writes of {{ $labels.resource }}.
           description: Run `queueledger doctor`, which checks each role's permissions.
+  # Only the leading reconciler has these gauges. Looking back keeps an alert firing while the
+  # leader changes, so that it is not sent again.
+  - name: queueledger-budgets
+    rules:
+      - alert: QueueledgerBudgetThresholdReached
+        expr: max by (budget, tenant, queue) (max_over_time(queueledger_budget_state{state="Warning"}[5m]))
+        labels: {severity: info}
+        annotations:
+          summary: The Budget {{ $labels.budget }} has reached one of its thresholds.
+          description: "`queueledger budgets` shows its spend and forecast."
+      - alert: QueueledgerBudgetExhausted
+        expr: max by (budget, tenant, queue) (max_over_time(queueledger_budget_state{state="Exhausted"}[5m]))
+        labels: {severity: warning}
+        annotations:
+          summary: The Budget {{ $labels.budget }} is used up.
+          description: New workloads are still admitted. `queueledger budgets` shows its spend.
+      - alert: QueueledgerBudgetBlocking
+        expr: max by (budget, tenant, queue) (max_over_time(queueledger_budget_state{state="Blocking"}[5m]))
+        labels: {severity: warning}
+        annotations:
+          summary: The Budget {{ $labels.budget }} is used up, and refuses new workloads.
+          description: The block lasts until the period ends or the limit is raised.
+      - alert: QueueledgerBudgetForecastOver
+        expr: >-
+          max by (budget) (max_over_time(queueledger_budget_forecast[5m])) > 1
+          unless max by (budget) (max_over_time(queueledger_budget_used[5m])) >= 1
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: The Budget {{ $labels.budget }} is heading for {{ $value | humanizePercentage }}.
+          description: "`queueledger budgets` shows when it runs out."
+      - alert: QueueledgerBudgetUnknown
+        expr: max by (budget, tenant, queue) (max_over_time(queueledger_budget_state{state="Unknown"}[5m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The Budget {{ $labels.budget }} cannot be measured, or names something unknown.
+          description: "`queueledger budgets` gives the cause."
+      - alert: QueueledgerBudgetAlertsUndelivered
+        expr: max by (receiver) (max_over_time(queueledger_budget_alerts_undelivered[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Budgets' alerts are not reaching {{ $labels.receiver }}.
+          description: The reconciler's log has the cause. They are retried for three days.

@@ -51,6 +51,11 @@ What a pod is given, by its role: `settings`, the `secrets` among them, and the
   {{- end }}
 {{- end }}
 
+{{- if and (eq $role "reconciler") ($values.alerts).secret }}
+  {{- /* Optional, so that a missing Secret stops the alerts and not the queues. */}}
+  {{- $_ := set $mounts "alerts" (dict "secretName" $values.alerts.secret "optional" true) }}
+  {{- $_ := set $settings "alert_receivers_file" (print "/etc/queueledger/alerts/" $values.alerts.key) }}
+{{- end }}
 {{- if eq $role "admission" }}
   {{- $_ := set $mounts "admission" (dict "secretName" "queueledger-admission-tls") }}
   {{- $_ := mergeOverwrite $settings (dict "admission_port" "8443" "admission_cert_dir" "/etc/queueledger/admission") }}

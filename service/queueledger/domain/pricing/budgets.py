@@ -1,5 +1,6 @@
 """Budgets: their limits and periods, their states, and what each tenant may see of them."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
@@ -13,14 +14,15 @@ from msgspec import Meta
 
 from queueledger.domain.accounting.facts import Data
 from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.conditions import condition_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_of, instant_text, month_start
 from queueledger.domain.units import WELL_KNOWN, Units, is_resource
 
 COST = "cost"
 """The name of the limit in money. The others are named for their resource."""
-LEASE = "queueledger-budgets"
-"""Renewed while a Budget blocks and its status follows the ledger. No Budget blocks without it."""
+BLOCKS = "current"
+"""The name of the one BudgetBlock."""
 
 Period = Literal["Day", "Week", "Month", "Quarter", "Year"]
 BudgetAmounts = Mapping[str, Fraction]
@@ -107,8 +109,16 @@ def read_budget(spec: object, units: Units = WELL_KNOWN) -> Budget:
         limits[COST] = Fraction(read.limits.cost)
     if bool(read.tenant) == bool(read.queue) or min(limits.values(), default=0) <= 0:
         raise InputError("a Budget needs either a tenant or a queue, and limits above zero")
-    thresholds, blocks = sorted(set(read.thresholds)), read.action == "Block"
+    blocks = read.action == "Block"
+    # Nobody should learn of a block from a refused job alone.
+    thresholds = sorted({*read.thresholds, *([100] if blocks else [])})
     return Budget(read.tenant, read.queue, read.period, limits, thresholds, blocks, units)
+
+
+def subject_of(spec: Mapping[str, Any]) -> tuple[str, str]:
+    """The word "tenant" or "queue", and its name."""
+    kind = "tenant" if spec.get("tenant") else "queue"
+    return kind, spec[kind]
 
 
 class Window(NamedTuple):
@@ -127,14 +137,31 @@ def window_at(at: Instant, period: Period, zone: ZoneInfo) -> Window:
     return Window(*(instant_of(datetime.combine(day, time(), zone)) for day in days))
 
 
+def runs_out(left: Fraction, forecast: Mapping[Window, Fraction]) -> Instant | None:
+    """The second by which `left` is spent, if each amount is spent evenly over its window."""
+    if sum(forecast.values()) < left:
+        return None
+
+    def spent_by(at: Instant) -> Fraction:
+        shares = (
+            amount * (min(at, end) - start) / (end - start)
+            for (start, end), amount in forecast.items()
+            if start < at
+        )
+        return sum(shares, Fraction(0))
+
+    seconds = range(min(each.start for each in forecast), max(each.end for each in forecast) + 1)
+    return seconds[bisect_left(seconds, left, key=spent_by)]
+
+
 def state_of(budget: Mapping[str, Any], now: Instant) -> BudgetState:
     """The state to act on. A new NamespaceQueue is guarded before the status knows of it."""
-    shown = _state_shown(budget, now)
+    shown = state_shown(budget, now)
     blocks = shown is BudgetState.EXHAUSTED and budget["spec"].get("action") == "Block"
     return BudgetState.BLOCKING if blocks else shown
 
 
-def _state_shown(budget: Mapping[str, Any], now: Instant) -> BudgetState:
+def state_shown(budget: Mapping[str, Any], now: Instant) -> BudgetState:
     """The state in the status, or Unknown once the spec is edited or the period is over."""
     status = budget.get("status", {})
     current = status.get("observedGeneration") == budget["metadata"]["generation"]
@@ -162,9 +189,13 @@ def summary_for(
         shared = "/" not in spec["queue"]
     figures = "through", "usedPercent", "forecastPercent", "exhaustedAt", "limits", "unpriced"
     shown = ("from", "to") if shared else ("from", "to", *figures, "alerts")
+    ready = condition_of(status, "Ready")
+    # The message may name any tenant.
+    is_told = scopes is None and ready.get("status") == "False"
     return {
+        **({"problem": ready.get("message")} if is_told else {}),
         "name": budget["metadata"]["name"],
         **{key: spec[key] for key in ("tenant", "queue", "period", "action") if key in spec},
-        "state": _state_shown(budget, now).value,
+        "state": state_shown(budget, now).value,
         **{key: status[key] for key in shown if key in status},
     }

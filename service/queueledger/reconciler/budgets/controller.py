@@ -16,39 +16,43 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_of, instant_text, zone_named
 from queueledger.domain.pricing.budgets import (
-    LEASE,
     Budget,
     BudgetAmounts,
     BudgetState,
     Window,
     read_budget,
     state_of,
+    state_shown,
     window_at,
 )
 from queueledger.domain.pricing.rate_cards import PricingError
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
-from queueledger.kube.leader_election import lease_time
-from queueledger.kube.resources import BUDGETS, LEASES
+from queueledger.kube.resources import BUDGETS
+from queueledger.reconciler.budgets import alerts
 from queueledger.reconciler.budgets import status as statuses
-from queueledger.reconciler.budgets.alerts import Alerts
+from queueledger.reconciler.budgets.blocks import BlockWriter
 from queueledger.store.completeness import complete_through
 from queueledger.store.database import DATABASE_ERRORS, Database
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
 from queueledger.store.usage_queries import TooManyFiguresError
 from queueledger.supervision import describe, report, wait_at_most
-from queueledger.telemetry.metrics import BUDGET_FORECAST, BUDGET_USED, Reading
+from queueledger.telemetry.metrics import (
+    BUDGET_ALERTS,
+    BUDGET_FORECAST,
+    BUDGET_STATE,
+    BUDGET_USED,
+    Reading,
+)
 
 logger = logging.getLogger(__name__)
-
-MANAGER = "queueledger-budgets"
 
 _QUERY_SECONDS = 25
 _LARGE_TENANTS_SECONDS = 10
 """The part of that time that tenants with very many accounts or names share."""
 _SEARCH_SECONDS = 5
-"""For finding when the large Budgets reached their thresholds. A pass must renew the Lease."""
+"""For finding when the large Budgets reached their thresholds. A pass must renew the blocks."""
 _BEHIND = "LedgerBehind", "the ledger is behind the cluster"
 _UNAVAILABLE = "LedgerUnavailable", "the ledger is unavailable; see the service's log"
 
@@ -91,7 +95,7 @@ class Budgets:
         self._settings = settings
         self._prepared = prepared
         self._zone = zone_named(settings.timezone)
-        self._alerts = Alerts(cluster)
+        self._blocks = BlockWriter(cluster, settings.behind_seconds)
         self._ancestry = Ancestry(settings.cluster_name)
         self._edited = asyncio.Event()
         self._measured_at = time.monotonic()
@@ -106,6 +110,7 @@ class Budgets:
         on_working()
         with (
             self.budgets.listeners.added(self._changed),
+            BUDGET_STATE.showing(self._states),
             BUDGET_USED.showing(lambda: self._shares(lambda found: found.spent)),
             BUDGET_FORECAST.showing(lambda: self._shares(lambda found: found.forecast)),
         ):
@@ -121,8 +126,15 @@ class Budgets:
             for name, found in self._latest.items()
         ]
 
+    def _states(self) -> list[Reading]:
+        now, readings = int(time.time()), list[Reading]()
+        for (_, name), obj in self.budgets.objects.copy().items():
+            labels = {key: obj["spec"].get(key, "") for key in ("tenant", "queue")}
+            readings.append((1, {"budget": name, "state": state_shown(obj, now).value, **labels}))
+        return readings
+
     def _changed(self, before: Object | None, after: Object | None) -> None:
-        if after and (before is None or before["spec"] != after["spec"]):
+        if not (before and after) or before["spec"] != after["spec"]:
             self._edited.set()
 
     async def reconcile(self, now: Instant) -> None:
@@ -134,6 +146,7 @@ class Budgets:
     async def _reconcile(self, now: Instant) -> None:
         if not self.budgets.objects:
             self._latest = {}
+            await self._block([], now)
             return
         try:
             async with asyncio.timeout(_QUERY_SECONDS):
@@ -154,7 +167,7 @@ class Budgets:
         self._latest = {
             each.obj["metadata"]["name"]: each.found for each in measurements if each.found
         }
-        await self._renew_lease(measurements, now)
+        await self._block(measurements, now)
 
     async def _read(self, now: Instant) -> list[_Measurement] | None:
         """None while the ledger is behind."""
@@ -209,40 +222,47 @@ class Budgets:
             await self._write(obj, status)
             return
         for threshold in found.budget.thresholds:
-            self._alerts.expect(threshold)
-        if measurement.ended:
-            await self._alert(obj, measurement.ended)
-        status = statuses.measured(obj, found, now)
-        status["alerts"] += await self._alert(obj, found)
+            # Start each series at zero, or the first alert would not show as an increase.
+            BUDGET_ALERTS.add(0, {"threshold": str(threshold)})
+        status, raised = statuses.measured(obj, found, now), []
+        for period in filter(None, (measurement.ended, found)):
+            for threshold in alerts.due(obj, period):
+                at = instant_text(await self._reached(period, threshold))
+                limits = statuses.limits(period)
+                raised.append(alerts.outbox_item(obj, period, threshold, at, limits, now))
+                if period is found:
+                    status["alerts"].append(alerts.entry(found, threshold, at))
+        outbox = [*status["outbox"], *raised]
+        status["outbox"] = outbox[-alerts.MAX_OUTBOX :]
         boundary = found.through - found.through % self._settings.refresh_seconds
-        if statuses.needs_writing(obj.get("status", {}), status, boundary):
-            if exhausted := await self._reached(found, 100):
-                status["exhaustedAt"] = instant_text(exhausted)
-            await self._write(obj, status)
+        if not statuses.needs_writing(obj.get("status", {}), status, boundary):
+            return
+        dates = dict(found.runs_out)
+        for name, limit in found.budget.limits.items():
+            if found.spent.get(name, 0) >= limit:
+                dates[name] = await self._reached(found, 100, name)
+        if await self._write(obj, statuses.with_dates(status, dates)):
+            for alert in raised:
+                BUDGET_ALERTS.add(1, {"threshold": str(alert["threshold"])})
+                logger.warning("%s", alert["message"])
+            for alert in outbox[: -alerts.MAX_OUTBOX]:
+                logger.error("gave up sending, as the outbox is full: %s", alert["message"])
 
-    async def _alert(self, obj: Object, found: Assessment) -> list[Object]:
-        sent = []
-        for threshold in statuses.alerts_due(obj, found):
-            at = await self._reached(found, threshold) or found.through
-            if await self._alerts.send(obj, statuses.alert_key(obj, found), threshold, at):
-                sent.append({"threshold": threshold, "at": instant_text(at)})
-        return sent
-
-    async def _reached(self, found: Assessment, percent: int) -> Instant | None:
-        """None too if the search is too large, which must not fail the other Budgets."""
+    async def _reached(self, found: Assessment, percent: int, limit: str = "") -> Instant:
+        """`through` if the search is too large, which must not fail the other Budgets."""
         began = time.monotonic()
         try:
             async with (
                 asyncio.timeout(self._search_seconds if found.is_large else _QUERY_SECONDS),
                 self._database.snapshot() as connection,
             ):
-                return await found.reached(connection, percent)
+                return await found.reached(connection, percent, limit)
         except TooManyFiguresError:
-            return None
+            return found.through
         except TimeoutError:
             if not found.is_large:
                 raise
-            return None
+            return found.through
         finally:
             if found.is_large:
                 self._search_seconds -= time.monotonic() - began
@@ -251,13 +271,14 @@ class Budgets:
         # A restart, or one failed query, is not worth two writes to every Budget.
         if time.monotonic() - self._measured_at >= 3 * self._settings.watch_seconds:
             self._latest = {}
+            await self._block([], now)
             for obj in list(self.budgets.objects.values()):
                 await self._write(obj, statuses.unmeasured(obj, reason, message, now))
 
-    async def _write(self, obj: Object, status: Object) -> None:
+    async def _write(self, obj: Object, status: Object) -> bool:
         """The version keeps a deposed leader's write out."""
         if status == obj.get("status"):
-            return
+            return False
         metadata = {key: obj["metadata"][key] for key in ("name", "resourceVersion")}
         try:
             body = {"metadata": metadata, "status": status}
@@ -266,9 +287,11 @@ class Budgets:
             if not lost_race(error):
                 logger.warning("cannot write the Budget %s: %s", metadata["name"], error)
                 self._failure = describe(error)
+            return False
+        return True
 
-    async def _renew_lease(self, measurements: list[_Measurement], now: Instant) -> None:
-        """Renew the Lease only if every blocking Budget has just been measured as exhausted."""
+    async def _block(self, measurements: list[_Measurement], now: Instant) -> None:
+        """A Budget blocks only if its status says so, and it was just measured as exhausted."""
         exhausted = {
             measurement.obj["metadata"]["uid"]
             for measurement in measurements
@@ -278,22 +301,13 @@ class Budgets:
                 and measurement.found.budget.state(measurement.found.spent) is BudgetState.BLOCKING
             )
         }
-        blocking = {
-            obj["metadata"]["uid"]
+        blocking = [
+            obj
             for obj in self.budgets.objects.values()
-            if state_of(obj, now) is BudgetState.BLOCKING
-        }
-        if not blocking or blocking - exhausted:
-            return
-        lease = {
-            "metadata": {"namespace": self._settings.namespace, "name": LEASE},
-            "spec": {
-                "renewTime": lease_time(),
-                "leaseDurationSeconds": self._settings.behind_seconds,
-            },
-        }
+            if obj["metadata"]["uid"] in exhausted and state_of(obj, now) is BudgetState.BLOCKING
+        ]
         try:
-            await self._cluster.apply(LEASES, lease, manager=MANAGER)
+            await self._blocks.renew(blocking)
         except CLUSTER_ERRORS as error:
-            logger.warning("cannot renew the Lease %s, so no Budget will block: %s", LEASE, error)
+            logger.warning("cannot write the BudgetBlock, so every block will lapse: %s", error)
             self._failure = describe(error)

@@ -1,6 +1,5 @@
 """The status that a Budget should show. No I/O."""
 
-import hashlib
 from collections.abc import Mapping
 from fractions import Fraction
 
@@ -10,6 +9,7 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.pricing.budgets import COST, BudgetState
 from queueledger.domain.pricing.money import money_text
 from queueledger.kube.client import Object
+from queueledger.reconciler.budgets import alerts
 
 UNMEASURED = "TenantUnmeasured"
 _MAX_PERCENT = 10**9
@@ -20,29 +20,13 @@ Finding = tuple[str, str, str]
 """A condition's status, reason and message."""
 
 
-def alert_key(obj: Object, found: Assessment) -> str:
-    """Each threshold alerts once for each value of this."""
-    holder = found.namespaces.get(found.budget.namespace, ())
-    parts = obj["metadata"]["uid"], *found.window, *holder
-    return hashlib.sha256(" ".join(map(str, parts)).encode()).hexdigest()[:16]
-
-
-def alerts_sent(obj: Object, found: Assessment) -> list[Object]:
-    status = obj.get("status", {})
-    return list(status.get("alerts", ())) if status.get("alertKey") == alert_key(obj, found) else []
-
-
-def alerts_due(obj: Object, found: Assessment) -> list[int]:
-    sent = {alert["threshold"] for alert in alerts_sent(obj, found)}
-    used = found.budget.percent(found.spent)
-    return [each for each in found.budget.thresholds if each <= used and each not in sent]
-
-
 def measured(obj: Object, found: Assessment, now: Instant) -> Object:
-    """Without `exhaustedAt` and new alerts, which take a search."""
+    """Without new alerts and `exhaustedAt`, which may take a search."""
     budget, state = found.budget, found.state
     used = budget.percent(found.spent)
     reached = [threshold for threshold in budget.thresholds if threshold <= used]
+    if found.unknown and state is BudgetState.OK:
+        state = BudgetState.UNKNOWN
     status: Object = {
         "observedGeneration": obj["metadata"]["generation"],
         "state": state.value,
@@ -51,10 +35,11 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
         "through": instant_text(found.through),
         "usedPercent": min(int(used), _MAX_PERCENT),
         "forecastPercent": min(int(budget.percent(found.forecast)), _MAX_PERCENT),
-        "limits": [_limit(name, found) for name in budget.limits],
+        "limits": limits(found),
         "unpriced": found.unpriced,
-        "alertKey": alert_key(obj, found),
-        "alerts": alerts_sent(obj, found),
+        "alertKey": alerts.alert_key(obj, found),
+        "alerts": alerts.standing(obj, found),
+        "outbox": obj.get("status", {}).get("outbox", []),
         "namespaces": [
             {"name": name, "uid": scope.namespace_uid, "tenant": scope.tenant}
             for name, scope in sorted(found.namespaces.items())
@@ -62,8 +47,10 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
     }
     within = "False", "WithinBudget", ""
     left_out = f"no rate for {', '.join(found.unpriced)}, so the cost leaves that out"
-    refused = f"new workloads are refused until {status['to']}, but only in NamespaceQueues"
-    unguarded = "it covers no mirrored NamespaceQueue, and on other queues Block only alerts"
+    refused = f"new workloads are refused until {status['to']}"
+    if budget.queue:
+        refused += ", but only in NamespaceQueues"
+    unguarded = "it covers no mirrored NamespaceQueue, and a queue's Budget blocks no other queue"
     blocking = {
         BudgetState.BLOCKING: ("True", "LimitReached", refused),
         BudgetState.EXHAUSTED: ("False", "NothingToBlock", unguarded),
@@ -76,9 +63,23 @@ def measured(obj: Object, found: Assessment, now: Instant) -> Object:
         "Exhausted": ("True", "LimitReached", "") if used >= 100 else within,
         "Blocking": blocking.get(state, within) if budget.blocks else ("False", "WarnOnly", ""),
     }
+    if found.unknown:
+        findings["Ready"] = "False", *found.unknown
     if found.unmeasured:
         findings["Ready"] = "False", UNMEASURED, unmeasured_tenants(found)
     return {**status, "conditions": _conditions(obj, findings, now)}
+
+
+def with_dates(status: Object, reached: Mapping[str, Instant]) -> Object:
+    """Adds when these limits were or will be reached. The Budget runs out with its first limit."""
+    dated = [
+        each | {"exhaustedAt": instant_text(reached[each["name"]])}
+        if each["name"] in reached
+        else each
+        for each in status["limits"]
+    ]
+    dates = [each["exhaustedAt"] for each in dated if "exhaustedAt" in each]
+    return {**status, "limits": dated, **({"exhaustedAt": min(dates)} if dates else {})}
 
 
 def unmeasured_tenants(found: Assessment) -> str:
@@ -106,9 +107,18 @@ def unmeasured(obj: Object, reason: str, message: str, now: Instant) -> Object:
 
 def needs_writing(shown: Object, wanted: Object, boundary: Instant) -> bool:
     """`boundary` is that of the last refresh. An idle Budget is not written to move `through`."""
+    shown = {**shown, "limits": [_undated(each) for each in shown.get("limits", ())]}
     changed = {key for key in wanted if key != "through" and shown.get(key) != wanted[key]}
     is_due = shown.get("through", "") < instant_text(boundary)
     return bool(changed if is_due else changed.difference(_MOVING))
+
+
+def limits(found: Assessment) -> list[Object]:
+    return [_limit(name, found) for name in found.budget.limits]
+
+
+def _undated(limit: Object) -> Object:
+    return {key: value for key, value in limit.items() if key != "exhaustedAt"}
 
 
 def _limit(name: str, found: Assessment) -> Object:

@@ -86,14 +86,14 @@ spec:
                       minimum: 1
                       pattern: '^([1-9][0-9]{0,14}(\.[0-9]{1,9})?|0\.[0-9]{0,7}[1-9]0?)$'
                 thresholds:
-                  description: Percentages of a limit at which to alert. Each alerts once a period.
+                  description: Percentages of a limit at which to alert. With Block, 100 always alerts.
                   type: array
                   maxItems: 20
                   x-kubernetes-list-type: set
                   items: {type: integer, minimum: 1, maximum: 1000}
                   default: [80, 100]
                 action:
-                  description: Block refuses new workloads in NamespaceQueues once a limit is reached.
+                  description: Once a limit is reached, Block refuses a tenant's new workloads, or those in a queue's NamespaceQueues.
                   type: string
                   enum: [Warn, Block]
                   default: Warn
@@ -124,11 +124,12 @@ spec:
                       limit: {type: string}
                       spent: {type: string}
                       forecast: {type: string}
+                      exhaustedAt: {type: string, format: date-time}
                 unpriced:
                   description: Resources that have no rate, and so are not included in the cost.
                   type: array
                   items: {type: string}
-                alertKey: {type: string, description: Identifies this period in the names of the Budget's Events.}
+                alertKey: {type: string, description: Identifies the period that the alerts belong to.}
                 alerts:
                   description: The thresholds reached in this period, and when.
                   type: array
@@ -138,6 +139,24 @@ spec:
                     properties:
                       threshold: {type: integer}
                       at: {type: string, format: date-time}
+                      blocking: {type: boolean, description: Whether the alert announced a block.}
+                outbox:
+                  description: The alerts that have yet to reach all of their destinations.
+                  type: array
+                  items:
+                    type: object
+                    required: [id, threshold, tenant, message, details, raisedAt]
+                    properties:
+                      id: {type: string}
+                      threshold: {type: integer}
+                      tenant: {type: string}
+                      message: {type: string}
+                      details: {type: string}
+                      raisedAt: {type: string, format: date-time}
+                      done:
+                        description: The receivers that have had it, or were given up on.
+                        type: array
+                        items: {type: string}
                 namespaces:
                   description: For a queue, the namespaces whose readers are shown this Budget.
                   type: array

@@ -92,6 +92,7 @@ spec:
                             limit: {type: string}
                             spent: {type: string}
                             forecast: {type: string}
+                            exhaustedAt: {type: string, format: date-time}
                 warnings: {type: array, items: {type: string}, description: "What the figures sum or leave out, and why."}
                 omittedQueues: {type: integer, description: Queues that count in the totals but do not fit in queues.}
                 queues:

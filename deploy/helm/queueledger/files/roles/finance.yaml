@@ -10,6 +10,10 @@ rules:
   - apiGroups: [queueledger.io]
     resources: [ratecards, budgets, adjustments]
     verbs: [get, list, watch, create, update, patch, delete]
+  # Budgets' alerts. RBAC cannot select Events by their object.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [get, list, watch]
   # No such objects exist: the API asks about them before it closes a month or imports history.
   - apiGroups: [queueledger.io]
     resources: [closes, imports]

@@ -18,6 +18,9 @@ rules:
   - apiGroups: [queueledger.io]
     resources: [namespaceusages]
     verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -37,4 +40,7 @@ rules:
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
   - apiGroups: [queueledger.io]
     resources: [namespaceusages]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [events]
     verbs: [get, list, watch]
