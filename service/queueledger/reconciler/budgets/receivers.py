@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import yaml
 from msgspec import UNSET, Meta, UnsetType
 
 from queueledger.domain.errors import InputError
@@ -33,7 +34,7 @@ class Receiver(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def read_receivers(path: Path) -> list[Receiver]:
     try:
-        receivers = msgspec.yaml.decode(path.read_bytes(), type=list[Receiver] | None) or []
+        receivers = msgspec.convert(yaml.safe_load(path.read_bytes()) or [], list[Receiver])
     except OSError as error:
         # Somebody may have given a URL in place of the path.
         raise InputError(f"cannot read ALERT_RECEIVERS_FILE: {error.strerror}") from None
@@ -41,8 +42,8 @@ def read_receivers(path: Path) -> list[Receiver]:
         index = re.search(r"at `\$\[(\d+)\][^`]*`$", str(error))
         what = f"receiver {int(index[1]) + 1} is invalid" if index else "it must be a list"
         raise InputError(f"{path}: {what}; {_SHAPE}") from None
-    except msgspec.DecodeError as error:
-        mark = getattr(error.__cause__, "problem_mark", None)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         raise InputError(f"{path} is not valid YAML{where}; put each url in quotes") from None
     names = [each.name for each in receivers]
