@@ -62,7 +62,9 @@ async def test_each_receiver_gets_an_alert_once_across_a_restart(
     ]
     (path := tmp_path / "receivers.yaml").write_text(yaml.safe_dump(receivers))
     metrics_port = free_port()
-    settings = {"alert_receivers_file": path, "log_level": "DEBUG", "metrics_port": metrics_port}
+    (token := tmp_path / "token").write_text(scraper := "s" * 40)
+    settings = {"alert_receivers_file": path, "log_level": "DEBUG"}
+    settings |= {"metrics_port": metrics_port, "metrics_token_file": token}
     async with new_api_server() as server, Site(server, tmp_path) as site:
         admin, team = site.admin, await site.tenant("vision")
         now = int(time.time())
@@ -80,7 +82,9 @@ async def test_each_receiver_gets_an_alert_once_across_a_restart(
             await eventually(lambda: webhooks.tried, {"silent", "down", "finance", "vision"})
             await eventually(lambda: "cannot send an alert to down" in service.log.read_text())
             assert await service.answers("/readyz")
-            async with httpx.AsyncClient(trust_env=False) as http:
+            async with httpx.AsyncClient(
+                trust_env=False, headers={"Authorization": f"Bearer {scraper}"}
+            ) as http:
                 metrics = (await http.get(f"http://127.0.0.1:{metrics_port}/metrics")).text
             assert re.search(r'queueledger_budget_alerts_undelivered{.*"down".*} 1', metrics)
             assert re.search(r'queueledger_budget_state{.*"Warning",tenant="vision"} 1', metrics)

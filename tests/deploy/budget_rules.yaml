@@ -2,6 +2,7 @@
 rule_files: [../../deploy/helm/queueledger/monitoring/alerts.yaml]
 tests:
   - name: a block fires once while the leader changes, and ends with the block
+    interval: 1m
     input_series:
       - series: queueledger_budget_state{pod="a", budget="b", tenant="vision", state="Blocking"}
         values: 1x4 stale
@@ -15,6 +16,7 @@ tests:
       - {<<: *firing, eval_time: 8m}
       - {<<: *firing, eval_time: 20m, exp_samples: []}
   - name: each state, a forecast and a dead receiver have their own alert
+    interval: 1m
     input_series:
       - {series: 'queueledger_budget_state{budget="fine", state="OK"}', values: 1x400}
       - {series: 'queueledger_budget_state{budget="near", state="Warning"}', values: 1x400}

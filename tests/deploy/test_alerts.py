@@ -16,10 +16,8 @@ async def test_the_rules_are_valid_and_fire_when_they_should():
 
 
 async def test_only_the_reconciler_is_given_the_receivers():
-    text = await helm(
-        "template", "queueledger", CHART, values={"alerts": {"secret": "who-to-tell"}}
-    )
-    [holder] = [each for each in yaml.safe_load_all(text) if "who-to-tell" in str(each)]
+    text = await helm("template", "queueledger", CHART, values={"alerts": {"secret": "addresses"}})
+    [holder] = [each for each in yaml.safe_load_all(text) if "addresses" in str(each)]
     assert holder["metadata"]["name"] == "queueledger-reconciler"
     [container] = holder["spec"]["template"]["spec"]["containers"]
     folder = {each["name"]: each["mountPath"] for each in container["volumeMounts"]}["alerts"]

@@ -478,6 +478,42 @@ async def test_every_block_alerts_where_its_tenant_and_finance_can_read(scene):
     assert await scene.events(name, neighbour.name) == []
 
 
+async def test_an_alert_outlasts_a_broken_file_but_not_three_days_of_failure(
+    site, tmp_path, caplog
+):
+    path, supervisor = tmp_path / "receivers.yaml", Supervisor(exit_on_fatal=False)
+    path.write_text("- url: 'slak://hunter2'")
+    settings = site.settings.model_copy(update={"alert_receivers_file": path, "watch_seconds": 1})
+    name = unique("budget")
+    spec = {"tenant": "gone", "limits": {"cost": 1}}
+    alert = {"id": "a", "threshold": 80, "tenant": "gone", "message": "80%", "details": ""}
+    status = {"state": "Warning", "outbox": [alert | {"raisedAt": instant_text(MARCH)}]}
+
+    async def done():
+        outbox = (await site.admin.get(BUDGETS, name))["status"]["outbox"]
+        return [each.get("done") for each in outbox]
+
+    async with AsyncExitStack() as stack:
+        await site.admin.create(BUDGETS, {"metadata": {"name": name}, "spec": spec})
+        stack.push_async_callback(site.admin.delete, BUDGETS, name)
+        await site.admin.patch(BUDGETS, name, {"status": status}, subresource="status")
+        cache = await stack.enter_async_context(ClusterCache.open(site.writer, settings))
+        stack.callback(asyncio.create_task(supervisor.keep("alerts", Dispatcher(cache).run)).cancel)
+        await eventually(done, [["(events)"]])
+        assert supervisor.working() == {"alerts": False}
+        path.write_text("- {name: chat, url: 'slak://hunter2'}")
+        await eventually(done, [])
+        path.write_text("[]")
+        await eventually(supervisor.working, {"alerts": True})
+    for line in (
+        "receiver 1 is invalid",
+        "chat: Apprise does not accept",
+        "gave up sending to chat",
+    ):
+        assert line in caplog.text
+    assert "hunter2" not in caplog.text
+
+
 async def test_the_users_of_a_shared_queue_hear_only_that_it_is_used_up(scene):
     team, neighbour = await scene.site.tenant(), await scene.site.tenant()
     uid = (await scene.site.admin.get(NAMESPACES, team.name))["metadata"]["uid"]

@@ -17,7 +17,7 @@ from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import CLUSTER_ERRORS, Object, lost_race
 from queueledger.kube.resources import BUDGETS
 from queueledger.reconciler.budgets.events import record_events
-from queueledger.reconciler.budgets.notifier import Notification, notify
+from queueledger.reconciler.budgets.notifier import INVALID_URL, Notification, notify
 from queueledger.reconciler.budgets.receivers import Receiver, read_receivers
 from queueledger.supervision import backoff_seconds, describe, report, wait_at_most
 from queueledger.telemetry.metrics import ALERTS_UNDELIVERED, Reading
@@ -85,7 +85,7 @@ class Dispatcher:
             problems = (
                 f"the receiver {name}: {cause}"
                 for name, cause in zip(receivers, causes, strict=True)
-                if cause
+                if cause == INVALID_URL
             )
             self._report("; ".join(problems) or None)
         return None

@@ -15,7 +15,7 @@ import msgspec
 lazy import apprise
 
 SECONDS = 60
-_INVALID = "Apprise does not accept its URL"
+INVALID_URL = "Apprise does not accept its URL"
 _REFUSED = "it cannot be reached, or refused the message"
 
 
@@ -58,7 +58,7 @@ def _send(url: str, notification: Notification | None) -> str | None:
     )
     service = apprise.Apprise.instantiate(url.strip(), asset)
     if service is None:
-        return _INVALID
+        return INVALID_URL
     if notification is None:
         return None
     kind = apprise.NotifyType.FAILURE if notification.is_severe else apprise.NotifyType.WARNING
