@@ -74,6 +74,10 @@ class Settings(BaseSettings):
     """The namespace that holds the service's Leases."""
     timezone: Annotated[str, AfterValidator(lambda name: zone_named(name).key)] = "UTC"
     """The time zone of billing months and budget periods, such as Europe/Paris."""
+    issuer: str = Field("", max_length=200, pattern=r"^[^\x00-\x1f]*$")
+    """The name of whoever issues the statements, such as Example Corp Research Computing."""
+    cost_center_label: str = "cost-center"
+    """The Namespace label whose value is the cost centre on statements. It must be recorded."""
 
     database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
     """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""

@@ -1,10 +1,13 @@
 """Answers that are encoded piece by piece, in a thread, so that no whole one is in memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from tempfile import SpooledTemporaryFile
 
 import msgspec
 from fastapi import Response
 from fastapi.responses import StreamingResponse
+
+from queueledger.domain.csv_output import for_spreadsheets
 
 _CHUNK_BYTES = 2**18
 
@@ -34,6 +37,14 @@ class JsonObject:
 
 def text_response(pieces: Iterable[str], media_type: str) -> Response:
     return StreamingResponse(_chunks(piece.encode() for piece in pieces), media_type=media_type)
+
+
+def csv_response(lines: Iterable[str]) -> Response:
+    def pieces() -> Iterator[bytes]:
+        with SpooledTemporaryFile(_CHUNK_BYTES) as scratch:
+            yield from for_spreadsheets(lines, scratch)
+
+    return StreamingResponse(_chunks(pieces()), media_type="text/csv")
 
 
 def _array(items: Iterator[object]) -> Iterator[bytes]:

@@ -30,6 +30,7 @@ from queueledger.domain.pricing.money import minor_text
 from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.units import Units, is_resource
+from queueledger.domain.usage_table import intervals_sheet, usage_sheet, waits_sheet
 from queueledger.store import interval_queries
 from queueledger.store.result_size import BATCH_ROWS
 from queueledger.store.units import load_units
@@ -88,6 +89,7 @@ async def usage(
         {"basis": wanted.basis, "by": by, "currency": currency},
         report.ranked(sort) if sort else report.rows(),
         show,
+        usage_sheet,
         lambda: _totals(report.total, currency, prices.units),
     )
 
@@ -119,6 +121,7 @@ async def intervals(
         {"basis": wanted.basis, "currency": currency},
         lines(),
         lambda line: _interval(line, currency),
+        intervals_sheet,
         lambda: _totals(total, currency, rater.prices.units),
     )
 
@@ -143,7 +146,7 @@ async def waits(
         figures = zip(interval_queries.Waits._fields[2:], row[2:], strict=True)
         return _group(context, wanted, *row[:2]) | dict(figures)
 
-    return context.answer({"by": by}, rows, show)
+    return context.answer({"by": by}, rows, show, waits_sheet)
 
 
 def _group(

@@ -1,5 +1,6 @@
 """From a request's parameters to a ledger query that covers only what the caller may see."""
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import (
@@ -13,7 +14,7 @@ from collections.abc import (
 )
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
@@ -21,7 +22,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend
 from queueledger.api.known_at import snapshot_known_at
-from queueledger.api.streaming import JsonObject
+from queueledger.api.streaming import JsonObject, csv_response
+from queueledger.billing.spool import Spool
+from queueledger.domain.csv_output import csv_lines
+from queueledger.domain.usage_table import Document
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
@@ -39,6 +43,7 @@ from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
 DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
+DEFAULT_PAGE = 10_000
 MAX_PAGE = 100_000
 MAX_DIMENSIONS = 16
 
@@ -77,8 +82,10 @@ class UsageParameters(BaseModel):
     """The same, with the pod's value where its Namespace has the label too."""
     subtree: bool = False
     """Count the queues below a queue as part of it."""
-    limit: int = Field(10_000, ge=1, le=MAX_PAGE)
-    """Rows on a page."""
+    output: Literal["json", "csv"] = "json"
+    """CSV is in hours, as `queueledger usage -o csv` prints it."""
+    limit: int | None = Field(None, ge=1, le=MAX_PAGE)
+    """Rows on a page. Default: 10,000 in JSON, and every row in CSV."""
     page: str | None = Field(None, pattern=r"^[0-9]{1,12}-[0-9]{1,9}$")
     """The `next_page` of the page before."""
 
@@ -118,12 +125,14 @@ class QueryContext:
     head: dict[str, Any]
     """The fields that every response begins with."""
     page: slice
+    as_csv: bool
 
     def answer[T](
         self,
         fields: Mapping[str, object],
         rows: Iterable[T],
         show: Callable[[T], object],
+        sheet: Callable[[Document], Iterator[list[object]]],
         totals: Callable[[], Mapping[str, object]] = dict,
     ) -> Response:
         """The page's part of `rows`. `totals` is called once all of them have been read."""
@@ -139,6 +148,15 @@ class QueryContext:
             following = f"{self.through}-{self.page.stop}" if self.page.stop < count else None
             return {"row_count": count, "next_page": following}
 
+        def lines() -> Iterator[str]:
+            # The columns depend on the totals, which are known only after the last row.
+            with Spool[object]() as spool:
+                spool.extend(shown())
+                cells = sheet({**self.head, **fields, "rows": spool, **totals()})
+                yield from csv_lines(next(cells), cells)
+
+        if self.as_csv:
+            return csv_response(lines())
         return JsonObject(self.head, fields, {"rows": shown()}, totals, paging).response()
 
 
@@ -188,8 +206,10 @@ async def query_context(
             "quarantined": await quarantined_count(ledger) if visible is None else None,
         }
         try:
-            page = slice(offset, offset + selection.limit)
-            yield QueryContext(ledger, query, through, trees, head, page)
+            as_csv = selection.output == "csv"
+            limit = selection.limit or (sys.maxsize if as_csv else DEFAULT_PAGE)
+            page = slice(offset, offset + limit)
+            yield QueryContext(ledger, query, through, trees, head, page, as_csv)
         except PricingError as error:
             # The cause may name other tenants' queues.
             cause = error if visible is None else "the RateCards conflict; tell an administrator"

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import msgspec
 
+from queueledger.billing.correction_causes import BilledUsage, Causes
 from queueledger.billing.pricing import Charges
 from queueledger.billing.statements import statements_of
 from queueledger.domain.accounting.facts import (
@@ -41,6 +42,15 @@ class Billed(NamedTuple):
     namespaces: dict[tuple[str, str], set[tuple[str, str]]]
     """By month and tenant: the cluster and UID of each Namespace on the statement."""
     adjustments: set[tuple[str, ...]]
+    usage: dict[tuple[str, str], BilledUsage]
+    """By month and tenant."""
+
+
+class Waiting(NamedTuple):
+    """An Adjustment for an earlier month that is still open."""
+
+    name: str
+    month: str
 
 
 class Drafts:
@@ -55,8 +65,10 @@ class Drafts:
         ]
 
 
-async def already_billed(connection: Connection, earlier: Sequence[CloseFact]) -> Billed:
-    billed = Billed(defaultdict(Counter), defaultdict(set), set())
+async def already_billed(
+    connection: Connection, earlier: Sequence[CloseFact], tenants: Sequence[str] | None
+) -> Billed:
+    billed = Billed(defaultdict(Counter), defaultdict(set), set(), defaultdict(BilledUsage))
 
     def add(past: CloseFact, statements: Sequence[StatementFact]) -> None:
         for statement in statements:
@@ -66,22 +78,24 @@ async def already_billed(connection: Connection, earlier: Sequence[CloseFact]) -
                     billed.adjustments.add(_identity(tenant, line))
                 else:
                     billed.amounts[line.month][tenant] += parse_minor(line.amount, past.currency)
+                    billed.usage[line.month, tenant].add(line, past)
             billed.namespaces[past.month, tenant].update(statement.tenures)
 
     for past in earlier:
-        await asyncio.to_thread(add, past, await statements_of(connection, past))
+        await asyncio.to_thread(add, past, await statements_of(connection, past, tenants))
     return billed
 
 
-def add_corrections(
-    drafts: Drafts, close: CloseFact, past: CloseFact, now: Charges, billed: Billed
+async def add_corrections(
+    drafts: Drafts, close: CloseFact, past: CloseFact, now: Charges, billed: Billed, causes: Causes
 ) -> None:
     """What a closed month costs by today's ledger, less all that has been billed for it."""
     due: Counter[str] = Counter()
-    namespaces = defaultdict(set)
+    namespaces, items = defaultdict(set), defaultdict(list)
     for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
         tenant, _, cluster, uid, _ = item.key
         due[tenant] += cost
+        items[tenant].append(item)
         namespaces[tenant].add((cluster, uid))
     paid = billed.amounts[past.month]
     changed = sorted(tenant for tenant in {*due, *paid} if due[tenant] != paid[tenant])
@@ -100,13 +114,24 @@ def add_corrections(
         line = StatementLineFact(
             "correction", past.month, past.start, past.end, amount, reason=reason
         )
+        if close.billing_rules > 1:
+            usage = billed.usage[past.month, tenant]
+            line.changes, why = await causes.explain(past, tenant, usage, items[tenant])
+            line.reason = f"{why}; {reason}"
         drafts.lines[tenant].append(line)
         drafts.namespaces[tenant] |= namespaces[tenant] | billed.namespaces[past.month, tenant]
 
 
 async def add_adjustments(
-    connection: Connection, drafts: Drafts, close: CloseFact, billed: Billed
-) -> None:
+    connection: Connection,
+    drafts: Drafts,
+    close: CloseFact,
+    earlier: Sequence[CloseFact],
+    billed: Billed,
+    refuse: Callable[[str], None],
+) -> list[Waiting]:
+    """Those for this month or a closed one. Returns those that wait for their own month's close."""
+    waiting, months = [], {close.month, *(past.month for past in earlier)}
     for record in await records_of(connection, AdjustmentFact.kind):
         if record.removed is not None or not isinstance(fact := record.fact, AdjustmentFact):
             continue
@@ -125,14 +150,19 @@ async def add_adjustments(
                 line.start, line.end = month_window(spec.month, zone_named(close.zone))
             if (identity := _identity(spec.tenant, line)) in billed.adjustments:
                 continue
+            if close.billing_rules > 1 and spec.month not in months:
+                waiting.append(Waiting(record.name, spec.month))
+                continue
             line.amount = minor_text(parse_minor(spec.amount, close.currency), close.currency)
         except ValueError as error:
-            raise InputError(
+            refuse(
                 f'cannot close {close.month}: the Adjustment "{record.name}" '
                 f"cannot be used: {error}"
-            ) from None
+            )
+            continue
         billed.adjustments.add(identity)
         drafts.lines[spec.tenant].append(line)
+    return waiting
 
 
 def _identity(tenant: str, line: StatementLineFact) -> tuple[str, ...]:

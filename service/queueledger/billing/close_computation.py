@@ -1,7 +1,7 @@
 """The statements of a month, as a function of the ledger alone.
 
 Nothing here reads a clock or a setting, so replaying the log up to a close's cut and calling
-`compute_closing` with its month, zone and units gives its statements again.
+`compute_closing` with its month, zone, units and terms gives its statements again.
 """
 
 import asyncio
@@ -12,8 +12,11 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 from itertools import groupby
+from typing import NamedTuple
 
-from queueledger.billing.amendments import Drafts, add_adjustments, add_corrections, already_billed
+from queueledger.billing.amendments import Drafts, Waiting, add_adjustments, add_corrections, already_billed
+from queueledger.billing.correction_causes import Causes
+from queueledger.billing.cost_centers import label_statements
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import UNREADABLE, Closing, closes
 from queueledger.domain.accounting.facts import CloseFact, ResourceOfferFact, StatementLineFact
@@ -35,6 +38,7 @@ from queueledger.store.completeness import (
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.events import points_of, positions
 from queueledger.store.invented_names import NamespaceKey, load_real_names, overfull_namespaces
+from queueledger.store.known_names import namespace_records
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery
 
@@ -43,7 +47,34 @@ _TOTALS = (*_PAYER, "origin")
 _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
 _NO_RATE = Rate("(none)", "0", "1", Fraction(0))
 """For an invented resource that no rate covers. A later card corrects it like any other."""
+_UNPRICED = replace(_NO_RATE)
+"""In a draft, for usage that must get a rate before the month can be closed."""
+_REASONS = {_NO_RATE: "no Node offers it and no rate covers it", _UNPRICED: "unpriced so far"}
 _MAX_NAMED = 20
+
+
+class Terms(NamedTuple):
+    """What a close takes from the settings and the program's version. It records them."""
+
+    issuer: str = ""
+    cost_center_label: str = ""
+    billing_rules: int = 2
+
+    @classmethod
+    def of(cls, close: CloseFact) -> Terms:
+        return cls(close.issuer, close.cost_center_label, close.billing_rules)
+
+
+DEFAULT_TERMS = Terms()
+
+
+class Draft(NamedTuple):
+    closing: Closing
+    through: Instant
+    """Where its usage ends: at the month's end, or at the watermark if that is earlier."""
+    obstacles: list[str]
+    """Why it cannot be closed."""
+    waiting: list[Waiting]
 
 
 async def compute_closing(
@@ -52,27 +83,59 @@ async def compute_closing(
     zone: str,
     units: Units | None = None,
     overfull: list[NamespaceKey] | None = None,
+    terms: Terms = DEFAULT_TERMS,
 ) -> Closing:
-    """`connection` must be a snapshot. Raises `InputError` with the reason if it cannot close.
+    """Raises `InputError` with the reason if it cannot close.
 
-    The close's id, time and author are left for whoever puts it on the log. `units` and
-    `overfull` are for proving a close; a new one takes those that the ledger knows.
+    `units` and `overfull` are for proving a close; a new one takes those that the ledger knows.
     """
+    draft = await compute_draft(
+        connection, month, zone, terms, strict=True, units=units, overfull=overfull
+    )
+    return draft.closing
+
+
+async def compute_draft(
+    connection: Connection,
+    month: str,
+    zone: str,
+    terms: Terms,
+    *,
+    strict: bool = False,
+    tenants: Sequence[str] | None = None,
+    units: Units | None = None,
+    overfull: list[NamespaceKey] | None = None,
+) -> Draft:
+    """`connection` must be a snapshot. With `strict`, the first obstacle raises `InputError`.
+
+    The close's id, time and author are left for whoever puts it on the log.
+    """
+    obstacles: list[str] = []
+
+    def refuse(cause: str) -> None:
+        if strict:
+            raise InputError(cause) from None
+        obstacles.append(cause)
+
     earlier = await closes(connection)
     if earlier and earlier[-1].number != len(earlier):
         raise InputError(f"cannot close {month}: an earlier close is missing: {UNREADABLE}")
-    start, end = _window(month, zone, earlier)
-    await _check_complete(connection, month, end)
+    start, end = aligned_window(month, zone, earlier)
+    through = max(start, min(end, await complete_through(connection) or 0))
+    if through < end:
+        refuse(await _describe_incomplete(connection, month, end))
     prices = await load_prices(connection, units)
     if overfull is None:
         overfull = await overfull_namespaces(connection)
-    used = await _billable(
-        connection, month, UsageQuery([start, end], _DETAIL, overfull=overfull), prices
-    )
+    filters = {} if tenants is None else {"tenant": tenants}
+    query = UsageQuery(sorted({start, through}), _DETAIL, filters, overfull=overfull)
+    used = await _billable(connection, month, query, prices, refuse)
     last_cards = (prices.card_at(cluster, end - 1) for cluster in sorted(prices.cards))
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
-        raise InputError(f"cannot close {month}: it has no usage and no RateCard")
+        raise InputError(
+            obstacles[-1] if used.items else f"cannot close {month}: it has no usage and no RateCard"
+        )
     gaps = await gaps_within(connection, start, end)
     close = CloseFact(
         *(len(earlier) + 1, "", month, zone, start, end, currency),
@@ -82,24 +145,27 @@ async def compute_closing(
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
         overfull=overfull,
+        **terms._asdict(),
     )
 
     drafts = Drafts()
     await asyncio.to_thread(_add_usage, drafts, close, used)
-    billed = await already_billed(connection, earlier)
+    billed, causes = await already_billed(connection, earlier, tenants), Causes(connection, prices)
     for past in sorted(earlier, key=lambda past: past.month):
         if past.month < month:
             its_own = replace(prices, units=recorded_units(past.byte_resources))
-            query = UsageQuery([past.start, past.end], _TOTALS, overfull=overfull)
-            now = await _billable(connection, past.month, query, its_own)
-            add_corrections(drafts, close, past, now, billed)
-    await add_adjustments(connection, drafts, close, billed)
-    statements = drafts.statements()
+            query = replace(query, boundaries=[past.start, past.end], by=_TOTALS)
+            now = await _billable(connection, past.month, query, its_own, refuse)
+            await add_corrections(drafts, close, past, now, billed, causes)
+    waiting = await add_adjustments(connection, drafts, close, earlier, billed, refuse)
+    statements = [each for each in drafts.statements() if tenants is None or each.tenant in tenants]
+    if close.billing_rules > 1:
+        label_statements(statements, close, await namespace_records(connection))
     close.sizes = {statement.tenant: statement.size for statement in statements}
-    return Closing(close, statements)
+    return Draft(Closing(close, statements), through, obstacles, waiting)
 
 
-def _window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
+def aligned_window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
     """Aligned with adjacent closed months, so a change of zone repeats or drops no hour."""
     start, end = month_window(month, zone_named(zone))
     for past in earlier:
@@ -114,9 +180,7 @@ def already_closed(close: CloseFact) -> str:
     return f"{close.month} was closed at {instant_text(close.closed)} by {close.author}"
 
 
-async def _check_complete(connection: Connection, month: str, end: Instant) -> None:
-    if (await complete_through(connection) or 0) >= end:
-        return
+async def _describe_incomplete(connection: Connection, month: str, end: Instant) -> str:
     short = [
         f'the cluster "{name}" is complete only through {instant_text(watermark.through)}'
         if watermark.through
@@ -125,16 +189,25 @@ async def _check_complete(connection: Connection, month: str, end: Instant) -> N
         if not watermark.retired and (watermark.through or 0) < end
     ]
     cause = "; ".join(short) or "the ledger does not reach that far"
-    raise InputError(f"cannot close {month}, which ends at {instant_text(end)}: {cause}")
+    return f"cannot close {month}, which ends at {instant_text(end)}: {cause}"
+
+
+def billed_bases(prices: Prices, start: Instant, end: Instant) -> list[str]:
+    named = (key.basis for card in prices.during(start, end) for key in card.rates)
+    return sorted({Basis.ALLOCATED, *named})
 
 
 async def _billable(
-    connection: Connection, month: str, query: UsageQuery, prices: Prices
+    connection: Connection,
+    month: str,
+    query: UsageQuery,
+    prices: Prices,
+    refuse: Callable[[str], None],
 ) -> Charges:
     """All allocated usage, which must have a price, and the other bases where they have one."""
-    start, end = query.boundaries
-    bases = {Basis.ALLOCATED, *(key[1] for card in prices.during(start, end) for key in card.rates)}
-    found = await _charges(connection, replace(query, filters={"basis": sorted(bases)}), prices)
+    start, end = query.boundaries[0], query.boundaries[-1]
+    filters = {**query.filters, "basis": billed_bases(prices, start, end)}
+    found = await _charges(connection, replace(query, filters=filters), prices)
     card_at = cache(prices.card_at)
     unpriced = [
         item
@@ -144,9 +217,11 @@ async def _billable(
     if unpriced:
         await _waive_invented(connection, unpriced, found, end)
     if unpriced := [item for item in unpriced if not item.rate]:
-        raise InputError(
+        refuse(
             f"cannot close: usage in {month} is unpriced: {_describe_unpriced(unpriced, prices)}"
         )
+        for item in unpriced:
+            item.rate = _UNPRICED
     return Charges(found.currency, [item for item in found.items if item.rate])
 
 
@@ -267,5 +342,5 @@ def _usage_line(close: CloseFact, group: Sequence[tuple[Charge, int]]) -> Statem
         card=first.rate.card,
         per_hour=first.rate.per_hour,
         unit=first.rate.unit,
-        reason="no Node offers it and no rate covers it" if first.rate is _NO_RATE else "",
+        reason=_REASONS.get(first.rate, ""),
     )

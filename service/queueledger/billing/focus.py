@@ -16,7 +16,7 @@ _UNIT_PRICES = (
     *("ListUnitPrice", "ContractedUnitPrice"),
     *("PricingCurrencyListUnitPrice", "PricingCurrencyContractedUnitPrice"),
 )
-COLUMNS = (
+_COLUMNS = (
     *("BilledCost", "EffectiveCost", "ListCost", "ContractedCost", "BillingCurrency"),
     *("BillingAccountId", "BillingAccountName", "SubAccountId", "SubAccountName", "InvoiceId"),
     *("BillingPeriodStart", "BillingPeriodEnd", "ChargePeriodStart", "ChargePeriodEnd"),
@@ -38,26 +38,35 @@ _BYTES = {
 _EXACT = Context(prec=200)
 
 
+def columns(closing: Closing) -> tuple[str, ...]:
+    """An older close's export must stay as it was sent."""
+    return (*_COLUMNS, "Tags", "x_CostCenter") if closing.close.billing_rules > 1 else _COLUMNS
+
+
 def focus_rows(closing: Closing) -> Iterator[list[str]]:
-    units, month = closing.units, closing.close.month
+    units, month, header = closing.units, closing.close.month, columns(closing)
     for statement in closing.statements:
         for line in statement.lines:
             row = _common(closing, statement, line)
             row |= _usage(line, units) if line.type == "usage" else _other(line, month)
-            yield [row.get(column, "") for column in COLUMNS]
+            yield [row.get(column, "") for column in header]
 
 
 def _common(closing: Closing, statement: StatementFact, line: StatementLineFact) -> dict[str, str]:
-    close = closing.close
+    close, tags = closing.close, line.tags
+    issuer = close.issuer or _ISSUER
+    # A line for the whole tenant can be allocated only if the tenant has one cost centre.
+    if line.type != "usage" and statement.cost_center and "," not in statement.cost_center:
+        tags = {close.cost_center_label: statement.cost_center}
     # With a point even in a currency without cents, or readers take the column for integers.
     amount = _decimal(Decimal(line.amount))
     return {
         **dict.fromkeys(("BilledCost", "EffectiveCost", "ListCost", "ContractedCost"), amount),
         **dict.fromkeys(("BillingAccountId", "BillingAccountName"), statement.tenant),
-        **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), _ISSUER),
+        **dict.fromkeys(("InvoiceIssuerName", "ProviderName", "PublisherName"), issuer),
         **dict.fromkeys(("BillingCurrency", "PricingCurrency"), close.currency),
         "PricingCurrencyEffectiveCost": amount,
-        "InvoiceId": closing.reference(statement),
+        "InvoiceId": "" if closing.is_draft else closing.reference(statement),
         "BillingPeriodStart": instant_text(close.start),
         "BillingPeriodEnd": instant_text(close.end),
         "ChargePeriodStart": instant_text(line.start),
@@ -67,6 +76,10 @@ def _common(closing: Closing, statement: StatementFact, line: StatementLineFact)
         "ServiceName": "Volcano queues",
         "x_Cluster": line.cluster,
         "x_Author": line.author,
+        "Tags": json.dumps(tags) if tags else "",
+        "x_CostCenter": line.tags.get(close.cost_center_label, "")
+        if line.type == "usage"
+        else statement.cost_center,
     }
 
 

@@ -12,13 +12,16 @@ from typing import NamedTuple
 
 import msgspec
 
+from queueledger.billing.moved_queues import MovedQueues
 from queueledger.domain.accounting.facts import RateCardFact
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.pricing.money import minor_units, share_out
+from queueledger.domain.pricing.queue_paths import QueuePaths
 from queueledger.domain.pricing.rate_cards import Card, Prices, Rate, one_currency, read_card
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import STANDARD, Units
 from queueledger.store.database import Connection
+from queueledger.store.queue_parent_history import load_parents
 from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
 from queueledger.store.usage_queries import UsageQuery, figures
@@ -80,12 +83,21 @@ class Rater:
         self.rate = lru_cache(_CACHED_RATES)(self._rate)
 
     def _rate(
-        self, at: Instant, resource: str, cluster: str, basis: str, queue: str, node_class: str
+        self,
+        at: Instant,
+        resource: str,
+        cluster: str,
+        basis: str,
+        queue: str,
+        node_class: str,
+        tenant: str,
     ) -> Rate | None:
         if (card := self._card_at(cluster, at)) is None:
             return None
         self._cards.add(card)
-        return card.rate(resource, basis, queue, node_class, self.prices.units)
+        paths = self.prices.paths.get(cluster)
+        path = paths.path(queue, at) if paths else ()
+        return card.rate(resource, basis, queue, node_class, self.prices.units, tenant, path)
 
     def currency(self) -> str | None:
         return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
@@ -102,7 +114,11 @@ async def load_prices(connection: Connection, units: Units | None = None) -> Pri
             own = STANDARD if record.rules == 1 else units
             card = read_card(record.name, record.fact.spec, record.created, removed, own)
             cards[record.cluster].append(card)
-    return Prices(dict(cards), units)
+    paths = {}
+    for cluster, its_cards in cards.items():
+        if tops := {key.queue for card in its_cards for key in card.rates if key.subtree}:
+            paths[cluster] = QueuePaths(await load_parents(connection, cluster), tops)
+    return Prices(dict(cards), units, paths)
 
 
 async def charges(
@@ -124,25 +140,35 @@ async def charge_batches(
     prices = rater.prices
     start, end = query.boundaries[0], query.boundaries[-1]
     named = [key for card in prices.during(start, end) for key in card.rates]
+    queues = {key.queue for key in named}
+    if has_subtrees := any(key.subtree for key in named):
+        queues.update(*(paths.queues for paths in prices.paths.values()))
     finer = replace(
         query,
         boundaries=sorted({*query.boundaries, *prices.changes(start, end)}),
         by=(*query.by, "cluster", "basis"),
-        apart={"queue": {key[2] for key in named}, "node_class": {key[3] for key in named}},
+        apart={
+            "queue": queues,
+            "node_class": {key.node_class for key in named},
+            "tenant": {key.tenant for key in named},
+        },
     )
     cuts = finer.boundaries
     periods = [bisect_right(query.boundaries, at) - 1 for at in cuts]
+    moved = MovedQueues(connection, finer, horizon, prices.paths if has_subtrees else {})
     group: tuple[str, ...] | None = None
     async for batch in figures(connection, finer, horizon):
         items = []
-        for names, resource, index, amount in batch:
+        for names, resource, index, whole in batch:
             if names is not group:
-                group, key, place = names, names[:-4], names[-4:]
-            start, end = cuts[index], cuts[index + 1]
-            rate = rater.rate(start, resource, *place)
-            items.append(
-                Charge(key, periods[index], start, end, sys.intern(resource), amount, rate)
-            )
+                group, key, place = names, names[:-5], names[-5:]
+                split = await moved.figures(cluster=place[0], queue=place[2])
+            parts = split and split.get((names, resource, index))
+            for start, end, amount in parts or ((cuts[index], cuts[index + 1], whole),):
+                rate = rater.rate(start, resource, *place)
+                items.append(
+                    Charge(key, periods[index], start, end, sys.intern(resource), amount, rate)
+                )
         yield items
 
 

@@ -13,6 +13,7 @@ from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
 from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.gap_notes import loss_column, loss_note
 from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.usage_table import change_text
 from queueledger.store.completeness import ReportedGap, gap_fields
 
 _TEMPLATES = Environment(
@@ -33,7 +34,13 @@ def close_document(close: CloseFact) -> dict[str, Any]:
         "currency": close.currency,
         "closed_at": instant_text(close.closed) if close.id else None,
         "closed_by": close.author if close.id else None,
+        **_since_rules_2(close, issuer=close.issuer or None),
     }
+
+
+def _since_rules_2[V](close: CloseFact, **fields: V) -> dict[str, V]:
+    """Left out for an older close, whose documents must stay as they were sent."""
+    return fields if close.billing_rules > 1 else {}
 
 
 def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> dict[str, Any]:
@@ -43,6 +50,7 @@ def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> 
         {
             "tenant": statement.tenant,
             "reference": closing.reference(statement),
+            **_since_rules_2(close, cost_center=statement.cost_center or None),
             "total": closing.total(statement.lines),
             "lines": list(map(line_document, statement.lines)) if lines else None,
         }
@@ -70,12 +78,15 @@ def _byte_resources(closing: Closing) -> dict[str, list[str]]:
     """Left out for a close by version 0.1, whose document must stay as it was sent."""
     if closing.close.byte_resources is None:
         return {}
-    named = (line.resource for statement in closing.statements for line in statement.lines)
+    lines = [line for statement in closing.statements for line in statement.lines]
+    named = {line.resource for line in lines}
+    named.update(change.resource for line in lines for change in line.changes)
     return {"byte_resources": closing.units.bytes_among(named)}
 
 
-def line_document(line: StatementLineFact) -> dict[str, str]:
+def line_document(line: StatementLineFact) -> dict[str, Any]:
     fields = msgspec.structs.asdict(line)
+    fields["changes"] = list(map(msgspec.structs.asdict, line.changes))
     times = {"from": instant_text(fields.pop("start")), "to": instant_text(fields.pop("end"))}
     return {**times, **{name: value for name, value in fields.items() if value}}
 
@@ -85,6 +96,10 @@ def as_csv(closing: Closing) -> Iterator[str]:
     header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
     hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
     loss = loss_column(_gap_fields(closing.close))
+
+    def parties(cost_center: str = "") -> dict[str, str]:
+        return _since_rules_2(closing.close, issuer=closing.close.issuer, cost_center=cost_center)
+
     rows = (
         [
             *(closing.reference(statement), statement.tenant, line.type, line.month),
@@ -94,16 +109,17 @@ def as_csv(closing: Closing) -> Iterator[str]:
             line.usage and hours_unit(line.resource),
             *(getattr(line, name) for name in _TERMS),
             *(line.amount, closing.close.currency),
+            *parties(statement.cost_center).values(),
             *loss.values(),
         ]
         for statement in closing.statements
         for line in statement.lines
     )
-    return csv_lines([*header, *_TERMS, "amount", "currency", *loss], rows)
+    return csv_lines([*header, *_TERMS, "amount", "currency", *parties(), *loss], rows)
 
 
 def as_focus(closing: Closing) -> Iterator[str]:
-    return csv_lines(focus.COLUMNS, focus.focus_rows(closing))
+    return csv_lines(focus.columns(closing), focus.focus_rows(closing))
 
 
 def as_html(closing: Closing) -> Iterator[str]:
@@ -112,6 +128,7 @@ def as_html(closing: Closing) -> Iterator[str]:
         closing=closing,
         close=closing.close,
         loss_note=loss_note(_gap_fields(closing.close)["gaps"]),
+        change_text=lambda change: change_text(msgspec.structs.asdict(change), closing.units),
         hours_of=closing.units.hours_of,
         hours_unit=closing.units.hours_unit,
         local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact
+from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact, Texts, UsageChange
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.validation import check_line
 from queueledger.domain.errors import InputError
 from queueledger.domain.pricing.money import minor_text, parse_minor
+from queueledger.domain.quantities import check_decimal, parse_quantity
 from queueledger.domain.units import Units, recorded_units
 from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of, records_under
@@ -35,6 +36,10 @@ class Closing(NamedTuple):
     def units(self) -> Units:
         return recorded_units(self.close.byte_resources)
 
+    @property
+    def is_draft(self) -> bool:
+        return not self.close.id
+
     def total(self, lines: Iterable[StatementLineFact] | None = None) -> str:
         """Of these lines, or else of every statement."""
         currency = self.close.currency
@@ -43,7 +48,7 @@ class Closing(NamedTuple):
         return minor_text(sum(parse_minor(line.amount, currency) for line in lines), currency)
 
     def reference(self, statement: StatementFact) -> str:
-        return f"{self.close.month}-{statement.tenant}"
+        return f"{self.close.month}-{statement.tenant}" + " (draft)" * self.is_draft
 
 
 def part_name(close: CloseFact, tenant: str) -> str:
@@ -87,7 +92,9 @@ async def statements_of(
 
 def _compact(part: StatementFact) -> StatementFact:
     """Most of a line's size is text that other lines have too."""
+    tags: dict[object, Texts] = {}
     for line in part.lines:
+        line.tags = tags.setdefault(tuple(line.tags.items()), line.tags)
         for name in _REPEATED:
             setattr(line, name, sys.intern(getattr(line, name)))
     return part
@@ -99,10 +106,19 @@ def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
         try:
             for line in statement.lines:
                 check_line(line, close.currency)
+                for change in line.changes:
+                    _check_change(change)
         except InputError as error:
             raise InputError(
                 f'the statement of "{statement.tenant}" for {close.month} is damaged: {error}'
             ) from None
+
+
+def _check_change(change: UsageChange) -> None:
+    for figure in (change.usage, change.imported, change.per_hour):
+        check_decimal(figure)
+    if not parse_quantity(change.unit):
+        raise InputError("a correction has a unit of zero")
 
 
 def may_read(statement: StatementFact, visible: Collection[TenantScope]) -> bool:

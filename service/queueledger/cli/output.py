@@ -1,5 +1,6 @@
 """Printing tables, JSON and CSV, with user-supplied text escaped for each."""
 
+import io
 import json
 import re
 import sys
@@ -9,7 +10,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 lazy from tabulate import tabulate
 
-from queueledger.domain.csv_output import csv_lines
+from queueledger.domain.csv_output import csv_lines, for_spreadsheets
 
 Output = Annotated[
     Literal["table", "json", "csv"], Parameter(name=["--output", "-o"], help="The output format.")
@@ -24,7 +25,8 @@ def print_json(document: object) -> None:
 
 
 def print_csv(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
-    sys.stdout.writelines(csv_lines(header, rows))
+    sys.stdout.flush()
+    sys.stdout.buffer.writelines(for_spreadsheets(csv_lines(header, rows), io.BytesIO()))
 
 
 def print_table(

@@ -9,9 +9,10 @@ from queueledger.cli import usage_tables
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several, Switch
 from queueledger.cli.history import note_if_not_final
-from queueledger.cli.output import Output, print_json
+from queueledger.cli.output import Output, print_csv, print_json
 from queueledger.domain.errors import InputError
 from queueledger.domain.periods import Step
+from queueledger.domain.usage_table import intervals_sheet, usage_sheet, waits_sheet
 
 _PAGE = 100_000
 
@@ -107,18 +108,22 @@ def usage(
         **{"basis": basis, "subtree": subtree, "cost": None if waits else cost, "limit": _PAGE},
         **{"known-at": known_at, "sort": sort},
     }
-    path, show = "usage", usage_tables.show_usage
+    path, show, sheet = "usage", usage_tables.show_usage, usage_sheet
     if intervals:
-        path, show = "usage/intervals", usage_tables.show_intervals
+        path, show, sheet = "usage/intervals", usage_tables.show_intervals, intervals_sheet
     elif waits:
-        path, show = "usage/waits", usage_tables.show_waits
+        path, show, sheet = "usage/waits", usage_tables.show_waits, waits_sheet
     document = _all_pages(client, path, params)
     if output == "json":
         print_json(document)
+        return
+    if output == "csv":
+        rows = sheet(document)
+        print_csv(next(rows), rows)
     else:
-        show(document, output == "csv")
-        usage_tables.show_notes(document, cost)
-        note_if_not_final(document)
+        show(document)
+    usage_tables.show_notes(document, cost)
+    note_if_not_final(document)
 
 
 def _all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:

@@ -1,19 +1,20 @@
-"""Usage results as tables and CSV, in hours and GiB-hours."""
+"""Usage results as tables, in hours and GiB-hours."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from queueledger.cli.output import print_csv, print_note, print_table
+from queueledger.cli.output import print_note, print_table
 from queueledger.domain.gap_notes import loss_note
-from queueledger.domain.units import readable_quantity, units_of
+from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import (
-    SHEET_PLACES,
+    INTERVAL_FIGURES,
+    WAITS,
     Document,
     hours_in,
     names_of,
     titled_columns,
-    usage_sheet,
+    interval_figures,
 )
 
 _PARTS = {
@@ -21,13 +22,9 @@ _PARTS = {
     "estimated": "Estimated, because an end was lost in a gap",
     "imported": "Imported",
 }
-_WAITS = ("mean", "median", "p95", "longest")
 
 
-def show_usage(document: Document, as_csv: bool) -> None:
-    if as_csv:
-        header, *sheet = usage_sheet(document)
-        return print_csv(header, sheet)
+def show_usage(document: Document) -> None:
     total, names, columns = (
         document["total"],
         names_of(document),
@@ -39,55 +36,40 @@ def show_usage(document: Document, as_csv: bool) -> None:
         flags = ", ".join(part for part in _PARTS if row[part])
         return [*hours_in(row, columns, units), row["cost"] or "-", flags]
 
-    rows = [[*_cells(document, row, names, as_csv), *figures(row)] for row in document["rows"]]
+    rows = [[*_cells(document, row, names), *figures(row)] for row in document["rows"]]
     if len(rows) > 1:
         rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
     if rows:
         flagged = "INCLUDES" if any(total[part] for part in _PARTS) else ""
         titles = [*map(_title, names), *columns.values(), _cost_title(document), flagged]
         print_table(titles, rows, range(len(names), len(titles) - 1))
-    return None
 
 
-def show_intervals(document: Document, as_csv: bool) -> None:
+def show_intervals(document: Document) -> None:
     names = ["from", "to", "namespace", "queue", "job", "pod", "node_class", "origin", "resource"]
-    if as_csv:
-        names[2:2] = ["cluster", "tenant"]
-    rows, units = [], units_of(document)
-    for row in document["rows"]:
-        rate = row["rate"] or {}
-        rows.append(
-            [
-                *_cells(document, row, names, as_csv),
-                readable_quantity(row["held"]),
-                units.hours_of(row["resource"], row["usage"], SHEET_PLACES if as_csv else 2),
-                *(rate.get(field) for field in ("card", "per_hour", "unit")),
-                row["cost"] or ("" if as_csv else "unpriced"),
-            ]
-        )
-    header = [*names, "held", "hours", "card", "per_hour", "unit"]
-    if as_csv:
-        print_csv([*header, "cost", "currency"], ([*row, document["currency"]] for row in rows))
-    elif rows:
+    units, header = units_of(document), [*names, *INTERVAL_FIGURES]
+    rows = [
+        [*_cells(document, row, names), *interval_figures(row, units, 2), row["cost"] or "unpriced"]
+        for row in document["rows"]
+    ]
+    if rows:
         rows.append(["TOTAL", *[""] * (len(header) - 1), document["total"]["cost"] or "-"])
         right = range(len(names), len(header) + 1)
         print_table([*map(_title, header), _cost_title(document)], rows, right)
 
 
-def show_waits(document: Document, as_csv: bool) -> None:
+def show_waits(document: Document) -> None:
     names = names_of(document)
     rows = [
         [
-            *_cells(document, row, names, as_csv),
+            *_cells(document, row, names),
             row["jobs"],
-            *(row[name] if as_csv else timedelta(seconds=row[name]) for name in _WAITS),
+            *(timedelta(seconds=row[name]) for name in WAITS),
         ]
         for row in document["rows"]
     ]
-    if as_csv:
-        print_csv([*names, "jobs", *(f"{name}_seconds" for name in _WAITS)], rows)
-    elif rows:
-        header = [*names, "jobs", *_WAITS]
+    if rows:
+        header = [*names, "jobs", *WAITS]
         print_table(list(map(_title, header)), rows, range(len(names), len(header)))
 
 
@@ -114,9 +96,7 @@ def show_notes(document: Document, costed: bool) -> None:
         print_note(f"Quarantined events, whose usage may be missing: {count}.")
 
 
-def _cells(document: Document, row: Document, names: Sequence[str], as_csv: bool) -> list[str]:
-    if as_csv:
-        return [row[name] for name in names]
+def _cells(document: Document, row: Document, names: Sequence[str]) -> list[str]:
     return [_local(document, row[n]) if n in ("from", "to") else row[n] or "-" for n in names]
 
 

@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
-from queueledger.api.streaming import text_response
+from queueledger.api.streaming import csv_response
 from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE
 from queueledger.console.charts import NAMED_SERIES, Chart, step_for
 from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
@@ -87,7 +87,7 @@ async def usage_csv(page_request: WithPageRequest) -> Response:
             f"the result has more than {MAX_PAGE:,} rows; use `queueledger usage -o csv`"
         )
     sheet = usage_sheet(found)
-    return download(text_response(csv_lines(next(sheet), sheet), "text/csv"), "usage.csv")
+    return download(csv_response(csv_lines(next(sheet), sheet)), "usage.csv")
 
 
 async def charted(

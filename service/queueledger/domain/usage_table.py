@@ -1,22 +1,25 @@
-"""A usage response as columns of hours, for the command line and the console alike."""
+"""A usage response as columns of hours, for the command line, the console and the API alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from queueledger.domain.gap_notes import loss_column
-from queueledger.domain.units import Units, units_of
+from queueledger.domain.units import Units, readable_quantity, units_of
 
 Document = Mapping[str, Any]
 Column = tuple[str, str]
 """A part of the response, such as `usage` or `estimated`, and a resource."""
 
 SHEET_PLACES = 6
+WAITS = ("mean", "median", "p95", "longest")
+INTERVAL_FIGURES = ("held", "hours", "card", "per_hour", "unit")
 _PARTS = ("usage", "unpriced", "estimated", "imported")
 
 
 def names_of(document: Document) -> list[str]:
     """The columns that say what a row is about."""
-    stepped = any("from" in row for row in document["rows"][:1])
+    stepped = any("from" in row for row in islice(document["rows"], 1))
     return [*(("from", "to") if stepped else ()), *document["by"]]
 
 
@@ -45,3 +48,36 @@ def usage_sheet(document: Document) -> Iterator[list[object]]:
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
         yield [*map(row.get, names), *hours, row["cost"], document["currency"], *loss.values()]
+
+
+def interval_figures(row: Document, units: Units, places: int) -> list[object]:
+    """The cells of `INTERVAL_FIGURES`."""
+    rate = row["rate"] or {}
+    hours = units.hours_of(row["resource"], row["usage"], places)
+    return [readable_quantity(row["held"]), hours, *map(rate.get, INTERVAL_FIGURES[2:])]
+
+
+def intervals_sheet(document: Document) -> Iterator[list[object]]:
+    names = ["from", "to", "cluster", "tenant", "namespace", "queue", "job", "pod", "node_class"]
+    names += ["origin", "resource"]
+    yield [*names, *INTERVAL_FIGURES, "cost", "currency"]
+    units = units_of(document)
+    for row in document["rows"]:
+        figures = interval_figures(row, units, SHEET_PLACES)
+        yield [*map(row.get, names), *figures, row["cost"], document["currency"]]
+
+
+def waits_sheet(document: Document) -> Iterator[list[object]]:
+    names = names_of(document)
+    yield [*names, "jobs", *(f"{name}_seconds" for name in WAITS)]
+    for row in document["rows"]:
+        yield [row[name] for name in (*names, "jobs", *WAITS)]
+
+
+def change_text(change: Document, units: Units) -> str:
+    """A part of a correction, such as `+10.00 GPU-hours allocated at 2.00`."""
+    resource, usage = change["resource"], change["usage"]
+    sign = "-" if usage.startswith("-") else "+"
+    hours = f"{units.hours_of(resource, usage.removeprefix('-'))} {units.hours_unit(resource)}"
+    per = "" if change["unit"] == "1" else f"/{change['unit']}"
+    return f"{sign}{hours} {change['basis']} at {change['per_hour']}{per}"

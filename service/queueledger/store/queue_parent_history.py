@@ -19,7 +19,7 @@ from queueledger.domain.pricing.budgets import Window
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import QueueTree
 from queueledger.store.database import Connection, Driver, driver_of
-from queueledger.store.events import events_at, positions
+from queueledger.store.events import Cut, cut_of, events_at, positions
 
 MAX_PERIODS = 32
 """Separate periods below one ancestor in one window. A further one lasts to the window's end, so
@@ -29,7 +29,7 @@ Periods = tuple[Window, ...]
 
 _PAGE = 500
 _ABOUT_QUEUES = f"""
-SELECT sequence FROM events WHERE partition = $1 AND sequence > $2 AND (
+SELECT sequence FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3 AND (
     subject >= '{QueueFact.kind}/' AND subject < '{QueueFact.kind}0'
     OR subject >= '{NamespaceQueueFact.kind}/' AND subject < '{NamespaceQueueFact.kind}0'
 )
@@ -52,11 +52,13 @@ class Ancestry:
 
     async def follow(self, connection: Connection) -> None:
         driver = await driver_of(connection)
-        if not await self._is_same_log(driver):
+        ends = await positions(driver)
+        if not await self._is_same_log(driver, cut_of(ends)):
             self._forget()
-        for partition, end in (await positions(driver)).items():
+        for partition, end in ends.items():
             after, _ = self._read.get(partition, (0, GENESIS))
-            new = sorted(row[0] for row in await driver.fetch(_ABOUT_QUEUES, partition, after))
+            found = await driver.fetch(_ABOUT_QUEUES, partition, after, end.sequence)
+            new = sorted(row[0] for row in found)
             for first in range(0, len(new), _PAGE):
                 for row in sorted(await events_at(driver, partition, new[first : first + _PAGE])):
                     with suppress(ValueError):  # The fold has quarantined it.
@@ -66,9 +68,11 @@ class Ancestry:
             if end.sequence:
                 self._read[partition] = end.sequence, end.head
 
-    async def _is_same_log(self, driver: Driver) -> bool:
-        """False after a restore, or after a rebuild from another source."""
+    async def _is_same_log(self, driver: Driver, cut: Cut) -> bool:
+        """False after a restore, after a rebuild from another source, or at an earlier cut."""
         for partition, (sequence, head) in self._read.items():
+            if sequence > cut.get(partition, 0):
+                return False
             if [row.chain for row in await events_at(driver, partition, [sequence])] != [head]:
                 return False
         return True
@@ -95,6 +99,10 @@ class Ancestry:
         """Every queue that there has been."""
         return self._parents.keys()
 
+    def parents_in_force(self) -> dict[str, Timeline[str]]:
+        """A copy, without the parents that were merely requested."""
+        return {queue: list(self._parents[queue]) for queue in self._placed}
+
     def periods_below(self, queue: str, window: Window) -> dict[str, Periods]:
         """The queue and each ancestor, with the parts of the window in which it was one."""
         found: dict[str, list[Window]] = defaultdict(list)
@@ -118,6 +126,17 @@ class Ancestry:
                     end = min(end, parents[following][0])
             yield path, Window(start, end)
             start = end
+
+
+_idle: dict[str, Ancestry] = {}
+
+
+async def load_parents(connection: Connection, cluster: str) -> dict[str, Timeline[str]]:
+    """Each queue's parents over time. It goes on from the last call, unless that is under way."""
+    ancestry = _idle.pop(cluster, None) or Ancestry(cluster)
+    await ancestry.follow(connection)
+    _idle[cluster] = ancestry
+    return ancestry.parents_in_force()
 
 
 def _parent_at(at: Instant, parents: Timeline[str]) -> str:

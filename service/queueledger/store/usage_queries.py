@@ -18,6 +18,7 @@ from sqlalchemy import (
     Grouping,
     Integer,
     Numeric,
+    Select,
     Text,
     and_,
     any_,
@@ -151,14 +152,32 @@ def _check_size(count: int) -> None:
         )
 
 
-async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
-    """Refuse a query that would read more than `most` holdings. Counting stops there."""
-    found = (
+async def first_start(connection: Connection) -> Instant | None:
+    """When the earliest holding began. Asked by span class, it is a few probes of an index."""
+    spans = rows_of("spans", ("span",), [(span,) for span in SPAN_CLASSES], BigInteger())
+    first = select(func.min(holdings.c.start_at)).where(holdings.c.span == spans.c.span)
+    found: Instant | None = await connection.scalar(
+        select(func.min(first.scalar_subquery())).select_from(spans)
+    )
+    return found
+
+
+async def has_holdings(connection: Connection, query: UsageQuery) -> bool:
+    return bool(await connection.scalar(_one_holding(query)))
+
+
+def _one_holding(query: UsageQuery) -> Select[int]:
+    return (
         select(literal(1))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
         .where(*conditions(query))
         .limit(1)
     )
+
+
+async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
+    """Refuse a query that would read more than `most` holdings. Counting stops there."""
+    found = _one_holding(query)
     # Each holding may count in every period.
     few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
     if not await connection.scalar(found.offset(few)):

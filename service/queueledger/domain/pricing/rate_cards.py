@@ -1,13 +1,14 @@
 """Rate cards: which price applies to what, and when."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cached_property
-from itertools import product
-from typing import Annotated, Any
+from itertools import combinations, product
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -16,11 +17,16 @@ from queueledger.domain.accounting.facts import Data
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, HOUR, Instant, instant_of, instant_text
+from queueledger.domain.pricing.queue_paths import QueuePaths
 from queueledger.domain.quantities import parse_quantity
 from queueledger.domain.units import GIB, WELL_KNOWN, Units
 
 ANY = "*"
 """The resource of a rate for whatever has no other: tenants can invent names without end."""
+
+_PRICE = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
+_CONDITIONS = {"tenant": "of the tenant", "queue": "in the queue", "node_class": "on the node class"}
+"""What a rate can name, in order of precedence."""
 
 
 class PricingError(InputError):
@@ -29,11 +35,13 @@ class PricingError(InputError):
 
 class _RateSpec(Data, forbid_unknown_fields=True):
     resource: Annotated[str, Meta(min_length=1)]
-    per_hour: Annotated[str, Meta(pattern=r"^[0-9]{1,15}(\.[0-9]{1,15})?\Z")]
+    per_hour: str | int | float
     unit: str | int | None = None
     basis: Basis = Basis.ALLOCATED
     node_class: str = ""
     queue: str = ""
+    subtree: bool = False
+    tenant: str = ""
 
 
 class _Dated(Data):
@@ -41,8 +49,19 @@ class _Dated(Data):
 
 
 class _CardSpec(_Dated, forbid_unknown_fields=True):
-    currency: Annotated[str, Meta(pattern=r"^[A-Z]{3}\Z")]
+    currency: str
     rates: list[_RateSpec]
+
+
+class Selector(NamedTuple):
+    """The usage that a rate is for; "" matches any."""
+
+    resource: str
+    basis: str
+    queue: str = ""
+    node_class: str = ""
+    tenant: str = ""
+    subtree: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,17 +86,25 @@ class Card:
     valid_from: Instant
     removed: Instant = FOREVER
     currency: str = ""
-    rates: Mapping[tuple[str, str, str, str], Rate] = field(default_factory=dict)
-    """By resource, basis, queue and node class; "" matches any."""
+    rates: Mapping[Selector, Rate] = field(default_factory=dict)
     problem: str = ""
     """Why it cannot be used. It still applies, so that an older price is not used instead."""
 
     def rate(
-        self, resource: str, basis: str, queue: str, node_class: str, units: Units = WELL_KNOWN
+        self,
+        resource: str,
+        basis: str,
+        queue: str,
+        node_class: str,
+        units: Units = WELL_KNOWN,
+        tenant: str = "",
+        path: Sequence[str] = (),
     ) -> Rate | None:
+        """`path` is the queue and its ancestors, nearest first."""
+        queues = [(queue, False), *((top, True) for top in path)] if queue else []
         for name in (resource, ANY):
-            for place in ((queue, node_class), (queue, ""), ("", node_class), ("", "")):
-                if found := self.rates.get((name, basis, *place)):
+            for conditions in _by_precedence(tenant, queues, node_class):
+                if found := self.rates.get(Selector(name, basis, *conditions)):
                     if found.lacks_unit:
                         return None
                     return found.per_gib if name == ANY and units.is_bytes(resource) else found
@@ -94,6 +121,19 @@ class Card:
         return self.problem, self.currency, prices
 
 
+_NAMED = sorted(product((True, False), repeat=len(_CONDITIONS)), key=sum, reverse=True)
+"""Which of `_CONDITIONS` a rate names: the more, the higher its precedence."""
+
+
+def _by_precedence(
+    tenant: str, queues: Sequence[tuple[str, bool]], node_class: str
+) -> Iterator[tuple[str, str, str, bool]]:
+    for by_tenant, by_queue, by_class in _NAMED:
+        if (tenant or not by_tenant) and (node_class or not by_class):
+            for queue, subtree in queues if by_queue else [("", False)]:
+                yield queue, node_class if by_class else "", tenant if by_tenant else "", subtree
+
+
 def read_card(
     name: str,
     spec: object,
@@ -106,17 +146,25 @@ def read_card(
     try:
         valid_from = instant_of(msgspec.convert(spec, _Dated).valid_from)
         card = msgspec.convert(spec, _CardSpec)
+        if not re.fullmatch("[A-Z]{3}", card.currency):
+            raise InputError(
+                f'the currency "{card.currency[:40]}" is not an ISO 4217 code, such as USD or EUR'
+            )
         return Card(name, valid_from, removed, card.currency, _rates(name, card.rates, units))
     except (msgspec.ValidationError, InputError) as error:
         return Card(name, valid_from, removed, problem=str(error))
 
 
-def _rates(
-    card: str, specs: Iterable[_RateSpec], units: Units
-) -> dict[tuple[str, str, str, str], Rate]:
-    rates: dict[Any, Rate] = {}
-    queues, classes = defaultdict(list), defaultdict(list)
+def _rates(card: str, specs: Iterable[_RateSpec], units: Units) -> dict[Selector, Rate]:
+    rates: dict[Selector, Rate] = {}
     for spec in specs:
+        if not (isinstance(per_hour := spec.per_hour, str) and _PRICE.fullmatch(per_hour)):
+            raise InputError(
+                f"the perHour of the rate for {spec.resource} is {per_hour!r:.40}, but must be a "
+                'price in quotes, such as "1.60": only digits, with a point before any decimals'
+            )
+        if spec.subtree and not spec.queue:
+            raise InputError(f"the rate for {spec.resource} has subtree, so it needs a queue")
         lacks_unit = spec.unit is None and units.is_bytes(spec.resource)
         # A Node may first offer a resource after the card was made; that spoils no other rate.
         if lacks_unit and WELL_KNOWN.is_bytes(spec.resource):
@@ -128,26 +176,52 @@ def _rates(
         unit = "1" if spec.unit is None else str(spec.unit)
         if not (size := parse_quantity(unit)):
             raise InputError(f"the unit of the rate for {spec.resource} is zero")
-        key = spec.resource, spec.basis.value, spec.queue, spec.node_class
+        key = Selector(
+            spec.resource, spec.basis.value, spec.queue, spec.node_class, spec.tenant, spec.subtree
+        )
         if key in rates:
             raise InputError(f"two rates for {spec.resource} match the same usage")
-        price = Fraction(spec.per_hour) / (size * HOUR)
+        price = Fraction(per_hour) / (size * HOUR)
         # A free resource is free in any unit.
-        rates[key] = Rate(card, spec.per_hour, unit, price, lacks_unit and price > 0)
-        if spec.queue and not spec.node_class:
-            queues[key[:2]].append(spec.queue)
-        if spec.node_class and not spec.queue:
-            classes[key[:2]].append(spec.node_class)
-    for what, named in queues.items():
-        for queue, node_class in product(named, classes[what]):
-            if (*what, queue, node_class) not in rates and (
-                rates[*what, queue, ""].price != rates[*what, "", node_class].price
-            ):
-                raise InputError(
-                    f"{what[0]} in the queue {queue} on the node class {node_class} matches two "
-                    "rates equally well; add a rate that names both"
-                )
+        rates[key] = Rate(card, per_hour, unit, price, lacks_unit and price > 0)
+    _check_overlaps(rates)
     return rates
+
+
+def _check_overlaps(rates: Mapping[Selector, Rate]) -> None:
+    """Where two prices apply and neither is the more specific, the card must say which."""
+    groups: dict[object, dict[frozenset[str], list[Selector]]] = defaultdict(dict)
+    for key in rates:
+        named = frozenset(name for name in _CONDITIONS if getattr(key, name))
+        groups[key.resource, key.basis].setdefault(named, []).append(key)
+    for group in groups.values():
+        for ours, theirs in combinations(group, 2):
+            if ours <= theirs or theirs <= ours:
+                continue
+            for one, other in product(group[ours], group[theirs]):
+                if rates[one].price == rates[other].price or not (both := _overlap(one, other)):
+                    continue
+                if both not in rates and both._replace(subtree=True) not in rates:
+                    where = " ".join(
+                        f"{words} {value}"
+                        for name, words in _CONDITIONS.items()
+                        if (value := getattr(both, name))
+                    )
+                    raise InputError(
+                        f"{both.resource} {where} matches two rates equally well; add a rate "
+                        f"that names {'both' if len(ours | theirs) == 2 else 'all three'}"
+                        + (", with subtree: true" if both.subtree else "")
+                    )
+
+
+def _overlap(one: Selector, other: Selector) -> Selector | None:
+    """The usage that both select, if there is any."""
+    pairs = (one.queue, other.queue), (one.node_class, other.node_class), (one.tenant, other.tenant)
+    if any(ours and theirs and ours != theirs for ours, theirs in pairs):
+        return None
+    queue, node_class, tenant = (ours or theirs for ours, theirs in pairs)
+    subtree = bool(queue) and all(each.subtree for each in (one, other) if each.queue)
+    return Selector(one.resource, one.basis, queue, node_class, tenant, subtree)
 
 
 def conflict(new: Card, others: Iterable[Card]) -> str | None:
@@ -171,6 +245,11 @@ class Prices:
     cards: Mapping[str, list[Card]]
     units: Units = WELL_KNOWN
     """What a rate for `ANY` prices by the GiB."""
+    paths: Mapping[str, QueuePaths] = field(default_factory=dict)
+    """For each cluster that has had a rate for a subtree."""
+
+    def of(self, cluster: str) -> Prices:
+        return replace(self, cards={cluster: self.cards.get(cluster, [])})
 
     def changes(self, start: Instant, end: Instant) -> set[Instant]:
         """The instants within (start, end) at which a price may change."""

@@ -24,7 +24,7 @@ spec:
         openAPIV3Schema:
           description: >-
             A charge or credit on a tenant's statement for a month or, if that month is closed, on
-            the next. Once it is on a statement, deleting it changes nothing.
+            the next to be closed. Once it is on a statement, deleting it changes nothing.
           type: object
           required: [spec]
           properties:
@@ -41,17 +41,26 @@ spec:
                 tenant:
                   type: string
                   maxLength: 63
-                  pattern: '^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$'
+                  x-kubernetes-validations:
+                    - rule: self.matches(r'^[A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?$')
+                      message: >-
+                        must be a tenant's name, which has only letters, digits, '-', '_' and '.'
                 month:
                   description: The month to adjust, such as 2026-03.
                   type: string
                   maxLength: 7
-                  pattern: '^2[0-9]{3}-(0[1-9]|1[0-2])$'
+                  x-kubernetes-validations:
+                    - rule: self.matches(r'^2[0-9]{3}-(0[1-9]|1[0-2])$')
+                      message: >-
+                        must be a month such as 2026-03
                 amount:
                   description: A quoted decimal in the statement's currency. A credit is negative.
                   type: string
                   maxLength: 20
-                  pattern: '^-?[0-9]{1,15}(\.[0-9]{1,3})?$'
+                  x-kubernetes-validations:
+                    - rule: self.matches(r'^-?[0-9]{1,15}(\.[0-9]{1,3})?$')
+                      message: >-
+                        must be an amount such as "-20.50": digits, with a point before up to three decimals
                 reason:
                   description: The reason for the adjustment, which is shown on the tenant's statement.
                   type: string

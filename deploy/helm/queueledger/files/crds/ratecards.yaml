@@ -41,20 +41,25 @@ spec:
                   description: An ISO 4217 code, the same on every card.
                   type: string
                   maxLength: 3
-                  pattern: '^[A-Z]{3}$'
+                  x-kubernetes-validations:
+                    - rule: self.matches(r'^[A-Z]{3}$')
+                      message: >-
+                        must be an ISO 4217 code, such as USD or EUR
                 validFrom:
                   description: When the card takes effect, in whole seconds. It may be in the past.
                   type: string
                   format: date-time
                   maxLength: 25
-                  pattern: '^[0-9-]{10}T[0-9:]{8}(Z|[+-][0-9]{2}:[0-9]{2})$'
+                  x-kubernetes-validations:
+                    - rule: self.matches(r'^[0-9-]{10}T[0-9:]{8}(Z|[+-][0-9]{2}:[0-9]{2})$')
+                      message: >-
+                        must be a time in whole seconds with its zone, such as 2026-03-01T00:00:00Z
                 rates:
                   description: The most specific match wins. Usage with no rate is unpriced.
                   type: array
                   minItems: 1
                   maxItems: 2000
-                  x-kubernetes-list-type: map
-                  x-kubernetes-list-map-keys: [resource, basis, nodeClass, queue]
+                  x-kubernetes-list-type: atomic
                   items:
                     type: object
                     required: [resource, perHour]
@@ -63,6 +68,8 @@ spec:
                         message: "the rate for * takes no unit: it is for 1, or for 1Gi of bytes"
                       - rule: self.basis == 'allocated' || self.nodeClass == ''
                         message: only allocated usage has a node class
+                      - rule: "!has(self.subtree) || !self.subtree || self.queue != ''"
+                        message: a rate with subtree needs a queue
                     properties:
                       resource:
                         description: >-
@@ -75,7 +82,10 @@ spec:
                         description: The price of one unit for one hour, as a quoted decimal.
                         type: string
                         maxLength: 31
-                        pattern: '^[0-9]{1,15}(\.[0-9]{1,15})?$'
+                        x-kubernetes-validations:
+                          - rule: self.matches(r'^[0-9]{1,15}(\.[0-9]{1,15})?$')
+                            message: >-
+                              must be a price such as "1.60": only digits, with a point before any decimals
                       unit:
                         description: >-
                           The quantity that costs perHour. By default 1, but a resource that is
@@ -84,7 +94,11 @@ spec:
                         anyOf: [{type: integer}, {type: string}]
                         minimum: 1
                         maxLength: 32
-                        pattern: '^([1-9][0-9]{0,11}(\.[0-9]{1,9})?|0\.[0-9]{0,8}[1-9])([KMGTP]i|[mkMGTP])?$'
+                        x-kubernetes-validations:
+                          - rule: >-
+                              string(self).matches(r'^([1-9][0-9]{0,11}(\.[0-9]{1,9})?|0\.[0-9]{0,8}[1-9])([KMGTP]i|[mkMGTP])?$')
+                            message: >-
+                              must be a quantity above zero, such as 1024 or 1Gi
                       basis:
                         description: Reserved and guaranteed usage is billed only where a rate names it.
                         type: string
@@ -96,7 +110,15 @@ spec:
                         maxLength: 63
                         default: ""
                       queue:
-                        description: Apply the rate only in this queue, not in its descendants. A cluster Queue or <namespace>/<name>.
+                        description: Apply the rate only in this queue. A cluster Queue or <namespace>/<name>.
                         type: string
                         maxLength: 317
                         default: ""
+                      # These have no defaults, which would change the specs of existing cards.
+                      subtree:
+                        description: Apply the rate in the queue's descendants too.
+                        type: boolean
+                      tenant:
+                        description: Apply the rate only to this tenant's usage.
+                        type: string
+                        maxLength: 63

@@ -1,0 +1,36 @@
+"""The names in a RateCard that match nothing, and so may be misspelt."""
+
+from collections.abc import Collection, Mapping
+from itertools import islice
+
+from queueledger.domain.pricing.rate_cards import ANY, Card
+from queueledger.domain.resource_names import OTHERS, real_names
+from queueledger.domain.suggestions import unknown_name
+from queueledger.domain.units import is_resource
+
+MAX_REPORTED = 10
+
+
+def unknown_names(card: Card, known: Mapping[str, Collection[str]]) -> list[str]:
+    """`known` has the names that exist for some fields of a `Selector`, such as `queue`."""
+    unknown = (
+        (field, name)
+        for field, names in known.items()
+        for name in dict.fromkeys(getattr(key, field) for key in card.rates)
+        if name and name not in names and (field, name) != ("resource", ANY)
+    )
+    return [
+        f'The RateCard "{card.name}" has a rate that matches nothing so far: '
+        f"{unknown_name(field.replace('_', ' '), name, known[field])}"
+        for field, name in islice(unknown, MAX_REPORTED)
+    ]
+
+
+def impossible_resource(card: Card) -> str | None:
+    """Why a rate is for a resource that can never exist, whatever is created later."""
+    built_in = real_names(())
+    for name in dict.fromkeys(key.resource for key in card.rates):
+        if name != ANY and name not in OTHERS and not is_resource(name):
+            if cause := unknown_name("resource", name, built_in):
+                return f"no pod can request a device without a domain, so {cause}"
+    return None

@@ -1,0 +1,53 @@
+"""The tenants, queues, node classes and resources that the ledger has heard of."""
+
+from sqlalchemy import exists, select
+
+from queueledger.domain.accounting.facts import (
+    NamespaceFact,
+    NodeFact,
+    QueueFact,
+    ResourceOfferFact,
+)
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.resource_names import real_names
+from queueledger.store.database import Connection
+from queueledger.store.queue_parents import namespace_queue_refs
+from queueledger.store.record_queries import records_of
+from queueledger.store.tables import IS_LIVE, accounts, holdings, records
+
+
+async def namespace_records(connection: Connection) -> list[Record]:
+    """Of the Namespaces that exist or have held something."""
+    live = select(records.c.namespace).where(records.c.kind == NamespaceFact.kind, IS_LIVE)
+    names = await connection.scalars(live.union(select(accounts.c.namespace)))
+    return await records_of(connection, NamespaceFact.kind, namespaces=list(names))
+
+
+async def known_tenants(connection: Connection) -> set[str]:
+    namespaces = await namespace_records(connection)
+    labelled = {tenancy.tenant for each in namespaces for _, tenancy in each.tenancies}
+    return labelled | await _used(connection, "tenant")
+
+
+async def known_queues(connection: Connection) -> set[str]:
+    queues = {record.name for record in await records_of(connection, QueueFact.kind)}
+    queues.update(map(str, await namespace_queue_refs(connection)))
+    return queues | await _used(connection, "queue")
+
+
+async def known_node_classes(connection: Connection) -> set[str]:
+    facts = (record.fact for record in await records_of(connection, NodeFact.kind, alive=True))
+    classes = {fact.node_class for fact in facts if isinstance(fact, NodeFact) and fact.node_class}
+    return classes | await _used(connection, "node_class")
+
+
+async def offered_resources(connection: Connection) -> frozenset[str]:
+    """With the built-in ones."""
+    offers = await records_of(connection, ResourceOfferFact.kind)
+    return real_names(record.name for record in offers)
+
+
+async def _used(connection: Connection, field: str) -> set[str]:
+    """An account outlives its holdings, as when an import is voided."""
+    holds = exists().where(holdings.c.account == accounts.c.id)
+    return set(await connection.scalars(select(accounts.c[field]).where(holds).distinct())) - {""}
