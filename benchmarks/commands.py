@@ -44,7 +44,7 @@ CLOSED = [f"2026-{month:02}" for month in range(1, 10)]
 async def measure(service):
     closed = {close["month"] for close in (await service.get("closes"))["closes"]}
     for month in (month for month in CLOSED if month not in closed):
-        await service.cli("close", month)
+        await service.cli("close", month, "--allow-skip", "--yes")
     seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
     with_kubeconfig = {"env": service.env, "capture_output": True, "check": True}
     command = [PROGRAM, *shlex.split(SMALL)]

@@ -65,7 +65,9 @@ async def main(holdings, months, keep, repeats):
         serve, enter = await servers(stack, keep), stack.enter_async_context
         http = await enter(client_of(await serve(holdings, months)))
         if not (await http.get("/api/v1/closes")).json()["closes"]:
-            (await http.post("/api/v1/closes", params={"month": MONTH})).raise_for_status()
+            (
+                await http.post("/api/v1/closes", params={"month": MONTH, "allow-skip": True})
+            ).raise_for_status()
         page = await (await enter(chromium())).new_page()
         link = (await http.post("/api/v1/console/links")).json()["path"]
         await follow_link(page, str(http.base_url.join(link)))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from urllib.parse import unquote
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from queueledger.domain.errors import QueueledgerError
@@ -56,6 +56,12 @@ def _database_url(url: SecretStr) -> SecretStr:
     return SecretStr(f"postgresql{match['place']}?{'&'.join(options)}".removesuffix("?"))
 
 
+def _recorded_label(label: str, info: ValidationInfo) -> str:
+    if label not in info.data.get("labels", [label]):
+        raise ValueError(f"the label {label} is not recorded; add it to QUEUELEDGER_LABELS")
+    return label
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="QUEUELEDGER_",
@@ -76,8 +82,6 @@ class Settings(BaseSettings):
     """The time zone of billing months and budget periods, such as Europe/Paris."""
     issuer: str = Field("", max_length=200, pattern=r"^[^\x00-\x1f]*$")
     """The name of whoever issues the statements, such as Example Corp Research Computing."""
-    cost_center_label: str = "cost-center"
-    """The Namespace label whose value is the cost centre on statements. It must be recorded."""
 
     database_url: Annotated[SecretStr, AfterValidator(_database_url)] | None = None
     """A postgresql:// URL. Without one, a private PostgreSQL runs in the data folder."""
@@ -119,6 +123,11 @@ class Settings(BaseSettings):
     labels: CommaList = Field(["team", "project", "cost-center", "app.kubernetes.io/name"])
     """The labels of pods, PodGroups and namespaces to record, so that usage can be grouped by
     them."""
+    cost_center_label: Annotated[str, AfterValidator(_recorded_label)] = Field(
+        "cost-center", validate_default=False
+    )
+    """The Namespace label whose value is the cost centre on statements. It must be among
+    `LABELS`."""
 
     watch_seconds: int = Field(5, ge=1, le=60)
     """The duration of each collector watch. A heartbeat is written after every second watch."""

@@ -7,7 +7,7 @@ import time
 import httpx
 import pytest
 
-from queueledger.api.statements import Statements
+from queueledger.api.statement_models import Statements
 from queueledger.api.usage_models import IntervalPage, UsagePage
 from queueledger.domain.accounting.facts import ResourceUnitFact
 from queueledger.domain.accounting.holdings import TenantScope

@@ -6,49 +6,17 @@ import msgspec
 import pytest
 
 from queueledger.billing import close_publisher
-from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import close_month, messages
-from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.billing.close_review import Approval
+from queueledger.billing.statements import Closing, statements_of
 from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact
 from queueledger.domain.errors import InputError
+from tests.support.books import Books
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU
-from tests.support.story import Story, at
+from tests.support.story import at
 
 APRIL = 31 * 24
-
-
-class Books(Story):
-    def __init__(self, ledger):
-        super().__init__()
-        self.ledger = ledger
-
-    async def settle(self, through=9000):
-        self.heartbeat(at(through))
-        await self.ledger.tell(self)
-
-    async def close(self, month, zone="UTC", through=9000):
-        await self.settle(through)
-        await close_month(self.ledger.database, self.ledger.log, month, zone, "sam")
-        return await self.amounts(month)
-
-    async def draft(self, month, id):
-        async with self.ledger.database.snapshot() as connection:
-            close, statements = await compute_closing(connection, month, "UTC")
-        return Closing(msgspec.structs.replace(close, id=id, closed=at(9000)), statements)
-
-    async def stored(self):
-        async with self.ledger.database.snapshot() as connection:
-            return {
-                close.month: Closing(close, await statements_of(connection, close))
-                for close in await closes(connection)
-            }
-
-    async def amounts(self, month):
-        return {
-            statement.tenant: [(line.type, line.amount) for line in statement.lines]
-            for statement in (await self.stored())[month].statements
-        }
 
 
 @pytest.fixture
@@ -141,7 +109,7 @@ async def test_other_bases_are_billed_only_where_a_rate_names_them(books):
 async def test_a_change_of_zone_bills_every_hour_once(books):
     books.pod(at(0), "b", "always", scheduled_at=at(0))
     await books.close("2026-03")
-    await books.close("2026-05", "Asia/Tokyo")
+    await books.close("2026-05", "Asia/Tokyo", approval=Approval(allow_skip=True))
     await books.close("2026-04", "America/New_York")
     march, april, may = (closing.close for _, closing in sorted((await books.stored()).items()))
     assert (april.start, april.end) == (march.end, may.start)

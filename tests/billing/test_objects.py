@@ -1,5 +1,6 @@
 """RateCards and Adjustments in a real cluster: from `kubectl apply` to status and statements."""
 
+import json
 import time
 
 import pytest
@@ -33,10 +34,19 @@ def credit(month="2026-03"):
     return {"tenant": "vision", "month": month, "amount": "-1.5", "reason": "goodwill"}
 
 
+async def hints(cluster, resource, item):
+    """The ends of the warnings that kubectl would print as it creates the object."""
+    whole = {"apiVersion": resource.api_version, "kind": resource.kind, **item}
+    async with await cluster.open("POST", f"{resource.path()}?dryRun=All", whole) as response:
+        warnings = response.headers.getall("Warning", [])
+    return [json.loads(each.removeprefix("299 - ")).rpartition("; ")[2] for each in warnings]
+
+
 @pytest.mark.parametrize(
     ("rates", "cause"),
     [
-        ([rate(), rate(per_hour="2", basis="allocated")], "Duplicate value"),
+        ([rate(per_hour="1,6")], 'must be a price such as "1.60"'),
+        ([rate(subtree=True)], "needs a queue"),
         ([rate("memory", unit="0")], "unit"),
         ([rate("memory", unit=0)], "unit"),
         ([rate(per_hour="-1")], "perHour"),
@@ -80,6 +90,9 @@ async def test_from_objects_to_status_and_a_statement(site, database_url, kafka,
             (card_spec(rate(), valid_from=FUTURE, currency="EUR"), "cannot be mixed"),
             (card_spec(rate("memory"), valid_from=FUTURE), "needs a unit"),
             (card_spec(rate("kubernetes.io/batch-memory"), valid_from=FUTURE), "needs a unit"),
+            (card_spec(rate(), rate(basis="allocated"), valid_from=FUTURE), "two rates for"),
+            (card_spec(rate("gpu"), valid_from=FUTURE), 'did you mean "nvidia.com/gpu"'),
+            (card_spec(rate(per_hour="1,6"), valid_from=FUTURE), 'such as "1.60"'),
             (card_spec(*crossing, valid_from=FUTURE), "matches two rates equally well"),
         ]:
             assert cause in await refusal(admin.create(RATE_CARDS, body("other", other)))
@@ -88,6 +101,15 @@ async def test_from_objects_to_status_and_a_statement(site, database_url, kafka,
         last_month = month_of(began - 1, UTC)
         await admin.create(ADJUSTMENTS, body("credit", credit(last_month)))
         await create_namespace(admin, "vision")
+        typos = rate(queue="defualt", subtree=True), rate("cpu", tenant="visoin")
+        ahead = body(
+            "ahead", card_spec(*typos, rate("cpu"), rate("x.io/y", unit=8), valid_from=FUTURE)
+        )
+        meant = ['did you mean "vision"?', 'did you mean "default"?']
+        await eventually(lambda: hints(admin, RATE_CARDS, ahead), meant)
+        typo = body("typo", credit() | {"tenant": "visoin"})
+        assert await hints(admin, ADJUSTMENTS, typo) == meant[:1]
+        assert await hints(admin, ADJUSTMENTS, body("right", credit())) == []
         await run_pod(admin, "vision", "across", {GPU: "2"}, began - 10, began + 3)
         await run_pod(admin, "vision", "odd", {"example.com/fpga": "1"}, began, began + 3)
 

@@ -46,7 +46,7 @@ def test_cards_that_begin_together_conflict_only_if_they_differ():
         ([rate("memory")], "needs a unit"),
         ([rate(unit="0")], "is zero"),
         ([rate(per_hour="1e3")], "perHour"),
-        ([rate(tenant="a")], "unknown field `tenant`"),
+        ([rate(team="a")], "unknown field `team`"),
     ],
 )
 def test_an_unsound_card_gives_an_error_and_not_an_older_price(rates, cause):

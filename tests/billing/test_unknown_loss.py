@@ -9,7 +9,7 @@ import io
 import httpx
 import pytest
 
-from queueledger.api.statements import Statements
+from queueledger.api.statement_models import Statements
 from queueledger.api.usage_models import UsagePage
 from queueledger.domain.accounting.events import Gap
 from queueledger.domain.instants import instant_text

@@ -19,7 +19,14 @@ def test_the_docs_list_every_setting_with_its_default():
     for name, field in Settings.model_fields.items():
         default = ",".join(field.default) if isinstance(field.default, list) else field.default
         if name != "data_dir":
-            assert listed[name.upper()] == ("" if default is None else f"`{default}`"), name
+            assert listed[name.upper()] == ("" if default in (None, "") else f"`{default}`"), name
+
+
+def test_a_cost_center_label_must_be_recorded():
+    assert Settings(labels="team").cost_center_label == "cost-center"
+    assert Settings(labels="unit", cost_center_label="unit").cost_center_label == "unit"
+    with pytest.raises(ValueError, match="add it to QUEUELEDGER_LABELS"):
+        Settings(cost_center_label="unit")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ async def run_admission(
         "/mirrors": workloads.check_mirror,
         "/namespacequeues": NamespaceQueues(cache).check,
         "/queues": partial(review_queue, cache.cluster),
-        "/billing": partial(review_billing, cache.cluster),
+        "/billing": partial(review_billing, cache),
         "/changed-by": review_change,
         "/deleted-by": marks.review,
     }

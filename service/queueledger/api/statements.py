@@ -2,26 +2,33 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Iterator
+from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import Field
 
-from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.backend import Backend, WithBackend, WithCaller
 from queueledger.api.request_slots import current_slots
 from queueledger.api.signatures import check_signature, keyring_if_readable
-from queueledger.api.streaming import JsonObject, text_response
-from queueledger.api.usage_models import Decimal, Gap, Span, Time, UsageModel
+from queueledger.api.statement_models import Closes, Statements
+from queueledger.api.streaming import JsonObject, csv_response, text_response
+from queueledger.api.usage_models import UsageModel
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.billing import statement_documents
-from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_computation import Draft, Terms, compute_draft
 from queueledger.billing.close_publisher import UnconfirmedError, check_earlier_closes, close_month
+from queueledger.billing.close_review import Approval, Review, approved, card_warnings, review
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
-from queueledger.domain.errors import ForbiddenError, NotFoundError
-from queueledger.domain.instants import zone_named
+from queueledger.domain.errors import ForbiddenError, InputError, NotFoundError
+from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import month_window
 from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.signing.close_signature import ForgeryError
+from queueledger.store.database import Connection
 from queueledger.supervision import in_thread
 
 logger = logging.getLogger(__name__)
@@ -30,92 +37,32 @@ router = APIRouter(tags=["statements"])
 CLOSES = "closes"
 """The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
 
-_FORMATS = {
-    "csv": (statement_documents.as_csv, "text/csv"),
-    "focus": (statement_documents.as_focus, "text/csv"),
-    "html": (statement_documents.as_html, "text/html"),
+_FORMATS: dict[str, tuple[Callable[[Closing], Iterator[str]], Callable[..., Response]]] = {
+    "csv": (statement_documents.as_csv, csv_response),
+    # FOCUS is for programs, some of which take a byte order mark for a part of a column's name.
+    "focus": (statement_documents.as_focus, partial(text_response, media_type="text/csv")),
+    "html": (statement_documents.as_html, partial(text_response, media_type="text/html")),
 }
-
-
-class StatementLine(Span):
-    """Has only the fields of its type. Usage is in base units x seconds."""
-
-    type: Literal["usage", "correction", "adjustment"]
-    month: str
-    amount: Decimal
-    cluster: str | None = None
-    namespace: str | None = None
-    queue: str | None = None
-    node_class: str | None = None
-    basis: str | None = None
-    resource: str | None = None
-    usage: Decimal | None = None
-    estimated: Decimal | None = None
-    imported: Decimal | None = None
-    card: str | None = None
-    per_hour: Decimal | None = None
-    unit: str | None = None
-    adjustment: str | None = None
-    author: str | None = None
-    reason: str | None = None
-
-
-class Statement(UsageModel):
-    tenant: str
-    reference: str
-    total: Decimal
-    lines: list[StatementLine] | None
-    """Null in the answer to a close."""
-
-
-class Cut(UsageModel):
-    """How much of one partition of the log the figures rest on."""
-
-    partition: int
-    sequence: int
-    next_offset: int
-    head: str
-
-
-class Close(Span):
-    month: str
-    tz: str
-    currency: str
-    closed_at: Time | None
-    """Null in a dry run."""
-    closed_by: str | None
-
-
-class Closes(UsageModel):
-    closes: list[Close]
-
-
-class Statements(Close):
-    gaps: list[Gap]
-    loss_unknown: bool | None = None
-    """Whether usage of unknown size may be unbilled. An older close has no such field."""
-    quarantined: int | None
-    """Null unless the answer is for every tenant."""
-    cut: list[Cut]
-    total: Decimal
-    """Of the statements in this answer."""
-    byte_resources: list[str] | None = None
-    """Their resources that are counted in bytes. A close by version 0.1 has no such field."""
-    statements: list[Statement]
 
 
 class CloseOptions(UsageModel):
     month: Name
     dry_run: bool = False
     """Make every check and give the totals, but close nothing."""
+    draft: Name | None = None
+    """The id of the draft that was reviewed. The close is refused if the statements differ."""
+    allow_skip: bool = Field(False, alias="allow-skip")
+    """Close it even though an earlier month that has something to bill is open."""
 
 
 class StatementOptions(UsageModel):
     tenant: Names = []
     output: Literal["json", "csv", "html", "focus"] = "json"
+    draft: bool = False
+    """An open month, as it would be closed now."""
 
 
-@router.post("/closes", response_model=Statements)
+@router.post("/closes", response_model=Statements, response_model_exclude_unset=True)
 async def create_close(
     backend: WithBackend, caller: WithCaller, options: Annotated[CloseOptions, Query()]
 ) -> dict[str, Any]:
@@ -125,23 +72,48 @@ async def create_close(
     slots = current_slots.get()
     await slots.take(slots.limiters.large)
     month, zone = options.month, backend.settings.timezone
+    terms, approval = _terms(backend), Approval(options.draft, options.allow_skip)
     if options.dry_run:
         keyring = await backend.keys.load_or_create()
         async with backend.database.snapshot() as ledger:
             await check_earlier_closes(ledger, keyring, month)
-            closing = await compute_closing(ledger, month, zone)
+            draft = await compute_draft(ledger, month, zone, terms, strict=True)
+            notes = _draft_fields(draft, await approved(ledger, draft, approval))
+        closing = draft.closing
     else:
         try:
             closing = await close_month(
-                backend.database, backend.log, month, zone, caller.name, keys=backend.keys
+                backend.database,
+                backend.log,
+                month,
+                zone,
+                caller.name,
+                keys=backend.keys,
+                terms=terms,
+                approval=approval,
             )
         except UnconfirmedError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)
-    return await asyncio.to_thread(statement_documents.document, closing, lines=False, overall=True)
+        async with backend.database.snapshot() as ledger:
+            notes = {"warnings": await card_warnings(ledger, closing)}
+    render = partial(statement_documents.document, closing, lines=False, overall=True)
+    return await asyncio.to_thread(render) | notes
 
 
-@router.get("/closes", response_model=Closes)
+def _terms(backend: Backend) -> Terms:
+    return Terms(backend.settings.issuer, backend.settings.cost_center_label)
+
+
+def _draft_fields(draft: Draft, found: Review | None) -> dict[str, Any]:
+    state: dict[str, Any] = {"id": None, "through": instant_text(draft.through), "obstacles": None}
+    if found is None:
+        return {"draft": state}
+    state |= {"id": found.id, "obstacles": found.obstacles}
+    return {"draft": state, "warnings": found.warnings}
+
+
+@router.get("/closes", response_model=Closes, response_model_exclude_unset=True)
 async def list_closes(backend: WithBackend, caller: WithCaller) -> dict[str, Any]:
     """The closed months, in order."""
     await backend.access.visible(caller)
@@ -157,7 +129,7 @@ async def statements(
     month: str,
     options: Annotated[StatementOptions, Query()],
 ) -> Response:
-    """A closed month's statements. A tenant gets its own, if it can see every namespace on it."""
+    """A month's statements. A tenant gets its own, if it can see every namespace on it."""
     month_window(month, zone_named("UTC"))
     visible = await backend.access.visible(caller)
     tenants = options.tenant or None
@@ -169,12 +141,15 @@ async def statements(
     keyring = await keyring_if_readable(backend)
     async with backend.database.snapshot() as ledger:
         signature = await check_signature(ledger, keyring, month, tenants)
-        close = next((each for each in await closes(ledger) if each.month == month), None)
-        if close is None:
-            raise NotFoundError(
-                f"{month} is not closed; `queueledger usage --month {month}` shows it so far"
-            )
-        found = await statements_of(ledger, close, tenants)
+        if options.draft:
+            (close, found), notes = await _draft(backend, ledger, month, tenants, visible is None)
+            if keyring and tenants is None:
+                try:
+                    await check_earlier_closes(ledger, keyring, month)
+                except ForgeryError as error:
+                    notes["draft"]["obstacles"].append(str(error))
+        else:
+            (close, found), notes = await _closed(ledger, month, tenants), {}
     if missing := set(options.tenant).difference(each.tenant for each in found):
         raise NotFoundError(f'"{min(missing)}" has no statement for {month}')
     if visible is not None:
@@ -189,19 +164,45 @@ async def statements(
         close = msgspec.structs.replace(close, gaps=gaps)
     closing = Closing(close, found)
     if options.output == "json":
-        response = (await in_thread(lambda: _json(closing, overall=tenants is None))).response()
+        response = (
+            await in_thread(lambda: _json(closing, notes, overall=tenants is None))
+        ).response()
     else:
-        render, media_type = _FORMATS[options.output]
-        response = text_response(render(closing), media_type)
+        render, respond = _FORMATS[options.output]
+        response = respond(render(closing))
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.update(signature.headers() if signature else {})
     return response
 
 
-def _json(closing: Closing, *, overall: bool) -> JsonObject:
+async def _closed(ledger: Connection, month: str, tenants: list[str] | None) -> Closing:
+    for close in await closes(ledger):
+        if close.month == month:
+            return Closing(close, await statements_of(ledger, close, tenants))
+    raise NotFoundError(
+        f"{month} is not closed; `queueledger statement {month} --draft` shows it so far"
+    )
+
+
+async def _draft(
+    backend: Backend, ledger: Connection, month: str, tenants: list[str] | None, sees_all: bool
+) -> tuple[Closing, dict[str, Any]]:
+    zone = backend.settings.timezone
+    try:
+        draft = await compute_draft(ledger, month, zone, _terms(backend), tenants=tenants)
+    except InputError as error:
+        # The cause may name other tenants, queues and clusters.
+        if sees_all or any(close.month == month for close in await closes(ledger)):
+            raise
+        raise InputError(f"there is no draft of {month} now; finance can see why") from error
+    found = await review(ledger, draft) if tenants is None else None
+    return draft.closing, _draft_fields(draft, found)
+
+
+def _json(closing: Closing, notes: dict[str, Any], *, overall: bool) -> JsonObject:
     document = statement_documents.document(closing, lines=False, overall=overall)
     statements = (
         JsonObject(head | {"lines": map(statement_documents.line_document, statement.lines)})
         for head, statement in zip(document["statements"], closing.statements, strict=True)
     )
-    return JsonObject(document | {"statements": statements})
+    return JsonObject(document | {"statements": statements}, notes)

@@ -24,14 +24,14 @@ from queueledger.api.backend import Backend
 from queueledger.api.known_at import snapshot_known_at
 from queueledger.api.streaming import JsonObject, csv_response
 from queueledger.billing.spool import Spool
-from queueledger.domain.csv_output import csv_lines
-from queueledger.domain.usage_table import Document
 from queueledger.domain.accounting.holdings import Basis
+from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text, zone_named
 from queueledger.domain.periods import Step, boundaries, window
 from queueledger.domain.pricing.rate_cards import PricingError
 from queueledger.domain.queues.references import MIRROR_PREFIXES, NAMESPACE_PREFIX, QueueRef
+from queueledger.domain.usage_table import Document
 from queueledger.store.completeness import (
     complete_through,
     gap_fields,

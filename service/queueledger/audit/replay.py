@@ -21,7 +21,7 @@ from queueledger.audit.logged_closes import MAX_CLOSES
 from queueledger.audit.parallel_replay import Spool
 from queueledger.audit.statement_differences import differences
 from queueledger.billing import statement_documents
-from queueledger.billing.close_computation import compute_closing
+from queueledger.billing.close_computation import Terms, compute_closing
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.facts import CloseFact
@@ -135,7 +135,9 @@ async def _recompute(connection: Connection, close: CloseFact) -> Closing | str:
         if wrong := (units.names ^ known) - WELL_KNOWN.names:
             return f"the close and the log differ on whether {min(wrong)} is counted in bytes"
     try:
-        return await compute_closing(connection, close.month, close.zone, units, close.overfull)
+        return await compute_closing(
+            connection, close.month, close.zone, units, close.overfull, Terms.of(close)
+        )
     except InputError as error:
         return f"it could not have been closed at its cut: {error}"
 

@@ -25,7 +25,7 @@ class _Point(msgspec.Struct):
 
 class _SavedStatement(msgspec.Struct):
     tenant: str
-    lines: list[dict[str, str]]
+    lines: list[dict[str, Any]]
 
 
 class _SavedFile(msgspec.Struct):

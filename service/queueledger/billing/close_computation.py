@@ -14,7 +14,13 @@ from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
-from queueledger.billing.amendments import Drafts, Waiting, add_adjustments, add_corrections, already_billed
+from queueledger.billing.amendments import (
+    Drafts,
+    Waiting,
+    add_adjustments,
+    add_corrections,
+    already_billed,
+)
 from queueledger.billing.correction_causes import Causes
 from queueledger.billing.cost_centers import label_statements
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
@@ -134,7 +140,7 @@ async def compute_draft(
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
         raise InputError(
-            obstacles[-1] if used.items else f"cannot close {month}: it has no usage and no RateCard"
+            obstacles[-1] if obstacles else f"cannot close {month}: it has no usage and no RateCard"
         )
     gaps = await gaps_within(connection, start, end)
     close = CloseFact(

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from queueledger.billing.close_computation import already_closed, compute_closing
+from queueledger.billing.close_computation import (
+    DEFAULT_TERMS,
+    Terms,
+    already_closed,
+    compute_draft,
+)
+from queueledger.billing.close_review import NO_APPROVAL, Approval, approved
 from queueledger.billing.signature_check import check_all
 from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
@@ -46,12 +52,16 @@ async def close_month(
     author: str,
     *,
     keys: KeyStore | None = None,
+    terms: Terms = DEFAULT_TERMS,
+    approval: Approval = NO_APPROVAL,
 ) -> Closing:
     """Without `keys` the close is unsigned, as those of versions 0.1 and 0.2 are."""
     keyring = await keys.load_or_create() if keys else Keyring()
     async with database.snapshot() as connection:
         receipts = await check_earlier_closes(connection, keyring, month)
-        draft, statements = await compute_closing(connection, month, zone)
+        computed = await compute_draft(connection, month, zone, terms, strict=True)
+        draft, statements = computed.closing
+        draft.skipped = (await approved(connection, computed, approval)).skipped
     close = msgspec.structs.replace(
         draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
     )

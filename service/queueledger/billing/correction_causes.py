@@ -132,7 +132,11 @@ class Causes:
         """The new cards that priced the month differently, and the resources that they did."""
         more = {item[:3] for item, amount in change.items() if amount > 0}
         less = {item[:3] for item, amount in change.items() if amount < 0}
-        moved = {what for what in more | less if (what in more and what in less) or what[1] != Basis.ALLOCATED}
+        moved = {
+            what
+            for what in more | less
+            if (what in more and what in less) or what[1] != Basis.ALLOCATED
+        }
         applying = {
             (cluster, card.name)
             for cluster in {what[0] for what in moved}

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from queueledger.billing.pricing import Charge, Rater
 from queueledger.domain.instants import FOREVER
-from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.store.interval_queries import Held
 
 

@@ -4,7 +4,13 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from queueledger.domain.accounting.facts import CloseFact, StatementFact, StatementLineFact, Texts, UsageChange
+from queueledger.domain.accounting.facts import (
+    CloseFact,
+    StatementFact,
+    StatementLineFact,
+    Texts,
+    UsageChange,
+)
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.validation import check_line
 from queueledger.domain.errors import InputError

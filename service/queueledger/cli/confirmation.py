@@ -13,10 +13,14 @@ Yes = Annotated[
 ]
 
 
+def will_ask(*, yes: bool) -> bool:
+    return not yes and sys.stdin is not None and sys.stdin.isatty()
+
+
 def confirm(action: str, *, yes: bool) -> None:
     """Say what is about to be done to which cluster. At a terminal, raise unless it is agreed."""
     print_note(f"About to {action}.")
-    if yes or not (sys.stdin and sys.stdin.isatty()):
+    if not will_ask(yes=yes):
         return
     print("Continue? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):

@@ -12,9 +12,9 @@ from queueledger.domain.usage_table import (
     WAITS,
     Document,
     hours_in,
+    interval_figures,
     names_of,
     titled_columns,
-    interval_figures,
 )
 
 _PARTS = {

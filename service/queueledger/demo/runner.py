@@ -42,7 +42,7 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
                     (directory / _GENERATED).touch()
                 await box.start_stand_ins()
                 await _show_usage(service)
-                await _close_past_months(service)
+                await close_past_months(service)
                 if not stay:
                     raise _Finished
                 write_example(box.directory, tenants[0])
@@ -114,7 +114,7 @@ async def _show_usage(service: DemoService) -> None:
     await service.command("usage", since)
 
 
-async def _close_past_months(service: DemoService) -> None:
+async def close_past_months(service: DemoService) -> None:
     """Oldest first, since a close skips no month. In a reused folder they may be closed."""
     usage = await service.ask("/api/v1/usage?from=2020-01-01&step=month&by=cluster&cost=false")
     last = scenario.last_month(int(time.time()))

@@ -28,9 +28,8 @@ def unknown_names(card: Card, known: Mapping[str, Collection[str]]) -> list[str]
 
 def impossible_resource(card: Card) -> str | None:
     """Why a rate is for a resource that can never exist, whatever is created later."""
-    built_in = real_names(())
+    built_in = real_names(()) | OTHERS | {ANY}
     for name in dict.fromkeys(key.resource for key in card.rates):
-        if name != ANY and name not in OTHERS and not is_resource(name):
-            if cause := unknown_name("resource", name, built_in):
-                return f"no pod can request a device without a domain, so {cause}"
+        if not is_resource(name) and (cause := unknown_name("resource", name, built_in)):
+            return f"no pod can request a device without a domain, so {cause}"
     return None

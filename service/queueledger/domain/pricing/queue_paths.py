@@ -57,7 +57,7 @@ def namespace_of(queue: str) -> str:
 
 
 def _spaced_out(parents: Mapping[str, Timeline[str]]) -> dict[str, Timeline[str]]:
-    moves = defaultdict(set)
+    moves: dict[str, set[Instant]] = defaultdict(set)
     for queue, timeline in parents.items():
         if namespace := namespace_of(queue):
             moves[namespace].update(at for at, _ in timeline[1:])

@@ -25,7 +25,11 @@ ANY = "*"
 """The resource of a rate for whatever has no other: tenants can invent names without end."""
 
 _PRICE = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
-_CONDITIONS = {"tenant": "of the tenant", "queue": "in the queue", "node_class": "on the node class"}
+_CONDITIONS = {
+    "tenant": "of the tenant",
+    "queue": "in the queue",
+    "node_class": "on the node class",
+}
 """What a rate can name, in order of precedence."""
 
 
@@ -144,7 +148,7 @@ def read_card(
     """`units` are the resources whose rates need a unit."""
     valid_from = created
     try:
-        valid_from = instant_of(msgspec.convert(spec, _Dated).valid_from)
+        valid_from = _valid_from(spec)
         card = msgspec.convert(spec, _CardSpec)
         if not re.fullmatch("[A-Z]{3}", card.currency):
             raise InputError(
@@ -153,6 +157,15 @@ def read_card(
         return Card(name, valid_from, removed, card.currency, _rates(name, card.rates, units))
     except (msgspec.ValidationError, InputError) as error:
         return Card(name, valid_from, removed, problem=str(error))
+
+
+def _valid_from(spec: object) -> Instant:
+    try:
+        return instant_of(msgspec.convert(spec, _Dated).valid_from)
+    except msgspec.ValidationError:
+        raise InputError(
+            "validFrom must be a time with its zone, such as 2026-03-01T00:00:00Z"
+        ) from None
 
 
 def _rates(card: str, specs: Iterable[_RateSpec], units: Units) -> dict[Selector, Rate]:

@@ -51,7 +51,7 @@ spec:
                   format: date-time
                   maxLength: 25
                   x-kubernetes-validations:
-                    - rule: self.matches(r'^[0-9-]{10}T[0-9:]{8}(Z|[+-][0-9]{2}:[0-9]{2})$')
+                    - rule: self == timestamp(int(self))
                       message: >-
                         must be a time in whole seconds with its zone, such as 2026-03-01T00:00:00Z
                 rates:

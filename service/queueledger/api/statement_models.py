@@ -1,0 +1,102 @@
+"""The shapes of the answers about closes and statements, for the OpenAPI document."""
+
+from typing import Literal
+
+from queueledger.api.usage_models import Decimal, Gap, Span, Time, UsageModel
+
+
+class Change(UsageModel):
+    """How much more of a resource a correction bills at one price; less, if negative."""
+
+    cluster: str
+    basis: str
+    resource: str
+    per_hour: Decimal
+    unit: str
+    usage: Decimal
+    imported: Decimal
+
+
+class DraftState(UsageModel):
+    id: str | None
+    """What a close can be pinned to. Null unless the answer is for every tenant."""
+    through: Time
+    """Where its usage ends."""
+    obstacles: list[str] | None
+    """Why the month cannot be closed now. Null unless the answer is for every tenant."""
+
+
+class StatementLine(Span):
+    """Has only the fields of its type. Usage is in base units x seconds."""
+
+    type: Literal["usage", "correction", "adjustment"]
+    month: str
+    amount: Decimal
+    cluster: str | None = None
+    namespace: str | None = None
+    queue: str | None = None
+    node_class: str | None = None
+    basis: str | None = None
+    resource: str | None = None
+    usage: Decimal | None = None
+    estimated: Decimal | None = None
+    imported: Decimal | None = None
+    card: str | None = None
+    per_hour: Decimal | None = None
+    unit: str | None = None
+    adjustment: str | None = None
+    author: str | None = None
+    reason: str | None = None
+    tags: dict[str, str] | None = None
+    """The recorded labels of its Namespace."""
+    changes: list[Change] | None = None
+
+
+class Statement(UsageModel):
+    tenant: str
+    reference: str
+    cost_center: str | None = None
+    total: Decimal
+    lines: list[StatementLine] | None
+    """Null in the answer to a close."""
+
+
+class Cut(UsageModel):
+    """How much of one partition of the log the figures rest on."""
+
+    partition: int
+    sequence: int
+    next_offset: int
+    head: str
+
+
+class Close(Span):
+    month: str
+    tz: str
+    currency: str
+    closed_at: Time | None
+    """Null in a draft or a dry run."""
+    closed_by: str | None
+    issuer: str | None = None
+
+
+class Closes(UsageModel):
+    closes: list[Close]
+
+
+class Statements(Close):
+    gaps: list[Gap]
+    loss_unknown: bool | None = None
+    """Whether usage of unknown size may be unbilled. An older close has no such field."""
+    quarantined: int | None
+    """Null unless the answer is for every tenant."""
+    cut: list[Cut]
+    total: Decimal
+    """Of the statements in this answer."""
+    byte_resources: list[str] | None = None
+    """Their resources that are counted in bytes. A close by version 0.1 has no such field."""
+    statements: list[Statement]
+    draft: DraftState | None = None
+    """Only in a draft or a dry run."""
+    warnings: list[str] | None = None
+    """What deserves a look but stops no close. Not part of a closed month's statements."""
