@@ -57,7 +57,8 @@ def _database_url(url: SecretStr) -> SecretStr:
 
 
 def _recorded_label(label: str, info: ValidationInfo) -> str:
-    if label not in info.data.get("labels", [label]):
+    # A flag is first validated alone, without the other settings.
+    if label not in (info.data or {}).get("labels", [label]):
         raise ValueError(f"the label {label} is not recorded; add it to QUEUELEDGER_LABELS")
     return label
 
