@@ -288,6 +288,6 @@ class _Replay:
 
 
 def _version(record: Record, stored: StoredEvent, seen: Observation | None) -> Version:
-    since = seen.since if seen else record.removed
+    since = (seen.unverified_since or seen.since) if seen else record.removed
     earliest = record.seen if since is None else min(max(since, record.created), record.seen)
     return Version(record.seen, stored, record.fact, seen is None or seen.removed, seen, earliest)

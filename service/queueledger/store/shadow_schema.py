@@ -1,10 +1,10 @@
 """A second set of tables in a schema of their own, and the switch that makes them live."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 import asyncpg
@@ -158,7 +158,7 @@ class ShadowSchema:
 
     async def switch(self, driver: Driver, *, keep: bool) -> str | None:
         """Within `writers_paused`. Returns the schema in which the former tables remain, if any."""
-        former = time.strftime("queueledger_before_%Y%m%d_%H%M%S", time.gmtime())
+        former = f"queueledger_before_{datetime.now(UTC):%Y%m%d_%H%M%S_%f}"
         await self._lock_everything(driver)
         try:
             await self.holder.execute("SELECT 1")
