@@ -28,6 +28,8 @@ async def review_billing(cache: ClusterCache, review: Review) -> Answer:
         warnings = unknown_names(card, {"tenant": tenants_in(cache), "queue": queues_in(cache)})
     if old is None and review.kind.kind == ADJUSTMENTS.kind:
         warnings = _unknown_tenant(new, cache)
+    if old is None and review.kind.kind == BUDGETS.kind:
+        warnings = _unknown_subject(new, cache)
     is_edited = not old or old.get("spec") != new.get("spec")
     if is_edited and review.kind.kind == BUDGETS.kind and (cause := misnamed_limit(_hours(new))):
         return Answer(refusal=cause)
@@ -50,6 +52,16 @@ def _unknown_tenant(adjustment: Object, cache: ClusterCache) -> list[str]:
                     f"No month closes with an Adjustment for a tenant that never existed: {cause}"
                 ]
     return []
+
+
+def _unknown_subject(budget: Object, cache: ClusterCache) -> list[str]:
+    cause = None
+    match budget:
+        case {"spec": {"tenant": str() as tenant}}:
+            cause = unknown_name("tenant", tenant[:63], tenants_in(cache))
+        case {"spec": {"queue": str() as queue}}:
+            cause = unknown_name("queue", queue[:317], queues_in(cache))
+    return [cause] if cause else []
 
 
 def _card(card: Object, units: Units) -> Card:

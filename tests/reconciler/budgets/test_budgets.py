@@ -1,7 +1,9 @@
 """Budgets on a real API server and ledger, with the shipped roles. The tests supply the time."""
 
 import asyncio
+import json
 import re
+import subprocess
 import time
 from contextlib import AsyncExitStack
 
@@ -21,6 +23,7 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.conditions import condition_of
 from queueledger.domain.instants import instant_text
 from queueledger.domain.pricing.budgets import BLOCKS, summary_for
+from queueledger.embedded.programs import find
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import ApiError
 from queueledger.kube.resources import (
@@ -37,6 +40,7 @@ from queueledger.kube.resources import (
 from queueledger.reconciler.budgets import controller
 from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.reconciler.budgets.dispatcher import Dispatcher
+from queueledger.sandbox.programs import KUBECTL
 from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
 from tests.support.invented_names import invented
@@ -420,6 +424,28 @@ async def test_a_misspelt_name_does_not_read_ok(scene, spec, reason, meant):
     scope = TenantScope("default", "uid", spec.get("tenant", ""))
     assert "problem" not in (summary_for(budget, [scope], at(1)) or {})
     assert [(await scene.status(each))["state"] for each in unused] == ["OK", "OK"]
+
+
+async def test_kubectl_warns_of_a_misspelt_name(site, tmp_path):
+    await refusal(site.admin.create(NAMESPACES, {"metadata": {"name": "vision"}}))
+    kubectl = (
+        await find(KUBECTL),
+        f"--kubeconfig={site.server.kubeconfig}",
+        f"--cache-dir={tmp_path}",
+    )
+
+    async def warning(**spec):
+        kind = {"apiVersion": BUDGETS.api_version, "kind": BUDGETS.kind}
+        budget = {**kind, "metadata": {"name": "b"}, "spec": {"limits": {"cost": 1}, **spec}}
+        (path := tmp_path / "budget.json").write_text(json.dumps(budget))
+        command = *kubectl, "create", "--dry-run=server", "--validate=false", f"--filename={path}"
+        return (
+            await asyncio.to_thread(subprocess.run, command, capture_output=True)
+        ).stderr.decode()
+
+    await eventually(lambda: warning(tenant="vision"), "")
+    assert 'did you mean "vision"?' in await warning(tenant="visoin")
+    assert 'did you mean "default"?' in await warning(queue="defualt")
 
 
 async def test_each_limit_runs_out_as_its_own_forecast_says(scene, monkeypatch):
