@@ -145,7 +145,7 @@ def test_a_wrong_figure_or_order_does_not_match():
 
 
 def test_the_tutorial(shell):
-    assert "queueledger close $MONTH" in shell.follow(TUTORIAL)
+    assert "queueledger close $MONTH --yes" in shell.follow(TUTORIAL)
 
 
 def test_the_readme(shell):

@@ -120,8 +120,9 @@ class Causes:
                 imported[item[:3]] += change.imported[item]
         causes = [f'the RateCard "{name}"' for name in cards]
         if any(change.imported[item] for item in items):
-            imports = await self._imports(past, since, tenant)
-            causes += imports or ["an import"] * any(imported.values())
+            # An import's own event is missing if it began before the last close, or under 0.2.
+            unnamed = {"an import" if n > 0 else "a voided import" for n in imported.values() if n}
+            causes += await self._imports(past, since, tenant) or sorted(unnamed)
         if any(observed.values()) or not causes:
             causes.append("events that were recorded late")
         return causes
