@@ -3,15 +3,19 @@
 import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import unquote
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import zone_named
+from queueledger.domain.urls import is_confidential
+
+RESERVED_PREFIX = "system:"
+"""Of the users and groups that belong to Kubernetes itself."""
 
 
 class Role(StrEnum):
@@ -61,6 +65,34 @@ def _recorded_label(label: str, info: ValidationInfo) -> str:
     if label not in (info.data or {}).get("labels", [label]):
         raise ValueError(f"the label {label} is not recorded; add it to QUEUELEDGER_LABELS")
     return label
+def _issuer_url(url: str) -> str:
+    if not is_confidential(url) or re.search(r"[?#\s]|//[^/]*@|/\.well-known/", url):
+        raise ValueError("give the issuer as its tokens do, such as https://login.example.com")
+    return url
+
+
+def _console_url(url: str) -> str:
+    match = re.fullmatch(r"(\w+://[^/?#@\s]+)(/console)?/?", url)
+    if not match or not is_confidential(url):
+        raise ValueError("give an https:// URL without a path, such as https://ledger.example.com")
+    return match[1]
+
+
+def _name_prefix(prefix: str) -> str:
+    if prefix.startswith(RESERVED_PREFIX):
+        raise ValueError(f"Kubernetes reserves names that begin with {RESERVED_PREFIX}")
+    return prefix
+
+
+def _required_claims(pairs: list[str]) -> list[str]:
+    if not all(re.fullmatch(r"[^=]+=.*", pair) for pair in pairs):
+        raise ValueError("give each as claim=value")
+    return pairs
+
+
+def _stripped(secret: SecretStr) -> SecretStr:
+    """A Secret that was made from a file often ends in a newline."""
+    return SecretStr(secret.get_secret_value().strip())
 
 
 class Settings(BaseSettings):
@@ -171,6 +203,40 @@ class Settings(BaseSettings):
     log_format: Literal["text", "json"] = "text"
     """The log format. JSON lines include trace ids."""
 
+    console_url: Annotated[str, AfterValidator(_console_url)] | None = None
+    """Where browsers reach the console, such as https://ledger.example.com. Single sign-on needs
+    it."""
+    oidc_issuer_url: Annotated[str, AfterValidator(_issuer_url)] | None = None
+    """The OpenID provider's issuer. Setting it turns on single sign-on for the console."""
+    oidc_client_id: str | None = None
+    """The console's client id at the provider."""
+    oidc_client_secret: Annotated[SecretStr, AfterValidator(_stripped)] | None = None
+    """The client's secret. A public client has none."""
+    oidc_ca_file: Path | None = None
+    """The CA certificate of the provider, in PEM. Default: the system's CAs."""
+    oidc_scopes: CommaList = Field(["email", "profile"])
+    """The scopes to ask for besides openid."""
+    oidc_username_claim: str = "sub"
+    """The claim that holds the user's name."""
+    oidc_username_prefix: Annotated[str, AfterValidator(_name_prefix)] | None = None
+    """Put before user names; - for none. Default: the issuer and #, or none for the claim email."""
+    oidc_groups_claim: str | None = None
+    """The claim that holds the user's groups. Without it, no groups are read."""
+    oidc_groups_prefix: Annotated[str, AfterValidator(_name_prefix)] | None = None
+    """Put before group names."""
+    oidc_required_claims: Annotated[CommaList, AfterValidator(_required_claims)] = Field([])
+    """The values that an ID token must have, as claim=value,..."""
+    oidc_session_seconds: int = Field(3600, ge=1, le=12 * 3600)
+    """How long single sign-on lasts, and so how long a user keeps groups that they have lost."""
+
+    @model_validator(mode="after")
+    def _single_sign_on_is_complete(self) -> Self:
+        needed = ("oidc_issuer_url", "oidc_client_id", "console_url")
+        missing = [f"QUEUELEDGER_{name.upper()}" for name in needed if not getattr(self, name)]
+        if missing and (self.oidc_issuer_url or self.oidc_client_id):
+            raise QueueledgerError(f"single sign-on also needs {' and '.join(missing)}")
+        return self
+
     def accounts_for(self, scheduler: str) -> bool:
         return "*" in self.scheduler_names or scheduler in self.scheduler_names
 
@@ -179,7 +245,8 @@ class Settings(BaseSettings):
         url = self.database_url.get_secret_value() if self.database_url else ""
         password = re.match(r"\w+://[^:@/]*:([^@/]*)@", url)
         found = [password[1], unquote(password[1])] if password else []
-        return found + ([self.kafka_password.get_secret_value()] if self.kafka_password else [])
+        others = (self.kafka_password, self.oidc_client_secret)
+        return found + [secret.get_secret_value() for secret in others if secret]
 
     @property
     def scheduler_config_key(self) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from hypothesis import given
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import messages
 from queueledger.console import history, overview, queues, statements, usage
-from queueledger.console.request_context import COOKIE
+from queueledger.console.session_cookie import COOKIE
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NAMESPACES, SECRETS

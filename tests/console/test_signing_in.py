@@ -5,7 +5,7 @@ import asyncio
 from playwright.async_api import expect
 
 from queueledger.console import sessions
-from queueledger.console.request_context import COOKIE
+from queueledger.console.session_cookie import COOKIE
 from queueledger.store.database import Database
 
 

@@ -80,7 +80,8 @@ def build_app(
         redoc_url=None,
         telemetry={
             "operation_spans": False,
-            "exclude": lambda scope: scope["path"] in PROBE_PATHS,
+            # The callback's URL has an authorization code in it.
+            "exclude": lambda scope: scope["path"] in (*PROBE_PATHS, "/console/oidc/callback"),
         },
     )
     app.include_router(probes(answer_probe))

@@ -44,14 +44,19 @@ async def _backend(request: Request) -> Backend:
 
 WithBackend = Annotated[Backend, Depends(_backend)]
 
+KNOWN_CALLER = "queueledger.caller"
+"""The key in the ASGI scope for a caller that this process has already authenticated."""
+
 _bearer = HTTPBearer(auto_error=False, description="A Kubernetes bearer token.")
 
 
 async def _caller(
+    request: Request,
     backend: WithBackend,
     credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)],
 ) -> Caller:
-    caller = await backend.access.authenticate(credentials.credentials if credentials else "")
+    token = credentials.credentials if credentials else ""
+    caller: Caller = request.scope.get(KNOWN_CALLER) or await backend.access.authenticate(token)
     await current_slots.get().start(caller)
     return caller
 

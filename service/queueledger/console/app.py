@@ -11,7 +11,9 @@ from starlette.exceptions import HTTPException
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.console import history, overview, queues, sign_in, statements, usage
-from queueledger.console.request_context import COOKIE, ROOT, ApiRefusedError, render
+from queueledger.console.oidc import routes as oidc
+from queueledger.console.request_context import ApiRefusedError, render
+from queueledger.console.session_cookie import COOKIE, ROOT
 from queueledger.domain.errors import InputError
 from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.store.database import DATABASE_ERRORS
@@ -37,6 +39,8 @@ def add_console(api: FastAPI) -> None:
     console.state.api, console.state.backend = api, api.state.backend
     for module in (sign_in, overview, queues, usage, statements, history):
         console.include_router(module.router)
+    if (settings := api.state.backend.settings).oidc_issuer_url:
+        console.include_router(oidc.router(settings))
     console.mount("/static", StaticFiles(packages=[("queueledger.console", "static")]))
     console.middleware("http")(_add_headers)
     console.add_exception_handler(UnauthenticatedError, _ask_to_sign_in)
@@ -76,9 +80,8 @@ async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
     # reload.
     retry = request.headers.get("sec-fetch-site") == "cross-site" and COOKIE not in request.cookies
     status = HTTPStatus.OK if retry else HTTPStatus.UNAUTHORIZED
-    response = await render("sign_in.html", status, reason=str(error), retry=retry)
-    response.headers["WWW-Authenticate"] = "Bearer"
-    return response
+    page = f"{request.url.path}?{request.url.query}".removesuffix("?")
+    return await sign_in.sign_in_form(request, status, str(error), page, retry=retry)
 
 
 async def _show_problem(request: Request, error: Exception) -> Response:

@@ -15,18 +15,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from queueledger.api.authorization import UnauthenticatedError
-from queueledger.api.backend import WithBackend, WithExitStack
+from queueledger.api.authorization import Caller
+from queueledger.api.backend import KNOWN_CALLER, WithBackend, WithExitStack
 from queueledger.api.buffered_answers import BufferedAnswer
 from queueledger.api.request_slots import current_slots
-from queueledger.console import sessions, template_filters
+from queueledger.console import session_cookie, template_filters
 from queueledger.console.documents import decode_document
+from queueledger.console.session_cookie import ROOT
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.supervision import in_thread
-
-ROOT = "/console"
-COOKIE = "queueledger_session"
 
 Document = dict[str, Any]
 
@@ -122,13 +120,15 @@ class PageRequest:
         return int(text)
 
 
-def _diverting(app: ASGIApp, body: BufferedAnswer) -> Callable[..., Awaitable[None]]:
+def _as_caller(app: ASGIApp, caller: Caller, body: BufferedAnswer) -> Callable[..., Awaitable[None]]:
+    """The application as it answers this caller, with each answer diverted into `body`."""
+
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         async def divert(message: Message) -> None:
             body.add(message)
             await send({**message, "body": b""})
 
-        await app(scope, receive, divert)
+        await app({**scope, KNOWN_CALLER: caller}, receive, divert)
 
     return call
 
@@ -136,18 +136,13 @@ def _diverting(app: ASGIApp, body: BufferedAnswer) -> Callable[..., Awaitable[No
 async def _page_request(
     request: Request, backend: WithBackend, stack: WithExitStack
 ) -> AsyncIterator[PageRequest]:
-    secret = request.cookies.get(COOKIE)
-    token = secret and await sessions.look_up(backend.database, "cookie", secret)
-    if not token:
-        raise UnauthenticatedError("Your session has ended" if secret else "")
-    caller = await backend.access.authenticate(token)
+    caller = await session_cookie.authenticate(request, backend)
     await current_slots.get().start(caller)
     body = stack.enter_context(closing(BufferedAnswer()))
     # Call the API's HTTP endpoints, so that the console needs no access rules of its own.
     async with httpx.AsyncClient(
-        transport=httpx.ASGITransport(_diverting(request.app.state.api, body)),
+        transport=httpx.ASGITransport(_as_caller(request.app.state.api, caller, body)),
         base_url="http://console/api/v1",
-        headers={"Authorization": f"Bearer {token}"},
         trust_env=False,
     ) as api:
         page = request.url.path.removeprefix(f"{ROOT}/")

@@ -1,7 +1,7 @@
 """Sign-ins, kept in the database so that every replica knows them.
 
-A link or a cookie holds only a random secret. The Kubernetes token is stored encrypted with that
-secret, so neither the browser nor the database alone has it.
+A link or a cookie holds only a random secret. The Kubernetes token, or an ID token's claims, are
+stored encrypted with that secret, so neither the browser nor the database alone has them.
 """
 
 import base64
@@ -15,7 +15,7 @@ from cryptography.fernet import Fernet
 from queueledger.store.database import Database
 from queueledger.store.sessions import add_session, session_token
 
-Purpose = Literal["link", "cookie"]
+Purpose = Literal["link", "cookie", "oidc"]
 
 MAX_SECONDS = 12 * 3600
 

@@ -9,8 +9,9 @@ from pydantic import BaseModel
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.backend import WithBackend, WithCaller
-from queueledger.console import sessions
-from queueledger.console.request_context import COOKIE, ROOT, render
+from queueledger.console import session_cookie, sessions
+from queueledger.console.request_context import link, render
+from queueledger.console.session_cookie import ROOT
 
 router = APIRouter()
 api_router = APIRouter(tags=["console"])
@@ -35,8 +36,21 @@ async def create_link(
 
 
 @router.get("/sign-in")
-async def sign_in_page() -> Response:
-    return await render("sign_in.html", reason="", retry=False)
+async def sign_in_page(request: Request) -> Response:
+    return await sign_in_form(request, HTTPStatus.OK, "", f"{ROOT}/")
+
+
+async def sign_in_form(
+    request: Request, status: int, reason: str, page: str, *, retry: bool = False
+) -> Response:
+    """The form, which leads to `page`. With `retry` the browser loads its URL again instead."""
+    settings = request.app.state.backend.settings
+    # In full, because the attempt's cookie must belong to the host that the provider returns to.
+    sso = settings.oidc_issuer_url and settings.console_url + link("oidc/start", page=page)
+    response = await render("sign_in.html", status, reason=reason, page=page, sso=sso, retry=retry)
+    if status == HTTPStatus.UNAUTHORIZED:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 @router.post("/session")
@@ -51,20 +65,17 @@ async def sign_in(request: Request, backend: WithBackend) -> Response:
         caller = await backend.access.authenticate(token)
     except (UnauthenticatedError, BusyError) as error:
         return _refusal(f"{error}.")
-    await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
-    secret = await sessions.deposit(backend.database, "cookie", caller.name, token)
     response = Response(status_code=HTTPStatus.NO_CONTENT)
     # Behind a proxy that terminates TLS, only the browser knows the scheme.
     secure = request.headers.get("origin", str(request.url)).startswith("https:")
-    response.set_cookie(COOKIE, secret, path=ROOT, secure=secure, httponly=True, samesite="strict")
+    await session_cookie.begin(request, response, backend, caller, token, secure=secure)
     return response
 
 
 @router.delete("/session")
 async def sign_out(request: Request, backend: WithBackend) -> Response:
-    await sessions.withdraw(backend.database, "cookie", request.cookies.get(COOKIE, ""))
     response = Response(status_code=HTTPStatus.NO_CONTENT)
-    response.delete_cookie(COOKIE, path=ROOT)
+    await session_cookie.end(request, response, backend)
     return response
 
 

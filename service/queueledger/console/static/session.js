@@ -12,8 +12,8 @@ async function signIn(authorization) {
   try {
     const answer = await fetch("/console/session", { method: "POST", headers: { authorization } });
     if (answer.ok) {
-      if (location.pathname.endsWith("/sign-in")) location.replace("/console/");
-      else location.reload();
+      if (form.dataset.page === location.pathname + location.search) location.reload();
+      else location.replace(form.dataset.page);
       return;
     }
     const refused = answer.status === 401;
