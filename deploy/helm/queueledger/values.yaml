@@ -89,6 +89,40 @@ service:
   type: ClusterIP
   annotations: {}
 
+# An Ingress for the console and the API, over HTTPS.
+ingress:
+  # Setting it makes the Ingress.
+  host: ""
+  className: ""
+  # A Secret with tls.crt and tls.key for the host. Default: the controller's own certificate.
+  tlsSecret: ""
+  # The Service speaks HTTPS, which each controller is told in its own way.
+  annotations:
+    nginx.ingress.kubernetes.io/backend-protocol: HTTPS
+
+# Single sign-on for the console. Give the claims and prefixes that kube-apiserver has in its
+# --oidc-* flags, so that the same bindings serve both.
+oidc:
+  # Setting it turns single sign-on on.
+  issuerUrl: ""
+  clientId: ""
+  # The name of a Secret that holds the client secret under `secretKey`. A public client has none.
+  secret: ""
+  secretKey: client-secret
+  # A Secret with the provider's ca.crt. Default: the system's CAs.
+  caSecret: ""
+  # Where browsers reach the console. Default: https:// and `ingress.host`.
+  consoleUrl: ""
+  scopes: [email, profile]
+  usernameClaim: sub
+  # "-" for none. Default: the issuer and #, or none if the claim is `email`.
+  usernamePrefix: ""
+  groupsClaim: ""
+  groupsPrefix: ""
+  # The values that an ID token must have, such as {hd: example.com}.
+  requiredClaims: {}
+  sessionSeconds: 3600
+
 networkPolicy:
   enabled: true
   # Each is a list of NetworkPolicy peers. An empty list admits everybody.
@@ -99,7 +133,8 @@ networkPolicy:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
   # NetworkPolicy egress rules. With none, egress is not restricted. They must allow the API
-  # server. The chart adds rules for its own PostgreSQL, and for DNS in kube-system.
+  # server, and the provider of `oidc`. The chart adds rules for its own PostgreSQL, and for DNS in
+  # kube-system.
   egress: []
 
 monitoring:

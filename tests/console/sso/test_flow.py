@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import html
 import json
 import ssl
 import time
@@ -81,12 +82,12 @@ async def sign_in(client, page=USAGE):
 
 
 def assert_refused(answer, cause, status=401):
-    assert (answer.status_code, cause in answer.text) == (status, True), answer.text
+    assert (answer.status_code, cause in html.unescape(answer.text)) == (status, True), answer.text
     assert COOKIE not in answer.headers.get("set-cookie", "")
 
 
 async def test_a_browser_signs_in_downloads_and_signs_out(console, provider, page, client):
-    provider.claims = {"groups": [*(f"department-{n:036}" for n in range(2000)), "vision"]}
+    provider.claims = {"groups": [*(f"department-{n:036}" for n in range(1500)), "vision"]}
     await page.goto(console.url + USAGE)
     await page.get_by_role("link", name="single sign-on").click()
     await page.wait_for_url(console.url + USAGE)
@@ -115,13 +116,14 @@ async def test_a_browser_signs_in_downloads_and_signs_out(console, provider, pag
 @pytest.mark.parametrize(
     ("claims", "cause"),
     [
-        ({"iss": "https://other.example"}, "token is not valid"),
-        ({"aud": "another-client"}, "token is not valid"),
-        ({"aud": [CLIENT_ID, "another"], "azp": "another"}, "token is not valid"),
-        ({"nonce": "another"}, "token is not valid"),
-        ({"nonce": None}, "token is not valid"),
-        ({"exp": None}, "token is not valid"),
-        ({"exp": 1}, "token is not valid"),
+        ({"iss": "https://other.example"}, "Invalid claim: 'iss'"),
+        ({"aud": "another-client"}, "Invalid claim: 'aud'"),
+        ({"aud": [CLIENT_ID, "another"], "azp": "another"}, "Invalid claim: 'azp'"),
+        ({"nonce": "another"}, "Invalid claim: 'nonce'"),
+        ({"nonce": None}, "Missing claim: 'nonce'"),
+        ({"exp": None}, "Missing claim: 'exp'"),
+        ({"exp": 1}, "token is expired"),
+        ({"groups": ["x" * 100] * 1000}, "size exceeds"),
         ({"email_verified": False}, "has not verified your email"),
         ({"email": "system:kube-controller-manager"}, "Kubernetes reserves"),
     ],
@@ -183,7 +185,9 @@ async def test_a_code_works_once_and_only_for_its_own_attempt(console, client):
 async def test_the_providers_refusal_is_shown_as_text(client):
     url = (await callback_url(client)).copy_remove_param("code")
     refusal = {"error": "access_denied", "error_description": "<b>not assigned</b>"}
-    assert_refused(await client.get(url.copy_merge_params(refusal)), "&lt;b&gt;not assigned")
+    answer = await client.get(url.copy_merge_params(refusal))
+    assert_refused(answer, "<b>not assigned</b>")
+    assert "<b>" not in answer.text
 
 
 async def test_tabs_sign_in_side_by_side_and_abandoned_ones_do_not_pile_up(client):

@@ -1,6 +1,7 @@
 """A browser signs in at a real provider: Glewlwyd, as Debian packages it."""
 
 import json
+import mimetypes
 import shutil
 import sqlite3
 import ssl
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from joserfc.jwk import KeySet
 from playwright.async_api import expect
 
 from queueledger.embedded.process import LOOPBACK, Process, free_port
@@ -49,8 +49,8 @@ def write_config(folder, port, url):
         "user_middleware_module_path": str(webapp / "css"),
         **{f"{kind}_module_path": f"/usr/lib/glewlwyd/{name}" for kind, name in modules.items()},
     }
-    types = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-    listed = ",".join(f'{{extension=".{e}" mime_type="{t}"}}' for e, t in types.items())
+    types = {each: mimetypes.types_map[each] for each in (".html", ".css", ".js", ".json")}
+    listed = ",".join(f'{{extension="{e}" mime_type="{t}"}}' for e, t in types.items())
     config = folder / "glewlwyd.conf"
     config.write_text(
         "".join(f"{name}={json.dumps(value)}\n" for name, value in options.items())

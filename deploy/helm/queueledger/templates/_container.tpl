@@ -64,6 +64,29 @@ What a pod is given, by its role: `settings`, the `secrets` among them, and the
   {{- $_ := set $mounts "api" (dict "secretName" ($values.tls.apiSecret | default "queueledger-api-tls")) }}
   {{- $_ := set $settings "cert_dir" "/etc/queueledger/api" }}
 {{- end }}
+{{- $oidc := $values.oidc | default dict }}
+{{- if and (eq $role "api") $oidc.issuerUrl }}
+  {{- $host := dig "host" "" ($values.ingress | default dict) }}
+  {{- if not (or $oidc.consoleUrl $host) }}{{ fail "oidc needs ingress.host or oidc.consoleUrl" }}{{ end }}
+  {{- $required := list }}
+  {{- range $claim, $value := $oidc.requiredClaims }}{{ $required = append $required (print $claim "=" $value) }}{{ end }}
+  {{- range $name, $value := dict
+    "console_url" ($oidc.consoleUrl | default (print "https://" $host))
+    "oidc_issuer_url" $oidc.issuerUrl "oidc_client_id" $oidc.clientId
+    "oidc_scopes" (concat (list "openid") ($oidc.scopes | default list) | uniq | join ",")
+    "oidc_username_claim" $oidc.usernameClaim "oidc_username_prefix" $oidc.usernamePrefix
+    "oidc_groups_claim" $oidc.groupsClaim "oidc_groups_prefix" $oidc.groupsPrefix
+    "oidc_required_claims" (join "," $required) "oidc_session_seconds" (int $oidc.sessionSeconds) }}
+    {{- with $value }}{{ $_ := set $settings $name (toString .) }}{{ end }}
+  {{- end }}
+  {{- with $oidc.secret }}
+    {{- $_ := set $secrets "oidc_client_secret" (dict "name" . "key" ($oidc.secretKey | default "client-secret")) }}
+  {{- end }}
+  {{- with $oidc.caSecret }}
+    {{- $_ := set $mounts "oidc-ca" (dict "secretName" . "items" (list (dict "key" "ca.crt" "path" "ca.crt"))) }}
+    {{- $_ := set $settings "oidc_ca_file" "/etc/queueledger/oidc-ca/ca.crt" }}
+  {{- end }}
+{{- end }}
 {{- dict "settings" $settings "secrets" $secrets "mounts" $mounts | toYaml }}
 {{- end }}
 

@@ -57,13 +57,16 @@ class Provider:
                     self._redirect_uri, code=code, code_verifier=attempt.code_verifier
                 )
             except OAuthError as error:
-                raise _refusal("The identity provider refused the sign-in", error) from None
+                # The page omits the description, in which a provider may quote our request.
+                cause = f"The identity provider refused the sign-in ({str(error.error)[:80]})"
+                raise _refusal(cause, error) from None
             try:
                 claims = await client.parse_id_token(
                     tokens, attempt.nonce, leeway=_CLOCK_SKEW_SECONDS
                 )
             except OAuthError as error:
-                raise _refusal("The identity provider's token is not valid", error) from None
+                cause = f"The identity provider's token is not valid ({str(error)[:200]})"
+                raise _refusal(cause, error) from None
             if claims is None:
                 raise ValueError("the token endpoint's answer has no id_token")
         # As in kube-apiserver, the leeway is only for a token that seems to be from the future.
@@ -115,7 +118,6 @@ class Provider:
         return context
 
 
-def _refusal(summary: str, error: OAuthError) -> UnauthenticatedError:
-    """The description is only logged, because a provider may quote the request in it."""
-    logger.warning("refused a sign-in: %s", describe(error)[:500])
-    return UnauthenticatedError(f"{summary} ({str(error.error)[:80]})")
+def _refusal(cause: str, error: OAuthError) -> UnauthenticatedError:
+    logger.warning("refused a sign-in: %s", describe(error))
+    return UnauthenticatedError(cause)
