@@ -7,7 +7,14 @@ from typing import Annotated, Literal, Self
 from urllib.parse import unquote
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from queueledger.domain.errors import QueueledgerError
@@ -65,6 +72,8 @@ def _recorded_label(label: str, info: ValidationInfo) -> str:
     if label not in (info.data or {}).get("labels", [label]):
         raise ValueError(f"the label {label} is not recorded; add it to QUEUELEDGER_LABELS")
     return label
+
+
 def _issuer_url(url: str) -> str:
     if not is_confidential(url) or re.search(r"[?#\s]|//[^/]*@|/\.well-known/", url):
         raise ValueError("give the issuer as its tokens do, such as https://login.example.com")

@@ -120,7 +120,9 @@ class PageRequest:
         return int(text)
 
 
-def _as_caller(app: ASGIApp, caller: Caller, body: BufferedAnswer) -> Callable[..., Awaitable[None]]:
+def _as_caller(
+    app: ASGIApp, caller: Caller, body: BufferedAnswer
+) -> Callable[..., Awaitable[None]]:
     """The application as it answers this caller, with each answer diverted into `body`."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
