@@ -5,7 +5,7 @@ from typing import cast
 
 from fastapi import FastAPI
 
-from queueledger.api import audit, history, signatures, statements, status, usage
+from queueledger.api import audit, history, imports, signatures, statements, status, usage
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend
@@ -23,6 +23,7 @@ _ROUTERS = [
     history.router,
     audit.router,
     signatures.router,
+    imports.router,
 ]
 
 

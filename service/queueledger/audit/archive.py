@@ -28,7 +28,7 @@ from queueledger.audit.chain_check import (
     check_partitions,
     no_progress,
 )
-from queueledger.audit.gzip_reader import GzipReader
+from queueledger.domain.gzip_reader import GzipReader
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError

@@ -1,36 +1,75 @@
 """An import's rows in a temporary table, where any number can be compared in bounded memory.
 
-The table, and the lock that lets one import write at a time, end with the connection.
+The tables end with the connection.
 """
 
 import hashlib
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from queueledger.domain.accounting.facts import ImportFact, NamespaceFact
 from queueledger.domain.accounting.holdings import NO_JOB, Basis, Origin
 from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.instants import Instant
+from queueledger.domain.quantities import NANO
 from queueledger.store.completeness import ReportedGap
-from queueledger.store.database import Database, Driver
+from queueledger.store.database import Driver
 
-_STATEMENT_SECONDS = 3600
+STATEMENT_SECONDS = 3600
+
+NUMBERED = "#"
+"""Begins the job id that a row is given when the file has none."""
 
 _CREATE = """
 CREATE TEMPORARY TABLE arrived (
-    line int8, uid text COLLATE "C", namespace text COLLATE "C", name text COLLATE "C",
-    start_at int8, end_at int8, tenant text, fact text COLLATE "C"
+    line int8, plain_uid text COLLATE "C", namespace text COLLATE "C", name text COLLATE "C",
+    job_id text COLLATE "C", start_at int8, end_at int8, tenant text, fact text COLLATE "C"
 )
 """
 
+# A voided import leaves its accounts and zeroed rollups behind.
 _KNOWN = f"""
-SELECT 'resource', resource FROM rollups WHERE tier = {Tier.YEAR}
-UNION SELECT 'tenant', tenant FROM accounts
-UNION SELECT 'node_class', node_class FROM accounts
+WITH used AS (SELECT * FROM accounts WHERE EXISTS (SELECT FROM holdings WHERE account = id OFFSET 0))
+SELECT 'resource', resource FROM rollups WHERE tier = {Tier.YEAR} AND (step <> 0 OR moment <> 0)
+UNION SELECT 'tenant', tenant FROM used
+UNION SELECT 'node_class', node_class FROM used
+"""
+
+_LOOKALIKES = """
+SELECT line, name, first FROM (
+    SELECT line, name, min(line) OVER (PARTITION BY plain_uid, fact) AS first
+    FROM arrived WHERE job_id = ''
+) AS grouped WHERE line > first ORDER BY line LIMIT $1
+"""
+
+_NUMBER_ROWS = f"""
+UPDATE arrived SET job_id = '{NUMBERED}' || start_at || '-' || number FROM (
+    SELECT line, row_number() OVER (PARTITION BY plain_uid ORDER BY end_at, fact, line) AS number
+    FROM arrived WHERE job_id = ''
+) AS numbered WHERE numbered.line = arrived.line
+"""
+
+_STAGE = """
+CREATE TEMPORARY TABLE staged AS SELECT *, plain_uid || CASE WHEN job_id = '' THEN ''
+    ELSE '.' || left(encode(sha256(convert_to(job_id, 'UTF8')), 'hex'), 16) END AS uid
+FROM (
+    SELECT DISTINCT ON (plain_uid, job_id, fact) * FROM arrived
+    ORDER BY plain_uid, job_id, fact, line
+) AS firsts ORDER BY line
+"""
+
+# A record keeps its name and time of creation, so a row that was voided needs a new one.
+_PASS_VOIDED = """
+WITH passed AS (
+    UPDATE staged SET uid = split_part(staged.uid, '+', 1) || '+' || $2::int FROM records
+    WHERE records.uid = staged.uid AND cluster = $1 AND position('"voidedBy":' IN record) > 0
+    RETURNING 1
+) SELECT count(*) FROM passed
 """
 
 # A row that names no tenant agrees with any; one that names it must name who was billed, which
@@ -38,10 +77,45 @@ UNION SELECT 'node_class', node_class FROM accounts
 _DROP_PRESENT = """
 DELETE FROM staged USING records
 WHERE records.uid = staged.uid AND records.cluster = $1 AND (
-    SELECT (old -> 'fact') - 'author' - 'tenant' = staged.fact::jsonb - 'tenant'
+    SELECT (old -> 'fact') - '{author,tenant,importId,jobId}'::text[]
+            = staged.fact::jsonb - 'tenant'
         AND staged.tenant IN ('', old #>> '{holdings,0,0,1}')
     FROM (SELECT convert_from(record, 'UTF8')::jsonb OFFSET 0) AS stored (old)
 )
+"""
+
+_HELD = f"""
+SELECT namespace, name, job, holder, start_at, end_at, origin = '{Origin.IMPORTED}' AS imported
+FROM accounts JOIN holdings ON account = id
+WHERE cluster = $1 AND basis = '{Basis.ALLOCATED}'
+    AND namespace IN (SELECT namespace FROM staged)
+    AND start_at < (SELECT max(end_at) FROM staged)
+    AND end_at > (SELECT min(start_at) FROM staged)
+"""
+
+_EARLIER = f"""
+CREATE TEMPORARY TABLE earlier AS
+SELECT uid, left(uid, 39) AS plain_uid, namespace, link AS name,
+    coalesce(fact ->> 'jobId', '') COLLATE "C" AS job_id,
+    (fact -> 'start')::int8 AS start_at, (fact -> 'end')::int8 AS end_at
+FROM records, LATERAL (SELECT convert_from(record, 'UTF8')::jsonb -> 'fact' OFFSET 0) AS f (fact)
+WHERE cluster = $1 AND uid IN (SELECT holder FROM ({_HELD}) AS held WHERE imported)
+"""
+
+# Ids tell rows apart only if they are of one kind: none, the file's own, or given here.
+_ID_KIND = f"CASE left(job_id, 1) WHEN '' THEN 0 WHEN '{NUMBERED}' THEN 1 ELSE 2 END"
+_ALONE = f"""
+SELECT plain_uid, min(uid) AS uid, min({_ID_KIND}) AS kind FROM {{}} GROUP BY 1 HAVING count(*) = 1
+"""
+_MATCH_WITHOUT_IDS = f"""
+UPDATE staged SET uid = old.uid
+FROM ({_ALONE.format("staged")}) AS new JOIN ({_ALONE.format("earlier")}) AS old USING (plain_uid)
+WHERE staged.plain_uid = new.plain_uid AND new.kind <> old.kind
+"""
+
+_UNDER_OTHER_IDS = """
+SELECT count(*) FROM staged
+WHERE (plain_uid, end_at) IN (SELECT plain_uid, end_at FROM earlier)
 """
 
 _CHANGED = """
@@ -49,36 +123,46 @@ SELECT line, name, fact, record FROM staged JOIN records USING (uid)
 WHERE cluster = $1 ORDER BY line LIMIT $2
 """
 
-# In order of start, a row overlaps another of its name if it begins before any earlier one ends,
-# or the next begins before it ends. `reach` carries along who it is that ends last.
+# In order of start, a span overlaps a namesake if it begins before an earlier one ends. `reach`
+# is the one of those that ends last, leaving out any that its id tells apart.
 _OVERLAPS = f"""
-WITH held AS (
-    SELECT namespace, name, job, start_at, end_at, origin = '{Origin.IMPORTED}' AS imported
-    FROM accounts JOIN holdings ON account = id
-    WHERE cluster = $1 AND basis = '{Basis.ALLOCATED}'
-        AND namespace IN (SELECT namespace FROM staged)
-        AND start_at < (SELECT max(end_at) FROM staged)
-        AND end_at > (SELECT min(start_at) FROM staged)
-), spans AS (
-    SELECT line AS source, namespace, lower(name) AS key, name, start_at, end_at FROM staged
+WITH spans AS (
+    SELECT line AS source, namespace, lower(name) AS key, job_id, start_at, end_at FROM staged
     UNION ALL
-    SELECT -imported::int, namespace, lower(alias), NULL, start_at, end_at
-    FROM held, LATERAL (
+    SELECT -1, namespace, lower(name), job_id, start_at, end_at FROM earlier
+    UNION ALL
+    SELECT 0, namespace, lower(alias), '', start_at, end_at
+    FROM ({_HELD}) AS held, LATERAL (
         SELECT name UNION SELECT job WHERE job <> '{NO_JOB}'
         -- A pod that has outlived its PodGroup: <job>-<index> or <job>-<task>-<index>.
         UNION SELECT regexp_replace(name, '(-[^-]+){{' || parts || '}}$', '')
-        FROM generate_series(1, 2) AS parts WHERE job = '{NO_JOB}' AND NOT imported
-    ) AS aliases (alias)
+        FROM generate_series(1, 2) AS parts WHERE job = '{NO_JOB}'
+    ) AS aliases (alias) WHERE NOT imported
 ), swept AS (
-    SELECT source, name, start_at, end_at,
-        max(ARRAY[end_at, start_at, source])
-            OVER (sweep ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS reach,
-        lead(ARRAY[end_at, start_at, source]) OVER sweep AS next
-    FROM spans WINDOW sweep AS (PARTITION BY namespace, key ORDER BY start_at, source)
+    SELECT span, greatest(max(span) OVER same_job, CASE kind
+        WHEN 0 THEN max(span) FILTER (WHERE kind <> 0) OVER same_name
+        WHEN 1 THEN max(span) FILTER (WHERE kind <> 1) OVER same_name
+        ELSE max(span) FILTER (WHERE kind <> 2) OVER same_name END) AS reach
+    FROM (SELECT *, ARRAY[end_at, start_at, source] AS span, {_ID_KIND} AS kind FROM spans) AS kinds
+    WINDOW same_name AS (PARTITION BY namespace, key ORDER BY start_at, source
+            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING),
+        same_job AS (PARTITION BY namespace, key, job_id ORDER BY start_at, source
+            ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
 )
-SELECT source, name, CASE WHEN reach[1] > start_at THEN reach ELSE next END FROM swept
-WHERE source > 0 AND (reach[1] > start_at OR next[2] < end_at AND next[3] <= 0)
-ORDER BY source LIMIT $2
+SELECT DISTINCT ON (line) line, name, CASE WHEN span[3] > 0 THEN reach ELSE span END
+FROM swept JOIN staged ON line = CASE WHEN span[3] > 0 THEN span[3] ELSE reach[3] END
+WHERE reach[1] > span[2] ORDER BY line LIMIT $2
+"""
+
+# At one instant, ends come before starts.
+_PEAKS = """
+SELECT DISTINCT ON (resource) resource, held, at FROM (
+    SELECT key AS resource, at,
+        sum(sign * value::numeric) OVER (PARTITION BY key ORDER BY at, sign) AS held
+    FROM staged, jsonb_each_text(fact::jsonb -> 'resources'),
+        LATERAL (VALUES (start_at, 1), (end_at, -1)) AS edges (at, sign)
+    WHERE key = ANY ($1::text[])
+) AS levels ORDER BY resource, held DESC, at
 """
 
 _RECORDED = f"""
@@ -110,8 +194,8 @@ class Row(NamedTuple):
     fact: ImportFact
 
     @property
-    def uid(self) -> str:
-        """As in Kubernetes, a name is one holder at a time. It is stored, so it cannot change."""
+    def plain_uid(self) -> str:
+        """Its record's UID, before any job id or void. It is stored, so it cannot change."""
         identity = f"{self.namespace}/{self.fact.start}/{self.name}".encode().lower()
         return f"import-{hashlib.sha256(identity).hexdigest()[:32]}"
 
@@ -123,14 +207,12 @@ class Staging:
         self._driver = driver
 
     @classmethod
-    @asynccontextmanager
-    async def open(cls, database: Database) -> AsyncIterator[Self]:
-        async with database.session() as driver:
-            await driver.execute(_CREATE)
-            yield cls(driver)
+    async def create(cls, driver: Driver) -> Self:
+        await driver.execute(_CREATE)
+        return cls(driver)
 
     async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
-        return await self._driver.fetch(statement, *arguments, timeout=_STATEMENT_SECONDS)
+        return await self._driver.fetch(statement, *arguments, timeout=STATEMENT_SECONDS)
 
     async def spellings(self) -> dict[str, set[str]]:
         """The ledger's resources, tenants and node classes."""
@@ -142,19 +224,25 @@ class Staging:
     async def add(self, rows: Sequence[Row]) -> None:
         records = [
             (
-                *(row.line, row.uid, row.namespace, row.name),
-                *(row.fact.start, row.fact.end, row.fact.tenant, _encode(row.fact).decode()),
+                *(row.line, row.plain_uid, row.namespace, row.name, row.fact.job_id),
+                *(row.fact.start, row.fact.end, row.fact.tenant),
+                _encode(replace(row.fact, job_id="")).decode(),
             )
             for row in rows
         ]
         await self._driver.copy_records_to_table("arrived", records=records)
 
+    async def lookalikes(self, limit: int) -> list[tuple[int, str, int]]:
+        """Line and name of each row without an id that equals an earlier one, and that one's."""
+        return await self._fetch(_LOOKALIKES, limit)
+
+    async def number_rows(self) -> None:
+        """Make each row that has no id a job of its own."""
+        await self._fetch(_NUMBER_ROWS)
+
     async def drop_repeats(self) -> int:
         """Keep the first of equal rows; return how many are left."""
-        await self._fetch(
-            "CREATE TEMPORARY TABLE staged AS SELECT * FROM (SELECT DISTINCT ON (uid, fact) *"
-            " FROM arrived ORDER BY uid, fact, line) AS firsts ORDER BY line"
-        )
+        await self._fetch(_STAGE)
         for statement in ("DROP TABLE arrived", "CREATE INDEX ON staged (line)", "ANALYZE staged"):
             await self._fetch(statement)
         return await self.count()
@@ -163,13 +251,25 @@ class Staging:
         [(count,)] = await self._fetch("SELECT count(*) FROM staged")
         return int(count)
 
-    async def lock(self, cluster: str) -> None:
-        """Wait for other imports, whose rows this one must be compared with."""
-        await self._fetch("SELECT pg_advisory_lock(hashtextextended($1, 0))", f"import {cluster}")
-
     async def drop_present(self, cluster: str) -> None:
         """Remove the rows that the ledger already has."""
+        generation = 2
+        while (await self._fetch(_PASS_VOIDED, cluster, generation))[0][0]:
+            generation += 1
         await self._fetch(_DROP_PRESENT, cluster)
+        await self._fetch(_EARLIER, cluster)
+        await self._fetch("ANALYZE earlier")
+        await self._fetch(_MATCH_WITHOUT_IDS)
+        await self._fetch(_DROP_PRESENT, cluster)
+
+    async def count_under_other_ids(self) -> int:
+        """The rows that have the name and times of one that was imported before."""
+        return int((await self._fetch(_UNDER_OTHER_IDS))[0][0])
+
+    async def peaks(self, resources: Collection[str]) -> list[tuple[str, int, Instant]]:
+        """The most of each resource that the rows hold at once, and when."""
+        rows = await self._fetch(_PEAKS, list(resources)) if resources else []
+        return [(name, int(Fraction(held) * NANO), at) for name, held, at in rows]
 
     async def changed(self, cluster: str, limit: int) -> list[tuple[int, str, ImportFact, Record]]:
         """Line, name and fact of each row that was imported with other values, and its record."""
@@ -194,12 +294,16 @@ class Staging:
         """For each namespace's first row that names no tenant, every Namespace of that name."""
         return [(at, decode_record(each)) for at, each in await self._fetch(_NAMESAKES, cluster)]
 
-    async def batches(self, size: int) -> AsyncIterator[list[Row]]:
-        query = "SELECT line, namespace, name, fact FROM staged WHERE line > $1 ORDER BY 1 LIMIT $2"
+    async def batches(self, size: int) -> AsyncIterator[list[tuple[str, Row]]]:
+        """Each row with the UID that its record is to have."""
+        query = (
+            "SELECT uid, namespace, name, fact, job_id, line FROM staged"
+            " WHERE line > $1 ORDER BY line LIMIT $2"
+        )
         last = 0
         while found := await self._fetch(query, last, size):
-            yield [Row(line, space, name, _decode_fact(fact)) for line, space, name, fact in found]
-            last = found[-1][0]
-
-    async def next_offsets(self) -> dict[int, int]:
-        return dict(await self._fetch("SELECT partition, next_offset FROM partitions"))
+            yield [
+                (uid, Row(line, namespace, name, replace(_decode_fact(fact), job_id=job_id)))
+                for uid, namespace, name, fact, job_id, line in found
+            ]
+            last = found[-1][-1]

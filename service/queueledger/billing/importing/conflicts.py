@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from queueledger.billing.importing.cells import quoted
+from queueledger.billing.importing.cells import Repeats, quoted
 from queueledger.billing.importing.problems import MAX_PROBLEMS, Problems
 from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.accounting.records import Record
@@ -11,7 +11,24 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.store.completeness import ReportedGap
 from queueledger.store.import_staging import Staging
 
-_OWN_NAME = "if they are different work, give each a name of its own"
+_OWN_NAME = "if they are different work, give each a name or a Job ID of its own"
+
+
+async def settle_repeats(staging: Staging, repeats: Repeats | None) -> int:
+    """Returns how many different rows there are."""
+    if repeats == "count":
+        await staging.number_rows()
+    elif repeats is None:
+        problems = Problems()
+        for line, name, first in await staging.lookalikes(MAX_PROBLEMS):
+            problems.add(
+                line,
+                None,
+                f"{quoted(name)} equals line {first}, so it may be another task or a copy; add a "
+                "Job ID column, or say which with --repeats count or skip",
+            )
+        problems.check()
+    return await staging.drop_repeats()
 
 
 async def check_conflicts(
@@ -58,7 +75,7 @@ def _difference(name: str, new: ImportFact, record: Record) -> tuple[str, str]:
     column = next((key for key in before | now if before.get(key) != now.get(key)), "tenant")
     return column, (
         f"{quoted(name)} was imported with this start and {quoted(before.get(column, ''))} here, "
-        f"not {quoted(now.get(column, ''))}; imported history does not change"
+        f"not {quoted(now.get(column, ''))}; to change it, void that import first"
     )
 
 
@@ -74,7 +91,7 @@ def _overlap(name: str, start: Instant, end: Instant, source: int) -> str:
     if source < 0:
         return (
             f"{quoted(name)} was imported as running from {instant_text(start)} to "
-            f"{instant_text(end)}, which this overlaps; check --tz, or {_OWN_NAME}"
+            f"{instant_text(end)}, which this overlaps; check --tz, or void that import; {_OWN_NAME}"
         )
     return (
         f"{quoted(name)} was recorded in the cluster from {instant_text(start)}, "

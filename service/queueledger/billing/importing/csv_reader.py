@@ -3,15 +3,15 @@
 import csv
 import io
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import BinaryIO
 
+from queueledger.billing.importing.columns import REQUIRED, lacking_fields
+from queueledger.billing.importing.slurm import is_sacct
 from queueledger.domain.errors import InputError
 
-REQUIRED = ("name", "namespace", "queue", "start", "end")
 MAX_ROW_CHARACTERS = 65536
 MAX_TITLE_LINES = 100
 MAX_SKIPPED_ROWS = 1_100_000
@@ -19,23 +19,18 @@ MAX_SKIPPED_ROWS = 1_100_000
 MAX_SKIPPED_CHARACTERS = 2**26
 """The same for their length. Each row with data allows its own length more."""
 
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _UNSEEN = " \t\r\n\xa0\u202f\u3000\ufeff\u200b"
 
 
-def heading(cell: str) -> str:
-    """A column's name without the ways of writing it that make no difference."""
-    return re.sub(r"[\s_-]", "", cell).casefold()
-
-
 class Sheet:
-    """Reads `file` once, a row at a time."""
+    """Reads `file` a row at a time."""
 
-    def __init__(self, file: BinaryIO, encoding: str | None) -> None:
+    def __init__(
+        self, file: BinaryIO, encoding: str | None, renamed: Callable[[str], str] = str
+    ) -> None:
+        file.seek(0)
         head = file.read(4)
         file.seek(0)
-        if head.startswith(_WORKBOOKS):
-            raise InputError("this is a workbook or an archive; save it as CSV, or unpack it")
         try:
             # Bytes that do not decode matter only in a cell that is used, where they are refused.
             self._text = io.TextIOWrapper(
@@ -45,8 +40,12 @@ class Sheet:
             raise InputError(f"unknown encoding {encoding!r}; try utf-8 or cp1252") from None
         self._line = self._row_line = self._row_size = 0
         self._titles: list[str] = []
-        self.delimiter, self.header = self._find_header()
-        self.header_line = self._line
+        line, self.delimiter = self._find_header(renamed)
+        self._written = _cells(line, self.delimiter)
+        self.header, self.header_line = list(map(renamed, self._written)), self._line
+        self.is_sacct = is_sacct(self._written, self.delimiter)
+        # sacct quotes nothing, so a quotation mark there is part of a job's name.
+        self._has_quotes = not (self.is_sacct and self.delimiter == "|") or '"' in line
 
     def above_header(self) -> Iterator[tuple[int, list[str]]]:
         for number, line in enumerate(self._titles, 1):
@@ -54,16 +53,24 @@ class Sheet:
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         """Each row with the line it starts on, less blank rows, comments and repeated headers."""
+        self._text.seek(0)
+        for _ in range(self.header_line):
+            self._text.readline()
+        self._line = self.header_line
         reader = csv.reader(
-            self._lines(), delimiter=self.delimiter, skipinitialspace=True, strict=True
+            self._lines(),
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self._has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
         )
         rows_left, characters_left = MAX_SKIPPED_ROWS, MAX_SKIPPED_CHARACTERS
         self._next_row()
         try:
             for raw in reader:
                 cells = [cell.strip(_UNSEEN) for cell in raw]
-                is_comment = len(cells) == 1 and cells[0].startswith("#")
-                if any(cells) and not is_comment and cells != self.header:
+                is_comment = len(cells) == 1 and cells[0].startswith(("#", "```"))
+                if any(cells) and not is_comment and cells != self._written:
                     rows_left, characters_left = rows_left + 10, characters_left + self._row_size
                     yield self._row_line, cells
                 else:
@@ -96,29 +103,30 @@ class Sheet:
         except UnicodeError as error:
             raise InputError(f"the file is not {self._text.encoding}: {error}") from None
 
-    def _find_header(self) -> tuple[str, list[str]]:
+    def _find_header(self, renamed: Callable[[str], str]) -> tuple[str, str]:
+        """Its line, and the delimiter that makes a header of it."""
         missing, closest = list(REQUIRED), ""
         self._next_row()
         for line in islice(self._lines(), MAX_TITLE_LINES):
-            with suppress(csv.Error):
-                if re.search("|".join(REQUIRED), line, re.IGNORECASE):
-                    delimiter = csv.Sniffer().sniff(line[:2000], ",;\t|").delimiter
-                    cells = _cells(line, delimiter)
-                    found = set(map(heading, cells))
-                    lacking = [name for name in REQUIRED if name not in found]
+            for delimiter in ",;\t|":
+                with suppress(csv.Error):
+                    lacking = lacking_fields(map(renamed, _cells(line, delimiter)))
                     if not lacking:
-                        return delimiter, cells
+                        return line, delimiter
                     if len(lacking) < len(missing):
                         missing, closest = lacking, f"line {self._line}: "
             self._titles.append(line)
             self._next_row()
         if closest:
-            raise InputError(f"{closest}the header has no column {', '.join(missing)}")
+            raise InputError(
+                f"{closest}the header has no column {', '.join(missing)}; add it, or say which "
+                f"it is with --rename COLUMN={missing[0]}"
+            )
         if not "".join(self._titles).strip(_UNSEEN):
             raise InputError("the file is empty")
         raise InputError(
-            f"no header in the first {MAX_TITLE_LINES} lines; it must name the columns "
-            f"{', '.join(REQUIRED)} and one for each resource"
+            f"no header in the first {MAX_TITLE_LINES} lines; it must name the columns name, "
+            "namespace, start, end or duration, and one for each resource"
         )
 
 

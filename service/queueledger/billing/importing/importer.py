@@ -3,57 +3,74 @@
 import asyncio
 import io
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import BinaryIO
 
+from queueledger.billing.importing import publisher
+from queueledger.billing.importing.catalog import new_id
 from queueledger.billing.importing.cells import Spelling
-from queueledger.billing.importing.conflicts import check_conflicts
+from queueledger.billing.importing.conflicts import check_conflicts, settle_repeats
 from queueledger.billing.importing.csv_reader import Sheet
+from queueledger.billing.importing.plausibility import Expectations
+from queueledger.billing.importing.problems import MAX_PROBLEMS
+from queueledger.billing.importing.publisher import (
+    INTERRUPTIONS,
+    ImportProgress,
+    Publisher,
+    UnfinishedError,
+    about_import,
+    cause_of,
+)
 from queueledger.billing.importing.rows import Rows
-from queueledger.domain.accounting.events import Message, Observation, route, write_event
-from queueledger.domain.errors import QueueledgerError
-from queueledger.domain.instants import FOREVER, Instant, moment_of
-from queueledger.domain.quantities import parse_quantity
+from queueledger.billing.importing.totals import Totals
+from queueledger.billing.importing.unpacking import as_csv
+from queueledger.billing.pricing import load_prices
+from queueledger.domain.accounting.events import Observation
+from queueledger.domain.accounting.facts import ImportFileFact, NamespaceFact
+from queueledger.domain.errors import InputError
+from queueledger.domain.instants import FOREVER, Instant
+from queueledger.domain.quantities import Resources
 from queueledger.domain.units import Units
-from queueledger.eventlog.interface import Log, LogError
+from queueledger.eventlog.interface import Log
 from queueledger.store.completeness import gaps_within, watermarks
-from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.database import Database, Driver, driver_of
+from queueledger.store.events import namespaces_with
+from queueledger.store.import_queries import lock_imports
 from queueledger.store.import_staging import Row, Staging
 from queueledger.store.queue_parents import namespace_queue_refs
+from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
+from queueledger.supervision import in_thread
 
-BATCH_ROWS = 1000
-_POLL_SECONDS = 0.05
-
-
-class UnfinishedError(QueueledgerError):
-    """The file is good, but the service could not take it now. Sending it again is safe."""
+_POLL_SECONDS = 0.2
 
 
 @dataclass
-class ImportProgress:
-    stage: str = "reading"
-    done: int = 0
-    total: int = 0
-
-
-@dataclass
-class ImportResult:
-    """`rows` is the sum of the four counts after it. The rest describes the new rows."""
+class RowCounts:
+    """`rows` is the sum of the others."""
 
     rows: int = 0
     new: int = 0
     present: int = 0
     repeated: int = 0
     empty: int = 0
-    start: Instant | None = None
-    end: Instant | None = None
-    usage: Counter[str] = field(default_factory=Counter)
-    byte_resources: list[str] = field(default_factory=list)
-    ignored_columns: list[str] = field(default_factory=list)
+    steps: int = 0
+    unfinished: int = 0
+
+
+@dataclass
+class ImportResult:
+    counts: RowCounts
+    totals: Totals
+    """Of the new rows."""
+    warnings: list[str]
+    byte_resources: list[str]
+    ignored_columns: list[str]
+    id: str | None = None
+    """None if nothing was written."""
 
 
 @dataclass
@@ -63,63 +80,67 @@ class Importer:
     cluster: str
     author: str
     behind_seconds: int
+    capacity: Resources = field(default_factory=dict)
+    """Of all the cluster's Nodes."""
     patience_seconds: float = 60
     progress: ImportProgress = field(default_factory=ImportProgress)
 
     async def run(
-        self, file: BinaryIO, spelling: Spelling, *, dry_run: bool = False
+        self,
+        file: BinaryIO,
+        spelling: Spelling,
+        *,
+        dry_run: bool = False,
+        file_name: str = "",
+        allowed_names: Collection[str] = (),
     ) -> ImportResult:
-        outcome = ImportResult()
+        counts = RowCounts()
         async with self.database.snapshot() as connection:
             units = await load_units(connection)
-        async with Staging.open(self.database) as staging:
-            latest = await self._read(file, spelling, units, staging, outcome)
+        async with self.database.session() as driver:
+            staging = await Staging.create(driver)
+            async with as_csv(file, spelling) as table:
+                latest, ignored = await self._read(*table, units, staging, counts)
             self.progress = ImportProgress("checking")
-            distinct = await staging.drop_repeats()
+            distinct = await settle_repeats(staging, spelling.repeats)
             if not dry_run:
-                await staging.lock(self.cluster)
+                await lock_imports(driver)
             recording_since = await self._recorded_through(latest)
             async with self.database.snapshot() as connection:
                 gaps = await gaps_within(connection, 0, FOREVER, [self.cluster])
             await check_conflicts(staging, self.cluster, recording_since, gaps)
-            outcome.new = await staging.count()
-            outcome.present = distinct - outcome.new
-            outcome.repeated = outcome.rows - outcome.empty - distinct
-            self.progress = ImportProgress("adding up" if dry_run else "importing", 0, outcome.new)
-            try:
-                await self._write(staging, outcome, dry_run)
-            except (LogError, *DATABASE_ERRORS) as error:
-                if dry_run:
-                    raise
-                raise self._unfinished("the log or the ledger became unavailable") from error
-        outcome.byte_resources = units.bytes_among(outcome.usage)
-        return outcome
+            counts.new = await staging.count()
+            counts.present, counts.repeated = distinct - counts.new, counts.repeated - distinct
+            totals, misspelt, warnings = await self._assess(staging, counts.new, allowed_names)
+            if misspelt and not dry_run:
+                raise InputError("\n".join(["nothing was imported:", *misspelt]))
+            warnings[:0] = (f"the import will be refused: {each}" for each in misspelt)
+            result = ImportResult(counts, totals, warnings, units.bytes_among(totals.usage), ignored)
+            if counts.new and not dry_run:
+                self.progress = ImportProgress("importing", 0, counts.new)
+                result.id = await self._write(staging, driver, totals, file_name)
+        return result
 
     async def _read(
-        self,
-        file: BinaryIO,
-        spelling: Spelling,
-        units: Units,
-        staging: Staging,
-        outcome: ImportResult,
-    ) -> Instant:
-        """Stage the rows that hold something; return the latest end. Threads keep the loop free."""
+        self, file: BinaryIO, spelling: Spelling, units: Units, staging: Staging, counts: RowCounts
+    ) -> tuple[Instant, list[str]]:
+        """Stage the rows that hold something. Returns their latest end, and the ignored columns."""
         self.progress.total = file.seek(0, io.SEEK_END)
-        file.seek(0)
-        sheet = await asyncio.to_thread(Sheet, file, spelling.encoding)
+        sheet = await in_thread(partial(Sheet, file, spelling.encoding, spelling.renamed))
         async with self.database.snapshot() as connection:
             queues = await namespace_queue_refs(connection)
         rows = Rows(sheet, spelling, await staging.spellings(), int(time.time()), units, queues)
-        outcome.ignored_columns = rows.columns.ignored
         latest, unread = 0, iter(rows)
-        while batch := await asyncio.to_thread(_take, unread):
+        while batch := await in_thread(partial(_take, unread)):
             held = [row for row in batch if row.fact.resources and row.fact.start < row.fact.end]
-            outcome.rows += len(batch)
-            outcome.empty += len(batch) - len(held)
+            counts.empty += len(batch) - len(held)
+            counts.repeated += len(held)  # Until the different ones have been counted.
             latest = max([latest, *(row.fact.end for row in held)])
             await staging.add(held)
             self.progress.done = file.tell()
-        return latest
+        counts.steps, counts.unfinished = rows.steps, rows.unfinished
+        counts.rows = counts.empty + counts.repeated + counts.steps + counts.unfinished
+        return latest, rows.columns.ignored
 
     async def _recorded_through(self, latest: Instant) -> Instant:
         """Wait for all that the collector knows of the rows' time; return when recording began."""
@@ -140,56 +161,55 @@ class Importer:
                     "nothing was imported: the ledger is behind, so the rows cannot be compared "
                     "with what was recorded; are the collector and the projector running?"
                 )
-            await asyncio.sleep(4 * _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
-    async def _write(self, staging: Staging, outcome: ImportResult, dry_run: bool) -> None:
-        offsets: dict[int, int] = {}
-        async for rows in staging.batches(BATCH_ROWS):
-            _add_up(outcome, rows)
-            if not dry_run:
-                earlier = offsets
-                offsets = earlier | await self.log.append(self._messages(rows))
-                # One batch ahead at most, so that the collector's events never queue behind many.
-                await self._projected(staging, earlier)
+    async def _assess(
+        self, staging: Staging, count: int, allowed_names: Collection[str]
+    ) -> tuple[Totals, list[str], list[str]]:
+        """The new rows' totals, their misspelt names, and the warnings about them."""
+        self.progress = ImportProgress("adding up", 0, count)
+        async with self.database.snapshot() as connection:
+            prices = await load_prices(connection)
+            names = await namespaces_with(await driver_of(connection), NamespaceFact.kind)
+            namespaces = await records_of(connection, NamespaceFact.kind, namespaces=names)
+            expected = await Expectations.load(
+                connection, self.cluster, self.capacity, prices, namespaces
+            )
+        totals = Totals(self.cluster, namespaces, prices, int(time.time()))
+        async for rows in staging.batches(publisher.BATCH_ROWS):
+            await in_thread(partial(totals.add, rows))
             self.progress.done += len(rows)
-        await self._projected(staging, offsets)
+        peaks = await staging.peaks(expected.sized(totals))
+        warnings = await in_thread(lambda: list(expected.warnings(totals, peaks)))
+        if twins := await staging.count_under_other_ids():
+            warnings.append(f"{twins:,} rows have an imported row's name and times, but another id")
+        misspelt = await in_thread(partial(expected.misspelt, totals, allowed_names))
+        return totals, misspelt[:MAX_PROBLEMS], warnings[:MAX_PROBLEMS]
 
-    def _messages(self, rows: list[Row]) -> list[Message]:
+    async def _write(self, staging: Staging, driver: Driver, totals: Totals, file_name: str) -> str:
         now = int(time.time())
-        moment, messages = moment_of(now), []
-        for row in rows:
-            row.fact.author, uid = self.author, row.uid
-            seen = Observation(uid, row.name, now, row.fact, row.namespace)
-            payload = write_event(seen, id=uid, cluster=self.cluster, time=moment)
-            partition, key = route(self.cluster, row.namespace, self.log.partitions)
-            messages.append(Message(partition, key, payload))
-        return messages
-
-    async def _projected(self, staging: Staging, offsets: dict[int, int]) -> None:
-        deadline = time.monotonic() + self.patience_seconds
-        while True:
-            reached = await staging.next_offsets()
-            if all(reached[partition] > offset for partition, offset in offsets.items()):
-                return
-            if time.monotonic() > deadline:
-                raise self._unfinished("the projector has stopped")
-            await asyncio.sleep(_POLL_SECONDS / 5)
-
-    def _unfinished(self, cause: str) -> UnfinishedError:
-        return UnfinishedError(
-            f"{cause} after about {self.progress.done:,} of {self.progress.total:,} new rows; "
-            "import the same file again to finish, and no row will count twice"
-        )
+        import_id = new_id(now)
+        whole = ImportFileFact(self.author, totals.start, totals.end, sorted(totals.costs), file_name)
+        batch = [about_import(import_id, whole, now)]
+        events = Publisher(self.log, driver, self.cluster, self.patience_seconds)
+        try:
+            async for rows in staging.batches(publisher.BATCH_ROWS):
+                now = int(time.time())
+                for uid, row in rows:
+                    row.fact.author, row.fact.import_id = self.author, import_id
+                    batch.append(Observation(uid, row.name, now, row.fact, row.namespace))
+                await events.publish(batch, now)
+                self.progress.done += len(rows)
+                batch = []
+            await events.projected()
+        except INTERRUPTIONS as error:
+            raise UnfinishedError(
+                f"{cause_of(error)} after about {self.progress.done:,} of "
+                f"{self.progress.total:,} new rows; import the same file again to finish, and no "
+                "row will count twice"
+            ) from error
+        return import_id
 
 
 def _take(rows: Iterator[Row]) -> list[Row]:
-    return list(islice(rows, BATCH_ROWS))
-
-
-def _add_up(outcome: ImportResult, rows: list[Row]) -> None:
-    facts = [row.fact for row in rows]
-    outcome.start = min(outcome.start or FOREVER, *(fact.start for fact in facts))
-    outcome.end = max(outcome.end or 0, *(fact.end for fact in facts))
-    for fact in facts:
-        for resource, amount in fact.resources.items():
-            outcome.usage[resource] += parse_quantity(amount) * (fact.end - fact.start)
+    return list(islice(rows, publisher.BATCH_ROWS))

@@ -18,3 +18,7 @@ rules:
   - apiGroups: [queueledger.io]
     resources: [closes, imports]
     verbs: [create]
+  # For `queueledger imports void`.
+  - apiGroups: [queueledger.io]
+    resources: [imports]
+    verbs: [delete]

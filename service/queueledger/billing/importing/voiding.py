@@ -1,0 +1,95 @@
+"""Withdrawing an import: one event with the author and reason, and one for each row."""
+
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from queueledger.billing.importing import publisher
+from queueledger.billing.importing.catalog import Import, list_imports
+from queueledger.billing.importing.cells import quoted
+from queueledger.billing.importing.names import read_text
+from queueledger.billing.importing.publisher import (
+    INTERRUPTIONS,
+    ImportProgress,
+    Publisher,
+    UnfinishedError,
+    about_import,
+    cause_of,
+)
+from queueledger.domain.accounting.events import Observation
+from queueledger.domain.accounting.facts import ImportFact, ImportVoidFact
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.instants import instant_text
+from queueledger.eventlog.interface import Log
+from queueledger.store.database import Database
+from queueledger.store.import_queries import lock_imports, select_live_rows, selected_rows
+
+MAX_REASON = 500
+
+
+@dataclass
+class Voider:
+    database: Database
+    log: Log
+    author: str
+    patience_seconds: float = 60
+    progress: ImportProgress = field(default_factory=ImportProgress)
+
+    async def run(self, import_id: str, reason: str) -> Import:
+        """Returns once queries no longer count the rows."""
+        if not (reason := read_text(reason.strip(), MAX_REASON)):
+            raise InputError("a void needs a reason")
+        async with self.database.session() as driver:
+            await lock_imports(driver)
+            found = await self._find(import_id)
+            group, now = found.group, int(time.time())
+            tenants = await select_live_rows(driver, group.source)
+            self.progress = ImportProgress("voiding", 0, group.live_rows)
+            batch = []
+            if not found.void:
+                found.void = ImportVoidFact(self.author, group.start, group.end, tenants, reason)
+                found.voided = now
+                batch.append(about_import(import_id, found.void, now))
+            events = Publisher(self.log, driver, group.source.cluster, self.patience_seconds)
+            try:
+                async for records in selected_rows(driver, publisher.BATCH_ROWS):
+                    await events.publish(
+                        [*batch, *map(self._withdrawal, records)], int(time.time())
+                    )
+                    self.progress.done += len(records)
+                    batch = []
+                await events.projected()
+            except INTERRUPTIONS as error:
+                raise UnfinishedError(
+                    f"{cause_of(error)} during the void; void the import again to finish"
+                ) from error
+        group.live_rows = 0
+        return found
+
+    async def _find(self, import_id: str) -> Import:
+        async with self.database.snapshot() as connection:
+            imports = await list_imports(connection)
+        found = next((each for each in imports if each.id == import_id), None)
+        if found is None:
+            raise NotFoundError(
+                f"there is no import {quoted(import_id)}; `queueledger imports` lists them"
+            )
+        if found.void and found.voided and not found.group.live_rows:
+            raise InputError(
+                f"the import {import_id} was voided at {instant_text(found.voided)} "
+                f"by {found.void.author}"
+            )
+        return found
+
+    def _withdrawal(self, row: Record) -> Observation:
+        assert isinstance(row.fact, ImportFact)
+        return Observation(
+            *(row.uid, row.name, row.created),
+            fact=replace(row.fact, voided_by=self.author),
+            namespace=row.namespace,
+            listing=row.listing,
+            resource_version=str(row.version + 1),
+            removed=True,
+        )
