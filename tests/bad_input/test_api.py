@@ -57,6 +57,7 @@ QUESTIONS = {
 NOT_FOR_TENANTS = {
     *(("GET", f"/api/v1/audit/{name}") for name in ("archive", "digest", "quarantine")),
     *(("GET", "/api/v1/status"), ("POST", "/api/v1/imports"), ("POST", "/api/v1/closes")),
+    *(("GET", "/api/v1/imports"), ("POST", "/api/v1/imports/{id}/void")),
 }
 NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/parents", "/api/v1/console/links"}
 NAMING_NOBODY |= {"/api/v1/audit/keys", "/api/v1/statements/2026-03/signature"}
@@ -163,7 +164,7 @@ async def test_nothing_is_given_without_a_token(scene, cluster):
 
 async def test_a_tenant_sees_nothing_of_another_on_any_route_or_page(scene):
     for method, path in NOT_FOR_TENANTS:
-        query = f"?{MARCH}" if path.endswith("closes") else ""
+        query = f"?{MARCH}" if path.endswith("closes") else "?reason=x" * ("void" in path)
         assert (await scene.tenant.request(method, path + query)).status_code == 403, path
     shown = set()
     for url in urls(THEIRS):

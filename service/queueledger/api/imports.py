@@ -226,7 +226,8 @@ async def _receive(request: Request) -> tuple[BinaryIO, ExitStack]:
         raise too_large
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise InputError("send the file itself as the body, not a form (curl --data-binary @FILE)")
-    with _take_turn() as stack:
+    with ExitStack() as stack:
+        stack.enter_context(_take_turn())
         try:
             file: BinaryIO = stack.enter_context(tempfile.TemporaryFile())
             async with asyncio.timeout(_STALL_SECONDS) as stall:
@@ -252,7 +253,9 @@ def _finished(task: asyncio.Task[dict[str, Any]]) -> None:
         logger.warning("an import or a void failed: %s", describe(error.__cause__ or error))
 
 
-async def _reports(worker: Importer | Voider, task: asyncio.Task[dict[str, Any]]) -> AsyncIterator[str]:
+async def _reports(
+    worker: Importer | Voider, task: asyncio.Task[dict[str, Any]]
+) -> AsyncIterator[str]:
     while not (await asyncio.wait([task], timeout=_REPORT_SECONDS))[0]:
         yield json.dumps({"progress": asdict(worker.progress)}) + "\n"
     last: dict[str, Any]

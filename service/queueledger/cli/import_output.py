@@ -55,7 +55,7 @@ def show_imports(listing: Any, output: str) -> None:
         return print_json(listing)
     units, found = units_of(listing), listing["rows"]
     resources = by_interest([name for row in found for name in row["usage"]])
-    fields = _FIELDS
+    fields = list(_FIELDS)
     if output == "csv" or any(row["voided_at"] for row in found):
         fields += _VOID_FIELDS
     rows = [

@@ -11,11 +11,10 @@ from urllib.parse import quote
 
 import httpx
 from cyclopts import App, Parameter
-from rich.console import Console
 from rich.progress import Progress
-from rich.prompt import Confirm
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
+from queueledger.cli.confirmation import Yes, confirm
 from queueledger.cli.flags import Several, Switch
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.import_output import show_imports, show_result, show_warnings
@@ -34,7 +33,7 @@ def import_(
     /,
     *,
     dry_run: Switch = False,
-    yes: Annotated[Switch, Parameter(name=["--yes", "-y"])] = False,
+    yes: Yes = False,
     tz: str | None = None,
     date_order: Literal["dmy", "mdy", "ymd"] | None = None,
     decimal: Literal["point", "comma"] | None = None,
@@ -59,8 +58,6 @@ def import_(
         columns queue, tenant, node_class and Job ID are optional.
     dry_run
         Check the file and show its totals, cost and warnings, but import nothing.
-    yes
-        Do not ask at a terminal whether to import despite warnings.
     tz
         The time zone for times without an offset, such as Europe/Paris. Default: the service's.
     date_order
@@ -90,7 +87,9 @@ def import_(
         **{"tz": tz, "date_order": date_order, "decimal": decimal, "dst": dst, "sheet": sheet},
         **{"encoding": encoding, "byte_units": byte_units, "repeats": repeats, "rename": rename},
         **{"namespace": namespace, "allow_name": allow_name},
-        "file": None if is_piped else terminal_text(os.fsencode(file.name).decode(errors="replace")),
+        "file": None
+        if is_piped
+        else terminal_text(os.fsencode(file.name).decode(errors="replace")),
     }
     with ExitStack() as stack:
         try:
@@ -113,12 +112,7 @@ def _confirm(preview: Any) -> None:
     if preview["warnings"]:
         show_result(preview, sys.stderr)
         show_warnings(preview)
-        try:
-            agreed = Confirm.ask("Import it?", default=False, console=Console(stderr=True))
-        except EOFError:
-            agreed = False
-        if not agreed:
-            raise QueueledgerError("nothing was imported")
+        confirm("import these rows despite the warnings", yes=False)
 
 
 def _send(client: Client, source: BinaryIO, size: int | None, params: dict[str, Any]) -> Any:

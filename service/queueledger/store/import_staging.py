@@ -34,7 +34,9 @@ CREATE TEMPORARY TABLE arrived (
 
 # A voided import leaves its accounts and zeroed rollups behind.
 _KNOWN = f"""
-WITH used AS (SELECT * FROM accounts WHERE EXISTS (SELECT FROM holdings WHERE account = id OFFSET 0))
+WITH used AS (
+    SELECT * FROM accounts WHERE EXISTS (SELECT FROM holdings WHERE account = id OFFSET 0)
+)
 SELECT 'resource', resource FROM rollups WHERE tier = {Tier.YEAR} AND (step <> 0 OR moment <> 0)
 UNION SELECT 'tenant', tenant FROM used
 UNION SELECT 'node_class', node_class FROM used

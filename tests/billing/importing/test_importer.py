@@ -2,38 +2,21 @@
 
 import asyncio
 import io
-import time
 from dataclasses import replace
 
 import pytest
 
-from queueledger.billing.importing import importer as importing
+from queueledger.billing.importing import publisher
 from queueledger.billing.importing.cells import Spelling
-from queueledger.billing.importing.importer import Importer, UnfinishedError
+from queueledger.billing.importing.publisher import UnfinishedError
 from queueledger.domain.accounting.events import Gap, read_event
 from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.queues.references import mirror_name
 from queueledger.eventlog.interface import LogError
+from tests.billing.importing.support import RECORDING
 from tests.support.story import Story, at
-
-RECORDING = 100
-
-
-@pytest.fixture
-async def story(ledger):
-    story = Story()
-    story.namespace(at(RECORDING), "vision", "lab", created=at(-1000))
-    story.heartbeat(at(RECORDING))
-    story.heartbeat(int(time.time()))
-    await ledger.tell(story)
-    return story
-
-
-@pytest.fixture
-def importer(ledger):
-    return Importer(ledger.database, ledger.log, "test", "ada", behind_seconds=600)
 
 
 def row(name, start, end, gpus=1, tenant="", namespace="vision"):
@@ -41,12 +24,13 @@ def row(name, start, end, gpus=1, tenant="", namespace="vision"):
     return f"{name},{namespace},default,{times},{tenant},{gpus}"
 
 
-async def load(importer, *rows, tz="UTC", **options):
+async def load(importer, *rows, tz="UTC", repeats=None, **options):
     text = "\n".join(["name,namespace,queue,start,end,tenant,nvidia.com/gpu", *rows])
     outcome = await replace(importer).run(
-        io.BytesIO(text.encode()), Spelling(zone_named(tz)), **options
+        io.BytesIO(text.encode()), Spelling(zone_named(tz), repeats=repeats), **options
     )
-    return outcome.new, outcome.present, outcome.repeated, outcome.empty
+    counts = outcome.counts
+    return counts.new, counts.present, counts.repeated, counts.empty
 
 
 async def imported_events(ledger):
@@ -58,7 +42,7 @@ async def test_each_row_counts_once(ledger, story, importer):
     first = row("a", 0, 1, 2), row("a", 1, 3), row("b", 0, 4, tenant="old"), row("c", 5, 5)
     assert await load(importer, *first, dry_run=True) == (3, 0, 0, 1)
     assert await imported_events(ledger) == []
-    assert await load(importer, *first, first[0]) == (3, 0, 1, 1)
+    assert await load(importer, *first, first[0], repeats="skip") == (3, 0, 1, 1)
     assert await load(importer, *first) == (0, 3, 0, 1)
 
     respelt = "A,Vision,,1 Mar 2026 01:00,2026/03/01 02:00,lab,2000m"
@@ -141,7 +125,7 @@ async def test_an_interrupted_import_is_finished_by_the_next(ledger, story, impo
                 raise LogError("down")
             return await ledger.log.append(messages)
 
-    monkeypatch.setattr(importing, "BATCH_ROWS", 2)
+    monkeypatch.setattr(publisher, "BATCH_ROWS", 2)
     rows = [row(f"job-{number}", 0, 1) for number in range(5)]
     with pytest.raises(UnfinishedError, match="2 of 5 new rows; import the same file again"):
         await load(replace(importer, log=FailingLog()), *rows)

@@ -6,9 +6,12 @@ from datetime import datetime
 
 import pytest
 
-from queueledger.billing.importing.cells import Spelling, read_amount, read_time
+from queueledger.billing.importing.amounts import Notation, read_amount
+from queueledger.billing.importing.cells import Spelling
 from queueledger.billing.importing.csv_reader import Sheet
+from queueledger.billing.importing.durations import read_duration
 from queueledger.billing.importing.rows import Rows
+from queueledger.billing.importing.times import read_time
 from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
@@ -32,8 +35,8 @@ def spelling(tz="UTC", **options):
 
 def rows_of(content, known=None, **options):
     file = io.BytesIO(content.encode() if isinstance(content, str) else content)
-    sheet = Sheet(file, options.get("encoding"))
-    return list(Rows(sheet, spelling(**options), known or {}, now=at(1000)))
+    given = spelling(**options)
+    return list(Rows(Sheet(file, given.encoding, given.renamed), given, known or {}, now=at(1000)))
 
 
 def each_line(change):
@@ -62,6 +65,17 @@ SAME = {
     "queue by its mirror": CLEAN.replace("speech/asr", "nq.speech.asr"),
     "queue by its parent mirror": CLEAN.replace("speech/asr", "nqp.speech.asr"),
     "queue as a parent is named": CLEAN.replace("default", "cluster/default"),
+    "headers in words": CLEAN.replace(
+        HEADER, "Job Name,Namespace,Queue,Start Time,End Time,Tenant,GPU Type,CPUs,RAM,GPUs"
+    ),
+    "unit with a space": CLEAN.replace("16Gi", "16 GiB"),
+    "unit in the header": CLEAN.replace("memory", "Memory (GiB)").replace("16Gi", "16"),
+    "epoch milliseconds": CLEAN.replace("2026-03-14 09:00:00", f"{at(321)}250"),
+    "duration": CLEAN.replace(",end,", ",Duration,")
+    .replace("2026-03-15 10:30:00", "25:30:00")
+    .replace("2026-03-20T03:00:00+02:00", "1h"),
+    "total row": CLEAN + "Total,,,,,,,1201.5,,8\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "other units": CLEAN.replace("1.5,16Gi,8", "1500m,16384Mi,8.0").replace("1200", "1.2E+03"),
 }
 
@@ -70,28 +84,30 @@ SAME = {
 def test_any_spelling_gives_the_same_rows(variant):
     rows = rows_of(SAME[variant])
     assert [(row.namespace, row.name, row.fact) for row in rows] == EXPECTED
-    assert [row.uid for row in rows] == [row.uid for row in rows_of(CLEAN)]
+    assert [row.plain_uid for row in rows] == [row.plain_uid for row in rows_of(CLEAN)]
 
 
 def test_a_rows_uid_never_changes():
-    assert rows_of(CLEAN)[0].uid == "import-655e3e969f7894a946f15310fa25ee63"
+    assert rows_of(CLEAN)[0].plain_uid == "import-655e3e969f7894a946f15310fa25ee63"
 
 
 REFUSED = [
     ("", "the file is empty"),
-    (b"PK\x03\x04rest", "save it as CSV"),
     ("a,b\n1,2\n", "no header"),
-    (CLEAN.replace("queue,", "line,"), "line 1: the header has no column queue"),
+    (CLEAN.replace("start,", "line,"), "line 1: the header has no column start"),
+    (CLEAN.replace("namespace", "team"), "--rename COLUMN=namespace, or give --namespace"),
+    (CLEAN.replace("queue", "qeue"), "'qeue' meant to be queue"),
+    (CLEAN.replace("16Gi", "16 GB"), "GB can mean GiB, in powers of 1,024, or powers of 1,000"),
     (CLEAN.replace("memory", "CPU"), "columns 8 and 9 are both cpu"),
     (CLEAN.replace("tenant", "tennant"), "'tennant' meant to be tenant"),
     ("name,namespace,queue,start,end\n", "no column is a resource"),
-    (CLEAN.replace(GPU, "GPUs"), "line 2, column 'GPUs': this looks like an amount"),
+    (CLEAN.replace(GPU, "GPU hours"), "line 2, column 'GPU hours': this looks like an amount"),
     (f"{FIRST}\n{HEADER}\n{SECOND}\n", "line 1: a row of data is above the header"),
     (CLEAN.replace("1.5", "1,5"), "line 2: 11 cells, but the header has 10"),
     (CLEAN[:-20], "line 3: 5 cells"),
     (CLEAN.replace("café", '"café'), "line 2: a quotation mark is unclosed"),
     (CLEAN + "x" * 70_000, "line 4: the row is longer than the limit"),
-    (CLEAN + "Total,,,,,,,1201.5,,8\n", "line 4, column namespace: it is empty"),
+    (CLEAN + "Other,,,,,,,1201.5,,8\n", "line 4, column namespace: it is empty"),
     (CLEAN.encode("cp1252"), "line 2, column name: 'caf\ufffd' is in another encoding"),
     (CLEAN.replace("café", "a\0"), "column name: 'a\\x00' holds a line break, tab or other"),
     (CLEAN.replace("Lab", "#N/A"), "column tenant: '#N/A' is a spreadsheet's error"),
@@ -198,7 +214,7 @@ def test_times_that_cannot_be_sure(text, options, cause):
     ],
 )
 def test_amounts(text, decimal, delimiter, expected):
-    assert read_amount(text, "cpu", decimal, delimiter) == expected
+    assert read_amount(text, Notation(delimiter, decimal)) == expected
 
 
 @pytest.mark.parametrize(
@@ -216,4 +232,76 @@ def test_amounts(text, decimal, delimiter, expected):
 )
 def test_amounts_that_cannot_be_sure(text, resource, delimiter, cause):
     with pytest.raises(InputError, match=cause):
-        read_amount(text, resource, None, delimiter)
+        read_amount(text, Notation(delimiter), resource == "memory")
+
+
+@pytest.mark.parametrize(
+    ("text", "notation", "expected"),
+    [
+        ("64G", Notation(), 64 * 10**9),
+        ("64G", Notation(is_slurm=True), 64 * 2**30),
+        ("64 gib", Notation(), 64 * 2**30),
+        ("64 GB", Notation(byte_units="binary"), 64 * 2**30),
+        ("64 GB", Notation(byte_units="decimal"), 64 * 10**9),
+    ],
+)
+def test_bytes(text, notation, expected):
+    assert read_amount(text, notation, True) == str(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "unit", "seconds"),
+    [
+        *(("3:30:00", "", 12600), ("2-03:00:00", "", 183600), ("100:00:01", "", 360001)),
+        *(("3h30m", "", 12600), ("1.5 hours", "", 5400), ("P1DT30M", "", 88200)),
+        *(("1,5", "h", 5400), ("0.3333333", "h", 1200), ("90", "s", 90), ("2h", "s", 7200)),
+    ],
+)
+def test_durations(text, unit, seconds):
+    assert read_duration(text, Notation(), unit) == seconds
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *(("90", "can be seconds, minutes or hours"), ("1:30", "can be hours or minutes")),
+        *((text, "not a duration") for text in ("-1h", "P1M", "1e9", "nan", "9" * 70 + "h")),
+    ],
+)
+def test_durations_that_cannot_be_sure(text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_duration(text, Notation())
+
+
+def dated(*days):
+    return "name,namespace,start,duration,gpus\n" + "".join(f"a,b,{day},1h,1\n" for day in days)
+
+
+def test_other_rows_settle_the_date_order():
+    for days in ("02/03/2026", "13/03/2026"), ("3/2/26", "3/13/26", "1/31/26"):
+        first, second, *_ = rows_of(dated(*days))
+        assert (first.fact.start, second.fact.start) == (at(24), at(12 * 24))
+        assert first.fact.queue == "default"
+    with pytest.raises(InputError, match="02/03/2026 can be 2026-02-03 or 2026-03-02"):
+        rows_of(dated("02/03/2026", "01/03/2026"))
+
+
+@pytest.mark.parametrize(
+    "days",
+    [
+        ("13/03/2026", "01/02/2026", "03/14/2026"),
+        ("13/03/2026", "2026-01-02"),
+        ("2026-01-02", "13/03/2026"),
+    ],
+)
+def test_a_file_that_mixes_date_orders_is_refused(days):
+    with pytest.raises(InputError, match="the file mixes date orders"):
+        rows_of(dated(*days))
+
+
+def test_options_supply_what_a_file_calls_otherwise():
+    content = CLEAN.replace("namespace", "Team").replace("H100", "h100")
+    rows = rows_of(content, renames={"team": "namespace", "h100": "H100"})
+    assert [(row.namespace, row.name, row.fact) for row in rows] == EXPECTED
+    [row] = rows_of("name,start,end,gpus\na,2026-03-01,2026-03-02,1", namespace="vision")
+    assert row.namespace == "vision"

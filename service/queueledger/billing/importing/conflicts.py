@@ -91,7 +91,8 @@ def _overlap(name: str, start: Instant, end: Instant, source: int) -> str:
     if source < 0:
         return (
             f"{quoted(name)} was imported as running from {instant_text(start)} to "
-            f"{instant_text(end)}, which this overlaps; check --tz, or void that import; {_OWN_NAME}"
+            f"{instant_text(end)}, which this overlaps; check --tz, or void that import; "
+            f"{_OWN_NAME}"
         )
     return (
         f"{quoted(name)} was recorded in the cluster from {instant_text(start)}, "

@@ -115,7 +115,9 @@ class Importer:
             if misspelt and not dry_run:
                 raise InputError("\n".join(["nothing was imported:", *misspelt]))
             warnings[:0] = (f"the import will be refused: {each}" for each in misspelt)
-            result = ImportResult(counts, totals, warnings, units.bytes_among(totals.usage), ignored)
+            result = ImportResult(
+                counts, totals, warnings, units.bytes_among(totals.usage), ignored
+            )
             if counts.new and not dry_run:
                 self.progress = ImportProgress("importing", 0, counts.new)
                 result.id = await self._write(staging, driver, totals, file_name)
@@ -189,7 +191,9 @@ class Importer:
     async def _write(self, staging: Staging, driver: Driver, totals: Totals, file_name: str) -> str:
         now = int(time.time())
         import_id = new_id(now)
-        whole = ImportFileFact(self.author, totals.start, totals.end, sorted(totals.costs), file_name)
+        whole = ImportFileFact(
+            self.author, totals.start, totals.end, sorted(totals.costs), file_name
+        )
         batch = [about_import(import_id, whole, now)]
         events = Publisher(self.log, driver, self.cluster, self.patience_seconds)
         try:

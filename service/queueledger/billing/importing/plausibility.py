@@ -135,7 +135,9 @@ class Expectations:
             yield f"the rows cannot be priced: {totals.pricing_problem}"
         elif totals.unpriced:
             yield f"no rate covers some of {_listed(totals.unpriced)}, so the cost leaves it out"
-        if months := [c.month for c in self.closed if c.start < totals.end and totals.start < c.end]:
+        if months := [
+            c.month for c in self.closed if c.start < totals.end and totals.start < c.end
+        ]:
             yield f"the rows reach into {_listed(months)}, which the next close will correct"
 
     def _unknown_resources(self, totals: Totals) -> list[str]:

@@ -70,7 +70,9 @@ async def _convert(workbook: BinaryIO, text: BinaryIO, sheet: str) -> None:
     """calamine holds a sheet's whole rectangle, and aborts its process if that does not fit."""
     limits = WORKBOOK_MEMORY_BYTES, WORKBOOK_CPU_SECONDS, MAX_BYTES
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", f"{__spec__.parent}.workbook", *map(str, limits), sheet),
+        *(sys.executable, "-P", "-Wignore", "-m", f"{__spec__.parent}.workbook"),
+        *(*map(str, limits), sheet),
+        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
         stdin=workbook,
         stdout=text,
         stderr=asyncio.subprocess.PIPE,

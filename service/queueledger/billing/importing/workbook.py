@@ -1,11 +1,11 @@
-"""A program that writes the workbook on its standard input as CSV, within the limits it is given."""
+"""A program that writes the workbook on its standard input as CSV, within given limits."""
 
 import csv
 import os
 import re
 import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from itertools import islice
@@ -53,7 +53,8 @@ def _rows(sheet: CalamineSheet) -> Iterator[list[str]]:
     with suppress(MergedCellsNotSupported):
         last_rows = {top: bottom[0] for top, bottom in sheet.merged_cell_ranges}
     merged: dict[int, tuple[int, str]] = {}
-    for number, row in enumerate(sheet.iter_rows(preserve_errors=True)):
+    rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for number, row in enumerate(rows):
         cells = list(map(_text, row))
         for at, cell in enumerate(cells if last_rows else ()):
             if last := last_rows.get((number, first_column + at)):
@@ -73,7 +74,7 @@ def _chosen(book: CalamineWorkbook, wanted: str) -> str:
     ]
     found = [name for name in names if wanted in ("", name)]
     if len(found) > 1:
-        found = [name for name in found if _has_header(book.get_sheet_by_name(name))]
+        found = [name for name in found if _has_header(book.get_sheet_by_name(name, load_merged_cells=True))]
     if len(found) != 1:
         listed = ", ".join(map(repr, (found or names)[:20]))
         raise InputError(f"the workbook has the sheets {listed}; name one with --sheet")
@@ -92,8 +93,8 @@ def main(memory: str, seconds: str, size: str, wanted: str) -> None:
         # The parent's buffer may have left the shared position anywhere.
         sys.stdin.buffer.raw.seek(0)  # type: ignore[union-attr]
         book = CalamineWorkbook.from_filelike(sys.stdin.buffer)
-        with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="") as text:
-            csv.writer(text).writerows(_rows(book.get_sheet_by_name(_chosen(book, wanted))))
+        sheet = book.get_sheet_by_name(_chosen(book, wanted), load_merged_cells=True)
+        csv.writer(sys.stdout).writerows(_rows(sheet))
     except (CalamineError, InputError) as error:
         unread = f"this is not a workbook that can be read ({error}); save it as CSV, or unpack it"
         print(error if isinstance(error, InputError) else unread, file=sys.stderr)

@@ -1,0 +1,14 @@
+import io
+from dataclasses import replace
+
+from queueledger.billing.importing.cells import Spelling
+from queueledger.domain.instants import zone_named
+
+RECORDING = 100
+"""The hour of March at which the collector began."""
+
+
+async def run(importer, content, dry_run=False, allowed_names=(), **spelling):
+    file = io.BytesIO(content.encode() if isinstance(content, str) else content)
+    options = {"dry_run": dry_run, "allowed_names": allowed_names}
+    return await replace(importer).run(file, Spelling(zone_named("UTC"), **spelling), **options)

@@ -1,0 +1,65 @@
+"""A dry run's money, and slips that are valid values."""
+
+import pytest
+
+from queueledger.billing.importing.plausibility import meant_by
+from queueledger.domain.errors import InputError
+from queueledger.domain.quantities import NANO
+from tests.billing.importing.support import run
+from tests.support.money import card, rate
+from tests.support.objects import GPU
+from tests.support.story import at
+
+H100 = "NVIDIA-H100"
+
+
+@pytest.fixture(autouse=True)
+async def priced(ledger, story, importer):
+    card(story, "old", rate(GPU, "2"), rate(GPU, "4.10", nodeClass=H100))
+    card(story, "new", rate(GPU, "2"), rate(GPU, "5", nodeClass=H100), valid_from=at(24))
+    await ledger.tell(story)
+    importer.capacity = {GPU: 80 * NANO}
+
+
+def jobs(*rows, column=GPU):
+    lines = (f"j{n},vision,{at(a)},{at(b)},{rest}" for n, (a, b, rest) in enumerate(rows))
+    return "\n".join([f"name,namespace,start,end,tenant,node_class,{column}", *lines])
+
+
+async def test_a_dry_run_prices_each_hour_at_its_own_rate(importer):
+    content = jobs((20, 30, f",{H100},8"), (0, 1, f"robotics,{H100},1"))
+    result = await run(importer, content, dry_run=True)
+    assert result.totals.cost_texts() == ("375.30", {"lab": "371.20", "robotics": "4.10"})
+    assert (result.id, result.warnings) == (None, [])
+
+
+async def test_a_misspelt_name_is_refused_until_it_is_renamed_or_allowed(ledger, importer):
+    content = jobs((0, 1, ",H100,1"), column=f"{GPU}s")
+    with pytest.raises(InputError) as refusal:
+        await run(importer, content)
+    preview = await run(importer, content, dry_run=True)
+    for advice in (f'--rename "H100={H100}"', f'--rename "{GPU}s={GPU}"'):
+        assert advice in str(refusal.value) and advice in "".join(preview.warnings)
+    assert await ledger.gpu_hours() == {}
+    renames = {f"{GPU}s": GPU}
+    renamed = await run(importer, content, dry_run=True, renames={**renames, "h100": H100})
+    allowed = await run(importer, content, renames=renames, allowed_names=["H100"])
+    assert [each.totals.cost_texts()[0] for each in (renamed, allowed)] == ["4.10", "2.00"]
+    assert not meant_by("NVIDIA-A100", [H100]) and meant_by("NVIDA-H100", [H100]) == H100
+    assert not meant_by("amd.com/gpu", [GPU]) and not meant_by("x.io/fpga", ["x.io/gpu"])
+
+
+async def test_what_may_be_honest_is_warned_of(importer):
+    full = (0, 1, f",{H100},80")
+    for content, warnings in {
+        jobs(full, (1, 2, f",{H100},80")): [],
+        jobs(full, (0.5, 2, f",{H100},1")): [f"hold 81 of {GPU} at 2026-03-01T00:30:00Z, but"],
+        jobs((0, 1, ",NVIDIA-V100,1")): ["no Node or rate has the node class NVIDIA-V100"],
+        jobs((0, 1, ",,1")): ["depends on the node class"],
+        jobs((0, 1, f"labb,{H100},1")): ['did you mean "lab"?'],
+        jobs((0, 1, ",,1"), column="amd.com/gpu"): ["no Node offers amd.com/gpu", "no rate covers"],
+    }.items():
+        found = (await run(importer, content, dry_run=True)).warnings
+        assert all(part in whole for part, whole in zip(warnings, found, strict=True)), found
+    result = await run(importer, jobs((0, 10, ",NVIDIA-V100,8000")))
+    assert result.id and "hold 8000 of" in result.warnings[0]
