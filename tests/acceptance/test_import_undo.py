@@ -5,24 +5,15 @@ import os
 import time
 from decimal import Decimal
 
-import pytest
-
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NODES
+from queueledger.sandbox.contents import gpu_node
 from tests.support.money import card, rate, served_ledger
-from tests.support.objects import GPU, unique
+from tests.support.objects import GPU
 from tests.support.service import PROGRAM
 from tests.support.story import Story, at
 
 H100 = "NVIDIA-H100"
-
-
-@pytest.fixture
-async def node(cluster):
-    name = unique("node")
-    await cluster.create(NODES, {"metadata": {"name": name}, "status": {"allocatable": {GPU: "80"}}})
-    yield
-    await cluster.request("DELETE", NODES.path("", name))
 
 
 async def at_a_terminal(service, answer, *arguments):
@@ -39,7 +30,7 @@ async def at_a_terminal(service, answer, *arguments):
 
 
 async def test_a_voided_import_is_billed_as_if_it_had_never_been(
-    postgres, api_server, node, tmp_path
+    postgres, server, cluster, tmp_path
 ):
     async def close(month):
         answer = await service.request("POST", "/api/v1/closes", params={"month": month})
@@ -49,9 +40,10 @@ async def test_a_voided_import_is_billed_as_if_it_had_never_been(
     story, file = Story(), tmp_path / "jobs.csv"
     card(story, "first", rate(GPU, "2"), rate(GPU, "4.10", nodeClass=H100))
     story.namespace(at(0), "vision")
-    story.heartbeat(int(time.time()))
+    story.heartbeat(int(time.time()) + 3600)  # No collector runs, and the ledger must keep up.
+    await cluster.create(NODES, gpu_node("node", H100, 80))
     rows = f"name,namespace,start,duration,node_class,GPUs\na,vision,2026-03-02,10h,{H100},"
-    async with served_ledger(postgres, api_server, tmp_path) as (ledger, service):
+    async with served_ledger(postgres, server, tmp_path) as (ledger, service):
         await ledger.tell(story)
         file.write_text(f"{rows}8000")
         code, said = await at_a_terminal(service, b"n\n", "import", file)

@@ -27,11 +27,12 @@ def hours(result):
     [
         SACCT,
         SACCT.replace("\n", "|\n"),
+        SACCT.replace("Alloc", "Alloc ").replace("Job", "Job ").replace("ReqMem", "Req Mem"),
         SACCT.replace("|End|", "|Eligible|"),
         SACCT.replace("gres/gpu=2", "gres/gpu:a100=2,gres/gpu=2"),
         SACCT.replace("JobID|JobName|Account", "name|Comment|namespace").replace("my_", "my-"),
     ],
-    ids=["-P", "-p", "no end", "typed", "renamed"],
+    ids=["-P", "-p", "words", "no end", "typed", "renamed"],
 )
 async def test_a_job_counts_once_without_its_steps(ledger, story, importer, content):
     result = await run(importer, content)

@@ -42,9 +42,9 @@ def workbook(*sheets, edit=lambda sheet: None):
 async def unpacked(content, **options):
     with tempfile.TemporaryFile() as file:
         file.write(content)
-        async with unpacking.as_csv(file, spelling(**options)) as (text, _):
+        async with unpacking.as_csv(file, spelling(**options)) as (text, given):
             text.seek(0)
-            return [row[1:] for row in rows_of(text.read())]
+            return [row[1:] for row in rows_of(text.read(), decimal=given.decimal)]
 
 
 async def test_each_container_gives_the_same_rows():
@@ -52,7 +52,8 @@ async def test_each_container_gives_the_same_rows():
     assert [fact.end - fact.start for _, _, fact in expected] == [91800, 3600]
     assert await unpacked(gzip.compress(CLEAN.encode("utf-16"))) == expected
     assert await unpacked(workbook("Jobs")) == expected
-    assert await unpacked(gzip.compress(workbook("May", "June")), sheet="June") == expected
+    packed = gzip.compress(workbook("May", "June"))
+    assert await unpacked(packed, sheet="June", decimal="comma") == expected
 
 
 @pytest.mark.parametrize(
@@ -67,12 +68,13 @@ async def test_each_container_gives_the_same_rows():
             workbook("Jobs", edit=lambda sheet: sheet.write("Z1048576", 1)),
             "cannot be read within the limits of 384 MiB",
         ),
+        (workbook("Jobs", edit=lambda sheet: sheet.write("G5", "1.200")), "1.200 or 1200"),
         (workbook("Jobs")[:-100], "not a workbook that can be read"),
         (gzip.compress(CLEAN.encode())[:-5], "damaged or cut short"),
         (gzip.compress(b"") + bytes(2**21), "unpacks to nothing"),
         (gzip.compress(bytes(2**21)), "unpacks to more than the limit of 1 MiB"),
     ],
-    ids=["two tables", "error", "far cell", "cut workbook", "cut gzip", "padding", "large gzip"],
+    ids=["two tables", "error", "far cell", "text", "cut workbook", "cut gzip", "padding", "large gzip"],
 )
 async def test_what_cannot_be_unpacked_names_the_cause(content, cause, monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_BYTES", 2**20)

@@ -43,7 +43,7 @@ class Sheet:
         line, self.delimiter = self._find_header(renamed)
         self._written = _cells(line, self.delimiter)
         self.header, self.header_line = list(map(renamed, self._written)), self._line
-        self.is_sacct = is_sacct(self._written, self.delimiter)
+        self.is_sacct = is_sacct(self.header, self.delimiter)
         # sacct quotes nothing, so a quotation mark there is part of a job's name.
         self._has_quotes = not (self.is_sacct and self.delimiter == "|") or '"' in line
 

@@ -105,6 +105,12 @@ class Rows:
         if _TOTAL.fullmatch(next(filter(None, cells))) and not re.search("[0-9]", "".join(times)):
             return True
         self._check_width(cells)
+        if not re.search("[0-9]", "".join(cells)):
+            raise _CellError(
+                None,
+                "it has no time or amount; if it gives units, which would change what the "
+                "amounts mean, move them into the header, as in Memory (GiB)",
+            )
         job = cell("job_id") or (cell("name") if is_sacct else "")
         if slurm.is_step(job, self._last_job, is_sacct):
             self.steps += 1

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from queueledger.billing.importing.cells import quoted
+from queueledger.billing.importing.columns import heading
 from queueledger.domain.errors import InputError
 
 GPU = "gres/gpu"
@@ -19,8 +20,8 @@ _NOT_HELD = re.compile(r"billing|node|energy|vmem|pages|fs/.*|gres/gpu(mem|util)
 
 
 def is_sacct(header: Collection[str], delimiter: str) -> bool:
-    names = {cell.casefold() for cell in header}
-    return not names.isdisjoint(_OWN_FIELDS) or (delimiter == "|" and "jobid" in names)
+    has_own_field = not _OWN_FIELDS.isdisjoint(map(heading, header))
+    return has_own_field or (delimiter == "|" and "JobID" in header)
 
 
 def is_step(job_id: str, last_job: str, from_sacct: bool) -> bool:

@@ -36,9 +36,8 @@ async def as_csv(file: BinaryIO, spelling: Spelling) -> AsyncIterator[tuple[Bina
             await in_thread(partial(_gunzip, packed, file))
         if _begins(file, _WORKBOOKS):
             workbook, file = file, stack.enter_context(tempfile.TemporaryFile())
-            await _convert(workbook, file, spelling.sheet or "")
-            # Its numbers have lost their formats, so they have a decimal point in any country.
-            spelling = replace(spelling, encoding="utf-8", decimal=None)
+            await _convert(workbook, file, spelling)
+            spelling = replace(spelling, encoding="utf-8")
         yield file, spelling
 
 
@@ -66,12 +65,12 @@ def _gunzip(packed: BinaryIO, unpacked: BinaryIO) -> None:
         unpacked.write(chunk)
 
 
-async def _convert(workbook: BinaryIO, text: BinaryIO, sheet: str) -> None:
+async def _convert(workbook: BinaryIO, text: BinaryIO, spelling: Spelling) -> None:
     """calamine holds a sheet's whole rectangle, and aborts its process if that does not fit."""
     limits = WORKBOOK_MEMORY_BYTES, WORKBOOK_CPU_SECONDS, MAX_BYTES
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-Wignore", "-m", f"{__spec__.parent}.workbook"),
-        *(*map(str, limits), sheet),
+        *(*map(str, limits), spelling.sheet or "", "," if spelling.decimal == "comma" else "."),
         env={**os.environ, "PYTHONIOENCODING": "utf-8"},
         stdin=workbook,
         stdout=text,

@@ -26,15 +26,17 @@ from queueledger.domain.errors import InputError
 
 # A time is stored as a fraction of a day, which may fall just short of its second.
 _ROUNDING = timedelta(milliseconds=5)
+_THREE_DECIMALS = re.compile(r"\.[0-9]{3}$")
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 
 
-def _text(value: object) -> str:
+def _text(value: object, mark: str) -> str:
     match value:
         case CellError():
             return value.value
         case float():
-            return f"{value:.15g}"
+            # A fourth decimal, so that only a cell of text can leave 1.234 in doubt.
+            return _THREE_DECIMALS.sub(r"\g<0>0", f"{value:.15g}").replace(".", mark)
         case datetime():
             return (value + _ROUNDING).isoformat(" ", "seconds")
         case date() | time():
@@ -45,7 +47,7 @@ def _text(value: object) -> str:
     return _LINE_BREAK.sub("\v", str(value))
 
 
-def _rows(sheet: CalamineSheet) -> Iterator[list[str]]:
+def _rows(sheet: CalamineSheet, mark: str = ".") -> Iterator[list[str]]:
     """A cell that is merged down a column applies to each of its rows."""
     if not sheet.start:
         return
@@ -55,7 +57,7 @@ def _rows(sheet: CalamineSheet) -> Iterator[list[str]]:
     merged: dict[int, tuple[int, str]] = {}
     rows: Iterator[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
     for number, row in enumerate(rows):
-        cells = list(map(_text, row))
+        cells = [_text(value, mark) for value in row]
         for at, cell in enumerate(cells if last_rows else ()):
             if last := last_rows.get((number, first_column + at)):
                 merged[at] = last, cell
@@ -85,7 +87,7 @@ def _has_header(sheet: CalamineSheet) -> bool:
     return any(not lacking_fields(row) for row in islice(_rows(sheet), MAX_TITLE_LINES))
 
 
-def main(memory: str, seconds: str, size: str, wanted: str) -> None:
+def main(memory: str, seconds: str, size: str, wanted: str, decimal_mark: str) -> None:
     limits = {resource.RLIMIT_DATA: memory, resource.RLIMIT_CPU: seconds}
     for kind, limit in {**limits, resource.RLIMIT_FSIZE: size, resource.RLIMIT_CORE: "0"}.items():
         resource.setrlimit(kind, (int(limit), int(limit)))
@@ -94,7 +96,7 @@ def main(memory: str, seconds: str, size: str, wanted: str) -> None:
         sys.stdin.buffer.raw.seek(0)  # type: ignore[union-attr]
         book = CalamineWorkbook.from_filelike(sys.stdin.buffer)
         sheet = book.get_sheet_by_name(_chosen(book, wanted), load_merged_cells=True)
-        csv.writer(sys.stdout).writerows(_rows(sheet))
+        csv.writer(sys.stdout, delimiter="\t").writerows(_rows(sheet, decimal_mark))
     except (CalamineError, InputError) as error:
         unread = f"this is not a workbook that can be read ({error}); save it as CSV, or unpack it"
         print(error if isinstance(error, InputError) else unread, file=sys.stderr)
