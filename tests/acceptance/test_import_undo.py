@@ -63,7 +63,7 @@ async def test_a_voided_import_is_billed_as_if_it_had_never_been(
         assert billed + await close("2026-04") == 320
 
         _, listing, _ = await service.cli("imports", "-o", "csv")
-        assert f'{wrong["id"]},test,' in listing and ',"8, not 8,000",80000.00' in listing
+        assert f"{wrong['id']},test," in listing and ',"8, not 8,000",80000.00' in listing
         then = await service.get("imports", **{"known-at": before})
         assert [(row["file"], row["state"]) for row in then["rows"]] == [("jobs.csv", "active")]
         then = await service.get("usage", month="2026-03", **{"known-at": before})

@@ -28,10 +28,10 @@ from queueledger.audit.chain_check import (
     check_partitions,
     no_progress,
 )
-from queueledger.domain.gzip_reader import GzipReader
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.gzip_reader import GzipReader
 from queueledger.signing.keyring import Keyring
 from queueledger.store.database import Database, driver_of
 from queueledger.store.digest import ledger_digest

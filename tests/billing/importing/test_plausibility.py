@@ -15,7 +15,8 @@ H100 = "NVIDIA-H100"
 
 @pytest.fixture(autouse=True)
 async def priced(ledger, story, importer):
-    card(story, "old", rate(GPU, "2"), rate(GPU, "4.10", nodeClass=H100))
+    own = rate(GPU, "3", nodeClass=H100, tenant="robotics")
+    card(story, "old", rate(GPU, "2"), rate(GPU, "4.10", nodeClass=H100), own)
     card(story, "new", rate(GPU, "2"), rate(GPU, "5", nodeClass=H100), valid_from=at(24))
     await ledger.tell(story)
     importer.capacity = {GPU: 80 * NANO}
@@ -29,7 +30,7 @@ def jobs(*rows, column=GPU):
 async def test_a_dry_run_prices_each_hour_at_its_own_rate(importer):
     content = jobs((20, 30, f",{H100},8"), (0, 1, f"robotics,{H100},1"))
     result = await run(importer, content, dry_run=True)
-    assert result.totals.cost_texts() == ("375.30", {"lab": "371.20", "robotics": "4.10"})
+    assert result.totals.cost_texts() == ("374.20", {"lab": "371.20", "robotics": "3.00"})
     assert (result.id, result.warnings) == (None, [])
 
 

@@ -96,7 +96,10 @@ REFUSED = [
     ("a,b\n1,2\n", "no header"),
     (CLEAN.replace("start,", "line,"), "line 1: the header has no column start"),
     (CLEAN.replace("namespace", "team"), "--rename COLUMN=namespace, or give --namespace"),
-    (f"{HEADER}\n,,,,,,,cores,GiB,\n{FIRST}", "line 2: it has no time or amount; if it gives units"),
+    (
+        f"{HEADER}\n,,,,,,,cores,GiB,\n{FIRST}",
+        "line 2: it has no time or amount; if it gives units",
+    ),
     (CLEAN.replace("queue", "qeue"), "'qeue' meant to be queue"),
     (CLEAN.replace("16Gi", "16 GB"), "GB can mean GiB, in powers of 1,024, or powers of 1,000"),
     (CLEAN.replace("memory", "CPU"), "columns 8 and 9 are both cpu"),

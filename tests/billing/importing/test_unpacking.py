@@ -74,7 +74,16 @@ async def test_each_container_gives_the_same_rows():
         (gzip.compress(b"") + bytes(2**21), "unpacks to nothing"),
         (gzip.compress(bytes(2**21)), "unpacks to more than the limit of 1 MiB"),
     ],
-    ids=["two tables", "error", "far cell", "text", "cut workbook", "cut gzip", "padding", "large gzip"],
+    ids=[
+        "two tables",
+        "error",
+        "far cell",
+        "text",
+        "cut workbook",
+        "cut gzip",
+        "padding",
+        "large gzip",
+    ],
 )
 async def test_what_cannot_be_unpacked_names_the_cause(content, cause, monkeypatch):
     monkeypatch.setattr(unpacking, "MAX_BYTES", 2**20)

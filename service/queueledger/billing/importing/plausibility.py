@@ -76,7 +76,8 @@ class Expectations:
         prices: Prices,
         namespaces: Collection[Record],
     ) -> Self:
-        rated = [key for card in prices.cards.get(cluster, ()) for key in card.rates if key[3]]
+        cards = prices.cards.get(cluster, ())
+        rated = [key for card in cards for key in card.rates if key.node_class]
         nodes = [each.fact for each in await records_of(connection, NodeFact.kind, alive=True)]
         classes = {each.node_class for each in nodes if isinstance(each, NodeFact)}
         real = await load_real_names(connection)
@@ -87,8 +88,8 @@ class Expectations:
                 for name in (*capacity, *real)
                 if "/" in name and not name.startswith(("requests.", "limits.", "count/"))
             ),
-            frozenset({*classes, *(key[3] for key in rated)} - {""}),
-            frozenset(key[0] for key in rated),
+            frozenset({*classes, *(key.node_class for key in rated)} - {""}),
+            frozenset(key.resource for key in rated),
             frozenset(each.fact.tenant for each in namespaces if type(each.fact) is NamespaceFact),
             await closes(connection),
         )

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import lru_cache
 from itertools import pairwise
 
 from queueledger.billing.pricing import Rater
@@ -35,7 +36,9 @@ class Totals:
         self._cluster, self._now = cluster, now
         self._attribution = Attribution(namespaces)
         self._rater = Rater(prices)
-        self._price_changes = [0, *sorted(prices.changes(0, FOREVER))]
+        self._card_changes = prices.changes(0, FOREVER)
+        self._paths = prices.paths.get(cluster)
+        self._price_changes = lru_cache(4096)(self._changes_in)
 
     def add(self, rows: Iterable[tuple[str, Row]]) -> None:
         amounts: Counter[tuple[Instant, str, str, str, str]] = Counter()
@@ -63,9 +66,13 @@ class Totals:
         observe(record, ObjectUpdate(fact, False, now, None))
         return self._attribution.holdings_of(record)
 
+    def _changes_in(self, queue: str) -> list[Instant]:
+        moves = self._paths.moves(queue, 0, FOREVER) if self._paths else ()
+        return sorted({0, *self._card_changes, *moves})
+
     def _at_each_price(self, holding: Holding) -> Iterable[tuple[Instant, int]]:
         """When each price began, and for how many seconds the holding has it."""
-        changes = self._price_changes
+        changes = self._price_changes(holding.account.queue)
         first, last = bisect_right(changes, holding.start), bisect_left(changes, holding.end)
         spans = pairwise([holding.start, *changes[first:last], holding.end])
         return zip(changes[first - 1 : last], (end - start for start, end in spans), strict=True)
@@ -77,7 +84,8 @@ class Totals:
         self.node_classes.add((resource, node_class))
         rate = None
         try:
-            rate = self._rater.rate(at, resource, self._cluster, Basis.ALLOCATED, queue, node_class)
+            place = self._cluster, Basis.ALLOCATED, queue, node_class, tenant
+            rate = self._rater.rate(at, resource, *place)
             self.currency = self._rater.currency()
         except PricingError as error:
             self.pricing_problem = str(error)

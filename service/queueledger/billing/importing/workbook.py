@@ -76,7 +76,11 @@ def _chosen(book: CalamineWorkbook, wanted: str) -> str:
     ]
     found = [name for name in names if wanted in ("", name)]
     if len(found) > 1:
-        found = [name for name in found if _has_header(book.get_sheet_by_name(name, load_merged_cells=True))]
+        found = [
+            name
+            for name in found
+            if _has_header(book.get_sheet_by_name(name, load_merged_cells=True))
+        ]
     if len(found) != 1:
         listed = ", ".join(map(repr, (found or names)[:20]))
         raise InputError(f"the workbook has the sheets {listed}; name one with --sheet")
