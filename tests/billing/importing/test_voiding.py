@@ -11,6 +11,8 @@ from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.eventlog.interface import LogError
 from tests.billing.importing.support import run
+from tests.support.books import Books
+from tests.support.money import card, rate
 from tests.support.objects import GPU
 from tests.support.story import at
 
@@ -90,3 +92,20 @@ async def test_an_interrupted_void_is_finished_by_the_next(
         ("voided", "first")
     ]
     assert await ledger.gpu_hours() == {}
+
+
+async def test_corrections_name_an_import_and_its_void(ledger, story, importer, voider):
+    card(story, "standard", rate(per_hour="2"))
+    await ledger.tell(story)
+    books = Books(ledger)
+    await books.close("2026-03")
+    result = await run(importer, jobs("a"))
+    await books.close("2026-04")
+    await voider.run(result.id, "typo")
+    await books.close("2026-05")
+    closings = (await books.stored()).values()
+    lines = [line for closing in closings for each in closing.statements for line in each.lines]
+    assert [(line.amount, line.reason.partition(" changed")[0]) for line in lines] == [
+        ("2.00", f"the import {result.id} by ada"),
+        ("-2.00", f"the voiding of the import {result.id} by bo (typo)"),
+    ]
