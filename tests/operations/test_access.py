@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 from queueledger.cli import client as client_module
+from queueledger.cli import routes
 from queueledger.cli.client import Client
 from queueledger.cli.local_peer import peer_uid
 from queueledger.cli.main import app
@@ -135,7 +136,7 @@ async def test_the_default_service_answers_only_for_its_own_cluster(
     assert "clusters" in await status(server=service.url)
 
 
-def test_another_users_listener_is_sent_nothing(monkeypatch):
+def test_another_users_listener_is_sent_nothing(monkeypatch, tmp_path):
     """root's own sockets are trusted, so root gives this one away. Others change the client."""
     owner, accepted = os.geteuid() or 65534, []
 
@@ -146,8 +147,10 @@ def test_another_users_listener_is_sent_nothing(monkeypatch):
 
     with listen(LOOPBACK, 0, "") as listener:
         url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+        monkeypatch.setenv("KUBECONFIG", str(tmp_path / "none"))
+        monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
         monkeypatch.setattr(client_module, "LOCAL_SERVER", url)
-        monkeypatch.setattr(client_module, "peer_uid", once_accepted)
+        monkeypatch.setattr(routes, "peer_uid", once_accepted)
         monkeypatch.setattr(os, "geteuid", lambda: owner + 1)
         with pytest.raises(QueueledgerError, match=rf"\(uid {owner}\), so your token was not sent"):
             Client(token="secret").get("/status")

@@ -9,6 +9,8 @@ from queueledger.kube.resources import (
     POD_GROUPS,
     PODS,
     RESOURCE_CLAIMS,
+    ROLE_BINDINGS,
+    ROLES,
     Resource,
 )
 
@@ -16,8 +18,6 @@ GPU = "nvidia.com/gpu"
 DEVICE_CLASS = "gpu.nvidia.com"
 DEVICE = f"deviceclass/{DEVICE_CLASS}"
 
-ROLES = Resource("rbac.authorization.k8s.io/v1", "Role", "roles")
-ROLE_BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
 SERVICE_ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
 
 

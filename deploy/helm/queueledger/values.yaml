@@ -85,6 +85,10 @@ tls:
   # A Secret with your own tls.crt and tls.key for the API.
   apiSecret: ""
 
+# Let every user of the cluster reach the API through the API server, with only a kubeconfig.
+# RBAC still decides what each one sees.
+logins: true
+
 service:
   type: ClusterIP
   annotations: {}
@@ -126,7 +130,7 @@ oidc:
 networkPolicy:
   enabled: true
   # Each is a list of NetworkPolicy peers. An empty list admits everybody.
-  api: []
+  api: []  # Logins come from the API server, so a list must have its addresses.
   admission: []  # The caller is the API server, which no selector can match.
   # This list cannot be empty. Scrapers also need the token: see `monitoring.tokenSecret`.
   metrics:

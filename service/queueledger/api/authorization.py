@@ -9,10 +9,12 @@ from typing import Self
 import msgspec
 from cachetools import LRUCache, TTLCache
 
+from queueledger.api import logins
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import ForbiddenError, QueueledgerError
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import Object
+from queueledger.kube.logins import LoginToken
 from queueledger.kube.resources import (
     ACCESS_REVIEWS,
     NAMESPACE_USAGES,
@@ -91,16 +93,24 @@ class Access:
     async def _review(self, token: str, key: bytes) -> Caller:
         if (caller := self._callers.get(key)) is None:
             async with self._authenticators:
-                review = await self._cluster.create(TOKEN_REVIEWS, {"spec": {"token": token}})
-            if not review["status"].get("authenticated"):
+                user = await self._user_of(token)
+            if user is None:
                 self._familiar.pop(key, None)
                 raise UnauthenticatedError(
                     "Kubernetes does not accept this token; it may have expired"
                 )
-            user = review["status"]["user"]
             caller = self._callers[key] = Caller(user["username"], user, key)
             self._familiar[key] = True
         return caller
+
+    async def _user_of(self, token: str) -> Object | None:
+        if login := LoginToken.parse(token):
+            try:
+                return await logins.user_of(self._cluster, login)
+            except logins.UnguardedLoginError as error:
+                raise (BusyError if error.passing else UnauthenticatedError)(str(error)) from None
+        status = (await self._cluster.create(TOKEN_REVIEWS, {"spec": {"token": token}}))["status"]
+        return status["user"] if status.get("authenticated") else None
 
     async def may(self, caller: Caller, verb: str, resource: str, namespace: str = "") -> bool:
         """Whether RBAC lets the caller do this to a resource of `queueledger.io`."""

@@ -14,9 +14,11 @@ from queueledger.installation import install as installing
 from queueledger.installation import uninstall as uninstalling
 from queueledger.installation.certificates import certificate_folder
 from queueledger.installation.crd_repair import repair_crds
+from queueledger.installation.login_access import API_SERVICE
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.crd_mode import Mode
 from queueledger.kube.kubeconfig import select_context
+from queueledger.kube.logins import ApiLocation
 from queueledger.settings import Settings
 
 
@@ -24,6 +26,7 @@ def install(
     *,
     webhook_url: str | None = None,
     service: str = installing.SERVICE,
+    api_url: str | None = None,
     crds_only: Switch = False,
     flags: SettingsFlags = None,
 ) -> None:
@@ -37,6 +40,9 @@ def install(
     service
         The Service in --namespace that forwards port 443 to the admission port. It is used if you
         give no --webhook-url.
+    api_url
+        The URL at which users reach the API, if `queueledger run` is outside the cluster. Default:
+        the host of --webhook-url, with --port.
     crds_only
         Reinstall only the CRDs, for example after one was deleted by mistake.
     """
@@ -46,9 +52,12 @@ def install(
         _on_cluster(settings, repair_crds)
         print("The CRDs are installed. Reapply any objects that were deleted along with a CRD.")
         return
+    api = ApiLocation(url=api_url.rstrip("/")) if api_url else None
     mode = _on_cluster(
         settings,
-        lambda cluster: installing.install(cluster, settings, url=webhook_url, service=service),
+        lambda cluster: installing.install(
+            cluster, settings, url=webhook_url, service=service, api=api
+        ),
     )
     if mode is Mode.NATIVE:
         print("Installed for accounting only, because Volcano itself manages NamespaceQueues here.")
@@ -58,6 +67,13 @@ def install(
         print(
             f"Installed. Point Service {settings.namespace}/{service} at the admission port, and "
             f"mount Secret {installing.SECRET} at QUEUELEDGER_ADMISSION_CERT_DIR."
+        )
+    if webhook_url or api_url:
+        print("For users on other machines, give `run` a --host and a --cert-dir for its API.")
+    else:
+        print(
+            f"For users, point port 443 of Service {settings.namespace}/{API_SERVICE} at the API, "
+            "and give `run` a --cert-dir."
         )
 
 

@@ -11,6 +11,7 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.queues.references import PARENT_PREFIX
 from queueledger.embedded.process import LOOPBACK, free_port, write_private
 from queueledger.installation.install import install
+from queueledger.installation.login_access import API_SERVICE, in_cluster
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.crd_mode import Mode
 from queueledger.kube.workloads import try_submitting
@@ -29,11 +30,18 @@ async def installed(sandbox: Sandbox) -> AsyncIterator[dict[str, str]]:
     directory, port, admission_port = sandbox.directory, free_port(), free_port()
     # Not read from the environment, which may describe a real cluster.
     settings = Settings.model_construct(admission_cert_dir=directory / "admission")
-    mode = await install(sandbox.cluster, settings, url=f"https://{LOOPBACK}:{admission_port}")
-    program = directory / "bin" / "queueledger"
-    target = Path(sys.argv[0]).resolve()
-    program.unlink(missing_ok=True)
-    program.symlink_to(target)
+    mode = await install(
+        sandbox.cluster,
+        settings,
+        url=f"https://{LOOPBACK}:{admission_port}",
+        api=in_cluster(settings.namespace, "http"),
+    )
+    await sandbox.pod_network.expose(sandbox.cluster, settings.namespace, API_SERVICE, port)
+    for name in ("queueledger", "kubectl-queueledger"):
+        program = directory / "bin" / name
+        target = Path(sys.argv[0]).resolve()
+        program.unlink(missing_ok=True)
+        program.symlink_to(target)
     own = {
         # An empty value overrides any that the shell has for another cluster.
         "KUBECONFIG": "",

@@ -21,7 +21,7 @@ from queueledger.kube.workloads import try_submitting
 from queueledger.settings import Settings
 
 _OLDEST_KUBERNETES = (1, 30)
-_INSTALL = "run `helm upgrade --install`, or `queueledger install`"
+INSTALL = "run `helm upgrade --install`, or `queueledger install`"
 
 
 async def kubernetes(cluster: Cluster) -> Check:
@@ -72,7 +72,7 @@ async def installation(cluster: Cluster) -> Check:
         yield Finding(
             CheckResult.WARNING,
             "NamespaceQueues are not installed, so only accounting works",
-            _INSTALL,
+            INSTALL,
         )
         return
     folders = ["crds", "billing", "authors"]
@@ -87,7 +87,7 @@ async def installation(cluster: Cluster) -> Check:
         yield Finding(
             CheckResult.FAILED,
             f"{mode} mode, but these objects are missing: {', '.join(missing)}",
-            _INSTALL,
+            INSTALL,
         )
     else:
         yield Finding(CheckResult.OK, f"{mode} mode")
@@ -111,12 +111,12 @@ async def webhook(cluster: Cluster) -> Check:
     if reached:
         yield Finding(CheckResult.OK, "the API server reaches the webhook")
     else:
-        yield Finding(CheckResult.FAILED, "the API server did not call the webhook", _INSTALL)
+        yield Finding(CheckResult.FAILED, "the API server did not call the webhook", INSTALL)
 
 
 def _webhook_fix(message: str) -> str:
     if "x509" in message:
-        return f"the webhook's caBundle does not match its certificate; {_INSTALL}"
+        return f"the webhook's caBundle does not match its certificate; {INSTALL}"
     return (
         "check that an admission pod is ready, and that the control plane can reach its port 8443"
     )

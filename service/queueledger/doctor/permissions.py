@@ -10,12 +10,11 @@ from queueledger.doctor.findings import Check, CheckResult, Finding
 from queueledger.installation import chart_postgres
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.kube.client import ApiError, Cluster, Object
-from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, SECRETS, Resource
+from queueledger.kube.resources import ACCESS_REVIEWS, LEASES, SECRETS, SELF_REVIEWS, Resource
 from queueledger.settings import Role, Settings
 from queueledger.signing import key_stores
 
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
-_SELF = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 _OWN_ACCESS = Resource(
     ACCESS_REVIEWS.api_version, "SelfSubjectAccessReview", "selfsubjectaccessreviews"
 )
@@ -37,7 +36,7 @@ async def permissions(cluster: Cluster, settings: Settings) -> Check:
         subject = {"user": user, "groups": ["system:serviceaccounts", "system:authenticated"]}
         yield await _review(cluster, settings, user, ACCESS_REVIEWS, subject)
     if not accounts:
-        user = (await cluster.create(_SELF, {}))["status"]["userInfo"]["username"]
+        user = (await cluster.create(SELF_REVIEWS, {}))["status"]["userInfo"]["username"]
         yield await _review(cluster, settings, user, _OWN_ACCESS, {})
 
 

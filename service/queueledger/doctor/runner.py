@@ -4,6 +4,7 @@ from queueledger.doctor import cluster as in_cluster
 from queueledger.doctor import stores as in_stores
 from queueledger.doctor.findings import Check, CheckResult, Finding, findings_of
 from queueledger.doctor.leftovers import leftovers
+from queueledger.doctor.logins import logins
 from queueledger.doctor.permissions import permissions
 from queueledger.doctor.queues import queues
 from queueledger.doctor.scope import scope
@@ -44,6 +45,7 @@ class Doctor:
                 "mirrors": leftovers(cluster),
                 "permissions": permissions(cluster, settings),
                 "webhook": in_cluster.webhook(cluster),
+                "logins": logins(cluster),
             }.items():
                 await self._passes(name, check, _REACH_CLUSTER)
 

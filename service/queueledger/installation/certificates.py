@@ -8,6 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from queueledger.domain.errors import InputError
 from queueledger.settings import Settings
 
 CERTIFICATE = "tls.crt"
@@ -39,6 +40,15 @@ def self_signed(*hosts: str, name: str = "queueledger") -> tuple[bytes, bytes]:
     return certificate.public_bytes(pem), key.private_bytes(
         pem, key_format, serialization.NoEncryption()
     )
+
+
+def certificates_in(path: Path) -> str:
+    """In PEM, without any key that the file also holds."""
+    try:
+        found = x509.load_pem_x509_certificates(path.read_bytes())
+    except ValueError:
+        raise InputError(f"{path} holds no certificate in PEM") from None
+    return b"".join(each.public_bytes(serialization.Encoding.PEM) for each in found).decode()
 
 
 def is_good_for(certificate: bytes, host: str) -> bool:

@@ -1,6 +1,7 @@
 """Installing the CRDs, roles, policies and webhooks without Helm. It is idempotent."""
 
 import base64
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from queueledger.domain.errors import InputError, QueueledgerError
@@ -11,14 +12,17 @@ from queueledger.installation.certificates import (
     CERTIFICATE,
     KEY,
     certificate_folder,
+    certificates_in,
     is_good_for,
     self_signed,
 )
 from queueledger.installation.crds import install_crds
+from queueledger.installation.login_access import in_cluster, login_objects
 from queueledger.installation.manifest_files import MANAGER, manifests, resource_of
 from queueledger.installation.tenant_label_policies import tenant_label_policies
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.logins import ApiLocation
 from queueledger.kube.resources import (
     CONFIG_MAPS,
     CRDS,
@@ -33,15 +37,22 @@ SECRET = "queueledger-admission-tls"
 
 
 async def install(
-    cluster: Cluster, settings: Settings, *, url: str | None = None, service: str = SERVICE
+    cluster: Cluster,
+    settings: Settings,
+    *,
+    url: str | None = None,
+    service: str = SERVICE,
+    api: ApiLocation | None = None,
 ) -> Mode:
     """Install everything, and return the mode that the cluster is in.
 
     With `url`, the webhooks point there and their certificate goes in the settings' folder.
     Otherwise they point at port 443 of `service`, and the certificate goes in a Secret. Both are in
-    the settings' namespace.
+    the settings' namespace. Clients are sent to `api`, which by default is beside the webhooks.
     """
-    host = _host_of(url) if url else f"{service}.{settings.namespace}.svc"
+    if api and api.url:
+        _host_of(api.url, "API")
+    host = _host_of(url, "webhook") if url else f"{service}.{settings.namespace}.svc"
     if await read_mode(cluster) is not Mode.NATIVE:
         await _check_names_are_free(cluster)
     mode = await install_crds(cluster)
@@ -56,6 +67,12 @@ async def install(
         if url
         else await _certificate_in_secret(cluster, settings.namespace, host)
     )
+    if api is None:
+        beside = url and f"https://{f'[{host}]' if ':' in host else host}:{settings.port}"
+        api = ApiLocation(url=beside) if beside else in_cluster(settings.namespace)
+    if api.url:
+        api = replace(api, ca=authority.decode() + _api_authority(settings))
+    bodies += login_objects(settings.namespace, api)
     for body in bodies:
         for rule in body.get("rules", ()):
             if rule["resources"] == [CONFIG_MAPS.plural]:
@@ -73,10 +90,18 @@ async def install(
     return mode
 
 
-def _host_of(url: str) -> str:
+def _api_authority(settings: Settings) -> str:
+    """The CA beside the API's certificate, or else that certificate. A key is never published."""
+    paths = (
+        [settings.cert_dir / name for name in ("ca.crt", CERTIFICATE)] if settings.cert_dir else []
+    )
+    return next((certificates_in(path) for path in paths if path.exists()), "")
+
+
+def _host_of(url: str, what: str) -> str:
     parts = urlsplit(url)
     if parts.scheme != "https" or not parts.hostname or parts.path.strip("/") or parts.query:
-        raise InputError(f"the webhook URL must look like https://host:port, not {url!r}")
+        raise InputError(f"the {what} URL must look like https://host:port, not {url!r}")
     return parts.hostname
 
 

@@ -7,7 +7,10 @@ import yaml
 
 from queueledger.kube.client import Object
 from queueledger.kube.resources import (
+    CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
+    ROLES,
+    ROLE_BINDINGS,
     CRDS,
     MUTATING_POLICIES,
     MUTATING_POLICY_BINDINGS,
@@ -20,7 +23,7 @@ from queueledger.kube.resources import (
 
 MANAGER = "queueledger-install"
 _ROOT = Path(__file__).parent / "manifests"
-_KINDS = (
+_KINDS = (CLUSTER_ROLE_BINDINGS, ROLES, ROLE_BINDINGS,
     CRDS,
     CLUSTER_ROLES,
     POLICIES,
@@ -40,6 +43,11 @@ def manifests(folder: str) -> list[Object]:
 def bindings() -> dict[str, list[str]]:
     """The ClusterRoles that each of the service's roles needs."""
     return dict(yaml.safe_load((_ROOT / "bindings.yaml").read_bytes()))
+
+
+def place_of(manifest: Object) -> tuple[str, str]:
+    """Its name and namespace."""
+    return manifest["metadata"]["name"], manifest["metadata"].get("namespace", "")
 
 
 def resource_of(manifest: Object) -> Resource:

@@ -15,7 +15,9 @@ from queueledger.domain.queues.model import FINALIZER
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of, tree_of_parents
 from queueledger.installation.install import SECRET
-from queueledger.installation.manifest_files import manifests, resource_of
+from queueledger.installation.manifest_files import manifests, place_of, resource_of
+from queueledger.installation.login_access import in_cluster, login_objects
+from queueledger.kube.logins import ROLE, ApiLocation
 from queueledger.installation.seal_policy import SEAL_POLICY
 from queueledger.installation.tenant_label_policies import FOLDER, tenant_label_policies
 from queueledger.kube.client import ApiError, Cluster, Object, list_if_served, lost_race
@@ -27,6 +29,8 @@ from queueledger.kube.resources import (
     JOB_FLOWS,
     JOB_TEMPLATES,
     JOBS,
+    LOGINS,
+    CLUSTER_ROLES,
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
     POD_GROUPS,
@@ -42,7 +46,7 @@ from queueledger.settings import Settings
 
 _DEADLINE_SECONDS = 600
 # RateCards, Budgets and Adjustments are kept, because deleting them would change the bills.
-_DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES, BUDGET_BLOCKS)
+_DERIVED = (QUEUE_GRANTS, QUEUE_TREES, NAMESPACE_USAGES, BUDGET_BLOCKS, LOGINS)
 # These policies keep workloads off the parents of the remaining mirrors.
 _GUARDS = ("queueledger-mirrors", "queueledger-queues", "queueledger-commands", SEAL_POLICY)
 
@@ -118,6 +122,7 @@ async def uninstall(
         await delete.one(POLICIES, SEAL_POLICY)
     keeps_roles = not mirrors_only and await _has_workloads(cluster)
     if not mirrors_only:
+        await _remove_login_access(delete, settings)
         for resource in _DERIVED:
             await delete.one(CRDS, resource.crd_name)
         await delete.shipped("roles", but=TENANT_ROLES if keeps_roles else ())
@@ -128,6 +133,13 @@ async def uninstall(
             await delete.one(resource_of(body), body["metadata"]["name"])
         await delete.one(SECRETS, SECRET, settings.namespace)
     return Uninstalled(kept, saved, keeps_roles, delete.deleted)
+
+
+async def _remove_login_access(delete: _Deleter, settings: Settings) -> None:
+    role = await delete.cluster.get(CLUSTER_ROLES, ROLE)
+    namespace = (role and ApiLocation.of(role).namespace) or settings.namespace
+    for body in reversed(login_objects(namespace, in_cluster(namespace))):
+        await delete.one(resource_of(body), *place_of(body))
 
 
 async def _has_workloads(cluster: Cluster) -> bool:

@@ -29,6 +29,8 @@ PODS = Resource("v1", "Pod", "pods")
 NODES = Resource("v1", "Node", "nodes")
 NAMESPACES = Resource("v1", "Namespace", "namespaces")
 CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
+SERVICES = Resource("v1", "Service", "services")
+ENDPOINTS = Resource("v1", "Endpoints", "endpoints")
 EVENTS = Resource("v1", "Event", "events")
 PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses")
 LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
@@ -36,6 +38,7 @@ CRDS = Resource("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customre
 BATCH_JOBS = Resource("batch/v1", "Job", "jobs")
 RESOURCE_CLAIMS = Resource("resource.k8s.io/v1", "ResourceClaim", "resourceclaims")
 TOKEN_REVIEWS = Resource("authentication.k8s.io/v1", "TokenReview", "tokenreviews")
+SELF_REVIEWS = Resource("authentication.k8s.io/v1", "SelfSubjectReview", "selfsubjectreviews")
 ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews")
 
 QUEUES = Resource("scheduling.volcano.sh/v1beta1", "Queue", "queues")
@@ -52,11 +55,17 @@ RATE_CARDS = Resource("queueledger.io/v1alpha1", "RateCard", "ratecards")
 BUDGETS = Resource("queueledger.io/v1alpha1", "Budget", "budgets")
 BUDGET_BLOCKS = Resource("queueledger.io/v1alpha1", "BudgetBlock", "budgetblocks")
 ADJUSTMENTS = Resource("queueledger.io/v1alpha1", "Adjustment", "adjustments")
+LOGINS = Resource("queueledger.io/v1alpha1", "Login", "logins")
 QUEUE_TREES = Resource("queueledger.io/v1alpha1", "QueueTree", "queuetrees")
 QUEUE_GRANTS = Resource("queueledger.io/v1alpha1", "QueueGrant", "queuegrants")
 
 SECRETS = Resource("v1", "Secret", "secrets")
 CLUSTER_ROLES = Resource("rbac.authorization.k8s.io/v1", "ClusterRole", "clusterroles")
+CLUSTER_ROLE_BINDINGS = Resource(
+    CLUSTER_ROLES.api_version, "ClusterRoleBinding", "clusterrolebindings"
+)
+ROLES = Resource(CLUSTER_ROLES.api_version, "Role", "roles")
+ROLE_BINDINGS = Resource(CLUSTER_ROLES.api_version, "RoleBinding", "rolebindings")
 _ADMISSION = "admissionregistration.k8s.io/v1"
 POLICIES = Resource(_ADMISSION, "ValidatingAdmissionPolicy", "validatingadmissionpolicies")
 POLICY_BINDINGS = Resource(

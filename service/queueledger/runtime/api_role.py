@@ -14,6 +14,7 @@ from queueledger.api.backend import Backend
 from queueledger.api.cluster_check import ClusterCheck
 from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
+from queueledger.api.service_proxy import ServiceProxyHeaders
 from queueledger.console.app import add_console
 from queueledger.kube.cache import ClusterCache
 from queueledger.runtime import http
@@ -40,6 +41,7 @@ async def serve_api(
         app = build_app(backend, answer_probe)
         add_console(app)
         app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
+        app.add_middleware(ServiceProxyHeaders)
         await together(http.serve(app, listener, cache.settings.cert_dir), _create_key(keys))
 
 

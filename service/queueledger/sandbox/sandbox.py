@@ -18,6 +18,7 @@ from queueledger.sandbox.contents import add_nodes, populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.kafka import Kafka
+from queueledger.sandbox.pod_network import PodNetwork
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
 from queueledger.sandbox.server_group import ServerGroup
 from queueledger.sandbox.stand_ins import StandInKubelet, StandInQueueController, StandInScheduler
@@ -54,7 +55,10 @@ class Sandbox(ServerGroup):
         self._stand_ins = AsyncExitStack()
         self._held = AsyncExitStack()
         self.etcd = Etcd(directory / "etcd", durable=durable)
-        self.api_server = ApiServer(directory / "kube-apiserver", self.etcd)
+        self.pod_network = PodNetwork(directory)
+        self.api_server = ApiServer(
+            directory / "kube-apiserver", self.etcd, flags=[self.pod_network.flag]
+        )
         self.kubeconfig = self.api_server.kubeconfig
         self.postgres = Postgres(directory / "postgres", durable=durable)
         self.kafka = Kafka(directory / "kafka") if kafka else None
@@ -114,6 +118,7 @@ class Sandbox(ServerGroup):
 
     async def _start_cluster(self) -> None:
         await together(self.etcd.start(), find(KUBE_APISERVER))
+        await self._held.enter_async_context(self.pod_network)
         await self.api_server.start()
         self.cluster = await self._held.enter_async_context(Cluster.connect(self.kubeconfig))
         await remove_webhooks(self.cluster)  # An earlier run may have left Volcano's.

@@ -10,7 +10,7 @@
 {{- range $path, $_ := .Files.Glob "files/*/*.yaml" }}
 {{- $folder := dir $path | base }}
 {{- $forMirrors := or (has $folder (list "policies" "webhooks")) (eq $path "files/crds/namespacequeues.yaml") }}
-{{- if and (ne $folder "seal") (or $mirror (not $forMirrors)) (or $mutatingPolicies (ne $folder "tenant-label")) }}
+{{- if and (ne $folder "seal") (or $.Values.logins (ne $folder "logins")) (or $mirror (not $forMirrors)) (or $mutatingPolicies (ne $folder "tenant-label")) }}
 {{- range regexSplit "(?m)^---$" ($.Files.Get $path | replace "volcano-scheduler-configmap" $config) -1 }}
 {{- $object := fromYaml . }}
 {{- if $object.Error }}{{ fail (printf "%s: %s" $path $object.Error) }}{{ end }}
@@ -21,6 +21,10 @@
 {{- $outlives := or (has $folder (list "crds" "policies")) (eq $path "files/roles/tenants.yaml") }}
 {{- if and $outlives (ne $object.metadata.name "queueledger-required") }}
   {{- $_ := set $added "annotations" (include "queueledger.keep" $ | fromYaml) }}
+{{- end }}
+{{- if $object.metadata.namespace }}{{ $_ := set $object.metadata "namespace" $.Release.Namespace }}{{ end }}
+{{- with dig "annotations" "queueledger.io/service" "" $object.metadata }}
+  {{- $_ := set $object.metadata.annotations "queueledger.io/service" (printf "%s/%s" $.Release.Namespace (base .)) }}
 {{- end }}
 {{- range $object.webhooks }}
   {{- $_ := set .clientConfig.service "namespace" $.Release.Namespace }}
