@@ -169,6 +169,15 @@ def test_a_connection_has_no_owner_until_it_is_accepted(host):
                 assert peer_uid(connection, 60) == os.geteuid()
 
 
+def test_another_users_listener_is_not_waited_for(monkeypatch):
+    owner = os.geteuid() or 65534
+    with listen(LOOPBACK, 0, "") as listener:
+        os.fchown(listener.fileno(), owner, -1)
+        monkeypatch.setattr(os, "geteuid", lambda: owner + 1)
+        with socket.create_connection(listener.getsockname()) as connection:
+            assert peer_uid(connection, 5) == owner
+
+
 def test_a_service_that_dies_while_starting_is_not_waited_for():
     listener = listen(LOOPBACK, 0, "")
     with socket.create_connection(listener.getsockname()) as connection:

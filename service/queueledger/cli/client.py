@@ -1,15 +1,12 @@
 """The API client. Most commands import this module, so it must be quick to import."""
 
-import ipaddress
-import os
-import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import count
 from http import HTTPStatus
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 lazy import asyncio
@@ -17,8 +14,8 @@ lazy import asyncio
 import httpx
 from cyclopts import Parameter
 
-from queueledger.cli.routes import LocalRoute, Route, detail_of, require_same_cluster, route_in
 from queueledger.cli.output import print_note
+from queueledger.cli.routes import LocalRoute, Route, detail_of, require_same_cluster, route_in
 from queueledger.domain.errors import InputError, QueueledgerError
 lazy from queueledger.cli.api_server import ApiServer
 lazy from queueledger.kube.credentials import Credentials, load_credentials
@@ -32,7 +29,7 @@ LOCAL_SERVER = "http://127.0.0.1:8470"
 @dataclass(frozen=True, kw_only=True)
 class Client:
     server: Annotated[str | None, Parameter(env_var="QUEUELEDGER_SERVER")] = None
-    """The URL of the queueledger API. Default: your own `queueledger run`, or else the cluster's."""
+    """The URL of the queueledger API. Default: your own `queueledger run`, or the cluster's."""
     token: Annotated[str | None, Parameter(env_var="QUEUELEDGER_TOKEN")] = None
     """A Kubernetes bearer token. Default: you are your kubeconfig's user."""
     ca_file: Annotated[Path | None, Parameter(env_var="QUEUELEDGER_CA_FILE")] = None

@@ -9,21 +9,24 @@ from queueledger.kube.client import Object
 from queueledger.kube.resources import (
     CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
-    ROLES,
-    ROLE_BINDINGS,
     CRDS,
     MUTATING_POLICIES,
     MUTATING_POLICY_BINDINGS,
     MUTATING_WEBHOOKS,
     POLICIES,
     POLICY_BINDINGS,
+    ROLE_BINDINGS,
+    ROLES,
     VALIDATING_WEBHOOKS,
     Resource,
 )
 
 MANAGER = "queueledger-install"
 _ROOT = Path(__file__).parent / "manifests"
-_KINDS = (CLUSTER_ROLE_BINDINGS, ROLES, ROLE_BINDINGS,
+_KINDS = (
+    CLUSTER_ROLE_BINDINGS,
+    ROLES,
+    ROLE_BINDINGS,
     CRDS,
     CLUSTER_ROLES,
     POLICIES,

@@ -15,22 +15,22 @@ from queueledger.domain.queues.model import FINALIZER
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of, tree_of_parents
 from queueledger.installation.install import SECRET
-from queueledger.installation.manifest_files import manifests, place_of, resource_of
 from queueledger.installation.login_access import in_cluster, login_objects
-from queueledger.kube.logins import ROLE, ApiLocation
+from queueledger.installation.manifest_files import manifests, place_of, resource_of
 from queueledger.installation.seal_policy import SEAL_POLICY
 from queueledger.installation.tenant_label_policies import FOLDER, tenant_label_policies
 from queueledger.kube.client import ApiError, Cluster, Object, list_if_served, lost_race
 from queueledger.kube.crd_mode import Mode, read_mode
+from queueledger.kube.logins import ROLE, ApiLocation
 from queueledger.kube.resources import (
     BUDGET_BLOCKS,
+    CLUSTER_ROLES,
     CRDS,
     CRON_JOBS,
     JOB_FLOWS,
     JOB_TEMPLATES,
     JOBS,
     LOGINS,
-    CLUSTER_ROLES,
     NAMESPACE_QUEUES,
     NAMESPACE_USAGES,
     POD_GROUPS,
