@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import sys
 import stat
 from contextlib import asynccontextmanager
 from subprocess import PIPE, STDOUT
@@ -13,6 +14,7 @@ import pytest
 import yaml
 
 from queueledger.embedded.process import is_listening
+from queueledger.embedded.process import free_port
 from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
 
@@ -47,6 +49,12 @@ metadata: {name: job, namespace: lab}
 spec: {queue: namespace/mine, minResources: {cpu: 5}}
 END
 until queueledger why job -o json 2>/dev/null; do sleep 0.5; done
+kubectl queueledger --version >/dev/null
+# Through the API server. The default address is a closed port, since tests may not use 8470.
+env -u QUEUELEDGER_SERVER -u QUEUELEDGER_TOKEN "$PYTHON" -c "
+from queueledger.cli import client, main
+client.LOCAL_SERVER = 'http://127.0.0.1:$CLOSED_PORT'
+main.main()" queues >/dev/null
 """
 
 
@@ -56,6 +64,8 @@ def user_with_other_settings(monkeypatch, tmp_path):
     monkeypatch.delenv("VOLCANO_BIN_DIR", raising=False)
     monkeypatch.setenv("QUEUELEDGER_KAFKA_BOOTSTRAP", "not a broker")
     monkeypatch.setenv("QUEUELEDGER_KUBECONFIG", str(tmp_path / "absent"))
+    monkeypatch.setenv("PYTHON", sys.executable)
+    monkeypatch.setenv("CLOSED_PORT", str(free_port()))
     monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "kubectl"))
 
 

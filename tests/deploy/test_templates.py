@@ -25,6 +25,11 @@ def mutating_policies(version):
     return f"--api-versions=admissionregistration.k8s.io/{version}/MutatingAdmissionPolicy"
 
 
+async def test_logins_can_be_turned_off():
+    left_out = (await render({})).keys() - (await render({"logins": False})).keys()
+    assert left_out == {(each["kind"], each["metadata"]["name"]) for each in manifests("logins")}
+
+
 def example(name):
     return yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
 
