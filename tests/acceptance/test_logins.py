@@ -19,7 +19,8 @@ import yaml
 
 from queueledger.api import logins as checking
 from queueledger.cli import console_proxy
-from queueledger.cli.routes import Route
+from queueledger.cli.api_server import ApiServer
+from queueledger.cli.routes import Route, route_in
 from queueledger.doctor.findings import findings_of
 from queueledger.doctor.logins import logins
 from queueledger.embedded.process import LOOPBACK, Process, free_port
@@ -30,6 +31,7 @@ from queueledger.installation.login_access import API_SERVICE, in_cluster, login
 from queueledger.installation.manifest_files import place_of, resource_of
 from queueledger.installation.uninstall import uninstall
 from queueledger.kube.client import Cluster
+from queueledger.kube.credentials import load_credentials
 from queueledger.kube.logins import LIFETIME_SECONDS, POLICY, LoginToken
 from queueledger.kube.resources import (
     CLUSTER_ROLES,
@@ -249,6 +251,7 @@ async def test_other_kubeconfigs_and_a_token(world):
     assert "in any namespace" in await queueledger(world, "stranger", *month, status=1)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason=ABSENT)
 async def test_a_browser_signs_in_and_out(world):
     async with console(world, "certificate") as (link, child), chromium() as browser:
@@ -272,6 +275,23 @@ async def test_the_local_console_needs_its_link_and_its_own_address(world):
         assert (await http.get("/usage")).is_success
         assert (await http.get("/usage", headers={"Host": "site.example:80"})).status_code == 403
         assert (await http.get("/%2e%2e/api/v1/usage")).status_code == 404
+
+
+async def test_the_local_console_outlives_its_logins(world):
+    def pages():
+        route = route_in(
+            ApiServer(asyncio.run(load_credentials(world.folder / "certificate")), None)
+        )
+        with console_proxy.ConsoleProxy(route, 0, print) as proxy:
+            for _ in range(4):
+                proxy.remote.expire()
+                cookie = proxy.remote.cookie()
+                with route.send("GET", "/console/queues", None, headers={"Cookie": cookie}) as page:
+                    yield cookie, page.status_code
+
+    answers = dict(await asyncio.to_thread(lambda: list(pages())))
+    assert list(answers.values()) == [200] * 4
+    assert await world.admin.list(LOGINS) == []
 
 
 async def test_the_local_console_hangs_up_on_another_user(monkeypatch):
@@ -354,16 +374,17 @@ async def test_no_login_counts_while_the_policy_only_warns(world):
         await set_action("Deny")
 
 
-@pytest.mark.parametrize("pause", [0, pytest.param(65, marks=pytest.mark.slow)])
-async def test_the_api_servers_limits_of_size_and_time_do_not_apply(world, pause):
+@pytest.mark.slow
+async def test_the_api_servers_limits_of_size_and_time_do_not_apply(world):
     """It gives other requests 3 MiB and 60 s."""
     child = await start(world, "admin", "queueledger", "import", "-", "--dry-run", "-o", "json")
-    child.stdin.write(b"name,namespace,start,end,cpu\n")
+    child.stdin.write(b"name,namespace,queue,start,end,cpu\n")
     for number in range(12_000):
-        row = f"{number:0>250},vision,2025-03-01T09:00:00Z,2025-03-01T10:00:00Z,1\n"
+        row = f"{number:0>250},vision,default,2025-03-01T09:00:00Z,2025-03-01T10:00:00Z,1\n"
         child.stdin.write(row.encode())
-    await child.stdin.drain()
-    await asyncio.sleep(pause)
+        if number % 1000 == 0:
+            await child.stdin.drain()
+            await asyncio.sleep(6)
     out, err = await child.communicate(b"")
     assert child.returncode == 0, err
     assert json.loads(out)["rows"] == 12_000
@@ -389,6 +410,7 @@ async def test_the_cluster_does_not_miss_a_stopped_service(world):
         await world.service.start()
 
 
+@pytest.mark.slow
 async def test_install_and_uninstall_without_helm(world):
     """Last, since it takes the chart's objects apart."""
     admin, service = world.admin, world.service

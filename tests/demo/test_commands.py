@@ -4,8 +4,8 @@ import asyncio
 import json
 import os
 import signal
-import sys
 import stat
+import sys
 from contextlib import asynccontextmanager
 from subprocess import PIPE, STDOUT
 from urllib.parse import urlsplit
@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 import yaml
 
-from queueledger.embedded.process import is_listening
-from queueledger.embedded.process import free_port
+from queueledger.embedded.process import free_port, is_listening
 from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
 
