@@ -103,7 +103,7 @@ async def world(new_api_server, postgres, tmp_path_factory):
     ):
         names = [await create_namespace(admin, name, name) for name in ("vision", "speech")]
         uids = {n: (await admin.get(NAMESPACES, n))["metadata"]["uid"] for n in names}
-        await ledger.tell(ledger_story(uids))
+        await ledger.tell(story := ledger_story(uids))
         place = f"--kubeconfig={server.kubeconfig}", f"--namespace={HOME}", "--create-namespace"
         await helm("install", "queueledger", CHART, *place, values={})
         path = SERVICE_ACCOUNTS.path(HOME, "queueledger-api", "token")
@@ -114,6 +114,7 @@ async def world(new_api_server, postgres, tmp_path_factory):
         service.env["KUBECONFIG"] = str(server.write_kubeconfig(folder / "api", account))
         await network.expose(admin, HOME, API_SERVICE, service.port)
         world = SimpleNamespace(server=server, admin=admin, service=service, folder=folder)
+        world.ledger, world.story = ledger, story
         await add_users(world)
         async with service:
             await queueledger(world, "admin", "close", "2026-03")
@@ -279,9 +280,8 @@ async def test_the_local_console_needs_its_link_and_its_own_address(world):
 
 async def test_the_local_console_outlives_its_logins(world):
     def pages():
-        route = route_in(
-            ApiServer(asyncio.run(load_credentials(world.folder / "certificate")), None)
-        )
+        credentials = asyncio.run(load_credentials(world.folder / "certificate"))
+        route = route_in(ApiServer(credentials, None))
         with console_proxy.ConsoleProxy(route, 0, print) as proxy:
             for _ in range(4):
                 proxy.remote.expire()
@@ -385,6 +385,8 @@ async def test_the_api_servers_limits_of_size_and_time_do_not_apply(world):
         if number % 1000 == 0:
             await child.stdin.drain()
             await asyncio.sleep(6)
+    world.story.heartbeat(int(time.time()))
+    await world.ledger.tell(world.story)
     out, err = await child.communicate(b"")
     assert child.returncode == 0, err
     assert json.loads(out)["rows"] == 12_000

@@ -44,7 +44,6 @@ class PodNetwork:
 
     async def __aexit__(self, *_: object) -> None:
         self._server.close()
-        self._server.abort_clients()
 
     async def expose(self, cluster: Cluster, namespace: str, name: str, port: int) -> None:
         """Make port 443 of this Service lead to `port` on loopback."""
