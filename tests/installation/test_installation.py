@@ -14,6 +14,7 @@ from queueledger.installation.manifest_files import manifests, resource_of
 from queueledger.installation.uninstall import uninstall
 from queueledger.kube.crd_mode import Mode
 from queueledger.kube.resources import (
+    CLUSTER_ROLE_BINDINGS,
     CLUSTER_ROLES,
     CRDS,
     CRON_JOBS,
@@ -27,6 +28,8 @@ from queueledger.kube.resources import (
     POLICY_BINDINGS,
     QUEUE_GRANTS,
     QUEUES,
+    ROLE_BINDINGS,
+    ROLES,
     SECRETS,
     VALIDATING_WEBHOOKS,
 )
@@ -35,7 +38,16 @@ from tests.support.queues import job, refusal
 from tests.support.service import Service
 from tests.support.waiting import eventually
 
-_INSTALLED = CRDS, CLUSTER_ROLES, POLICIES, POLICY_BINDINGS, MUTATING_WEBHOOKS, VALIDATING_WEBHOOKS
+_ACCESS = CLUSTER_ROLE_BINDINGS, ROLES, ROLE_BINDINGS
+_INSTALLED = (
+    *_ACCESS,
+    CRDS,
+    CLUSTER_ROLES,
+    POLICIES,
+    POLICY_BINDINGS,
+    MUTATING_WEBHOOKS,
+    VALIDATING_WEBHOOKS,
+)
 
 
 @pytest.fixture(autouse=True)
