@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Each has servers of its own, and spends much of its time waiting for them.
 WORKERS ?= 3
+# Empty runs the chart's pods as plain processes, which needs neither root nor buildah.
+IMAGE ?= --image
 BIN := .venv/bin
 # The order of a set of strings is part of what a seeded test must repeat.
 PYTEST := PYTHONHASHSEED=0 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
@@ -14,7 +16,7 @@ test: .venv/installed
 	$(PYTEST) -m "not slow" $(TESTS)
 
 test-all: .venv/installed
-	$(PYTEST) $(TESTS)
+	$(PYTEST) $(IMAGE) $(TESTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,9 +15,16 @@ from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.stand_ins import StandInGarbageCollector, StandInQueueController
+from tests.support.image import current_image
 from tests.support.queue_checker import Checker
 from tests.support.queues import Site
 from tests.support.story import Ledger
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--image", action="store_true", help="build the image, and run the chart's pods from it"
+    )
 
 
 def unique_name():
@@ -123,6 +130,21 @@ async def site(new_api_server, tmp_path_factory):
     ):
         await site.start_roles()
         yield site
+
+
+@pytest.fixture(scope="session")
+async def pod_image(request):
+    """What the chart's pods run from: the image, or None for this environment's program."""
+    if request.config.getoption("--image"):
+        async with current_image() as built:
+            yield built
+    else:
+        yield None
+
+
+@pytest.fixture(scope="session")
+def image(pod_image):
+    return pod_image or pytest.skip("the image is built only with --image")
 
 
 @pytest.fixture(scope="session")

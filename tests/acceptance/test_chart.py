@@ -1,6 +1,7 @@
 """The chart, installed on a real API server: with its defaults, as an upgrade, and with Kafka.
 
-The tests of each shape run in order, and share one release.
+The tests of each shape run in order, and share one release. With --image, as in `make test-all`,
+every pod runs from the image.
 """
 
 import asyncio
@@ -8,7 +9,7 @@ import json
 import re
 import shutil
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
 
@@ -28,6 +29,7 @@ from queueledger.kube.resources import (
     MUTATING_WEBHOOKS,
     NAMESPACE_QUEUES,
     NAMESPACES,
+    POD_GROUPS,
     PODS,
     POLICIES,
     QUEUES,
@@ -39,29 +41,24 @@ from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.settings import Settings
 from tests.acceptance import test_pipeline as pipeline
 from tests.support.churn import Churn
+from tests.support.commands import ROOT
+from tests.support.image import extract, image_of
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique
+from tests.support.pods import NAMESPACE, POSTGRES
 from tests.support.queues import ALLOWED, refusal
-from tests.support.release import (
-    CHART,
-    NAMESPACE,
-    POSTGRES,
-    ROOT,
-    Release,
-    create_secret,
-    one_pod_chart,
-    run,
-)
+from tests.support.release import CHART, Release, create_secret
 from tests.support.secured import Receiver, SecuredKafka, SecuredPostgres, attribute
 from tests.support.story import at
 from tests.support.waiting import eventually
 
 CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+RELEASE_0_1 = "e1dac6b"
 STARTED = int(time.time()) - 2 * HOUR
 """When the pod that was there before the chart was bound."""
 
 
-@pytest.fixture(scope="module")
-async def cluster(server):
+@asynccontextmanager
+async def prepared(server):
     async with Cluster.connect(server.kubeconfig) as client, StandInQueueController(client):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         await client.create(NAMESPACES, {"metadata": {"name": NAMESPACE, "labels": labels}})
@@ -69,6 +66,12 @@ async def cluster(server):
         await run_pod(client, "early", "pod", {GPU: "2"}, STARTED)
         shared = {"name": "shared", "annotations": {ALLOWED: "*"}}
         await client.create(QUEUES, {"metadata": shared, "spec": {"parent": "root"}})
+        yield client
+
+
+@pytest.fixture(scope="module")
+async def cluster(server):
+    async with prepared(server) as client:
         yield client
 
 
@@ -154,8 +157,8 @@ async def restart_deployments(release):
 class TestTheDefaults:
     @pytest.fixture(scope="class")
     @classmethod
-    async def release(cls, server, cluster, tmp_path_factory):
-        release = Release(server, cluster, tmp_path_factory.mktemp("defaults"), {})
+    async def release(cls, server, cluster, pod_image, tmp_path_factory):
+        release = Release(server, cluster, tmp_path_factory.mktemp("defaults"), {}, pod_image)
 
         async def certificates():
             secret = await cluster.get(SECRETS, "queueledger-admission-tls", NAMESPACE)
@@ -246,7 +249,7 @@ class TestTheDefaults:
         page = (ROOT / "docs" / "how-to" / "administrators" / "operations.md").read_text()
         script = re.search(r"exec queueledger-postgres-0 -- sh -ec '(.+?)'\n", page, re.DOTALL)[1]
         before = await release.secret(POSTGRES)
-        await run("sh", "-ec", script, env=release.database.env)
+        await release.database.run("sh", "-ec", script)
 
         async def changed():
             return await release.secret(POSTGRES) != before
@@ -278,7 +281,7 @@ class TestTheDefaults:
         assert await churn.billed(release.get) == {}
 
         api = release.running("api")[0]
-        await api.exec("rebuild", "--from", archive)
+        await api.exec("rebuild", "--from", api.copy_in(archive))
         await release.caught_up()
         await churn.require_billed(release.get)
         await api.exec("rebuild")
@@ -325,20 +328,54 @@ class TestTheDefaults:
 
 
 @pytest.mark.slow
-async def test_an_upgrade_from_one_pod_keeps_the_ledger(server, cluster, tmp_path):
-    release = Release(server, cluster, tmp_path, {})
-    await release.install(chart=one_pod_chart(tmp_path))
-    claim = await cluster.get(CLAIMS, "queueledger-data", NAMESPACE)
-    async with release:
-        [old] = release.pods
-        await release.caught_up()
-        [before] = await release.cli_json("clusters")
+class TestAnUpgradeFromTheFirstRelease:
+    """That release's own chart and image make the ledger and the queues, on a new cluster."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    async def release(cls, new_api_server, image, tmp_path_factory):
+        chart = extract(RELEASE_0_1, tmp_path_factory.mktemp("source")) / CHART.relative_to(ROOT)
+        async with (
+            image_of(RELEASE_0_1) as old_image,
+            new_api_server() as server,
+            prepared(server) as cluster,
+        ):
+            release = Release(server, cluster, tmp_path_factory.mktemp("upgrade"), {}, old_image)
+            await release.install(chart=chart)
+            async with release:
+                yield release
+
+    async def test_it_keeps_the_ledger_and_the_tenants_queues(self, release, image):
+        cluster, [old] = release.cluster, release.pods
+        assert (await old.exec("--version")).strip() == "0.1.0"
+        await create_queue(cluster, "team")
+        await create_queue(cluster, "train")
+        group = await submit(cluster)
+        await run_pod(cluster, "early", "queued", {GPU: "1"}, int(time.time()), group=group)
         recorded = await brief_churn(cluster)
-        await release.caught_up()
+        await recorded.require_billed(release.get)
+
+        async def kept():
+            objects = [
+                await cluster.get(CLAIMS, "queueledger-data", NAMESPACE),
+                await cluster.get(POD_GROUPS, group, "early"),
+                *await cluster.list(NAMESPACE_QUEUES),
+                *await cluster.list(QUEUES),
+            ]
+            [recording] = (await release.get("status"))["clusters"]
+            by_name = {
+                (each["metadata"]["name"], each["metadata"]["uid"]): each["spec"]
+                for each in objects
+            }
+            return recording["recording_since"], by_name
+
+        before = await kept()
+        assert {"team", "train", "nq.early.train"} <= {name for name, _ in before[1]}
         running = old.mounts["/var/lib/queueledger"] / "postgres" / "data" / "postmaster.pid"
         old_server = running.read_text()
 
         await release.install("--reuse-values")
+        release.image = image
         starting = asyncio.create_task(release.follow_release())
         await eventually(lambda: "once no other pod uses it" in release.logs())
         await eventually(lambda: len(release.running("admission")) == 3)
@@ -354,12 +391,20 @@ async def test_an_upgrade_from_one_pod_keeps_the_ledger(server, cluster, tmp_pat
         assert set(release.templates) == {POSTGRES} | {
             f"queueledger-{role}" for role in ("collector", "reconciler", "admission", "api")
         }
-        [after] = await release.cli_json("clusters")
-        assert after["recording_since"] == before["recording_since"]
-        kept = await cluster.get(CLAIMS, "queueledger-data", NAMESPACE)
-        assert (kept["metadata"]["uid"], kept["spec"]) == (claim["metadata"]["uid"], claim["spec"])
         await check_installation(release, cluster)
-    await release.helm("uninstall", "queueledger")
+        await eventually(lambda: release.leader("reconciler"))
+        assert await kept() == before
+
+        # The old queues take workloads and children, and the new reconciler writes their status.
+        await submit(cluster)
+        await create_queue(cluster, "later")
+        await run_pod(cluster, "early", "second", {GPU: "2"}, int(time.time()), group=group)
+
+        async def allocated():
+            return (await status_of(cluster, "train")).get("allocated", {}).get(GPU)
+
+        await eventually(allocated, "3")
+        await release.running("api")[0].exec("audit", "verify")
 
 
 class Load:
@@ -407,7 +452,7 @@ class TestWithKafka:
 
     @pytest.fixture(scope="class")
     @classmethod
-    async def release(cls, server, cluster, stores, receiver, tmp_path_factory):
+    async def release(cls, server, cluster, stores, receiver, pod_image, tmp_path_factory):
         kafka, postgres = stores
         tls = "sslmode=verify-full&sslrootcert=/etc/queueledger/database/ca.crt&connect_timeout=5"
         authorities = [each.authority.read_text() for each in stores]
@@ -434,7 +479,7 @@ class TestWithKafka:
                 {"name": "OTEL_METRIC_EXPORT_INTERVAL", "value": "5000"},
             ],
         }
-        release = Release(server, cluster, tmp_path_factory.mktemp("split"), values)
+        release = Release(server, cluster, tmp_path_factory.mktemp("split"), values, pod_image)
         await release.install()
         async with release:
             yield release

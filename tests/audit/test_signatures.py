@@ -24,7 +24,7 @@ from queueledger.signing.keyring import Keyring
 from queueledger.signing.keys import private_pem, public_pem
 from tests.audit import forgeries
 from tests.audit.support import billed_march, export, lines_of, march_story, new_database, rewrite
-from tests.support.release import ROOT, run
+from tests.support.commands import ROOT, run
 from tests.support.service import PROGRAM
 from tests.support.story import Ledger, at
 

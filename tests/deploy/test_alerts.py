@@ -5,7 +5,8 @@ import shutil
 import pytest
 import yaml
 
-from tests.support.release import CHART, ROOT, helm, run
+from tests.support.commands import ROOT, run
+from tests.support.release import CHART, helm
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on PATH")

@@ -10,7 +10,9 @@ from queueledger.embedded.programs import Program, find
 from queueledger.installation.manifest_files import bindings, manifests
 from queueledger.settings import Role, Settings
 from queueledger.signing.key_stores import SECRET, SECRET_VERBS
-from tests.support.release import CHART, METRICS, POSTGRES, ROOT, helm, run
+from tests.support.commands import ROOT, run
+from tests.support.pods import METRICS, POSTGRES
+from tests.support.release import CHART, helm
 
 COMPOSE = Program("docker-compose", "docker-compose", "5.5.1", (2, 20), version_args=("version",))
 EXAMPLES = ROOT / "deploy" / "examples"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.release import run
+from tests.support.commands import run
 from tests.support.service import PROGRAM
 
 

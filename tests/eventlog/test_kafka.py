@@ -17,7 +17,7 @@ from queueledger.eventlog.topic import KEEP_FOR_EVER, Topic, corrections
 from queueledger.projector.kafka_consumer import run_projector
 from queueledger.store.database import Database
 from queueledger.store.partitions import Feed, prepare_partitions
-from tests.support.release import ROOT
+from tests.support.commands import ROOT
 from tests.support.story import PARTITIONS, Ledger, Story, at
 from tests.support.waiting import eventually
 

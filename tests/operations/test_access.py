@@ -29,8 +29,8 @@ from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES
 from queueledger.runtime import probes
 from queueledger.runtime.listening import listen
 from queueledger.supervision import Supervisor
+from tests.support.commands import ROOT
 from tests.support.objects import GPU, create_namespace, run_pod, unique
-from tests.support.release import ROOT
 from tests.support.service import PROGRAM, Service
 from tests.support.waiting import eventually
 

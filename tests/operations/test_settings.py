@@ -8,7 +8,7 @@ from queueledger.domain.errors import FatalError, QueueledgerError
 from queueledger.eventlog.kafka_security import security_of
 from queueledger.settings import Settings
 from queueledger.telemetry.logs import redacted
-from tests.support.release import ROOT, run
+from tests.support.commands import ROOT, run
 from tests.support.service import PROGRAM
 
 

@@ -1,26 +1,20 @@
-"""A Helm release on a real API server, with its pods run as processes.
+"""A Helm release on a real API server, with its pods run from the image or as processes.
 
-There is no kubelet, so this does its part: it reads the workloads back, resolves their Secrets
-and volumes, and starts each replica with the chart's arguments and its service account's token.
-Only ports, addresses and the volumes' paths differ from a pod's.
+There is no kubelet, so this does its part: it reads the workloads back, and starts each replica.
 """
 
 import asyncio
 import base64
 import json
 import os
-import re
-import shutil
-import signal
 import ssl
 from collections import Counter
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import httpx
 
-from queueledger.embedded.process import LOOPBACK, Process, free_port, is_listening
+from queueledger.embedded.process import LOOPBACK, free_port
 from queueledger.embedded.programs import find
 from queueledger.kube.resources import (
     MUTATING_WEBHOOKS,
@@ -30,29 +24,17 @@ from queueledger.kube.resources import (
 )
 from queueledger.sandbox.programs import HELM
 from queueledger.supervision import together
-from tests.support.objects import SERVICE_ACCOUNTS, unique
-from tests.support.service import PROGRAM, Service
-from tests.support.waiting import eventually
+from tests.support.commands import ROOT, run
+from tests.support.objects import SERVICE_ACCOUNTS
+from tests.support.pods import NAMESPACE, POSTGRES, ImagePod, Pod
+from tests.support.service import Service
 
-ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "deploy" / "helm" / "queueledger"
-NAMESPACE = "ledger"
 DEPLOYMENTS = Resource("apps/v1", "Deployment", "deployments")
 STATEFUL_SETS = Resource("apps/v1", "StatefulSet", "statefulsets")
 SERVICES = Resource("v1", "Service", "services")
-POSTGRES = "queueledger-postgres"
-METRICS = "queueledger-metrics"
 OTHER_HOST = "127.0.0.2"
 """The source address of connections through a Service, so that a pod sees them as remote."""
-
-
-async def run(*command, env=None, stdin="", check=True):
-    """The output of a command, or with its error output if it fails and may."""
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-    child = await asyncio.create_subprocess_exec(*command, env=env, **pipes)
-    out, err = (stream.decode() for stream in await child.communicate(stdin.encode()))
-    assert (child.returncode == 0) == check, out + err
-    return out if check else out + err
 
 
 async def helm(*arguments, values=None, kubeconfig=os.devnull, check=True):
@@ -62,16 +44,6 @@ async def helm(*arguments, values=None, kubeconfig=os.devnull, check=True):
     return await run(*command, env=env, stdin=json.dumps(values), check=check)
 
 
-def one_pod_chart(folder):
-    """The chart with the workload and the default values of version 0.1."""
-    chart, saved = shutil.copytree(CHART, folder / "chart"), ROOT / "tests" / "deploy" / "one_pod"
-    for name in ("accounts.yaml", "deployments.yaml", "network.yaml", "postgres.yaml", "NOTES.txt"):
-        (chart / "templates" / name).unlink()
-    shutil.copy(saved / "objects.yaml", chart / "templates")
-    shutil.copy(saved / "values.yaml", chart)
-    return chart
-
-
 async def create_secret(cluster, name, **files):
     data = {key.replace("_", "."): text for key, text in files.items()}
     body = {"metadata": {"namespace": NAMESPACE, "name": name}, "stringData": data}
@@ -79,109 +51,16 @@ async def create_secret(cluster, name, **files):
     return name
 
 
-class Pod:
-    def __init__(self, release, workload):
-        template = release.templates[workload]
-        self.release = release
-        self.workload = workload
-        self.labels = template["metadata"]["labels"]
-        self.spec = template["spec"]
-        [self.container] = self.spec["containers"]
-        self.roles = re.findall(r"--role=(\w+)", " ".join(self.container["args"]))
-        self.folder = release.folder / unique(self.spec["serviceAccountName"])
-        self.log = self.folder / "log"
-        self.ports = {each["name"]: free_port() for each in self.container["ports"]}
-        self.mounts = {}
-        self.process = None
-
-    async def start(self):
-        self.folder.mkdir()
-        await eventually(self._has_its_secrets, seconds=180)
-        await self._mount()
-        self.env = await self._environment()
-        service, stand_in = f"{POSTGRES}.{NAMESPACE}.svc:5432", self.release.database_address
-        command = [PROGRAM, *(each.replace(service, stand_in) for each in self.container["args"])]
-        self.process = Process("a pod", command, self.log, self.env, stop_deadline_s=40)
-        await self.process.start(lambda: self.passes("readinessProbe"))
-
-    async def get(self, path, *, public=False, headers=None):
-        port = self.env["QUEUELEDGER_PORT"] if public else self.ports["metrics"]
-        async with httpx.AsyncClient(verify=False, trust_env=False, timeout=30) as http:
-            return await http.get(f"http://{LOOPBACK}:{port}{path}", headers=headers)
-
-    async def passes(self, probe):
-        if action := self.container[probe].get("exec"):
-            quiet = asyncio.subprocess.DEVNULL
-            child = await asyncio.create_subprocess_exec(
-                *action["command"], env=self.env, stdout=quiet
-            )
-            return await child.wait() == 0
-        request = self.container[probe]["httpGet"]
-        assert request["port"] == "metrics"
-        if not await is_listening(self.ports["metrics"]):
-            return False
-        return (await self.get(request["path"])).is_success
-
-    async def metrics(self):
-        token = (await self.release.secret(METRICS))["token"].decode()
-        return (await self.get("/metrics", headers={"Authorization": f"Bearer {token}"})).text
-
-    async def exec(self, *arguments, check=True):
-        return await run(PROGRAM, *arguments, env=self.env, check=check)
-
-    async def _has_its_secrets(self):
-        """A kubelet does not start a container until they exist."""
-        keys = (each.get("valueFrom", {}).get("secretKeyRef") for each in self.container["env"])
-        return all([key["key"] in await self.release.secret(key["name"]) for key in keys if key])
-
-    async def _mount(self):
-        volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
-        for mount in self.container["volumeMounts"]:
-            volume, folder = volumes[mount["name"]], self.folder / mount["name"]
-            if claim := volume.get("persistentVolumeClaim"):
-                folder = self.release.folder / claim["claimName"]
-            folder.mkdir(exist_ok=True)
-            if secret := volume.get("secret"):
-                for key, content in (await self.release.secret(secret["secretName"])).items():
-                    (folder / key).write_bytes(content)
-            elif claim and not any(folder in pod.mounts.values() for pod in self.release.pods):
-                for path in folder.rglob("*"):  # As an fsGroup does.
-                    with suppress(FileNotFoundError):  # A killed pod's server may be exiting.
-                        path.chmod(path.stat().st_mode | (0o2770 if path.is_dir() else 0o660))
-            if "emptyDir" not in volume:
-                self.mounts[mount["mountPath"]] = folder
-
-    async def _environment(self):
-        env = {}
-        for variable in self.container["env"]:
-            value = variable.get("value")
-            if key := variable.get("valueFrom", {}).get("secretKeyRef"):
-                value = (await self.release.secret(key["name"]))[key["key"]].decode()
-            for path, folder in self.mounts.items():
-                value = value.replace(path, str(folder))
-            env[variable["name"]] = value
-        declared = {each["name"]: each["containerPort"] for each in self.container["ports"]}
-        env["QUEUELEDGER_PORT"], listens_on = str(free_port()), env["QUEUELEDGER_PORT"]
-        for name, port in self.ports.items():
-            is_main = name in ("api", "postgres")
-            setting = "QUEUELEDGER_PORT" if is_main else f"QUEUELEDGER_{name.upper()}_PORT"
-            assert declared[name] == int(listens_on if is_main else env[setting])
-            env[setting] = str(port)
-        token = await self.release.token_of(self.spec["serviceAccountName"])
-        kubeconfig = self.release.api_server.write_kubeconfig(self.folder / "kubeconfig", token)
-        kept = {k: v for k, v in os.environ.items() if k in ("PATH", "QUEUELEDGER_CACHE_DIR")}
-        return {**kept, **env, "QUEUELEDGER_HOST": LOOPBACK, "KUBECONFIG": str(kubeconfig)}
-
-
 class Release(Service):
     """It answers like a `Service`, through stand-ins for the chart's Services."""
 
-    def __init__(self, api_server, cluster, folder, values):
+    def __init__(self, api_server, cluster, folder, values, image=None):
         super().__init__(api_server, folder, namespace=NAMESPACE)
         self.url = self.env["QUEUELEDGER_SERVER"] = f"https://{LOOPBACK}:{self.port}"
         self.authority = self.folder / "ca.crt"
         self.env["QUEUELEDGER_CA_FILE"] = str(self.authority)
         self.cluster = cluster
+        self.image = image
         quick = {"watch_seconds": 1, "refresh_seconds": 1, "seal_seconds": 0}
         self.values = {
             "clusterName": "test",
@@ -264,7 +143,7 @@ class Release(Service):
             proxy.close()
 
     async def add(self, workload):
-        pod = Pod(self, workload)
+        pod = (ImagePod if self.image else Pod)(self, workload)
         self.past.append(pod)
         await pod.start()
         self.pods.append(pod)
@@ -273,8 +152,7 @@ class Release(Service):
     async def remove(self, pod, *, crash=False):
         self.pods.remove(pod)
         if crash:
-            os.kill(pod.process.pid, signal.SIGKILL)
-            await pod.process.wait()
+            await pod.process.kill()
         else:
             await pod.process.stop()
             assert await pod.process.wait() == 0

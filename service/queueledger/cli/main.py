@@ -1,6 +1,7 @@
 """The `queueledger` command. Each subcommand is imported on first use, to keep startup fast."""
 
 import sys
+from importlib.util import find_spec
 from typing import Literal
 lazy from importlib.metadata import version
 
@@ -61,6 +62,8 @@ _COMMANDS = [
     ("statement", "statements:statement", "Show a closed month's statements."),
 ]
 for _name, _target, _help in _COMMANDS:
+    if _name in ("demo", "sandbox") and not find_spec(f"queueledger.{_name}"):
+        _target, _help = "not_in_image:refuse", "Not in the container image."
     add_lazy_command(app, _name, _target, _help)
 
 

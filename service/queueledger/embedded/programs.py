@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import platformdirs
@@ -19,6 +20,7 @@ from queueledger.embedded.locks import lock_file
 from queueledger.embedded.process import Process, as_user
 
 _INSTALL_WAIT_S = 3600
+_DOWNLOADER = "queueledger.embedded.conda"
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,16 @@ async def find(
             path = Path(found).resolve() if program.beside else Path(found).absolute()
             if await asyncio.to_thread(_is_usable, program, path, user):
                 return path
+    if not find_spec(_DOWNLOADER):
+        raise ServerError(
+            f"{program.package} {program.version} is needed, and the container image cannot "
+            "download it: use a queueledger that was installed with pip"
+        )
 
     async def install(draft: Path, final: Path) -> None:
         spec = f"{program.package}={program.version}"
         arguments = [spec, draft, final, cache_dir() / "conda"]
-        command = [sys.executable, "-P", "-m", "queueledger.embedded.conda", *map(str, arguments)]
+        command = [sys.executable, "-P", "-m", _DOWNLOADER, *map(str, arguments)]
         await Process(f"The download of {spec} from conda-forge", command, None, umask=0o022).run()
 
     name = f"{program.package}-{program.version}"

@@ -7,7 +7,7 @@ import pytest
 from queueledger.domain.errors import InputError
 from queueledger.reconciler.budgets.notifier import notify
 from queueledger.reconciler.budgets.receivers import read_receivers
-from tests.support.release import run
+from tests.support.commands import run
 
 URL = "json://127.0.0.1/hunter2"
 
