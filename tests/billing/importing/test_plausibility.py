@@ -64,3 +64,11 @@ async def test_what_may_be_honest_is_warned_of(importer):
         assert all(part in whole for part, whole in zip(warnings, found, strict=True)), found
     result = await run(importer, jobs((0, 10, ",NVIDIA-V100,8000")))
     assert result.id and "hold 8000 of" in result.warnings[0]
+
+
+async def test_a_node_class_is_missed_only_under_a_card_that_names_one(ledger, story, importer):
+    card(story, "flat", rate(GPU, "2"), valid_from=at(48))
+    await ledger.tell(story)
+    assert (await run(importer, jobs((48, 49, ",,1")), dry_run=True)).warnings == []
+    [warning] = (await run(importer, jobs((47, 49, ",,1")), dry_run=True)).warnings
+    assert "depends on the node class" in warning

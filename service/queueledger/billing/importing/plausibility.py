@@ -62,8 +62,7 @@ class Expectations:
     capacity: Resources
     resources: frozenset[str]
     node_classes: frozenset[str]
-    classed_resources: frozenset[str]
-    """Those whose rate depends on the node class."""
+    prices: Prices
     tenants: frozenset[str]
     closed: list[CloseFact]
 
@@ -89,7 +88,7 @@ class Expectations:
                 if "/" in name and not name.startswith(("requests.", "limits.", "count/"))
             ),
             frozenset({*classes, *(key.node_class for key in rated)} - {""}),
-            frozenset(key.resource for key in rated),
+            prices.of(cluster),
             frozenset(each.fact.tenant for each in namespaces if type(each.fact) is NamespaceFact),
             await closes(connection),
         )
@@ -127,7 +126,9 @@ class Expectations:
         if self.node_classes and (unknown := self._unknown_classes(totals)):
             yield f"no Node or rate has the node class {_listed(unknown)}"
         unclassed = {name for name, node_class in totals.node_classes if not node_class}
-        if unclassed := unclassed & self.classed_resources:
+        cards = self.prices.during(totals.start, totals.end)
+        classed = {key.resource for card in cards for key in card.rates if key.node_class}
+        if unclassed := unclassed & classed:
             yield f"the rate of {_listed(unclassed)} depends on the node class, which rows lack"
         for tenant in sorted(totals.costs.keys() - self.tenants)[:MAX_NAMES]:
             if meant := closest(tenant, self.tenants):
