@@ -9,13 +9,15 @@ from alembic import command
 
 from queueledger.audit.archive import Archive
 from queueledger.audit.history import Subject, history
+from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.replay import replay
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.summaries import quarantine_document
 from queueledger.audit.trusted_heads import read_trusted_heads
+from queueledger.audit.verdict import Evidence, judge_replay
 from queueledger.audit.verification import verify_live
 from queueledger.billing import statement_documents
-from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.billing.importing.catalog import list_imports
 from queueledger.domain.accounting.events import Message
 from queueledger.eventlog.kafka_writer import producing, send
 from queueledger.eventlog.topic import Topic
@@ -23,6 +25,7 @@ from queueledger.recovery.rebuild import rebuild
 from queueledger.store import migration
 from queueledger.store.database import Database
 from queueledger.store.partitions import Feed
+from tests.support.books import Books
 from tests.support.story import PARTITIONS, Ledger
 
 SETS = sorted(path.parent for path in Path(__file__).with_name("stored").glob("*/statement.json"))
@@ -36,26 +39,50 @@ def lines_in(path):
 async def assert_it_is_the_stored_march(database, stored):
     assert await Ledger(database).gpu_hours() == {"vision": 6, "speech": 6}
     voucher = read_trusted_heads(stored / "statement.json")
+    closings = await Books(Ledger(database)).stored()
+    statement, *later = map(statement_documents.document, closings.values())
+    assert later == [json.loads(p.read_text()) for p in sorted(stored.glob("statement-*.json"))]
     async with database.snapshot() as connection:
-        [close] = await closes(connection)
-        statement = statement_documents.document(
-            Closing(close, await statements_of(connection, close))
-        )
         batches = history(connection, Subject.parse("import/other/old-job"))
         [imported] = [change async for batch in batches for change in batch]
         [event] = (await quarantine_document(connection, 10))["events"]
     assert (statement, statement["total"]) == (voucher.statement, "22.50")
     assert (imported.author.name, event["partition"]) == ("pat", 1)
     assert (await verify_live(database, None, voucher.heads)).problems == []
+    if (stored / "public.pem").exists():
+        await assert_it_has_the_void_and_the_authors(database, closings)
+
+
+async def assert_it_has_the_void_and_the_authors(database, closings):
+    async with database.snapshot() as connection:
+        [voided] = [each for each in await list_imports(connection) if each.void]
+        batches = history(connection, Subject.parse("namespace/idle"))
+        authors = [change.author.name async for batch in batches for change in batch]
+    assert (voided.state, voided.void.author, authors[-1]) == ("voided", "bo", "kim")
+    statements = [each for closing in closings.values() for each in closing.statements]
+    corrections = [line for each in statements for line in each.lines if line.type == "correction"]
+    assert [(line.amount, line.reason.partition(" changed")[0]) for line in corrections] == [
+        ("2.00", "the import 0a1b2c3d by ada"),
+        ("-2.00", "the voiding of the import 0a1b2c3d by bo (the wrong file)"),
+    ]
+    assert {closing.close.issuer for closing in closings.values()} == {"Example Lab"}
+    assert {each.cost_center for each in statements if each.tenant == "vision"} == {"cc-7"}
 
 
 async def test_the_archive(stored, database_url):
+    evidence = Evidence.read(stored.glob("public.pem"), stored.glob("statement*.json"))
     voucher = read_trusted_heads(stored / "statement.json")
     async with Database.open(database_url) as database:
-        with Archive.open(stored / "archive.jsonl.gz") as archive:
+        with (
+            Archive.open(stored / "archive.jsonl.gz") as archive,
+            LoggedCloses.open(evidence.copies) as logged,
+        ):
             # The digest is of one version's ledger, and only that version compares it.
             archive.header.writer = "earlier"
-            replayed = await replay(archive, database, voucher.heads)
+            replayed = await replay(archive, database, voucher.heads, on_page=logged.add)
+            verdict = str(judge_replay(archive.header, logged, evidence, replayed))
+        signed = "your key signs the statements of 2026-03, 2026-04, 2026-05"
+        assert verdict.startswith(f"PASS: {signed}" if evidence.keys else "PASS: ")
         assert replayed.problems == check_copy(voucher, [p.stated for p in replayed.proofs]) == []
         await assert_it_is_the_stored_march(database, stored)
 

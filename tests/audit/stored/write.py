@@ -11,12 +11,54 @@ from base64 import b64encode
 from pathlib import Path
 
 from queueledger.billing import statement_documents
-from queueledger.billing.statements import Closing, closes, statements_of
+from queueledger.billing.close_computation import Terms
+from queueledger.billing.close_publisher import close_month
+from queueledger.billing.importing.voiding import Voider
+from queueledger.domain.accounting.events import Authorship
+from queueledger.domain.accounting.facts import ImportFact, ImportFileFact, NamespaceFact
 from queueledger.embedded.postgres import Postgres
+from queueledger.signing.key_stores import FolderKeyStore
+from queueledger.signing.keys import public_pem
 from queueledger.store.migration import head_revision
 from queueledger.store.tables import metadata
-from tests.audit.support import billed_march, export
+from tests.audit.support import export, march_story
+from tests.support.books import Books
+from tests.support.money import card, rate
+from tests.support.objects import GPU
 from tests.support.story import Ledger, at
+
+
+async def three_months(ledger, keys):
+    """March is closed. April corrects it for an import, and May for that import's void."""
+    story = await march_story(ledger)
+
+    async def close(month, through):
+        story.heartbeat(at(through))
+        await ledger.tell(story)
+        terms = Terms("Example Lab", "cost-center")
+        await close_month(ledger.database, ledger.log, month, "UTC", "pat", keys=keys, terms=terms)
+
+    labelled = NamespaceFact("vision", {"cost-center": "cc-7"})
+    story.see(at(745), "ns", "ns", labelled)
+    await close("2026-03", 745)
+
+    story.claim(at(746), "ns", "claim", 2, ["claiming"])
+    own = {"claims": ["claim"], "controller": "run", "workload": "CronJob/nightly"}
+    story.ran(at(746), at(747), "ns", "claiming", 0, shares={"example.com/part": "0.5"}, **own)
+    rates = (
+        rate("*", "1"),
+        rate("example.com/part", "3", tenant="vision"),
+        rate(per_hour="4", queue="research", subtree=True),
+    )
+    card(story, "april", *rates, time=at(748), valid_from=at(744))
+    story.namespace(at(749), "idle", "speech", authorship=Authorship("kim@0", generation=1))
+    story.see(at(750), "", "0a1b2c3d", ImportFileFact("ada", at(30), at(31), ["speech"], "a.csv"))
+    row = ImportFact("research", at(30), at(31), {GPU: "1"}, author="ada", import_id="0a1b2c3d")
+    story.see(at(750), "other", "mistake", row)
+    await close("2026-04", 1500)
+
+    await Voider(ledger.database, ledger.log, "bo").run("0a1b2c3d", "the wrong file")
+    await close("2026-05", 2300)
 
 
 async def write(folder):
@@ -26,19 +68,11 @@ async def write(folder):
             Postgres(Path(scratch), durable=False) as server,
             Ledger.open(server.url) as ledger,
         ):
-            story = await billed_march(ledger)
-            story.claim(at(746), "ns", "claim", 2, ["claiming"])
-            own = {"claims": ["claim"], "controller": "run", "workload": "CronJob/nightly"}
-            story.ran(
-                at(746), at(747), "ns", "claiming", 0, shares={"example.com/part": "0.5"}, **own
-            )
-            await ledger.tell(story)
-            await export(ledger.database, folder / "archive.jsonl.gz")
-            async with ledger.database.snapshot() as connection:
-                [close] = await closes(connection)
-                statement = statement_documents.document(
-                    Closing(close, await statements_of(connection, close))
-                )
+            keys = FolderKeyStore(Path(scratch, "keys"))
+            await three_months(ledger, keys)
+            keyring = await keys.load()
+            await export(ledger.database, folder / "archive.jsonl.gz", keyring)
+            closings = await Books(ledger).stored()
             log = await ledger.query(
                 "SELECT partition, recorded_ms, payload FROM events ORDER BY sequence"
             )
@@ -48,7 +82,11 @@ async def write(folder):
                 for (row,) in await ledger.query(f"SELECT to_jsonb({table}) FROM {table}")
             ]
     records = [{"partition": p, "timestamp": t, "value": b64encode(v).decode()} for p, t, v in log]
-    (folder / "statement.json").write_text(json.dumps(statement, indent=2) + "\n")
+    (folder / "public.pem").write_bytes(public_pem([keyring.current]))
+    for month, closing in closings.items():
+        name = "statement.json" if month == "2026-03" else f"statement-{month}.json"
+        document = statement_documents.document(closing)
+        (folder / name).write_text(json.dumps(document, indent=2) + "\n")
     for name, lines in (("topic", records), ("database", [{"revision": head_revision()}, *rows])):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
