@@ -356,6 +356,23 @@ async def test_logins_that_were_left_behind_do_not_lock_their_user_out(world):
     await world.admin.request("DELETE", LOGINS.path())
 
 
+async def test_the_api_deletes_expired_logins_and_no_others(world, monkeypatch):
+    monkeypatch.setattr(checking, "_PAGE_SIZE", 2)
+    async with (
+        Cluster.connect(world.folder / "certificate") as ada,
+        Cluster.connect(world.folder / "api") as api,
+    ):
+        user = (await ada.create(SELF_REVIEWS, {}))["status"]["userInfo"]
+        for number in range(5):
+            await ada.create(LOGINS, LoginToken(f"{b'ada'.hex()}-{number:02o}", "").login(user))
+        await checking.delete_expired(api)
+        assert len(await world.admin.list(LOGINS)) == 5
+        later = time.time() + LIFETIME_SECONDS + 1
+        monkeypatch.setattr(checking, "time", SimpleNamespace(time=lambda: later))
+        await checking.delete_expired(api)
+    assert await world.admin.list(LOGINS) == []
+
+
 async def results(world):
     return [each.result for each in await findings_of(logins(world.admin), "")]
 
@@ -370,8 +387,15 @@ async def test_no_login_counts_while_the_policy_only_warns(world):
     try:
         assert "not in force" in await queueledger(world, "certificate", "usage", status=1)
         assert await results(world) == ["failed"]
+        forged = LoginToken.new("root")
+        async with Cluster.connect(world.folder / "certificate") as ada:
+            await ada.create(LOGINS, forged.login({"username": "root"}))
     finally:
         await set_action("Deny")
+    with pytest.raises(checking.UnguardedLoginError):
+        await checking.user_of(world.admin, forged)
+    await world.admin.delete(LOGINS, forged.name)
+    assert "vision" in await queueledger(world, "certificate", "usage", "--month=2026-03")
 
 
 @pytest.mark.slow

@@ -136,6 +136,22 @@ async def test_the_default_service_answers_only_for_its_own_cluster(
     assert "clusters" in await status(server=service.url)
 
 
+def test_a_token_is_not_sent_to_a_plain_http_api_server(monkeypatch, tmp_path):
+    monkeypatch.setattr(client_module, "LOCAL_SERVER", f"http://{LOOPBACK}:{free_port()}")
+    with listen(LOOPBACK, 0, "") as listener:
+        cluster = {"server": f"http://{LOOPBACK}:{listener.getsockname()[1]}"}
+        config = {
+            "clusters": [{"name": "plain", "cluster": cluster}],
+            "contexts": [{"name": "plain", "context": {"cluster": "plain"}}],
+        }
+        (path := tmp_path / "kubeconfig").write_text(json.dumps(config))
+        with pytest.raises(QueueledgerError, match="plain HTTP, so your token was not sent"):
+            Client(token="secret", kubeconfig=str(path), context="plain").get("/status")
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
 def test_another_users_listener_is_sent_nothing(monkeypatch, tmp_path):
     """root's own sockets are trusted, so root gives this one away. Others change the client."""
     owner, accepted = os.geteuid() or 65534, []

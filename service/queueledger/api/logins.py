@@ -1,19 +1,23 @@
-"""Checks the token of a Login, as a TokenReview does any other."""
+"""Checks the token of a Login, as a TokenReview does any other, and deletes expired Logins."""
 
+import asyncio
 import hmac
 import logging
 import time
 from datetime import datetime
 from http import HTTPStatus
 
-from queueledger.kube.client import ApiError, Cluster, Object
+from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object, lost_race
 from queueledger.kube.logins import LIFETIME_SECONDS, POLICY, LoginToken
 from queueledger.kube.resources import LOGINS, POLICIES, POLICY_BINDINGS
+from queueledger.supervision import describe
 
 logger = logging.getLogger(__name__)
 
 _POLICY_DELAY_SECONDS = 5
 """An API server loads new policies every second."""
+_PAGE_SIZE = 20
+"""Small, because users choose how large their Logins are."""
 
 
 class UnguardedLoginError(Exception):
@@ -29,13 +33,13 @@ async def user_of(cluster: Cluster, token: LoginToken) -> Object | None:
     login = await cluster.get(LOGINS, token.name)
     if login is None or not hmac.compare_digest(login["spec"]["secretHash"], token.secret_hash):
         return None
-    if time.time() > _created(login) + LIFETIME_SECONDS:
+    if _has_expired(login):
         return None
     guards = [await cluster.get(kind, POLICY) for kind in (POLICIES, POLICY_BINDINGS)]
     if all(guards) and any(
-        _created(login) < _created(guard) + _POLICY_DELAY_SECONDS for guard in guards if guard
+        _created(login) < _changed(guard) + _POLICY_DELAY_SECONDS for guard in guards if guard
     ):
-        raise UnguardedLoginError("queueledger has only just been installed", passing=True)
+        raise UnguardedLoginError("queueledger has only just been installed or changed", passing=True)
     if not (all(guards) and await is_policy_enforced(cluster)):
         problem = f'Logins are refused while the admission policy "{POLICY}" is not in force'
         logger.warning(problem)
@@ -55,6 +59,49 @@ async def is_policy_enforced(cluster: Cluster) -> bool:
         if error.status != HTTPStatus.CONFLICT:
             raise
     return False
+
+
+async def keep_deleting_expired(cluster: Cluster) -> None:
+    """Nothing else removes the Logins of a killed command or a deleted service account."""
+    while True:
+        await asyncio.sleep(LIFETIME_SECONDS)
+        try:
+            await delete_expired(cluster)
+        except CLUSTER_ERRORS as error:
+            # Without the CRD there are no Logins.
+            if not lost_race(error):
+                logger.warning("cannot delete expired Logins: %s", describe(error))
+
+
+async def delete_expired(cluster: Cluster) -> None:
+    params = {"limit": str(_PAGE_SIZE)}
+    while True:
+        page = await cluster.request("GET", LOGINS.path(), params=params)
+        for login in filter(_has_expired, page["items"]):
+            name, uid = login["metadata"]["name"], login["metadata"]["uid"]
+            try:
+                # Its user may have taken the name again since.
+                await cluster.delete(LOGINS, name, preconditions={"uid": uid})
+            except ApiError as error:
+                if not lost_race(error):
+                    raise
+        if not (token := page["metadata"].get("continue")):
+            return
+        params["continue"] = token
+
+
+def _has_expired(login: Object) -> bool:
+    return time.time() > _created(login) + LIFETIME_SECONDS
+
+
+def _changed(guard: Object) -> float:
+    """Until its last edit, a policy or binding may have let any Login through."""
+    edits = (
+        datetime.fromisoformat(entry["time"]).timestamp()
+        for entry in guard["metadata"].get("managedFields", ())
+        if "time" in entry and not entry.get("subresource")
+    )
+    return max([_created(guard), *edits])
 
 
 def _created(body: Object) -> float:

@@ -10,7 +10,8 @@ from typing import Any
 
 import httpx
 
-from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.urls import is_loopback
 from queueledger.kube.credentials import Credentials, Refresher
 from queueledger.kube.logins import ROLE, ApiLocation, LoginToken
 from queueledger.kube.resources import CLUSTER_ROLES, LOGINS, SELF_REVIEWS
@@ -27,6 +28,9 @@ class ApiServer:
         self._credentials, self._token = credentials, token
         self.url = str(credentials.host)
         self.name = str(credentials.context or "this pod's cluster")
+        # Not even on loopback, where any user of the host may be listening.
+        if token and not self.url.startswith("https://"):
+            raise InputError(f"{self.name} is plain HTTP, so your token was not sent")
 
     def connect(self) -> httpx.Client:
         """With the credentials of this moment, since a plugin's token or certificate expires."""
@@ -50,7 +54,7 @@ class ApiServer:
             verify=tls,
             proxy=given.proxy,
             # As in kubectl, HTTPS_PROXY does not apply to loopback.
-            trust_env=httpx.URL(self.url).host not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=not is_loopback(httpx.URL(self.url).host),
             timeout=httpx.Timeout(_REQUEST_SECONDS, connect=10),
             event_hooks={"request": [name_the_server]},
         )

@@ -26,6 +26,8 @@ _HOST = "127.0.0.1"
 _SESSION = "/console/session"
 _LINK_SECONDS = 300
 _RENEW_SECONDS = 60
+# The second is the answer to a Login that is older than the last edit of its policy.
+_NEEDS_NEW_LOGIN = HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS
 _OWN_HEADERS = {"connection", "transfer-encoding", "set-cookie", "date", "server", "audit-id"}
 
 
@@ -162,7 +164,7 @@ class _Handler(BaseHTTPRequestHandler):
         if is_signed_in := self._is_signed_in():
             headers["Cookie"] = self.server.remote.cookie()
         with self.server.route.send("GET", self.path, None, headers=headers) as response:
-            if is_signed_in and response.status_code == HTTPStatus.UNAUTHORIZED:
+            if is_signed_in and response.status_code in _NEEDS_NEW_LOGIN:
                 self.server.remote.expire()
             self._has_begun = True
             self.send_response(response.status_code)

@@ -1,6 +1,5 @@
 """The ways to reach the API: at a URL, in the user's own `run`, or through the API server."""
 
-import ipaddress
 import os
 import ssl
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +13,7 @@ import httpx
 
 from queueledger.cli.local_peer import peer_uid
 from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.urls import is_loopback
 lazy from queueledger.cli.api_server import ApiServer, status_of
 lazy from queueledger.kube.logins import AUTHORIZATION_HEADER, MASKED_HEADERS, ApiLocation
 
@@ -51,7 +51,7 @@ class Route:
     def _connect(self) -> httpx.Client:
         url = httpx.URL(self.url)
         secure = url.scheme == "https"
-        if not secure and not _is_loopback(url.host):
+        if not secure and not is_loopback(url.host):
             raise InputError(f"{self.url} is plain HTTP and would expose your token; use https://")
         # Plain HTTP goes only to loopback, so it needs no CAs and must not use a proxy.
         return httpx.Client(verify=secure and self._tls_context(), trust_env=secure)
@@ -154,9 +154,3 @@ def require_same_cluster(route: LocalRoute) -> None:
     with route.send("GET", "/healthz", None) as response:
         if response.status_code == HTTPStatus.MISDIRECTED_REQUEST:
             raise QueueledgerError(detail_of(response))
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

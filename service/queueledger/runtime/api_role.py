@@ -12,6 +12,7 @@ from queueledger.api.app import build_app
 from queueledger.api.authorization import Access
 from queueledger.api.backend import Backend
 from queueledger.api.cluster_check import ClusterCheck
+from queueledger.api.logins import keep_deleting_expired
 from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.api.service_proxy import ServiceProxyHeaders
@@ -42,7 +43,11 @@ async def serve_api(
         add_console(app)
         app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
         app.add_middleware(ServiceProxyHeaders)
-        await together(http.serve(app, listener, cache.settings.cert_dir), _create_key(keys))
+        await together(
+            http.serve(app, listener, cache.settings.cert_dir),
+            _create_key(keys),
+            keep_deleting_expired(cache.cluster),
+        )
 
 
 async def _create_key(keys: KeyStore) -> None:

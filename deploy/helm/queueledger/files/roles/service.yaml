@@ -69,10 +69,11 @@ rules:
   - apiGroups: [authorization.k8s.io]
     resources: [subjectaccessreviews]
     verbs: [create]
-  # A Login counts only if its policy is in force, which a dry run shows.
+  # A Login counts only if its policy is in force, which a dry run shows. Expired ones are
+  # deleted, and the policy lets only those with `deletecollection` delete another user's.
   - apiGroups: [queueledger.io]
     resources: [logins]
-    verbs: [get, create]
+    verbs: [get, list, create, delete, deletecollection]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
     resourceNames: [queueledger-logins]
