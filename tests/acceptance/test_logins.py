@@ -56,6 +56,7 @@ from tests.support.story import Ledger, Story, at
 from tests.support.waiting import eventually
 
 HOME = "ledger"
+CONSOLE_URL = "https://ledger.example.com"
 PLUGIN = """
 import json, sys
 status = json.loads(open(sys.argv[1]).read())
@@ -109,6 +110,9 @@ async def world(new_api_server, postgres, tmp_path_factory):
         path = SERVICE_ACCOUNTS.path(HOME, "queueledger-api", "token")
         account = (await admin.request("POST", path, {"spec": {}}))["status"]["token"]
         settings = {"database_url": postgres.url_of(database), "cert_dir": folder}
+        # Single sign-on is on beside Logins, and its provider is down.
+        settings |= {"oidc_issuer_url": f"https://{LOOPBACK}:{free_port()}", "oidc_client_id": "c"}
+        settings["console_url"] = CONSOLE_URL
         service = Service(server, folder, roles=["api"], namespace=HOME, **settings)
         service.url = service.url.replace("http:", "https:")
         service.env["KUBECONFIG"] = str(server.write_kubeconfig(folder / "api", account))
@@ -268,7 +272,9 @@ async def test_a_browser_signs_in_and_out(world):
 
 async def test_the_local_console_needs_its_link_and_its_own_address(world):
     async with console(world, "certificate") as (link, _), browser_at(link) as http:
-        assert (await http.get("/usage")).status_code == 401
+        form = await http.get("/usage")
+        assert form.status_code == 401
+        assert f'href="{CONSOLE_URL}/console/oidc/start' in form.text
         assert (await redeem(http, "#wrong")).status_code == 401
         assert (await redeem(http, link, Origin="http://127.0.0.1:1")).status_code == 403
         assert (await redeem(http, link)).is_success
@@ -331,6 +337,19 @@ async def test_a_login_names_only_its_creator(world, monkeypatch):
         large = LoginToken.new(user["username"]).login(user)
         large["metadata"]["annotations"] = {"a": "x" * 2000}
         assert "large metadata" in await refusal(bob.create(LOGINS, large))
+        entry = {"operation": "Update", "apiVersion": LOGINS.api_version, "fieldsType": "FieldsV1"}
+        entry["fieldsV1"] = {"f:metadata": {"f:labels": {"f:" + "x" * 100_000: {}}}}
+        for manager in ("own", "other"):
+            large["metadata"] |= {
+                "annotations": {},
+                "managedFields": [entry | {"manager": manager}],
+            }
+            creating = bob.request("POST", LOGINS.path(), large, params={"fieldManager": "own"})
+            assert "own managedFields" in await refusal(creating)
+        small = LoginToken.new(user["username"]).login(user)
+        small["metadata"] |= {"labels": {"a": "b"}, "annotations": {"a": "b"}}
+        small["metadata"]["name"] = token.name[:-1] + ("1" if token.name[-1] == "0" else "0")
+        await bob.request("POST", LOGINS.path(), small, params={"dryRun": "All"})
         assert "forbidden" in await refusal(bob.list(LOGINS))
     async with Cluster.connect(world.folder / "certificate") as ada:
         assert "not one of" in await refusal(ada.delete(LOGINS, token.name))

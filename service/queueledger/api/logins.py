@@ -39,7 +39,9 @@ async def user_of(cluster: Cluster, token: LoginToken) -> Object | None:
     if all(guards) and any(
         _created(login) < _changed(guard) + _POLICY_DELAY_SECONDS for guard in guards if guard
     ):
-        raise UnguardedLoginError("queueledger has only just been installed or changed", passing=True)
+        raise UnguardedLoginError(
+            "queueledger has only just been installed or changed", passing=True
+        )
     if not (all(guards) and await is_policy_enforced(cluster)):
         problem = f'Logins are refused while the admission policy "{POLICY}" is not in force'
         logger.warning(problem)

@@ -47,6 +47,18 @@ spec:
             given, size(given) <= 16 && given.all(key, size(given[key]) <= 1024)))
       reason: Forbidden
       message: a Login cannot have finalizers, owners or large metadata
+    # The API server keeps any managedFields that a client sends, up to etcd's limit for an object.
+    - expression: >-
+        !variables.creates || dyn(object.metadata).?managedFields.orValue([]).size() <= 1 &&
+        dyn(dyn(object.metadata).?managedFields.orValue([])).all(entry,
+          entry.fieldsV1.all(top, top in ['f:metadata', 'f:spec']) &&
+          (!('f:spec' in entry.fieldsV1) || size(entry.fieldsV1['f:spec']) == 0) &&
+          [dyn('f:metadata' in entry.fieldsV1 ? entry.fieldsV1['f:metadata'] : dyn({}))]
+          .all(metadata, metadata.all(part,
+            part in ['f:labels', 'f:annotations'] && size(metadata[part]) <= 17 &&
+            metadata[part].all(key, size(key) <= 320 && size(metadata[part][key]) == 0))))
+      reason: Forbidden
+      message: a Login cannot bring its own managedFields
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
