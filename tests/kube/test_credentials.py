@@ -21,6 +21,7 @@ from queueledger.domain.errors import FatalError
 from queueledger.embedded.process import LOOPBACK, free_port
 from queueledger.kube import credentials
 from queueledger.kube.client import ApiError, Cluster
+from queueledger.kube.kubeconfig import select_context
 from queueledger.sandbox.certificates import loopback_certificate
 from tests.support.objects import token_of, unique
 
@@ -199,7 +200,8 @@ async def test_a_refresh_token_goes_only_to_a_verified_issuer(api_server, tmp_pa
 
     async def answer(request):
         received.extend((await request.post()).getall("refresh_token", []))
-        return web.json_response({"token_endpoint": f"{issuer}/token", "id_token": "renewed"})
+        tokens = {"id_token": "renewed", "refresh_token": "next"}
+        return web.json_response({"token_endpoint": f"{issuer}/token", **tokens})
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(files.certificate, files.key)
@@ -214,7 +216,11 @@ async def test_a_refresh_token_goes_only_to_a_verified_issuer(api_server, tmp_pa
             await credentials.load_credentials(kubeconfig_with(api_server, tmp_path, user))
         assert not received
         config["idp-certificate-authority"] = str(files.certificate)
-        loaded = await credentials.load_credentials(kubeconfig_with(api_server, tmp_path, user))
+        path = kubeconfig_with(api_server, tmp_path, user)
+        loaded = await credentials.load_credentials(path)
         assert (loaded.api_key["BearerToken"], received) == ("Bearer renewed", ["r"])
+        saved = select_context(path, None).user.auth_provider["config"]
+        assert saved == config | {"id-token": "renewed", "refresh-token": "next"}
+        assert not list(tmp_path.glob("*.lock"))
     finally:
         await runner.cleanup()

@@ -20,7 +20,7 @@ lazy import httpx
 
 from queueledger.domain.errors import FatalError
 from queueledger.kube.exec_plugin import ExecStatus, PluginError, run_plugin
-from queueledger.kube.kubeconfig import Context, UserConfig, select_context
+from queueledger.kube.kubeconfig import Context, UserConfig, save_renewed_tokens, select_context
 
 logger = logging.getLogger(__name__)
 
@@ -146,6 +146,7 @@ class _Loader(KubeConfigLoader):
             "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
         }
         super().__init__(config, "only")
+        self._chosen = context
 
     async def _refresh_oidc(self, provider: Any) -> None:
         """The library would send the refresh token without verifying the issuer's certificate."""
@@ -167,3 +168,8 @@ class _Loader(KubeConfigLoader):
             config["refresh-token"] = tokens.get("refresh_token", config["refresh-token"])
         except (httpx.HTTPError, KeyError) as error:
             raise ConfigException(f"cannot renew the OpenID Connect token: {error!r}") from None
+        try:
+            renewed = {key: config[key] for key in ("id-token", "refresh-token")}
+            save_renewed_tokens(self._chosen, renewed)
+        except (OSError, KeyError, TypeError) as error:
+            logger.warning("cannot save the renewed token in the kubeconfig: %r", error)

@@ -4,7 +4,9 @@ kubernetes-asyncio merges files differently: the last `current-context` wins, no
 """
 
 import os
+import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,6 +91,8 @@ class Context:
     cluster_name: str
     cluster: ClusterConfig
     user: UserConfig
+    user_name: str
+    user_file: Path | None
 
     def __repr__(self) -> str:
         """For people. It leaves out the credentials."""
@@ -98,7 +102,7 @@ class Context:
 def select_context(kubeconfig: Path | str | None, name: str | None) -> Context | None:
     """The named context, or else the current one. None means the pod's service account."""
     listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: PTH111
-    paths = [str(kubeconfig)] if kubeconfig else filter(None, listed.split(os.pathsep))
+    paths = [str(kubeconfig)] if kubeconfig else [each for each in listed.split(os.pathsep) if each]
     source = kubeconfig or listed
     files = [_read(Path(path), must_exist=bool(kubeconfig)) for path in paths]
     name = name or next((file.current_context for file in files if file.current_context), None)
@@ -128,7 +132,34 @@ def select_context(kubeconfig: Path | str | None, name: str | None) -> Context |
         # Credentials are never sent in the clear. `kubectl proxy` adds its own.
         kept = ("as_user", "as_uid", "as_groups", "as_user_extra")
         user = UserConfig(**{each: getattr(user, each) for each in kept})
-    return Context(name, context.cluster, cluster, user)
+    defining = (
+        Path(path)
+        for path, file in zip(paths, files, strict=True)
+        if any(entry.name == context.user for entry in file.users)
+    )
+    return Context(name, context.cluster, cluster, user, context.user, next(defining, None))
+
+
+def save_renewed_tokens(context: Context, tokens: dict[str, str]) -> None:
+    """As kubectl does: an issuer may accept each refresh token only once."""
+    if context.user_file is None:
+        return
+    path = context.user_file.resolve()
+    # kubectl takes the same lock. Renaming it into place writes the file and releases it at once.
+    lock = context.user_file.with_name(f"{context.user_file.name}.lock")
+    with open(lock, "x", opener=partial(os.open, mode=0o600)) as locked:
+        try:
+            whole = yaml.safe_load(path.read_bytes())
+            for entry in whole["users"]:
+                if entry["name"] == context.user_name:
+                    entry["user"]["auth-provider"]["config"] |= tokens
+            yaml.safe_dump(whole, locked, sort_keys=False)
+            locked.flush()
+            shutil.copymode(path, lock)
+            lock.replace(path)
+        except BaseException:
+            lock.unlink()
+            raise
 
 
 def _read(path: Path, *, must_exist: bool) -> _File:
