@@ -77,7 +77,7 @@ async def test_a_folder_keeps_the_major_version_that_made_it(tmp_path, monkeypat
     (tmp_path / "data" / "PG_VERSION").write_text("16\n")
     asked = []
 
-    async def find(program, _user):
+    async def find(program, *_):
         asked.append((program.version, program.at_least, program.below))
         raise ServerError("not installed")
 
