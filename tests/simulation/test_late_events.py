@@ -228,6 +228,25 @@ def test_a_crd_that_appears_while_the_collector_is_away_leaves_a_gap():
     assert any(start <= START + 45 and end >= START + 90 for start, end in gaps)
 
 
+@pytest.mark.parametrize("cause", ["crash", "full backlog"])
+def test_a_crd_that_appears_in_a_short_absence_leaves_a_gap_too(cause, monkeypatch):
+    run = Scenario()
+    run.at(5, run.world.drop_crd, "podgroups")
+    if cause == "crash":
+        run.at(29, run.kill_collector)
+        run.at(36, run.start_collector)
+    else:
+        run.at(28, monkeypatch.setattr, outbox, "MAX_BACKLOG_BYTES", 1)
+        run.at(28, run.log_outage, 5)
+        run.at(28.2, lambda: run.world.create("pods", "a", "filler", gpus=1))
+    run.at(32, run.world.add_crd, "podgroups")
+    run.at(32.2, lambda: run.world.create("podgroups", "a", "job", gpus=1, phase="Inqueue"))
+    run.play()
+    entries = (entry.payload for each in run.log.entries for entry in each)
+    last = [each for each in entries if b"listing.v1" in each and b'"PodGroup"' in each][-1]
+    assert b'"since"' in last
+
+
 def test_a_pod_that_a_restore_brings_back_bound_is_not_charged_for_its_absence():
     """It is bound, backed up and deleted while the collector is away, so is last seen pending."""
     run = Scenario()

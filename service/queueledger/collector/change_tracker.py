@@ -87,6 +87,8 @@ class Tracker:
         """Every page shows this moment. If the list is not finished, its gap ends no later."""
         self._is_replaying = True
         """Whether the log may hold later facts than these, from the last leader."""
+        self.was_away = True
+        """Whether this is a new leader, or one that has paused since it last caught up."""
 
     @property
     def must_list(self) -> bool:
@@ -141,7 +143,7 @@ class Tracker:
                 self._observe(item, False, datetime.fromtimestamp(now, UTC), None)
 
     def _caught_up(self, at: float) -> None:
-        self._is_replaying = False
+        self._is_replaying = self.was_away = False
         self._current_at = max(self._current_at, at)
         self.position.through = max(self.position.through, int(at) - self._margin)
 
@@ -248,8 +250,8 @@ class Tracker:
 
     def _end_listing(self, now: float, time: datetime, *, served: bool) -> None:
         position = self.position
-        # A CRD that appeared while the collector was down may have had objects ever since.
-        is_prompt = now - position.through <= self._max_silence + self._margin
+        # A CRD that appeared while the collector was away may have had objects ever since.
+        is_prompt = not self.was_away and now - position.through <= self._max_silence + self._margin
         since = None if position.absent and (is_prompt or not served) else position.through
         for partition in range(self._outbox.partitions):
             for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):

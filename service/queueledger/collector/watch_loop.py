@@ -249,7 +249,7 @@ class Collector:
             async for event in stream:
                 await self._handle(tracker, event)
                 if self.outbox.is_full:
-                    has_paused = True
+                    has_paused = tracker.was_away = True
                     await self.outbox.room()
                 if until_caught_up and isinstance(event, CaughtUp):
                     return True
