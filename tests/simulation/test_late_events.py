@@ -240,7 +240,7 @@ def test_a_crd_that_appears_in_a_short_absence_leaves_a_gap_too(cause, monkeypat
         run.at(28, run.log_outage, 5)
         run.at(28.2, lambda: run.world.create("pods", "a", "filler", gpus=1))
     run.at(32, run.world.add_crd, "podgroups")
-    run.at(32.2, lambda: run.world.create("podgroups", "a", "job", gpus=1, phase="Inqueue"))
+    run.at(32.2, lambda: run.world.create("podgroups", "a", "job", owner="q1", phase="Inqueue"))
     run.play()
     entries = (entry.payload for each in run.log.entries for entry in each)
     last = [each for each in entries if b"listing.v1" in each and b'"PodGroup"' in each][-1]
