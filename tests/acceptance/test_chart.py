@@ -348,6 +348,7 @@ class TestAnUpgradeFromTheFirstRelease:
     async def test_it_keeps_the_ledger_and_the_tenants_queues(self, release, image):
         cluster, [old] = release.cluster, release.pods
         assert (await old.exec("--version")).strip() == "0.1.0"
+        await release.caught_up()  # The pod is ready before it records.
         await create_queue(cluster, "team")
         await create_queue(cluster, "train")
         group = await submit(cluster)
