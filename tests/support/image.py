@@ -85,7 +85,8 @@ async def _buildah(*arguments):
 
 async def _exists(name):
     names = await _buildah("images", "--format={{.Name}}:{{.Tag}}")
-    return f"localhost/{name}" in names.split()
+    # buildah puts a registry before each name, and not always the same one.
+    return any(each.endswith(f"/{name}") for each in names.split())
 
 
 async def _build(source, name, *flags):
