@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.3.0 .
-FROM python:3.15-slim-trixie
+FROM python:3.15-slim-trixie AS dependencies
 # PostgreSQL for the private database, because a pod cannot download it. Existing volumes depend
 # on this major version. The package's default cluster and certificate are left out.
 # The base has no bytecode, and on a read-only root each process would compile the standard library.
@@ -34,6 +34,7 @@ RUN cd /source \
     && /usr/local/bin/python -m pip --python /opt/queueledger install --no-cache-dir \
         -c constraints.txt -r requirements.txt
 
+FROM dependencies
 # .dockerignore leaves out the sandbox and the demo.
 COPY . /source
 RUN /usr/local/bin/python -m pip --python /opt/queueledger install --no-cache-dir --no-deps /source \

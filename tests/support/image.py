@@ -1,9 +1,10 @@
 """Builds deploy/Dockerfile with buildah, which needs neither an engine nor a registry.
 
 The base image is a stand-in: Debian from debootstrap, with conda-forge's Python. It and the
-Dockerfile's layers are kept in the cache folder.
+Dockerfile's first stage are kept in the cache folder.
 """
 
+import hashlib
 import io
 import json
 import os
@@ -23,6 +24,7 @@ from tests.support.commands import ROOT, run
 from tests.support.container import Image
 
 _PATH = "/usr/local/bin:/usr/local/sbin:/usr/sbin:/usr/bin:/sbin:/bin"
+_DEPENDENCIES = "queueledger-dependencies"
 _PYTHON = "/opt/python"
 """Not /usr/local, where Debian's programs would load conda-forge's libraries."""
 _FINISH_BASE = f"""
@@ -35,9 +37,21 @@ find {_PYTHON} -name '*.pyc' -delete
 
 @asynccontextmanager
 async def current_image():
-    """The image of this checkout. After a change of the source, only its last layers are built."""
+    """The image of this checkout. After a change of the source, only its last stage is built.
+
+    buildah's own cache of layers is no use here: with vfs, even a hit copies every file.
+    """
+    inputs = ("deploy/Dockerfile", "pyproject.toml", "constraints.txt")
+    digest = hashlib.sha256(b"".join((ROOT / name).read_bytes() for name in inputs)).hexdigest()
+    dependencies = f"{_DEPENDENCIES}:{digest[:12]}"
     async with _building():
-        await _build(ROOT, "queueledger:current", "--layers")
+        if not await _full_names(dependencies):
+            for outdated in await _full_names(f"{_DEPENDENCIES}:"):
+                await _buildah("rmi", outdated)
+            await _build(ROOT, dependencies, "--target=dependencies")
+        [stage] = await _full_names(dependencies)
+        flag = f"--build-context=dependencies=container-image://{stage}"
+        await _build(ROOT, "queueledger:current", flag)
         await _buildah("rmi", "--prune")
     async with _mounted("queueledger:current") as image:
         yield image
@@ -48,9 +62,9 @@ async def image_of(commit):
     """The image of an earlier release, from its own source and Dockerfile. It is built once."""
     name = f"queueledger:{commit}"
     async with _building():
-        if not await _exists(name):
+        if not await _full_names(name):
             with TemporaryDirectory() as folder:
-                await _build(extract(commit, Path(folder)), name, "--no-cache")
+                await _build(extract(commit, Path(folder)), name)
     async with _mounted(name) as image:
         yield image
 
@@ -83,19 +97,28 @@ async def _buildah(*arguments):
     return (await run("buildah", *flags, *arguments, env=env)).strip()
 
 
-async def _exists(name):
+async def _full_names(prefix):
+    """buildah puts a registry before each name, and not always the same one."""
     names = await _buildah("images", "--format={{.Name}}:{{.Tag}}")
-    # buildah puts a registry before each name, and not always the same one.
-    return any(each.endswith(f"/{name}") for each in names.split())
+    return [name for name in names.split() if f"/{prefix}" in name]
 
 
 async def _build(source, name, *flags):
     dockerfile = source / "deploy" / "Dockerfile"
     base = re.search(r"^FROM (python:([\d.]+)-slim-(\w+))", dockerfile.read_text(), re.MULTILINE)
-    if not await _exists(base[1]):
+    if not await _full_names(base[1]):
         await _make_base(*base.groups())
     await _buildah(
-        "bud", "--pull-never", "--force-rm", *flags, "-f", dockerfile, "-t", name, source
+        "bud",
+        "--pull-never",
+        "--force-rm",
+        "--no-cache",
+        *flags,
+        "-f",
+        dockerfile,
+        "-t",
+        name,
+        source,
     )
 
 
