@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from queueledger.audit.chain_check import TrustedHead
+from queueledger.audit.small_files import read_small_file
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.errors import InputError
 
@@ -54,13 +55,7 @@ class TrustedHeads(NamedTuple):
 
 def read_trusted_heads(path: Path) -> TrustedHeads:
     """The output of `statement -o json` or of `audit digest -o json`."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB; give one tenant's statement")
+    content = read_small_file(path, MAX_BYTES, "; give one tenant's statement")
     try:
         document = json.loads(content)
         saved = msgspec.convert(document, _SavedFile)

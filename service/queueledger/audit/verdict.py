@@ -10,9 +10,9 @@ from queueledger.audit.attestation import Attestation
 from queueledger.audit.chain_check import TrustedHead
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.signers import Signers, judge_signers
+from queueledger.audit.small_files import read_small_file
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
-from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text
 from queueledger.signing.keys import parse_public
 from queueledger.store.events import Cut, cut_of
@@ -40,13 +40,7 @@ class Evidence(NamedTuple):
 
 
 def _read_keys(path: Path) -> list[bytes]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_KEY_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(content) > _MAX_KEY_BYTES:
-        raise InputError(f"{path} is over {_MAX_KEY_BYTES >> 20} MiB, so it is no file of keys")
+    content = read_small_file(path, _MAX_KEY_BYTES, ", so it is no file of keys")
     # PEM is ASCII, which Windows PowerShell saves as UTF-16.
     return parse_public(content.replace(b"\0", b""), str(path))
 
