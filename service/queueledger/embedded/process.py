@@ -25,6 +25,8 @@ LOOPBACK = "127.0.0.1"
 # server's port while the server restarts.
 _PORTS = range(20000, 32768)
 _ports_given: set[int] = set()
+_reservations: list[int] = []
+_MAX_RESERVATIONS = 128
 
 # Only this process holds the write end of the guard's pipe, so `read` returns when it dies.
 _GUARD = 'read -r _; kill -s "$1" -- "-$2"'
@@ -32,13 +34,25 @@ _TAIL_BYTES = 3000
 
 
 def free_port() -> int:
-    """A loopback port that nothing listens on and that no earlier call returned."""
+    """A loopback port that nothing listens on and that no other call has just returned.
+
+    Its server may not start for seconds. Meanwhile a UDP socket of the same number reserves it
+    against other processes, and is no obstacle to the server, which uses TCP.
+    """
     for port in random.SystemRandom().sample(_PORTS, 200):
-        if port not in _ports_given:
-            with socket.socket() as probe, suppress(OSError):
+        if port in _ports_given:
+            continue
+        with socket.socket() as probe, socket.socket(type=socket.SOCK_DGRAM) as reservation:
+            try:
+                reservation.bind((LOOPBACK, port))
                 probe.bind((LOOPBACK, port))
-                _ports_given.add(port)
-                return port
+            except OSError:
+                continue
+            _ports_given.add(port)
+            _reservations.append(reservation.detach())
+        if len(_reservations) > _MAX_RESERVATIONS:
+            socket.close(_reservations.pop(0))
+        return port
     raise ServerError(f"no free port on {LOOPBACK} from {_PORTS[0]} to {_PORTS[-1]}")
 
 
