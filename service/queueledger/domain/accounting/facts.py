@@ -227,6 +227,31 @@ class ImportVoidFact(_WholeImportFact):
     reason: str
 
 
+class AccountActivity(Data, array_like=True):
+    """How much one account's jobs used one kind of GPU. The lists have an entry for each job."""
+
+    tenant: Short
+    namespace: Short
+    namespace_uid: Short
+    queue: Name
+    node_class: Short
+    resource: Name
+    jobs: list[Name]
+    workloads: list[Name]
+    """`<kind>/` stands for the workload of that kind which has the job's name."""
+    sampled: list[Time]
+    """The allocated GPU-seconds for which there were samples."""
+    used: list[Time]
+
+
+class GpuActivityFact(_Fact):
+    """An hour of GPU activity in some of a cluster's namespaces. It is never billed."""
+
+    start: Time
+    end: Time
+    accounts: list[AccountActivity]
+
+
 class UsageChange(Data):
     """How much more of a resource a correction bills at one price; less, if negative."""
 
@@ -342,6 +367,7 @@ Fact = (
     | ImportFact
     | ImportFileFact
     | ImportVoidFact
+    | GpuActivityFact
     | StatementFact
     | CloseFact
 )

@@ -9,6 +9,7 @@ from queueledger.domain.accounting.facts import (
     BudgetFact,
     CloseFact,
     Fact,
+    GpuActivityFact,
     RateCardFact,
     StatementLineFact,
 )
@@ -30,6 +31,8 @@ def check_fact(fact: Fact) -> None:
         start, end = month_window(fact.month, _UTC)
         if max(abs(fact.start - start), abs(fact.end - end)) > DAY:
             raise InputError(f"its window is not that of {fact.month} in any time zone")
+    elif isinstance(fact, GpuActivityFact):
+        _check_activity(fact)
 
 
 def check_line(line: StatementLineFact, currency: str) -> None:
@@ -40,6 +43,16 @@ def check_line(line: StatementLineFact, currency: str) -> None:
             check_decimal(figure)
         if not (line.resource and line.basis and line.card and parse_quantity(line.unit)):
             raise InputError("a line of usage lacks its resource, basis, card or unit")
+
+
+def _check_activity(fact: GpuActivityFact) -> None:
+    if fact.start >= fact.end:
+        raise InputError("it does not end after it starts")
+    for each in fact.accounts:
+        if not len(each.jobs) == len(each.workloads) == len(each.sampled) == len(each.used):
+            raise InputError("its lists differ in length")
+        if any(used > sampled for used, sampled in zip(each.used, each.sampled, strict=True)):
+            raise InputError("a job has used more than was sampled")
 
 
 def _check_depth(value: object, room: int) -> None:
