@@ -265,10 +265,24 @@ class UsageChange(Data):
     """The part of `usage` that was imported."""
 
 
+class Share(Data):
+    """The working of a tenant's part of a shared cost: `pool` x `weight` / `total_weight`."""
+
+    cost: str
+    """What is shared: idle, unavailable, system, fixed or true-up."""
+    pool: str
+    by: str
+    weight: str
+    total_weight: str
+    weight_unit: str
+    name: str = ""
+    """Of a fixed amount."""
+
+
 class StatementLineFact(Data):
     """One line of a statement. Usage is in base units x seconds."""
 
-    type: Literal["usage", "correction", "adjustment"]
+    type: Literal["usage", "shared", "correction", "adjustment"]
     month: str
     """The month that it is for; that of a correction or an adjustment may be an earlier one."""
     start: Time
@@ -293,6 +307,8 @@ class StatementLineFact(Data):
     """The recorded labels of its Namespace."""
     changes: list[UsageChange] = []
     """What a correction is made of."""
+    share: Share | None = None
+    """On a shared line, and on a correction of one."""
 
 
 class StatementFact(_Fact):
