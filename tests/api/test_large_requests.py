@@ -82,7 +82,7 @@ async def test_a_console_page_waits_as_a_large_request_does(served, tokens):
             assert (await browser.get("/console/changes")).is_success
             assert not sheet.done()
         assert (await first).is_success
-        assert len((await sheet).text.splitlines()) == ROWS + 1
+        assert (await sheet).text.count(",imported-") == ROWS
         assert (await browser.get(f"/console/usage?month={MONTH}&by=pod&offset=9000")).is_success
 
 
@@ -156,8 +156,10 @@ async def test_large_listings_add_up_in_any_order_and_over_pages(served):
     whole = await service.get("usage", month=MONTH, by="pod", limit=100_000)
     assert whole["total"] == (await service.get("usage", month=MONTH))["total"]
     assert [row["pod"] for row in whole["rows"]] == sorted(f"imported-{n}" for n in range(ROWS))
-    cents = [int(row["cost"].replace(".", "")) for row in whole["rows"]]
-    assert sum(cents) == int(whole["total"]["cost"].replace(".", ""))
+    costs = whole["rounding"], *(row["cost"] for row in whole["rows"])
+    assert sum(int(cost.replace(".", "")) for cost in costs) == int(
+        whole["total"]["cost"].replace(".", "")
+    )
     first = await service.get("usage", month=MONTH, by="pod", sort="cpu")
     rest = await service.get("usage", month=MONTH, by="pod", sort="cpu", page=first["next_page"])
     ranked = sorted(whole["rows"], key=lambda row: (-int(row["usage"]["cpu"]), -float(row["cost"])))

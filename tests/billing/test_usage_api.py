@@ -189,12 +189,45 @@ async def test_every_listing_of_a_window_adds_up_to_the_same(scene):
     for view in views:
         page = await scene.get(**view, **window)
         assert page["total"] == total
-        assert sum(Fraction(row["cost"]) for row in page["rows"]) == Fraction(total["cost"])
+        listed = sum(Fraction(row["cost"]) for row in page["rows"])
+        assert listed + Fraction(page.get("rounding", 0)) == Fraction(total["cost"])
         if "path" not in view:
             for resource, amount in total["usage"].items():
                 assert sum(Fraction(r["usage"][resource]) for r in page["rows"]) == Fraction(amount)
     labelled = await scene.get(by="pod", label="team=t1")
     assert {row["pod"] for row in labelled["rows"]} == {f"pod-{n}" for n in range(1, 60, 5)}
+
+
+async def test_namesakes_in_two_namespaces_are_two_rows(scene):
+    card(scene, "standard", rate())
+    for namespace, job, hours in ("a", "train", 2), ("b", "train", 2), ("b", "tune", 3):
+        scene.group(at(0), namespace, job)
+        scene.ran(at(0), at(hours), namespace, job, group=job)
+    await scene.tell()
+    for by in "job", "pod":
+        rows = (await scene.get(by=by, sort="cost"))["rows"]
+        assert [(row["namespace"], row[by], row["cost"]) for row in rows] == [
+            ("b", "tune", "3.00"),
+            ("a", "train", "2.00"),
+            ("b", "train", "2.00"),
+        ]
+    assert len((await scene.get("usage/waits", by="job"))["rows"]) == 3
+    assert (await scene.get(by="job,namespace"))["by"] == ["job", "namespace"]
+
+
+async def test_rows_are_rounded_alone_and_the_difference_is_listed(scene):
+    card(scene, "standard", rate(per_hour="0.334"))
+    for name in "abc":
+        scene.ran(at(0), at(1), "team", name)
+    await scene.tell()
+    page = await scene.get(by="pod")
+    assert [row["cost"] for row in page["rows"]] == ["0.33"] * 3
+    assert (page["rounding"], page["total"]["cost"]) == ("0.01", "1.00")
+    assert await scene.costs(pod="a") == {"team": "0.33"}
+    table, _ = await scene.cli("--by", "pod")
+    assert table.splitlines()[-2].split() == ["(rounding)", "0.01"]
+    sheet, _ = await scene.cli("--by", "pod", "-o", "csv")
+    assert sheet.splitlines()[-1] == ",(rounding),,0.01,USD"
 
 
 async def test_pages_keep_to_the_first_ones_watermark(scene):

@@ -49,8 +49,9 @@ def usage_table(text):
     lines = (line.split() for line in text.splitlines()[1:])
     names = ("cpu", "memory", GPU, "cost")
     return {
-        name.replace("TOTAL", "Total"): dict(zip(names, cells, strict=True))
-        for name, *cells in lines
+        "Total" if cells[0] == "TOTAL" else cells[-5]: dict(zip(names, cells[-4:], strict=True))
+        for cells in lines
+        if cells[0] != "(rounding)"
     }
 
 
@@ -79,7 +80,10 @@ async def test_the_overview_has_the_commands_figures(page, demo):
     charted = Counter()
     for place, cell in enumerate(cells):
         charted[tenants[place % 2]] += Decimal(cell.replace(",", "").replace("\N{EN DASH}", "0"))
-    assert charted == {name: Decimal(table[name]["cost"]) for name in ("vision", "speech")}
+    daily = Counter()
+    for row in (await demo.api("usage", month=demo.month, step="day"))["rows"]:
+        daily[row["tenant"]] += Decimal(row["cost"])
+    assert charted == daily
     await page.locator(".wide [data-column='9']").hover()
     await expect(page.locator(".tip b")).to_have_text(cells[18:20])
 
@@ -103,7 +107,7 @@ async def test_usage_leads_from_tenant_to_pod_by_keyboard(page, demo):
         await page.get_by_role("button", name="Show").press("Enter")
     for by in ("tenant", "queue", "job", "pod"):
         table = usage_table(await demo.cli(*question, "--by", by))
-        *shown, (_, total) = await rows(page, "#usage")
+        *shown, (_, total) = (row for row in await rows(page, "#usage") if row[0] != "(rounding)")
         assert total == table.pop("Total", next(iter(table.values())))
         assert shown == [[*row] for row in sorted(table.items(), key=dearest)[:50]]
         if by == "job":

@@ -78,9 +78,9 @@ async def usage(
     async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as context:
         trees = context.trees if "queue" in by else None
         prices = await wanted.prices(context)
-        report = UsageReport(stack.enter_context(ChargeSpool()), context.query, trees)
+        report = UsageReport(stack.enter_context(Spool()), context.query, trees)
         await report.load(context.ledger, context.through, prices)
-    currency = report.charges.currency
+    currency = report.currency
 
     def show(row: tuple[Place, Tally]) -> dict[str, Any]:
         return _group(context, wanted, *row[0]) | _figures(row[1], currency)
@@ -90,7 +90,10 @@ async def usage(
         report.ranked(sort) if sort else report.rows(),
         show,
         usage_sheet,
-        lambda: _totals(report.total, currency, prices.units),
+        lambda: {
+            **_totals(report.total, currency, prices.units),
+            "rounding": _money(report.rounding, currency),
+        },
     )
 
 
@@ -114,7 +117,8 @@ async def intervals(
     def lines() -> Iterator[CostedCharge]:
         for line in charges.costed(_TENANT):
             key, _, _, _, resource, amount, _, cost = line
-            total.add(resource, amount, key[_ORIGIN], cost)
+            total.add(resource, amount, key[_ORIGIN], is_priced=cost is not None)
+            total.charge(cost)
             yield line
 
     return context.answer(

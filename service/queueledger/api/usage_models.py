@@ -86,6 +86,8 @@ class UsagePage(Page):
     rows: list[UsageRow]
     total: Figures
     """Of all pages together."""
+    rounding: Decimal | None
+    """The total's cost less that of all rows. Null without a cost, or if rows are subtrees."""
     byte_resources: list[str]
     """The resources in `total` that are counted in bytes."""
 

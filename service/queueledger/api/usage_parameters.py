@@ -43,6 +43,8 @@ from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
 DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
+NAMESPACED = ("workload", "job", "pod")
+"""The dimensions whose names are unique only within a namespace."""
 DEFAULT_PAGE = 10_000
 MAX_PAGE = 100_000
 MAX_DIMENSIONS = 16
@@ -108,10 +110,11 @@ def dimensions(by: Sequence[str]) -> list[str]:
         if name not in DIMENSIONS and not (key and f"{kind}:" in (LABEL_PREFIX, POD_LABEL)):
             known = ", ".join(DIMENSIONS).replace("_", "-")
             raise InputError(f"by: {given!r} is not one of {known}, label:<key>, pod-label:<key>")
-        # Two namespaces may each have a workload of one name.
-        names += ["namespace", name] if name == "workload" else [name]
+        names.append(name)
     if len(names) > MAX_DIMENSIONS:
         raise InputError(f"by: more than {MAX_DIMENSIONS} dimensions")
+    if "namespace" not in names and (named := [name for name in names if name in NAMESPACED]):
+        names.insert(names.index(named[0]), "namespace")
     return list(dict.fromkeys(names))
 
 
@@ -152,7 +155,7 @@ class QueryContext:
             # The columns depend on the totals, which are known only after the last row.
             with Spool[object]() as spool:
                 spool.extend(shown())
-                cells = sheet({**self.head, **fields, "rows": spool, **totals()})
+                cells = sheet({**self.head, **fields, "rows": spool, **totals(), **paging()})
                 yield from csv_lines(next(cells), cells)
 
         if self.as_csv:

@@ -21,7 +21,6 @@ class ChargeSpool(Spool[_Stored]):
     def __init__(self) -> None:
         super().__init__()
         self.currency: str | None = None
-        self.resources: set[str] = set()
         self._count = 0
         self._rates: dict[Rate | None, int] = {None: 0}
 
@@ -33,7 +32,6 @@ class ChargeSpool(Spool[_Stored]):
 
     def _stored(self, charges: Iterable[Charge]) -> Iterator[_Stored]:
         for each in charges:
-            self.resources.add(each.resource)
             rate = self._rates.setdefault(each.rate, len(self._rates))
             yield each.key, each.period, each.start, each.end, each.resource, each.amount, rate
 

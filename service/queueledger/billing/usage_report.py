@@ -1,5 +1,11 @@
-"""Usage and cost as a listing whose rows add up. Only a few rows are in memory at a time."""
+"""Usage and cost as a listing. Only a few rows are in memory at a time.
 
+A row is rounded as the total of a query for that row alone would be: once for each tenant. So a
+thing costs the same in every listing, and the rows can differ from the total by `rounding`.
+"""
+
+import asyncio
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -7,16 +13,18 @@ from operator import itemgetter
 
 import msgspec
 
-from queueledger.billing.charge_spool import ChargeSpool
-from queueledger.billing.pricing import Rater, charge_batches
+from queueledger.billing.pricing import Charge, Rater, charge_batches, weights_of
+from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST
-from queueledger.domain.pricing.rate_cards import Prices
+from queueledger.domain.pricing.money import half_up
+from queueledger.domain.pricing.rate_cards import Prices, Rate
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
 from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees
+from queueledger.store.result_size import expect
 from queueledger.store.usage_queries import UsageQuery
 
 _OBSERVED, _ESTIMATED = Origin.OBSERVED.value, Origin.ESTIMATED.value
@@ -32,53 +40,78 @@ class Tally(msgspec.Struct, gc=False):
     cost: int | None = None
     """In minor units. None while nothing in it has a price."""
 
-    def add(self, resource: str, amount: int, origin: str, cost: int | None) -> None:
+    def add(self, resource: str, amount: int, origin: str, *, is_priced: bool) -> None:
         self.usage[resource] = self.usage.get(resource, 0) + amount
-        if cost is None:
+        if not is_priced:
             self.unpriced[resource] = self.unpriced.get(resource, 0) + amount
-        else:
-            self.cost = (self.cost or 0) + cost
         if origin != _OBSERVED:
             part = self.estimated if origin == _ESTIMATED else self.imported
             part[resource] = part.get(resource, 0) + amount
 
+    def charge(self, cost: int | None) -> None:
+        if cost is not None:
+            self.cost = (self.cost or 0) + cost
+
 
 Place = tuple[int, tuple[str, ...]]
 """A period, and the values of `by`."""
+_Amounts = list[tuple[str, int, int]]
+"""Resources, each with an amount and the number of its rate, which is 0 if it has none."""
+_Part = tuple[Place, str, str, str, _Amounts]
+"""What a row has of one cluster, tenant and origin."""
 
 
 @dataclass
 class UsageReport:
     """With `trees`, the row of a queue includes the queues below it."""
 
-    charges: ChargeSpool
+    parts: Spool[_Part]
     query: UsageQuery
     trees: ClusterTrees | None = None
+    currency: str | None = None
     total: Tally = field(default_factory=Tally)
-    """Complete once all the rows have been read."""
+    _rates: dict[Rate | None, int] = field(default_factory=lambda: {None: 0})
+    _sums: Counter[tuple[str, str, str, int]] = field(default_factory=Counter)
+    """By tenant, origin, resource and rate."""
+    _weights: Sequence[int] = ()
+    _denominator: int = 1
+    _listed_cost: int = 0
 
     async def load(self, connection: Connection, horizon: Instant, prices: Prices) -> None:
         finer = replace(self.query, by=(*self.query.by, "cluster", "tenant", "origin"))
-        rater = Rater(prices)
+        rater, count = Rater(prices), 0
         async for batch in charge_batches(connection, finer, horizon, rater):
-            await self.charges.add(batch)
-        self.charges.currency = rater.currency()
+            await expect(rows=(count := count + len(batch)))
+            self.parts.extend(self._parts_of(batch))
+            await asyncio.sleep(0)
+        self.currency = rater.currency()
+        weights, self._denominator = weights_of(filter(None, self._rates), self.currency)
+        self._weights = [weights[rate] if rate else 0 for rate in self._rates]
+        self.total = self._tally(
+            ((0, ()), "", tenant, origin, [(resource, amount, rate)])
+            for (tenant, origin, resource, rate), amount in self._sums.items()
+        )
+
+    @property
+    def rounding(self) -> int | None:
+        """The total's cost less the rows', once all have been read. Subtrees' rows overlap."""
+        is_known = self.total.cost is not None and not self.trees
+        return (self.total.cost or 0) - self._listed_cost if is_known else None
 
     def rows(self) -> Iterator[tuple[Place, Tally]]:
         """In order of period, then of the values of `by`."""
-        parts = self._parts()
+        parts = _with_ancestors(self.parts, self.query, self.trees) if self.trees else self.parts
         if self.trees or len(self.query.boundaries) > 2:
-            parts = self.charges.sorted(parts)
+            parts = self.parts.sorted(parts)
         for place, own in groupby(parts, itemgetter(0)):
-            tally = Tally()
-            for _, _, resource, amount, origin, cost in own:
-                tally.add(resource, amount, origin, cost)
+            tally = self._tally(own)
+            self._listed_cost += tally.cost or 0
             yield place, tally
 
     def ranked(self, measure: str) -> Iterator[tuple[Place, Tally]]:
         """The largest first in each period: by a resource if one is named, else by cost."""
         resource = "" if measure == COST else measure
-        foremost = next(iter(by_interest(self.charges.resources)), "")
+        foremost = next(iter(by_interest(self.total.usage)), "")
         ranks = (
             (
                 period,
@@ -90,24 +123,39 @@ class UsageReport:
             )
             for (period, names), tally in self.rows()
         )
-        for period, _, _, _, names, fields in self.charges.sorted(ranks):
+        for period, _, _, _, names, fields in self.parts.sorted(ranks):
             yield (period, names), Tally(*fields)
 
-    def _parts(self) -> Iterator[tuple[Place, int, str, int, str, int | None]]:
-        """Numbered, so that sorting never compares a cost with None."""
-        query, trees = self.query, self.trees
-        for number, item in enumerate(self.charges.costed(tenant_at=-2)):
-            key, period, _, _, resource, amount, _, cost = item
-            self.total.add(resource, amount, key[-1], cost)
-            for names in _above(key[:-3], key[-3], query, trees) if trees else (key[:-3],):
-                yield (period, names), number, resource, amount, key[-1], cost
+    def _parts_of(self, charges: Sequence[Charge]) -> Iterator[_Part]:
+        rates, sums = self._rates, self._sums
+        found: dict[tuple[int, tuple[str, ...]], _Amounts] = {}
+        for each in charges:
+            rate = rates.setdefault(each.rate, len(rates))
+            found.setdefault((each.period, each.key), []).append((each.resource, each.amount, rate))
+            sums[each.key[-2], each.key[-1], each.resource, rate] += each.amount
+        for (period, key), amounts in found.items():
+            yield (period, key[:-3]), key[-3], key[-2], key[-1], amounts
+
+    def _tally(self, parts: Iterable[_Part]) -> Tally:
+        tally, weights = Tally(), self._weights
+        exact: dict[str, int] = {}
+        for _, _, tenant, origin, amounts in parts:
+            for resource, amount, rate in amounts:
+                tally.add(resource, amount, origin, is_priced=rate > 0)
+                if rate:
+                    exact[tenant] = exact.get(tenant, 0) + amount * weights[rate]
+        for cost in exact.values():
+            tally.charge(half_up(cost, self._denominator))
+        return tally
 
 
-def _above(
-    names: Sequence[str], cluster: str, query: UsageQuery, trees: ClusterTrees
-) -> Iterable[tuple[str, ...]]:
-    """The row itself, and those of its ancestors that the query's filter lets through."""
+def _with_ancestors(
+    parts: Iterable[_Part], query: UsageQuery, trees: ClusterTrees
+) -> Iterable[_Part]:
+    """Each part under its queue, and under the ancestors that the query's filter lets through."""
     at = query.by.index("queue")
-    for queue in trees.path(cluster, names[at]):
-        if query.selects_queue(cluster, queue):
-            yield (*names[:at], queue, *names[at + 1 :])
+    for (period, names), cluster, tenant, origin, amounts in parts:
+        for queue in trees.path(cluster, names[at]):
+            if query.selects_queue(cluster, queue):
+                place = period, (*names[:at], queue, *names[at + 1 :])
+                yield place, cluster, tenant, origin, amounts

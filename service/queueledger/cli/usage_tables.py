@@ -9,11 +9,13 @@ from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import (
     INTERVAL_FIGURES,
+    ROUNDING,
     WAITS,
     Document,
     hours_in,
     interval_figures,
     names_of,
+    rounding_of,
     titled_columns,
 )
 
@@ -37,6 +39,8 @@ def show_usage(document: Document) -> None:
         return [*hours_in(row, columns, units), row["cost"] or "-", flags]
 
     rows = [[*_cells(document, row, names), *figures(row)] for row in document["rows"]]
+    if rounding := rounding_of(document):
+        rows.append([ROUNDING, *[""] * (len(names) + len(columns) - 1), rounding, ""])
     if len(rows) > 1:
         rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
     if rows:

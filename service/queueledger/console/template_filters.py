@@ -19,6 +19,7 @@ from queueledger.domain.units import (
     short_name,
     units_of,
 )
+from queueledger.domain.usage_table import rounding_of
 
 NOTHING = "\N{EN DASH}"
 
@@ -81,5 +82,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     for each in (
         *(figure, hours, hours_of, hours_unit, amount, quantity, resource_name),
         *(by_interest, moment, month_name, duration, zone_named, loss_note, holders_text),
+        rounding_of,
     )
 }

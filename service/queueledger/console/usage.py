@@ -10,7 +10,7 @@ from fastapi import APIRouter, Response
 
 from queueledger.api.backend import WithBackend
 from queueledger.api.streaming import csv_response
-from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE
+from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE, NAMESPACED
 from queueledger.console.charts import NAMED_SERIES, Chart, step_for
 from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
 from queueledger.domain.csv_output import csv_lines
@@ -29,7 +29,6 @@ _LABELS = (LABEL_PREFIX, POD_LABEL)
 _ROWS = 50
 _CROWD = 20
 _NAMED = ("tenant", "namespace", "queue")
-_MANY = ("workload", "job", "pod")
 _GROUPINGS = [name.replace("_", "-") for name in DIMENSIONS]
 _BELOW = {
     "cluster": "tenant",
@@ -63,7 +62,7 @@ async def usage(page_request: WithPageRequest, backend: WithBackend) -> Response
         found["rows"],
     )
     stacked = {**question, "step": step}
-    if dimension in _MANY:  # There are too many groups to give each a colour.
+    if dimension in NAMESPACED:  # There are too many groups to give each a colour.
         stacked["by"] = "node-class"
     return await page_request.show(
         usage=found,
@@ -95,7 +94,7 @@ async def charted(
 ) -> Document:
     """Whether to chart only the largest groups, which would otherwise be too thin to see."""
     by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
-    leaders = [] if dimension in _MANY else [row[dimension] for row in ranking["rows"]]
+    leaders = [] if dimension in NAMESPACED else [row[dimension] for row in ranking["rows"]]
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
     if crowded and page_request["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
@@ -143,7 +142,7 @@ def _closer(page_request: PageRequest, by: str, row: Document, dimension: str) -
             each for each in page_request.params.getlist(kind) if not each.startswith(f"{key}=")
         ]
         return page_request.here({kind: [*others, f"{key}={value}"]}, by=below)
-    place = {"namespace": row["namespace"]} if by == "workload" else {}
+    place = {"namespace": row["namespace"]} if by in NAMESPACED else {}
     return page_request.here({**place, by.replace("_", "-"): value}, by=below)
 
 

@@ -1,6 +1,7 @@
 """A usage response as columns of hours, for the command line, the console and the API alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,7 @@ Document = Mapping[str, Any]
 Column = tuple[str, str]
 """A part of the response, such as `usage` or `estimated`, and a resource."""
 
+ROUNDING = "(rounding)"
 SHEET_PLACES = 6
 WAITS = ("mean", "median", "p95", "longest")
 INTERVAL_FIGURES = ("held", "hours", "card", "per_hour", "unit")
@@ -48,6 +50,15 @@ def usage_sheet(document: Document) -> Iterator[list[object]]:
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
         yield [*map(row.get, names), *hours, row["cost"], document["currency"], *loss.values()]
+    if rounding := rounding_of(document):
+        title = [*[None] * (len(names) - 1), ROUNDING, *[None] * len(columns)]
+        yield [*title, rounding, document["currency"], *loss.values()]
+
+
+def rounding_of(document: Document) -> str | None:
+    """What the rows' costs lack to add up to the total, if anything. It follows the last row."""
+    rounding: str | None = None if document["next_page"] else document.get("rounding")
+    return rounding if rounding and Decimal(rounding) else None
 
 
 def interval_figures(row: Document, units: Units, places: int) -> list[object]:

@@ -1,7 +1,7 @@
 """Amounts of money, and the one rule by which they are rounded.
 
 Costs stay exact until a tenant's total is known. That total is rounded half up, once, to the
-currency's minor unit, and is then shared among its lines so that they add up to it.
+currency's minor unit, and is then shared among a statement's lines so that they add up to it.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +24,10 @@ def minor_units(currency: str) -> int:
     return int(10 ** _PLACES.get(currency, 2))
 
 
+def half_up(cost: int, denominator: int) -> int:
+    return (2 * cost + denominator) // (2 * denominator)
+
+
 class Rounding:
     """Rounds each `cost / denominator` up or down, so that they add up to their rounded sum.
 
@@ -42,7 +46,7 @@ class Rounding:
         """The function that rounds the counted costs. Give it each of them once, in order."""
         denominator, remainders = self._denominator, self._remainders
         remainders.sort(reverse=True)
-        short = (2 * sum(remainders) + denominator) // (2 * denominator)
+        short = half_up(sum(remainders), denominator)
         least = remainders[short - 1] if short else denominator
         ties = short - remainders.index(least) if short else 0
 
@@ -72,8 +76,7 @@ def minor_text(minor: int, currency: str) -> str:
 
 def money_text(cost: Fraction, currency: str) -> str:
     """One exact cost on its own, rounded half up."""
-    [minor] = share_out([cost.numerator * minor_units(currency)], cost.denominator)
-    return minor_text(minor, currency)
+    return minor_text(half_up(cost.numerator * minor_units(currency), cost.denominator), currency)
 
 
 def parse_minor(text: str, currency: str) -> int:
