@@ -132,8 +132,9 @@ def capped(resources: Resources, problems: list[str]) -> Resources:
 
     The pod would then be free, so the amount is lowered to the limit and reported.
     """
-    if not (over := sorted(name for name, amount in resources.items() if amount > _MAX_AMOUNT)):
+    if max(resources.values(), default=0) <= _MAX_AMOUNT:
         return resources
+    over = sorted(name for name, amount in resources.items() if amount > _MAX_AMOUNT)
     for name in over:
         problem = f"the total of {clean(name)} is more than the limit of 1e30"
         if len(problems) < _MAX_PROBLEMS and problem not in problems:

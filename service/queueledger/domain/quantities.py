@@ -56,15 +56,16 @@ def parse_quantity(text: str) -> int:
 
 def parse_resources(quantities: Mapping[str, object] | None, field: str) -> Resources:
     """Parse a quantity map. An error names the entry under `field`."""
-    resources = {}
-    for name, quantity in (quantities or {}).items():
-        try:
-            resources[name] = parse_quantity(str(quantity))
-        except InputError as error:
-            raise InputError(f"{field}[{name}]: {error}") from None
+    quantities, resources = quantities or {}, dict[str, int]()
+    try:
+        amounts = map(parse_quantity, map(str, quantities.values()))
+        resources.update(zip(quantities, amounts, strict=True))
+    except InputError as error:
+        raise InputError(f"{field}[{list(quantities)[len(resources)]}]: {error}") from None
     return resources
 
 
+@lru_cache(maxsize=16384)
 def decimal_text(amount: int) -> str:
     """An amount in base units (cores, bytes, devices), as a plain decimal."""
     whole, fraction = divmod(amount, NANO)
@@ -96,6 +97,9 @@ def quantity_texts(resources: Resources) -> dict[str, str]:
 def total(parts: Iterable[Resources]) -> Resources:
     result: Resources = {}
     for part in parts:
+        if not result:
+            result.update(part)
+            continue
         for name, amount in part.items():
             result[name] = result.get(name, 0) + amount
     return result

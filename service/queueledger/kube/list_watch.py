@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 MAX_LINE_BYTES = 16 * 2**20
 MAX_PAGE_BYTES = 32 * 2**20
 _PART_BYTES = 2**20
+_LARGE_BYTES = 2**19
+_PAUSE_SECONDS = 0.002
 _MAX_POLL_SECONDS = 5
 # A watch that lags by more than this first asks the server for its newest resourceVersion.
 _MAX_LAG_SECONDS = 2
@@ -365,7 +367,11 @@ async def _watch[T](
             whole, _, tail = (tail + chunk).rpartition(b"\n")
             if len(tail) > MAX_LINE_BYTES:
                 raise ApiError(HTTPStatus.GONE, "a watch line is over 16 MiB")
-            for event in read_lines(source, whole):
+            events = read_lines(source, whole)
+            if len(whole) > _LARGE_BYTES:
+                # Decoding a large object takes a while, and so does its reader. Webhooks go between.
+                await asyncio.sleep(_PAUSE_SECONDS)
+            for event in events:
                 if isinstance(event, ApiError):
                     raise event
                 is_behind_target = int(event.version) < int(target.version) and bool(

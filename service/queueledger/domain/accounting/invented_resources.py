@@ -1,5 +1,7 @@
 """Facts whose invented resources were summed as `(other)`, and what happens if one proves real."""
 
+from itertools import starmap
+
 import msgspec
 
 from queueledger.domain.accounting.facts import (
@@ -35,7 +37,7 @@ def tenant_fields(fact: Fact) -> list[tuple[Fact | GrantFact, str]]:
 
 
 def names_in(fact: Fact) -> set[str]:
-    return {name for struct, field in tenant_fields(fact) for name in getattr(struct, field)}
+    return set().union(*starmap(getattr, tenant_fields(fact)))
 
 
 def names_more(before: Fact, after: Fact) -> bool:
