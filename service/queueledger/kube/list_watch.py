@@ -369,7 +369,7 @@ async def _watch[T](
                 raise ApiError(HTTPStatus.GONE, "a watch line is over 16 MiB")
             events = read_lines(source, whole)
             if len(whole) > _LARGE_BYTES:
-                # Decoding a large object takes a while, and so does its reader. Webhooks go between.
+                # Let webhooks be answered between decoding a large object and handling it.
                 await asyncio.sleep(_PAUSE_SECONDS)
             for event in events:
                 if isinstance(event, ApiError):

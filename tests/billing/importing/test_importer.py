@@ -14,8 +14,7 @@ from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.queues.references import mirror_name
-from queueledger.eventlog.interface import LogError
-from tests.billing.importing.support import RECORDING
+from tests.billing.importing.support import RECORDING, FailingLog
 from tests.support.story import Story, at
 
 
@@ -116,19 +115,10 @@ async def test_of_two_imports_at_once_the_second_sees_the_first(ledger, story, i
 
 
 async def test_an_interrupted_import_is_finished_by_the_next(ledger, story, importer, monkeypatch):
-    class FailingLog:
-        partitions, appends = ledger.log.partitions, 0
-
-        async def append(self, messages):
-            self.appends += 1
-            if self.appends > 1:
-                raise LogError("down")
-            return await ledger.log.append(messages)
-
     monkeypatch.setattr(publisher, "BATCH_ROWS", 2)
     rows = [row(f"job-{number}", 0, 1) for number in range(5)]
     with pytest.raises(UnfinishedError, match="2 of 5 new rows; import the same file again"):
-        await load(replace(importer, log=FailingLog()), *rows)
+        await load(replace(importer, log=FailingLog(ledger.log)), *rows)
     assert await load(importer, *rows) == (3, 2, 0, 0)
     assert await ledger.gpu_hours() == {"lab": 5}
 

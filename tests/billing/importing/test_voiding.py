@@ -9,8 +9,7 @@ from queueledger.billing.importing.publisher import UnfinishedError
 from queueledger.billing.importing.voiding import Voider
 from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.errors import InputError, NotFoundError
-from queueledger.eventlog.interface import LogError
-from tests.billing.importing.support import run
+from tests.billing.importing.support import FailingLog, run
 from tests.support.books import Books
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -73,19 +72,10 @@ async def test_imports_of_earlier_versions_are_told_apart(
 async def test_an_interrupted_void_is_finished_by_the_next(
     ledger, story, importer, voider, monkeypatch
 ):
-    class FailingLog:
-        partitions, appends = ledger.log.partitions, 0
-
-        async def append(self, messages):
-            self.appends += 1
-            if self.appends > 1:
-                raise LogError("down")
-            return await ledger.log.append(messages)
-
     monkeypatch.setattr(publisher, "BATCH_ROWS", 2)
     result = await run(importer, jobs("abcde"))
     with pytest.raises(UnfinishedError, match="void the import again"):
-        await replace(voider, log=FailingLog()).run(result.id, "first")
+        await replace(voider, log=FailingLog(ledger.log)).run(result.id, "first")
     assert [each.state for each in await listed(ledger)] == ["partly voided"]
     await voider.run(result.id, "second")
     assert [(each.state, each.void.reason) for each in await listed(ledger)] == [
