@@ -26,8 +26,8 @@ from queueledger.kube.resources import (
 )
 from queueledger.sandbox.contents import add_nodes
 from queueledger.sandbox.stand_ins import RUN_SECONDS, StandInKubelet, StandInScheduler
+from queueledger.sandbox.stand_ins.jobs import JOB_NAME, RESTART_ON_EVICTION, StandInJobController
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
-from tests.support.job_controller import JOB_NAME, RESTART_ON_EVICTION, StandInJobController
 from tests.support.objects import GPU, owned_by, pod
 from tests.support.queue_checker import Checker
 from tests.support.queues import ALLOWED, QUEUE_ANNOTATION, Site, gpus, job, refusal

@@ -175,7 +175,7 @@ async def test_a_tenant_sees_nothing_of_another(new_page, demo):
     own = (
         *("", "queues", "usage?by=namespace", "usage?by=queue", "history"),
         *("statements", f"statements?month={month_after(demo.month, zone_named('UTC'))}"),
-        *("why?podgroup=big-model", "changes?object=podgroup/vision/ablation"),
+        *("why?podgroup=big-model", "changes?object=namespacequeue/vision/train"),
     )
     others = {
         "queues?namespace=speech": 403,

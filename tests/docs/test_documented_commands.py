@@ -176,5 +176,5 @@ def test_the_readmes_demo(shell):
     wait = "until grep -q 'Jobs keep' demo.log; do kill -0 $! || break; sleep 1; done; cat demo.log"
     guide = shell.check(Command(wait, printed))
     shell.check(Command(re.search(r"(?m)^  (\. .*)", guide)[1]))
-    shell.check(Command("queueledger why vision/ablation", ["vision/ablation is Inqueue ..."]))
+    shell.check(Command("queueledger why vision/ablation", ["vision/ablation-... is Inqueue ..."]))
     shell.check(Command("kill $!; wait"))

@@ -14,11 +14,7 @@ _EXAMPLE = "job.yaml"
 
 def write_example(directory: Path, tenant: Tenant) -> None:
     job = DemoJob(tenant, "my-job", DEV, A100, pods=1, gpus=1, seconds=60)
-    documents = (
-        {"apiVersion": resource.api_version, "kind": resource.kind, **body}
-        for resource, body in objects.workload(job)
-    )
-    (directory / _EXAMPLE).write_text(yaml.safe_dump_all(documents, sort_keys=False))
+    (directory / _EXAMPLE).write_text(yaml.safe_dump(objects.volcano_job(job), sort_keys=False))
 
 
 def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
@@ -34,7 +30,7 @@ def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
         (f"queueledger usage --month {last_month} --tenant {name} --by queue --step week", ""),
         ("queueledger budgets", "spend and forecast"),
         (f"queueledger statement {last_month}", "the bills"),
-        (f"queueledger history podgroup/ablation -n {name}", "an object's changes"),
+        (f"queueledger history namespacequeue/train -n {name}", "an object's changes"),
         (f"kubectl -n {name} get namespacequeues,namespaceusages", ""),
         (f"kubectl apply -f {example}", "a job of your own"),
         (f'queueledger queues --token "{token}"', "as a tenant"),

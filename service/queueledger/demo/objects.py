@@ -17,18 +17,17 @@ from queueledger.kube.client import Object
 from queueledger.kube.resources import (
     ADJUSTMENTS,
     BUDGETS,
+    JOBS,
     NAMESPACE_QUEUES,
     NAMESPACES,
     NODES,
-    POD_GROUPS,
-    PODS,
     QUEUES,
     RATE_CARDS,
     Resource,
 )
 from queueledger.queue_queries.scheduler_config import PRIORITY_CLASSES
 from queueledger.sandbox.contents import gpu_node
-from queueledger.sandbox.stand_ins import GROUP_NAME, RUN_SECONDS
+from queueledger.sandbox.stand_ins import RUN_SECONDS
 
 GPU = "nvidia.com/gpu"
 MEMBER = "member"
@@ -90,38 +89,37 @@ def tenant_objects(tenant: Tenant) -> Iterator[Creation]:
         yield _BINDINGS, {"metadata": metadata, "roleRef": role, "subjects": subjects}
 
 
-def workload(job: DemoJob) -> Iterator[Creation]:
-    """A job's PodGroup and pods. If the job has started, its pods are already bound to a Node."""
-    metadata = {"namespace": job.tenant.name, "labels": {"project": job.project}}
+def volcano_job(job: DemoJob) -> Object:
+    labels = {"project": job.project}
+    resources = {kind: _requests(job) for kind in ("requests", "limits")}
+    template = {
+        "metadata": {
+            "labels": dict(labels),
+            **({"annotations": {RUN_SECONDS: str(job.seconds)}} if job.seconds else {}),
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "nodeSelector": {"nvidia.com/gpu.product": f"NVIDIA-{job.model}"},
+            "containers": [{"name": "main", "image": "none", "resources": resources}],
+        },
+    }
     queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
-    spec: Object = {"minMember": job.pods, "queue": queue}
-    if job.end is None:
-        spec["minResources"] = _requests(job, job.pods)
-    elif job.queue:
+    if job.queue and job.end:
         # Name the mirror directly, which saves a webhook call for each past job.
-        spec["queue"] = mirror_name(job.tenant.name, job.queue)
-    if job.priority_class:
-        spec["priorityClassName"] = job.priority_class
+        queue = mirror_name(job.tenant.name, job.queue)
     sla = {"annotations": {"volcano.sh/sla-waiting-time": job.sla}} if job.sla else {}
-    status = {"status": {"phase": "Completed" if job.end else "Running"}} if job.start else {}
-    yield POD_GROUPS, {"metadata": {"name": job.name, **metadata, **sla}, "spec": spec, **status}
-
-    annotations = {GROUP_NAME: job.name, **({RUN_SECONDS: str(job.seconds)} if job.seconds else {})}
-    place: Object = {"nodeSelector": {"nvidia.com/gpu.product": f"NVIDIA-{job.model}"}}
-    if job.start:
-        place = {"nodeName": job.tenant.node(job.model)}
-    for index in range(job.pods):
-        container = {"name": "main", "image": "none", "resources": {"limits": _requests(job, 1)}}
-        pod = {
-            "metadata": {"name": f"{job.name}-{index}", **metadata, "annotations": annotations},
-            "spec": {
-                "schedulerName": "volcano",
-                "restartPolicy": "Never",
-                "containers": [container],
-                **place,
-            },
-        }
-        yield PODS, pod
+    return {
+        "apiVersion": JOBS.api_version,
+        "kind": JOBS.kind,
+        "metadata": {"namespace": job.tenant.name, "name": job.name, "labels": labels, **sla},
+        "spec": {
+            "schedulerName": "volcano",
+            "queue": queue,
+            "minAvailable": job.pods,
+            **({"priorityClassName": job.priority_class} if job.priority_class else {}),
+            "tasks": [{"name": "worker", "replicas": job.pods, "template": template}],
+        },
+    }
 
 
 def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
@@ -137,8 +135,8 @@ def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
         yield BUDGETS, {"metadata": {"name": name}, "spec": spec}
 
 
-def _requests(job: DemoJob, pods: int) -> dict[str, str]:
-    units = pods * (job.gpus or 4)
+def _requests(job: DemoJob) -> dict[str, str]:
+    units = job.gpus or 4
     gpus = {GPU: str(units)} if job.gpus else {}
     return {"cpu": str(8 * units), "memory": f"{64 * units}Gi", **gpus}
 

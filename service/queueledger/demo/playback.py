@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
+from uuid import uuid4
 
 from queueledger.demo import objects, scenario
 from queueledger.demo.installation import until
@@ -18,8 +19,10 @@ from queueledger.domain.planning.scheduler_setup import (
 )
 from queueledger.domain.scheduling.config import SchedulerConfig
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
-from queueledger.kube.resources import CONFIG_MAPS, NAMESPACE_QUEUES, POD_GROUPS, PODS
+from queueledger.kube.informer import key_of
+from queueledger.kube.resources import CONFIG_MAPS, JOBS, NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, ensure
+from queueledger.sandbox.stand_ins.jobs import pod_group_of, pods_of
 from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
 from queueledger.supervision import describe, together
 
@@ -59,49 +62,60 @@ async def _configure_scheduler(cluster: Cluster) -> None:
 
 
 async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:
-    """Create the jobs with their past times, and delete those that have ended."""
-
-    async def play_one(job: DemoJob) -> None:
-        await submit(cluster, job)
-        if job.end:
-            await _remove(cluster, job.tenant.name, job.name, job.pods)
-
-    await _each(jobs, play_one)
+    """Do the job controller's work for these jobs, so that their pods can be given past times."""
+    await _each(jobs, lambda job: _play_ended(cluster, job) if job.end else _play(cluster, job))
 
 
-async def submit(cluster: Cluster, job: DemoJob) -> None:
-    for resource, body in objects.workload(job):
-        made = await cluster.create(resource, body)
-        if resource is PODS and job.start:
-            made["status"] |= running_status(made, job.start)
-            if job.end:
-                made["status"] |= ended_status(made, job.end, int(job.failed))
-            name, status = made["metadata"]["name"], {"status": made["status"]}
-            await cluster.patch(PODS, name, status, namespace=job.tenant.name, subresource="status")
+async def _play(cluster: Cluster, job: DemoJob) -> None:
+    made = await cluster.create(JOBS, objects.volcano_job(job))
+    await ensure(cluster, POD_GROUPS, group := pod_group_of(made))
+    if job.start:
+        for pod in pods_of(made):
+            await _run(cluster, job, pod, job.start)
+        # Last, or the real Volcano's controller would race to make the pods.
+        name, running = group["metadata"]["name"], {"status": {"phase": "Running"}}
+        await cluster.patch(POD_GROUPS, name, running, namespace=job.tenant.name)
+
+
+async def _play_ended(cluster: Cluster, job: DemoJob) -> None:
+    """The Job would be deleted at once, so only its PodGroup and pods are created."""
+    owner = objects.volcano_job(job)
+    owner["metadata"]["uid"] = str(uuid4())
+    group = pod_group_of(owner) | {"status": {"phase": "Completed"}}
+    await cluster.create(POD_GROUPS, group)
+    for pod in pods_of(owner):
+        await _run(cluster, job, pod, job.start or 0)
+        await cluster.delete(PODS, pod["metadata"]["name"], job.tenant.name)
+    await cluster.delete(POD_GROUPS, group["metadata"]["name"], job.tenant.name)
+
+
+async def _run(cluster: Cluster, job: DemoJob, pod: Object, start: Instant) -> None:
+    pod["spec"]["nodeName"] = job.tenant.node(job.model)
+    made = await cluster.create(PODS, pod)
+    made["status"] |= running_status(made, start)
+    if job.end:
+        made["status"] |= ended_status(made, job.end, int(job.failed))
+    name, status = made["metadata"]["name"], {"status": made["status"]}
+    await cluster.patch(PODS, name, status, namespace=job.tenant.name, subresource="status")
 
 
 async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
     """Submit a short job every few seconds, and remove old ones, an earlier run's included."""
     recent = deque(
-        (group["metadata"]["namespace"], group["metadata"]["name"])
-        for group in await cluster.list(POD_GROUPS, labelSelector="project")
-        if group["metadata"]["name"].startswith(_ARRIVALS)
+        key_of(job)
+        for job in await cluster.list(JOBS, labelSelector="project")
+        if job["metadata"]["name"].startswith(_ARRIVALS)
     )
     for job in scenario.arrivals(tenants, int(time.time())):
         recent.append((job.tenant.name, job.name))
         try:
             while len(recent) > _KEPT_ARRIVALS:
-                await _remove(cluster, *recent.popleft())
-            await submit(cluster, job)
+                namespace, name = recent.popleft()
+                await cluster.delete(JOBS, name, namespace)
+            await cluster.create(JOBS, objects.volcano_job(job))
         except CLUSTER_ERRORS as error:  # The user may have closed or deleted the queue.
             logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
         await asyncio.sleep(max(_ARRIVAL_SECONDS, _TENANT_SECONDS / len(tenants)))
-
-
-async def _remove(cluster: Cluster, namespace: str, job: str, pods: int = 1) -> None:
-    for index in range(pods):
-        await cluster.delete(PODS, f"{job}-{index}", namespace)
-    await cluster.delete(POD_GROUPS, job, namespace)
 
 
 def _is_ready(queue: Object) -> bool:

@@ -96,8 +96,7 @@ async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
     _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
     (box.directory / _PLAYING).touch()
     await playback.play(box.cluster, jobs)
-    for job in scenario.waiting(tenants):
-        await playback.submit(box.cluster, job)
+    await playback.play(box.cluster, scenario.waiting(tenants))
 
 
 async def _show_usage(service: DemoService) -> None:

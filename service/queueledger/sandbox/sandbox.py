@@ -21,7 +21,12 @@ from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.pod_network import PodNetwork
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL
 from queueledger.sandbox.server_group import ServerGroup
-from queueledger.sandbox.stand_ins import StandInKubelet, StandInQueueController, StandInScheduler
+from queueledger.sandbox.stand_ins import (
+    StandInJobController,
+    StandInKubelet,
+    StandInQueueController,
+    StandInScheduler,
+)
 from queueledger.sandbox.volcano import Volcano, remove_webhooks, volcano_bin_dir
 from queueledger.supervision import together
 
@@ -93,12 +98,13 @@ class Sandbox(ServerGroup):
                 task.cancel()
 
     async def start_stand_ins(self) -> None:
-        """Add Nodes, the stand-in kubelet and, without Volcano, the stand-in scheduler."""
+        """Add Nodes, the stand-in kubelet and, without Volcano, the stand-ins for it."""
         await self._stand_ins.aclose()  # The stand-in scheduler runs its own queue controller.
         await add_nodes(self.cluster)
         await self._stand_ins.enter_async_context(StandInKubelet(self.cluster))
         if not self.volcano:
             await self._stand_ins.enter_async_context(StandInScheduler(self.cluster))
+            await self._stand_ins.enter_async_context(StandInJobController(self.cluster))
 
     async def stop(self) -> None:
         await self._stand_ins.aclose()

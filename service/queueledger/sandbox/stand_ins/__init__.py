@@ -2,6 +2,7 @@
 
 from queueledger.domain.scheduling.state import GROUP_NAME
 from queueledger.sandbox.stand_ins.garbage_collector import StandInGarbageCollector
+from queueledger.sandbox.stand_ins.jobs import StandInJobController
 from queueledger.sandbox.stand_ins.kubelet import EXIT_CODE, RUN_SECONDS, StandInKubelet
 from queueledger.sandbox.stand_ins.queues import StandInQueueController
 from queueledger.sandbox.stand_ins.roles import StandInRoleAggregator
@@ -12,6 +13,7 @@ __all__ = [
     "GROUP_NAME",
     "RUN_SECONDS",
     "StandInGarbageCollector",
+    "StandInJobController",
     "StandInKubelet",
     "StandInQueueController",
     "StandInRoleAggregator",
