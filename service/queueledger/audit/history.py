@@ -26,10 +26,12 @@ from queueledger.domain.accounting.records import Record, RecordKey
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
 from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
+from queueledger.domain.queues.redaction import FindQueue, finder, namespaces_named, redact
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import StoredEvent, events_at, load_control_events
+from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
 from queueledger.store.subject_events import Selection, count_events, subject_groups
 from queueledger.supervision import in_thread
@@ -129,11 +131,21 @@ class Change(NamedTuple):
 
 
 def _changes(
-    transitions: Iterable[Transition], namespaces: Collection[Record] = ()
+    transitions: Iterable[Transition], find: FindQueue | None, namespaces: Collection[Record] = ()
 ) -> Iterator[Change]:
+    """With `find`, as a tenant may read them."""
+
+    def shown(fact: Fact, namespace: str) -> dict[str, str]:
+        fields = fields_of(fact)
+        if find:
+            messages = (path for path in fields if path.endswith(".message"))
+            fields |= {path: redact(fields[path], find, namespace) for path in messages}
+        return fields
+
     for each in transitions:
-        previous, version = each.previous, each.version
-        fields = differences(fields_of(previous.fact) if previous else {}, fields_of(version.fact))
+        previous, version, namespace = each.previous, each.version, each.record.namespace
+        before = shown(previous.fact, namespace) if previous else {}
+        fields = differences(before, shown(version.fact, namespace))
         if previous is None or fields or version.removed != previous.removed:
             yield Change(each, fields, _author(each, fields, namespaces))
 
@@ -175,8 +187,23 @@ async def history(
         if scopes is not None:
             tenant = await HistoryFilter.of(connection, scopes, names)
             wanted = await in_thread(partial(tenant.visible, wanted, unchanged))
-        yield _changes(wanted, namespaces)
-    yield _changes(chain.from_iterable(unchanged.values()))
+        find = None if scopes is None else await _queues_named(connection, wanted)
+        yield _changes(wanted, find, namespaces)
+    if handovers := list(chain.from_iterable(unchanged.values())):
+        yield _changes(handovers, await _queues_named(connection, handovers))
+
+
+async def _queues_named(connection: Connection, transitions: list[Transition]) -> FindQueue:
+    """Deleted ones too, since old messages name them."""
+    messages = {
+        condition.message
+        for each in transitions
+        for version in filter(None, (each.previous, each.version))
+        if isinstance(version.fact, PodGroupFact | NamespaceQueueFact)
+        for condition in version.fact.conditions
+    }
+    namespaces = namespaces_named(messages).union(each.record.namespace for each in transitions)
+    return finder(await namespace_queue_refs(connection, namespaces) if messages else ())
 
 
 @dataclass(frozen=True)

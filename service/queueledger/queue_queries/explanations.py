@@ -7,7 +7,7 @@ from queueledger.domain.accounting.facts import PodFact, ResourceClaimFact
 from queueledger.domain.queues import waiting_reasons as reasons
 from queueledger.domain.queues.claimed_devices import with_claims
 from queueledger.domain.queues.pending_order import PodGroupEntry, PodGroupView, Stage
-from queueledger.domain.queues.visibility import redact
+from queueledger.domain.queues.redaction import redact
 from queueledger.domain.queues.waiting_reasons import Cause
 from queueledger.queue_queries.holders import holders_of
 from queueledger.queue_queries.responses import WaitingRow
@@ -70,4 +70,5 @@ class Explainer:
         ]
 
     def redacted(self, message: str, group: PodGroupView) -> str:
-        return redact(message, self._tree, group.namespace if self._view.tenant else None)
+        reader = group.namespace if self._view.tenant else None
+        return redact(message, self._tree.find_namespace_queue, reader)

@@ -94,8 +94,8 @@ class QueueQueries:
         # After the index is released, so that a slow API server delays no other query.
         if demand.waiting and self.read_pod:
             pod = await self.read_pod(entry.namespace, own_pods.oldest_waiting)
-        if pod and causes:
-            pod = pod._replace(message="")
+        if pod:
+            pod = pod._replace(message="" if causes else explainer.redacted(pod.message, group))
         causes += list(closing_causes(causes, said, pod))
         return WhyReport(**header, podgroup=row, causes=causes)
 

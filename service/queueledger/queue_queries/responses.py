@@ -18,7 +18,7 @@ from queueledger.domain.queues.pending_order import (
     Ticket,
 )
 from queueledger.domain.queues.queue_nodes import Kind, QueueNode
-from queueledger.domain.queues.visibility import redact
+from queueledger.domain.queues.redaction import redact
 from queueledger.domain.queues.waiting_reasons import Cause
 
 Amounts = dict[str, str]
@@ -87,7 +87,7 @@ class QueueRow(_QueueModel):
                 type=each.type,
                 status=each.status,
                 reason=each.reason,
-                message=redact(each.message, tree, reader),
+                message=redact(each.message, tree.find_namespace_queue, reader),
             )
             for each in node.conditions
         ]

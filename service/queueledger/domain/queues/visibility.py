@@ -1,6 +1,5 @@
 """What one caller may see of the tree and of the PodGroups in it."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -13,8 +12,6 @@ from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
 from queueledger.domain.queues.pending_order import PodGroupEntry
 from queueledger.domain.queues.queue_nodes import QueueNode
 from queueledger.domain.queues.tree import QueueTree
-
-_NAME = re.compile(r"[a-z0-9](?:[a-z0-9./-]*[a-z0-9])?")
 
 
 @dataclass(frozen=True)
@@ -67,15 +64,3 @@ def with_ancestors(tree: LoadTree, names: Iterable[str]) -> QueueTree[QueueNode]
     granted = QueueTree(tree.nodes, lambda node: node.parent if node.in_force else "")
     found = {each for name in names for each in granted.path(name) if each in tree.nodes}
     return QueueTree({name: tree.nodes[name] for name in found}, lambda node: node.parent)
-
-
-def redact(message: str, tree: LoadTree, namespace: str | None) -> str:
-    """Replace mirrors' names with their NamespaceQueues', and hide those outside `namespace`."""
-
-    def rename(word: re.Match[str]) -> str:
-        node = tree.find(word[0])
-        if node is None or not node.namespace:
-            return word[0]
-        return node.name if namespace in (None, node.namespace) else "another queue"
-
-    return _NAME.sub(rename, message)
