@@ -18,7 +18,7 @@ from hypothesis import given
 
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import messages
-from queueledger.console import history, overview, queues, statements, usage
+from queueledger.console import history, jobs, overview, queues, statements, usage
 from queueledger.console.session_cookie import COOKIE
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
@@ -41,6 +41,7 @@ QUESTIONS = {
     "/api/v1/pending": ["", "queue=shared"],
     "/api/v1/why": ["podgroup=waits&namespace=NS"],
     "/api/v1/history": ["object=pod&namespace=NS", "object=pg", "object=nq", "object=statement"],
+    "/api/v1/job": ["job=train&namespace=NS"],
     "/api/v1/state": [f"at={instant_text(at(1.5))}", "known-at=NOW"],
     "/api/v1/statements/2026-03": [f"output={each}" for each in ("json", "csv", "html", "focus")],
     "/console/": [MARCH],
@@ -48,6 +49,7 @@ QUESTIONS = {
     "/console/usage.csv": [f"{MARCH}&by=job"],
     "/console/queues": [""],
     "/console/why": ["podgroup=waits&namespace=NS"],
+    "/console/jobs/NS/train": ["offset=0"],
     "/console/history": [f"at={instant_text(at(1.5))}"],
     "/console/changes": ["object=pod", "object=nq/NS/", "object=ratecard"],
     "/console/statements": [MARCH, "month=2026-04"],
@@ -70,6 +72,8 @@ def tenant_story(story, namespace, uid, word):
         story.see(at(0), namespace, name, fact)
     story.group(at(1), namespace, f"{word}-job", f"{namespace}/leaf", gpus=1)
     story.pod(at(1), namespace, f"{word}-pod", group=f"{word}-job", labels={"team": word})
+    story.group(at(1), namespace, "train", f"{namespace}/leaf")
+    story.pod(at(1), namespace, f"{word}-worker", group="train")
     for name in ("waits", f"{word}-waits"):
         story.group(at(1), namespace, name, f"{namespace}/leaf", "Pending", gpus=99)
     row = ImportFact("shared", at(0), at(1), {GPU: "1"})
@@ -123,14 +127,15 @@ def operations(document):
 
 
 def pages():
-    modules = history, overview, queues, statements, usage
-    return [f"/console{route.path}" for module in modules for route in module.router.routes]
+    modules = history, jobs, overview, queues, statements, usage
+    paths = (route.path_format for module in modules for route in module.router.routes)
+    return [f"/console{path}".format(namespace="NS", name="train") for path in paths]
 
 
 def urls(namespace):
     now = instant_text(int(time.time()))
     return [
-        f"{path}?{query.replace('NS', namespace).replace('NOW', now)}"
+        f"{path}?{query}".replace("NS", namespace).replace("NOW", now)
         for path, queries in QUESTIONS.items()
         for query in queries
     ]
@@ -171,7 +176,7 @@ async def test_a_tenant_sees_nothing_of_another_on_any_route_or_page(scene):
         answer = await scene.admin.get(url)
         assert answer.is_success, (url, answer.text)
         if SECRET in answer.text:
-            shown.add(answer.url.path)
+            shown.add(answer.url.path.replace(THEIRS, "NS"))
     assert shown >= QUESTIONS.keys() - {"/api/v1/why", "/console/why"}
     aimed = [f"{url}&namespace={THEIRS}" for url in urls(MINE) if "namespace=" not in url]
     leaks = []

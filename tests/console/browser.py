@@ -1,6 +1,7 @@
 """Headless Chromium, as the tests and the benchmark drive it."""
 
 import os
+import re
 import shutil
 from contextlib import asynccontextmanager
 
@@ -28,3 +29,32 @@ async def chromium():
 async def follow_link(page, link):
     await page.goto(link)
     await page.wait_for_url("**/console/")
+
+
+@asynccontextmanager
+async def profile(browser, url, link=None):
+    """A browser profile of its own. Any error, policy violation or outside request fails it."""
+    async with await browser.new_context(base_url=f"{url}/console/") as context:
+        context.set_default_timeout(30_000)
+        page = await context.new_page()
+        faults, page.requested = [], []
+
+        def logged(message):
+            # A refusal is logged too. The tests check those by their status.
+            if not re.search(r"status of 40[0134]", message.text):
+                faults.append(message.text)
+
+        def answered(response):
+            if "/static/" in response.url and response.status >= 400:
+                faults.append(response.url)
+
+        page.on("console", logged)
+        page.on("response", answered)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda request: page.requested.append(request))
+        if link:
+            await follow_link(page, link)
+        yield page
+    port = url.rpartition(":")[2]
+    own = (f"{url}/", f"http://localhost:{port}/")
+    assert faults + [each.url for each in page.requested if not each.url.startswith(own)] == []

@@ -7,7 +7,7 @@ import re
 import shlex
 import signal
 import time
-from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from subprocess import PIPE, STDOUT
 
@@ -17,7 +17,7 @@ import pytest
 from queueledger.demo.scenario import last_month
 from queueledger.domain.instants import instant_text
 from queueledger.kube.client import Cluster
-from tests.console.browser import ABSENT, CHROMIUM, chromium, follow_link
+from tests.console.browser import ABSENT, CHROMIUM, chromium, profile
 from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
 
@@ -101,36 +101,7 @@ async def browser():
 
 @pytest.fixture(scope="package")
 def new_page(browser, demo):
-    """A browser profile of its own. Any error, policy violation or outside request fails it."""
-
-    @asynccontextmanager
-    async def new(link=None):
-        async with await browser.new_context(base_url=f"{demo.url}/console/") as context:
-            context.set_default_timeout(30_000)
-            page = await context.new_page()
-            faults, page.requested = [], []
-
-            def logged(message):
-                # A refusal is logged too. The tests check those by their status.
-                if not re.search(r"status of 40[0134]", message.text):
-                    faults.append(message.text)
-
-            def answered(response):
-                if "/static/" in response.url and response.status >= 400:
-                    faults.append(response.url)
-
-            page.on("console", logged)
-            page.on("response", answered)
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("request", lambda request: page.requested.append(request))
-            if link:
-                await follow_link(page, link)
-            yield page
-        port = demo.url.rpartition(":")[2]
-        own = (f"{demo.url}/", f"http://localhost:{port}/")
-        assert faults + [each.url for each in page.requested if not each.url.startswith(own)] == []
-
-    return new
+    return partial(profile, browser, demo.url)
 
 
 @pytest.fixture(scope="package")

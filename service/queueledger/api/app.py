@@ -15,6 +15,7 @@ from queueledger.api import (
     budgets,
     history,
     imports,
+    jobs,
     parents,
     queues,
     signatures,
@@ -45,6 +46,7 @@ _ROUTERS: list[APIRouter] = [
     signatures.router,
     imports.router,
     history.router,
+    jobs.router,
     audit.router,
     budgets.router,
 ]

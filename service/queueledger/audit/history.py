@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 from queueledger.audit.authors import UNKNOWN, Author, author_of, is_deletion, went_with_namespace
 from queueledger.audit.field_changes import Difference, differences, fields_of
 from queueledger.domain.accounting.attribution import Attribution
-from queueledger.domain.accounting.events import ObjectEvent, Observation
+from queueledger.domain.accounting.events import ObjectEvent, Observation, subject_of
 from queueledger.domain.accounting.facts import (
     Fact,
     NamespaceFact,
@@ -26,11 +26,12 @@ from queueledger.domain.accounting.records import Record, RecordKey
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
 from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
-from queueledger.domain.queues.redaction import FindQueue, finder, namespaces_named, redact
+from queueledger.domain.queues.redaction import RecordedQueues, namespaces_named, redact
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import StoredEvent, events_at, load_control_events
+from queueledger.store.job_queries import job_groups
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
 from queueledger.store.subject_events import Selection, count_events, subject_groups
@@ -45,6 +46,7 @@ _NAMESPACED = (*TENANTS_KINDS, "Import")
 _SPELLINGS = {
     **{spelling: kind for kind in KINDS for spelling in (kind.lower(), f"{kind.lower()}s")},
     **{"po": "Pod", "pg": "PodGroup", "q": "Queue", "nq": "NamespaceQueue", "ns": "Namespace"},
+    **dict.fromkeys(("job", "jobs", "vcjob"), "PodGroup"),
 }
 
 
@@ -131,15 +133,17 @@ class Change(NamedTuple):
 
 
 def _changes(
-    transitions: Iterable[Transition], find: FindQueue | None, namespaces: Collection[Record] = ()
+    transitions: Iterable[Transition],
+    queues: RecordedQueues | None,
+    namespaces: Collection[Record] = (),
 ) -> Iterator[Change]:
-    """With `find`, as a tenant may read them."""
+    """With `queues`, as a tenant may read them."""
 
     def shown(fact: Fact, namespace: str) -> dict[str, str]:
         fields = fields_of(fact)
-        if find:
+        if queues:
             messages = (path for path in fields if path.endswith(".message"))
-            fields |= {path: redact(fields[path], find, namespace) for path in messages}
+            fields |= {path: redact(fields[path], queues, namespace) for path in messages}
         return fields
 
     for each in transitions:
@@ -169,8 +173,7 @@ async def history(
 ) -> AsyncIterator[Iterator[Change]]:
     """In batches, and in order for each object. With `scopes`, only what those may see."""
     driver = await driver_of(connection)
-    name = str(subject)
-    selection = Selection.under(name) if subject.name is None else Selection.of([name])
+    selection = await _selection(connection, subject)
     if await count_events(driver, selection, MAX_EVENTS + 1) > MAX_EVENTS:
         raise InputError(
             f'"{subject}" has more than {MAX_EVENTS:,} events; name one object, '
@@ -187,13 +190,23 @@ async def history(
         if scopes is not None:
             tenant = await HistoryFilter.of(connection, scopes, names)
             wanted = await in_thread(partial(tenant.visible, wanted, unchanged))
-        find = None if scopes is None else await _queues_named(connection, wanted)
-        yield _changes(wanted, find, namespaces)
+        queues = None if scopes is None else await _queues_named(connection, wanted)
+        yield _changes(wanted, queues, namespaces)
     if handovers := list(chain.from_iterable(unchanged.values())):
         yield _changes(handovers, await _queues_named(connection, handovers))
 
 
-async def _queues_named(connection: Connection, transitions: list[Transition]) -> FindQueue:
+async def _selection(connection: Connection, subject: Subject) -> Selection:
+    """A job's name selects its PodGroups too, since users seldom know what those are called."""
+    kind, namespace, name = subject
+    if name is None:
+        return Selection.under(str(subject))
+    is_group = kind == PodGroupFact.kind
+    groups = await job_groups(connection, namespace, name) if is_group and namespace else ()
+    return Selection.of({str(subject), *map(subject_of, groups)})
+
+
+async def _queues_named(connection: Connection, transitions: list[Transition]) -> RecordedQueues:
     """Deleted ones too, since old messages name them."""
     messages = {
         condition.message
@@ -203,7 +216,7 @@ async def _queues_named(connection: Connection, transitions: list[Transition]) -
         for condition in version.fact.conditions
     }
     namespaces = namespaces_named(messages).union(each.record.namespace for each in transitions)
-    return finder(await namespace_queue_refs(connection, namespaces) if messages else ())
+    return RecordedQueues(await namespace_queue_refs(connection, namespaces) if messages else ())
 
 
 @dataclass(frozen=True)

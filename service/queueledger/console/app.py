@@ -10,9 +10,9 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
-from queueledger.console import history, overview, queues, sign_in, statements, usage
+from queueledger.console import history, jobs, overview, queues, sign_in, statements, usage
 from queueledger.console.oidc import routes as oidc
-from queueledger.console.request_context import ApiRefusedError, render
+from queueledger.console.request_context import ApiRefusedError, path_of, render
 from queueledger.console.session_cookie import COOKIE, ROOT
 from queueledger.domain.errors import InputError
 from queueledger.kube.client import CLUSTER_ERRORS
@@ -37,7 +37,7 @@ def add_console(api: FastAPI) -> None:
     """Create the console application. `api` must already have its backend."""
     console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     console.state.api, console.state.backend = api, api.state.backend
-    for module in (sign_in, overview, queues, usage, statements, history):
+    for module in (sign_in, overview, queues, usage, statements, history, jobs):
         console.include_router(module.router)
     if (settings := api.state.backend.settings).oidc_issuer_url:
         console.include_router(oidc.router(settings))
@@ -80,7 +80,7 @@ async def _ask_to_sign_in(request: Request, error: Exception) -> Response:
     # reload.
     retry = request.headers.get("sec-fetch-site") == "cross-site" and COOKIE not in request.cookies
     status = HTTPStatus.OK if retry else HTTPStatus.UNAUTHORIZED
-    page = f"{request.url.path}?{request.url.query}".removesuffix("?")
+    page = f"{path_of(request)}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
     return await sign_in.sign_in_form(request, status, str(error), page, retry=retry)
 
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Annotated, Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 from zoneinfo import ZoneInfo
 
 import httpx
@@ -22,6 +22,7 @@ from queueledger.api.request_slots import current_slots
 from queueledger.console import session_cookie, template_filters
 from queueledger.console.documents import decode_document
 from queueledger.console.session_cookie import ROOT
+from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
 from queueledger.supervision import in_thread
@@ -42,6 +43,18 @@ def link(page: str, params: Document | None = None, /, **more: Any) -> str:
     return f"{ROOT}/{page}?{query}" if query else f"{ROOT}/{page}"
 
 
+def job_link(namespace: str, job: str, **more: Any) -> str:
+    """Pods that have no job have no page but their usage."""
+    if job == NO_JOB:
+        return link("usage", more, namespace=namespace, job=job, by="pod")
+    return link(f"jobs/{quote(namespace, safe='')}/{quote(job, safe='')}", more)
+
+
+def path_of(request: Request) -> str:
+    """As it was sent, since a job's name in it may have any character."""
+    return quote(request.scope["raw_path"], safe="/%")
+
+
 def _given(params: Document) -> Document:
     return {name: value for name, value in params.items() if value not in (None, "", [])}
 
@@ -55,7 +68,7 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters.update(template_filters.FILTERS)
-_TEMPLATES.globals.update(link=link, meter=template_filters.meter)
+_TEMPLATES.globals.update(link=link, job_link=job_link, meter=template_filters.meter)
 
 
 async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
@@ -147,7 +160,7 @@ async def _page_request(
         base_url="http://console/api/v1",
         trust_env=False,
     ) as api:
-        page = request.url.path.removeprefix(f"{ROOT}/")
+        page = path_of(request).removeprefix(f"{ROOT}/")
         zone = zone_named(backend.settings.timezone)
         request.state.page_request = PageRequest(
             caller.name, page, request.query_params, zone, api, body

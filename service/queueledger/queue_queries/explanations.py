@@ -70,5 +70,4 @@ class Explainer:
         ]
 
     def redacted(self, message: str, group: PodGroupView) -> str:
-        reader = group.namespace if self._view.tenant else None
-        return redact(message, self._tree.find_namespace_queue, reader)
+        return redact(message, self._tree, group.namespace if self._view.tenant else None)

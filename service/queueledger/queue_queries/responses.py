@@ -87,7 +87,7 @@ class QueueRow(_QueueModel):
                 type=each.type,
                 status=each.status,
                 reason=each.reason,
-                message=redact(each.message, tree.find_namespace_queue, reader),
+                message=redact(each.message, tree, reader),
             )
             for each in node.conditions
         ]

@@ -32,6 +32,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
 
+from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.instants import FOREVER
 
 metadata = MetaData()
@@ -41,6 +42,9 @@ _TEXT = Text(collation="C")
 
 IS_LIVE = text(f"until = {FOREVER}")
 """For `records`. Spelled out, because a bound parameter cannot match the partial index."""
+HAS_JOB = text(f"job <> '{NO_JOB}'")
+"""For `holdings`. Only a query that says so can use `holdings_by_job`, so a write never takes it
+for the primary key, whatever the statistics say."""
 
 
 def among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
@@ -194,6 +198,7 @@ holdings = Table(
     PrimaryKeyConstraint("account", "span", "start_at", "holder"),
     Index("holdings_by_start", "span", "start_at"),
     Index("holdings_by_end", "end_at"),
+    Index("holdings_by_job", "account", "job", postgresql_where=HAS_JOB),
     Index(
         "holdings_with_quota_offset", "account", postgresql_where=text("quota_offset IS NOT NULL")
     ),

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.model import CLOSED, CLOSING, ROOT
 from queueledger.domain.queues.queue_nodes import Kind, QueueCatalog, QueueDefinition, QueueNode
-from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.domain.queues.tree import QueueTree
 
@@ -128,9 +127,12 @@ class LoadTree(QueueTree[QueueNode]):
         """By its own name or its mirror's."""
         return self.nodes.get(self._catalog.resolve(name))
 
-    def find_namespace_queue(self, name: str) -> QueueRef | None:
-        node = self.find(name)
-        return QueueRef.from_ledger(node.name) if node and node.namespace else None
+    def has_queues(self, namespace: str) -> bool:
+        return namespace in self._by_namespace
+
+    def owner_of(self, mirror: str) -> str | None:
+        node = self.find(mirror)
+        return node.name if node and node.namespace else None
 
     def queue_of(self, namespace: str, queue: str) -> QueueNode | None:
         """The queue that a workload names. A workload cannot use another namespace's queue."""
