@@ -177,6 +177,8 @@ class Settings(BaseSettings):
     """The time after which a standby takes over from a leader that has died."""
     refresh_seconds: int = Field(300, ge=1)
     """How often the usage and cost in objects' status are updated."""
+    share_half_life_hours: int = Field(7 * 24, ge=6, le=90 * 24)
+    """The age at which usage counts half, in `shares` and its metrics."""
     alert_receivers_file: Path | None = None
     """A YAML file with the chat, e-mail and webhook addresses that get Budgets' alerts."""
 

@@ -18,6 +18,7 @@ from queueledger.api import (
     jobs,
     parents,
     queues,
+    shares,
     signatures,
     statements,
     status,
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 _ROUTERS: list[APIRouter] = [
     queues.router,
+    shares.router,
     parents.router,
     status.router,
     usage.router,

@@ -44,6 +44,7 @@ _COMMANDS = [
     ("import", "imports:import_", "Import past usage from CSV, a workbook or sacct."),
     ("imports", "imports:app", "List the imports, or void one."),
     ("queues", "queues:queues", "Show the queue tree, with allocation, limits and headroom."),
+    ("shares", "shares:shares", "Show who is over or under their share, and how long jobs wait."),
     ("parents", "parents:parents", "List the Queues that a namespace may create queues under."),
     ("pending", "queues:pending", "List the waiting PodGroups in their expected order."),
     ("why", "queues:why", "Explain why a PodGroup or Job is waiting."),

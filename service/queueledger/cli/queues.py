@@ -78,7 +78,7 @@ def queues(
     else:
         limited = _resources(rows, _AMOUNTS[1:])
         _print_tree(report, resource or limited or _resources(rows, _AMOUNTS))
-    _print_page_notes(report)
+    print_page_notes(report)
 
 
 def pending(
@@ -124,7 +124,7 @@ def pending(
         )
     elif not report["total"]:
         print_note("Nothing is waiting.")
-    _print_page_notes(report)
+    print_page_notes(report)
 
 
 def why(
@@ -239,7 +239,7 @@ def _waiting_cells(row: Row) -> list[object]:
     ]
 
 
-def _print_page_notes(report: Row) -> None:
+def print_page_notes(report: Row) -> None:
     if report["next_offset"] is not None:
         print_note(
             f"There are {report['total']} rows. For the next page, use --offset "

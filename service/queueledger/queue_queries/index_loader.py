@@ -74,7 +74,7 @@ class IndexLoader:
             if namespaces is None or namespaces:
                 stats = await queue_stats(connection, self._cluster, namespaces)
                 await asyncio.to_thread(index.replace_stats, namespaces or stats, stats)
-            await _load_queues(index, records, changed)
+            await load_queues(index, records, changed)
             await _load_groups(index, records, changed)
             if changed is None or changed or reconfigured or nodes is not index.nodes.states:
                 await asyncio.to_thread(index.settle, nodes)
@@ -103,8 +103,8 @@ class IndexLoader:
         )
 
 
-async def _load_queues(
-    index: QueueIndex, records: LiveRecords, changed: set[ChangedObject] | None
+async def load_queues(
+    index: QueueIndex, records: LiveRecords, changed: set[ChangedObject] | None = None
 ) -> None:
     names: list[tuple[str, str]] = []
     live: list[bytes] = []

@@ -14,6 +14,7 @@ from queueledger.domain.accounting.facts import NamespaceFact, PodFact, Resource
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import instant_text
+from queueledger.domain.queues.fair_share import Activity
 from queueledger.domain.queues.node_room import NodeState
 from queueledger.domain.queues.pending_order import PodGroupEntry
 from queueledger.domain.queues.visibility import TenantFilter
@@ -28,6 +29,7 @@ from queueledger.queue_queries.explanations import Explainer
 from queueledger.queue_queries.index_loader import IndexLoader, decode_group, decode_pod
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WaitingRow, WhyReport
 from queueledger.queue_queries.scheduler_config import Scheduling
+from queueledger.queue_queries.shares import ShareRow, share_rows
 from queueledger.queue_queries.views import IndexView
 from queueledger.store.live_records import LiveRecords
 
@@ -71,6 +73,14 @@ class QueueQueries:
 
             rows = await asyncio.to_thread(build_rows)
         return PendingReport(**header, **_paging(total, offset + limit), rows=rows)
+
+    async def shares(
+        self, activity: Activity, queue: str, namespace: str, page: slice
+    ) -> tuple[int, list[ShareRow]]:
+        """`activity` must have been read within the caller's scopes."""
+        async with self._view(namespace) as (view, _, _):
+            now = int(time.time())
+            return await asyncio.to_thread(share_rows, view, activity, now, queue, page)
 
     async def why(self, name: str, namespace: str = "") -> WhyReport:
         """`name` is a PodGroup's, its Job's, or that of one of its pods."""

@@ -38,7 +38,7 @@ class IndexView:
             named = (n for n in self.index.stats.get(namespace, ()) if tree.queue_of(namespace, n))
             part = with_ancestors(tree, [*named, *(n.name for n in tree.in_namespace(namespace))])
         depths = tree.depths() if part is tree else display_order(part)
-        names = self._subtree(part, queue) if queue else list(depths)
+        names = self.subtree(part, queue) if queue else list(depths)
         if loads is not None:
             loads = _with_descendants(part, depths, loads)
         rows = [
@@ -59,7 +59,7 @@ class IndexView:
         """The number of waiting PodGroups, and one page of them."""
         tree, lines = self.index.tree, self.index.lines
         if not (self.tenant or self.namespace):
-            return lines.page(start, end, set(self._subtree(tree, queue)) if queue else None)
+            return lines.page(start, end, set(self.subtree(tree, queue)) if queue else None)
         tickets = list(filter(None, map(lines.ticket, self._own_groups())))
         if queue and self.tenant:
             used = self.tenant.own_queues(tree) | {each.known_queue for each in tickets}
@@ -68,7 +68,7 @@ class IndexView:
             top = self._resolve(queue, part.queues)
             below = set(part.subtree(top) if top else ())
         elif queue:
-            below = set(self._subtree(tree, queue))
+            below = set(self.subtree(tree, queue))
         found = [each for each in tickets if not queue or lines.queue_name(each.group) in below]
         return len(found), lines.in_order(found)[start:end]
 
@@ -122,7 +122,7 @@ class IndexView:
                 loads[node.name].add(load)
         return loads
 
-    def _subtree(self, part: QueueTree[QueueNode], queue: str) -> list[str]:
+    def subtree(self, part: QueueTree[QueueNode], queue: str) -> list[str]:
         if top := self._resolve(queue, part.queues):
             return part.subtree(top)
         raise NotFoundError(

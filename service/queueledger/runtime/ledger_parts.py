@@ -15,7 +15,9 @@ from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.reconciler.status.figures import LedgerFigures
 from queueledger.reconciler.status.ledger_reader import LedgerReader
 from queueledger.runtime.ledger_metrics import run_ledger_metrics
+from queueledger.runtime.share_metrics import run_share_metrics
 from queueledger.runtime.stores import Stores
+from queueledger.supervision import together
 
 
 class LedgerParts:
@@ -66,4 +68,7 @@ class LedgerParts:
 
     async def metrics(self, on_working: Callable[[], None]) -> None:
         await self.stores.prepared.wait()
-        await run_ledger_metrics(self.stores.database, self._cache, on_working)
+        await together(
+            run_ledger_metrics(self.stores.database, self._cache, on_working),
+            run_share_metrics(self.stores.database, self._cache),
+        )

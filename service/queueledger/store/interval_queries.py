@@ -46,6 +46,10 @@ MAX_WAITS = 1_000_000
 
 PLACE = ("cluster", "tenant", "namespace", "queue", "job", "pod", "node_class", "origin")
 
+RECORD_CREATED = cast(
+    cast(func.convert_from(records.c.record, "UTF8"), JSON)["created"].as_string(), BigInteger
+)
+
 _decode = msgspec.json.Decoder(Resources).decode
 
 
@@ -92,13 +96,40 @@ async def waits(connection: Connection, query: UsageQuery) -> AsyncIterator[list
     if len(query.boundaries) < 2:
         return
     await check_holdings(connection, query, MAX_WAITS)
+    jobs = _job_waits(query).subquery()
+    keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(query.by)))]
+    figures: Sequence[ColumnElement[Any]] = (
+        func.count(),
+        cast(func.avg(jobs.c.wait), BigInteger),
+        *(func.percentile_disc(share).within_group(jobs.c.wait) for share in (0.5, 0.95)),
+        func.max(jobs.c.wait),
+    )
+    statement = select(*keys, *figures).group_by(*keys).order_by(*keys)
+    async for batch in batches(connection, statement):
+        yield [Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:]) for row in batch]
+
+
+async def each_wait(connection: Connection, query: UsageQuery) -> Sequence[Sequence[Any]]:
+    """The values of `by`, and a list of the waits that `waits` would summarise."""
+    jobs = _job_waits(query).subquery()
+    keys = [jobs.c[f"key{at}"] for at in range(len(query.by))]
+    statement = select(*keys, func.array_agg(jobs.c.wait)).group_by(*keys)
+    return (await connection.execute(statement)).all()
+
+
+async def more_starts_than(connection: Connection, query: UsageQuery, most: int) -> bool:
+    """Whether more holdings start in the window. Counting stops there."""
+    start, end = query.boundaries
+    found = select(literal(1)).select_from(overlapping(start, end))
+    found = found.where(holdings.c.start_at >= start, *conditions(query))
+    return bool(await connection.scalar(found.offset(most).limit(1)))
+
+
+def _job_waits(query: UsageQuery) -> Select[*tuple[Any, ...]]:
     start = query.boundaries[0]
     firsts = _first_bindings(query).subquery()
-    created = cast(
-        cast(func.convert_from(records.c.record, "UTF8"), JSON)["created"].as_string(), BigInteger
-    )
     jobs = (
-        select(firsts, created.label("created"))
+        select(firsts, RECORD_CREATED.label("created"))
         .join(records, and_(records.c.uid == firsts.c.uid, records.c.cluster == firsts.c.home))
         .cte("jobs")
         .prefix_with("MATERIALIZED")
@@ -113,22 +144,8 @@ async def waits(connection: Connection, query: UsageQuery) -> AsyncIterator[list
         holdings.c.start_at < start,
         holdings.c.job == jobs.c.job,
     )
-    wait = func.greatest(jobs.c.start_at - jobs.c.created, 0)
-    keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(query.by)))]
-    figures: Sequence[ColumnElement[Any]] = (
-        func.count(),
-        cast(func.avg(wait), BigInteger),
-        *(func.percentile_disc(share).within_group(wait) for share in (0.5, 0.95)),
-        func.max(wait),
-    )
-    statement = (
-        select(*keys, *figures)
-        .where(or_(jobs.c.created >= start, ~began_earlier))
-        .group_by(*keys)
-        .order_by(*keys)
-    )
-    async for batch in batches(connection, statement):
-        yield [Waits(row[0] - 1, tuple(row[1:-5]), *row[-5:]) for row in batch]
+    wait = func.greatest(jobs.c.start_at - jobs.c.created, 0).label("wait")
+    return select(jobs, wait).where(or_(jobs.c.created >= start, ~began_earlier))
 
 
 def _first_bindings(query: UsageQuery) -> Select[*tuple[Any, ...]]:

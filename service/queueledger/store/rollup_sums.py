@@ -36,11 +36,7 @@ def _sum(column: str) -> str:
 
 # Before the first boundary only the level matters, and many buckets leave it unchanged. Each
 # OFFSET keeps its part a scan of one range, whatever the statistics say.
-_UNSORTED = f"""
-SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, slot,
-    {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
-FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
-    AS ranges (slot, tier, first, last, weight),
+_STEPS = f"""
 LATERAL (
     (SELECT account, resource, step, moment {_BUCKETS} AND slot > 0 OFFSET 0)
     UNION ALL (SELECT account, resource, step, NULL {_BUCKETS} AND slot = 0 AND step <> 0 OFFSET 0)
@@ -48,9 +44,47 @@ LATERAL (
     UNION ALL ({_edge("end_at", "-")} OFFSET 0)
 ) AS steps
 WHERE {_NUMBER} >= 0
+"""
+_UNSORTED = f"""
+SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, slot,
+    {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
+FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
+    AS ranges (slot, tier, first, last, weight), {_STEPS}
 GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 """
 _SUMS = f"SELECT * FROM ({_UNSORTED}) AS sums ORDER BY 1, 2"
+_WEIGHTED = f"""
+SELECT {_NUMBER}, {summed_name_sql("$10", "$11")},
+    sum(step * of_step + coalesce(moment * of_moment, 0))::text
+FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $9::numeric[])
+    AS ranges (slot, tier, first, last, of_step, of_moment), {_STEPS}
+GROUP BY 1, 2
+"""
+
+
+def _accounts(groups: Mapping[int, int]) -> tuple[list[int], int, list[int] | None]:
+    """The parameters of `_NUMBER` and `_WANTED`."""
+    below = min(groups) - 1
+    numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
+    return numbers, below, list(groups) if len(groups) <= FEW_ACCOUNTS else None
+
+
+async def weighted_sums(
+    connection: Connection,
+    ranges: Sequence[Range],
+    factors: Sequence[tuple[int, int]],
+    groups: Mapping[int, int],
+    summing: Summing | None,
+) -> list[tuple[int, str, int]]:
+    """Group and resource, with the sum of its steps and of step x time, by each slot's factors."""
+    of_step, of_moment = ([r.weight * factors[r.slot][at] for r in ranges] for at in (0, 1))
+    *where, _ = columns_of(ranges)
+    arguments = *where, of_step, *_accounts(groups), of_moment, *(summing or (None, None))
+    driver = await driver_of(connection)
+    await driver.execute("SET LOCAL enable_sort = off")
+    rows = await driver.fetch(_WEIGHTED, *arguments)
+    await driver.execute("SET LOCAL enable_sort = DEFAULT")
+    return [(number, name, amount) for number, name, text in rows if (amount := int(text))]
 
 
 async def step_sums(
@@ -65,13 +99,10 @@ async def step_sums(
     They come in batches, in order of group and resource. `groups` gives each wanted account the
     number of its group.
     """
-    below = min(groups) - 1
-    numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
-    few = list(groups) if len(groups) <= FEW_ACCOUNTS else None
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
-    arguments = *columns_of(ranges), numbers, below, few, limit, *(summing or (None, None))
+    arguments = *columns_of(ranges), *_accounts(groups), limit, *(summing or (None, None))
     # Unlike a cursor that is fetched from, this one is closed at its end.
     rows = aiter(driver.cursor(_SUMS, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)

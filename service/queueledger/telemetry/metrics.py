@@ -88,7 +88,14 @@ BUDGET_USED = Gauge("budget.used", "The fraction of a Budget that is spent; 1 is
 BUDGET_FORECAST = Gauge("budget.forecast", "The fraction forecast for the end of the period.")
 BUDGET_STATE = Gauge("budget.state", "1 for the state that a Budget is in.")
 ALERTS_UNDELIVERED = Gauge("budget.alerts.undelivered", "Alerts that a receiver has yet to get.")
+SHARE_USED = Gauge("queue.share.used", "A queue's recent usage, in cores, bytes or devices.")
+SHARE_DESERVED = Gauge("queue.share.deserved", "A queue's share, in cores, bytes or devices.")
+SHARE_RATIO = Gauge("queue.share.ratio", "Recent usage over share, for the dominant resource.")
+WAIT = Gauge("queue.wait", "How long a queue's recently started jobs had waited.", "s")
+LONGEST_WAITING = Gauge("queue.waiting.longest", "The age of the oldest job yet to start.", "s")
+SHARE_GAUGES = SHARE_USED, SHARE_DESERVED, SHARE_RATIO, WAIT, LONGEST_WAITING
 TENANT_GAUGES = (
+    *SHARE_GAUGES,
     *(ALLOCATED, POD_GROUPS),
     *(BUDGET_USED, BUDGET_FORECAST, BUDGET_STATE, ALERTS_UNDELIVERED),
 )

@@ -1,0 +1,67 @@
+"""Gauges of the queues' shares and waits, from the leading reconciler."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+from queueledger.domain.instants import HOUR
+from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.fair_share import Activity, Place, WaitSummary, queue_shares
+from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
+from queueledger.kube.cache import ClusterCache
+from queueledger.queue_queries.index import QueueIndex
+from queueledger.queue_queries.index_loader import load_queues
+from queueledger.store.database import Database, driver_of
+from queueledger.store.live_records import LiveRecords
+from queueledger.store.queue_activity import not_started, recent_activity
+from queueledger.telemetry import metrics
+from queueledger.telemetry.metrics import Gauge, Reading
+
+_Readings = dict[Gauge, list[Reading]]
+
+
+async def run_share_metrics(database: Database, cache: ClusterCache) -> None:
+    readings: _Readings = {gauge: [] for gauge in metrics.SHARE_GAUGES}
+    with ExitStack() as shown:
+        for gauge in readings:
+            shown.enter_context(gauge.showing(partial(readings.__getitem__, gauge)))
+        while True:
+            # The first pause lets the cache and a new ledger fill.
+            await asyncio.sleep(3 * cache.settings.watch_seconds)
+            if fresh := await _measure(database, cache):
+                readings.update(fresh)
+                await asyncio.sleep(cache.settings.refresh_seconds)
+
+
+async def _measure(database: Database, cache: ClusterCache) -> _Readings | None:
+    cluster, half_life = cache.settings.cluster_name, cache.settings.share_half_life_hours * HOUR
+    index = QueueIndex()
+    index.tree.plugins = SchedulerPlugins.of(cache.queue_tree.scheduler)
+    async with database.snapshot() as connection:
+        if (recent := await recent_activity(connection, cluster, half_life)) is None:
+            return None
+        waiting = await not_started(connection, cluster, int(time.time()))
+        await load_queues(index, LiveRecords(await driver_of(connection), cluster))
+    return await asyncio.to_thread(_readings, cluster, index, recent.activity, waiting)
+
+
+def _readings(
+    cluster: str, index: QueueIndex, activity: Activity, waiting: Mapping[Place, Sequence[int]]
+) -> _Readings:
+    found: _Readings = {gauge: [] for gauge in metrics.SHARE_GAUGES}
+    for queue, share in queue_shares(index.tree, index.tree.depths(), activity, waiting).items():
+        labels = {"cluster": cluster, "queue": queue}
+        for resource, deserved in share.deserved.items():
+            of_resource = labels | {"resource": resource}
+            found[metrics.SHARE_USED].append((share.used[resource] / NANO, of_resource))
+            found[metrics.SHARE_DESERVED].append((deserved / NANO, of_resource))
+        if dominant := share.dominant():
+            found[metrics.SHARE_RATIO].append((dominant[1], labels))
+        if started := WaitSummary.of(share.started):
+            for quantile, seconds in (("0.5", started.median), ("0.95", started.p95)):
+                found[metrics.WAIT].append((seconds, labels | {"quantile": quantile}))
+        if share.waiting:
+            found[metrics.LONGEST_WAITING].append((max(share.waiting), labels))
+    return found
