@@ -1,12 +1,15 @@
-"""Reads the annotations in which admission names the user who changed or deleted an object."""
+"""Reads the annotations in which admission names the user who wrote or deleted an object."""
 
 import time
 from collections.abc import Iterable
+from datetime import datetime
 from http import HTTPStatus
 
 from queueledger.collector.metadata import MAX_TEXT, Metadata, clean
+from queueledger.collector.submissions import Submission
 from queueledger.domain.accounting.events import Authorship
 from queueledger.domain.authors import CHANGED_BY, DELETED_BY
+from queueledger.domain.instants import FOREVER, Instant, instant_of
 from queueledger.kube import resources
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.resources import Resource
@@ -20,7 +23,10 @@ _POLICIES = {
     resources.ADJUSTMENTS: _DELETIONS,
 }
 """For each kind and annotation, the admission policy that keeps it true."""
+_SUBMISSIONS = "queueledger-submitted-by"
 _RECHECK_SECONDS = 10
+POLICY_DELAY_SECONDS = 5
+"""An API server loads new policies once a second."""
 
 
 class Authors:
@@ -28,7 +34,8 @@ class Authors:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._installed: set[str] = set()
+        self._enforced_from: dict[str, Instant] = {}
+        """For each policy that is installed."""
         self._checked_at: dict[str, float] = {}
 
     async def look_up(self, resource: Resource, objects: Iterable[Metadata]) -> None:
@@ -38,13 +45,17 @@ class Authors:
             name for each in objects for key, name in policies.items() if key in each.annotations
         }
         for name in used:
-            if time.monotonic() < self._checked_at.get(name, -_RECHECK_SECONDS) + _RECHECK_SECONDS:
-                continue
-            if await self._is_installed(name):
-                self._installed.add(name)
-            else:
-                self._installed.discard(name)
-            self._checked_at[name] = time.monotonic()
+            await self._check(name)
+
+    async def look_up_submitters(self, submissions: Iterable[Submission | None]) -> None:
+        if any(submissions):
+            await self._check(_SUBMISSIONS)
+
+    def submitter(self, submission: Submission | None) -> str:
+        """Nobody has checked the annotation of an object that is older than the policy."""
+        if submission and submission.created >= self._enforced_from.get(_SUBMISSIONS, FOREVER):
+            return submission.user
+        return ""
 
     def of(
         self, resource: Resource, metadata: Metadata, *, removed: bool, listed: bool
@@ -54,7 +65,7 @@ class Authors:
         found = {
             key: clean(metadata.annotations.get(key, ""), MAX_TEXT)
             for key, name in policies.items()
-            if name in self._installed
+            if name in self._enforced_from
         }
         is_deleted = removed or metadata.deletion_timestamp
         return Authorship(
@@ -64,12 +75,25 @@ class Authors:
             listed=listed,
         )
 
-    async def _is_installed(self, name: str) -> bool:
+    async def _check(self, name: str) -> None:
+        if time.monotonic() < self._checked_at.get(name, -_RECHECK_SECONDS) + _RECHECK_SECONDS:
+            return
+        if installed := await self._installed_at(name):
+            self._enforced_from[name] = installed + POLICY_DELAY_SECONDS
+        else:
+            self._enforced_from.pop(name, None)
+        self._checked_at[name] = time.monotonic()
+
+    async def _installed_at(self, name: str) -> Instant | None:
         try:
             policy = await self._cluster.get(resources.POLICIES, name)
-            return bool(policy and await self._cluster.get(resources.POLICY_BINDINGS, name))
+            binding = policy and await self._cluster.get(resources.POLICY_BINDINGS, name)
         except ApiError as error:
             # Usage must still be recorded under the ClusterRole of an earlier release.
             if error.status == HTTPStatus.FORBIDDEN:
-                return False
+                return None
             raise
+        if not (policy and binding):
+            return None
+        created = (each["metadata"]["creationTimestamp"] for each in (policy, binding))
+        return instant_of(max(map(datetime.fromisoformat, created)))

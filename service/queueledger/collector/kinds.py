@@ -130,12 +130,12 @@ class WatchedKinds:
         if kind.source.resource is resources.PODS:
             pods = [pod for pod in items if type(pod) is Pod and self.accounts_for(pod)]
             await self._nodes.look_up(pod.spec.node_name for pod in pods)
-            await self._owners.look_up(pod.metadata for pod in pods)
+            await self._look_up_owners(kind.name, [pod.metadata for pod in pods])
             await self._claims.look_up(pods)
             await self._look_up_rates(name for pod in pods for name in _requested(pod))
         elif kind.source.resource is resources.POD_GROUPS:
             groups = [item for item in items if type(item) is CustomObject]
-            await self._owners.look_up(group.metadata for group in groups)
+            await self._look_up_owners(kind.name, [group.metadata for group in groups])
             await self._look_up_rates(
                 name for group in groups for name in group.spec.get("minResources") or ()
             )
@@ -164,6 +164,12 @@ class WatchedKinds:
             if real is self._names.real:
                 self._names.read_again(namespace, kind.name)
 
+    async def _look_up_owners(self, kind: str, objects: Sequence[Metadata]) -> None:
+        await self._owners.look_up(objects)
+        await self.authors.look_up_submitters(
+            self._owners.submission_of(kind, each) for each in objects
+        )
+
     async def _look_up_rates(self, requested: Iterable[str]) -> None:
         """After a restart, a pod can be delivered before an older card that names its resource."""
         if self._has_read_rates or self._names.real.issuperset(requested):
@@ -191,6 +197,7 @@ class WatchedKinds:
     def _pod(self, pod: Pod, problems: list[str]) -> Fact:
         node, workload = self._nodes.get(pod.spec.node_name), self._owners.workload_of(pod.metadata)
         fact = pod_fact(pod, node, workload, self._settings, problems)
+        fact.user = self.authors.submitter(self._owners.submission_of(fact.kind, pod.metadata))
         if pod.status.extended_resource_claim_status:
             self._names.offered(backed_by_claim(pod))
         self._claims.bound(pod, fact, problems)
@@ -224,6 +231,7 @@ class WatchedKinds:
         fact = converters.pod_group_fact(group, queue, self._settings.labels, problems)
         fact.queue_is_missing = self._queues.is_missing(group)
         fact.workload = self._owners.workload_of(metadata) or f"{fact.kind}/{metadata.name}"
+        fact.user = self.authors.submitter(self._owners.submission_of(fact.kind, metadata))
         return self._names.bound(metadata.namespace, fact, problems)
 
     def _spec(

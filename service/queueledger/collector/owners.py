@@ -1,16 +1,21 @@
-"""Finding a workload: the controller at the top of a chain such as Pod, Job, CronJob."""
+"""Finding a workload: the controller at the top of a chain such as Pod, Job, CronJob.
+
+The same walk finds who submitted it.
+"""
 
 import asyncio
 import logging
 import re
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from http import HTTPStatus
+from typing import NamedTuple
 
 import msgspec
 from cachetools import TTLCache
 
 from queueledger.collector.metadata import Metadata, Owner, Wire, clean
+from queueledger.collector.submissions import Submission, submission_of
 from queueledger.kube.client import ApiError, Cluster
 from queueledger.kube.resources import Resource
 from queueledger.supervision import together
@@ -33,6 +38,19 @@ OWNED_KINDS = {
 """By API group, the controllers that often have a controller. Any other ends a chain.
 
 The right to read every kind would include Secrets, so the collector's role names just these.
+"""
+TOP_KINDS = {
+    "argoproj.io": ("CronWorkflow",),
+    "batch": ("CronJob",),
+    "batch.volcano.sh": ("CronJob",),
+    "flow.volcano.sh": ("JobFlow",),
+    "ray.io": ("RayService",),
+    "sparkoperator.k8s.io": ("ScheduledSparkApplication",),
+    "trainer.kubeflow.org": ("TrainJob",),
+}
+"""These end a chain, and are read only for their submitter.
+
+The policy `queueledger-submitted-by` must guard every kind in both tables.
 """
 
 MAX_DEPTH = 8
@@ -57,20 +75,35 @@ class _Owned(Wire):
 _decode = msgspec.json.Decoder(_Owned).decode
 
 
+class _Workload(NamedTuple):
+    title: str
+    submission: Submission | None = None
+
+
 class Owners:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._workloads: OrderedDict[_Key, str] = OrderedDict()
+        self._workloads: OrderedDict[_Key, _Workload] = OrderedDict()
         """The least recently used first."""
-        self._incomplete: TTLCache[_Key, str] = TTLCache(_MAX_CACHED, _RETRY_SECONDS)
+        self._incomplete: TTLCache[_Key, _Workload] = TTLCache(_MAX_CACHED, _RETRY_SECONDS)
         """The same, where a request failed on the way up. These expire, so it is tried again."""
 
     def workload_of(self, metadata: Metadata) -> str:
         """As `<kind>/<name>`; empty if it has no controller."""
+        return self._workload(metadata).title
+
+    def submission_of(self, kind: str, metadata: Metadata) -> Submission | None:
+        """The lowest one in its chain of owners.
+
+        What a controller makes has none. What a user makes has one, whichever owner it names.
+        """
+        return submission_of(kind, metadata) or self._workload(metadata).submission
+
+    def _workload(self, metadata: Metadata) -> _Workload:
         if (owner := metadata.controller()) is None:
-            return ""
+            return _Workload("")
         key = _key(metadata.namespace, owner)
-        return self._workloads.get(key) or self._incomplete.get(key) or _title(owner)
+        return self._workloads.get(key) or self._incomplete.get(key) or _Workload(_title(owner))
 
     async def look_up(self, objects: Iterable[Metadata]) -> None:
         while len(self._workloads) > _MAX_CACHED:
@@ -80,7 +113,7 @@ class Owners:
         for key, owner in named.items():
             if key in self._workloads:
                 self._workloads.move_to_end(key)
-            elif _may_be_owned(owner) and key not in self._incomplete:
+            elif _is_read(owner) and key not in self._incomplete:
                 unknown[key] = owner
         waiting = iter(unknown.items())
 
@@ -93,12 +126,13 @@ class Owners:
 
     async def _resolve(self, key: _Key, owner: Owner) -> None:
         """A tenant writes the reference, so an owner that cannot be read stops no recording."""
-        namespace = key[0]
+        namespace, submission = key[0], None
         try:
             for _ in range(MAX_DEPTH):
-                if not (
-                    _may_be_owned(owner) and (above := await self._controller(namespace, owner))
-                ):
+                if not (_is_read(owner) and (metadata := await self._read(namespace, owner))):
+                    break
+                submission = submission or submission_of(owner.kind, metadata)
+                if not (_is_among(OWNED_KINDS, owner) and (above := metadata.controller())):
                     break
                 owner = above
         except (ApiError, TimeoutError, msgspec.DecodeError) as error:
@@ -106,11 +140,11 @@ class Owners:
                 logger.warning(
                     "cannot read the owner %s in %s: %r", _title(owner), namespace, error
                 )
-                self._incomplete[key] = _title(owner)
+                self._incomplete[key] = _Workload(_title(owner), submission)
                 return
-        self._workloads[key] = _title(owner)
+        self._workloads[key] = _Workload(_title(owner), submission)
 
-    async def _controller(self, namespace: str, owner: Owner) -> Owner | None:
+    async def _read(self, namespace: str, owner: Owner) -> Metadata | None:
         resource = Resource(owner.api_version, owner.kind, f"{owner.kind.lower()}s")
         path = resource.path(namespace, owner.name)
         async with (
@@ -118,7 +152,7 @@ class Owners:
             await self._cluster.open("GET", path, headers=_METADATA) as response,
         ):
             metadata = _decode(await response.read()).metadata
-        return metadata.controller() if metadata.uid == owner.uid else None
+        return metadata if metadata.uid == owner.uid else None
 
 
 def _key(namespace: str, owner: Owner) -> _Key:
@@ -126,10 +160,14 @@ def _key(namespace: str, owner: Owner) -> _Key:
     return namespace, owner.uid[:_MAX_UID]
 
 
-def _may_be_owned(owner: Owner) -> bool:
+def _is_read(owner: Owner) -> bool:
+    return _is_among(OWNED_KINDS, owner) or _is_among(TOP_KINDS, owner)
+
+
+def _is_among(kinds: Mapping[str, tuple[str, ...]], owner: Owner) -> bool:
     if not (match := _API_VERSION.fullmatch(owner.api_version)):
         return False
-    return owner.kind in OWNED_KINDS.get(match[1] or "", ()) and bool(_NAME.fullmatch(owner.name))
+    return owner.kind in kinds.get(match[1] or "", ()) and bool(_NAME.fullmatch(owner.name))
 
 
 def _title(owner: Owner) -> str:

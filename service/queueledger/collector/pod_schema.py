@@ -64,11 +64,13 @@ class PodCondition(Wire):
     type: str
     status: str
     reason: str = ""
+    message: str = ""
     last_transition_time: datetime | None = None
 
 
 class PodStatus(Wire):
     phase: str = "Pending"
+    reason: str = ""
     conditions: tuple[PodCondition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()

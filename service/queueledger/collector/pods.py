@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from queueledger.collector.end_reasons import disruption_of, end_reason_of
 from queueledger.collector.gpu_sharing import GPU, PodShares
 from queueledger.collector.metadata import GROUP_ANNOTATION, capped, clean
 from queueledger.collector.nodes import NodeInfo
@@ -40,6 +41,9 @@ def pod_fact(
         controller=clean(controller.name) if controller else "",
         workload=workload,
     )
+    if fact.node:
+        fact.disruption = disruption_of(status)
+        fact.end_reason = end_reason_of(fact)
     if pod.spec.resource_claims or status.extended_resource_claim_status:
         extended = status.extended_resource_claim_status or ClaimReference()
         named = (*pod.spec.resource_claims, *status.resource_claim_statuses, extended)

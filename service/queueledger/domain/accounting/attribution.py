@@ -23,8 +23,10 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.held_resources import Stretch, stretches_of
 from queueledger.domain.accounting.holdings import (
+    END_REASON_LABEL,
     NO_JOB,
     POD_LABEL_PREFIX,
+    USER_LABEL,
     Account,
     Basis,
     Holding,
@@ -296,6 +298,10 @@ def _labels(template: _HoldingTemplate, tenancy: Tenancy, at: Instant) -> dict[s
             own |= value_at(each.relabels, at) if each.relabels else each.labels
     if template.workload and own and tenancy.labels:
         own |= {POD_LABEL_PREFIX + key: own[key] for key in tenancy.labels if key in own}
+    if user := template.holder.user:
+        own[USER_LABEL] = user
+    if reason := template.holder.end_reason:
+        own[END_REASON_LABEL] = reason
     return own | tenancy.labels
 
 

@@ -63,6 +63,12 @@ class PodFact(_Fact):
     """Its top-level owner as `<kind>/<name>`, if it has a controller."""
     invented: int = 0
     """How many invented resources are summed as `(other)`."""
+    user: Name = ""
+    """Who submitted its workload, if admission proves that."""
+    disruption: Short = ""
+    """The `EndReason` that its status announces. It may yet run on."""
+    end_reason: Short = ""
+    """Once it is over or being deleted, the `EndReason` that this version of it shows."""
 
 
 class ResourceClaimFact(_Fact):
@@ -90,6 +96,8 @@ class PodGroupFact(_Fact):
     """Its top-level owner, else itself, as `<kind>/<name>`."""
     invented: int = 0
     """How many invented resources are summed as `(other)`."""
+    user: Name = ""
+    """Who submitted its workload, if admission proves that."""
 
 
 class _AnyQueueFact(_Fact):

@@ -13,6 +13,9 @@ from queueledger.domain.queues.references import tenant_of
 NO_JOB = "(none)"
 POD_LABEL_PREFIX = "pod:"
 """In a holding's labels, the prefix of a pod's label whose key its Namespace has too."""
+# A holding's labels carry these two dimensions. No Kubernetes label has a colon in its key.
+USER_LABEL = ":user"
+END_REASON_LABEL = ":end"
 
 
 class Basis(StrEnum):

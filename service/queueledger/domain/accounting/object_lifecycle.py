@@ -116,6 +116,7 @@ def _observe_group(
     elif rules > 1:
         change_labels(record, fact.labels, when.at)
     record.workload = record.workload or fact.workload
+    record.user = record.user or fact.user
     # A move to a queue that does not exist would escape the real one's rate and Budget.
     last = record.queues[-1][1] if record.queues else fact.queue
     queue = last if fact.queue_is_missing else fact.queue

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from queueledger.domain.accounting.end_reasons import observe_end_reason
 from queueledger.domain.accounting.facts import Fact, PodFact
 from queueledger.domain.accounting.held_resources import (
     ChangeTime,
@@ -62,6 +63,8 @@ def observe_pod(
             # A kubelet stamps the condition on a pod that lacks it, and again when it restarts.
             start = pod_interval(record)[0] if was_bound else FOREVER
             record.scheduled = min(fact.scheduled_at, when.at, start)
+    record.user = record.user or fact.user
+    observe_end_reason(record, fact, was_over=record.over is not None)
     _observe_end(record, fact, when, rules, was_bound)
     if gone is not None and record.levels:
         # It was bound unseen and was then removed, so it is not charged for its absence.
@@ -217,6 +220,7 @@ def _revive(record: Record, when: ChangeTime, rules: int) -> None:
         put(record.levels, end, Level({}, estimated=estimated))
     record.deadline = record.finished = record.over = None
     record.over_is_estimated = False
+    record.disruption = record.end_reason = ""
 
 
 def _deletion_requested(record: Record, fact: PodFact, at: Instant) -> Instant | None:

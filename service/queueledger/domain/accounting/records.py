@@ -87,6 +87,7 @@ class Record(Data):
     """When a pod first named its PodGroup, if that was after its binding."""
     job: str = ""
     workload: str = ""
+    user: str = ""
     shares: dict[str, str] = {}
     quota_offset: Resources = {}
     node_class: str = ""
@@ -103,6 +104,9 @@ class Record(Data):
     finished: Instant | None = None
     over: Instant | None = None
     over_is_estimated: bool = False
+    disruption: str = ""
+    """The reason for which a pod is about to be ended."""
+    end_reason: str = ""
 
     archives: int = 0
     holdings: list[Holding] = []

@@ -33,21 +33,29 @@ rules:
   # An annotation that names an author is read only if the policy that guards it is installed.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-    resourceNames: [queueledger-changed-by, queueledger-deleted-by, queueledger-namespace-changed-by]
+    resourceNames:
+      - queueledger-changed-by
+      - queueledger-deleted-by
+      - queueledger-namespace-changed-by
+      - queueledger-submitted-by
     verbs: [get]
-  # The metadata of pods' controllers, to find the workload at the top.
+  # The metadata of pods' controllers, to find the workload at the top and who submitted it.
   - {verbs: [get], apiGroups: [""], resources: [pods]}
   - {verbs: [get], apiGroups: [apps], resources: [daemonsets, deployments, replicasets, statefulsets]}
-  - {verbs: [get], apiGroups: [argoproj.io], resources: [workflows]}
-  - {verbs: [get], apiGroups: [batch, batch.volcano.sh], resources: [jobs]}
+  - {verbs: [get], apiGroups: [argoproj.io], resources: [cronworkflows, workflows]}
+  - {verbs: [get], apiGroups: [batch, batch.volcano.sh], resources: [cronjobs, jobs]}
+  - {verbs: [get], apiGroups: [flow.volcano.sh], resources: [jobflows]}
   - {verbs: [get], apiGroups: [jobset.x-k8s.io], resources: [jobsets]}
   - verbs: [get]
     apiGroups: [kubeflow.org]
     resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs]
   - {verbs: [get], apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets]}
-  - {verbs: [get], apiGroups: [ray.io], resources: [rayclusters, rayjobs]}
+  - {verbs: [get], apiGroups: [ray.io], resources: [rayclusters, rayjobs, rayservices]}
   - {verbs: [get], apiGroups: [serving.knative.dev], resources: [configurations, revisions, services]}
-  - {verbs: [get], apiGroups: [sparkoperator.k8s.io], resources: [sparkapplications]}
+  - verbs: [get]
+    apiGroups: [sparkoperator.k8s.io]
+    resources: [scheduledsparkapplications, sparkapplications]
+  - {verbs: [get], apiGroups: [trainer.kubeflow.org], resources: [trainjobs]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
