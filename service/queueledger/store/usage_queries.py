@@ -34,10 +34,20 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import NullType, TypeEngine
 
-from queueledger.domain.accounting.holdings import POD_LABEL_PREFIX, SPAN_CLASSES, TenantScope
+from queueledger.domain.accounting.end_reasons import IMPORTED, NO_POD, RUNNING
+from queueledger.domain.accounting.holdings import (
+    END_REASON_LABEL,
+    POD_LABEL_PREFIX,
+    SPAN_CLASSES,
+    UNKNOWN,
+    USER_LABEL,
+    Basis,
+    Origin,
+    TenantScope,
+)
 from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.database import Connection
 from queueledger.store.invented_names import (
     NamespaceKey,
@@ -68,7 +78,7 @@ class TooManyFiguresError(InputError):
 
 @dataclass(frozen=True)
 class UsageQuery:
-    """Dimensions are those of `Account`, `workload`, `job`, `pod` and labels."""
+    """Dimensions are those of `Account`, and the others that `dimension` knows."""
 
     boundaries: Sequence[Instant]
     """Increasing; usage is measured between each pair."""
@@ -122,7 +132,25 @@ def dimension(name: str) -> ColumnElement[str]:
         return func.coalesce(own, dimension(LABEL_PREFIX + key))
     if name == "workload":
         return func.coalesce(holdings.c.workload, holdings.c.job)
+    if name == "user":
+        return func.coalesce(holdings.c.labels[USER_LABEL].astext, UNKNOWN)
+    if name == "end_reason":
+        return _end_reason()
     return holdings.c[{"job": "job", "pod": "name"}[name]]
+
+
+def _end_reason() -> ColumnElement[str]:
+    # A pod that was resized or moved has earlier holdings with an end, although it runs on.
+    endless = holdings.alias()
+    running = select(endless.c.holder).where(endless.c.end_at == literal_column(str(FOREVER)))
+    return case(
+        (accounts.c.basis != Basis.ALLOCATED, NO_POD),
+        (accounts.c.origin == Origin.IMPORTED, IMPORTED),
+        (holdings.c.end_at == FOREVER, RUNNING),
+        (holdings.c.labels.has_key(END_REASON_LABEL), holdings.c.labels[END_REASON_LABEL].astext),
+        (holdings.c.holder.in_(running), RUNNING),
+        else_=UNKNOWN,
+    )
 
 
 def _keys(query: UsageQuery) -> list[ColumnElement[str]]:

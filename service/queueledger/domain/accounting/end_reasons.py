@@ -19,7 +19,7 @@ class EndReason(StrEnum):
 # What answers show where no reason is recorded.
 RUNNING = "(running)"
 IMPORTED = "(imported)"
-UNKNOWN = "(unknown)"
+NO_POD = "(none)"
 
 
 def observe_end_reason(record: Record, fact: PodFact, was_over: bool) -> None:

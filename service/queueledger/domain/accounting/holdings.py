@@ -11,6 +11,8 @@ from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.references import tenant_of
 
 NO_JOB = "(none)"
+UNKNOWN = "(unknown)"
+"""In place of a user or an end reason that was not recorded."""
 POD_LABEL_PREFIX = "pod:"
 """In a holding's labels, the prefix of a pod's label whose key its Namespace has too."""
 # A holding's labels carry these two dimensions. No Kubernetes label has a colon in its key.
