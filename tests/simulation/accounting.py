@@ -18,6 +18,7 @@ from queueledger.kube import list_watch
 from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.settings import Settings
 from tests.simulation.api import Api, Client
+from tests.simulation.capacity_checker import check_capacity
 from tests.simulation.checker import WATCH_SECONDS, Checker, require
 from tests.simulation.loop import START, Clock, Loop, Process
 from tests.simulation.stores import Books, Log, Partition, project_batch
@@ -55,6 +56,7 @@ class Run:
         self.log = Log(self.loop, self.chance, PARTITIONS)
         self.partitions = [Partition(number) for number in range(PARTITIONS)]
         self.world = World(self.api, random.Random(f"world {seed}"))
+        self._nodes_chance = random.Random(f"nodes {seed}")
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
         self.is_compressed = seed % 10 == 0
         self.faults = Counter()
@@ -81,6 +83,7 @@ class Run:
                     seen[data["uid"]].append(int(data["manager"]))
         known = {"since": RECORDING, "skew": self.skew, "delayed": self.api.delayed, "seen": seen}
         tally = Checker(self.world, self.books, **known, final=True).check()
+        check_capacity(self.world, self.books, self.skew, faultless=not self.faults)
         if midway.through and midway.through > START + RECORDING:
             Checker(self.world, midway, **known, final=False).check()
         return tally + Counter(faults=self.faults.total(), events=sum(map(len, self.log.entries)))
@@ -119,6 +122,8 @@ class Run:
             loop.at(second + 0.1 + chance.random() * 0.4, self.world.act)
         self._schedule_faults(chance.choice([0, 1, 2, 3, 4, 6, 9]))
         loop.at(chance.uniform(1, LAST_ACT), self.world.put_node, "late")
+        for second in self._nodes_chance.sample(range(1, LAST_ACT), 4):
+            loop.at(second + 0.3, self.world.change_node, self._nodes_chance)
 
     def _schedule_faults(self, count):
         for _ in range(count):

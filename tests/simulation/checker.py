@@ -80,10 +80,11 @@ class Checker:
     def _read_books(self):
         require(not self._books.quarantine, f"quarantined: {self._books.quarantine}")
         summed = Counter()
+        for _, held in (*self._books.holdings, *self._books.capacity):
+            for resource, amount in held.resources.items():
+                summed[held.account, resource] += amount * (held.end - held.start)
         for uid, held in self._books.holdings:
             account, life = held.account, self._world.lives[uid.partition("#")[0]]
-            for resource, amount in held.resources.items():
-                summed[account, resource] += amount * (held.end - held.start)
             start, end = max(held.start - START, 0), min(held.end - START, self._end)
             if start >= end:
                 continue

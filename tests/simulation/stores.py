@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import msgspec
 
+from queueledger.domain.accounting.capacity import CAPACITY_KINDS
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.records import decode_record, encode_record
 from queueledger.domain.batches import batches
@@ -86,9 +87,9 @@ class Partition:
     def __init__(self, number=0):
         self.partition = number
         self.position = Position(0, 0, b"")
-        self.events, self.gaps, self.quarantine = [], [], []
+        self.events, self.gaps, self.capacity_gaps, self.quarantine = [], [], [], []
         self.records, self.watermarks = {}, {}
-        self.holdings, self.rollups = {}, {}
+        self.holdings, self.capacity, self.rollups = {}, {}, {}
         self._writes_left = -1
 
     def deliver(self, entries, projector=project_batch, crash_at=-1):
@@ -133,7 +134,8 @@ class Partition:
             for _, namespace, kind, link, since in selectors
             for key, row in self.records.items()
             if row[0] == kind and row[3] >= since
-            if (row[1] == namespace and link in (None, row[2])) or ("", row[4]) == (namespace, link)
+            if (row[1] == namespace and link in (None, row[2]))
+            or (not namespace and row[4] and link in (None, row[4]))
         }
 
     async def load_selected(self, selectors):
@@ -152,18 +154,21 @@ class Partition:
         self._write()
         assert self.records.keys().isdisjoint(new)
         for r in records:
-            place = r.kind, r.namespace, r.link, r.until, r.unclassed_node or False
+            place = r.kind, r.namespace, r.link, r.until, r.node_link
             self.records[r.key] = *place, encode_record(r)
 
     async def save_holdings(self, changes):
         for record, holding in changes.removed:
-            del self.holdings[record.uid, holding.start]
+            del self._table_of(holding)[_key(record, holding)]
         for record, holding in changes.added:
-            assert (record.uid, holding.start) not in self.holdings
-            self.holdings[record.uid, holding.start] = holding
+            assert _key(record, holding) not in self._table_of(holding)
+            self._table_of(holding)[_key(record, holding)] = holding
         for account, _, resource, step, moment in changes.steps:
             steps, moments = self.rollups.get((account, resource), (0, 0))
             self.rollups[account, resource] = steps + step, moments + moment
+
+    def _table_of(self, holding):
+        return self.holdings if holding.account.namespace else self.capacity
 
     async def load_watermarks(self):
         return dict(self.watermarks)
@@ -174,7 +179,9 @@ class Partition:
 
     async def save_gaps(self, gaps):
         self._write()
-        self.gaps += [(gap.start, gap.end) for _, gap in gaps]
+        for _, gap in gaps:
+            is_of_capacity = gap.kind in CAPACITY_KINDS
+            (self.capacity_gaps if is_of_capacity else self.gaps).append((gap.start, gap.end))
 
     async def save_control_events(self, _events):
         self._write()
@@ -186,6 +193,11 @@ class Partition:
         self._write()
 
 
+def _key(record, holding):
+    """Of the holdings of capacity, one holder can have several at once."""
+    return record.uid, holding.start, *([] if holding.account.namespace else [holding.account])
+
+
 class Books:
     """What a reader of the ledger would be told at one moment."""
 
@@ -194,6 +206,8 @@ class Books:
         complete = len(throughs) == len(partitions) and None not in throughs
         self.through = min(throughs) if complete else None
         self.holdings = [(uid, h) for each in partitions for (uid, _), h in each.holdings.items()]
+        self.capacity = [(key[0], h) for each in partitions for key, h in each.capacity.items()]
+        self.capacity_gaps = sorted({gap for each in partitions for gap in each.capacity_gaps})
         self.gaps = sorted({gap for each in partitions for gap in each.gaps})
         self.quarantine = [cause for each in partitions for cause in each.quarantine]
         self.rolled_up = Counter()

@@ -78,6 +78,13 @@ class Life:
     """The devices that were reserved for a pod. Only a restore gives it a second reservation."""
 
 
+class NodeState(NamedTuple):
+    gpus: int = 8
+    cordoned: bool = False
+    ready: bool = True
+    ready_since: int = -99
+
+
 class World:
     def __init__(self, api, chance):
         self.lives = {}
@@ -87,6 +94,7 @@ class World:
         self._numbers = itertools.count(1)
         self._backup = None
         self._spared = set()
+        self.nodes = {name: [Change(-99, NodeState(), 0)] for name in NODE_CLASSES}
         for name in NODE_CLASSES:
             self.put_node(name, labelled=name != "late")
         for name in QUEUES:
@@ -111,7 +119,25 @@ class World:
             node["annotations"] = {
                 "hami.io/node-nvidia-register": f"a,10,{CARD_MIB},100,T4,0,true:"
             }
-        self._api.put("nodes", {"metadata": node})
+        state = self.nodes[name][-1].value
+        ready = {"type": "Ready", "status": str(state.ready), "lastHeartbeatTime": stamp(self._now)}
+        ready["lastTransitionTime"] = stamp(state.ready_since)
+        status = {"allocatable": {GPU: str(state.gpus)}, "conditions": [ready]}
+        spec = {"unschedulable": state.cordoned}
+        self._api.put("nodes", {"metadata": node, "spec": spec, "status": status})
+
+    def change_node(self, chance):
+        """Cordon a Node or lift that, let it fail or recover, or resize it."""
+        if self._loop.now >= self._api.down_until:
+            name = chance.choice(["node-1", "node-2"])
+            old = self.nodes[name][-1].value
+            edits = [
+                {"cordoned": not old.cordoned},
+                {"ready": not old.ready, "ready_since": self._now},
+                {"gpus": chance.choice([4, 7, 8])},
+            ]
+            self.nodes[name].append(Change(self._loop.now, old._replace(**chance.choice(edits)), 0))
+            self.put_node(name)
 
     def drop_crd(self, plural):
         for thing in self._all(plural):

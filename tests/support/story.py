@@ -3,6 +3,7 @@
 import itertools
 from contextlib import asynccontextmanager
 
+from queueledger.collector.nodes import capacity_start, copy_of
 from queueledger.domain.accounting.events import (
     RULES,
     Heartbeat,
@@ -14,9 +15,12 @@ from queueledger.domain.accounting.events import (
 )
 from queueledger.domain.accounting.facts import (
     NamespaceFact,
+    NodeCapacity,
+    NodeFact,
     PodFact,
     PodGroupFact,
     ResourceClaimFact,
+    ResourceSliceFact,
 )
 from queueledger.domain.instants import HOUR, moment_of
 from queueledger.domain.quantities import NANO
@@ -74,7 +78,24 @@ class Story:
             resource_version=str(next(self._versions)),
             **{"rules": self.rules, **fields},
         )
-        self.put(observation, time, namespace)
+        if not isinstance(fact, ResourceSliceFact):
+            self.put(observation, time, namespace)
+        if isinstance(fact, ResourceSliceFact) or (isinstance(fact, NodeFact) and fact.capacity):
+            for partition in range(PARTITIONS):
+                self.put(copy_of(observation, partition), time, partition=partition)
+
+    def node(self, time, name, gpus=8, node_class="", **fields):
+        """`fields` go to its `NodeCapacity`, or else to `see`."""
+        capacity = {"allocatable": {GPU: str(gpus)}}
+        capacity |= {
+            key: fields.pop(key) for key in NodeCapacity.__struct_fields__ if key in fields
+        }
+        self.see(time, "", name, NodeFact(node_class, capacity=NodeCapacity(**capacity)), **fields)
+
+    def capacity_known(self, time):
+        """The end of the first list of Nodes."""
+        for partition in range(PARTITIONS):
+            self.put(capacity_start(time, partition), time, partition=partition)
 
     def namespace(self, time, name, tenant=None, **fields):
         self.see(time, name, name, NamespaceFact(tenant or name), **fields)

@@ -9,7 +9,7 @@ import msgspec
 
 from queueledger.collector.kinds import Item, Undecodable, WatchedKind, WatchedKinds
 from queueledger.collector.metadata import Metadata, clean
-from queueledger.collector.nodes import class_of, units_of
+from queueledger.collector.nodes import capacity_start, copy_of, copy_uid, units_of
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.unverified_watches import (
     UnverifiedWatch,
@@ -29,7 +29,7 @@ from queueledger.kube.list_watch import (
     Resumed,
     WatchEvent,
 )
-from queueledger.kube.resources import NAMESPACES
+from queueledger.kube.resources import NAMESPACES, NODES
 
 LISTING_UIDS = 5000
 
@@ -188,7 +188,8 @@ class Tracker:
         start = min(delay.unverified_since or delay.since, now)
         last = self._gaps.get(key)
         if not last or now >= last.end or start < last.start:
-            self._gaps[key] = gap = Gap(self.kind.name, start, now + 1, delay.is_replayed)
+            kind = self.kind.copied_as or self.kind.name
+            self._gaps[key] = gap = Gap(kind, start, now + 1, delay.is_replayed)
             self._outbox.put(gap, namespace, time)
 
     def _observe(self, item: Item, removed: bool, time: datetime, delay: _Delay | None) -> None:
@@ -230,10 +231,12 @@ class Tracker:
             rules=RULES,
             authorship=authorship,
         )
-        self._outbox.put(observation, namespace, time)
-        if type(fact) is NodeFact:
+        if self.kind.copied_as != self.kind.name:
+            self._outbox.put(observation, namespace, time)
+        if self.kind.copied_as:
             for partition in range(self._outbox.partitions):
-                self._outbox.put_in(partition, class_of(observation, fact, partition), time)
+                self._outbox.put_in(partition, copy_of(observation, partition), time)
+        if type(fact) is NodeFact:
             for unit in units_of(observation, fact):
                 self._outbox.put(unit, "", time)
 
@@ -253,20 +256,19 @@ class Tracker:
         # A CRD that appeared while the collector was away may have had objects ever since.
         is_prompt = not self.was_away and now - position.through <= self._max_silence + self._margin
         since = None if position.absent and (is_prompt or not served) else position.through
+        uids = [uid for listed in self._listed.values() for uid in listed]
         for partition in range(self._outbox.partitions):
-            for after, through, alive in _ranges(sorted(self._listed.get(partition, ()))):
-                listing = Listing(
-                    self.kind.name,
-                    position.listing,
-                    alive,
-                    since,
-                    after,
-                    through,
-                    RULES,
-                    self._unverified_since(),
-                )
-                self._outbox.put_in(partition, listing, time)
-        uids = (uid for listed in self._listed.values() for uid in listed)
+            kinds = {self.kind.name: self._listed.get(partition, [])}
+            if self.kind.copied_as:
+                kinds[self.kind.copied_as] = [copy_uid(uid, partition) for uid in uids]
+            for kind, listed in kinds.items():
+                for after, through, alive in _ranges(sorted(listed)):
+                    listing = Listing(kind, position.listing, alive, since, after, through, RULES)
+                    listing.unverified_since = self._unverified_since()
+                    self._outbox.put_in(partition, listing, time)
+            if self.must_list and self.kind.source.resource is NODES:
+                start = capacity_start(instant_of(self._listed_at), partition)
+                self._outbox.put_in(partition, start, time)
         self._facts = {uid: self._facts[uid] for uid in uids}
         self._listed = {}
 

@@ -8,11 +8,25 @@ import msgspec
 from queueledger.collector.checkpoint import Checkpoint
 from queueledger.collector.outbox import Outbox
 from queueledger.domain.accounting.events import Heartbeat, Listing
-from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
+from queueledger.domain.accounting.facts import (
+    NamespaceQueueFact,
+    NodeClassFact,
+    NodeFact,
+    PodFact,
+    PodGroupFact,
+    QueueFact,
+)
 from queueledger.eventlog.interface import Log
 
 # Prices are left alone: history that is imported later still needs them.
-_ENDED = (PodFact.kind, PodGroupFact.kind, NamespaceQueueFact.kind, QueueFact.kind)
+_ENDED = (
+    PodFact.kind,
+    PodGroupFact.kind,
+    NamespaceQueueFact.kind,
+    QueueFact.kind,
+    NodeFact.kind,
+    NodeClassFact.kind,
+)
 
 
 async def retire(log: Log, cluster: str) -> None:

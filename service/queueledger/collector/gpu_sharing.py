@@ -157,6 +157,35 @@ def _whole_number(text: str | None) -> int:
     return int(text) if text and re.fullmatch(r"\+?[0-9]{1,18}", text) else 0
 
 
+def as_charged(sharing: Sharing | None, allocatable: Resources) -> tuple[Resources, list[str]]:
+    """A Node's resources in the units of its pods' shares, and those that the shares can exceed.
+
+    A share is the larger of two fractions of a card, so those on one card can add up to more.
+    """
+    if sharing is None:
+        return allocatable, []
+    parts = sharing.per_card.keys() & allocatable.keys()
+    cards = largest(
+        {sharing.per_card[name][0]: allocatable[name] * NANO // sharing.per_card[name][1]}
+        for name in parts
+    )
+    whole = {name: amount for name, amount in allocatable.items() if name not in parts}
+    if is_pooled := any(name in parts for name, *_ in _POOLED):
+        resources = largest([whole, cards])  # NVIDIA's own plugin may offer the same cards.
+    else:
+        resources = total([whole, cards])
+    shared = {GPU} if is_pooled else set()
+    for scheme, sizes in ((_VGPU, sharing.vgpu_cards), (_HAMI, sharing.hami_cards)):
+        if sizes and allocatable.get(scheme.cards):
+            resources |= {scheme.memory: sum(sizes.values()), scheme.cores: len(sizes) * _ALL_CORES}
+            resources.pop(scheme.percentage, None)
+            shared |= {scheme.memory, scheme.cores}
+            if scheme is _HAMI:
+                resources[GPU] = len(sizes) * NANO
+                shared.add(GPU)
+    return resources, sorted(shared)
+
+
 def on_every_vgpu(request: Resources) -> Resources:
     """Volcano's memory and cores are asked for each vGPU, and held on each."""
     count = request.get(_VGPU.cards, 0) // NANO

@@ -12,17 +12,19 @@ from queueledger.collector.authors import Authors
 from queueledger.collector.claim_names import ClaimNames
 from queueledger.collector.invented_names import InventedNames
 from queueledger.collector.metadata import CustomObject, Metadata, Wire
-from queueledger.collector.nodes import Node, Nodes
+from queueledger.collector.nodes import Node, Nodes, capacity_of
 from queueledger.collector.owners import Owners
 from queueledger.collector.pod_schema import Pod
 from queueledger.collector.pods import backed_by_claim, pod_fact
 from queueledger.collector.queue_names import QueueNames
 from queueledger.collector.resource_claims import Claim, claim_fact
+from queueledger.collector.resource_slices import Slice, slice_fact
 from queueledger.domain.accounting.events import RULES
 from queueledger.domain.accounting.facts import (
     AdjustmentFact,
     BudgetFact,
     Fact,
+    NodeClassFact,
     NodeFact,
     RateCardFact,
 )
@@ -42,7 +44,7 @@ class Undecodable(Wire):
     cause: str = ""
 
 
-Item = Pod | Node | Claim | CustomObject | Undecodable
+Item = Pod | Node | Claim | Slice | CustomObject | Undecodable
 
 _QUEUE_KINDS = (resources.QUEUES, resources.NAMESPACE_QUEUES)
 
@@ -54,6 +56,8 @@ class WatchedKind:
     """Converts an object, and adds a message to the list for each field that it leaves out."""
     scope: str = f"rules {RULES}"
     """What is recorded of the kind. When this changes, the kind is listed again."""
+    copied_as: str = ""
+    """The kind under which each partition gets a copy of its objects, if it does."""
 
     @property
     def name(self) -> str:
@@ -99,6 +103,16 @@ class WatchedKinds:
                 WatchSource(resources.NODES, _decoder(Node)),
                 self._node,
                 f"{WatchedKind.scope}, offers",
+                copied_as=NodeClassFact.kind,
+            ),
+            WatchedKind(
+                WatchSource(
+                    resources.RESOURCE_SLICES,
+                    _decoder(Slice),
+                    api_versions=resource_claims.API_VERSIONS,
+                ),
+                slice_fact,
+                copied_as=resources.RESOURCE_SLICES.kind,
             ),
             WatchedKind(self._claim_source, self._claim),
         ]
@@ -122,6 +136,8 @@ class WatchedKinds:
         return {kind.name: kind for kind in kinds}
 
     def accounts_for(self, item: Item) -> bool:
+        if type(item) is Slice:
+            return bool(item.spec.node_name)
         return type(item) is not Pod or self._settings.accounts_for(item.spec.scheduler_name)
 
     async def look_up(self, kind: WatchedKind, items: Sequence[Item]) -> None:
@@ -210,10 +226,11 @@ class WatchedKinds:
         self._names.offered(fact.allocated)
         return self._names.bound(claim.metadata.namespace, fact, problems)
 
-    def _node(self, node: Node, _problems: list[str]) -> Fact:
+    def _node(self, node: Node, problems: list[str]) -> Fact:
         offered = offered_in_bytes(node.capacity())
         unknown = [name for name in offered if not WELL_KNOWN.is_bytes(name)]
-        return NodeFact(self._nodes.remember(node).node_class, unknown)
+        info = self._nodes.remember(node)
+        return NodeFact(info.node_class, unknown, capacity_of(node, info.sharing, problems))
 
     def _queue(self, queue: CustomObject, problems: list[str]) -> Fact:
         self._queues.remember(queue.metadata)
@@ -249,7 +266,9 @@ def _requested(pod: Pod) -> Iterable[str]:
     return (name for each in containers if each.resources for name in each.resources.requests)
 
 
-def _decoder(shape: type[Pod | Node | Claim | CustomObject]) -> Callable[[msgspec.Raw], Item]:
+def _decoder(
+    shape: type[Pod | Node | Claim | Slice | CustomObject],
+) -> Callable[[msgspec.Raw], Item]:
     decode_whole = msgspec.json.Decoder(shape).decode
 
     def decode(raw: msgspec.Raw) -> Item:

@@ -2,16 +2,25 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
 from cachetools import FIFOCache
 
-from queueledger.collector.gpu_sharing import Sharing, sharing_of
-from queueledger.collector.metadata import Metadata, Wire, readable
-from queueledger.domain.accounting.events import Observation
-from queueledger.domain.accounting.facts import NodeClassFact, NodeFact, ResourceUnitFact, Texts
-from queueledger.domain.quantities import Resources
+from queueledger.collector.gpu_sharing import Sharing, as_charged, sharing_of
+from queueledger.collector.metadata import Metadata, Wire, capped, readable
+from queueledger.domain.accounting.events import RULES, Observation
+from queueledger.domain.accounting.facts import (
+    CapacityStartFact,
+    NodeCapacity,
+    NodeClassFact,
+    NodeFact,
+    ResourceUnitFact,
+    Texts,
+)
+from queueledger.domain.instants import Instant, instant_of
+from queueledger.domain.quantities import Resources, decimal_texts
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import NODES
 
@@ -19,13 +28,27 @@ from queueledger.kube.resources import NODES
 _SHARED_SUFFIX = "-SHARED"
 
 
+class NodeSpec(Wire):
+    unschedulable: bool = False
+
+
+class NodeCondition(Wire):
+    """Without `lastHeartbeatTime`, so that a heartbeat changes no fact."""
+
+    type: str
+    status: str
+    last_transition_time: datetime | None = None
+
+
 class NodeStatus(Wire):
     capacity: Texts = {}
     allocatable: Texts = {}
+    conditions: tuple[NodeCondition, ...] = ()
 
 
 class Node(Wire):
     metadata: Metadata
+    spec: NodeSpec | None = None
     status: NodeStatus | None = None
 
     def capacity(self) -> Resources:
@@ -84,10 +107,40 @@ class Nodes:
                 self.remember(msgspec.convert(found, Node))
 
 
-def class_of(node: Observation, fact: NodeFact, partition: int) -> Observation:
-    """A copy of the Node's class for one partition. It outlives the Node, for ended pods."""
-    copy = NodeClassFact(fact.node_class)
-    return msgspec.structs.replace(node, uid=f"{node.uid}/{partition}", fact=copy, removed=False)
+def capacity_of(node: Node, sharing: Sharing | None, problems: list[str]) -> NodeCapacity:
+    status = node.status or NodeStatus()
+    allocatable = readable(status.allocatable, "status.allocatable", problems)
+    resources, shared = as_charged(sharing, allocatable)
+    # No pod requests the resource `pods`, so all of it would look idle.
+    resources = {name: amount for name, amount in resources.items() if amount and name != "pods"}
+    capacity = NodeCapacity(decimal_texts(capped(resources, problems)), shared)
+    capacity.cordoned = bool(node.spec and node.spec.unschedulable)
+    for condition in status.conditions:
+        if condition.type == "Ready":
+            capacity.not_ready = condition.status != "True"
+            if changed := condition.last_transition_time:
+                capacity.ready_changed_at = max(instant_of(changed), 0)
+    return capacity
+
+
+def copy_uid(uid: str, partition: int) -> str:
+    return f"{uid}/{partition}"
+
+
+def copy_of(seen: Observation, partition: int) -> Observation:
+    """A Node or a ResourceSlice, for the pods in one partition."""
+    copy = msgspec.structs.replace(seen, uid=copy_uid(seen.uid, partition))
+    if isinstance(seen.fact, NodeFact):
+        copy.fact = NodeClassFact(seen.fact.node_class, seen.fact.capacity)
+    if partition or isinstance(seen.fact, NodeFact):
+        copy.problems = []  # Each is quarantined once.
+    return copy
+
+
+def capacity_start(at: Instant, partition: int) -> Observation:
+    """It follows the first complete list of Nodes. The fold ignores any later one."""
+    uid = copy_uid("capacity", partition)
+    return Observation(uid, "capacity", at, CapacityStartFact(), rules=RULES)
 
 
 def units_of(node: Observation, fact: NodeFact) -> Iterator[Observation]:

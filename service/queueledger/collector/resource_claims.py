@@ -26,6 +26,7 @@ class DeviceRequest(Wire):
 
 class AllocationResult(Wire):
     request: str
+    driver: str = ""
     admin_access: bool = False
     consumed_capacity: Texts = {}
 
@@ -78,6 +79,11 @@ def claim_fact(claim: Claim, problems: list[str]) -> ResourceClaimFact:
         decimal_texts(capped(total(requested), problems)),
         decimal_texts(capped(total(allocated), problems)),
     )
+    fact.drivers = {
+        classes[result.request]: result.driver
+        for result in (devices and devices.results) or ()
+        if result.driver not in ("", classes.get(result.request)) and not result.admin_access
+    }
     if claim.status and all(each.resource == "pods" for each in claim.status.reserved_for):
         fact.reserved_for = sorted(each.uid for each in claim.status.reserved_for)
     return fact

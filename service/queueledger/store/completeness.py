@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
+from queueledger.domain.accounting.capacity import CAPACITY_KINDS
 from queueledger.domain.accounting.events import Gap
 from queueledger.domain.accounting.facts import (
     NamespaceQueueFact,
@@ -84,12 +85,16 @@ async def gaps_within(
     end: Instant,
     clusters: Sequence[str] | None = None,
     bases: Iterable[Basis] = Basis,
+    *,
+    with_capacity: bool = False,
 ) -> list[ReportedGap]:
     """The gaps that touch [start, end), with those of one outage merged.
 
     A gap's loss is unknown if it lost the history of a kind that holds on one of the `bases`.
+    The gaps of Nodes and ResourceSlices change no usage, so they count only `with_capacity`.
     """
-    has_lost_holders = gaps.c.kind.in_([kind for basis in bases for kind in _HOLDERS[basis]])
+    holders = [kind for basis in bases for kind in _HOLDERS[basis]]
+    has_lost_holders = gaps.c.kind.in_([*holders, *CAPACITY_KINDS])
     query = (
         select(gaps.c.cluster, gaps.c.start_at, gaps.c.end_at, has_lost_holders)
         .where(gaps.c.end_at > start, gaps.c.start_at < end)
@@ -97,6 +102,8 @@ async def gaps_within(
     )
     if clusters:
         query = query.where(gaps.c.cluster.in_(clusters))
+    if not with_capacity:
+        query = query.where(func.split_part(gaps.c.kind, " ", 1).not_in(CAPACITY_KINDS))
     merged: list[ReportedGap] = []
     for gap in map(ReportedGap._make, await connection.execute(query)):
         if merged and merged[-1].cluster == gap.cluster and gap.start <= merged[-1].end:

@@ -83,10 +83,10 @@ class HoldingChanges:
         """Give the record these holdings. Returns whether they differ from its earlier ones."""
         if record.holdings == holdings:
             return False
-        before = {holding.start: holding for holding in record.holdings}
+        before = {(holding.start, holding.account): holding for holding in record.holdings}
         for holding in holdings:
-            if before.get(holding.start) == holding:
-                del before[holding.start]
+            if before.get(key := (holding.start, holding.account)) == holding:
+                del before[key]
             else:
                 self.added.append((record, holding))
                 self.steps.add(holding, 1)

@@ -47,7 +47,7 @@ SELECT DISTINCT cluster, namespace FROM accounts, LATERAL (
         AND (step <> 0 OR moment <> 0) AND NOT (SELECT $1::text::jsonb) ? resource
     OFFSET {MAX_YEARLY_SUMS} LIMIT 1
 ) AS excess
-WHERE queue = '' AND origin <> '{Origin.IMPORTED}'
+WHERE queue = '' AND namespace <> '' AND origin <> '{Origin.IMPORTED}'
     AND ($2::text[] IS NULL OR namespace = ANY ($2)) AND ($3::text[] IS NULL OR tenant = ANY ($3))
 ORDER BY 1, 2
 """

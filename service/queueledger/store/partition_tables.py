@@ -41,6 +41,11 @@ LATERAL (
     SELECT {columns} FROM records
     WHERE wanted.namespace = '' AND wanted.kind = 'Pod' AND unclassed_node = wanted.link
         AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
+    UNION ALL
+    SELECT {columns} FROM records
+    WHERE wanted.namespace = '' AND wanted.kind = 'Pod' AND wanted.link IS NULL
+        AND unclassed_node IS NOT NULL
+        AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
     OFFSET 0
 ) AS found
 """
@@ -169,7 +174,7 @@ class PartitionTables:
             fact, key = record.fact, record.key
             queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
             place = record.kind, record.namespace, record.link, record.until, queue, phase
-            row = *key, *place, record.unclassed_node or None, encode_record(record)
+            row = *key, *place, record.node_link or None, encode_record(record)
             if key in new:
                 added.append((self.partition, *row))
             else:
@@ -219,4 +224,4 @@ class PartitionTables:
             )
 
     async def announce(self, namespaces: Collection[tuple[str, str]]) -> None:
-        await announce(self.driver, namespaces)
+        await announce(self.driver, [each for each in namespaces if each[1]])

@@ -145,6 +145,7 @@ records = Table(
     # Set for PodGroups, so that counting them decodes no record.
     Column("queue", _TEXT),
     Column("phase", _TEXT),
+    # A pod's `Record.node_link`.
     Column("unclassed_node", _TEXT),
     PrimaryKeyConstraint("uid", "cluster"),
     Index("records_by_link", "namespace", "kind", "link", "until"),

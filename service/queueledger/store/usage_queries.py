@@ -223,6 +223,8 @@ def conditions(query: UsageQuery) -> list[ColumnElement[bool]]:
     if query.subtrees:
         below = rows_of("below", ("cluster", "queue"), list(query.subtrees), Text())
         filters["queue"] |= tuple_(*accounts.c["cluster", "queue"]).in_(select(below))
+    # Capacity is nobody's usage, so only a query that names its bases sees it.
+    filters.setdefault("basis", _is_among("basis", list(Basis)))
     found = list(filters.values())
     if query.accounts is not None:
         found.append(accounts.c.id == any_(literal(list(query.accounts), ARRAY(Integer))))

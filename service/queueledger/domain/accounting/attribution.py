@@ -13,11 +13,13 @@ from operator import itemgetter
 
 import msgspec
 
+from queueledger.domain.accounting.capacity import CAPACITY_KINDS, Capacity, capacity_context
 from queueledger.domain.accounting.facts import (
     ImportFact,
     NamespaceFact,
     NamespaceQueueFact,
     NodeClassFact,
+    NodeFact,
     PodFact,
     PodGroupFact,
 )
@@ -48,6 +50,7 @@ from queueledger.domain.accounting.records import (
     value_at,
 )
 from queueledger.domain.accounting.resource_claims import Claims, claim_context, uses_claims
+from queueledger.domain.accounting.supply import is_archive
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
 from queueledger.domain.quantities import Resources, remainder
 from queueledger.domain.queues.references import NO_QUEUE
@@ -81,6 +84,8 @@ def context_needed(holders: Iterable[Record]) -> list[RecordSelector]:
         needed[key] = min(since, needed.get(key, FOREVER))
 
     for holder in holders:
+        for selection in capacity_context(holder):
+            need(*selection)
         if not holder.levels:
             continue
         cluster, namespace = holder.cluster, holder.namespace
@@ -106,6 +111,7 @@ class Attribution:
         self._children: dict[tuple[str, str], list[Record]] = defaultdict(list)
         self._nodes: dict[tuple[str, str], list[Record]] = defaultdict(list)
         self._claims = Claims()
+        self._capacity = Capacity(self._claims)
         for record in sorted(context, key=lambda r: (r.created, r.until, r.uid)):
             if record.kind == PodGroupFact.kind:
                 self._groups[record.cluster, record.namespace, record.name].append(record)
@@ -114,17 +120,22 @@ class Attribution:
             elif record.kind == NamespaceQueueFact.kind:
                 for parent in {level.queue for _, level in record.levels}:
                     self._children[record.cluster, parent].append(record)
-            elif record.kind == NodeClassFact.kind:
-                self._nodes[record.cluster, record.name].append(record)
+            elif record.kind in CAPACITY_KINDS:
+                self._capacity.add(record)
+                if record.kind == NodeClassFact.kind and not is_archive(record):
+                    self._nodes[record.cluster, record.name].append(record)
             elif record.kind in (RESERVATION, CLAIM_USE):
                 self._claims.add(record)
 
     def holdings_of(self, holder: Record) -> list[Holding]:
+        if holder.kind == NodeFact.kind:
+            return self._capacity.of_node(holder)
         if not holder.levels:
             return []
         match holder.fact:
             case PodFact():
-                return self._allocated(holder)
+                allocated = self._allocated(holder)
+                return allocated + self._capacity.of_pod(holder, allocated)
             case ImportFact() as fact:
                 return self._imported(holder, fact)
             case PodGroupFact():

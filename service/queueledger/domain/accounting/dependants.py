@@ -6,11 +6,14 @@ from typing import NamedTuple, Self
 
 from queueledger.domain.accounting.attribution import HOLDER_KINDS
 from queueledger.domain.accounting.facts import (
+    CapacityStartFact,
     NamespaceFact,
     NamespaceQueueFact,
     NodeClassFact,
+    NodeFact,
     PodFact,
     PodGroupFact,
+    ResourceSliceFact,
 )
 from queueledger.domain.accounting.records import (
     CLAIM_USE,
@@ -18,9 +21,11 @@ from queueledger.domain.accounting.records import (
     Record,
     RecordKey,
     RecordSelector,
+    Supply,
     Timeline,
 )
 from queueledger.domain.accounting.resource_claims import ANY_POD, pod_of
+from queueledger.domain.accounting.supply import first_difference
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
 
 _SelectorKey = tuple[str, str, str, str | None]
@@ -34,6 +39,7 @@ class Before(NamedTuple):
     until: Instant
     latest_values: object
     levels: Timeline[Level]
+    supplies: Timeline[Supply]
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -43,6 +49,7 @@ class Before(NamedTuple):
             record.until,
             _latest_values(record),
             record.levels[-1:],
+            record.supplies.copy(),
         )
 
 
@@ -101,6 +108,11 @@ class Dependants:
             self._add((cluster, namespace, PodFact.kind, record.name), since)
         elif record.kind == NodeClassFact.kind:
             self._add((cluster, "", PodFact.kind, record.name), since)
+        elif record.kind == ResourceSliceFact.kind:
+            for kind in (PodFact.kind, NodeFact.kind):
+                self._add((cluster, "", kind, record.link), since)
+        elif record.kind == CapacityStartFact.kind:
+            self._add((cluster, "", PodFact.kind, None), since)
         elif record.kind == NamespaceFact.kind:
             for kind in HOLDER_KINDS:
                 self._add((cluster, namespace, kind, None), since)
@@ -123,4 +135,6 @@ def _changed_since(record: Record, before: Before) -> Instant | None:
         times.append(always if len(record.node_classes) == 1 else record.seen)
     if times and record.unsure and record.unsure[-1][1] == record.seen:
         times.append(record.unsure[-1][0])
+    if (at := first_difference(before.supplies, record.supplies)) is not None:
+        times.append(at)
     return min(times, default=None)

@@ -14,8 +14,8 @@ from queueledger.domain.errors import InputError
 
 Serial = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
-RULES = 2
-"""The accounting rules of today's collector. Those of version 0.1 are 1."""
+RULES = 3
+"""The accounting rules of today's collector. Those of version 0.1 are 1, and of 0.2 are 2."""
 
 
 class Authorship(Data):

@@ -77,6 +77,8 @@ class ResourceClaimFact(_Fact):
     allocated: Quantities = {}
     reserved_for: list[Short] = []
     """The UIDs of its pods. None are listed if it is reserved for anything else."""
+    drivers: dict[Name, Name] = {}
+    """The driver of each allocated device class, unless it has the class's name."""
 
 
 class PodGroupFact(_Fact):
@@ -157,10 +159,35 @@ class NamespaceFact(_Fact):
     deletion_at: Time | None = None
 
 
+class NodeCapacity(Data):
+    allocatable: Quantities = {}
+    """In the units that pods are charged in, so a shared GPU counts as one card."""
+    shared: list[Name] = []
+    """The resources of which pods' shares can add up to more than there is."""
+    cordoned: bool = False
+    not_ready: bool = False
+    ready_changed_at: Time = 0
+
+
 class NodeFact(_Fact):
     node_class: Short = ""
     byte_resources: list[Name] = []
     """What it offers in bytes, other than the well-known resources."""
+    capacity: NodeCapacity | None = None
+
+
+class ResourceSliceFact(_Fact):
+    """The devices that a driver offers on one Node. It is copied to each partition."""
+
+    node: Name
+    pool: Annotated[str, Meta(min_length=1, max_length=317)]
+    generation: int = 0
+    devices: Quantities = {}
+    shared: list[Name] = []
+
+
+class CapacityStartFact(_Fact):
+    """Every Node's capacity is recorded from this object's creation. Each partition has a copy."""
 
 
 class ResourceUnitFact(_Fact):
@@ -172,9 +199,10 @@ class ResourceOfferFact(_Fact):
 
 
 class NodeClassFact(_Fact):
-    """A Node's class, copied to each partition, since the fold reads no other."""
+    """A Node's class and capacity, copied to each partition, since the fold reads no other."""
 
     node_class: Short = ""
+    capacity: NodeCapacity | None = None
 
 
 class _SpecFact(_Fact):
@@ -383,6 +411,8 @@ Fact = (
     | NamespaceFact
     | NodeClassFact
     | NodeFact
+    | ResourceSliceFact
+    | CapacityStartFact
     | ResourceUnitFact
     | ResourceOfferFact
     | RateCardFact

@@ -10,6 +10,7 @@ from functools import lru_cache
 import msgspec
 
 from queueledger.domain.accounting.attribution import HOLDER_KINDS
+from queueledger.domain.accounting.capacity import CAPACITY_KINDS
 from queueledger.domain.accounting.dependants import Before, Dependants
 from queueledger.domain.accounting.events import (
     Event,
@@ -33,6 +34,7 @@ from queueledger.domain.accounting.object_lifecycle import (
 )
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.accounting.resource_claims import claim_uses, reservations, uses_claims
+from queueledger.domain.accounting.supply import archive_supply
 from queueledger.domain.accounting.validation import check_fact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant, instant_of
@@ -166,7 +168,7 @@ class Fold:
             record.listing, record.version = listing.listing, -1
 
     def _note_gap(self, cluster: str, gap: Gap) -> None:
-        if gap.kind in (*HOLDER_KINDS, NamespaceFact.kind, ResourceClaimFact.kind):
+        if gap.kind in (*HOLDER_KINDS, *CAPACITY_KINDS, NamespaceFact.kind, ResourceClaimFact.kind):
             self.gaps.append((cluster, gap))
 
     def _advance(self, cluster: str, heartbeat: Heartbeat) -> None:
@@ -187,7 +189,7 @@ class Fold:
             before = Before.of(record)
             observe(record, update)
             self.dependants.changed(record, before)
-            if past := archive(record):
+            if past := archive(record) or archive_supply(record):
                 self.records[past.key] = self.changed[past.key] = past
         key = record.cluster, record.uid
         self.records[key] = self.changed[key] = record

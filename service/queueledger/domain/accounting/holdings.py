@@ -26,6 +26,20 @@ class Basis(StrEnum):
     GUARANTEED = "guaranteed"
 
 
+class CapacityBasis(StrEnum):
+    """The bases of accounts that have no tenant, namespace or queue. Amounts can be negative."""
+
+    CAPACITY = "capacity"
+    UNAVAILABLE = "unavailable"
+    OVERCOMMITTED = "overcommitted"
+    CONTENDED = "contended"
+    """What a pod holds of a resource that its Node's pods may exceed together.
+
+    The holding's job is the Node, and its labels say how much the Node has.
+    """
+    CONTENDED_UNAVAILABLE = "contended-unavailable"
+
+
 class Origin(StrEnum):
     OBSERVED = "observed"
     ESTIMATED = "estimated"
@@ -42,7 +56,8 @@ class Account(msgspec.Struct, frozen=True, array_like=True, gc=False, cache_hash
     namespace_uid: str
     queue: str
     node_class: str
-    basis: Basis
+    basis: str
+    """A `Basis` or a `CapacityBasis`."""
     origin: Origin
 
 

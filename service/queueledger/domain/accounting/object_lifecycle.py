@@ -22,6 +22,7 @@ from queueledger.domain.accounting.invented_resources import name_from_start
 from queueledger.domain.accounting.pod_lifecycle import check_pod, observe_pod, with_earlier_claims
 from queueledger.domain.accounting.records import ARCHIVE, Level, Record, Tenancy, Timeline, put
 from queueledger.domain.accounting.resource_claims import observe_claim
+from queueledger.domain.accounting.supply import NOTHING, Supplier, observe_supply, supply_of
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.queues.references import NO_QUEUE
 
@@ -66,6 +67,7 @@ def observe(record: Record, update: ObjectUpdate) -> None:
         name_from_start(record, fact)
     else:
         level = _level_of(fact)
+        supply = supply_of(fact) if isinstance(fact, Supplier) and not removed else NOTHING
     is_new = record.seen == 0
     record.seen = at = max(at, record.seen, record.created, 1)
     earliest = at if since is None else min(max(since, record.confirmed), at)
@@ -95,8 +97,10 @@ def observe(record: Record, update: ObjectUpdate) -> None:
         if vanished or (record.tenancies and record.tenancies[-1][1].tenant != fact.tenant):
             _note_unsure(record, when)
         _set_from(record.tenancies, at, Tenancy(fact.tenant, fact.labels))
-    elif isinstance(fact, NodeClassFact) and fact.node_class:
-        _set_from(record.node_classes, at, fact.node_class)
+    elif isinstance(fact, Supplier):
+        if isinstance(fact, NodeClassFact) and fact.node_class:
+            _set_from(record.node_classes, at, fact.node_class)
+        observe_supply(record, fact, supply, when, is_recent=is_new and bool(since))
     elif isinstance(fact, ImportFact):
         record.levels = [(0, level)] if fact.voided_by is None else []
         record.until = max(at, min(fact.end, FOREVER - 1))

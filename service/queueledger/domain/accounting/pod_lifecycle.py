@@ -55,6 +55,8 @@ def observe_pod(
         if rules > 1 and fact.labels:
             change_labels(record, fact.labels, when.at)
     if fact.node:
+        if rules > 2:
+            record.node = record.node or record.unclassed_node or fact.node
         if not (record.node_class or record.unclassed_node):
             record.node_class = fact.node_class
         if not was_bound:

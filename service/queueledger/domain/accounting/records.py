@@ -11,7 +11,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from queueledger.domain.accounting.facts import Data, Fact, NamespaceFact, PodFact
+from queueledger.domain.accounting.facts import (
+    Data,
+    Fact,
+    NamespaceFact,
+    PodFact,
+    ResourceSliceFact,
+)
 from queueledger.domain.accounting.holdings import Holding
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources
@@ -39,6 +45,19 @@ class Level(msgspec.Struct, array_like=True, gc=False):
     """A PodGroup's queue, or the parent under which a NamespaceQueue has its grant."""
     estimated: bool = False
     """Whether the level before this one ended in a gap."""
+
+
+class Supply(Data):
+    """What a Node or a ResourceSlice offers to pods, from some time on."""
+
+    resources: Resources = {}
+    node_class: str = ""
+    is_unavailable: bool = False
+    contended: list[str] = []
+    """The resources of which the pods of this time may hold more than there is."""
+    pool: str = ""
+    """A ResourceSlice's, like `generation`."""
+    generation: int = 0
 
 
 class Tenancy(msgspec.Struct, array_like=True, gc=False):
@@ -76,6 +95,7 @@ class Record(Data):
     relabels: Timeline[dict[str, str]] = []
     """Its labels, once they have changed."""
     node_classes: Timeline[str] = []
+    supplies: Timeline[Supply] = []
     spans: list[Span] = []
     """In a ClaimUse, when the pod held the claim."""
     reserved: dict[str, Instant] = {}
@@ -91,6 +111,8 @@ class Record(Data):
     shares: dict[str, str] = {}
     quota_offset: Resources = {}
     node_class: str = ""
+    node: str = ""
+    """A pod's, from rules 3."""
     unclassed_node: str = ""
     """A pod's node, if that had no class when the pod was bound."""
     labels: dict[str, str] = {}
@@ -121,13 +143,20 @@ class Record(Data):
         """The name by which related records select this one."""
         if self.kind == PodFact.kind:
             return self.group
+        if isinstance(self.fact, ResourceSliceFact):
+            return self.fact.node
         return "" if isinstance(self.fact, NamespaceFact) else self.name
+
+    @property
+    def node_link(self) -> str:
+        """The Node that a pod's holdings depend on, if any."""
+        return self.node or self.unclassed_node
 
 
 class RecordSelector(NamedTuple):
     """The records of a kind in a namespace, with this link if given, not removed before `since`.
 
-    Pods can be selected across namespaces too: with no namespace, `link` is their `unclassed_node`.
+    Pods can be selected across namespaces too: with no namespace, `link` is their `node_link`.
     """
 
     cluster: str

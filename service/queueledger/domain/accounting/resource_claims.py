@@ -26,9 +26,12 @@ from queueledger.domain.accounting.records import (
 )
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS
 from queueledger.domain.quantities import Resources, total
+from queueledger.domain.queues.references import DEVICE_CLASS_PREFIX
 
 ANY_POD = "*"
 """The consumer of a claim that is allocated, but not to single pods."""
+EXTENDED = ""
+"""Stands for the device class of a pod's extended resources, if a claim backs them."""
 
 
 def observe_claim(claim: Record, fact: ResourceClaimFact, when: ChangeTime) -> None:
@@ -50,6 +53,7 @@ def reservations(claim: Record) -> dict[str, Record]:
     for consumer, since in claim.reserved.items():
         uid = f"{claim.uid}#{consumer}#{since}"
         fact = ResourceClaimFact(allocated=claim.fact.allocated, reserved_for=[consumer])
+        fact.drivers = claim.fact.drivers
         found[uid] = Record(
             claim.cluster, uid, RESERVATION, claim.namespace, claim.name, since, fact
         )
@@ -121,6 +125,20 @@ class Claims:
                 devices = (each for span, each in paid if span[0] <= first < span[1])
                 if resources := total([own, *devices]):
                     yield first, last, Level(resources), origin if last == end else Origin.OBSERVED
+
+    def drivers_of(self, pod: Record) -> dict[str, str]:
+        """The driver of each device class that the pod holds."""
+        assert isinstance(pod.fact, PodFact)
+        drivers = {}
+        for use in claim_uses(pod).values():
+            for _, reservation in self._held(use, use):
+                claim = reservation.fact
+                assert isinstance(claim, ResourceClaimFact)
+                for name in claim.allocated:
+                    device_class = name.rpartition(DEVICE_CLASS_PREFIX)[2]
+                    key = EXTENDED if use.name == pod.fact.extended_claim else device_class
+                    drivers[key] = claim.drivers.get(device_class, device_class)
+        return drivers
 
     def _paid(self, use: Record) -> Iterator[tuple[Span, Resources]]:
         """The parts of a use in which no pod that was bound earlier held the same claim."""

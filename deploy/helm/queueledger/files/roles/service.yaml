@@ -16,7 +16,7 @@ rules:
     resources: [nodes]
     verbs: [get, list, watch]
   - apiGroups: [resource.k8s.io]
-    resources: [resourceclaims]
+    resources: [resourceclaims, resourceslices]
     verbs: [list, watch]
   - apiGroups: [scheduling.volcano.sh]
     resources: [queues]
