@@ -53,7 +53,7 @@ async def check(ledger, seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(6), pytest.param(range(6, 50), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(6), pytest.param(range(6, 150), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 async def test_every_window_matches_the_model_and_a_month_is_the_sum_of_its_days(ledger, seeds):
     seen = set()

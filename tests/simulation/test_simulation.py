@@ -188,8 +188,9 @@ async def test_the_real_database_agrees_with_its_stand_in(played, ledger):
     records = {row[-1] for each in played.partitions for row in each.records.values()}
     assert {record for (record,) in await ledger.query("SELECT record FROM records")} == records
     gaps = await ledger.query("SELECT DISTINCT start_at, end_at FROM gaps ORDER BY 1, 2")
-    assert gaps == played.books.gaps
-    holdings = sorted((uid, held.start, held.end) for uid, held in played.books.holdings)
+    assert gaps == sorted({*played.books.gaps, *played.books.capacity_gaps})
+    everything = (*played.books.holdings, *played.books.capacity)
+    holdings = sorted((uid, held.start, held.end) for uid, held in everything)
     assert sorted(await ledger.query("SELECT holder, start_at, end_at FROM holdings")) == holdings
     end = played.books.through
     for basis in ("allocated", "reserved", "guaranteed"):

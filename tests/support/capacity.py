@@ -134,7 +134,8 @@ class RandomCluster:
         if node.name in self._changed_in_gap:
             return None
         if not (old := node.state):
-            return self._set(node, self._new_state(now), now)
+            self._set(node, self._new_state(now), now)
+            return
         resized = {
             name: amount for name, amount in {GPU: pick([0, 3, 7, 8]), "cpu": 16}.items() if amount
         }
@@ -165,9 +166,10 @@ class RandomCluster:
                 **{"uid": uid, "created": now, "removed": new is None, **late},
             )
             if not gap or old is None or (new and new.ready != old.ready):
-                return self._know(node, now, new)  # It says when that happened.
-            self._know(node, gap, new and _lesser(old, new))
-            self._know(node, seen, new)
+                self._know(node, now, new)  # It says when that happened.
+            else:
+                self._know(node, gap, new and _lesser(old, new))
+                self._know(node, seen, new)
 
         self._tell(write, now)
 
