@@ -87,6 +87,23 @@ def _console_url(url: str) -> str:
     return match[1]
 
 
+def _prometheus_url(url: str) -> str:
+    """A ValidationError could quote a password, as for the database's URL."""
+    if not re.fullmatch(r"https?://(\[[0-9a-fA-F:]+\]|[\w.-]+)(:\d{1,5})?(/[^?#@\s]*)?", url):
+        raise QueueledgerError(
+            "the Prometheus URL must look like http://prometheus.monitoring:9090, with a path if "
+            "it has one, and with no user or query"
+        )
+    return url
+
+
+def _selector(selector: str) -> str:
+    matcher = r'\s*[A-Za-z_]\w*\s*(=|!=|=~|!~)\s*"([^"\\\n]|\\.)*"\s*'
+    if not re.fullmatch(rf"{matcher}(,{matcher})*", selector):
+        raise ValueError('give label matchers without braces, such as job="dcgm-exporter"')
+    return selector
+
+
 def _name_prefix(prefix: str) -> str:
     if prefix.startswith(RESERVED_PREFIX):
         raise ValueError(f"Kubernetes reserves names that begin with {RESERVED_PREFIX}")
@@ -182,6 +199,19 @@ class Settings(BaseSettings):
     alert_receivers_file: Path | None = None
     """A YAML file with the chat, e-mail and webhook addresses that get Budgets' alerts."""
 
+    prometheus_url: Annotated[str, AfterValidator(_prometheus_url)] | None = None
+    """A Prometheus that scrapes the DCGM exporter. Setting it records how much GPUs are used."""
+    prometheus_token_file: Path | None = None
+    """A file with the bearer token for Prometheus."""
+    prometheus_ca_file: Path | None = None
+    """The CA certificate of Prometheus, in PEM. Default: the system's CAs."""
+    prometheus_selector: Annotated[str, AfterValidator(_selector)] | None = None
+    """Label matchers that the exporter's series must meet, such as job="dcgm-exporter"."""
+    prometheus_cluster_label: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    """Where one Prometheus serves several clusters, the label with their names in the ledger."""
+    prometheus_history_days: int = Field(15, ge=1, le=400)
+    """How far back to fill in GPU activity that the ledger lacks."""
+
     scheduler_config: str = Field(
         "volcano-system/volcano-scheduler-configmap", pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$"
     )
@@ -246,6 +276,13 @@ class Settings(BaseSettings):
         missing = [f"QUEUELEDGER_{name.upper()}" for name in needed if not getattr(self, name)]
         if missing and (self.oidc_issuer_url or self.oidc_client_id):
             raise QueueledgerError(f"single sign-on also needs {' and '.join(missing)}")
+        return self
+
+    @model_validator(mode="after")
+    def _prometheus_token_is_protected(self) -> Self:
+        url = self.prometheus_url
+        if url and self.prometheus_token_file and not is_confidential(url):
+            raise QueueledgerError("a token is sent to Prometheus only at an https:// URL")
         return self
 
     def accounts_for(self, scheduler: str) -> bool:

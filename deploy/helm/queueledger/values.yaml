@@ -45,6 +45,20 @@ alerts:
   secret: ""
   key: receivers.yaml
 
+# A Prometheus that scrapes NVIDIA's DCGM exporter, to show how much of the allocated GPUs was used.
+prometheus:
+  # Setting it turns that on. For example: http://prometheus-operated.monitoring:9090.
+  url: ""
+  # A Secret that holds a bearer token under `tokenKey`. It needs an https:// URL.
+  tokenSecret: ""
+  tokenKey: token
+  # A Secret with ca.crt. Default: the system's CAs.
+  caSecret: ""
+  # Label matchers that the exporter's series must meet, such as job="dcgm-exporter".
+  selector: ""
+  # Where one Prometheus serves several clusters, the label that has each one's `clusterName`.
+  clusterLabel: ""
+
 # Run only the collector, for a cluster whose ledger is in another cluster. It needs no database.
 collectorOnly: false
 

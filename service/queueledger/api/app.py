@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse
 from queueledger.api import (
     audit,
     budgets,
+    gpu_activity,
     history,
     imports,
     jobs,
@@ -44,6 +45,7 @@ _ROUTERS: list[APIRouter] = [
     parents.router,
     status.router,
     usage.router,
+    gpu_activity.router,
     statements.router,
     signatures.router,
     imports.router,

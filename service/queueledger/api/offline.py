@@ -5,7 +5,7 @@ from typing import cast
 
 from fastapi import FastAPI
 
-from queueledger.api import audit, history, imports, signatures, statements, status, usage
+from queueledger.api import audit, gpu_activity, history, imports, signatures, statements, status, usage
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend
@@ -19,6 +19,7 @@ from queueledger.store.database import Database
 _ROUTERS = [
     status.router,
     usage.router,
+    gpu_activity.router,
     statements.router,
     history.router,
     audit.router,

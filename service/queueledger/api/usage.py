@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
+from queueledger.api.gpu_activity import SampledFields
 from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
 from queueledger.api.usage_parameters import (
     Name,
@@ -62,6 +63,8 @@ class Grouping(UsageParameters):
 class CostedGrouping(Costed, Grouping):
     sort: Name | None = None
     """`cost` or a resource: the largest first. Default: by name."""
+    sampled: bool = True
+    """False leaves out GPU activity, which is quicker."""
 
 
 @router.get("", response_model=UsagePage)
@@ -80,10 +83,14 @@ async def usage(
         prices = await wanted.prices(context)
         report = UsageReport(stack.enter_context(Spool()), context.query, trees)
         await report.load(context.ledger, context.through, prices)
+        sampled = SampledFields()
+        if wanted.sampled:
+            await sampled.load(backend, context, trees)
     currency = report.currency
 
     def show(row: tuple[Place, Tally]) -> dict[str, Any]:
-        return _group(context, wanted, *row[0]) | _figures(row[1], currency)
+        figures = _figures(row[1], currency) | sampled.row(*row[0], row[1].usage)
+        return _group(context, wanted, *row[0]) | figures
 
     return context.answer(
         {"basis": wanted.basis, "by": by, "currency": currency},
@@ -91,7 +98,7 @@ async def usage(
         show,
         usage_sheet,
         lambda: {
-            **_totals(report.total, currency, prices.units),
+            **_totals(report.total, currency, prices.units, **sampled.total(report.total.usage)),
             "rounding": _money(report.rounding, currency),
         },
     )
@@ -177,8 +184,9 @@ def _figures(tally: Tally, currency: str | None) -> dict[str, Any]:
     }
 
 
-def _totals(total: Tally, currency: str | None, units: Units) -> dict[str, Any]:
-    return {"total": _figures(total, currency), "byte_resources": units.bytes_among(total.usage)}
+def _totals(total: Tally, currency: str | None, units: Units, **more: object) -> dict[str, Any]:
+    figures = _figures(total, currency) | more
+    return {"total": figures, "byte_resources": units.bytes_among(total.usage)}
 
 
 def _interval(line: CostedCharge, currency: str | None) -> dict[str, Any]:

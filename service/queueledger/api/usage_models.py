@@ -45,6 +45,16 @@ class Page(Span):
     next_page: str | None
 
 
+class SampledFigures(UsageModel):
+    """From samples, and never billed. For each kind of GPU, the three add up to its `usage`."""
+
+    used: Amounts
+    idle: Amounts
+    """Allocated, and seen not to be used. A kind that has no samples is absent here and above."""
+    unknown: Amounts
+    """Allocated, and without samples."""
+
+
 class Figures(UsageModel):
     usage: Amounts
     """By resource, in base units (cores, bytes, devices) x seconds."""
@@ -56,6 +66,8 @@ class Figures(UsageModel):
     """The part held by holders whose end was lost in a gap. It is not what the gap lost."""
     imported: Amounts
     """The part that was backfilled."""
+    sampled: SampledFigures | None = None
+    """Only where GPU activity is recorded, and for groups that are no finer than jobs."""
 
 
 class Grouped(UsageModel):

@@ -8,8 +8,10 @@ from cyclopts import Parameter
 from queueledger.cli import usage_tables
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several, Switch
+from queueledger.cli.gpu_activity import show_waste
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.output import Output, print_csv, print_json
+from queueledger.domain.activity.waste_table import waste_sheet
 from queueledger.domain.errors import InputError
 from queueledger.domain.periods import Step
 from queueledger.domain.usage_table import intervals_sheet, usage_sheet, waits_sheet
@@ -58,8 +60,11 @@ def usage(
     basis: Literal["allocated", "reserved", "guaranteed"] | None = None,
     subtree: Switch = False,
     cost: bool = True,
+    sampled: bool = True,
     intervals: Switch = False,
     waits: Switch = False,
+    waste: Switch = False,
+    top: int | None = None,
     output: Output = "table",
     filters: Filters = _NO_FILTERS,
     client: Client = DEFAULT_CLIENT,
@@ -93,11 +98,21 @@ def usage(
         Include each queue's descendants in its usage.
     cost
         Price the usage with the RateCards.
+    sampled
+        Show used, idle and unknown GPU-hours, where GPU activity is recorded.
     intervals
         List each pod's intervals with their rates, instead of totals.
     waits
         Show how long jobs waited to start, instead of usage.
+    waste
+        List the jobs whose allocated GPUs were idle the longest, instead of usage.
+    top
+        How many jobs --waste lists. Default: 20.
     """
+    if waste and (intervals or waits or by or step or sort or basis or not sampled):
+        raise InputError("--waste can be combined only with a period, filters and --top")
+    if top is not None and not waste:
+        raise InputError("--top needs --waste")
     if intervals and (waits or by or step or sort):
         raise InputError("--intervals cannot be combined with --waits, --by, --step or --sort")
     if waits and (basis or sort):
@@ -113,6 +128,11 @@ def usage(
         path, show, sheet = "usage/intervals", usage_tables.show_intervals, intervals_sheet
     elif waits:
         path, show, sheet = "usage/waits", usage_tables.show_waits, waits_sheet
+    elif waste:
+        path, show, sheet = "usage/waste", show_waste, waste_sheet
+        params |= {"cost": None, "top": top}
+    elif not sampled:
+        params["sampled"] = False
     document = _all_pages(client, path, params)
     if output == "json":
         print_json(document)

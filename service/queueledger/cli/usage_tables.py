@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from queueledger.cli.gpu_activity import SAMPLED_MARK, note_sampled
 from queueledger.cli.output import print_note, print_table
+from queueledger.domain.activity.columns import SampledColumns
 from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import (
@@ -32,21 +34,25 @@ def show_usage(document: Document) -> None:
         names_of(document),
         titled_columns(document, ["usage"]),
     )
-    units = units_of(document)
+    units, sampled = units_of(document), SampledColumns(document)
+    hours = [*columns.values(), *sampled.titles(SAMPLED_MARK)]
 
     def figures(row: Document) -> list[object]:
         flags = ", ".join(part for part in _PARTS if row[part])
-        return [*hours_in(row, columns, units), row["cost"] or "-", flags]
+        activity = sampled.cells(row, 2, "-")
+        return [*hours_in(row, columns, units), *activity, row["cost"] or "-", flags]
 
     rows = [[*_cells(document, row, names), *figures(row)] for row in document["rows"]]
     if rounding := rounding_of(document):
-        rows.append([ROUNDING, *[""] * (len(names) + len(columns) - 1), rounding, ""])
+        rows.append([ROUNDING, *[""] * (len(names) + len(hours) - 1), rounding, ""])
     if len(rows) > 1:
         rows.append(["TOTAL", *[""] * (len(names) - 1), *figures(total)])
     if rows:
         flagged = "INCLUDES" if any(total[part] for part in _PARTS) else ""
-        titles = [*map(_title, names), *columns.values(), _cost_title(document), flagged]
+        titles = [*map(_title, names), *hours, _cost_title(document), flagged]
         print_table(titles, rows, range(len(names), len(titles) - 1))
+    if len(hours) > len(columns):
+        note_sampled()
 
 
 def show_intervals(document: Document) -> None:

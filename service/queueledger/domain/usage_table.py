@@ -5,6 +5,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
+from queueledger.domain.activity.columns import SampledColumns
 from queueledger.domain.gap_notes import loss_column
 from queueledger.domain.units import Units, readable_quantity, units_of
 
@@ -44,15 +45,17 @@ def hours_in(
 def usage_sheet(document: Document) -> Iterator[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
-    loss = loss_column(document)
-    yield [*names, *columns.values(), "cost", "currency", *loss]
+    loss, sampled = loss_column(document), SampledColumns(document)
+    activity = sampled.titles("sampled ")
+    yield [*names, *columns.values(), "cost", "currency", *activity, *loss]
     units = units_of(document)
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
-        yield [*map(row.get, names), *hours, row["cost"], document["currency"], *loss.values()]
+        last = *sampled.cells(row, SHEET_PLACES, None), *loss.values()
+        yield [*map(row.get, names), *hours, row["cost"], document["currency"], *last]
     if rounding := rounding_of(document):
         title = [*[None] * (len(names) - 1), ROUNDING, *[None] * len(columns)]
-        yield [*title, rounding, document["currency"], *loss.values()]
+        yield [*title, rounding, document["currency"], *[None] * len(activity), *loss.values()]
 
 
 def rounding_of(document: Document) -> str | None:

@@ -17,6 +17,7 @@ from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.api.service_proxy import ServiceProxyHeaders
 from queueledger.console.app import add_console
+from queueledger.gpu_activity.sampler import keep_sampling
 from queueledger.kube.cache import ClusterCache
 from queueledger.runtime import http
 from queueledger.runtime.api_process import HANDOVER, Handover, listen_at
@@ -47,6 +48,7 @@ async def serve_api(
             http.serve(app, listener, cache.settings.cert_dir),
             _create_key(keys),
             keep_deleting_expired(cache.cluster),
+            keep_sampling(cache.settings, stores.database, stores.log),
         )
 
 

@@ -17,3 +17,4 @@ KUBECTL = Program(
 HELM = Program("helm", "kubernetes-helm", "4.2.0", at_least=(3, 14), version_args=("version",))
 JAVA = Program("java", "openjdk", "25.0.2", at_least=(17,))
 MAVEN = Program("mvn", "maven", "3.9.16", at_least=(3, 6))
+PROMETHEUS = Program("prometheus", "prometheus", "2.34.0", at_least=(2, 26))

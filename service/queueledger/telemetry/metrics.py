@@ -76,10 +76,12 @@ BACKLOG = Gauge("backlog", "Memory taken by the events that wait for the log.", 
 BACKLOG_EVENTS = Gauge("backlog.events", "Events that the collector has yet to write to the log.")
 BACKLOG_USED = Gauge("backlog.used", "The fraction of the backlog's bound; at 1 the watches pause.")
 UNENFORCED = Gauge("queues.unenforced", "NamespaceQueues whose limits Volcano does not honour.")
+ACTIVITY_UNREAD = Gauge("gpu.activity.unread_hours", "Hours of GPU activity that could not be read.")
 GAUGES = (
     *(WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, UNKNOWN_LOSSES, QUARANTINED),
     *(BACKLOG, BACKLOG_EVENTS, BACKLOG_USED),
     UNENFORCED,
+    ACTIVITY_UNREAD,
 )
 
 ALLOCATED = Gauge("queue.allocated", "What a queue's pods hold, in cores, bytes or devices.")
@@ -88,6 +90,7 @@ BUDGET_USED = Gauge("budget.used", "The fraction of a Budget that is spent; 1 is
 BUDGET_FORECAST = Gauge("budget.forecast", "The fraction forecast for the end of the period.")
 BUDGET_STATE = Gauge("budget.state", "1 for the state that a Budget is in.")
 ALERTS_UNDELIVERED = Gauge("budget.alerts.undelivered", "Alerts that a receiver has yet to get.")
+GPU_ACTIVITY = Gauge("gpu.activity", "Allocated GPUs that were used, idle or unknown last hour.")
 SHARE_USED = Gauge("queue.share.used", "A queue's recent usage, in cores, bytes or devices.")
 SHARE_DESERVED = Gauge("queue.share.deserved", "A queue's share, in cores, bytes or devices.")
 SHARE_RATIO = Gauge("queue.share.ratio", "Recent usage over share, for the dominant resource.")
@@ -96,6 +99,7 @@ LONGEST_WAITING = Gauge("queue.waiting.longest", "The age of the oldest job yet 
 SHARE_GAUGES = SHARE_USED, SHARE_DESERVED, SHARE_RATIO, WAIT, LONGEST_WAITING
 TENANT_GAUGES = (
     *SHARE_GAUGES,
+    GPU_ACTIVITY,
     *(ALLOCATED, POD_GROUPS),
     *(BUDGET_USED, BUDGET_FORECAST, BUDGET_STATE, ALERTS_UNDELIVERED),
 )

@@ -45,6 +45,13 @@ groups:
         annotations:
           summary: The part {{ $labels.part }} keeps failing.
           description: The pod's log has the cause, in a line that begins with the part's name.
+      - alert: QueueledgerGpuActivityUnread
+        expr: max by (cluster) (queueledger_gpu_activity_unread_hours) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: GPU activity in {{ $labels.cluster }} cannot be read from Prometheus.
+          description: Bills are not affected. The API's log has the cause, and the hours fill in afterwards.
       - alert: QueueledgerLedgerBehind
         expr: max by (cluster) (queueledger_watermark_lag_seconds) > 120
         for: 3m

@@ -64,6 +64,23 @@ What a pod is given, by its role: `settings`, the `secrets` among them, and the
   {{- $_ := set $mounts "api" (dict "secretName" ($values.tls.apiSecret | default "queueledger-api-tls")) }}
   {{- $_ := set $settings "cert_dir" "/etc/queueledger/api" }}
 {{- end }}
+{{- $prometheus := $values.prometheus | default dict }}
+{{- if and (eq $role "api") $prometheus.url }}
+  {{- range $name, $value := dict "prometheus_url" $prometheus.url
+    "prometheus_selector" $prometheus.selector "prometheus_cluster_label" $prometheus.clusterLabel }}
+    {{- with $value }}{{ $_ := set $settings $name . }}{{ end }}
+  {{- end }}
+  {{- /* Optional, so that a missing Secret stops the sampling and not the API. */}}
+  {{- with $prometheus.tokenSecret }}
+    {{- if not (hasPrefix "https://" $prometheus.url) }}{{ fail "prometheus.tokenSecret needs an https:// prometheus.url" }}{{ end }}
+    {{- $_ := set $mounts "prometheus-token" (dict "secretName" . "optional" true "items" (list (dict "key" ($prometheus.tokenKey | default "token") "path" "token"))) }}
+    {{- $_ := set $settings "prometheus_token_file" "/etc/queueledger/prometheus-token/token" }}
+  {{- end }}
+  {{- with $prometheus.caSecret }}
+    {{- $_ := set $mounts "prometheus-ca" (dict "secretName" . "optional" true "items" (list (dict "key" "ca.crt" "path" "ca.crt"))) }}
+    {{- $_ := set $settings "prometheus_ca_file" "/etc/queueledger/prometheus-ca/ca.crt" }}
+  {{- end }}
+{{- end }}
 {{- $oidc := $values.oidc | default dict }}
 {{- if and (eq $role "api") $oidc.issuerUrl }}
   {{- $host := dig "host" "" ($values.ingress | default dict) }}
