@@ -5,7 +5,16 @@ from typing import cast
 
 from fastapi import FastAPI
 
-from queueledger.api import audit, gpu_activity, history, imports, signatures, statements, status, usage
+from queueledger.api import (
+    audit,
+    gpu_activity,
+    history,
+    imports,
+    signatures,
+    statements,
+    status,
+    usage,
+)
 from queueledger.api.app import build_app
 from queueledger.api.authorization import Access, Caller, UnauthenticatedError
 from queueledger.api.backend import Backend

@@ -9,7 +9,9 @@ SAMPLED_MARK = "~"
 
 
 def show_waste(document: Document) -> None:
-    if lines := [["-" if cell is None else cell for cell in line] for line in waste_lines(document, 2)]:
+    if lines := [
+        ["-" if cell is None else cell for cell in line] for line in waste_lines(document, 2)
+    ]:
         names = [name.upper() for name in (*document["by"], "resource")]
         titles = [*names, "hours", *(f"{SAMPLED_MARK}{part}" for part in Split._fields)]
         print_table(titles, lines, range(len(names), len(titles)))

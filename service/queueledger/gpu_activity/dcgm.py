@@ -11,8 +11,8 @@ from queueledger.gpu_activity.prometheus import Series
 
 STEP_SECONDS = 30
 """The exporter's default interval."""
-MAX_SAMPLE_AGE = 90
-"""Prometheus would carry a value over five minutes without scrapes. That time is unknown."""
+DELAY_SECONDS = 60
+"""A query runs this far behind its own time, so that it can see whether scrapes went on."""
 
 _DEVICE = "UUID, gpu, GPU_I_ID"
 _POD = "owner_namespace, owner_pod, per_process"
@@ -21,12 +21,17 @@ _BLANK = 10_000
 
 
 def activity_query(matchers: Sequence[str], seconds: int) -> str:
-    """The sum and the count of each pod's samples in the `seconds` up to the query's time."""
+    """The sum and the count of each pod's samples in the `seconds` before `DELAY_SECONDS` ago."""
 
     def valid(metric: str, *more: str) -> str:
         series = f"{metric}{{{','.join((*matchers, *more))}}}"
-        # The first half ends when the series goes stale, the second when scrapes stop.
-        return f"({series} >= 0 and last_over_time({series}[{MAX_SAMPLE_AGE}s]) < {_BLANK})"
+        recent, then = f"{series}[{STEP_SECONDS + DELAY_SECONDS}s]", f"offset {DELAY_SECONDS}s"
+        # Prometheus would carry a value through five minutes without scrapes. Here one counts for
+        # its own step, and for later steps only if the next scrape follows soon.
+        return (
+            f"({series} {then} >= 0 and last_over_time({recent} {then}) < {_BLANK}"
+            f" and last_over_time({recent}))"
+        )
 
     def first_of(*choices: str) -> str:
         return f"({f' or on ({_DEVICE}) '.join(choices)})"

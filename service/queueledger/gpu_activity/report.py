@@ -50,7 +50,8 @@ class ActivityReport:
         self._query, self._accounts, self._trees = query, accounts, trees
         self._by = [_KEY.index(name) for name in query.by]
         self._job_filters = [
-            (at, set(query.filters[name])) for at, name in enumerate(_KEY)
+            (at, set(query.filters[name]))
+            for at, name in enumerate(_KEY)
             if name in _JOB_KEY and name in query.filters
         ]
         self._reads_jobs = any(name in _JOB_KEY for name in (*query.by, *query.filters))

@@ -21,7 +21,7 @@ from queueledger.domain.instants import DAY, FOREVER, HOUR, Instant, instant_tex
 from queueledger.domain.periods import boundaries
 from queueledger.domain.quantities import NANO
 from queueledger.eventlog.interface import Log
-from queueledger.gpu_activity.dcgm import activity_query, samples_by_pod
+from queueledger.gpu_activity.dcgm import DELAY_SECONDS, activity_query, samples_by_pod
 from queueledger.gpu_activity.prometheus import PrometheusClient, QueryError
 from queueledger.gpu_activity.publisher import publish
 from queueledger.settings import Settings
@@ -33,7 +33,7 @@ from queueledger.telemetry.metrics import ACTIVITY_UNREAD
 
 logger = logging.getLogger(__name__)
 
-SETTLE_SECONDS = 120
+SETTLE_SECONDS = DELAY_SECONDS + 60
 """How long after its end an hour is first read, so that its last scrapes have arrived."""
 _SLICE_SECONDS = 300
 """Of one query. Samples are matched with holdings slice by slice, since pods' names are reused."""
@@ -120,7 +120,8 @@ class Sampler:
         sums, matchers = HourlySums(start, end), self._matchers(cluster)
         for first, last in pairwise([*range(start, end, _SLICE_SECONDS), end]):
             if any(held.seconds_within(first, last) for held in holdings):
-                answer = await prometheus.query(activity_query(matchers, last - first), last)
+                query = activity_query(matchers, last - first)
+                answer = await prometheus.query(query, last + DELAY_SECONDS)
                 samples = await in_thread(partial(samples_by_pod, answer))
                 await in_thread(partial(sums.add, holdings, samples, first, last))
         allocated = sum(sum(h.gpus.values()) * h.seconds_within(start, end) for h in holdings)

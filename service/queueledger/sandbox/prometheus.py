@@ -32,7 +32,9 @@ class Prometheus(Server):
             "--storage.tsdb.min-block-duration=1d",
             f"--web.listen-address={self._address}",
         ]
-        await self._launch(Process("Prometheus", command, self.directory / "prometheus.log", env={}))
+        await self._launch(
+            Process("Prometheus", command, self.directory / "prometheus.log", env={})
+        )
 
     async def _ready(self) -> bool:
         return await answers(f"{self.url}/-/ready")

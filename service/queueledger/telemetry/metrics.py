@@ -76,7 +76,9 @@ BACKLOG = Gauge("backlog", "Memory taken by the events that wait for the log.", 
 BACKLOG_EVENTS = Gauge("backlog.events", "Events that the collector has yet to write to the log.")
 BACKLOG_USED = Gauge("backlog.used", "The fraction of the backlog's bound; at 1 the watches pause.")
 UNENFORCED = Gauge("queues.unenforced", "NamespaceQueues whose limits Volcano does not honour.")
-ACTIVITY_UNREAD = Gauge("gpu.activity.unread_hours", "Hours of GPU activity that could not be read.")
+ACTIVITY_UNREAD = Gauge(
+    "gpu.activity.unread_hours", "Hours of GPU activity that could not be read."
+)
 GAUGES = (
     *(WORKING, LEADING, CONSUMER_LAG, WATERMARK_LAG, GAPS, UNKNOWN_LOSSES, QUARANTINED),
     *(BACKLOG, BACKLOG_EVENTS, BACKLOG_USED),
