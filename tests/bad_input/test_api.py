@@ -25,6 +25,7 @@ from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NAMESPACES, SECRETS
 from queueledger.signing import key_stores
 from tests.bad_input.support import ODD_TEXT, every_kind, seeded, spoil, spoiled
+from tests.gpu_activity.support import record
 from tests.support.money import adjustment, card, rate, served_ledger
 from tests.support.objects import GPU, create_namespace, tenant_token, token_of, unique
 from tests.support.story import Story, at
@@ -37,6 +38,7 @@ QUESTIONS = {
     "/api/v1/usage": [f"{MARCH}&by=tenant,pod,job,label:team", f"{MARCH}&by=queue&subtree=true"],
     "/api/v1/usage/intervals": [MARCH, f"{MARCH}&basis=guaranteed"],
     "/api/v1/usage/waits": [f"{MARCH}&by=job"],
+    "/api/v1/usage/waste": [MARCH],
     "/api/v1/queues": ["", "queue=shared"],
     "/api/v1/pending": ["", "queue=shared"],
     "/api/v1/why": ["podgroup=waits&namespace=NS"],
@@ -106,6 +108,7 @@ async def scene(postgres, api_server, cluster, tmp_path_factory):
     async with served_ledger(postgres, api_server, tmp_path_factory.mktemp("api")) as served:
         ledger, service = served
         await ledger.tell(story)
+        await record(ledger, "test", at(1), {(MINE, "own-pod"): 0, (THEIRS, f"{SECRET}-pod"): 0})
         admin = await client_of(service, api_server.token)
         tenant = await client_of(service, await tenant_token(cluster, MINE))
         assert (await admin.post(f"/api/v1/closes?{MARCH}")).is_success

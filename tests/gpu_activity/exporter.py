@@ -3,7 +3,7 @@
 Its samples carry timestamps from a clock of its own, so Prometheus scrapes hours in seconds.
 """
 
-from collections import defaultdict
+import time
 from collections.abc import Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from queueledger.embedded.process import LOOPBACK, free_port
+from queueledger.gpu_activity.prometheus import PrometheusClient
 from tests.support.waiting import eventually
 
 INTERVAL = 30
@@ -40,12 +41,8 @@ class Device:
 
 
 class Exporter:
-    def __init__(self, devices, start):
-        self.devices, self.port = devices, free_port()
-        # The scrapers are out of step with each other and with the hour.
-        self._next = {name: start + 7 * (number + 1) for number, name in enumerate(SCRAPERS)}
-        self._until = start
-        self._empty_scrapes = defaultdict(int)
+    def __init__(self, devices):
+        self.devices, self.port, self._span = devices, free_port(), (0, 0)
 
     def scrape_configs(self):
         return [
@@ -61,22 +58,23 @@ class Exporter:
             for name, scraper in SCRAPERS.items()
         ]
 
-    async def run_until(self, instant):
-        """Return once Prometheus has stored everything up to then."""
-        self._until = instant
-        self._empty_scrapes.clear()
-        await eventually(lambda: all(self._empty_scrapes[name] for name in SCRAPERS))
+    async def run(self, start, end, prometheus):
+        """Serve the samples of [start, end) until each scraper has stored them."""
+        self._span, since = (start, end), time.time() + 0.1
 
-    def skip(self, seconds):
-        """Let time pass in which nobody scrapes."""
-        self._next = {name: instant + seconds for name, instant in self._next.items()}
+        async def stored():
+            query = f"up == 1 and timestamp(up) > {since}"
+            return len(await client.query(query, int(time.time()) + 1))
+
+        async with PrometheusClient.open(prometheus.url) as client:
+            await eventually(stored, len(SCRAPERS))
+        self._span = 0, 0
 
     async def _scrape(self, request):
-        name = request.match_info["scraper"]
-        interval = SCRAPERS[name].get("interval", INTERVAL)
-        instants = range(self._next[name], self._until, interval)
-        self._next[name] += interval * len(instants)
-        self._empty_scrapes[name] += not instants
+        name, (start, end) = request.match_info["scraper"], self._span
+        # The scrapers are out of step with each other and with the hour.
+        first = start + 7 * (list(SCRAPERS).index(name) + 1)
+        instants = range(first, end, SCRAPERS[name].get("interval", INTERVAL))
         own = [device for device in self.devices if name in device.scrapers]
         return web.Response(text="".join(device.line(at) for at in instants for device in own))
 

@@ -70,7 +70,7 @@ JOBS = {
         wave(0.6, 800), OLD_ENGINE, ("namespace-only",), resource=MIG, labels={"GPU_I_ID": "5"}
     ),
     "sharing": Job(wave(0.1, 1100), share=0.25, labels={"pod_uid": "6f1c", "vgpu": "2"}),
-    "seldom": Job(wave(0.8, 1300), scrapers=("minutely",)),
+    "seldom": Job(wave(0.7, 1300), scrapers=("minutely",)),
     "asleep": Job(lambda at: 0),
 }
 UNKNOWN = {
@@ -135,7 +135,7 @@ async def check(service, title, start, end):
 
 
 async def test_used_hours_are_right_before_and_after_an_outage(postgres, api_server, tmp_path):
-    exporter, story = Exporter(list(devices()), START), allocations()
+    exporter, story = Exporter(list(devices())), allocations()
     configuration = {
         "scrape_configs": exporter.scrape_configs(),
         # Prometheus does not start if a shipped rule is invalid.
@@ -156,15 +156,14 @@ async def test_used_hours_are_right_before_and_after_an_outage(postgres, api_ser
             lines = (await service.request("GET", "/metrics")).text.splitlines()
             return [x.split()[-1] for x in lines if x.startswith("queueledger_gpu_activity_unread")]
 
-        await exporter.run_until(OUTAGE.start)
+        await exporter.run(START, OUTAGE.start, prometheus)
         await advance(START + HOUR)
         await check(service, "before", START, START + HOUR)
 
         # While Prometheus is down it scrapes nothing, so that time must stay unknown.
         await prometheus.kill()
-        exporter.skip(len(OUTAGE))
         await prometheus.start()
-        await exporter.run_until(END + 120)
+        await exporter.run(OUTAGE.stop, END + 120, prometheus)
 
         # And it cannot be asked. What it has stored must fill in once it is back.
         await prometheus.kill()
@@ -183,16 +182,14 @@ async def test_used_hours_are_right_before_and_after_an_outage(postgres, api_ser
 
         flags = [f"--{name}={value}" for name, value in window(START, START + HOUR).items()]
         _, table, notes = await service.cli("usage", "--by=job", *flags)
-        print(table, notes)
-        assert "~used GPU-hours" in table
+        assert table.split()[2:6] == ["GPU-hours", "~used", "~idle", "~unknown"]
         assert "Sampled, and never billed" in notes
         cells = {line.split()[1]: line.split()[2:] for line in table.splitlines()}
-        assert cells["unscraped"] == ["1.00", "0.00", "-", "-", "1.00", "-", "-", "-", "1.00"]
-        assert cells["asleep"] == ["1.00", "0.00", "0.00", "1.00", "0.00", "-", "-", "-", "1.00"]
+        assert cells["unscraped"] == ["1.00", "-", "-", "1.00", "0.00", "-", "-", "-", "1.00"]
+        assert cells["asleep"] == ["1.00", "0.00", "1.00", "0.00", "0.00", "-", "-", "-", "1.00"]
         _, sheet, _ = await service.cli("usage", "--waste", "--top=3", "-o=csv", *flags)
         jobs = [row["job"] for row in csv.DictReader(io.StringIO(sheet))]
         assert jobs == ["train", "notebook", "asleep"]
         _, table, _ = await service.cli("usage", "--waste", *flags)
-        print(table)
         assert table.splitlines()[3].split()[3:] == ["asleep", GPU, "1.00", "0.00", "1.00", "0.00"]
         WastePage.model_validate(await service.get("usage/waste", **window(START, END)))

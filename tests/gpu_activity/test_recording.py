@@ -239,8 +239,8 @@ async def test_a_job_hour_takes_few_bytes(ledger):
     await record(ledger, "test", at(0), activity)
     [(events, size)] = await ledger.query(EVENTS.replace("(*)", "(*), sum(length(payload))"))
     [(stored,)] = await ledger.query(
-        "SELECT (SELECT sum(pg_column_size(payload)) FROM events WHERE subject LIKE 'GpuActivity/%')"
-        " + (SELECT sum(pg_column_size(record)) FROM records WHERE kind = 'GpuActivity')"
+        "SELECT (SELECT sum(pg_column_size(record)) FROM records WHERE kind = 'GpuActivity')"
+        " + sum(pg_column_size(payload)) FROM events WHERE subject LIKE 'GpuActivity/%'"
     )
     print(f"a job-hour: {size / 1000} bytes on the log, {stored / 1000} in the database")
     assert events <= 16

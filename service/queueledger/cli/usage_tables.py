@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
-from queueledger.cli.gpu_activity import SAMPLED_MARK, note_sampled
+from queueledger.cli.gpu_activity import note_sampled, with_sampled
 from queueledger.cli.output import print_note, print_table
 from queueledger.domain.activity.columns import SampledColumns
 from queueledger.domain.gap_notes import loss_note
@@ -35,12 +35,12 @@ def show_usage(document: Document) -> None:
         titled_columns(document, ["usage"]),
     )
     units, sampled = units_of(document), SampledColumns(document)
-    hours = [*columns.values(), *sampled.titles(SAMPLED_MARK)]
+    hours = with_sampled(sampled, columns)
 
     def figures(row: Document) -> list[object]:
         flags = ", ".join(part for part in _PARTS if row[part])
-        activity = sampled.cells(row, 2, "-")
-        return [*hours_in(row, columns, units), *activity, row["cost"] or "-", flags]
+        cells = dict(zip(columns, hours_in(row, columns, units), strict=True))
+        return [*with_sampled(sampled, cells, row), row["cost"] or "-", flags]
 
     rows = [[*_cells(document, row, names), *figures(row)] for row in document["rows"]]
     if rounding := rounding_of(document):
@@ -51,7 +51,7 @@ def show_usage(document: Document) -> None:
         flagged = "INCLUDES" if any(total[part] for part in _PARTS) else ""
         titles = [*map(_title, names), *hours, _cost_title(document), flagged]
         print_table(titles, rows, range(len(names), len(titles) - 1))
-    if len(hours) > len(columns):
+    if sampled.resources:
         note_sampled()
 
 

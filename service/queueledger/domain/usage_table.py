@@ -46,12 +46,12 @@ def usage_sheet(document: Document) -> Iterator[list[object]]:
     """The header, then the rows. A file has to stand alone, so it has every part."""
     names, columns = names_of(document), titled_columns(document, _PARTS)
     loss, sampled = loss_column(document), SampledColumns(document)
-    activity = sampled.titles("sampled ")
+    activity = sampled.titles()
     yield [*names, *columns.values(), "cost", "currency", *activity, *loss]
     units = units_of(document)
     for row in document["rows"]:
         hours = hours_in(row, columns, units, SHEET_PLACES)
-        last = *sampled.cells(row, SHEET_PLACES, None), *loss.values()
+        last = *sampled.cells(row, SHEET_PLACES), *loss.values()
         yield [*map(row.get, names), *hours, row["cost"], document["currency"], *last]
     if rounding := rounding_of(document):
         title = [*[None] * (len(names) - 1), ROUNDING, *[None] * len(columns)]

@@ -36,7 +36,7 @@ def activity_query(matchers: Sequence[str], seconds: int) -> str:
     def first_of(*choices: str) -> str:
         return f"({f' or on ({_DEVICE}) '.join(choices)})"
 
-    # Version 4.10 of the exporter renamed both metrics. MIG instances have only the second.
+    # Version 4.9 of the exporter renamed both metrics. MIG instances have only the second.
     whole = 'GPU_I_ID=""'
     utilization = first_of(
         valid("DCGM_FI_DEV_GPU_UTIL_RATIO", whole), f"{valid('DCGM_FI_DEV_GPU_UTIL', whole)} / 100"

@@ -71,7 +71,7 @@ class Sampler:
             self.unread = {cluster: counts[cluster] for cluster, _, _ in self._next_read}
 
     async def _due(self, now: Instant) -> list[_Hour]:
-        settings, schedule = self.settings, {}
+        settings, schedule = self.settings, dict[_Hour, Instant]()
         oldest = max(now - settings.prometheus_history_days * DAY, HOUR)
         async with self.database.snapshot() as connection:
             marks = {
