@@ -35,6 +35,8 @@ async def pages(http):
         "Overview": f"?month={MONTH}",
         "  charting all 200 tenants": f"?month={MONTH}&chart=all",
         "Queues": "queues",
+        "  filtered": "queues?search=queue-1",
+        "  the fullest first": "queues?sort=fullness",
         "Usage by tenant": f"usage?month={MONTH}",
         "  in another zone": f"usage?month={MONTH}&tz=Asia/Kathmandu",
         "  of a year": "usage?from=2025-11-01&to=2026-11-01",
@@ -46,7 +48,12 @@ async def pages(http):
         "  one tenant's": f"statements?month={MONTH}&tenant=team-000",
         "  open": "statements?month=2026-11",
         "History": f"history?at={MONTH}-15T12:00:00Z",
+        "  of one namespace": f"history?at={MONTH}-15T12:00:00Z&namespace=team-000",
         "  an object's changes": "changes?object=namespacequeue/team-000/queue-0",
+        "A job": f"jobs/team-000/{job}",
+        "Search for a job": f"search?text={job}",
+        "  for what every job begins with": "search?text=job",
+        "  for what every queue has": "search?text=team",
     }
 
 

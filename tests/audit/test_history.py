@@ -136,7 +136,8 @@ async def test_state_has_the_limits_and_the_jobs_of_the_time(service, space):
         assert queues["research"]["allocated"] == queues[f"{space}/team"]["allocated"] == {GPU: "4"}
         assert [(job["job"], job["pods"]) for job in state["jobs"]] == [("(none)", 1), ("train", 2)]
     assert (await service.get("state", at=text(30)))["jobs"] == []
-    assert (await service.get("state", at="2030-01-01"))["at"] <= text(801)
+    latest = await service.get("state", at=text(900))
+    assert (latest["at"] <= text(801), latest["requested_at"]) == (True, text(900))
     _, printed, _ = await service.cli("state", f"--at={text(24)}", "-n", space)
     assert f"now       {space}  {space}/team  train  {text(22)}" in printed
 

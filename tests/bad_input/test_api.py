@@ -18,7 +18,7 @@ from hypothesis import given
 
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import messages
-from queueledger.console import history, jobs, overview, queues, statements, usage
+from queueledger.console import history, jobs, overview, queues, search, statements, usage
 from queueledger.console.session_cookie import COOKIE
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text
@@ -39,11 +39,12 @@ QUESTIONS = {
     "/api/v1/usage/intervals": [MARCH, f"{MARCH}&basis=guaranteed"],
     "/api/v1/usage/waits": [f"{MARCH}&by=job"],
     "/api/v1/usage/waste": [MARCH],
-    "/api/v1/queues": ["", "queue=shared"],
-    "/api/v1/pending": ["", "queue=shared"],
+    "/api/v1/queues": ["", "queue=shared", "search=-&sort=fullness"],
+    "/api/v1/pending": ["", "queue=shared", "search=-"],
     "/api/v1/why": ["podgroup=waits&namespace=NS"],
     "/api/v1/history": ["object=pod&namespace=NS", "object=pg", "object=nq", "object=statement"],
     "/api/v1/job": ["job=train&namespace=NS"],
+    "/api/v1/search": ["text=-", "text=NS/"],
     "/api/v1/state": [f"at={instant_text(at(1.5))}", "known-at=NOW"],
     "/api/v1/statements/2026-03": [f"output={each}" for each in ("json", "csv", "html", "focus")],
     "/console/": [MARCH],
@@ -52,6 +53,7 @@ QUESTIONS = {
     "/console/queues": [""],
     "/console/why": ["podgroup=waits&namespace=NS"],
     "/console/jobs/NS/train": ["offset=0"],
+    "/console/search": ["text=-"],
     "/console/history": [f"at={instant_text(at(1.5))}"],
     "/console/changes": ["object=pod", "object=nq/NS/", "object=ratecard"],
     "/console/statements": [MARCH, "month=2026-04"],
@@ -74,8 +76,7 @@ def tenant_story(story, namespace, uid, word):
         story.see(at(0), namespace, name, fact)
     story.group(at(1), namespace, f"{word}-job", f"{namespace}/leaf", gpus=1)
     story.pod(at(1), namespace, f"{word}-pod", group=f"{word}-job", labels={"team": word})
-    story.group(at(1), namespace, "train", f"{namespace}/leaf")
-    story.pod(at(1), namespace, f"{word}-worker", group="train")
+    story.group(at(1), namespace, "train", f"{namespace}/{word}-top", "Completed")
     for name in ("waits", f"{word}-waits"):
         story.group(at(1), namespace, name, f"{namespace}/leaf", "Pending", gpus=99)
     row = ImportFact("shared", at(0), at(1), {GPU: "1"})
@@ -130,7 +131,7 @@ def operations(document):
 
 
 def pages():
-    modules = history, jobs, overview, queues, statements, usage
+    modules = history, jobs, overview, queues, search, statements, usage
     paths = (route.path_format for module in modules for route in module.router.routes)
     return [f"/console{path}".format(namespace="NS", name="train") for path in paths]
 

@@ -41,7 +41,7 @@ async def profile(browser, url, link=None):
 
         def logged(message):
             # A refusal is logged too. The tests check those by their status.
-            if not re.search(r"status of 40[0134]", message.text):
+            if not re.search(r"status of (40[0134]|503)", message.text):
                 faults.append(message.text)
 
         def answered(response):
@@ -57,4 +57,13 @@ async def profile(browser, url, link=None):
         yield page
     port = url.rpartition(":")[2]
     own = (f"{url}/", f"http://localhost:{port}/")
-    assert faults + [each.url for each in page.requested if not each.url.startswith(own)] == []
+    faults += [each.url for each in page.requested if not each.url.startswith(own)]
+    assert not faults, faults
+
+
+@asynccontextmanager
+async def signed_in(browser, service, token=None):
+    """At a `tests.support.service.Service`, by default as its administrator."""
+    answer = await service.request("POST", "/api/v1/console/links", token=token)
+    async with profile(browser, service.url, service.url + answer.json()["path"]) as page:
+        yield page

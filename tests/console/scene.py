@@ -89,7 +89,9 @@ async def story_in(cluster):
     # A Volcano Job that ran twice, and another tenant's of the same name.
     first, second = f"fit-{UID}", f"fit-{UID[::-1]}"
     group(story, 1, OWN, first, "fit")
-    story.ran(at(3), at(5), OWN, "fit-worker-0", 2, group=first, uid="earlier")
+    earlier = {"group": first, "scheduled_at": at(3), "uid": "earlier"}
+    story.pod(at(3), OWN, "fit-worker-0", 2, **earlier)
+    story.pod(at(5), OWN, "fit-worker-0", 2, **earlier, end_reason="reclaimed", removed=True)
     group(story, 6, OWN, first, "fit", removed=True)
     group(story, 10, OWN, second, "fit")
     for number in range(2):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from http import HTTPStatus
 from importlib.metadata import version
 
-import aiohttp
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -19,22 +18,20 @@ from queueledger.api import (
     jobs,
     parents,
     queues,
+    search,
     shares,
     signatures,
     statements,
     status,
     usage,
 )
-from queueledger.api.authorization import BusyError, UnauthenticatedError
+from queueledger.api.authorization import BusyError, MissingRoleError, UnauthenticatedError
 from queueledger.api.backend import Backend
+from queueledger.api.outages import OUTAGES, outage_text
 from queueledger.api.probes import AnswerProbe, probes
 from queueledger.api.slots_middleware import SlotsMiddleware
-from queueledger.domain.errors import FatalError, ForbiddenError, InputError, NotFoundError
-from queueledger.eventlog.interface import LogError
-from queueledger.kube.client import ApiError
+from queueledger.domain.errors import ForbiddenError, InputError, NotFoundError
 from queueledger.signing.close_signature import ForgeryError
-from queueledger.signing.key_stores import KeyStoreError
-from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import PROBE_PATHS, describe
 
 logger = logging.getLogger(__name__)
@@ -51,6 +48,7 @@ _ROUTERS: list[APIRouter] = [
     imports.router,
     history.router,
     jobs.router,
+    search.router,
     audit.router,
     budgets.router,
 ]
@@ -66,12 +64,6 @@ _CLIENT_ERRORS = {
 _HEADERS = {
     HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
     HTTPStatus.TOO_MANY_REQUESTS: {"Retry-After": "1"},
-}
-_OUTAGES: dict[type[Exception], str] = {
-    **dict.fromkeys(DATABASE_ERRORS, "the ledger"),
-    **dict.fromkeys((LogError, FatalError), "the log"),
-    **dict.fromkeys((ApiError, aiohttp.ClientError), "Kubernetes"),
-    KeyStoreError: "the signing key",
 }
 
 
@@ -98,14 +90,19 @@ def build_app(
     app.add_exception_handler(RequestValidationError, _invalid)
     for client_error in _CLIENT_ERRORS:
         app.add_exception_handler(client_error, _refused)
-    for outage in _OUTAGES:
+    for outage in OUTAGES:
         app.add_exception_handler(outage, _unavailable)
     return app
 
 
 async def _refused(_request: Request, error: Exception) -> JSONResponse:
     code = next(_CLIENT_ERRORS[kind] for kind in type(error).__mro__ if kind in _CLIENT_ERRORS)
-    return JSONResponse({"detail": str(error)}, code, _HEADERS.get(code))
+    parts = (
+        {"advice": error.advice, "refusal": error.refusal}
+        if isinstance(error, MissingRoleError)
+        else {}
+    )
+    return JSONResponse({"detail": str(error), **parts}, code, _HEADERS.get(code))
 
 
 async def _invalid(request: Request, error: Exception) -> JSONResponse:
@@ -115,8 +112,6 @@ async def _invalid(request: Request, error: Exception) -> JSONResponse:
 
 
 async def _unavailable(request: Request, error: Exception) -> JSONResponse:
-    """Answer 503. The cause is only logged, because it may name hosts and users."""
-    store = next(_OUTAGES[kind] for kind in type(error).__mro__ if kind in _OUTAGES)
     logger.warning("cannot answer %s: %s", request.url.path, describe(error))
-    detail = f"{store} is unavailable; try again shortly, or see the service's log"
-    return JSONResponse({"detail": detail}, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "5"})
+    body = {"detail": outage_text(error)}
+    return JSONResponse(body, HTTPStatus.SERVICE_UNAVAILABLE, {"Retry-After": "5"})

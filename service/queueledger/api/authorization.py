@@ -10,6 +10,7 @@ import msgspec
 from cachetools import LRUCache, TTLCache
 
 from queueledger.api import logins
+from queueledger.api.outages import asking_kubernetes
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import ForbiddenError, QueueledgerError
 from queueledger.kube.cache import ClusterCache
@@ -32,6 +33,14 @@ _PENALTY_SECONDS = 0.2
 
 class UnauthenticatedError(QueueledgerError):
     """The caller is not known."""
+
+
+class MissingRoleError(ForbiddenError):
+    """RBAC refuses the caller. `advice` says so without RBAC's terms."""
+
+    def __init__(self, advice: str, refusal: str) -> None:
+        super().__init__(f"{advice} ({refusal})")
+        self.advice, self.refusal = advice, refusal
 
 
 class BusyError(QueueledgerError):
@@ -92,7 +101,7 @@ class Access:
 
     async def _review(self, token: str, key: bytes) -> Caller:
         if (caller := self._callers.get(key)) is None:
-            async with self._authenticators:
+            async with self._authenticators, asking_kubernetes():
                 user = await self._user_of(token)
             if user is None:
                 self._familiar.pop(key, None)
@@ -124,7 +133,7 @@ class Access:
                 "user": caller.name,
                 "resourceAttributes": {**attributes, "namespace": namespace},
             }
-            async with self._reviewers:
+            async with self._reviewers, asking_kubernetes():
                 review = await self._cluster.create(ACCESS_REVIEWS, {"spec": spec})
             verdict = self._verdicts[key] = review["status"]["allowed"]
         return bool(verdict)
@@ -132,8 +141,9 @@ class Access:
     async def require(self, caller: Caller, verb: str, resource: str) -> None:
         """Refuse unless the caller may do this cluster-wide."""
         if not await self.may(caller, verb, resource):
-            raise ForbiddenError(
-                f"{caller.name} may not {verb} {resource}.{NAMESPACE_USAGES.group} cluster-wide"
+            raise MissingRoleError(
+                "this needs a role for the whole cluster, which an administrator can give you",
+                f"{caller.name} may not {verb} {resource}.{NAMESPACE_USAGES.group} cluster-wide",
             )
 
     async def visible(
@@ -145,7 +155,7 @@ class Access:
         """
         if await self.may(caller, "get", NAMESPACE_USAGES.plural):
             return None
-        async with asyncio.timeout(10):
+        async with asking_kubernetes():
             await self.namespaces.synced.wait()
         names = [name for _, name in self.namespaces.objects if not among or name in among]
         verdicts = await asyncio.gather(
@@ -158,7 +168,9 @@ class Access:
         }
         if not scopes:
             where = f"the namespace {', '.join(sorted(among))[:200]}" if among else "any namespace"
-            raise ForbiddenError(
-                f"{caller.name} may not get {NAMESPACE_USAGES.crd_name} in {where}"
+            check, place = ("check the name, or ", "it") if among else ("", "your namespace")
+            raise MissingRoleError(
+                f'you cannot read {where}; {check}ask an administrator for "view" in {place}',
+                f"{caller.name} may not get {NAMESPACE_USAGES.crd_name} in {where}",
             )
         return scopes

@@ -8,6 +8,7 @@ from pydantic import AliasGenerator, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.outages import asking_kubernetes
 from queueledger.domain.pricing.budgets import BudgetState, Period, summary_for
 from queueledger.kube.client import list_if_served
 from queueledger.kube.resources import BUDGETS
@@ -74,6 +75,7 @@ async def budgets(backend: WithBackend, caller: WithCaller) -> BudgetList:
     """The Budgets of the tenants and queues of the namespaces that the caller may see."""
     visible = await backend.access.visible(caller)
     scopes = None if visible is None else visible.values()
-    found = await list_if_served(backend.cluster, BUDGETS)
+    async with asking_kubernetes():
+        found = await list_if_served(backend.cluster, BUDGETS)
     summaries = (summary_for(budget, scopes, int(time.time())) for budget in found)
     return BudgetList(rows=[BudgetRow.model_validate(each) for each in summaries if each])

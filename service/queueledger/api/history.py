@@ -1,5 +1,6 @@
 """The past: an object's changes, and the state of the queues at an instant."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
@@ -12,18 +13,19 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.known_at import log_read, snapshot_known_at
+from queueledger.api.known_names import require_known
 from queueledger.api.streaming import JsonObject
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
 from queueledger.audit.state_at import LIMITS, JobKey, JobState, QueueState, RunningJobs, state_at
 from queueledger.billing.spool import Spool
-from queueledger.domain.errors import NotFoundError
-from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
-from queueledger.store.completeness import complete_through, gap_fields, gaps_within
+from queueledger.store.completeness import complete_through, gap_fields, gaps_within, watermarks
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.supervision import in_thread
 
@@ -46,7 +48,8 @@ class HistoryParameters(_ClusterFilter):
 
 class StateParameters(_ClusterFilter):
     at: Name | None = None
-    """An ISO 8601 date or time. The default, and the latest possible, is the watermark."""
+    """An ISO 8601 date or time. The default, and the latest that is answered, is the watermark.
+    One in the future is refused."""
     known_at: Name | None = Field(None, alias="known-at")
     """Answer from only what had been recorded by this time."""
     tz: Name | None = None
@@ -75,6 +78,10 @@ async def read_history(
         visible = await backend.access.visible(caller, [subject.namespace])
     else:
         await backend.access.require(caller, "get", NAMESPACE_USAGES.plural)
+    if visible is None:
+        await require_known(
+            backend, [subject.namespace] if subject.namespace else [], wanted.cluster
+        )
     scopes = None if visible is None else visible.values()
     listing = _Listing(stack.enter_context(Spool()), for_tenant=scopes is not None)
     async with backend.database.snapshot() as ledger:
@@ -156,7 +163,13 @@ async def read_state(
     log_read(
         caller, f"the state at {'the watermark' if instant is None else instant_text(instant)}"
     )
-    visible = await backend.access.visible(caller, wanted.namespace)
+    if instant and instant > time.time() + CLOCK_SKEW_SECONDS:
+        raise InputError(
+            f"at: {instant_text(instant)} is in the future; leave it out for the latest state"
+        )
+    namespaces = [name.lower() for name in wanted.namespace]
+    if (visible := await backend.access.visible(caller, namespaces)) is None:
+        await require_known(backend, namespaces, wanted.cluster)
     clusters = wanted.cluster if visible is None else [backend.settings.cluster_name]
     async with snapshot_known_at(backend, caller, wanted.known_at, zone) as (ledger, knowledge):
         through = await complete_through(ledger, clusters)
@@ -164,15 +177,20 @@ async def read_state(
             raise NotFoundError("the ledger was not complete through any time yet")
         at = through if instant is None else min(instant, through)
         jobs = stack.enter_context(RunningJobs())
-        queues = await state_at(ledger, at, jobs, wanted.cluster, wanted.namespace, visible)
+        queues = await state_at(ledger, at, jobs, wanted.cluster, namespaces, visible)
         gaps = await gaps_within(ledger, at, at + 1, clusters)
+        recorded = await watermarks(ledger)
+    firsts = [each.first for name, each in recorded.items() if not clusters or name in clusters]
+    since = min(filter(None, firsts), default=None)
     document = {
         "at": instant_text(at),
+        "requested_at": None if instant is None else instant_text(instant),
+        "recording_since": None if since is None else instant_text(since),
         "complete_through": instant_text(through),
         **knowledge,
         **gap_fields(gaps),
         "queues": (_queue(*key, queue) for key, queue in queues.items()),
-        "jobs": starmap(_job, jobs.states()),
+        "jobs": starmap(_job, jobs.states(namespaces)),
     }
     return JsonObject(document).response()
 
@@ -182,8 +200,11 @@ def _queue(cluster: str, name: str, queue: QueueState) -> dict[str, Any]:
     return {
         "cluster": cluster,
         "name": name,
+        "kind": fact and fact.kind,
         "parent": queue.parent or None,
         "state": (fact and fact.state) or None,
+        "display_state": queue.display_state or None,
+        "partial": queue.partial,
         **{limit: queue.limits.get(limit) for limit in LIMITS},
         "allocated": decimal_texts(queue.allocated),
         "jobs": queue.jobs,

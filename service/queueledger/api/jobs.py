@@ -1,5 +1,6 @@
-"""One job: its runs, how long each waited, and its pods."""
+"""One job: its runs, how long each waited, and its pods and how they ended."""
 
+from collections import Counter
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
@@ -9,6 +10,8 @@ from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.api.known_at import log_read
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.job_report import JobPod, JobRun, job_report
+from queueledger.domain.accounting.end_reasons import EndReason
+from queueledger.domain.accounting.holdings import UNKNOWN
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.instants import FOREVER, Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
@@ -16,7 +19,8 @@ from queueledger.store.completeness import complete_through
 
 router = APIRouter(tags=["jobs"])
 
-_RUNS = 100
+_LATEST = 100
+_EVICTIONS = EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST
 
 
 class JobParameters(BaseModel):
@@ -36,7 +40,7 @@ class JobParameters(BaseModel):
 async def read_job(
     backend: WithBackend, caller: WithCaller, wanted: Annotated[JobParameters, Query()]
 ) -> dict[str, Any]:
-    """A job's latest 100 PodGroups, and its pods that were bound, latest first."""
+    """A job's latest 100 PodGroups and evictions, and its pods that were bound, latest first."""
     namespace, name = wanted.namespace, wanted.job
     log_read(caller, f"the job {namespace}/{name}")
     visible = await backend.access.visible(caller, [namespace])
@@ -47,6 +51,8 @@ async def read_job(
     held, pods, runs = report.holdings, report.pods[::-1], report.runs[::-1]
     if not (pods or runs):
         raise NotFoundError(f'the ledger has no job "{name}" in the namespace "{namespace}"')
+    evicted = [pod for pod in pods if pod.latest.end_reason in _EVICTIONS]
+    evicted.sort(key=lambda pod: pod.latest.end, reverse=True)
     return {
         "namespace": namespace,
         "job": name,
@@ -55,11 +61,14 @@ async def read_job(
         "tenants": sorted({each.tenant for each in held}),
         "queues": sorted({each.queue for each in held} or {run.fact.queue for run in runs}),
         "workloads": sorted({each.workload for each in held if each.workload}),
+        "users": sorted({each.user for each in held} - {UNKNOWN}),
         "started": _time(held[0].start if held else None),
         "ended": _time(max((each.end for each in held), default=None)),
         "running_pods": sum(pod.latest.end == FOREVER for pod in pods),
         "podgroup_count": len(runs),
-        "podgroups": list(map(_podgroup, runs[:_RUNS])),
+        "podgroups": list(map(_podgroup, runs[:_LATEST])),
+        "eviction_counts": Counter(pod.latest.end_reason for pod in evicted),
+        "evictions": list(map(_pod, evicted[:_LATEST])),
         "pod_count": len(pods),
         "pods": list(map(_pod, pods[wanted.offset :][: wanted.limit])),
     }
@@ -91,6 +100,8 @@ def _pod(pod: JobPod) -> dict[str, Any]:
         "node_class": latest.node_class,
         "from": _time(start),
         "to": _time(latest.end),
+        "seconds": None if latest.end == FOREVER else latest.end - start,
+        "end_reason": latest.end_reason,
         "held": decimal_texts(latest.resources),
         "origin": latest.origin,
     }

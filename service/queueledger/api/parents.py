@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query
 from pydantic import BaseModel, ConfigDict
 
 from queueledger.api.backend import WithBackend, WithCaller
+from queueledger.api.outages import asking_kubernetes
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.parent_room import ParentRoom, rooms_in
 from queueledger.domain.queues.references import CLUSTER_PREFIX
@@ -49,7 +50,8 @@ async def parents(
 ) -> ParentList:
     """The cluster Queues that allow this namespace, with the room that each has left for it."""
     await backend.access.visible(caller, [namespace])
-    found, held = await read_parents(backend.cluster, namespace)
+    async with asking_kubernetes():
+        found, held = await read_parents(backend.cluster, namespace)
     return ParentList(namespace=namespace, rows=list(map(_row, rooms_in(found, namespace, held))))
 
 

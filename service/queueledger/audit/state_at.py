@@ -1,6 +1,6 @@
 """The queues, their limits, what they held and the jobs that ran, at one instant."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
 from queueledger.domain.accounting.records import Record, RecordKey
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources, total
+from queueledger.domain.queues.display import display_state
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.interval_queries import held_by_job
@@ -51,18 +52,28 @@ class QueueState:
     jobs: int = 0
     allocated: Resources = field(default_factory=dict)
     """With that of the queues below it, like `jobs`."""
+    partial: bool = False
+    """Whether others may use it too, so that `jobs` and `allocated` are only the caller's part."""
 
     @property
     def parent(self) -> str:
         return self.fact.effective_parent if self.fact else ""
 
+    @property
+    def display_state(self) -> str:
+        if isinstance(fact := self.fact, NamespaceQueueFact):
+            return display_state(fact.state, fact.conditions, in_force=fact.granted is not None)
+        return fact.state if fact else ""
+
 
 class RunningJobs(Spool[tuple[Any, ...]]):
     """The rows of `held_by_job`."""
 
-    def states(self) -> Iterator[tuple[JobKey, JobState]]:
-        """In order."""
-        for key, rows in groupby(self, lambda row: row[:-4]):
+    def states(self, namespaces: Collection[str] = ()) -> Iterator[tuple[JobKey, JobState]]:
+        """In order. By default of every namespace."""
+        for key, rows in groupby(self, lambda row: JobKey(*row[:-4])):
+            if namespaces and key.namespace not in namespaces:
+                continue
             job = JobState(FOREVER)
             for *_, resources, origin, pods, since in rows:
                 job.since, job.pods = min(job.since, since), job.pods + pods
@@ -70,7 +81,7 @@ class RunningJobs(Spool[tuple[Any, ...]]):
                     [job.allocated, {name: n * pods for name, n in resources.items()}]
                 )
                 job.estimated |= origin == Origin.ESTIMATED
-            yield JobKey(*key), job
+            yield key, job
 
 
 async def state_at(
@@ -83,16 +94,17 @@ async def state_at(
 ) -> dict[tuple[str, str], QueueState]:
     """Fill `jobs`, and return the queues by cluster and name.
 
-    `visible` is all that the caller may see, by namespace; None for everything.
+    `visible` is all that the caller may see, by namespace; None for everything. `namespaces`
+    chooses queues, and leaves their figures whole: a shared one counts all that the caller may see.
     """
-    filters = {"basis": [Basis.ALLOCATED], "cluster": clusters, "namespace": namespaces}
+    filters = {"basis": [Basis.ALLOCATED], "cluster": clusters}
     scopes = None if visible is None else list(visible.values())
     query = UsageQuery([at, at + 1], (), {k: v for k, v in filters.items() if v}, scopes)
     async for batch in held_by_job(connection, query):
         jobs.extend(map(tuple, batch))
 
     if visible is None:
-        found = await namespace_queue_records(connection, namespaces or None)
+        found = await namespace_queue_records(connection)
         found += await records_of(connection, QueueFact.kind)
     else:
         tenant = await HistoryFilter.of(connection, visible.values(), visible)
@@ -102,17 +114,33 @@ async def state_at(
         found += await records_of(connection, QueueFact.kind, names=names)
     found = [record for record in found if not clusters or record.cluster in clusters]
     queues = _queue_states(await _facts_at(connection, found, at))
-    await in_thread(lambda: _add_up(jobs, queues))
+    trees = ClusterTrees({key: queue.parent for key, queue in queues.items()})
+    used = await in_thread(lambda: _add_up(jobs, queues, trees, namespaces))
+    if namespaces:
+        used.update(key for key in queues if QueueRef.from_ledger(key[1]).namespace in namespaces)
+        shown = {(cluster, each) for cluster, name in used for each in trees.path(cluster, name)}
+        queues = {key: queue for key, queue in queues.items() if key in shown}
+    for (_, name), queue in queues.items():
+        queue.partial = visible is not None and QueueRef.from_ledger(name).namespace not in visible
     return dict(sorted(queues.items()))
 
 
-def _add_up(jobs: RunningJobs, queues: dict[tuple[str, str], QueueState]) -> None:
-    trees = ClusterTrees({key: queue.parent for key, queue in queues.items()})
+def _add_up(
+    jobs: RunningJobs,
+    queues: dict[tuple[str, str], QueueState],
+    trees: ClusterTrees,
+    namespaces: Collection[str],
+) -> set[tuple[str, str]]:
+    """Returns the queues that these namespaces' jobs ran in."""
+    used = set()
     for key, job in jobs.states():
+        if key.namespace in namespaces:
+            used.add((key.cluster, key.queue))
         for name in trees.path(key.cluster, key.queue):
             queue = queues.setdefault((key.cluster, name), QueueState())
             queue.jobs += 1
             queue.allocated = total([queue.allocated, job.allocated])
+    return used
 
 
 def _queue_states(facts: Sequence[tuple[Record, Fact]]) -> dict[tuple[str, str], QueueState]:

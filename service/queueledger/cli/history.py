@@ -17,6 +17,8 @@ from queueledger.cli.output import (
 )
 from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.quantities import parse_resources, quantity_texts
+from queueledger.domain.queues.display import PARTIAL_NOTE
+from queueledger.domain.state_notes import state_notes
 
 _OBJECT = ("cluster", "kind", "namespace", "name", "uid")
 _CHANGE = ("time", "earliest", "recorded", "action", "author", "author_source")
@@ -39,8 +41,8 @@ def history(
     Parameters
     ----------
     object
-        KIND/NAME or KIND/NAMESPACE/NAME, such as queue/research. Give only a kind to see all
-        objects of that kind.
+        KIND/NAME or KIND/NAMESPACE/NAME, such as queue/research or job/vision/train. Give only a
+        kind to see all objects of that kind.
     namespace
         The object's namespace.
     cluster
@@ -114,7 +116,8 @@ def state(
     tz
         The time zone for times without an offset, such as Europe/Paris. Default: the service's.
     namespace
-        Show only this namespace's queues and jobs. Repeat the flag for several.
+        Show only this namespace's jobs, and the queues that it had or used. Repeat the flag for
+        several.
     cluster
         Show only this cluster's queues and jobs. Repeat the flag for several.
     """
@@ -126,19 +129,31 @@ def state(
     job_columns = ["cluster", "tenant", "namespace", "queue", "job", "since", "pods", "allocated"]
     if output == "csv":
         columns = list(dict.fromkeys([*queue_columns, *job_columns]))
+        columns.append("partial")
         rows = [["queue", *_cells(row, columns)] for row in document["queues"]]
         rows += [["job", *_cells(row, columns)] for row in document["jobs"]]
         print_csv(["type", *columns], rows)
     else:
         # Leave out the cluster column if there is only one cluster.
         first = len({row["cluster"] for row in document["queues"]}) < 2
-        for name, columns in (("queues", queue_columns[first:]), ("jobs", job_columns[first:])):
+        queues = [
+            {**row, "name": row["name"] + " *" * row["partial"], "state": row["display_state"]}
+            for row in document["queues"]
+        ]
+        for listed, columns in (
+            (queues, queue_columns[first:]),
+            (document["jobs"], job_columns[first:]),
+        ):
             header = ["QUEUE" if column == "name" else column.upper() for column in columns]
-            print_table(header, (_cells(row, columns) for row in document[name]))
+            print_table(header, (_cells(row, columns) for row in listed))
             print()
+        if any(row["partial"] for row in queues):
+            print_note(PARTIAL_NOTE)
     print_note(
         f"At {document['at']}. The ledger is complete through {document['complete_through']}."
     )
+    for note in state_notes(document):
+        print_note(note)
     for gap in document["gaps"]:
         print_note(f'Changes in "{gap["cluster"]}" were missed from {gap["from"]} to {gap["to"]}.')
     if note := loss_note(document["gaps"]):

@@ -1,7 +1,7 @@
 """`queueledger queues`, `pending` and `why`."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -16,6 +16,7 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.errors import InputError
+from queueledger.domain.queues.display import PARTIAL_NOTE
 from queueledger.domain.queues.holders_text import holders_text
 from queueledger.domain.queues.model import PHASES
 from queueledger.domain.units import duration_text, readable_quantity
@@ -35,6 +36,8 @@ def queues(
     queue: str | None = None,
     *,
     namespace: Namespace = None,
+    search: str | None = None,
+    sort: Literal["tree", "fullness"] = "tree",
     resource: Several = None,
     offset: int | None = None,
     limit: int | None = None,
@@ -49,17 +52,21 @@ def queues(
         Show only this queue and its descendants, such as research or vision/team.
     namespace
         Show only the queues that this namespace has or uses, and their ancestors.
+    search
+        Show only the queues that have this text in their name, or in that of one of their jobs.
+    sort
+        With fullness, the queue that holds the largest share of its capability comes first.
     resource
-        A resource to show in the table. Repeat the flag for several. Default: every resource that a
-        queue limits.
+        A resource to show in the table, and to sort by. Repeat the flag for several. Default: every
+        resource that a queue limits.
     offset
         Skip this many queues.
     limit
         Show at most this many queues. Default and maximum: 10000.
     """
-    report = client.get(
-        "/queues", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
-    )
+    part = {"queue": queue, "namespace": namespace, "search": search}
+    order = {"sort": sort, "resource": resource}
+    report = client.get("/queues", {**part, **order, "offset": offset, "limit": limit})
     rows = report["rows"]
     if output == "json":
         print_json(report)
@@ -77,7 +84,9 @@ def queues(
         )
     else:
         limited = _resources(rows, _AMOUNTS[1:])
-        _print_tree(report, resource or limited or _resources(rows, _AMOUNTS))
+        _print_tree(
+            report, resource or limited or _resources(rows, _AMOUNTS), indent=sort == "tree"
+        )
     print_page_notes(report)
 
 
@@ -85,6 +94,7 @@ def pending(
     queue: str | None = None,
     *,
     namespace: Namespace = None,
+    search: str | None = None,
     offset: int | None = None,
     limit: int | None = None,
     output: Output = "table",
@@ -98,14 +108,15 @@ def pending(
         Show only the PodGroups of this queue and its descendants.
     namespace
         Show only this namespace's PodGroups.
+    search
+        Show only those that have this text in the name of their job, namespace or queue.
     offset
         Skip this many PodGroups.
     limit
         Show at most this many PodGroups. Default: 1000. Maximum: 10000.
     """
-    report = client.get(
-        "/pending", {"queue": queue, "namespace": namespace, "offset": offset, "limit": limit}
-    )
+    part = {"queue": queue, "namespace": namespace, "search": search}
+    report = client.get("/pending", {**part, "offset": offset, "limit": limit})
     rows = report["rows"]
     if output == "json":
         print_json(report)
@@ -184,11 +195,14 @@ def _cause_lines(cause: Row) -> Iterator[list[str]]:
     yield ["", f"Next: {cause['next_step']}"]
 
 
-def _print_tree(report: Row, resources: list[str]) -> None:
+def _print_tree(report: Row, resources: list[str], *, indent: bool) -> None:
     rows = report["rows"]
     header = ["QUEUE", "STATE", "WEIGHT", "RUNNING", "WAITING", "RESOURCE"]
     header += [*map(str.upper, _AMOUNTS), "LIMITED BY"]
-    lines = [line for row in rows for line in _tree_lines(row, rows[0], resources)]
+    depths = (max(row["depth"] - rows[0]["depth"], 0) * indent for row in rows)
+    lines = [
+        line for each in zip(rows, depths, strict=True) for line in _tree_lines(*each, resources)
+    ]
     if {row["weight"] for row in rows} <= {None, "1"}:
         del header[2]
         for line in lines:
@@ -198,17 +212,19 @@ def _print_tree(report: Row, resources: list[str]) -> None:
     for row in rows:
         if (ready := _ready(row)) and ready["status"] != "True":
             print_note(f"{row['name']}: {ready['reason']}: {ready['message']}")
+        if over := row["over_capability"]:
+            print_note(f"{row['name']} holds more than its capability of {', '.join(over)}.")
     if any(row["partial"] for row in rows):
-        print_note("* Other tenants also use this queue. The counts and allocation are only yours.")
+        print_note(PARTIAL_NOTE)
     if not report["hierarchical"]:
         print_note("The scheduler does not enforce parents' limits, so headroom ignores them.")
 
 
-def _tree_lines(row: Row, first: Row, resources: list[str]) -> Iterator[list[object]]:
+def _tree_lines(row: Row, depth: int, resources: list[str]) -> Iterator[list[object]]:
     counts = row["counts"]
-    name = "  " * max(row["depth"] - first["depth"], 0) + row["name"] + " *" * row["partial"]
-    state = row["state"] if row["in_force"] else "NotReady"
-    lead = [name, state, row["weight"], counts["running"], counts["pending"] + counts["inqueue"]]
+    name = "  " * depth + row["name"] + " *" * row["partial"]
+    waiting = counts["pending"] + counts["inqueue"]
+    lead = [name, row["display_state"], row["weight"], counts["running"], waiting]
     shown = [each for each in resources if any(each in (row[kind] or ()) for kind in _AMOUNTS)]
     for resource in shown:
         amounts = [readable_quantity((row[kind] or {}).get(resource)) for kind in _AMOUNTS]

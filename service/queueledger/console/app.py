@@ -10,13 +10,12 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
-from queueledger.console import history, jobs, overview, queues, sign_in, statements, usage
+from queueledger.api.outages import OUTAGES, outage_text
+from queueledger.console import history, jobs, overview, queues, search, sign_in, statements, usage
 from queueledger.console.oidc import routes as oidc
 from queueledger.console.request_context import ApiRefusedError, path_of, render
 from queueledger.console.session_cookie import COOKIE, ROOT
 from queueledger.domain.errors import InputError
-from queueledger.kube.client import CLUSTER_ERRORS
-from queueledger.store.database import DATABASE_ERRORS
 from queueledger.supervision import describe
 
 logger = logging.getLogger(__name__)
@@ -37,21 +36,14 @@ def add_console(api: FastAPI) -> None:
     """Create the console application. `api` must already have its backend."""
     console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     console.state.api, console.state.backend = api, api.state.backend
-    for module in (sign_in, overview, queues, usage, statements, history, jobs):
+    for module in (sign_in, overview, queues, usage, statements, history, jobs, search):
         console.include_router(module.router)
     if (settings := api.state.backend.settings).oidc_issuer_url:
         console.include_router(oidc.router(settings))
     console.mount("/static", StaticFiles(packages=[("queueledger.console", "static")]))
     console.middleware("http")(_add_headers)
     console.add_exception_handler(UnauthenticatedError, _ask_to_sign_in)
-    for kind in (
-        ApiRefusedError,
-        InputError,
-        BusyError,
-        HTTPException,
-        *DATABASE_ERRORS,
-        *CLUSTER_ERRORS,
-    ):
+    for kind in (ApiRefusedError, InputError, BusyError, HTTPException, *OUTAGES):
         console.add_exception_handler(kind, _show_problem)
     api.include_router(sign_in.api_router, prefix="/api/v1")
     for path in ("/", ROOT):
@@ -96,11 +88,11 @@ async def _show_problem(request: Request, error: Exception) -> Response:
         status, detail = error.status_code, "the console has no such page"
     else:
         logger.warning("cannot answer %s: %s", request.url.path, describe(error))
-        status = HTTPStatus.SERVICE_UNAVAILABLE
-        detail = "the ledger or Kubernetes is not responding; try again shortly"
+        status, detail = HTTPStatus.SERVICE_UNAVAILABLE, outage_text(error)
     if status == HTTPStatus.UNAUTHORIZED:
         return await _ask_to_sign_in(request, error)
-    problem = {"status": status, "detail": detail}
+    refusal = error.refusal if isinstance(error, ApiRefusedError) else ""
+    problem = {"status": status, "detail": detail, "refusal": refusal}
     if page_request := getattr(request.state, "page_request", None):
         response: Response = await page_request.show(status, problem=problem)
         return response

@@ -7,8 +7,10 @@ from fastapi import APIRouter, Response
 
 from queueledger.console.queues import QUEUE_ROWS, resource_choice
 from queueledger.console.request_context import Document, WithPageRequest
+from queueledger.console.template_filters import moment
 from queueledger.domain.instants import DAY, instant_text
 from queueledger.domain.periods import parse_instant
+from queueledger.domain.state_notes import state_notes
 
 router = APIRouter()
 
@@ -31,6 +33,7 @@ async def history(page_request: WithPageRequest) -> Response:
     held = (Decimal(queue["allocated"].get(choice["resource"], 0)) for queue in state["queues"])
     return await page_request.show(
         state=state,
+        notes=list(state_notes(state, lambda text: moment(text, page_request.zone))),
         most=max(held, default=0),
         queues=_depth_first(state["queues"]),
         at=at,

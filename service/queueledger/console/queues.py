@@ -17,8 +17,10 @@ _LIMITS = ("guarantee", "deserved", "capability")
 @router.get("/queues")
 async def queues(page: WithPageRequest) -> Response:
     page.template = "queues.html"
-    part, offset, line = page.chosen("queue", "namespace"), page.offset(), page.offset("line")
-    tree = await page.get("queues", part, offset=offset, limit=QUEUE_ROWS)
+    part = page.chosen("queue", "namespace", "search")
+    offset, line = page.offset(), page.offset("line")
+    order = page.chosen("sort", "resource")
+    tree = await page.get("queues", part | order, offset=offset, limit=QUEUE_ROWS)
     waiting = await page.get("pending", part, offset=line, limit=_WAITING_ROWS)
     return await page.show(
         tree=tree,

@@ -25,6 +25,7 @@ from queueledger.console.session_cookie import ROOT
 from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
+from queueledger.domain.queues.display import PARTIAL_NOTE
 from queueledger.supervision import in_thread
 
 Document = dict[str, Any]
@@ -33,9 +34,11 @@ Document = dict[str, Any]
 class ApiRefusedError(Exception):
     """The API returned an error."""
 
-    def __init__(self, status: int, detail: str) -> None:
-        super().__init__(detail)
+    def __init__(self, status: int, answer: Document) -> None:
+        super().__init__(answer.get("advice", answer["detail"]))
         self.status = status
+        self.refusal: str = answer.get("refusal", "")
+        """The permission that is missing, in RBAC's terms."""
 
 
 def link(page: str, params: Document | None = None, /, **more: Any) -> str:
@@ -68,7 +71,9 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters.update(template_filters.FILTERS)
-_TEMPLATES.globals.update(link=link, job_link=job_link, meter=template_filters.meter)
+_TEMPLATES.globals.update(
+    link=link, job_link=job_link, partial_note=PARTIAL_NOTE, meter=template_filters.meter
+)
 
 
 async def render(template: str, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
@@ -101,9 +106,7 @@ class PageRequest:
         except httpx.InvalidURL as error:
             raise InputError(f"the URL is not valid: {error}") from None
         if not answer.is_success:
-            raise ApiRefusedError(
-                answer.status_code, str(decode_document(self.body.read())["detail"])
-            )
+            raise ApiRefusedError(answer.status_code, decode_document(self.body.read()))
         self.warning = answer.headers.get("Queueledger-Warning", self.warning)
         return answer
 

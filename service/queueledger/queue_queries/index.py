@@ -2,7 +2,8 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from operator import itemgetter
 
 from sortedcontainers import SortedList
@@ -57,6 +58,11 @@ class QueueIndex:
 
     def groups_in(self, namespace: str) -> Iterable[PodGroupEntry]:
         return self._by_namespace.get(namespace, {}).values()
+
+    def groups_among(self, namespaces: Iterable[str] | None) -> Iterator[PodGroupEntry]:
+        """None means every namespace."""
+        chosen = self._by_namespace if namespaces is None else namespaces
+        return chain.from_iterable(map(self.groups_in, chosen))
 
     def groups_named(self, name: str, namespaces: Iterable[str] | None) -> list[PodGroupEntry]:
         """None searches every namespace."""

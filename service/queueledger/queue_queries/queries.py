@@ -5,7 +5,7 @@ Work that grows with the cluster runs in a thread, because admission may share t
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,21 +48,36 @@ class QueueQueries:
     """By namespace and name."""
 
     async def queues(
-        self, *, queue: str = "", namespace: str = "", offset: int = 0, limit: int = MAX_PAGE
+        self,
+        *,
+        queue: str = "",
+        namespace: str = "",
+        search: str = "",
+        fullest_in: Collection[str] | None = None,
+        offset: int = 0,
+        limit: int = MAX_PAGE,
     ) -> QueuesReport:
         """The tree; or the part under `queue`, or the part that `namespace` has or uses."""
-        async with self._view(namespace) as (view, _, header):
-            total, rows = await asyncio.to_thread(view.queue_rows, queue, offset, offset + limit)
+        async with self._view(namespace, search) as (view, _, header):
+            total, rows = await asyncio.to_thread(
+                view.queue_rows, queue, offset, offset + limit, fullest_in
+            )
         paging = _paging(total, offset + limit)
         return QueuesReport(
             **header, **paging, hierarchical=self.scheduling.plugins.hierarchical, rows=rows
         )
 
     async def pending(
-        self, *, queue: str = "", namespace: str = "", offset: int = 0, limit: int = MAX_PAGE
+        self,
+        *,
+        queue: str = "",
+        namespace: str = "",
+        search: str = "",
+        offset: int = 0,
+        limit: int = MAX_PAGE,
     ) -> PendingReport:
         """The waiting PodGroups; or only those under `queue`, or in `namespace`."""
-        async with self._view(namespace) as (view, records, header):
+        async with self._view(namespace, search) as (view, records, header):
             total, tickets = await asyncio.to_thread(view.waiting, queue, offset, offset + limit)
             found = await records.by_uid(ticket.group.uid for ticket in tickets)
 
@@ -109,9 +124,14 @@ class QueueQueries:
         causes += list(closing_causes(causes, said, pod))
         return WhyReport(**header, podgroup=row, causes=causes)
 
+    async def search(self, text: str) -> tuple[set[str], dict[tuple[str, str], str]]:
+        """See `IndexView.matches`."""
+        async with self._view("", text) as (view, _, _):
+            return await asyncio.to_thread(view.matches)
+
     @asynccontextmanager
     async def _view(
-        self, namespace: str
+        self, namespace: str, search: str = ""
     ) -> AsyncIterator[tuple[IndexView, LiveRecords, dict[str, Any]]]:
         """Also yields the fields that every response has."""
         async with self.loader.snapshot(self.scheduling, self.nodes) as (index, records, through):
@@ -121,7 +141,7 @@ class QueueQueries:
                 tenant = TenantFilter.of(self.scopes, map(decode_record, found))
             text = None if through is None else instant_text(through)
             header = {"cluster": records.cluster, "complete_through": text}
-            yield IndexView(index, tenant, namespace), records, header
+            yield IndexView(index, tenant, namespace, search.strip().lower()), records, header
 
 
 async def _claiming(

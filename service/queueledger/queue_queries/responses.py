@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
+from queueledger.domain.queues.display import display_state, exceeded
 from queueledger.domain.queues.group_pods import PODS, needs_of
 from queueledger.domain.queues.headroom import Headroom
 from queueledger.domain.queues.load_tree import LoadTree, QueueLoad
@@ -49,6 +50,8 @@ class QueueRow(_QueueModel):
     parent: str | None
     depth: int
     state: str
+    display_state: str
+    """The state, or NotReady, or EditRefused while it keeps its earlier limits."""
     in_force: bool
     """False for a NamespaceQueue that was never granted. Its limits are then only requested."""
     conditions: list[QueueCondition]
@@ -64,6 +67,8 @@ class QueueRow(_QueueModel):
     guarantee: Amounts
     deserved: Amounts
     capability: Amounts
+    over_capability: list[str]
+    """The resources of which it holds more than its capability, as after that was lowered."""
     headroom: Amounts | None
     """What a new PodGroup could get; a resource left out has no limit. Null if not in force, and
     for a tenant's view of an ancestor."""
@@ -97,6 +102,7 @@ class QueueRow(_QueueModel):
             parent=node.parent or None,
             depth=depth,
             state=node.state,
+            display_state=display_state(node.state, node.conditions, in_force=node.in_force),
             in_force=node.in_force,
             conditions=conditions,
             priority=node.priority,
@@ -108,6 +114,7 @@ class QueueRow(_QueueModel):
             guarantee=decimal_texts(node.limits.guarantee),
             deserved=decimal_texts(node.limits.deserved),
             capability=decimal_texts(node.limits.capability),
+            over_capability=exceeded(load.allocated, node.limits.capability),
             headroom=decimal_texts(headroom.available) if headroom else None,
             limited_by=headroom.limited_by if headroom else {},
         )
@@ -200,7 +207,7 @@ class QueuesReport(_QueuePage):
     hierarchical: bool
     """Whether the scheduler enforces parents' limits."""
     rows: list[QueueRow]
-    """Depth first."""
+    """Depth first, or the fullest first."""
 
 
 class PendingReport(_QueuePage):

@@ -1,9 +1,11 @@
-"""Listing the accounts that a query would read, so that it can be run in parts."""
+"""Listing accounts: their names, and those that a query would read, to run it in parts."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import select
 
+from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.store.database import Connection
 from queueledger.store.tables import accounts
 from queueledger.store.usage_queries import UsageQuery, conditions
@@ -35,3 +37,12 @@ async def accounts_of(connection: Connection, query: UsageQuery) -> list[Account
         found += map(AccountRow._make, page)
         if len(page) < _PAGE:
             return found
+
+
+async def account_names(
+    connection: Connection, scopes: Sequence[TenantScope] | None, *fields: str
+) -> list[tuple[str, ...]]:
+    """The combinations of these fields among the accounts that a queue has."""
+    allowed = conditions(UsageQuery((), scopes=scopes))
+    statement = select(*accounts.c[fields]).where(accounts.c.queue != "", *allowed).distinct()
+    return list(map(tuple, await connection.execute(statement)))

@@ -16,7 +16,7 @@ from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 from queueledger.store.result_size import batches
 from queueledger.store.tables import HAS_JOB, IS_LIVE, accounts, holdings, records
-from queueledger.store.usage_queries import UsageQuery, conditions, held_resources
+from queueledger.store.usage_queries import UsageQuery, conditions, dimension, held_resources
 
 MAX_JOB_HOLDINGS = 100_000
 _UID_LENGTH = 36
@@ -36,6 +36,8 @@ class JobHolding(NamedTuple):
     workload: str | None
     start: Instant
     end: Instant
+    user: str
+    end_reason: str
     resources: Resources
     group: str | None
     """The name of the pod's PodGroup."""
@@ -53,11 +55,14 @@ def _begins(column: ColumnElement[str], prefix: str) -> ColumnElement[bool]:
 async def jobs_beginning(
     connection: Connection,
     prefix: str,
-    namespaces: Sequence[str],
+    namespace: str,
     scopes: Sequence[TenantScope] | None,
     limit: int,
 ) -> list[tuple[str, str]]:
-    """The first by name, each with its namespace. It is one short index scan for each account."""
+    """The first by name, each with its namespace. An empty `namespace` allows any.
+
+    It is one short index scan for each account, however many holdings there are.
+    """
     first = (
         select(holdings.c.job)
         .where(holdings.c.account == accounts.c.id, HAS_JOB, _begins(holdings.c.job, prefix))
@@ -69,7 +74,7 @@ async def jobs_beginning(
     statement = (
         select(first.c.job, accounts.c.namespace)
         .join_from(accounts, first, true())
-        .where(*conditions(_query(scopes, namespace=namespaces)))
+        .where(*conditions(_query(scopes, namespace=[namespace] if namespace else [])))
         .distinct()
         .order_by(first.c.job, accounts.c.namespace)
         .limit(limit)
@@ -90,6 +95,7 @@ async def job_holdings(
         select(
             *accounts.c["cluster", "tenant", "queue", "node_class", "origin"],
             *holdings.c["holder", "name", "workload", "start_at", "end_at"],
+            *map(dimension, ("user", "end_reason")),
             await held_resources(connection, query),
             select(records.c.link).where(_IS_HOLDER).scalar_subquery(),
         )

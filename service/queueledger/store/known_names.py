@@ -1,6 +1,6 @@
 """The tenants, queues, node classes and resources that the ledger has heard of."""
 
-from sqlalchemy import exists, select
+from sqlalchemy import exists, or_, select
 
 from queueledger.domain.accounting.facts import (
     NamespaceFact,
@@ -21,6 +21,12 @@ async def namespace_records(connection: Connection) -> list[Record]:
     live = select(records.c.namespace).where(records.c.kind == NamespaceFact.kind, IS_LIVE)
     names = await connection.scalars(live.union(select(accounts.c.namespace)))
     return await records_of(connection, NamespaceFact.kind, namespaces=list(names))
+
+
+async def is_recorded_namespace(connection: Connection, name: str) -> bool:
+    """Deleted ones count, and so do those that only an import names."""
+    found = (exists().where(table.c.namespace == name) for table in (accounts, records))
+    return bool(await connection.scalar(select(or_(*found))))
 
 
 async def known_tenants(connection: Connection) -> set[str]:

@@ -13,6 +13,7 @@ from queueledger.domain.queues.limits import Limits, tightest
 from queueledger.domain.queues.model import (
     CLOSED,
     CLOSING,
+    LAST_GRANT_STAYS,
     OPEN,
     ConditionCause,
     ConditionReason,
@@ -161,9 +162,7 @@ class _GrantPass:
         serving = held is not None and held.parent == request.parent and not (blocked or closure)
         ready = blocked or refusal or closure or self._ready(request)
         if serving and refusal:
-            ready = ConditionCause(
-                ready.reason, f"{ready.message}. Its last granted spec stays in force"
-            )
+            ready = ConditionCause(ready.reason, f"{ready.message}. {LAST_GRANT_STAYS}")
         return QueueVerdict(authorized, ready, state, serving, refusal)
 
     def _blocked(self, request: QueueRequest) -> ConditionCause | None:

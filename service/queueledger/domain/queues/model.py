@@ -28,6 +28,10 @@ ALLOWED_NAMESPACES = "queueledger.io/allowed-namespaces"
 FINALIZER = "scheduling.volcano.sh/namespacequeue-protection"
 
 
+LAST_GRANT_STAYS = "Its last granted spec stays in force"
+"""Ends the message of a queue that still takes work while its edit is refused."""
+
+
 class ConditionReason(StrEnum):
     # Volcano's own.
     READY = "Ready"
