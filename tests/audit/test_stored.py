@@ -51,6 +51,17 @@ async def assert_it_is_the_stored_march(database, stored):
     assert (await verify_live(database, None, voucher.heads)).problems == []
     if (stored / "public.pem").exists():
         await assert_it_has_the_void_and_the_authors(database, closings)
+    if (stored / "statement-2026-06.json").exists():
+        assert_it_has_the_shares(closings["2026-06"], closings["2026-07"])
+
+
+def assert_it_has_the_shares(june, july):
+    """16 cores for 24 hours at 0.07, and 528 of June's 720 hours of 100 a month."""
+    lines = [line for month in (june, july) for each in month.statements for line in each.lines]
+    assert june.total() == june.total(line for line in lines if line.month == "2026-06") == "100.21"
+    assert {line.share.cost for line in lines if line.share and line.type == "correction"} == {
+        *("idle", "system", "fixed", "true-up")
+    }
 
 
 async def assert_it_has_the_void_and_the_authors(database, closings):
@@ -59,7 +70,7 @@ async def assert_it_has_the_void_and_the_authors(database, closings):
         batches = history(connection, Subject.parse("namespace/idle"))
         authors = [change.author.name async for batch in batches for change in batch]
     assert (voided.state, voided.void.author, authors[-1]) == ("voided", "bo", "kim")
-    statements = [each for closing in closings.values() for each in closing.statements]
+    statements = [each for m in ("03", "04", "05") for each in closings[f"2026-{m}"].statements]
     corrections = [line for each in statements for line in each.lines if line.type == "correction"]
     assert [(line.amount, line.reason.partition(" changed")[0]) for line in corrections] == [
         ("2.00", "the import 0a1b2c3d by ada"),

@@ -58,6 +58,21 @@ async def test_the_schema_refuses_an_unsound_card(site, rates, cause):
     assert cause in await refusal(site.admin.create(RATE_CARDS, body("bad", card_spec(*rates))))
 
 
+@pytest.mark.parametrize(
+    ("sharing", "cause"),
+    [
+        ({"idle": {"by": "usage"}}, '"allocation", "guarantee", "evenly"'),
+        ({"idle": {"by": "evenly", "resource": GPU}}, "evenly takes no resource"),
+        ({"system": {"namespaces": ["kube-*"]}}, "without patterns"),
+        ({"fixed": [{"name": "rent", "perMonth": "1,200"}]}, 'an amount such as "1200"'),
+        ({"fixed": [{"name": "rent", "perMonth": "1"}] * 2}, "Duplicate value"),
+    ],
+)
+async def test_the_schema_refuses_unsound_sharing(site, sharing, cause):
+    card = body("bad", card_spec(rate(), sharing=sharing))
+    assert cause in await refusal(site.admin.create(RATE_CARDS, card))
+
+
 async def test_an_author_cannot_be_forged_while_the_service_is_down(site):
     card = body("forged", card_spec(rate(), valid_from=FUTURE), "somebody")
 
@@ -94,6 +109,11 @@ async def test_from_objects_to_status_and_a_statement(site, database_url, kafka,
             (card_spec(rate("gpu"), valid_from=FUTURE), 'did you mean "nvidia.com/gpu"'),
             (card_spec(rate(per_hour="1,6"), valid_from=FUTURE), 'such as "1.60"'),
             (card_spec(*crossing, valid_from=FUTURE), "matches two rates equally well"),
+            (card_spec(rate("*"), valid_from=FUTURE, sharing={"idle": {}}), "general rates"),
+            (
+                card_spec(rate(), valid_from=FUTURE, sharing={"idle": {"resource": "gpu"}}),
+                'did you mean "nvidia.com/gpu"',
+            ),
         ]:
             assert cause in await refusal(admin.create(RATE_CARDS, body("other", other)))
 
@@ -107,6 +127,9 @@ async def test_from_objects_to_status_and_a_statement(site, database_url, kafka,
         )
         meant = ['did you mean "vision"?', 'did you mean "default"?']
         await eventually(lambda: hints(admin, RATE_CARDS, ahead), meant)
+        system = {"system": {"namespaces": ["kube-sytem", "default"]}}
+        shared = body("shared", card_spec(rate(), valid_from=FUTURE, sharing=system))
+        assert await hints(admin, RATE_CARDS, shared) == ['did you mean "kube-system"?']
         typo = body("typo", credit() | {"tenant": "visoin"})
         assert await hints(admin, ADJUSTMENTS, typo) == meant[:1]
         assert await hints(admin, ADJUSTMENTS, body("right", credit())) == []

@@ -15,12 +15,13 @@ def rate(resource=GPU, per_hour="1", **fields):
     return {"resource": resource, "perHour": per_hour, **fields}
 
 
-def card_spec(*rates, valid_from=0, currency="USD"):
-    return {"currency": currency, "validFrom": instant_text(valid_from), "rates": list(rates)}
+def card_spec(*rates, valid_from=0, currency="USD", sharing=None):
+    spec = {"currency": currency, "validFrom": instant_text(valid_from), "rates": list(rates)}
+    return spec | ({"sharing": sharing} if sharing else {})
 
 
-def card(story, name, *rates, time=None, valid_from=0, currency="USD", **fields):
-    spec = card_spec(*rates, valid_from=valid_from, currency=currency)
+def card(story, name, *rates, time=None, valid_from=0, currency="USD", sharing=None, **fields):
+    spec = card_spec(*rates, valid_from=valid_from, currency=currency, sharing=sharing)
     story.see(time or at(0), "", name, RateCardFact(spec), **fields)
 
 

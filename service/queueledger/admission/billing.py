@@ -3,10 +3,14 @@
 An unknown tenant or queue is only a warning, since GitOps may create it a moment later.
 """
 
-from queueledger.admission.cluster_names import queues_in, tenants_in
+from queueledger.admission.cluster_names import namespaces_in, queues_in, tenants_in
 from queueledger.admission.reviews import Answer, Review
 from queueledger.domain.pricing.budgets import misnamed_limit
-from queueledger.domain.pricing.card_names import impossible_resource, unknown_names
+from queueledger.domain.pricing.card_names import (
+    impossible_resource,
+    unknown_names,
+    unknown_namespaces,
+)
 from queueledger.domain.pricing.rate_cards import Card, conflict, read_card
 from queueledger.domain.queues.references import AUTHOR_ANNOTATION
 from queueledger.domain.suggestions import unknown_name
@@ -26,6 +30,7 @@ async def review_billing(cache: ClusterCache, review: Review) -> Answer:
         if cause := conflict(card, others) or impossible_resource(card):
             return Answer(refusal=cause)
         warnings = unknown_names(card, {"tenant": tenants_in(cache), "queue": queues_in(cache)})
+        warnings += unknown_namespaces(card, namespaces_in(cache))
     if old is None and review.kind.kind == ADJUSTMENTS.kind:
         warnings = _unknown_tenant(new, cache)
     if old is None and review.kind.kind == BUDGETS.kind:

@@ -1,7 +1,11 @@
-"""The tenants and queues that the cluster has now."""
+"""The namespaces, tenants and queues that the cluster has now."""
 
 from queueledger.domain.queues.references import QueueRef, tenant_of
 from queueledger.kube.cache import ClusterCache
+
+
+def namespaces_in(cache: ClusterCache) -> set[str]:
+    return {each["metadata"]["name"] for each in cache.namespaces.objects.values()}
 
 
 def tenants_in(cache: ClusterCache) -> set[str]:

@@ -17,6 +17,19 @@ class Change(UsageModel):
     imported: Decimal
 
 
+class ShareWorking(UsageModel):
+    """The working of a part of a shared cost: `pool` x `weight` / `total_weight`."""
+
+    cost: Literal["idle", "unavailable", "system", "fixed", "true-up"]
+    name: str | None = None
+    """Of a fixed amount."""
+    pool: Decimal
+    by: Literal["allocation", "guarantee", "evenly"]
+    weight: Decimal
+    total_weight: Decimal
+    weight_unit: str
+
+
 class DraftState(UsageModel):
     id: str | None
     """What a close can be pinned to. Null unless the answer is for every tenant."""
@@ -29,7 +42,7 @@ class DraftState(UsageModel):
 class StatementLine(Span):
     """Has only the fields of its type. Usage is in base units x seconds."""
 
-    type: Literal["usage", "correction", "adjustment"]
+    type: Literal["usage", "shared", "correction", "adjustment"]
     month: str
     amount: Decimal
     cluster: str | None = None
@@ -50,6 +63,8 @@ class StatementLine(Span):
     tags: dict[str, str] | None = None
     """The recorded labels of its Namespace."""
     changes: list[Change] | None = None
+    share: ShareWorking | None = None
+    """On a shared line, and on a correction of one."""
 
 
 class Statement(UsageModel):
@@ -95,6 +110,8 @@ class Statements(Close):
     """Of the statements in this answer."""
     byte_resources: list[str] | None = None
     """Their resources that are counted in bytes. A close by version 0.1 has no such field."""
+    has_shares: bool | None = None
+    """Present, and true, if one of these statements has a share of a cost or corrects one."""
     statements: list[Statement]
     draft: DraftState | None = None
     """Only in a draft or a dry run."""

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from queueledger.billing.correction_causes import BilledUsage, Causes
-from queueledger.billing.pricing import Charges
+from queueledger.billing.close_sharing import Bill
+from queueledger.billing.correction_causes import BilledUsage, Causes, correction_of
+from queueledger.billing.share_corrections import BilledShares
 from queueledger.billing.statements import statements_of
 from queueledger.domain.accounting.facts import (
     AdjustmentFact,
@@ -44,6 +45,8 @@ class Billed(NamedTuple):
     adjustments: set[tuple[str, ...]]
     usage: dict[tuple[str, str], BilledUsage]
     """By month and tenant."""
+    shares: dict[str, BilledShares]
+    """By month."""
 
 
 class Waiting(NamedTuple):
@@ -68,7 +71,13 @@ class Drafts:
 async def already_billed(
     connection: Connection, earlier: Sequence[CloseFact], tenants: Sequence[str] | None
 ) -> Billed:
-    billed = Billed(defaultdict(Counter), defaultdict(set), set(), defaultdict(BilledUsage))
+    billed = Billed(
+        defaultdict(Counter),
+        defaultdict(set),
+        set(),
+        defaultdict(BilledUsage),
+        defaultdict(BilledShares),
+    )
 
     def add(past: CloseFact, statements: Sequence[StatementFact]) -> None:
         for statement in statements:
@@ -76,6 +85,8 @@ async def already_billed(
             for line in statement.lines:
                 if line.type == "adjustment":
                     billed.adjustments.add(_identity(tenant, line))
+                elif line.share:
+                    billed.shares[line.month].add(tenant, line, past.currency)
                 else:
                     billed.amounts[line.month][tenant] += parse_minor(line.amount, past.currency)
                     billed.usage[line.month, tenant].add(line, past)
@@ -87,39 +98,41 @@ async def already_billed(
 
 
 async def add_corrections(
-    drafts: Drafts, close: CloseFact, past: CloseFact, now: Charges, billed: Billed, causes: Causes
+    drafts: Drafts, close: CloseFact, past: CloseFact, now: Bill, billed: Billed, causes: Causes
 ) -> None:
     """What a closed month costs by today's ledger, less all that has been billed for it."""
     due: Counter[str] = Counter()
     namespaces, items = defaultdict(set), defaultdict(list)
-    for item, cost in zip(now.items, now.rounded(i.key[:2] for i in now.items), strict=True):
-        tenant, _, cluster, uid, _ = item.key
+    for item, cost in now.usage:
+        tenant, _, cluster, uid, *_ = item.key
         due[tenant] += cost
         items[tenant].append(item)
         namespaces[tenant].add((cluster, uid))
     paid = billed.amounts[past.month]
     changed = sorted(tenant for tenant in {*due, *paid} if due[tenant] != paid[tenant])
-    currencies = {past.currency, now.currency or past.currency, *([close.currency] * bool(changed))}
+    shares = billed.shares[past.month].corrections(now, now.currency or past.currency)
+    currencies = {past.currency, now.currency or past.currency}
+    if changed or shares:
+        currencies.add(close.currency)
     if len(currencies) > 1:
         raise InputError(
             f"cannot close {close.month}: correcting {past.month}, which was billed in "
             f"{past.currency}, would mix {' and '.join(sorted(currencies))}"
         )
     for tenant in changed:
-        right, before, amount = (
-            minor_text(minor, close.currency)
-            for minor in (due[tenant], paid[tenant], due[tenant] - paid[tenant])
-        )
-        reason = f"recomputed as {right}, of which {before} was billed"
+        amount, reason = correction_of(due[tenant], paid[tenant], close.currency)
         line = StatementLineFact(
             "correction", past.month, past.start, past.end, amount, reason=reason
         )
         if close.billing_rules > 1:
             usage = billed.usage[past.month, tenant]
-            line.changes, why = await causes.explain(past, tenant, usage, items[tenant])
+            line.changes, why = await causes.explain(past, tenant, usage, items[tenant], now.pooled)
             line.reason = f"{why}; {reason}"
         drafts.lines[tenant].append(line)
         drafts.namespaces[tenant] |= namespaces[tenant] | billed.namespaces[past.month, tenant]
+    for tenant, line in shares:
+        drafts.lines[tenant].append(line)
+        drafts.namespaces[tenant] |= now.namespaces[tenant] | billed.namespaces[past.month, tenant]
 
 
 async def add_adjustments(

@@ -21,6 +21,7 @@ from queueledger.billing.amendments import (
     add_corrections,
     already_billed,
 )
+from queueledger.billing.close_sharing import Bill, Sharer, bill_usage
 from queueledger.billing.correction_causes import Causes
 from queueledger.billing.cost_centers import label_statements
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
@@ -50,6 +51,7 @@ from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
 _TOTALS = (*_PAYER, "origin")
+_BY_NAMESPACE = (*_PAYER, "namespace", "origin")
 _DETAIL = (*_PAYER, "namespace", "queue", "node_class", "origin")
 _NO_RATE = Rate("(none)", "0", "1", Fraction(0))
 """For an invented resource that no rate covers. A later card corrects it like any other."""
@@ -81,6 +83,8 @@ class Draft(NamedTuple):
     obstacles: list[str]
     """Why it cannot be closed."""
     waiting: list[Waiting]
+    warnings: list[str]
+    """About its shared costs."""
 
 
 async def compute_closing(
@@ -135,14 +139,17 @@ async def compute_draft(
         overfull = await overfull_namespaces(connection)
     filters = {} if tenants is None else {"tenant": tenants}
     query = UsageQuery(sorted({start, through}), _DETAIL, filters, overfull=overfull)
-    used = await _billable(connection, month, query, prices, refuse)
+    used = await _bill(connection, month, end - start, query, prices, refuse)
     last_cards = (prices.card_at(cluster, end - 1) for cluster in sorted(prices.cards))
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
         raise InputError(
             obstacles[-1] if obstacles else f"cannot close {month}: it has no usage and no RateCard"
         )
-    gaps = await gaps_within(connection, start, end)
+    bills_capacity = any(
+        period.card.sharing.shares_capacity for period in prices.sharing_periods(start, through)
+    )
+    gaps = await gaps_within(connection, start, end, with_capacity=bills_capacity)
     close = CloseFact(
         *(len(earlier) + 1, "", month, zone, start, end, currency),
         cut=points_of(await positions(await driver_of(connection))),
@@ -156,19 +163,23 @@ async def compute_draft(
 
     drafts = Drafts()
     await asyncio.to_thread(_add_usage, drafts, close, used)
+    for tenant, lines in used.shares.items():
+        if lines := [line for line in lines if Fraction(line.amount)]:
+            drafts.lines[tenant] += lines
+            drafts.namespaces[tenant] |= used.namespaces[tenant]
     billed, causes = await already_billed(connection, earlier, tenants), Causes(connection, prices)
     for past in sorted(earlier, key=lambda past: past.month):
         if past.month < month:
             its_own = replace(prices, units=recorded_units(past.byte_resources))
             query = replace(query, boundaries=[past.start, past.end], by=_TOTALS)
-            now = await _billable(connection, past.month, query, its_own, refuse)
+            now = await _bill(connection, past.month, past.end - past.start, query, its_own, refuse)
             await add_corrections(drafts, close, past, now, billed, causes)
     waiting = await add_adjustments(connection, drafts, close, earlier, billed, refuse)
     statements = [each for each in drafts.statements() if tenants is None or each.tenant in tenants]
     if close.billing_rules > 1:
         label_statements(statements, close, await namespace_records(connection))
     close.sizes = {statement.tenant: statement.size for statement in statements}
-    return Draft(Closing(close, statements), through, obstacles, waiting)
+    return Draft(Closing(close, statements), through, obstacles, waiting, used.warnings)
 
 
 def aligned_window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
@@ -201,6 +212,33 @@ async def _describe_incomplete(connection: Connection, month: str, end: Instant)
 def billed_bases(prices: Prices, start: Instant, end: Instant) -> list[str]:
     named = (key.basis for card in prices.during(start, end) for key in card.rates)
     return sorted({Basis.ALLOCATED, *named})
+
+
+async def _bill(
+    connection: Connection,
+    month: str,
+    month_seconds: int,
+    query: UsageQuery,
+    prices: Prices,
+    refuse: Callable[[str], None],
+) -> Bill:
+    """It has only the tenants that `query` asks for, but shares are of what all have used."""
+    periods = prices.sharing_periods(query.boundaries[0], query.boundaries[-1])
+    by_namespace = replace(query, by=_BY_NAMESPACE)
+    if prices.has_sharing and query.by == _TOTALS:
+        query = by_namespace
+    used = await _billable(connection, month, query, prices, refuse)
+    bill = await asyncio.to_thread(bill_usage, used, periods)
+    if not periods:
+        return bill
+    whole = bill
+    if tenants := query.filters.get("tenant"):
+        used = await _billable(connection, month, replace(by_namespace, filters={}), prices, refuse)
+        whole = await asyncio.to_thread(bill_usage, used, periods)
+    sharer = Sharer(connection, prices, month, month_seconds, query.overfull, refuse)
+    await sharer.add_shares(whole, periods)
+    shares = {name: own for name, own in whole.shares.items() if not tenants or name in tenants}
+    return replace(whole, usage=bill.usage, pooled=bill.pooled, shares=shares)
 
 
 async def _billable(
@@ -312,11 +350,10 @@ def _describe_unpriced(unpriced: Sequence[Charge], prices: Prices) -> str:
     )
 
 
-def _add_usage(drafts: Drafts, close: CloseFact, used: Charges) -> None:
+def _add_usage(drafts: Drafts, close: CloseFact, used: Bill) -> None:
     """A line for each place, resource and rate."""
-    costs = used.rounded(item.key[:2] for item in used.items)
     # The items are in order of tenant, so only one tenant's groups are in memory at a time.
-    for tenant, own in groupby(zip(used.items, costs, strict=True), lambda pair: pair[0].key[0]):
+    for tenant, own in groupby(used.usage, lambda pair: pair[0].key[0]):
         groups: dict[tuple[object, ...], list[tuple[Charge, int]]] = defaultdict(list)
         for item, cost in own:
             _, basis, cluster, uid, namespace, queue, node_class, _ = item.key

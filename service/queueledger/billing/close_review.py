@@ -11,13 +11,14 @@ from typing import NamedTuple
 import msgspec
 
 from queueledger.billing.close_computation import Draft, aligned_window, billed_bases
+from queueledger.billing.close_sharing import WEIGHED_BASES
 from queueledger.billing.pricing import load_prices
 from queueledger.billing.statements import Closing, closes
 from queueledger.domain.accounting.facts import CloseFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, zone_named
 from queueledger.domain.periods import boundaries, month_of
-from queueledger.domain.pricing.card_names import unknown_names
+from queueledger.domain.pricing.card_names import unknown_names, unknown_namespaces
 from queueledger.domain.suggestions import unknown_name
 from queueledger.store import known_names
 from queueledger.store.database import Connection
@@ -59,7 +60,7 @@ async def review(connection: Connection, draft: Draft, approval: Approval = NO_A
     unbilled = await _open_with_usage(connection, closing.close, earlier)
     unbilled.update(each.month for each in draft.waiting)
     skipped = sorted(unbilled.difference(*(close.skipped for close in earlier)))
-    warnings = await card_warnings(connection, closing)
+    warnings = [*await card_warnings(connection, closing), *draft.warnings]
     if skipped and not approval.allow_skip:
         obstacles.append(
             f"cannot close {month}: there is usage or an Adjustment in {_months(skipped)}, still "
@@ -103,7 +104,11 @@ async def card_warnings(connection: Connection, closing: Closing) -> list[str]:
         "resource": billed | await known_names.offered_resources(connection),
     }
     cards = (await load_prices(connection)).during(closing.close.start, FOREVER)
-    return [warning for card in cards for warning in unknown_names(card, known)]
+    warnings = [warning for card in cards for warning in unknown_names(card, known)]
+    if with_system := [card for card in cards if card.sharing.system]:
+        namespaces = await known_names.known_namespaces(connection)
+        warnings += (each for card in with_system for each in unknown_namespaces(card, namespaces))
+    return warnings
 
 
 async def _adjustments_for_nobody(connection: Connection, closing: Closing) -> list[str]:
@@ -129,7 +134,10 @@ async def _open_with_usage(
     # West of Greenwich, the first instant lies in 1969, which is no month that can be closed.
     for month in months - {"1969-12", close.month, *(past.month for past in earlier)}:
         window = aligned_window(month, close.zone, earlier)
-        query = UsageQuery(window, filters={"basis": billed_bases(prices, *window)})
+        bases = billed_bases(prices, *window)
+        if prices.sharing_periods(*window):
+            bases += WEIGHED_BASES
+        query = UsageQuery(window, filters={"basis": bases})
         if await has_holdings(connection, query):
             found.add(month)
     return found

@@ -19,6 +19,7 @@ from queueledger.domain.accounting.facts import (
     UsageChange,
 )
 from queueledger.domain.accounting.holdings import Basis, Origin
+from queueledger.domain.pricing.money import minor_text
 from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
 from queueledger.store.arrivals import Arrival, arrivals_of
@@ -77,9 +78,17 @@ class Causes:
         self._arrivals: dict[str, list[Arrival]] = {}
 
     async def explain(
-        self, past: CloseFact, tenant: str, billed: BilledUsage, now: Iterable[Charge]
+        self,
+        past: CloseFact,
+        tenant: str,
+        billed: BilledUsage,
+        now: Sequence[Charge],
+        pooled: Iterable[Charge],
     ) -> tuple[list[UsageChange], str]:
-        """How the tenant's usage in a closed month differs from what was billed, and why."""
+        """How the tenant's usage in a closed month differs from what was billed, and why.
+
+        `pooled` is the month's usage in system namespaces, whichever tenant they belong to.
+        """
         change = _difference(billed, now)
         items = [item for item in change.rates if change.usage[item] or change.imported[item]]
         # A resource that is free at every price has changed no bill.
@@ -87,7 +96,8 @@ class Causes:
         if not (items := [item for item in items if item.resource in resources]):
             return [], "it undoes an earlier correction"
         items.sort(key=lambda item: (-abs(change.usage[item] * item.price), item))
-        causes = await self._causes(past, billed.since or past, tenant, change, items)
+        system = self._in_system_namespaces([*now, *(c for c in pooled if c.key[0] == tenant)])
+        causes = await self._causes(past, billed.since or past, tenant, change, items, system)
         largest_first = list(dict.fromkeys(item.resource for item in items))
         why = f"{_listed(causes)} changed the charge for {_listed(largest_first)}"
         if billed.has_unlisted:
@@ -101,6 +111,20 @@ class Causes:
         ]
         return changes, why
 
+    def _in_system_namespaces(self, charges: Iterable[Charge]) -> set[tuple[str, ...]]:
+        """What was used in a namespace that some card shares out, which a new card can change."""
+        system = {
+            (cluster, name)
+            for cluster, cards in self._prices.cards.items()
+            for card in cards
+            for name in card.sharing.namespaces
+        }
+        return {
+            (charge.key[2], charge.key[1], charge.resource)
+            for charge in charges
+            if (charge.key[2], charge.key[4]) in system
+        }
+
     async def _causes(
         self,
         past: CloseFact,
@@ -108,14 +132,17 @@ class Causes:
         tenant: str,
         change: BilledUsage,
         items: Sequence[_Item],
+        system: set[tuple[str, ...]],
     ) -> list[str]:
         usage = {item: change.usage[item] for item in items}
-        cards, repriced = await self._cards(past, since, usage)
+        cards, repriced = await self._cards(past, since, usage, system)
         observed: Counter[tuple[str, ...]] = Counter()
         imported: Counter[tuple[str, ...]] = Counter()
         for item, amount in usage.items():
-            # A card moves usage between prices. On other bases it also decides what is billed.
-            if item.basis == Basis.ALLOCATED or item[:3] not in repriced:
+            # A card moves usage between prices. On other bases, and in system namespaces, it
+            # also decides what is billed.
+            is_always_billed = item.basis == Basis.ALLOCATED and item[:3] not in system
+            if is_always_billed or item[:3] not in repriced:
                 observed[item[:3]] += amount - change.imported[item]
                 imported[item[:3]] += change.imported[item]
         causes = [f'the RateCard "{name}"' for name in cards]
@@ -128,7 +155,11 @@ class Causes:
         return causes
 
     async def _cards(
-        self, past: CloseFact, since: CloseFact, change: Mapping[_Item, int]
+        self,
+        past: CloseFact,
+        since: CloseFact,
+        change: Mapping[_Item, int],
+        system: set[tuple[str, ...]],
     ) -> tuple[list[str], set[tuple[str, ...]]]:
         """The new cards that priced the month differently, and the resources that they did."""
         more = {item[:3] for item, amount in change.items() if amount > 0}
@@ -136,7 +167,7 @@ class Causes:
         moved = {
             what
             for what in more | less
-            if (what in more and what in less) or what[1] != Basis.ALLOCATED
+            if (what in more and what in less) or what[1] != Basis.ALLOCATED or what in system
         }
         applying = {
             (cluster, card.name)
@@ -169,12 +200,18 @@ class Causes:
         return [each for each in self._arrivals[kind] if each.is_after(close.cut)]
 
 
+def correction_of(due: int, paid: int, currency: str) -> tuple[str, str]:
+    """A correction's amount, and the end of its reason."""
+    right, before, amount = (minor_text(minor, currency) for minor in (due, paid, due - paid))
+    return amount, f"recomputed as {right}, of which {before} was billed"
+
+
 def _difference(billed: BilledUsage, now: Iterable[Charge]) -> BilledUsage:
     change = BilledUsage()
     for item, rate in billed.rates.items():
         change.count(item[:3], rate, -billed.usage[item], -billed.imported[item])
     for charge in now:
-        _, basis, cluster, _, origin = charge.key
+        _, basis, cluster, *_, origin = charge.key
         assert charge.rate is not None
         rate = charge.rate.per_hour, charge.rate.unit
         imported = charge.amount if origin == Origin.IMPORTED else 0

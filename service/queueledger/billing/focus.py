@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from decimal import Context, Decimal
 from fractions import Fraction
 
+from msgspec.structs import asdict
+
 from queueledger.billing.statements import Closing
-from queueledger.domain.accounting.facts import StatementFact, StatementLineFact
+from queueledger.domain.accounting.facts import Share, StatementFact, StatementLineFact
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import HOUR, instant_text
 from queueledger.domain.quantities import NANO, decimal_text, parse_quantity
+from queueledger.domain.share_notes import share_title, share_working
 from queueledger.domain.units import Units
 
 _UNIT_PRICES = (
@@ -30,6 +33,11 @@ _COLUMNS = (
     *("x_Cluster", "x_Queue", "x_NodeClass", "x_Basis", "x_Resource"),
     *("x_UnitSize", "x_Author"),
 )
+_SHARE = {
+    **{"x_SharedCost": "cost", "x_SharedName": "name", "x_SharedBy": "by", "x_Pool": "pool"},
+    **{"x_Weight": "weight", "x_TotalWeight": "total_weight", "x_WeightUnit": "weight_unit"},
+}
+"""The fields of a `Share`, by column."""
 
 _ISSUER = "queueledger"
 _BYTES = {
@@ -40,7 +48,9 @@ _EXACT = Context(prec=200)
 
 def columns(closing: Closing) -> tuple[str, ...]:
     """An older close's export must stay as it was sent."""
-    return (*_COLUMNS, "Tags", "x_CostCenter") if closing.close.billing_rules > 1 else _COLUMNS
+    if closing.close.billing_rules == 1:
+        return _COLUMNS
+    return (*_COLUMNS, "Tags", "x_CostCenter", *(_SHARE if closing.has_shares else ()))
 
 
 def focus_rows(closing: Closing) -> Iterator[list[str]]:
@@ -49,6 +59,8 @@ def focus_rows(closing: Closing) -> Iterator[list[str]]:
         for line in statement.lines:
             row = _common(closing, statement, line)
             row |= _usage(line, units) if line.type == "usage" else _other(line, month)
+            if line.share:
+                row |= _shared(line, line.share)
             yield [row.get(column, "") for column in header]
 
 
@@ -120,6 +132,22 @@ def _other(line: StatementLineFact, month: str) -> dict[str, str]:
         "ChargeClass": "" if line.month == month else "Correction",
         "ChargeDescription": f"{line.type.capitalize()} for {line.month}: {line.reason}",
         "ChargeFrequency": "One-Time",
+    }
+
+
+def _shared(line: StatementLineFact, share: Share) -> dict[str, str]:
+    """It stays an Adjustment: FOCUS demands a SKU and a unit price of Usage and of a Purchase."""
+    fields = asdict(share)
+    text = f"of {share_title(fields)} for {line.month}: {share_working(fields)}"
+    is_new = line.type == "shared"
+    return {
+        **{column: fields[name] for column, name in _SHARE.items()},
+        "ChargeDescription": "; ".join(
+            filter(
+                None, (f"{'Share' if is_new else 'Correction of the share'} {text}", line.reason)
+            )
+        ),
+        "ChargeFrequency": "Recurring" if is_new else "One-Time",
     }
 
 

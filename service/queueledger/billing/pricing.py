@@ -2,8 +2,8 @@
 
 import sys
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, lru_cache
@@ -49,20 +49,33 @@ class Charges:
     currency: str | None
     items: list[Charge]
 
-    def rounded(self, payers: Iterable[object]) -> list[int]:
-        """Each item's cost in minor units, such that each payer's add up to its rounded total."""
+    def rounded(self, payers: Iterable[object], parts: Sequence[str] = ()) -> list[int]:
+        """Each item's cost in minor units, such that each payer's add up to its rounded total.
+
+        With `parts`, one for each item, a total is first divided among those. A part's amount then
+        does not depend on how finely its items are split.
+        """
         weights, denominator = weights_of({i.rate for i in self.items if i.rate}, self.currency)
         exact = [item.amount * weights[item.rate] if item.rate else 0 for item in self.items]
-        indexes = defaultdict(list)
+        indexes: dict[object, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, payer in enumerate(payers):
-            indexes[payer].append(index)
+            indexes[payer][parts[index] if parts else ""].append(index)
         costs = [0] * len(exact)
-        for own in indexes.values():
-            for index, share in zip(
-                own, share_out([exact[at] for at in own], denominator), strict=True
-            ):
-                costs[index] = share
+        for by_part in indexes.values():
+            groups = [by_part[part] for part in sorted(by_part)]
+            totals = share_out([sum(exact[at] for at in own) for own in groups], denominator)
+            for own, total in zip(groups, totals, strict=True):
+                shares = share_out([exact[at] for at in own], denominator, total)
+                for index, share in zip(own, shares, strict=True):
+                    costs[index] = share
         return costs
+
+
+def exact_cost(items: Iterable[Charge]) -> Fraction:
+    amounts: Counter[Rate | None] = Counter()
+    for item in items:
+        amounts[item.rate] += item.amount
+    return sum((amount * rate.price for rate, amount in amounts.items() if rate), Fraction(0))
 
 
 def weights_of(rates: Iterable[Rate], currency: str | None) -> tuple[dict[Rate, int], int]:

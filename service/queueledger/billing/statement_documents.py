@@ -13,6 +13,7 @@ from queueledger.domain.accounting.facts import CloseFact, StatementLineFact
 from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.gap_notes import loss_column, loss_note
 from queueledger.domain.instants import instant_text, zone_named
+from queueledger.domain.share_notes import gap_effect, share_title, share_working
 from queueledger.domain.usage_table import change_text
 from queueledger.store.completeness import ReportedGap, gap_fields
 
@@ -23,6 +24,11 @@ _TEMPLATES = Environment(
 _PLACE = ("cluster", "namespace", "queue", "node_class", "basis", "resource")
 _HOURS = ("usage", "estimated", "imported")
 _TERMS = ("card", "per_hour", "unit", "adjustment", "author", "reason")
+_SHARE = {
+    **{"shared_cost": "cost", "shared_name": "name", "shared_by": "by"},
+    **{name: name for name in ("pool", "weight", "total_weight", "weight_unit")},
+}
+"""The fields of a `Share`, by CSV column."""
 
 
 def close_document(close: CloseFact) -> dict[str, Any]:
@@ -63,6 +69,7 @@ def document(closing: Closing, *, lines: bool = True, overall: bool = False) -> 
         "cut": list(map(msgspec.structs.asdict, close.cut)),
         "total": closing.total(),
         **_byte_resources(closing),
+        **_has_shares(closing),
         "statements": statements,
     }
 
@@ -72,6 +79,11 @@ def _gap_fields(close: CloseFact) -> dict[str, Any]:
     unknown = close.unknown_losses
     gaps = [ReportedGap(*gap, gap in (unknown or ())) for gap in close.gaps]
     return gap_fields(gaps, with_loss=unknown is not None)
+
+
+def _has_shares(closing: Closing) -> dict[str, bool]:
+    """Left out if false, since the documents of older closes must stay as they were sent."""
+    return {"has_shares": True} if closing.has_shares else {}
 
 
 def _byte_resources(closing: Closing) -> dict[str, list[str]]:
@@ -87,6 +99,9 @@ def _byte_resources(closing: Closing) -> dict[str, list[str]]:
 def line_document(line: StatementLineFact) -> dict[str, Any]:
     fields = msgspec.structs.asdict(line)
     fields["changes"] = list(map(msgspec.structs.asdict, line.changes))
+    if line.share:
+        share = msgspec.structs.asdict(line.share)
+        fields["share"] = {name: value for name, value in share.items() if value}
     times = {"from": instant_text(fields.pop("start")), "to": instant_text(fields.pop("end"))}
     return {**times, **{name: value for name, value in fields.items() if value}}
 
@@ -96,6 +111,7 @@ def as_csv(closing: Closing) -> Iterator[str]:
     header += ["hours", "estimated_hours", "imported_hours", "hours_unit"]
     hours_of, hours_unit = closing.units.hours_of, closing.units.hours_unit
     loss = loss_column(_gap_fields(closing.close))
+    share = _SHARE if closing.has_shares else {}
 
     def parties(cost_center: str = "") -> dict[str, str]:
         return _since_rules_2(closing.close, issuer=closing.close.issuer, cost_center=cost_center)
@@ -110,12 +126,13 @@ def as_csv(closing: Closing) -> Iterator[str]:
             *(getattr(line, name) for name in _TERMS),
             *(line.amount, closing.close.currency),
             *parties(statement.cost_center).values(),
+            *(getattr(line.share, name) if line.share else "" for name in share.values()),
             *loss.values(),
         ]
         for statement in closing.statements
         for line in statement.lines
     )
-    return csv_lines([*header, *_TERMS, "amount", "currency", *parties(), *loss], rows)
+    return csv_lines([*header, *_TERMS, "amount", "currency", *parties(), *share, *loss], rows)
 
 
 def as_focus(closing: Closing) -> Iterator[str]:
@@ -129,6 +146,9 @@ def as_html(closing: Closing) -> Iterator[str]:
         close=closing.close,
         loss_note=loss_note(_gap_fields(closing.close)["gaps"]),
         change_text=lambda change: change_text(msgspec.structs.asdict(change), closing.units),
+        share_title=lambda share: share_title(msgspec.structs.asdict(share)),
+        share_working=lambda share: share_working(msgspec.structs.asdict(share)),
+        gap_effect=gap_effect(_has_shares(closing)),
         hours_of=closing.units.hours_of,
         hours_unit=closing.units.hours_unit,
         local=lambda instant: f"{datetime.fromtimestamp(instant, zone):%Y-%m-%d %H:%M}",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import (
     CloseFact,
+    Share,
     StatementFact,
     StatementLineFact,
     Texts,
@@ -45,6 +46,10 @@ class Closing(NamedTuple):
     @property
     def is_draft(self) -> bool:
         return not self.close.id
+
+    @property
+    def has_shares(self) -> bool:
+        return any(line.share for statement in self.statements for line in statement.lines)
 
     def total(self, lines: Iterable[StatementLineFact] | None = None) -> str:
         """Of these lines, or else of every statement."""
@@ -114,6 +119,8 @@ def _check(close: CloseFact, statements: Iterable[StatementFact]) -> None:
                 check_line(line, close.currency)
                 for change in line.changes:
                     _check_change(change)
+                if line.share or line.type == "shared":
+                    _check_share(line.share)
         except InputError as error:
             raise InputError(
                 f'the statement of "{statement.tenant}" for {close.month} is damaged: {error}'
@@ -125,6 +132,13 @@ def _check_change(change: UsageChange) -> None:
         check_decimal(figure)
     if not parse_quantity(change.unit):
         raise InputError("a correction has a unit of zero")
+
+
+def _check_share(share: Share | None) -> None:
+    if share is None:
+        raise InputError("a shared line lacks its working")
+    for figure in (share.pool, share.weight, share.total_weight):
+        check_decimal(figure)
 
 
 def may_read(statement: StatementFact, visible: Collection[TenantScope]) -> bool:

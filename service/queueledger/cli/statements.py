@@ -20,6 +20,7 @@ from queueledger.cli.output import (
     terminal_text,
 )
 from queueledger.domain.gap_notes import loss_note
+from queueledger.domain.share_notes import gap_effect, share_title, share_working
 from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import change_text
 
@@ -144,6 +145,8 @@ def _show_statement(document: Document, statement: Document) -> None:
 
 
 def _row(document: Document, line: Document) -> list[str]:
+    if "share" in line:
+        return _share_row(document, line)
     if line["type"] != "usage":
         note = line["reason"] + (f" (by {line['author']})" if "author" in line else "")
         return ["-", "-", f"{line['type']} for {line['month']}", "", "", line["amount"], note]
@@ -153,12 +156,7 @@ def _row(document: Document, line: Document) -> list[str]:
         for part in ("estimated", "imported")
         if line[part] != "0"
     ]
-    edges = {
-        "from": document["from"],
-        "to": document.get("draft", {}).get("through", document["to"]),
-    }
-    notes += [f"{edge} {line[edge]}" for edge, time in edges.items() if line[edge] != time]
-    notes += filter(None, [line.get("reason")])
+    notes += filter(None, [*_edges(document, line), line.get("reason")])
     return [
         line["namespace"],
         line["queue"],
@@ -169,6 +167,24 @@ def _row(document: Document, line: Document) -> list[str]:
         line["amount"],
         ", ".join(notes),
     ]
+
+
+def _share_row(document: Document, line: Document) -> list[str]:
+    item = f"share of {share_title(line['share'])}"
+    if line["type"] == "correction":
+        item = f"correction for {line['month']}: {item}"
+    where = " ".join([f"in {line['cluster']}", *_edges(document, line)])
+    notes = [f"{share_working(line['share'])}, {where}", line.get("reason")]
+    return ["-", "-", item, "", "", line["amount"], "; ".join(filter(None, notes))]
+
+
+def _edges(document: Document, line: Document) -> list[str]:
+    """Where a line begins or ends, if that is not where the statement does."""
+    edges = {
+        "from": document["from"],
+        "to": document.get("draft", {}).get("through", document["to"]),
+    }
+    return [f"{edge} {line[edge]}" for edge, time in edges.items() if line[edge] != time]
 
 
 def _show_notes(document: Document) -> None:
@@ -182,7 +198,7 @@ def _show_notes(document: Document) -> None:
     for warning in document.get("warnings", ()):
         print_note(f"Warning: {warning}")
     if gaps := document["gaps"]:
-        print_note(f"Gaps in the record: {len(gaps)}. A gap can lower a charge but never raise it.")
+        print_note(f"Gaps in the record: {len(gaps)}. {gap_effect(document)}")
     if note := loss_note(gaps):
         print_note(note)
     if count := document["quarantined"]:

@@ -12,6 +12,7 @@ from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.instants import zone_named
 from queueledger.domain.quantities import NANO, parse_quantity
 from queueledger.domain.queues.holders_text import holders_text
+from queueledger.domain.share_notes import gap_effect, share_title, share_working
 from queueledger.domain.units import (
     by_interest,
     duration_text,
@@ -83,5 +84,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
         *(figure, hours, hours_of, hours_unit, amount, quantity, resource_name),
         *(by_interest, moment, month_name, duration, zone_named, loss_note, holders_text),
         rounding_of,
+        *(gap_effect, share_title, share_working),
     )
 }

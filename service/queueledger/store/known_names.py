@@ -1,4 +1,4 @@
-"""The tenants, queues, node classes and resources that the ledger has heard of."""
+"""The namespaces, tenants, queues, node classes and resources that the ledger has heard of."""
 
 from sqlalchemy import exists, or_, select
 
@@ -27,6 +27,11 @@ async def is_recorded_namespace(connection: Connection, name: str) -> bool:
     """Deleted ones count, and so do those that only an import names."""
     found = (exists().where(table.c.namespace == name) for table in (accounts, records))
     return bool(await connection.scalar(select(or_(*found))))
+
+
+async def known_namespaces(connection: Connection) -> set[str]:
+    names = {record.name for record in await namespace_records(connection)}
+    return names | await _used(connection, "namespace")
 
 
 async def known_tenants(connection: Connection) -> set[str]:

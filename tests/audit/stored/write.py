@@ -28,8 +28,11 @@ from tests.support.objects import GPU
 from tests.support.story import Ledger, at
 
 
-async def three_months(ledger, keys):
-    """March is closed. April corrects it for an import, and May for that import's void."""
+async def five_months(ledger, keys):
+    """March is closed. April corrects it for an import, and May for that import's void.
+
+    June shares every kind of cost, and July corrects those shares for a late pod.
+    """
     story = await march_story(ledger)
 
     async def close(month, through):
@@ -60,6 +63,26 @@ async def three_months(ledger, keys):
     await Voider(ledger.database, ledger.log, "bo").run("0a1b2c3d", "the wrong file")
     await close("2026-05", 2300)
 
+    sharing = {
+        "idle": {},
+        "unavailable": {"by": "evenly"},
+        "system": {"namespaces": ["kube-system"]},
+        "fixed": [{"name": "Support", "perMonth": "100", "resource": "cpu"}],
+    }
+    rates = rate("cpu", "0.07"), rate("cpu", "0.05", tenant="vision")
+    card(story, "june", *rates, time=at(2301), valid_from=at(2400), sharing=sharing)
+    story.capacity_known(at(2400))
+    cpus = {"allocatable": {"cpu": "16"}}
+    story.node(at(2400), "node-1", **cpus)
+    for namespace, cores in ("ns", "4"), ("other", "2"), ("kube-system", "0.5"):
+        story.ran(at(2401), at(2411), namespace, "june", requests={"cpu": cores})
+    story.node(at(2420), "node-1", cordoned=True, **cpus)
+    story.node(at(2424), "node-1", cordoned=True, removed=True, **cpus)
+    await close("2026-06", 3000)
+
+    story.ran(at(2412), at(2415), "other", "late", requests={"cpu": "3"})
+    await close("2026-07", 3700)
+
 
 async def write(folder):
     folder.mkdir()
@@ -69,7 +92,7 @@ async def write(folder):
             Ledger.open(server.url) as ledger,
         ):
             keys = FolderKeyStore(Path(scratch, "keys"))
-            await three_months(ledger, keys)
+            await five_months(ledger, keys)
             keyring = await keys.load()
             await export(ledger.database, folder / "archive.jsonl.gz", keyring)
             closings = await Books(ledger).stored()

@@ -26,10 +26,23 @@ def unknown_names(card: Card, known: Mapping[str, Collection[str]]) -> list[str]
     ]
 
 
+def unknown_namespaces(card: Card, known: Collection[str]) -> list[str]:
+    """A misspelt system namespace leaves the real one with a bill of its own."""
+    unknown = sorted(card.sharing.namespaces.difference(known))
+    return [
+        f'The RateCard "{card.name}" has a system namespace that matches nothing so far: '
+        f"{unknown_name('namespace', name, known)}"
+        for name in unknown[:MAX_REPORTED]
+    ]
+
+
 def impossible_resource(card: Card) -> str | None:
-    """Why a rate is for a resource that can never exist, whatever is created later."""
+    """Why a rate or a weight is for a resource that can never exist, whatever is created later."""
     built_in = real_names(()) | OTHERS | {ANY}
-    for name in dict.fromkeys(key.resource for key in card.rates):
+    weighed = [method.resource for _, method in card.sharing.methods() if method.resource]
+    if ANY in weighed:
+        return f'a share cannot be weighed by "{ANY}"; to weigh all resources, name none'
+    for name in dict.fromkeys([*(key.resource for key in card.rates), *weighed]):
         if not is_resource(name) and (cause := unknown_name("resource", name, built_in)):
             return f"no pod can request a device without a domain, so {cause}"
     return None

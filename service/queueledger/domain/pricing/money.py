@@ -4,11 +4,14 @@ Costs stay exact until a tenant's total is known. That total is rounded half up,
 currency's minor unit, and is then shared among a statement's lines so that they add up to it.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 from queueledger.domain.errors import InputError
 from queueledger.domain.quantities import check_decimal
+
+PRICE = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
 
 # ISO 4217's minor units, where they are not two digits. Closed statements depend on these, so
 # they cannot come from CLDR, which differs: it gives HUF, IDR and IQD no decimals.
@@ -42,11 +45,15 @@ class Rounding:
         if remainder := cost % self._denominator:
             self._remainders.append(remainder)
 
-    def sharer(self) -> Callable[[int], int]:
-        """The function that rounds the counted costs. Give it each of them once, in order."""
+    def sharer(self, short: int | None = None) -> Callable[[int], int]:
+        """The function that rounds the counted costs. Give it each of them once, in order.
+
+        `short` is how many go up, if their sum has been rounded elsewhere.
+        """
         denominator, remainders = self._denominator, self._remainders
         remainders.sort(reverse=True)
-        short = half_up(sum(remainders), denominator)
+        if short is None:
+            short = half_up(sum(remainders), denominator)
         least = remainders[short - 1] if short else denominator
         ties = short - remainders.index(least) if short else 0
 
@@ -61,11 +68,13 @@ class Rounding:
         return share
 
 
-def share_out(costs: Sequence[int], denominator: int) -> list[int]:
+def share_out(costs: Sequence[int], denominator: int, total: int | None = None) -> list[int]:
+    """They add up to `total`, which is their sum rounded up or down; by default, half up."""
     rounding = Rounding(denominator)
     for cost in costs:
         rounding.count(cost)
-    return list(map(rounding.sharer(), costs))
+    short = None if total is None else total - sum(cost // denominator for cost in costs)
+    return list(map(rounding.sharer(short), costs))
 
 
 def minor_text(minor: int, currency: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from fractions import Fraction
 from functools import cached_property
-from itertools import combinations, product
+from itertools import combinations, pairwise, product
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -17,14 +17,15 @@ from queueledger.domain.accounting.facts import Data
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, HOUR, Instant, instant_of, instant_text
+from queueledger.domain.pricing.money import PRICE
 from queueledger.domain.pricing.queue_paths import QueuePaths
+from queueledger.domain.pricing.sharing_policy import SharingPolicy, check_sharing
 from queueledger.domain.quantities import parse_quantity
 from queueledger.domain.units import GIB, WELL_KNOWN, Units
 
 ANY = "*"
 """The resource of a rate for whatever has no other: tenants can invent names without end."""
 
-_PRICE = re.compile(r"[0-9]{1,15}(\.[0-9]{1,15})?")
 _CONDITIONS = {
     "tenant": "of the tenant",
     "queue": "in the queue",
@@ -55,6 +56,7 @@ class _Dated(Data):
 class _CardSpec(_Dated, forbid_unknown_fields=True):
     currency: str
     rates: list[_RateSpec]
+    sharing: SharingPolicy = msgspec.field(default_factory=SharingPolicy)
 
 
 class Selector(NamedTuple):
@@ -91,6 +93,7 @@ class Card:
     removed: Instant = FOREVER
     currency: str = ""
     rates: Mapping[Selector, Rate] = field(default_factory=dict)
+    sharing: SharingPolicy = field(default_factory=SharingPolicy)
     problem: str = ""
     """Why it cannot be used. It still applies, so that an older price is not used instead."""
 
@@ -114,6 +117,19 @@ class Card:
                     return found.per_gib if name == ANY and units.is_bytes(resource) else found
         return None
 
+    def general_rate(self, resource: str, node_class: str, units: Units) -> Rate | None:
+        """What a pod pays if no rate names its tenant or queue."""
+        return self.rate(resource, Basis.ALLOCATED, "", node_class, units)
+
+    @cached_property
+    def general_classes(self) -> dict[str, set[str]]:
+        """For each resource that a general rate names, the node classes that those rates name."""
+        classes = defaultdict(set)
+        for key in self.rates:
+            if key.basis == Basis.ALLOCATED and key.resource != ANY and not key.queue + key.tenant:
+                classes[key.resource].add(key.node_class)
+        return dict(classes)
+
     @cached_property
     def lacking_units(self) -> set[tuple[str, str]]:
         """The resource and basis of each rate that lacks a unit."""
@@ -122,7 +138,16 @@ class Card:
     def pricing(self) -> object:
         """Equal for two cards that price everything alike."""
         prices = {key: (rate.price, rate.lacks_unit) for key, rate in self.rates.items()}
-        return self.problem, self.currency, prices
+        return self.problem, self.currency, prices, self.sharing
+
+
+class CardPeriod(NamedTuple):
+    """An unbroken time in which one card applies."""
+
+    cluster: str
+    start: Instant
+    end: Instant
+    card: Card
 
 
 _NAMED = sorted(product((True, False), repeat=len(_CONDITIONS)), key=sum, reverse=True)
@@ -154,7 +179,16 @@ def read_card(
             raise InputError(
                 f'the currency "{card.currency[:40]}" is not an ISO 4217 code, such as USD or EUR'
             )
-        return Card(name, valid_from, removed, card.currency, _rates(name, card.rates, units))
+        rates = _rates(name, card.rates, units)
+        check_sharing(card.sharing, card.currency)
+        read = Card(name, valid_from, removed, card.currency, rates, card.sharing)
+        if card.sharing.shares_capacity and not read.general_classes:
+            raise InputError(
+                "idle and unavailable capacity cost what the general rates say, so sharing them "
+                f'needs a rate for allocated usage that names a resource other than "{ANY}", '
+                "and no tenant or queue"
+            )
+        return read
     except (msgspec.ValidationError, InputError) as error:
         return Card(name, valid_from, removed, problem=str(error))
 
@@ -171,7 +205,7 @@ def _valid_from(spec: object) -> Instant:
 def _rates(card: str, specs: Iterable[_RateSpec], units: Units) -> dict[Selector, Rate]:
     rates: dict[Selector, Rate] = {}
     for spec in specs:
-        if not (isinstance(per_hour := spec.per_hour, str) and _PRICE.fullmatch(per_hour)):
+        if not (isinstance(per_hour := spec.per_hour, str) and PRICE.fullmatch(per_hour)):
             raise InputError(
                 f"the perHour of the rate for {spec.resource} is {per_hour!r:.40}, but must be a "
                 'price in quotes, such as "1.60": only digits, with a point before any decimals'
@@ -279,6 +313,29 @@ class Prices:
         times = sorted({start, *self.changes(start, end)})
         found = (card for name in self.cards for at in times for card in self._latest(name, at))
         return list(dict.fromkeys(found))
+
+    @property
+    def has_sharing(self) -> bool:
+        """Whether any card has ever shared a cost."""
+        return any(any(card.sharing.methods()) for cards in self.cards.values() for card in cards)
+
+    def sharing_periods(self, start: Instant, end: Instant) -> list[CardPeriod]:
+        """The parts of [start, end) in which a card shares a cost, by cluster and then time."""
+        periods: list[CardPeriod] = []
+        for cluster in sorted(self.cards):
+            previous = None
+            for first, last in pairwise(
+                sorted({start, end, *self.of(cluster).changes(start, end)})
+            ):
+                card = None
+                if any(any(each.sharing.methods()) for each in self._latest(cluster, first)):
+                    card = self.card_at(cluster, first)
+                if card and card is previous:
+                    periods[-1] = periods[-1]._replace(end=last)
+                elif card:
+                    periods.append(CardPeriod(cluster, first, last, card))
+                previous = card
+        return periods
 
     def card_at(self, cluster: str, at: Instant) -> Card | None:
         if not (latest := self._latest(cluster, at)):

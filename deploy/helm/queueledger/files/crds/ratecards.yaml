@@ -122,3 +122,109 @@ spec:
                         description: Apply the rate only to this tenant's usage.
                         type: string
                         maxLength: 63
+                sharing:
+                  description: >-
+                    The cluster's costs that its tenants share, each as a line on their statements.
+                    With both idle and unavailable, a true-up makes the statements add up to the
+                    cluster's cost.
+                  type: object
+                  properties:
+                    idle:
+                      description: Capacity that no pod held, at the general rates.
+                      type: object
+                      x-kubernetes-validations:
+                        - rule: self.by != 'evenly' || !has(self.resource)
+                          message: what is shared evenly takes no resource
+                      properties:
+                        by:
+                          description: What each tenant's share is in proportion to.
+                          type: string
+                          enum: [allocation, guarantee, evenly]
+                          default: allocation
+                        resource:
+                          description: Weigh the hours of this resource alone, instead of the value of all.
+                          type: string
+                          minLength: 1
+                          maxLength: 317
+                    unavailable:
+                      description: Capacity on nodes that were not ready or cordoned, at the general rates.
+                      type: object
+                      x-kubernetes-validations:
+                        - rule: self.by != 'evenly' || !has(self.resource)
+                          message: what is shared evenly takes no resource
+                      properties:
+                        by:
+                          description: What each tenant's share is in proportion to.
+                          type: string
+                          enum: [allocation, guarantee, evenly]
+                          default: allocation
+                        resource:
+                          description: Weigh the hours of this resource alone, instead of the value of all.
+                          type: string
+                          minLength: 1
+                          maxLength: 317
+                    system:
+                      description: The usage of these namespaces, which their own tenants then do not pay.
+                      type: object
+                      required: [namespaces]
+                      x-kubernetes-validations:
+                        - rule: self.by != 'evenly' || !has(self.resource)
+                          message: what is shared evenly takes no resource
+                      properties:
+                        namespaces:
+                          type: array
+                          minItems: 1
+                          maxItems: 200
+                          x-kubernetes-list-type: set
+                          items:
+                            type: string
+                            maxLength: 63
+                            x-kubernetes-validations:
+                              - rule: self.matches(r'^[a-z0-9]([-a-z0-9]*[a-z0-9])?$')
+                                message: must be a namespace's name in full, without patterns
+                        by:
+                          description: What each tenant's share is in proportion to.
+                          type: string
+                          enum: [allocation, guarantee, evenly]
+                          default: allocation
+                        resource:
+                          description: Weigh the hours of this resource alone, instead of the value of all.
+                          type: string
+                          minLength: 1
+                          maxLength: 317
+                    fixed:
+                      description: Monthly amounts, such as a support contract.
+                      type: array
+                      maxItems: 20
+                      x-kubernetes-list-type: map
+                      x-kubernetes-list-map-keys: [name]
+                      items:
+                        type: object
+                        required: [name, perMonth]
+                        x-kubernetes-validations:
+                          - rule: self.by != 'evenly' || !has(self.resource)
+                            message: what is shared evenly takes no resource
+                        properties:
+                          name:
+                            description: What the statements call it.
+                            type: string
+                            minLength: 1
+                            maxLength: 63
+                          perMonth:
+                            description: The amount for a whole month, as a quoted decimal.
+                            type: string
+                            maxLength: 31
+                            x-kubernetes-validations:
+                              - rule: self.matches(r'^[0-9]{1,15}(\.[0-9]{1,15})?$')
+                                message: >-
+                                  must be an amount such as "1200": only digits, with a point before any decimals
+                          by:
+                            description: What each tenant's share is in proportion to.
+                            type: string
+                            enum: [allocation, guarantee, evenly]
+                            default: allocation
+                          resource:
+                            description: Weigh the hours of this resource alone, instead of the value of all.
+                            type: string
+                            minLength: 1
+                            maxLength: 317
