@@ -3,7 +3,6 @@
 import itertools
 import random
 import ssl
-from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
@@ -17,7 +16,6 @@ from queueledger.domain.activity.split import Sampled, split
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import DAY, HOUR
 from queueledger.domain.quantities import NANO
-from queueledger.embedded.process import LOOPBACK, free_port
 from queueledger.gpu_activity import prometheus
 from queueledger.gpu_activity.prometheus import PrometheusClient, PrometheusError
 from queueledger.gpu_activity.report import ActivityReport
@@ -27,7 +25,7 @@ from queueledger.sandbox.certificates import loopback_certificate
 from queueledger.settings import Settings
 from queueledger.store.events import cut_of, positions
 from queueledger.store.usage_queries import UsageQuery
-from tests.gpu_activity.support import record
+from tests.gpu_activity.support import Answers, record
 from tests.support.books import Books
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -35,38 +33,6 @@ from tests.support.story import Story, at
 
 EVENTS = "SELECT count(*) FROM events WHERE subject LIKE 'GpuActivity/%'"
 ACCOUNT = GpuAccount("t", "a", "uid", "q", "")
-
-
-class Answers:
-    """A server with Prometheus's API, for the failures that a real one does not have on demand."""
-
-    def __init__(self):
-        self.requests, self.activity, self.failure = [], {}, lambda instant: None
-
-    async def respond(self, request):
-        form = await request.post()
-        self.requests.append((request.headers.get("Authorization"), form["query"]))
-        if (failure := self.failure(int(form["time"]))) is not None:
-            return failure
-        result = [
-            {"metric": {"owner_namespace": ns, "owner_pod": pod, "figure": name}, "value": [0, n]}
-            for (ns, pod), value in self.activity.items()
-            for name, n in (("sum", str(10 * value)), ("count", "10"))
-        ]
-        return web.json_response({"status": "success", "data": {"result": result}})
-
-    @asynccontextmanager
-    async def serving(self, tls=None):
-        app, port = web.Application(), free_port()
-        app.router.add_post("/prefix/api/v1/query", self.respond)
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, LOOPBACK, port, ssl_context=tls).start()
-            self.url = f"http{'s' if tls else ''}://{LOOPBACK}:{port}/prefix"
-            yield self
-        finally:
-            await runner.cleanup()
 
 
 @pytest.fixture
