@@ -23,6 +23,7 @@ from queueledger.gpu_activity.sampler import Sampler
 from queueledger.runtime.activity_metrics import activity_readings
 from queueledger.sandbox.certificates import loopback_certificate
 from queueledger.settings import Settings
+from queueledger.store.activity_queries import gpu_holdings
 from queueledger.store.events import cut_of, positions
 from queueledger.store.usage_queries import UsageQuery
 from tests.gpu_activity.support import Answers, record
@@ -136,10 +137,11 @@ async def test_the_fullest_reading_wins_in_any_order_and_no_bill_changes(ledger)
     await books.settle()
     async with ledger.database.writing() as driver:
         before = cut_of(await positions(driver))
+    async with ledger.database.snapshot() as connection:
+        [held] = await gpu_holdings(connection, "test", at(0), at(6))
     for hour, order in enumerate(itertools.permutations([(900, 1), (3600, 0.5), (1800, 0)])):
         for covered, value in order:
             sums = HourlySums(at(hour), at(hour + 1))
-            held = GpuHolding(ACCOUNT, "j", "j", "p", at(0), at(6), {GPU: NANO})
             sums.add([held], {("a", "p"): PodSamples(covered, value)}, sums.start, sums.end)
             books.put(*sums.observations(), at(7))
     assert await books.close("2026-03") == {"a": [("usage", "6.00")]}

@@ -98,7 +98,7 @@ async def charted(
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
     if crowded and page_request["chart"] != "all":
         question = {**question, by: leaders[:NAMED_SERIES]}
-    steps = await page_request.get("usage", question, limit=MAX_PAGE)
+    steps = await page_request.get("usage", question, limit=MAX_PAGE, sampled=False)
     chart = await in_thread(
         lambda: Chart(steps, steps["by"][0], question["step"], measure, leaders)
     )
@@ -114,7 +114,9 @@ def lead_measure(usage: Document, wanted: str) -> str:
 
 async def ranked(page_request: PageRequest, question: Document, count: int = _ROWS) -> Document:
     """Fetch the usage result with only its largest rows."""
-    return await page_request.get("usage", question, sort=page_request["show"] or COST, limit=count)
+    return await page_request.get(
+        "usage", question, sort=page_request["show"] or COST, limit=count, sampled=False
+    )
 
 
 def _question(page_request: PageRequest) -> Document:

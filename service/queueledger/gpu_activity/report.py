@@ -13,7 +13,7 @@ from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.activity.hourly_sums import OTHER_JOBS, workload_of
 from queueledger.domain.activity.resources import gpus_among
-from queueledger.domain.activity.shards import SHARDS, shard_of
+from queueledger.domain.activity.shards import shard_of
 from queueledger.domain.activity.split import Sampled, Split, split
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant
@@ -32,7 +32,7 @@ _KEY = (*ACCOUNT_KEY, *_JOB_KEY)
 _NAMESPACE, _QUEUE = map(_KEY.index, ("namespace", "queue"))
 
 Names = tuple[str, ...]
-_Accounts = Collection[Names] | None
+_Accounts = Collection[Names]
 
 
 def unsampled(query: UsageQuery) -> list[str]:
@@ -110,7 +110,7 @@ class ActivityReport:
 
     def _add_account(self, cluster: str, each: AccountActivity, period: int) -> None:
         key = cluster, each.tenant, each.namespace, each.namespace_uid, each.queue, each.node_class
-        if self._accounts is not None and key not in self._accounts:
+        if key not in self._accounts:
             return
         if not self._reads_jobs:
             self._add(key, each.resource, period, sum(each.sampled), sum(each.used))
@@ -138,7 +138,7 @@ class ActivityReport:
 
 
 def _shards_of(accounts: _Accounts) -> Collection[int]:
-    return range(SHARDS) if accounts is None else {shard_of(key[_NAMESPACE]) for key in accounts}
+    return {shard_of(key[_NAMESPACE]) for key in accounts}
 
 
 async def allocated_gpus(

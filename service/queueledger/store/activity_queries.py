@@ -88,13 +88,10 @@ async def activity_records(
         yield batch
 
 
-async def selected_accounts(
-    connection: Connection, query: UsageQuery
-) -> set[tuple[str, ...]] | None:
-    """The `ACCOUNT_KEY` of each account that the query may and does select. None if all."""
+async def selected_accounts(connection: Connection, query: UsageQuery) -> set[tuple[str, ...]]:
+    """The `ACCOUNT_KEY` of each account that the query may and does select."""
     filters = {name: values for name, values in query.filters.items() if name in ACCOUNT_KEY}
-    if not (found := conditions(replace(query, filters=filters))):
-        return None
+    found = conditions(replace(query, filters={**filters, "basis": [Basis.ALLOCATED]}))
     statement = select(*accounts.c[ACCOUNT_KEY]).where(*found).distinct()
     return {
         tuple(map(sys.intern, row))
