@@ -1,16 +1,18 @@
 """A large ledger, made in bulk.
 
-Namespaces, queues, prices and heartbeats go through the projector. Holdings and rollups are
-written by SQL, in the form and the order in which the projector writes them. The pods have no
-records or events, so `history`, `audit` and waiting times know nothing of them.
+Namespaces, queues, prices, heartbeats, Nodes and the pods on cordoned Nodes go through the
+projector. The other holdings and their rollups are written by SQL, in the form and the order in
+which the projector writes them. Those pods have no records or events,
+so `history`, `audit` and waiting times know nothing of them.
 """
 
+import random
 import time
 from dataclasses import dataclass, field
 
 from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.accounting.rollups import ALL_QUEUES, Tier
-from queueledger.domain.instants import DAY, FOREVER, month_start, zone_named
+from queueledger.domain.instants import DAY, FOREVER, HOUR, month_start, zone_named
 from queueledger.domain.quantities import NANO
 from queueledger.store.tables import ACCOUNT_FIELDS
 from tests.support.money import card, rate
@@ -27,6 +29,7 @@ class Shape:
     """Of history before `now`."""
     tenants: int = 200
     queues: int = 1000
+    nodes: int = 5000
     now: int = field(default_factory=lambda: int(time.time()))
     """The watermark. Pods that would end later are still running."""
     cluster: str = "test"
@@ -144,6 +147,39 @@ def _story(shape):
     return story
 
 
+def _node_life(story, shape, number):
+    """One Node in five comes and goes, and one in 100 loses a card. Each is cordoned twice."""
+    chance, name = random.Random(number), f"node-{number}"
+    node_class = ("A100", "H100", "L4")[number % 3]
+    start, first, second, end = sorted(chance.sample(range(shape.start, shape.now - DAY, DAY), 4))
+    offset = chance.randrange(DAY // 2)
+
+    def see(time, gpus=8, **fields):
+        size = {"cpu": "64", "memory": str(512 * 2**30), GPU: str(gpus)}
+        story.node(time, name, node_class=node_class, allocatable=size, **fields)
+
+    see(shape.start if number % 5 else start + offset)
+    for at in (first + offset, second + offset):
+        pod = {"node": name, "node_class": node_class}
+        pod["requests"] = {"cpu": "60", "memory": str(384 * 2**30), GPU: "8"}
+        tenant = f"team-{chance.randrange(shape.tenants):03}"
+        story.ran(at - HOUR, at + HOUR, tenant, f"drained-{number}-{at}", **pod)
+        see(at, 7 if number % 100 == 1 else 8, cordoned=True)
+        see(at + 3 * HOUR)
+    if not number % 5:
+        see(end + offset, removed=True)
+
+
+async def _add_nodes(ledger, shape):
+    story = Story(shape.cluster)
+    story.capacity_known(shape.start)
+    for number in range(shape.nodes):
+        _node_life(story, shape, number)
+        if len(story.messages) > 5000:
+            await ledger.tell(story)
+    await ledger.tell(story)
+
+
 async def fill(ledger, shape):
     """`ledger` is an empty `tests.support.story.Ledger`."""
     driver = await ledger.database.connect()
@@ -164,6 +200,7 @@ async def fill(ledger, shape):
         for _, create in indexes:
             await run(create)
         await ledger.tell(_story(shape))
+        await _add_nodes(ledger, shape)
         await run("VACUUM ANALYZE")
     finally:
         await driver.close()

@@ -90,7 +90,11 @@ def lives(lines, numbers, namespaces):
 def _node(number):
     metadata = {"name": f"node-{number}", "uid": f"node-{number}", "resourceVersion": "1"}
     more = {"creationTimestamp": "2026-01-01T00:00:00Z", "labels": {f"{GPU}.product": "H100"}}
-    return json.dumps({"metadata": metadata | more}).encode()
+    size = {"cpu": "256", "memory": "2Ti", "ephemeral-storage": "3Ti", "pods": "110", GPU: "32"}
+    ready = {"type": "Ready", "status": "True", "lastTransitionTime": more["creationTimestamp"]}
+    status = {"capacity": size, "allocatable": size, "conditions": [ready]}
+    spec = {"unschedulable": not number % 50}
+    return json.dumps({"metadata": metadata | more, "spec": spec, "status": status}).encode()
 
 
 class _Replay:

@@ -1,4 +1,4 @@
-"""Each role's memory and idle CPU on the largest cluster: 150,000 live pods and 5,000 queues.
+"""Each role's memory and idle CPU at the largest size: 150,000 pods, 5,000 Nodes and queues.
 
 Queues, mirrors and PodGroups are on a real API server. It cannot hold that many pods here, so the
 collector gets pods and nodes from a recording.
@@ -96,7 +96,7 @@ async def main(sizes):
             await held.enter_async_context(services[role])
         await eventually(lambda: allocated(sandbox.cluster), sizes.pods, seconds=900)
         seconds = time.perf_counter() - started
-        for path in ("usage", "queues", "pending"):
+        for path in ("usage", "capacity", "queues", "pending"):
             await services[Role.API].get(path)
         rows = await measure(services, sizes.refresh)
     print(f"{sizes.pods:,} pods and {sizes.queues:,} queues; in status after {seconds:.0f} s")

@@ -22,8 +22,8 @@ async def servers(stack, keep):
     etcd = await enter(Etcd(folder / "etcd", durable=False))
     api_server = await enter(ApiServer(folder / "kube", etcd))
 
-    async def serve(holdings, months):
-        url = await _ledger(postgres, holdings, months)
+    async def serve(holdings, months, nodes=Shape.nodes):
+        url = await _ledger(postgres, holdings, months, nodes)
         return await enter(Service(api_server, folder, roles=["api"], database_url=url))
 
     return serve
@@ -34,15 +34,15 @@ def client_of(service):
     return httpx.AsyncClient(base_url=service.url, headers=headers, trust_env=False, timeout=120)
 
 
-async def _ledger(postgres, holdings, months):
-    name = f"ledger_{holdings}_{months}"
+async def _ledger(postgres, holdings, months, nodes):
+    name = f"ledger_{holdings}_{months}_{nodes}"
     admin = await asyncpg.connect(postgres.url)
     if not await admin.fetchval("SELECT true FROM pg_database WHERE datname = $1", name):
         print(f"Building a ledger of {holdings:,} holdings.", flush=True)
         await admin.execute("DROP DATABASE IF EXISTS building")
         await admin.execute("CREATE DATABASE building")
         async with Ledger.open(postgres.url_of("building")) as ledger:
-            await fill(ledger, Shape(holdings, months, now=NOW))
+            await fill(ledger, Shape(holdings, months, nodes=nodes, now=NOW))
         await admin.execute(f"ALTER DATABASE building RENAME TO {name}")
     await admin.close()
     return postgres.url_of(name)

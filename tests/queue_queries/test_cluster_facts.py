@@ -45,7 +45,7 @@ async def test_nodes_and_the_pods_that_the_ledger_does_not_record(clients):
     admin, api = clients
     await admin.create(PODS, pod("team", "recorded", {GPU: "1"}))
     await admin.create(PODS, pod("team", "foreign", {GPU: "2"}, schedulerName="default-scheduler"))
-    async with aclosing(NodeWatch(api, ["volcano"])) as watch:
+    async with aclosing(NodeWatch(api, ["volcano"], f"{GPU}.product")) as watch:
 
         async def seen():
             return {

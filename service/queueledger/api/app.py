@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse
 from queueledger.api import (
     audit,
     budgets,
+    capacity,
     gpu_activity,
     history,
     imports,
@@ -42,6 +43,7 @@ _ROUTERS: list[APIRouter] = [
     parents.router,
     status.router,
     usage.router,
+    capacity.router,
     gpu_activity.router,
     statements.router,
     signatures.router,

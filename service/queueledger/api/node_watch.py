@@ -6,10 +6,12 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import aclosing, suppress
+from functools import partial
 
 import msgspec
 
 from queueledger.collector.metadata import Wire, readable
+from queueledger.collector.nodes import NodeSpec, NodeStatus, node_class_of
 from queueledger.collector.pod_requests import requests_of
 from queueledger.collector.pod_schema import Pod
 from queueledger.domain.accounting.facts import Texts
@@ -26,39 +28,27 @@ _FIRST_LIST_SECONDS = 10
 _ON_NODES = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
-class _Name(Wire):
+class _NodeMetadata(Wire):
     name: str
-
-
-class _NodeSpec(Wire):
-    unschedulable: bool = False
-
-
-class _NodeCondition(Wire):
-    type: str
-    status: str
-
-
-class _NodeStatus(Wire):
-    allocatable: Texts = {}
-    conditions: tuple[_NodeCondition, ...] = ()
+    labels: Texts = {}
 
 
 class _Node(Wire):
-    metadata: _Name
-    spec: _NodeSpec = msgspec.field(default_factory=_NodeSpec)
-    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
+    metadata: _NodeMetadata
+    spec: NodeSpec = msgspec.field(default_factory=NodeSpec)
+    status: NodeStatus = msgspec.field(default_factory=NodeStatus)
 
 
 _decode_node = msgspec.json.Decoder(_Node).decode
 _decode_pod = msgspec.json.Decoder(Pod).decode
 
 
-def _node(raw: msgspec.Raw) -> tuple[str, tuple[Shape, bool]]:
+def _node(class_label: str, raw: msgspec.Raw) -> tuple[str, tuple[Shape, bool, str]]:
     node = _decode_node(raw)
     size = shape_of(readable(node.status.allocatable, "status.allocatable", []))
     down = any(each.type == "Ready" and each.status != "True" for each in node.status.conditions)
-    return sys.intern(node.metadata.name), (size, not (down or node.spec.unschedulable))
+    node_class = sys.intern(node_class_of(node.metadata.labels, class_label))
+    return sys.intern(node.metadata.name), (size, not (down or node.spec.unschedulable), node_class)
 
 
 def _pod(raw: msgspec.Raw) -> tuple[str, tuple[str, Shape]]:
@@ -107,9 +97,10 @@ class _Copy[V]:
 class NodeWatch:
     """It starts at the first question, so an API that is never asked costs nothing."""
 
-    def __init__(self, cluster: Cluster, recorded_schedulers: list[str]) -> None:
+    def __init__(self, cluster: Cluster, recorded_schedulers: list[str], class_label: str) -> None:
         self._cluster, self._recorded = cluster, recorded_schedulers
-        self._nodes: _Copy[tuple[Shape, bool]] = _Copy(lambda name, *_: self._stale.add(name))
+        self._source = WatchSource(resources.NODES, partial(_node, class_label))
+        self._nodes: _Copy[tuple[Shape, bool, str]] = _Copy(lambda name, *_: self._stale.add(name))
         self._pods: _Copy[tuple[str, Shape]] = _Copy(self._pod_changed)
         self._foreign: dict[str, Counter[str]] = defaultdict(Counter)
         self._stale: set[str] = set()
@@ -140,7 +131,7 @@ class NodeWatch:
 
     def _start(self) -> None:
         self._deadline = asyncio.get_running_loop().time() + _FIRST_LIST_SECONDS
-        watches = [self._nodes.run(self._cluster, WatchSource(resources.NODES, _node))]
+        watches = [self._nodes.run(self._cluster, self._source)]
         if "*" in self._recorded:
             self._pods.listed.set()
         else:
@@ -161,7 +152,7 @@ class NodeWatch:
     def _refresh(self, name: str) -> None:
         self._states.pop(name, None)
         if node := self._nodes.values.get(name):
-            size, schedulable = node
+            size, schedulable, node_class = node
             self._states[name] = NodeState(
-                dict(size), schedulable, dict(self._foreign.get(name, {}))
+                dict(size), schedulable, dict(self._foreign.get(name, {})), node_class
             )

@@ -12,6 +12,7 @@ from queueledger.api.known_names import require_known
 from queueledger.api.outages import asking_kubernetes
 from queueledger.api.usage_parameters import Name
 from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.queue_queries.free_room import claimable_devices
 from queueledger.queue_queries.queries import MAX_PAGE, QueueQueries
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WhyReport
 from queueledger.queue_queries.waiting_pod import read_waiting_pod
@@ -46,7 +47,8 @@ async def queries_for(backend: Backend, scopes: Mapping[str, TenantScope] | None
         scheduling = await backend.scheduling.get(backend.cluster, config_map)
     nodes = await backend.nodes.states() if backend.nodes else {}
     read_pod = partial(read_waiting_pod, backend.cluster)
-    return QueueQueries(backend.queue_index, scheduling, scopes, nodes, read_pod)
+    read_claimable = partial(claimable_devices, backend.database, backend.settings.cluster_name)
+    return QueueQueries(backend.queue_index, scheduling, scopes, nodes, read_pod, read_claimable)
 
 
 async def _queries(

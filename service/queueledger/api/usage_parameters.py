@@ -53,7 +53,7 @@ Name = Annotated[str, Field(max_length=400, pattern=r"^[^\x00]*$")]
 Names = Annotated[list[Name], Field(max_length=1000)]
 
 
-class UsageParameters(BaseModel):
+class WindowParameters(BaseModel):
     """A misspelt filter is refused, since ignoring it would give the wrong figures."""
 
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
@@ -69,6 +69,16 @@ class UsageParameters(BaseModel):
     known_at: Name | None = Field(None, alias="known-at")
     """Answer from only what had been recorded by this time."""
     cluster: Names = []
+    node_class: Names = Field([], alias="node-class")
+    output: Literal["json", "csv"] = "json"
+    """CSV is in hours, as the command's `-o csv` prints it."""
+    limit: int | None = Field(None, ge=1, le=MAX_PAGE)
+    """Rows on a page. Default: 10,000 in JSON, and every row in CSV."""
+    page: str | None = Field(None, pattern=r"^[0-9]{1,12}-[0-9]{1,9}$")
+    """The `next_page` of the page before."""
+
+
+class UsageParameters(WindowParameters):
     tenant: Names = []
     namespace: Names = []
     queue: Names = []
@@ -77,19 +87,12 @@ class UsageParameters(BaseModel):
     """A top-level owner, as Kind/name."""
     job: Names = []
     pod: Names = []
-    node_class: Names = Field([], alias="node-class")
     label: Names = []
     """As key=value."""
     pod_label: Names = Field([], alias="pod-label")
     """The same, with the pod's value where its Namespace has the label too."""
     subtree: bool = False
     """Count the queues below a queue as part of it."""
-    output: Literal["json", "csv"] = "json"
-    """CSV is in hours, as `queueledger usage -o csv` prints it."""
-    limit: int | None = Field(None, ge=1, le=MAX_PAGE)
-    """Rows on a page. Default: 10,000 in JSON, and every row in CSV."""
-    page: str | None = Field(None, pattern=r"^[0-9]{1,12}-[0-9]{1,9}$")
-    """The `next_page` of the page before."""
 
     def filters(self) -> dict[str, list[str]]:
         found = defaultdict(list, {n: getattr(self, n) for n in DIMENSIONS if getattr(self, n)})

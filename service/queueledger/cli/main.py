@@ -58,6 +58,7 @@ _COMMANDS = [
     ("completion", "main:completion", "Print a shell completion script."),
     ("migrate", "migrate:migrate", "Upgrade the database schema."),
     ("usage", "usage:usage", "Show resource usage and its cost."),
+    ("capacity", "capacity:capacity", "Show how much capacity was allocated, idle or unavailable."),
     ("budgets", "budgets:budgets", "Show budgets, with spend and forecast."),
     ("close", "statements:close", "Close a month, making each tenant's statement final."),
     ("statement", "statements:statement", "Show a closed month's statements."),

@@ -25,6 +25,7 @@ Row = Mapping[str, Any]
 Namespace = Annotated[str | None, Parameter(name=["--namespace", "-n"])]
 
 _AMOUNTS = ("allocated", "guarantee", "deserved", "capability", "headroom")
+_COLUMNS = (*_AMOUNTS, "free")
 _WAITING_FIELDS = (
     *("line", "position", "line_length", "namespace", "name", "job", "queue", "phase"),
     *("priority", "priority_class", "min_member", "created", "waited_seconds"),
@@ -44,7 +45,7 @@ def queues(
     output: Output = "table",
     client: Client = DEFAULT_CLIENT,
 ) -> None:
-    """Show the queue tree, with each queue's allocation, limits and headroom for a new job.
+    """Show the queue tree, with each queue's allocation, limits and headroom, and what is free.
 
     Parameters
     ----------
@@ -73,6 +74,7 @@ def queues(
     elif output == "csv":
         fields = ("name", "kind", "parent", "state", "in_force", "priority", "weight", "partial")
         amounts = [(kind, name) for name in _resources(rows, _AMOUNTS) for kind in _AMOUNTS]
+        amounts += [("free", name) for name in _resources(rows, ["free"])]
         print_csv(
             [*fields, "ready", *PHASES, *(f"{kind}:{name}" for kind, name in amounts)],
             (
@@ -84,9 +86,9 @@ def queues(
         )
     else:
         limited = _resources(rows, _AMOUNTS[1:])
-        _print_tree(
-            report, resource or limited or _resources(rows, _AMOUNTS), indent=sort == "tree"
-        )
+        shown = resource or limited or _resources(rows, _COLUMNS)
+        _print_tree(report, shown, indent=sort == "tree")
+        _print_free([row for row in report["free"] if not resource or row["resource"] in resource])
     print_page_notes(report)
 
 
@@ -186,6 +188,18 @@ def why(
                 summary += ", and those ahead get freed room first"
         print(terminal_text(f"{summary}.") + "\n")
         print_table(["REASON", "DETAIL"], (line for c in causes for line in _cause_lines(c)))
+        _print_free(report["free"])
+
+
+def _print_free(rows: list[Row]) -> None:
+    if rows:
+        kinds = [kind for kind in ("free", "unavailable", "capacity") if rows[0][kind] is not None]
+        lines = (
+            [row["node_class"] or "-", row["resource"], *(readable_quantity(row[k]) for k in kinds)]
+            for row in rows
+        )
+        print()
+        print_table(["NODE-CLASS", "RESOURCE", *map(str.upper, kinds)], lines, range(2, 5))
 
 
 def _cause_lines(cause: Row) -> Iterator[list[str]]:
@@ -198,11 +212,15 @@ def _cause_lines(cause: Row) -> Iterator[list[str]]:
 def _print_tree(report: Row, resources: list[str], *, indent: bool) -> None:
     rows = report["rows"]
     header = ["QUEUE", "STATE", "WEIGHT", "RUNNING", "WAITING", "RESOURCE"]
-    header += [*map(str.upper, _AMOUNTS), "LIMITED BY"]
+    header += [*map(str.upper, _COLUMNS), "LIMITED BY"]
     depths = (max(row["depth"] - rows[0]["depth"], 0) * indent for row in rows)
     lines = [
         line for each in zip(rows, depths, strict=True) for line in _tree_lines(*each, resources)
     ]
+    if not any(row["free"] for row in rows):
+        for line in lines:
+            del line[-2]
+        del header[-2]
     if {row["weight"] for row in rows} <= {None, "1"}:
         del header[2]
         for line in lines:
@@ -225,18 +243,18 @@ def _tree_lines(row: Row, depth: int, resources: list[str]) -> Iterator[list[obj
     name = "  " * depth + row["name"] + " *" * row["partial"]
     waiting = counts["pending"] + counts["inqueue"]
     lead = [name, row["display_state"], row["weight"], counts["running"], waiting]
-    shown = [each for each in resources if any(each in (row[kind] or ()) for kind in _AMOUNTS)]
+    shown = [each for each in resources if any(each in (row[kind] or ()) for kind in _COLUMNS)]
     for resource in shown:
-        amounts = [readable_quantity((row[kind] or {}).get(resource)) for kind in _AMOUNTS]
+        amounts = [readable_quantity((row[kind] or {}).get(resource)) for kind in _COLUMNS]
         amounts[0] = amounts[0] or "0"
         if row["headroom"] is not None:
-            amounts[-1] = amounts[-1] or "no limit"
+            amounts[-2] = amounts[-2] or "no limit"
         limiter = row["limited_by"].get(resource)
         ancestor = "" if limiter == row["name"] else limiter
         yield [*lead, resource, *(amount or "-" for amount in amounts), ancestor]
         lead = [""] * len(lead)
     if not shown:
-        yield lead + [""] * 7
+        yield lead + [""] * 8
 
 
 def _waiting_cells(row: Row) -> list[object]:

@@ -133,7 +133,7 @@ def usage(
         params |= {"cost": None, "top": top}
     elif not sampled:
         params["sampled"] = False
-    document = _all_pages(client, path, params)
+    document = all_pages(client, path, params)
     if output == "json":
         print_json(document)
         return
@@ -146,7 +146,7 @@ def usage(
     note_if_not_final(document)
 
 
-def _all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:
+def all_pages(client: Client, path: str, params: dict[str, Any]) -> Any:
     document = client.get(path, params)
     while document["next_page"]:
         page = client.get(path, {**params, "page": document["next_page"]})

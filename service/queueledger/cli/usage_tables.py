@@ -1,12 +1,14 @@
-"""Usage results as tables, in hours and GiB-hours."""
+"""Usage and capacity as tables, in hours and GiB-hours."""
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 from queueledger.cli.gpu_activity import note_sampled, with_sampled
 from queueledger.cli.output import print_note, print_table
 from queueledger.domain.activity.columns import SampledColumns
+from queueledger.domain.capacity_table import FIGURES, figure_hours, resource_lines
 from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import (
@@ -81,6 +83,46 @@ def show_waits(document: Document) -> None:
     if rows:
         header = [*names, "jobs", *WAITS]
         print_table(list(map(_title, header)), rows, range(len(names), len(header)))
+
+
+def show_capacity(document: Document) -> None:
+    names, units, total = names_of(document), units_of(document), document["total"]
+    figures = FIGURES if any(map(Decimal, total["overcommitted"].values())) else FIGURES[:-1]
+
+    def line(lead: list[str], row: Document, resource: str) -> list[str]:
+        size, idle = (Decimal(row[name][resource]) for name in ("capacity", "idle"))
+        return [
+            *(*lead, units.hours_unit(resource)),
+            *figure_hours(row, resource, units)[: len(figures)],
+            f"{idle / size:.0%}" if size > 0 else "-",
+            row["idle_costs"].get(resource, "-"),
+        ]
+
+    lines = [
+        line(_cells(document, row, names), row, resource)
+        for row, resource in resource_lines(document["rows"])
+    ]
+    if len(document["rows"]) > 1:
+        lead = ["TOTAL", *[""] * (len(names) - 1)]
+        lines += (line(lead, *each) for each in resource_lines([total]))
+    header = [*map(_title, (*names, "resource", *figures)), "IDLE %"]
+    header.append(f"IDLE {_cost_title(document)}")
+    print_table(header, lines, range(len(names) + 1, len(header)))
+    if total["idle_cost"]:
+        print_note(
+            f"Idle capacity cost {total['idle_cost']} {document['currency']} at the rates in force. "
+            "It is billed to nobody unless a RateCard shares it out."
+        )
+
+
+def note_capacity_since(document: Document) -> None:
+    since = document["capacity_since"]
+    for cluster, time in since.items():
+        whose = f" of {cluster}" * (len(since) > 1)
+        earlier = "; earlier time is in no figure" * (time > document["from"])
+        print_note(f"Capacity{whose} is known since {_local(document, time)}{earlier}.")
+    if not since:
+        print_note("No capacity is known: a collector of version 0.3 or later must list the Nodes.")
 
 
 def show_notes(document: Document, costed: bool) -> None:

@@ -64,6 +64,10 @@ _UNKNOWN = NodeInfo()
 _MAX_ABSENT = 10_000
 
 
+def node_class_of(labels: Texts, class_label: str) -> str:
+    return labels.get(class_label, "").removesuffix(_SHARED_SUFFIX)
+
+
 class Nodes:
     def __init__(
         self,
@@ -85,7 +89,7 @@ class Nodes:
     def remember(self, node: Node) -> NodeInfo:
         labels = node.metadata.labels
         info = self._known[node.metadata.name] = NodeInfo(
-            labels.get(self._class_label, "").removesuffix(_SHARED_SUFFIX),
+            node_class_of(labels, self._class_label),
             sharing_of(labels, node.metadata.annotations, node.capacity()),
         )
         status, parts = node.status or NodeStatus(), info.sharing.per_card if info.sharing else {}

@@ -15,7 +15,9 @@ from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import instant_text
 from queueledger.domain.queues.fair_share import Activity
-from queueledger.domain.queues.node_room import NodeState
+from queueledger.domain.quantities import Resources, largest, parse_resources, total as sum_of
+from queueledger.domain.queues.group_pods import Demand
+from queueledger.domain.queues.node_room import ClassRoom, NodeState
 from queueledger.domain.queues.pending_order import PodGroupEntry
 from queueledger.domain.queues.visibility import TenantFilter
 from queueledger.domain.queues.waiting_reasons import (
@@ -26,6 +28,7 @@ from queueledger.domain.queues.waiting_reasons import (
     scheduler_message,
 )
 from queueledger.queue_queries.explanations import Explainer
+from queueledger.queue_queries.free_room import free_in_all, free_rows
 from queueledger.queue_queries.index_loader import IndexLoader, decode_group, decode_pod
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WaitingRow, WhyReport
 from queueledger.queue_queries.scheduler_config import Scheduling
@@ -46,6 +49,7 @@ class QueueQueries:
     nodes: Mapping[str, NodeState] = field(default_factory=lambda: _NO_NODES)
     read_pod: Callable[[str, str], Awaitable[WaitingPod | None]] | None = None
     """By namespace and name."""
+    read_claimable: Callable[[], Awaitable[list[ClassRoom]]] | None = None
 
     async def queues(
         self,
@@ -58,10 +62,14 @@ class QueueQueries:
         limit: int = MAX_PAGE,
     ) -> QueuesReport:
         """The tree; or the part under `queue`, or the part that `namespace` has or uses."""
+        claimable = await self._claimable()
         async with self._view(namespace, search) as (view, _, header):
+            free = free_in_all(view.index.nodes, claimable)
             total, rows = await asyncio.to_thread(
-                view.queue_rows, queue, offset, offset + limit, fullest_in
+                view.queue_rows, queue, offset, offset + limit, free, fullest_in
             )
+            most = largest(parse_resources(row.free, "free") for row in rows) if view.tenant else None
+            header["free"] = free_rows([*view.index.nodes.by_class(), *claimable], most)
         paging = _paging(total, offset + limit)
         return QueuesReport(
             **header, **paging, hierarchical=self.scheduling.plugins.hierarchical, rows=rows
@@ -114,6 +122,7 @@ class QueueQueries:
             explainer, row, causes = await asyncio.to_thread(explain)
             if row.waited_seconds is None:
                 return WhyReport(**header, podgroup=row, causes=[not_waiting(group)])
+            rooms, needs = view.index.nodes.by_class(), _needs(demand, claiming[1])
             said = explainer.redacted(scheduler_message(group, demand), group)
         pod = None
         # After the index is released, so that a slow API server delays no other query.
@@ -122,7 +131,14 @@ class QueueQueries:
         if pod:
             pod = pod._replace(message="" if causes else explainer.redacted(pod.message, group))
         causes += list(closing_causes(causes, said, pod))
-        return WhyReport(**header, podgroup=row, causes=causes)
+        if own_pods.has_claims:
+            rooms += await self._claimable()
+        wanted = (each for each in rooms if each.resource in needs)
+        free = free_rows(wanted, needs if view.tenant else None)
+        return WhyReport(**header, podgroup=row, causes=causes, free=free)
+
+    async def _claimable(self) -> list[ClassRoom]:
+        return await self.read_claimable() if self.read_claimable else []
 
     async def search(self, text: str) -> tuple[set[str], dict[tuple[str, str], str]]:
         """See `IndexView.matches`."""
@@ -154,6 +170,12 @@ async def _claiming(
     return pods, await asyncio.to_thread(
         lambda: {r.name: r.fact for r in claims if type(r.fact) is ResourceClaimFact}
     )
+
+
+def _needs(demand: Demand, claims: Mapping[str, ResourceClaimFact]) -> Resources:
+    waiting = (claim.requested for claim in claims.values() if not claim.allocated)
+    claimed = sum_of(parse_resources(each, "requested") for each in waiting)
+    return largest([demand.needs, demand.to_admit, claimed])
 
 
 def _paging(total: int, end: int) -> dict[str, Any]:

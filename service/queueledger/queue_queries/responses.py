@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict
 
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.domain.quantities import decimal_texts
+from queueledger.domain.quantities import Resources, decimal_texts
 from queueledger.domain.queues.display import display_state, exceeded
 from queueledger.domain.queues.group_pods import PODS, needs_of
 from queueledger.domain.queues.headroom import Headroom
@@ -74,6 +74,8 @@ class QueueRow(_QueueModel):
     for a tenant's view of an ancestor."""
     limited_by: dict[str, str]
     """For each resource in `headroom`, the queue that has the least room: itself or an ancestor."""
+    free: Amounts = {}
+    """The part of `headroom` that is free on the Nodes now. It has devices without a limit too."""
 
     @classmethod
     def of(
@@ -82,9 +84,10 @@ class QueueRow(_QueueModel):
         node: QueueNode,
         depth: int,
         headroom: Headroom | None,
+        free: Resources,
         own_load: QueueLoad | None = None,
     ) -> Self:
-        """Give `own_load` for a tenant's view."""
+        """`free` is that of all Nodes. Give `own_load` for a tenant's view."""
         load = own_load or tree.loads[node.name]
         reader = node.namespace if own_load else None
         conditions = [
@@ -117,6 +120,7 @@ class QueueRow(_QueueModel):
             over_capability=exceeded(load.allocated, node.limits.capability),
             headroom=decimal_texts(headroom.available) if headroom else None,
             limited_by=headroom.limited_by if headroom else {},
+            free=decimal_texts(headroom.within(free)) if headroom else {},
         )
 
 
@@ -191,6 +195,19 @@ class WaitingRow(_QueueModel):
         )
 
 
+class FreeRow(_QueueModel):
+    """One kind of device on the Nodes of one class."""
+
+    node_class: str
+    resource: str
+    free: str
+    """For a tenant, no more than its queues' headroom or, in `why`, than the job needs."""
+    capacity: str | None = None
+    """Null unless the caller reads cluster-wide, like `unavailable`."""
+    unavailable: str | None = None
+    """Held by no pod, but on Nodes that are cordoned or not ready."""
+
+
 class _QueueReport(_QueueModel):
     cluster: str
     complete_through: str | None
@@ -208,6 +225,7 @@ class QueuesReport(_QueuePage):
     """Whether the scheduler enforces parents' limits."""
     rows: list[QueueRow]
     """Depth first, or the fullest first."""
+    free: list[FreeRow]
 
 
 class PendingReport(_QueuePage):
@@ -219,3 +237,5 @@ class WhyReport(_QueueReport):
     podgroup: WaitingRow
     causes: list[Cause]
     """The most decisive first."""
+    free: list[FreeRow] = []
+    """Of the devices that it waits for."""

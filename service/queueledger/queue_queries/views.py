@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.display import fullness
 from queueledger.domain.queues.headroom import HeadroomCalculator
 from queueledger.domain.queues.load_tree import QueueLoad, display_order
@@ -41,9 +42,9 @@ class IndexView:
     """The query's `--search`, in lower case."""
 
     def queue_rows(
-        self, queue: str, start: int, end: int, fullest_in: Collection[str] | None = None
+        self, queue: str, start: int, end: int, free: Resources, fullest_in: Collection[str] | None = None
     ) -> tuple[int, list[QueueRow]]:
-        """The number of rows, and one page of them.
+        """The number of rows, and one page of them. `free` is that of all Nodes.
 
         With `fullest_in` they go by how full they are of those resources, or of any if it is empty.
         """
@@ -75,6 +76,7 @@ class IndexView:
                 headroom.of(node)
                 if node.in_force and (used is None or node.name in used)
                 else None,
+                free,
                 None if loads is None else loads[node.name],
             )
             for node in map(tree.nodes.__getitem__, names[start:end])

@@ -11,6 +11,7 @@ from queueledger.domain.quantities import NANO
 from queueledger.domain.queues.model import PHASES
 from queueledger.kube.cache import ClusterCache
 from queueledger.reconciler.status.figures import PodGroupCounts
+from queueledger.runtime.capacity_metrics import capacity_readings
 from queueledger.store.completeness import gaps_within, quarantined_count, watermarks
 from queueledger.store.database import Connection, Database
 from queueledger.store.queue_stats import QueueStats, queue_stats
@@ -34,6 +35,7 @@ async def run_ledger_metrics(
         while True:
             async with database.snapshot() as connection:
                 fresh = await _completeness(connection)
+                fresh |= await capacity_readings(connection, cluster)
                 now = await queue_stats(connection, cluster, counts=False)
             groups = {name: PodGroupCounts(cache, name) for _, name in cache.namespaces.objects}
             new = fresh.keys() - readings.keys()

@@ -9,7 +9,10 @@ from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis, Capacity
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.record_queries import records_of
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery, figures
+
+MAX_CAPACITY_FIGURES = 100_000
+"""The most clusters x node classes x resources x periods in one answer."""
 
 _SUMMED = (
     Basis.ALLOCATED,
@@ -62,11 +65,13 @@ class CapacityFigure(NamedTuple):
     """What pods held beyond what their Nodes supplied."""
 
 
-async def capacity_since(connection: Connection) -> dict[str, Instant]:
+async def capacity_since(
+    connection: Connection, clusters: Sequence[str] | None = None
+) -> dict[str, Instant]:
     """For each cluster that has recorded its capacity, when that began."""
     # Each partition has a copy. They come oldest first, so the last one stays.
     records = await records_of(connection, CapacityStartFact.kind)
-    return {record.cluster: record.created for record in records}
+    return {record.cluster: record.created for record in records if not clusters or record.cluster in clusters}
 
 
 async def capacity_figures(
@@ -81,12 +86,12 @@ async def capacity_figures(
     is roughly the ledger's watermark; it affects the speed, never the result.
     """
     found: list[CapacityFigure] = []
-    for cluster, since in (await capacity_since(connection)).items():
-        if (clusters and cluster not in clusters) or len(boundaries) < 2 or since >= boundaries[-1]:
+    for cluster, since in (await capacity_since(connection, clusters)).items():
+        if len(boundaries) < 2 or since >= boundaries[-1]:
             continue
         known = [max(since, boundaries[0]), *(at for at in boundaries[1:] if at > since)]
         skipped = len(boundaries) - len(known)
-        sums = await _sums(connection, cluster, known, horizon)
+        sums = await _sums(connection, cluster, known, horizon, MAX_CAPACITY_FIGURES - len(found))
         found += (
             CapacityFigure(cluster, node_class, resource, period + skipped, *_balanced(amounts))
             for (node_class, resource, period), amounts in sums.items()
@@ -95,7 +100,7 @@ async def capacity_figures(
 
 
 async def _sums(
-    connection: Connection, cluster: str, boundaries: Sequence[Instant], horizon: Instant
+    connection: Connection, cluster: str, boundaries: Sequence[Instant], horizon: Instant, most: int
 ) -> dict[tuple[str, str, int], Counter[str]]:
     """By node class, resource and period, the amount on each basis."""
     sums: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
@@ -105,6 +110,11 @@ async def _sums(
     async for batch in figures(connection, query, horizon):
         for (node_class, basis), resource, period, amount in batch:
             sums[node_class, resource, period][basis] += amount
+        if len(sums) > most:
+            raise TooManyFiguresError(
+                f"the answer would have more than {MAX_CAPACITY_FIGURES:,} figures; "
+                "take a longer step or a shorter window"
+            )
     driver = await driver_of(connection)
     excess = await driver.fetch(_EXCESS, cluster, boundaries[0], boundaries[-1], list(boundaries))
     for node_class, basis, resource, period, text in excess:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 
 from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.store.database import Connection
@@ -33,6 +33,11 @@ async def records_of(
     await expect(size=sum(map(len, encoded)))
     found = map(decode_record, encoded)
     return sorted(found, key=lambda record: (record.created, record.until, record.key))
+
+
+async def any_alive(connection: Connection, cluster: str, kind: str) -> bool:
+    found = exists().where(records.c.kind == kind, records.c.cluster == cluster, IS_LIVE)
+    return bool(await connection.scalar(select(found)))
 
 
 async def records_under(

@@ -99,10 +99,20 @@ SHARE_RATIO = Gauge("queue.share.ratio", "Recent usage over share, for the domin
 WAIT = Gauge("queue.wait", "How long a queue's recently started jobs had waited.", "s")
 LONGEST_WAITING = Gauge("queue.waiting.longest", "The age of the oldest job yet to start.", "s")
 SHARE_GAUGES = SHARE_USED, SHARE_DESERVED, SHARE_RATIO, WAIT, LONGEST_WAITING
+CAPACITY_FIGURES = {
+    "capacity": Gauge("capacity", "What the Nodes have, in cores, bytes or devices."),
+    "allocated": Gauge("capacity.allocated", "What pods hold."),
+    "idle": Gauge("capacity.idle", "What is free on the Nodes that take pods."),
+    "unavailable": Gauge("capacity.unavailable", "What is free on cordoned or not ready Nodes."),
+    "overcommitted": Gauge("capacity.overcommitted", "What pods hold beyond their Nodes' capacity."),
+}
+IDLE_COST = Gauge("capacity.idle.cost", "What an hour of the idle capacity costs.")
+CAPACITY_GAUGES = *CAPACITY_FIGURES.values(), IDLE_COST
 TENANT_GAUGES = (
+    *CAPACITY_GAUGES,
     *SHARE_GAUGES,
     GPU_ACTIVITY,
     *(ALLOCATED, POD_GROUPS),
     *(BUDGET_USED, BUDGET_FORECAST, BUDGET_STATE, ALERTS_UNDELIVERED),
 )
-"""These gauges name tenants, so they are never served on the API's port."""
+"""These gauges name tenants or are cluster-wide, so they are never served on the API's port."""

@@ -22,6 +22,14 @@ class Headroom(NamedTuple):
     limited_by: dict[str, str]
     """For each resource, the queue or ancestor that has the least room."""
 
+    def within(self, free: Resources) -> Resources:
+        """What it could get of `free`: of each limited resource, and of each device."""
+        return {
+            name: min(amount, self.available.get(name, amount))
+            for name, amount in free.items()
+            if name in self.available or "/" in name
+        }
+
 
 def part_of(tree: LoadTree, node: QueueNode, above: Resources) -> Resources:
     """What its siblings' guarantees leave a queue of its parent's ceiling."""

@@ -14,6 +14,18 @@ class NodeState(NamedTuple):
     is_schedulable: bool = True
     foreign: Resources = {}
     """What is held by pods that the ledger does not record."""
+    node_class: str = ""
+
+
+class ClassRoom(NamedTuple):
+    """One kind of device on the Nodes of one class."""
+
+    node_class: str
+    resource: str
+    capacity: int
+    free: int
+    unavailable: int
+    """Held by no pod, but on Nodes that take none."""
 
 
 def is_node_resource(name: str) -> bool:
@@ -42,6 +54,15 @@ class NodeRoom:
         self._offering: dict[str, set[str]] = defaultdict(set)
         """For each resource, the Nodes that have some left."""
         self._stale: set[str] = set()
+        self._by_class: dict[tuple[str, str], ClassRoom] = {}
+        self._counted: dict[str, NodeState] = {}
+        """The state of each Node as it is in `_by_class`."""
+
+    def by_class(self) -> list[ClassRoom]:
+        return sorted(self._by_class.values())
+
+    def free_by_resource(self) -> Resources:
+        return {name: self.free[name] for name in self.size.total if is_node_resource(name)}
 
     def hold(self, pods: Iterable[tuple[str, Shape]], sign: int) -> None:
         """Add, or with a `sign` of -1 remove, pods. It takes effect at the next `update`."""
@@ -65,7 +86,20 @@ class NodeRoom:
         while self._stale:
             self._recount(self._stale.pop())
 
+    def _count_in_class(self, node: NodeState, used: Resources, sign: int) -> None:
+        for name, size in node.allocatable.items():
+            if size and "/" in name and is_node_resource(name):
+                key, left = (node.node_class, name), sign * max(size - used.get(name, 0), 0)
+                room = self._by_class.pop(key, ClassRoom(*key, 0, 0, 0))
+                if capacity := room.capacity + sign * size:
+                    free, unavailable = (left, 0) if node.is_schedulable else (0, left)
+                    self._by_class[key] = ClassRoom(
+                        *key, capacity, room.free + free, room.unavailable + unavailable
+                    )
+
     def _recount(self, name: str) -> None:
+        if counted := self._counted.pop(name, None):
+            self._count_in_class(counted, self._used_on[name], -1)
         self.used.subtract(self._used_on.pop(name, {}))
         self.free.subtract(before := self._free_on.pop(name, {}))
         for resource in before:
@@ -75,6 +109,8 @@ class NodeRoom:
         if node := self.states.get(name):
             used = self._used_on[name] = total([held, node.foreign])
             self.used.update(used)
+            self._counted[name] = node
+            self._count_in_class(node, used, 1)
             if node.is_schedulable:
                 free = self._free_on[name] = remainder(node.allocatable, used)
                 self.free.update(free)
