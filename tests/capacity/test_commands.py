@@ -81,11 +81,16 @@ async def test_a_month_with_its_cost_in_every_format(postgres, server, cluster, 
 
         page = await service.get("capacity", month="2026-03", step="hour", resource=GPU)
         CapacityPage.model_validate(page)
-        assert [row["idle_cost"] for row in page["rows"]] == ["16.00"] * 5 + ["32.00"] * 4 + ["16.00"]
+        assert [row["idle_cost"] for row in page["rows"]] == ["16.00"] * 5 + ["32.00"] * 4 + [
+            "16.00"
+        ]
         assert (await service.get("capacity", month="2026-02"))["rows"] == []
         assert (await service.get("capacity", month="2026-04"))["rows"] == []
 
-        for params, cause in (({"by": "tenant"}, "not cluster or"), ({"resource": "gpu"}, "such as")):
+        for params, cause in (
+            ({"by": "tenant"}, "not cluster or"),
+            ({"resource": "gpu"}, "such as"),
+        ):
             response = await service.request("GET", "/api/v1/capacity", params=params)
             assert response.status_code == 400 and cause in response.text
         token = await tenant_token(cluster, "vision")
@@ -154,4 +159,6 @@ async def test_nodes_are_recorded_but_not_their_heartbeats(server, cluster, data
             f"H100 {GPU} 0",
             f"L4 {GPU} 2",
         ]
-        assert {row["capacity"] for row in (await service.get("queues", token=token))["free"]} == {None}
+        assert {row["capacity"] for row in (await service.get("queues", token=token))["free"]} == {
+            None
+        }

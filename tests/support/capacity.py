@@ -132,7 +132,7 @@ class RandomCluster:
     def _change_node(self, now):
         node, pick = self._chance.choice(self._nodes), self._chance.choice
         if node.name in self._changed_in_gap:
-            return None
+            return
         if not (old := node.state):
             self._set(node, self._new_state(now), now)
             return

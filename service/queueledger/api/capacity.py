@@ -96,7 +96,9 @@ async def capacity(
     filters = wanted.model_dump(include={"cluster", "node_class", "resource"})
     window = wanted.model_dump(by_alias=True, include=set(WindowParameters.model_fields))
     selection = UsageParameters.model_validate(window)
-    async with query_context(backend, caller, selection, Basis.ALLOCATED, (), wanted.step) as context:
+    async with query_context(
+        backend, caller, selection, Basis.ALLOCATED, (), wanted.step
+    ) as context:
         ledger, cuts = context.ledger, context.query.boundaries
         units = await load_units(ledger)
         prices = await load_prices(ledger, units) if wanted.cost else Prices({}, units)

@@ -1,6 +1,5 @@
 """`queueledger capacity`."""
 
-from decimal import Decimal
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -9,12 +8,10 @@ from queueledger.cli import usage_tables
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several
 from queueledger.cli.history import note_if_not_final
-from queueledger.cli.output import Output, print_csv, print_json, print_note, print_table
+from queueledger.cli.output import Output, print_csv, print_json
 from queueledger.cli.usage import all_pages
-from queueledger.domain.capacity_table import FIGURES, capacity_sheet, figure_hours, resource_lines
+from queueledger.domain.capacity_table import capacity_sheet
 from queueledger.domain.periods import Step
-from queueledger.domain.units import units_of
-from queueledger.domain.usage_table import Document, names_of
 
 
 def capacity(
@@ -77,5 +74,3 @@ def capacity(
     usage_tables.show_notes(document, cost and bool(document["currency"]))
     usage_tables.note_capacity_since(document)
     note_if_not_final(document)
-
-

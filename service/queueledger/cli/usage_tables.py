@@ -110,8 +110,8 @@ def show_capacity(document: Document) -> None:
     print_table(header, lines, range(len(names) + 1, len(header)))
     if total["idle_cost"]:
         print_note(
-            f"Idle capacity cost {total['idle_cost']} {document['currency']} at the rates in force. "
-            "It is billed to nobody unless a RateCard shares it out."
+            f"Idle capacity cost {total['idle_cost']} {document['currency']} at the rates in "
+            "force. It is billed to nobody unless a RateCard shares it out."
         )
 
 

@@ -14,8 +14,9 @@ from queueledger.domain.accounting.facts import NamespaceFact, PodFact, Resource
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import instant_text
+from queueledger.domain.quantities import Resources, largest, parse_resources
+from queueledger.domain.quantities import total as sum_of
 from queueledger.domain.queues.fair_share import Activity
-from queueledger.domain.quantities import Resources, largest, parse_resources, total as sum_of
 from queueledger.domain.queues.group_pods import Demand
 from queueledger.domain.queues.node_room import ClassRoom, NodeState
 from queueledger.domain.queues.pending_order import PodGroupEntry
@@ -68,7 +69,9 @@ class QueueQueries:
             total, rows = await asyncio.to_thread(
                 view.queue_rows, queue, offset, offset + limit, free, fullest_in
             )
-            most = largest(parse_resources(row.free, "free") for row in rows) if view.tenant else None
+            most = (
+                largest(parse_resources(row.free, "free") for row in rows) if view.tenant else None
+            )
             header["free"] = free_rows([*view.index.nodes.by_class(), *claimable], most)
         paging = _paging(total, offset + limit)
         return QueuesReport(

@@ -42,7 +42,12 @@ class IndexView:
     """The query's `--search`, in lower case."""
 
     def queue_rows(
-        self, queue: str, start: int, end: int, free: Resources, fullest_in: Collection[str] | None = None
+        self,
+        queue: str,
+        start: int,
+        end: int,
+        free: Resources,
+        fullest_in: Collection[str] | None = None,
     ) -> tuple[int, list[QueueRow]]:
         """The number of rows, and one page of them. `free` is that of all Nodes.
 

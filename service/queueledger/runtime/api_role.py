@@ -35,7 +35,9 @@ logger = logging.getLogger(__name__)
 async def serve_api(
     cache: ClusterCache, stores: Stores, listener: socket.socket, answer_probe: AnswerProbe
 ) -> None:
-    nodes = NodeWatch(cache.cluster, cache.settings.scheduler_names, cache.settings.node_class_label)
+    nodes = NodeWatch(
+        cache.cluster, cache.settings.scheduler_names, cache.settings.node_class_label
+    )
     async with aclosing(nodes), open_key_store(cache.settings) as keys:
         backend = Backend(
             cache.settings, cache.cluster, stores.database, stores.log, Access(cache), keys, nodes

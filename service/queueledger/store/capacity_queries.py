@@ -71,7 +71,11 @@ async def capacity_since(
     """For each cluster that has recorded its capacity, when that began."""
     # Each partition has a copy. They come oldest first, so the last one stays.
     records = await records_of(connection, CapacityStartFact.kind)
-    return {record.cluster: record.created for record in records if not clusters or record.cluster in clusters}
+    return {
+        record.cluster: record.created
+        for record in records
+        if not clusters or record.cluster in clusters
+    }
 
 
 async def capacity_figures(

@@ -104,7 +104,9 @@ CAPACITY_FIGURES = {
     "allocated": Gauge("capacity.allocated", "What pods hold."),
     "idle": Gauge("capacity.idle", "What is free on the Nodes that take pods."),
     "unavailable": Gauge("capacity.unavailable", "What is free on cordoned or not ready Nodes."),
-    "overcommitted": Gauge("capacity.overcommitted", "What pods hold beyond their Nodes' capacity."),
+    "overcommitted": Gauge(
+        "capacity.overcommitted", "What pods hold beyond their Nodes' capacity."
+    ),
 }
 IDLE_COST = Gauge("capacity.idle.cost", "What an hour of the idle capacity costs.")
 CAPACITY_GAUGES = *CAPACITY_FIGURES.values(), IDLE_COST
