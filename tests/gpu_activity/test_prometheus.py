@@ -134,6 +134,7 @@ async def check(service, title, start, end):
         assert found[name] == {"usage": end - start, "unknown": end - start}
 
 
+@pytest.mark.slow
 async def test_used_hours_are_right_before_and_after_an_outage(postgres, api_server, tmp_path):
     exporter, story = Exporter(list(devices())), allocations()
     configuration = {
