@@ -10,7 +10,7 @@ from queueledger.console.request_context import job_link
 from queueledger.domain.instants import DAY, instant_text
 from tests.console.browser import signed_in
 from tests.console.crawl import crawl
-from tests.console.scene import LONG, ODD, OTHER, OWN, UID, at, story_in
+from tests.console.scene import LONG, ODD, OTHER, OWN, REFUSAL, UID, at, story_in
 from tests.console.test_pages import figure, rows, show
 from tests.support.money import served_ledger
 from tests.support.objects import GPU, tenant_token, token_of, unique
@@ -182,6 +182,10 @@ async def test_the_fullest_queue_comes_first_and_an_overfull_one_stands_out(scen
         await expect(over.locator("th")).to_have_text(f"{OWN}/train")
         await expect(over.locator(".part.bad")).to_have_attribute("width", "50.0%")
         await expect(page.locator("#tree tr", has_text="EditRefused")).to_contain_text(f"{OWN}/dev")
+    await show(page, "queues")
+    await expect(page.locator("#tree th", has_text=f"{OWN}/dev")).to_contain_text(REFUSAL)
+    await page.get_by_role("button", name="EditRefused").click()
+    await expect(page.locator(":popover-open")).to_contain_text("ParentConstraintViolation")
 
     _, printed, note = await scene.service.cli("queues", "--sort=fullness", "--search=OPTICS")
     assert [line.split()[:2] for line in printed.splitlines()[1:]] == [
