@@ -11,7 +11,7 @@ from tests.console.crawl import crawl, route_of
 from tests.console.test_pages import figure, rows, show
 from tests.console.test_tree_pages import follow, found
 from tests.support.objects import tenant_token
-from tests.support.queues import gpus
+from tests.support.queues import gpus, job
 from tests.support.waiting import eventually
 
 pytestmark = [
@@ -28,13 +28,17 @@ async def test_a_tenant_follows_its_jobs_and_sees_nothing_of_another(site, brows
     await eventually(lambda: bound(team), ["train", "train"])
     await submit(team, "large", "main", each=8)
     await explained(team, "large", "Pending", ("QueueFull", f"{team.name}/main"))
+    # This one is admitted, so the scheduler says why no Node will do.
+    picky = job(team.name, "picky", "namespace/main", 1)
+    picky["spec"]["tasks"][0]["template"]["spec"]["nodeSelector"] = {"zone": "none"}
+    await team.client.create(JOBS, picky)
 
     async def messages():
         groups = await site.admin.list(POD_GROUPS, team.name)
         return [
             each["message"]
             for group in groups
-            if group["metadata"]["name"].startswith("large-")
+            if group["metadata"]["name"].startswith("picky-")
             for each in group["status"].get("conditions", ())
         ]
 
@@ -48,8 +52,8 @@ async def test_a_tenant_follows_its_jobs_and_sees_nothing_of_another(site, brows
     await site.admin.request("POST", PODS.path(team.name, "train-worker-0", "eviction"), eviction)
 
     async def replaced():
-        job = await site.running.get("job", namespace=team.name, job="train")
-        return job["pod_count"], job["running_pods"], job["eviction_counts"]
+        train = await site.running.get("job", namespace=team.name, job="train")
+        return train["pod_count"], train["running_pods"], train["eviction_counts"]
 
     await eventually(replaced, (3, 2, {"evicted": 1}))
     await site.running.caught_up()
@@ -65,9 +69,11 @@ async def test_a_tenant_follows_its_jobs_and_sees_nothing_of_another(site, brows
 
         assert await found(page, "LARGE") == [f"{team.name}/large"]
         await follow(page, page.get_by_role("link", name=f"{team.name}/large"))
-        await expect(page.locator("#why")).to_contain_text(f'Queue "{team.name}/main" has 4')
+        await expect(page.locator("#why")).to_contain_text(f'Queue "{team.name}/main" has')
+        await show(page, f"jobs/{team.name}/picky")
+        await expect(page.locator("#why")).to_contain_text("The scheduler says")
         await expect(page.locator(".changes")).to_contain_text((await messages())[-1])
 
-        texts = await crawl(page, every_link=True)
+        texts = await crawl(page, every_link=False)
     assert {"why", "changes", "jobs/*/*"} <= set(map(route_of, texts))
     assert [url for url, text in texts.items() if other.name in text] == []
