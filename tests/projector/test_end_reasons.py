@@ -3,6 +3,10 @@
 import pytest
 
 from queueledger.domain.accounting.facts import ImportFact
+from queueledger.domain.accounting.pod_runs import run_of
+from queueledger.runtime.end_metrics import end_readings
+from queueledger.store.pod_queries import stopped_pods
+from queueledger.telemetry.metrics import END_REASON_USAGE, ENDED_PODS
 from tests.support.objects import GPU
 from tests.support.story import Story, at
 
@@ -73,3 +77,34 @@ async def test_labels_cannot_imitate_either(ledger, story):
     assert await ledger.gpu_hours("user") == {"(unknown)": 1}
     assert await ledger.gpu_hours("end_reason") == {"(unknown)": 1}
     assert await ledger.gpu_hours("end_reason", end=at(1), basis="reserved") == {"(none)": 2}
+
+
+async def test_the_gauges_cover_the_last_day(ledger, story):
+    story.ran(at(0), at(1), "ns", "too-early", end_reason="completed")
+    for name in ("one", "two"):
+        story.pod(at(23), "ns", name, 4)
+        story.pod(at(27), "ns", name, 4, phase="Failed", end_reason="node-lost")
+    await ledger.tell(story)
+    async with ledger.database.snapshot() as connection:
+        readings = await end_readings(connection, at(48))
+    labels = {"cluster": "test", "workload_namespace": "ns", "reason": "node-lost"}
+    assert readings[ENDED_PODS] == [(2, labels)]
+    assert readings[END_REASON_USAGE] == [(8 * 3 * 3600, {**labels, "resource": GPU})]
+
+
+async def test_the_stopped_pods_of_a_group_in_words(ledger, story):
+    for name in ("gone", "stopping", "unseen", "done", "running"):
+        story.pod(at(0), "ns", name, group="job", disruption="evicted" * (name == "unseen"))
+    story.pod(at(0) + 59, "ns", "gone", group="job", end_reason="reclaimed", removed=True)
+    story.pod(at(1), "ns", "stopping", group="job", end_reason="preempted", **DELETING)
+    story.pod(at(1), "ns", "done", group="job", phase="Succeeded", end_reason="completed")
+    story.listing += 1
+    story.relisted(at(1), "Pod", ["Pod-ns-stopping", "Pod-ns-running"], at(0) + 90)
+    await ledger.tell(story)
+    async with ledger.database.snapshot() as connection:
+        pods = await stopped_pods(connection, "ns", [("test", "job")], 10)
+    assert [run_of(pod, at(1)).summary for pod in pods] == [
+        "preempted and still stopping, after running 1 h",
+        "evicted at or after 2026-03-01T00:01:30Z, after running at least 1 min 30 s",
+        "reclaimed at 2026-03-01T00:00:59Z, after running 59 s",
+    ]

@@ -49,6 +49,20 @@ ALLOW = Answer()
 Handler = Callable[[Review], Awaitable[Answer]]
 
 
+def annotations_of(holder: Object | None) -> dict[str, str]:
+    return (holder or {}).get("metadata", {}).get("annotations") or {}
+
+
+def set_annotation(review: Review, key: str, value: str | None) -> Answer:
+    """None removes it."""
+    annotations = dict(annotations_of(review.object))
+    if annotations.pop(key, None) == value:
+        return ALLOW
+    if value:
+        annotations[key] = value
+    return Answer(patch=[{"op": "add", "path": "/metadata/annotations", "value": annotations}])
+
+
 class _Envelope(msgspec.Struct):
     request: Review
 

@@ -10,6 +10,7 @@ from queueledger.admission.deleted_by import DeletionMarks
 from queueledger.admission.namespace_queues import NamespaceQueues
 from queueledger.admission.reviews import Handler
 from queueledger.admission.server import serve
+from queueledger.admission.submitted_by import keep_submitter, name_submitter
 from queueledger.admission.workloads import Gate, Workloads
 from queueledger.installation.certificates import certificate_folder
 from queueledger.kube.cache import ClusterCache
@@ -34,6 +35,8 @@ async def run_admission(
         "/billing": partial(review_billing, cache),
         "/changed-by": review_change,
         "/deleted-by": marks.review,
+        "/keep-submitter": keep_submitter,
+        "/submitted-by": name_submitter,
     }
     folder = certificate_folder(settings)
     await cache.queue_tree.synced()

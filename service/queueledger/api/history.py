@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import groupby, starmap
 from operator import itemgetter
@@ -14,11 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.known_at import log_read, snapshot_known_at
 from queueledger.api.known_names import require_known
+from queueledger.api.pod_ends import stopped_in_groups
 from queueledger.api.streaming import JsonObject
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.history import TENANTS_KINDS, Change, Subject, history
 from queueledger.audit.state_at import LIMITS, JobKey, JobState, QueueState, RunningJobs, state_at
 from queueledger.billing.spool import Spool
+from queueledger.domain.accounting.facts import PodFact, PodGroupFact
+from queueledger.domain.accounting.pod_runs import run_of
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, instant_text, zone_named
 from queueledger.domain.periods import parse_instant
@@ -64,7 +67,10 @@ async def read_history(
     stack: WithExitStack,
     wanted: Annotated[HistoryParameters, Query()],
 ) -> Response:
-    """Each object of that name with its changes, oldest first."""
+    """Each object of that name with its changes, oldest first.
+
+    A bound pod has its `run`. For a job or a PodGroup, `stopped` has the runs that `why` lists.
+    """
     known: Collection[QueueRef] = ()
     if wanted.object.partition("/")[2].startswith(MIRROR_PREFIXES):
         log_read(caller, f"the owner of {wanted.object}")
@@ -91,7 +97,12 @@ async def read_history(
         raise NotFoundError(
             f'the ledger has no history of "{wanted.object}"; check its kind and namespace'
         )
-    return (await in_thread(partial(listing.page, wanted.limit))).response()
+    more = {}
+    if subject.kind == PodGroupFact.kind and subject.namespace and subject.name:
+        more["stopped"] = await stopped_in_groups(
+            backend, visible, subject.namespace, listing.groups
+        )
+    return (await in_thread(partial(listing.page, wanted.limit, more))).response()
 
 
 class _Listing:
@@ -99,8 +110,11 @@ class _Listing:
 
     def __init__(self, spool: Spool[tuple[Any, ...]], *, for_tenant: bool) -> None:
         self.shown: set[tuple[int, int, str]] = set()
+        self.groups: set[tuple[str, str]] = set()
+        """The cluster and name of each PodGroup that is shown."""
         self._spool = spool
         self._for_tenant = for_tenant
+        self._now = int(time.time())
 
     def add(self, changes: Iterable[Change]) -> None:
         self._spool.extend(map(self._row, changes))
@@ -111,16 +125,20 @@ class _Listing:
         # Deleting an earlier tenant's object does not reveal it to the present tenant.
         if not (self._for_tenant and version.removed):
             self.shown.add(key)
+            if record.kind == PodGroupFact.kind:
+                self.groups.add((record.cluster, record.name))
         owner = record.created, key, record.cluster, record.kind, record.namespace, record.name
-        return owner, version.stored.sequence, (version.time, *version.stored[:2]), _change(change)
+        place = version.time, *version.stored[:2]
+        run = run_of(record, self._now) if record.kind == PodFact.kind else None
+        return owner, version.stored.sequence, place, _change(change), run and vars(run)
 
-    def page(self, limit: int) -> JsonObject:
+    def page(self, limit: int, more: Mapping[str, object]) -> JsonObject:
         """Oldest object first, with the latest `limit` changes of all objects together."""
         places = sorted(row[2] for row in self._rows())
         earliest = places[-limit:][0] if places else ()
         kept = self._spool.sorted(row for row in self._rows() if row[2] >= earliest)
         objects = (_object(*group) for group in groupby(kept, itemgetter(0)))
-        return JsonObject({"objects": objects, "omitted": bisect_left(places, earliest)})
+        return JsonObject({"objects": objects, "omitted": bisect_left(places, earliest)}, more)
 
     def _rows(self) -> Iterator[tuple[Any, ...]]:
         return (row for row in self._spool if row[0][1] in self.shown)
@@ -128,9 +146,18 @@ class _Listing:
 
 def _object(owner: tuple[Any, ...], rows: Iterable[tuple[Any, ...]]) -> JsonObject:
     created, (_, _, uid), *names = owner
+    latest: dict[str, object] = {}
+
+    def changes() -> Iterator[object]:
+        for *_, change, run in rows:
+            if run:
+                latest["run"] = run
+            yield change
+
     return JsonObject(
         dict(zip(("cluster", "kind", "namespace", "name"), names, strict=True)),
-        {"uid": uid, "created": instant_text(created), "changes": (row[-1] for row in rows)},
+        {"uid": uid, "created": instant_text(created), "changes": changes()},
+        lambda: latest,
     )
 
 

@@ -10,8 +10,10 @@ from pydantic import AfterValidator
 from queueledger.api.backend import Backend, WithBackend, WithCaller
 from queueledger.api.known_names import require_known
 from queueledger.api.outages import asking_kubernetes
+from queueledger.api.pod_ends import last_run, stopped_in_groups
 from queueledger.api.usage_parameters import Name
 from queueledger.domain.accounting.holdings import TenantScope
+from queueledger.domain.errors import NotFoundError
 from queueledger.queue_queries.free_room import claimable_devices
 from queueledger.queue_queries.queries import MAX_PAGE, QueueQueries
 from queueledger.queue_queries.responses import PendingReport, QueuesReport, WhyReport
@@ -106,6 +108,7 @@ async def pending(
 
 @router.get("/why")
 async def why(
+    backend: WithBackend,
     queries: WithQueries,
     podgroup: Annotated[
         str,
@@ -119,4 +122,14 @@ async def why(
     namespace: Namespace = "",
 ) -> WhyReport:
     """Why a PodGroup waits. `namespace` is needed only if the name is ambiguous."""
-    return await queries.why(podgroup, namespace)
+    try:
+        report = await queries.why(podgroup, namespace)
+    except NotFoundError:
+        # A pod that is evicted disappears, and a bare pod takes its PodGroup with it.
+        run = await last_run(backend, queries.scopes, namespace, podgroup) if namespace else None
+        if run and run.ended:
+            raise NotFoundError(f'the pod "{podgroup}" is not waiting: {run.summary}') from None
+        raise
+    namespace, group = report.podgroup.namespace, (report.cluster, report.podgroup.name)
+    stopped = await stopped_in_groups(backend, queries.scopes, namespace, [group])
+    return report.model_copy(update={"stopped": stopped})

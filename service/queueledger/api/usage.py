@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Response
 
 from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.gpu_activity import SampledFields
-from queueledger.api.usage_models import IntervalPage, UsagePage, WaitPage
+from queueledger.api.usage_models import IntervalPage, PodPage, UsagePage, WaitPage
 from queueledger.api.usage_parameters import (
     Name,
     Names,
@@ -23,6 +23,7 @@ from queueledger.billing.pricing import Rater, load_prices
 from queueledger.billing.spool import Spool, batched
 from queueledger.billing.usage_report import Place, Tally, UsageReport
 from queueledger.domain.accounting.holdings import Basis
+from queueledger.domain.accounting.pod_runs import run_of
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_text
 from queueledger.domain.periods import Step
@@ -31,8 +32,9 @@ from queueledger.domain.pricing.money import minor_text
 from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.units import Units, is_resource
-from queueledger.domain.usage_table import intervals_sheet, usage_sheet, waits_sheet
+from queueledger.domain.usage_table import intervals_sheet, pods_sheet, usage_sheet, waits_sheet
 from queueledger.store import interval_queries
+from queueledger.store.pod_queries import POD_PLACE, pods_within
 from queueledger.store.result_size import BATCH_ROWS
 from queueledger.store.units import load_units
 
@@ -55,7 +57,7 @@ class Costed(UsageParameters):
 class Grouping(UsageParameters):
     by: Names = ["tenant"]
     """One or several of cluster, tenant, namespace, queue, workload, job, pod, node-class,
-    label:<key> and pod-label:<key>."""
+    user, end-reason, label:<key> and pod-label:<key>."""
     step: Step | None = None
     """A row for each local hour, day, week or month."""
 
@@ -135,6 +137,25 @@ async def intervals(
         intervals_sheet,
         lambda: _totals(total, currency, rater.prices.units),
     )
+
+
+@router.get("/pods", response_model=PodPage)
+async def pods(
+    backend: WithBackend,
+    caller: WithCaller,
+    stack: WithExitStack,
+    wanted: Annotated[UsageParameters, Query()],
+) -> Response:
+    """The pods that ran in a window, each with its whole run and how that ended."""
+    rows: Spool[dict[str, Any]] = stack.enter_context(Spool())
+    async with query_context(backend, caller, wanted, Basis.ALLOCATED) as context:
+        async for batch in pods_within(context.ledger, context.query):
+            rows.extend(
+                dict(zip(POD_PLACE, place, strict=True)) | vars(run)
+                for place, record in batch
+                if (run := run_of(record, context.through))
+            )
+    return context.answer({}, rows, dict, pods_sheet)
 
 
 @router.get("/waits", response_model=WaitPage)

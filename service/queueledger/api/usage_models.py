@@ -1,10 +1,12 @@
 """The shapes of the answers about usage, for the OpenAPI document."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from queueledger.domain.accounting.holdings import Basis, Origin
+from queueledger.domain.accounting.pod_runs import PodRun
 
 Decimal = Annotated[str, Field(pattern=r"^-?[0-9]+(\.[0-9]+)?$")]
 Time = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -85,6 +87,8 @@ class Grouped(UsageModel):
     job: str | None = None
     pod: str | None = None
     node_class: str | None = None
+    user: str | None = None
+    end_reason: str | None = None
 
 
 class UsageRow(Figures, Grouped):
@@ -138,6 +142,23 @@ class IntervalPage(Page):
     total: Figures
     byte_resources: list[str]
     """The resources in `total` that are counted in bytes."""
+
+
+@dataclass(frozen=True)
+class PodRow(PodRun):
+    """A pod or an imported row. If it changed tenant or queue, these are its last in the window."""
+
+    cluster: str
+    tenant: str
+    namespace: str
+    queue: str
+    workload: str
+    job: str
+    node_class: str
+
+
+class PodPage(Page):
+    rows: list[PodRow]
 
 
 class WaitRow(Grouped):

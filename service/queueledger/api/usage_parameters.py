@@ -24,6 +24,7 @@ from queueledger.api.backend import Backend
 from queueledger.api.known_at import snapshot_known_at
 from queueledger.api.streaming import JsonObject, csv_response
 from queueledger.billing.spool import Spool
+from queueledger.domain.accounting.end_reasons import SHOWN_REASONS
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.errors import InputError
@@ -42,7 +43,10 @@ from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
-DIMENSIONS = ("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class")
+DIMENSIONS = (
+    *("cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "node_class"),
+    *("user", "end_reason"),
+)
 NAMESPACED = ("workload", "job", "pod")
 """The dimensions whose names are unique only within a namespace."""
 DEFAULT_PAGE = 10_000
@@ -87,6 +91,10 @@ class UsageParameters(WindowParameters):
     """A top-level owner, as Kind/name."""
     job: Names = []
     pod: Names = []
+    user: Names = []
+    """Who submitted the workload, or (unknown)."""
+    end_reason: Names = Field([], alias="end-reason")
+    """How the pod ended, such as reclaimed or (running)."""
     label: Names = []
     """As key=value."""
     pod_label: Names = Field([], alias="pod-label")
@@ -96,6 +104,9 @@ class UsageParameters(WindowParameters):
 
     def filters(self) -> dict[str, list[str]]:
         found = defaultdict(list, {n: getattr(self, n) for n in DIMENSIONS if getattr(self, n)})
+        for reason in self.end_reason:
+            if reason not in SHOWN_REASONS:
+                raise InputError(f"end-reason: {reason!r} is not one of {', '.join(SHOWN_REASONS)}")
         for prefix, labels in ((LABEL_PREFIX, self.label), (POD_LABEL, self.pod_label)):
             for label in labels:
                 key, equals, value = label.partition("=")
@@ -108,7 +119,7 @@ class UsageParameters(WindowParameters):
 def dimensions(by: Sequence[str]) -> list[str]:
     names = []
     for given in (part.strip() for each in by for part in each.split(",")):
-        name = "node_class" if given == "node-class" else given
+        name = given if ":" in given else given.replace("-", "_")
         kind, _, key = name.partition(":")
         if name not in DIMENSIONS and not (key and f"{kind}:" in (LABEL_PREFIX, POD_LABEL)):
             known = ", ".join(DIMENSIONS).replace("_", "-")

@@ -14,6 +14,8 @@ from queueledger.domain.instants import instant_text
 from queueledger.domain.quantities import parse_quantity, quantity_text
 
 _TIMES = (Time, Time | None)
+# One version of a pod can mislead about its end: a reclaimed pod's last says "preempted".
+_SHOWN_APART = (".author", ".disruption", ".endReason")
 _fields = cache(msgspec.structs.fields)
 
 
@@ -32,8 +34,8 @@ def differences(before: dict[str, str], after: dict[str, str]) -> list[Differenc
 
 
 def fields_of(fact: Fact) -> dict[str, str]:
-    """By path, such as `capability.cpu`. The author is left out: it has a column of its own."""
-    return {path[1:]: text for path, text in _leaves("", fact, None) if path != ".author"}
+    """By path, such as `capability.cpu`."""
+    return {path[1:]: text for path, text in _leaves("", fact, None) if path not in _SHOWN_APART}
 
 
 def _leaves(path: str, value: Any, kind: object) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """`queueledger history` and `queueledger state`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -62,11 +62,20 @@ def history(
             identity = f'uid {found["uid"]}, created {found["created"]}, in "{found["cluster"]}"'
             print("\n" * bool(number) + terminal_text(f"{title} ({identity})"))
             print_table(["TIME", "RECORDED", "AUTHOR", "CHANGE"], _change_lines(found))
+            if run := found.get("run"):
+                print(terminal_text(f"{title}: {run['summary']}."))
+        print_stopped(document.get("stopped", ()))
     if document["omitted"]:
         print_note(f"{document['omitted']} earlier changes are not shown; raise --limit.")
     elif not document["objects"]:
         print_note(f'No changes are recorded for "{object}".')
     return None
+
+
+def print_stopped(runs: Sequence[Any]) -> None:
+    if runs:
+        print()
+        print_table(["POD", "ENDED"], ([run["pod"], run["summary"]] for run in runs))
 
 
 def _history_rows(document: Any) -> Iterator[list[object]]:
@@ -75,6 +84,10 @@ def _history_rows(document: Any) -> Iterator[list[object]]:
             start = [*(found[name] for name in _OBJECT), *(change[name] for name in _CHANGE)]
             for field in change["fields"] or [{}]:
                 yield [*start, *(field.get(name) for name in _FIELD)]
+        if (run := found.get("run")) and run["ended"]:
+            end = {"time": run["ended"], "action": "ended"}
+            end |= {"field": "endReason", "after": run["end_reason"]}
+            yield [*(found[name] for name in _OBJECT), *map(end.get, (*_CHANGE, *_FIELD))]
 
 
 def _change_lines(found: Any) -> Iterator[list[str]]:

@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several
+from queueledger.cli.history import print_stopped
 from queueledger.cli.output import (
     Output,
     print_csv,
@@ -149,6 +150,8 @@ def why(
 ) -> None:
     """Explain why a PodGroup, Job or pod is waiting, and what to do about it.
 
+    It also lists the pods that were stopped, for example by a reclaim.
+
     Parameters
     ----------
     podgroup
@@ -189,6 +192,7 @@ def why(
         print(terminal_text(f"{summary}.") + "\n")
         print_table(["REASON", "DETAIL"], (line for c in causes for line in _cause_lines(c)))
         _print_free(report["free"])
+        print_stopped(report["stopped"])
 
 
 def _print_free(rows: list[Row]) -> None:

@@ -14,7 +14,7 @@ from queueledger.cli.output import Output, print_csv, print_json
 from queueledger.domain.activity.waste_table import waste_sheet
 from queueledger.domain.errors import InputError
 from queueledger.domain.periods import Step
-from queueledger.domain.usage_table import intervals_sheet, usage_sheet, waits_sheet
+from queueledger.domain.usage_table import intervals_sheet, pods_sheet, usage_sheet, waits_sheet
 
 _PAGE = 100_000
 
@@ -38,6 +38,10 @@ class Filters:
     """A pod's name."""
     node_class: Several = None
     """A node class, such as NVIDIA-H100."""
+    user: Several = None
+    """The user who submitted the workload, or (unknown)."""
+    end_reason: Several = None
+    """How the pod ended: completed, failed, preempted, reclaimed, evicted, node-lost or deleted."""
     label: Several = None
     """A label, as KEY=VALUE. The Namespace's value takes precedence over the pod's."""
     pod_label: Several = None
@@ -62,6 +66,7 @@ def usage(
     cost: bool = True,
     sampled: bool = True,
     intervals: Switch = False,
+    pods: Switch = False,
     waits: Switch = False,
     waste: Switch = False,
     top: int | None = None,
@@ -85,8 +90,8 @@ def usage(
     known_at
         Use only the events that had been recorded by this time.
     by
-        Group by cluster, tenant, namespace, queue, workload, job, pod, node-class, label:KEY or
-        pod-label:KEY. Separate several with commas.
+        Group by cluster, tenant, namespace, queue, workload, job, pod, node-class, user,
+        end-reason, label:KEY or pod-label:KEY. Separate several with commas.
     step
         Show a row for each local hour, day, week or month.
     sort
@@ -102,6 +107,8 @@ def usage(
         Show used, idle and unknown GPU-hours, where GPU activity is recorded.
     intervals
         List each pod's intervals with their rates, instead of totals.
+    pods
+        List the pods, with who submitted each and how it ended, instead of totals.
     waits
         Show how long jobs waited to start, instead of usage.
     waste
@@ -109,23 +116,29 @@ def usage(
     top
         How many jobs --waste lists. Default: 20.
     """
-    if waste and (intervals or waits or by or step or sort or basis or not sampled):
+    if waste and (intervals or pods or waits or by or step or sort or basis or not sampled):
         raise InputError("--waste can be combined only with a period, filters and --top")
     if top is not None and not waste:
         raise InputError("--top needs --waste")
     if intervals and (waits or by or step or sort):
         raise InputError("--intervals cannot be combined with --waits, --by, --step or --sort")
+    if pods and (intervals or waits or by or step or sort or basis):
+        raise InputError(
+            "--pods cannot be combined with --intervals, --waits, --by, --step, --sort or --basis"
+        )
     if waits and (basis or sort):
         raise InputError("--waits cannot be combined with --basis or --sort")
     params = {
         **{name.replace("_", "-"): values for name, values in asdict(filters).items()},
         **{"from": start, "to": to, "month": month, "tz": tz, "by": by, "step": step},
-        **{"basis": basis, "subtree": subtree, "cost": None if waits else cost, "limit": _PAGE},
-        **{"known-at": known_at, "sort": sort},
+        **{"basis": basis, "subtree": subtree, "cost": None if waits or pods else cost},
+        **{"known-at": known_at, "sort": sort, "limit": _PAGE},
     }
     path, show, sheet = "usage", usage_tables.show_usage, usage_sheet
     if intervals:
         path, show, sheet = "usage/intervals", usage_tables.show_intervals, intervals_sheet
+    elif pods:
+        path, show, sheet = "usage/pods", usage_tables.show_pods, pods_sheet
     elif waits:
         path, show, sheet = "usage/waits", usage_tables.show_waits, waits_sheet
     elif waste:

@@ -23,6 +23,7 @@ from queueledger.domain.usage_table import (
     titled_columns,
 )
 
+_TIMES = ("from", "to", "started", "ended")
 _PARTS = {
     "unpriced": "Unpriced, and not in the cost",
     "estimated": "Estimated, because an end was lost in a gap",
@@ -68,6 +69,16 @@ def show_intervals(document: Document) -> None:
         rows.append(["TOTAL", *[""] * (len(header) - 1), document["total"]["cost"] or "-"])
         right = range(len(names), len(header) + 1)
         print_table([*map(_title, header), _cost_title(document)], rows, right)
+
+
+def show_pods(document: Document) -> None:
+    names = ["namespace", "job", "pod", "user", "started", "ended", "end_reason"]
+    rows = [
+        [*_cells(document, row, names), timedelta(seconds=row["seconds"])]
+        for row in document["rows"]
+    ]
+    if rows:
+        print_table([*map(_title, names), "RAN"], rows, [len(names)])
 
 
 def show_waits(document: Document) -> None:
@@ -149,7 +160,7 @@ def show_notes(document: Document, costed: bool) -> None:
 
 
 def _cells(document: Document, row: Document, names: Sequence[str]) -> list[str]:
-    return [_local(document, row[n]) if n in ("from", "to") else row[n] or "-" for n in names]
+    return [_local(document, row[n]) if n in _TIMES and row[n] else row[n] or "-" for n in names]
 
 
 def _local(document: Document, time: str) -> str:

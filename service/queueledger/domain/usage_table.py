@@ -81,6 +81,14 @@ def intervals_sheet(document: Document) -> Iterator[list[object]]:
         yield [*map(row.get, names), *figures, row["cost"], document["currency"]]
 
 
+def pods_sheet(document: Document) -> Iterator[list[object]]:
+    names = ["cluster", "tenant", "namespace", "queue", "workload", "job", "pod", "uid"]
+    names += ["node_class", "user", "started", "ended", "estimated", "seconds", "end_reason"]
+    yield [*names]
+    for row in document["rows"]:
+        yield [row[name] for name in names]
+
+
 def waits_sheet(document: Document) -> Iterator[list[object]]:
     names = names_of(document)
     yield [*names, "jobs", *(f"{name}_seconds" for name in WAITS)]

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
+from queueledger.domain.accounting.pod_runs import PodRun
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.domain.quantities import Resources, decimal_texts
 from queueledger.domain.queues.display import display_state, exceeded
@@ -239,3 +240,5 @@ class WhyReport(_QueueReport):
     """The most decisive first."""
     free: list[FreeRow] = []
     """Of the devices that it waits for."""
+    stopped: list[PodRun] = []
+    """Up to 10 of its pods that ended without completing, the latest first."""

@@ -15,6 +15,7 @@ from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.reconciler.status.figures import LedgerFigures
 from queueledger.reconciler.status.ledger_reader import LedgerReader
 from queueledger.runtime.activity_metrics import run_activity_metrics
+from queueledger.runtime.end_metrics import run_end_metrics
 from queueledger.runtime.ledger_metrics import run_ledger_metrics
 from queueledger.runtime.share_metrics import run_share_metrics
 from queueledger.runtime.stores import Stores
@@ -71,6 +72,7 @@ class LedgerParts:
         await self.stores.prepared.wait()
         await together(
             run_ledger_metrics(self.stores.database, self._cache, on_working),
+            run_end_metrics(self.stores.database, self._cache.settings),
             run_share_metrics(self.stores.database, self._cache),
             run_activity_metrics(self.stores.database, self._cache.settings),
         )

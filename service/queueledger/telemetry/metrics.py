@@ -110,7 +110,12 @@ CAPACITY_FIGURES = {
 }
 IDLE_COST = Gauge("capacity.idle.cost", "What an hour of the idle capacity costs.")
 CAPACITY_GAUGES = *CAPACITY_FIGURES.values(), IDLE_COST
+ENDED_PODS = Gauge("pods.ended", "Pods that ended in the last day, by reason.")
+END_REASON_USAGE = Gauge(
+    "end_reason.usage", "The last day's usage by how its pods ended, in base units x seconds."
+)
 TENANT_GAUGES = (
+    *(ENDED_PODS, END_REASON_USAGE),
     *CAPACITY_GAUGES,
     *SHARE_GAUGES,
     GPU_ACTIVITY,

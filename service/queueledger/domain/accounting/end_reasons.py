@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from queueledger.domain.accounting.facts import PodFact
+from queueledger.domain.accounting.holdings import UNKNOWN
 from queueledger.domain.accounting.records import Record
 
 
@@ -20,6 +21,7 @@ class EndReason(StrEnum):
 RUNNING = "(running)"
 IMPORTED = "(imported)"
 NO_POD = "(none)"
+SHOWN_REASONS = (*EndReason, RUNNING, IMPORTED, UNKNOWN, NO_POD)
 
 
 def observe_end_reason(record: Record, fact: PodFact, was_over: bool) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Hashable
 
 from queueledger.embedded.process import Service
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object, lost_race
-from queueledger.kube.informer import Informer
-from queueledger.kube.resources import Resource
+from queueledger.kube.informer import Informer, ObjectKey
+from queueledger.kube.resources import PODS, Resource
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +79,17 @@ class StandIn(Service):
                 self._later(_RETRY_S, action, *arguments)
             except Exception:  # One malformed object must not stop the work on all the others.
                 logger.exception("%s skipped %s", type(self).__name__, arguments)
+
+    async def _patch_pod(self, key: ObjectKey, status: Object) -> None:
+        """Change a pod's status. Its conditions are merged by type."""
+        await self._cluster.patch(
+            PODS,
+            key[1],
+            {"status": status},
+            namespace=key[0],
+            subresource="status",
+            content_type="application/strategic-merge-patch+json",
+        )
 
     async def _delete(self, resource: Resource, obj: Object, **options: object) -> None:
         """Delete this object by UID, so that a newer one with the same name is safe."""

@@ -9,6 +9,7 @@ from queueledger.kube.informer import Informer, ObjectKey, key_of
 from queueledger.kube.resources import PODS
 from queueledger.sandbox.stand_ins.base import StandIn
 from queueledger.sandbox.stand_ins.garbage_collector import StandInGarbageCollector
+from queueledger.sandbox.stand_ins.pod_collector import StandInPodCollector
 
 RUN_SECONDS = "sandbox.queueledger.io/run-seconds"
 """A pod's annotation: how long it runs. Without it the pod runs until it is deleted."""
@@ -19,13 +20,16 @@ _TERMINATED_BY_SIGTERM = 143
 
 
 class StandInKubelet(StandIn):
-    """Runs, finishes and removes the pods of every Node, and collects garbage."""
+    """Runs, finishes and removes the pods of every Node, and runs both garbage collectors."""
 
     def __init__(self, cluster: Cluster, *, namespace: str = "") -> None:
         super().__init__(cluster, namespace=namespace)
         bound = Informer(cluster, PODS, namespace=namespace, field_selector="spec.nodeName!=")
         self._pods = self._watch(bound, lambda pod: self._soon(self._advance, key_of(pod)))
-        self._parts = [StandInGarbageCollector(cluster, namespace=namespace)]
+        self._parts = [
+            StandInGarbageCollector(cluster, namespace=namespace),
+            StandInPodCollector(cluster, namespace=namespace),
+        ]
 
     async def _advance(self, key: ObjectKey) -> None:
         if (pod := self._pods.objects.get(key)) is None:
@@ -82,7 +86,9 @@ def ended_status(pod: Object, end: Instant, exit_code: int) -> Object:
         "exitCode": exit_code,
         "reason": "Error" if exit_code else "Completed",
     }
-    unready = {"status": "False", "lastTransitionTime": at}
+    # As a real kubelet's does, this overwrites Volcano's note of why it evicted the pod.
+    reason = "PodFailed" if exit_code else "PodCompleted"
+    unready = {"status": "False", "lastTransitionTime": at, "reason": reason, "message": ""}
     return {
         "phase": "Failed" if exit_code else "Succeeded",
         "conditions": [

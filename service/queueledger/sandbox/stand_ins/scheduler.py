@@ -22,9 +22,19 @@ from queueledger.sandbox.stand_ins.queues import StandInQueueController
 from queueledger.sandbox.stand_ins.scheduling_cycle import Cycle, Pod, pod_of
 
 _PAUSE_S = 0.1
-_EVICTED = [
-    {"type": "Ready", "status": "False", "reason": "Evict", "message": "evicted by reclaim"},
-    {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"},
+_RECLAIMED = [
+    {
+        "type": "Ready",
+        "status": "False",
+        "reason": "Evict",
+        "message": "Pod is evicted, because of reclaim",
+    },
+    {
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "PreemptionByScheduler",
+        "message": "volcano: preempting to accommodate a higher priority pod",
+    },
 ]
 
 
@@ -98,14 +108,7 @@ class StandInScheduler(StandIn):
 
     async def _evict(self, pod: Pod) -> None:
         namespace, name = pod.key
-        await self._cluster.patch(
-            PODS,
-            name,
-            {"status": {"conditions": _EVICTED}},
-            namespace=namespace,
-            subresource="status",
-            content_type="application/strategic-merge-patch+json",
-        )
+        await self._patch_pod(pod.key, {"conditions": _RECLAIMED})
         await self._cluster.delete(PODS, name, namespace, preconditions={"uid": pod.uid})
         self._evicted.add(pod.uid)
 
