@@ -57,7 +57,12 @@ QUESTIONS = {
     "/console/history": [f"at={instant_text(at(1.5))}"],
     "/console/changes": ["object=pod", "object=nq/NS/", "object=ratecard"],
     "/console/statements": [MARCH, "month=2026-04"],
-    "/console/statements/export": [MARCH],
+    "/console/statements/export": [MARCH, "month=2026-04&draft=true"],
+    "/console/statements/amendments": [MARCH],
+    "/console/statements/prices": [MARCH],
+    "/console/statements/imports": [""],
+    "/api/v1/statements/2026-03/amendments": [""],
+    "/api/v1/prices": [MARCH],
 }
 """By path: queries that each show an administrator the data of a namespace NS."""
 NOT_FOR_TENANTS = {
@@ -66,7 +71,7 @@ NOT_FOR_TENANTS = {
     *(("GET", "/api/v1/imports"), ("POST", "/api/v1/imports/{id}/void")),
 }
 NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/parents", "/api/v1/console/links"}
-NAMING_NOBODY |= {"/api/v1/audit/keys", "/api/v1/statements/2026-03/signature"}
+NAMING_NOBODY |= {"/api/v1/months", "/api/v1/audit/keys", "/api/v1/statements/2026-03/signature"}
 
 
 def tenant_story(story, namespace, uid, word):
@@ -79,7 +84,7 @@ def tenant_story(story, namespace, uid, word):
     story.group(at(1), namespace, "train", f"{namespace}/{word}-top", "Completed")
     for name in ("waits", f"{word}-waits"):
         story.group(at(1), namespace, name, f"{namespace}/leaf", "Pending", gpus=99)
-    row = ImportFact("shared", at(0), at(1), {GPU: "1"})
+    row = ImportFact("shared", at(0), at(1), {GPU: "1"}, author=word)
     story.see(at(1), namespace, f"{word}-row{ODD_TEXT}", row)
     adjustment(story, f"{word}-credit", f"{word}-tenant", "2026-03", "-1", word)
 
@@ -95,7 +100,8 @@ async def client_of(service, token):
 @pytest.fixture(scope="module")
 async def scene(postgres, api_server, cluster, tmp_path_factory):
     story = Story()
-    card(story, "standard", rate())
+    theirs = rate("cpu", tenant=f"{SECRET}-tenant"), rate("pods", queue=f"{THEIRS}/{SECRET}-top")
+    card(story, "standard", rate(), *theirs)
     story.see(at(0), "", "root", QueueFact())
     story.see(at(0), "", "shared", QueueFact("root", {GPU: "16"}, state="Open"))
     for namespace, word in (MINE, "own"), (THEIRS, SECRET):
@@ -113,6 +119,8 @@ async def scene(postgres, api_server, cluster, tmp_path_factory):
         admin = await client_of(service, api_server.token)
         tenant = await client_of(service, await tenant_token(cluster, MINE))
         assert (await admin.post(f"/api/v1/closes?{MARCH}")).is_success
+        adjustment(story, "late", f"{SECRET}-tenant", "2026-03", "-2", SECRET)
+        await ledger.tell(story)
         await asyncio.sleep(1)  # So that all of this is known at the present second.
         document = (await admin.get("/openapi.json")).json()
         yield SimpleNamespace(

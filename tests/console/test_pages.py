@@ -9,8 +9,8 @@ from decimal import Decimal
 import pytest
 from playwright.async_api import expect
 
-from queueledger.console.months import month_after
 from queueledger.domain.instants import DAY, instant_text, zone_named
+from queueledger.domain.periods import month_after
 from queueledger.kube.resources import ADJUSTMENTS, POD_GROUPS, RATE_CARDS
 from tests.support.money import card_spec, rate
 from tests.support.objects import GPU
@@ -35,7 +35,7 @@ async def rows(page, table):
 
 
 async def figure(page, name):
-    return (await page.locator(f"[data-figure={name}]").first.inner_text()).replace(",", "")
+    return (await page.locator(f"[data-figure='{name}']").first.inner_text()).replace(",", "")
 
 
 async def downloaded(page, name):
@@ -87,6 +87,7 @@ async def test_the_overview_has_the_commands_figures(page, demo):
     await page.locator(".wide [data-column='9']").hover()
     await expect(page.locator(".tip b")).to_have_text(cells[18:20])
 
+    await show(page, "")
     budgets = (await demo.cli_json("budgets"))["rows"]
     assert len(budgets) == await page.locator(".budget").count() == 3
     for limit in (limit for budget in budgets for limit in budget["limits"]):
@@ -111,7 +112,7 @@ async def test_usage_leads_from_tenant_to_pod_by_keyboard(page, demo):
         assert total == table.pop("Total", next(iter(table.values())))
         assert shown == [[*row] for row in sorted(table.items(), key=dearest)[:50]]
         if by == "job":
-            sheet = await demo.cli(*question, "--by", by, "-o", "csv")
+            sheet = await demo.cli(*question, "--by", by, "--sort", "cost", "-o", "csv")
             assert await downloaded(page, "Download CSV") == sheet
         if by != "pod":
             largest = page.locator("#usage tbody a").first

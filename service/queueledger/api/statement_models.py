@@ -99,6 +99,38 @@ class Closes(UsageModel):
     closes: list[Close]
 
 
+class Month(UsageModel):
+    month: str
+    closed: bool
+    adjustments: int
+    """How many Adjustments name it."""
+
+
+class Months(UsageModel):
+    rows: list[Month]
+    cluster_wide: bool
+    """Whether the caller sees every tenant."""
+
+
+class Amendment(StatementLine):
+    tenant: str
+    billed_in: str | None
+    """The month whose statement has this line. Null while it is pending."""
+
+
+class Amendments(UsageModel):
+    month: str
+    currency: str
+    billed: Decimal
+    """The total of the month's own statements."""
+    amended: Decimal
+    """What later statements have billed for it."""
+    pending: Decimal | None
+    """What the next close would bill for it. Null if there is a `problem`."""
+    problem: str | None
+    rows: list[Amendment]
+
+
 class Statements(Close):
     gaps: list[Gap]
     loss_unknown: bool | None = None

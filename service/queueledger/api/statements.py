@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
@@ -11,6 +11,7 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Response
 from pydantic import Field
 
+from queueledger.api.authorization import Caller
 from queueledger.api.backend import Backend, WithBackend, WithCaller
 from queueledger.api.request_slots import current_slots
 from queueledger.api.signatures import check_signature, keyring_if_readable
@@ -23,6 +24,8 @@ from queueledger.billing.close_computation import Draft, Terms, compute_draft
 from queueledger.billing.close_publisher import UnconfirmedError, check_earlier_closes, close_month
 from queueledger.billing.close_review import Approval, Review, approved, card_warnings, review
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
+from queueledger.domain.accounting.facts import StatementFact
+from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import ForbiddenError, InputError, NotFoundError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import month_window
@@ -33,6 +36,8 @@ from queueledger.supervision import in_thread
 
 logger = logging.getLogger(__name__)
 router = APIRouter(tags=["statements"])
+
+Visible = Mapping[str, TenantScope] | None
 
 CLOSES = "closes"
 """The resource of `queueledger.io` that RBAC is asked about. No such objects exist."""
@@ -132,34 +137,25 @@ async def statements(
     """A month's statements. A tenant gets its own, if it can see every namespace on it."""
     month_window(month, zone_named("UTC"))
     visible = await backend.access.visible(caller)
-    tenants = options.tenant or None
-    if visible is not None:
-        own = sorted({scope.tenant for scope in visible.values()})
-        if others := set(options.tenant).difference(own):
-            raise ForbiddenError(f'"{caller.name}" may not read the statement of "{min(others)}"')
-        tenants = tenants or own
+    tenants = tenants_of(caller, visible, options.tenant)
     keyring = await keyring_if_readable(backend)
     async with backend.database.snapshot() as ledger:
         signature = await check_signature(ledger, keyring, month, tenants)
         if options.draft:
-            (close, found), notes = await _draft(backend, ledger, month, tenants, visible is None)
+            draft = await draft_of(backend, ledger, month, tenants, visible is None)
+            notes = _draft_fields(draft, await review(ledger, draft) if tenants is None else None)
+            close, found = draft.closing
             if keyring and tenants is None:
                 try:
                     await check_earlier_closes(ledger, keyring, month)
                 except ForgeryError as error:
                     notes["draft"]["obstacles"].append(str(error))
         else:
-            (close, found), notes = await _closed(ledger, month, tenants), {}
+            (close, found), notes = await closed_month(ledger, month, tenants), {}
     if missing := set(options.tenant).difference(each.tenant for each in found):
         raise NotFoundError(f'"{min(missing)}" has no statement for {month}')
+    found = readable(found, caller, visible, options.tenant)
     if visible is not None:
-        hidden = [each for each in found if not may_read(each, visible.values())]
-        if hidden and (options.tenant or hidden == found):
-            raise ForbiddenError(
-                f'the statement of "{hidden[0].tenant}" covers a namespace that "{caller.name}" '
-                "cannot see, or one that no longer exists; ask a cluster-wide reader for it"
-            )
-        found = [each for each in found if each not in hidden]
         gaps = [gap for gap in close.gaps if gap[0] == backend.settings.cluster_name]
         close = msgspec.structs.replace(close, gaps=gaps)
     closing = Closing(close, found)
@@ -175,7 +171,32 @@ async def statements(
     return response
 
 
-async def _closed(ledger: Connection, month: str, tenants: list[str] | None) -> Closing:
+def tenants_of(caller: Caller, visible: Visible, asked: list[str]) -> list[str] | None:
+    """Whose statements to read. None is everyone's."""
+    if visible is None:
+        return asked or None
+    own = sorted({scope.tenant for scope in visible.values()})
+    if others := set(asked).difference(own):
+        raise ForbiddenError(f'"{caller.name}" may not read the statement of "{min(others)}"')
+    return asked or own
+
+
+def readable(
+    found: list[StatementFact], caller: Caller, visible: Visible, asked: list[str]
+) -> list[StatementFact]:
+    """Refuses if the caller may not read one that it asked for, or may read none."""
+    if visible is None:
+        return found
+    hidden = [each for each in found if not may_read(each, visible.values())]
+    if hidden and (asked or hidden == found):
+        raise ForbiddenError(
+            f'the statement of "{hidden[0].tenant}" covers a namespace that "{caller.name}" '
+            "cannot see, or one that no longer exists; ask a cluster-wide reader for it"
+        )
+    return [each for each in found if each not in hidden]
+
+
+async def closed_month(ledger: Connection, month: str, tenants: list[str] | None) -> Closing:
     for close in await closes(ledger):
         if close.month == month:
             return Closing(close, await statements_of(ledger, close, tenants))
@@ -184,19 +205,17 @@ async def _closed(ledger: Connection, month: str, tenants: list[str] | None) -> 
     )
 
 
-async def _draft(
+async def draft_of(
     backend: Backend, ledger: Connection, month: str, tenants: list[str] | None, sees_all: bool
-) -> tuple[Closing, dict[str, Any]]:
+) -> Draft:
     zone = backend.settings.timezone
     try:
-        draft = await compute_draft(ledger, month, zone, _terms(backend), tenants=tenants)
+        return await compute_draft(ledger, month, zone, _terms(backend), tenants=tenants)
     except InputError as error:
         # The cause may name other tenants, queues and clusters.
         if sees_all or any(close.month == month for close in await closes(ledger)):
             raise
         raise InputError(f"there is no draft of {month} now; finance can see why") from error
-    found = await review(ledger, draft) if tenants is None else None
-    return draft.closing, _draft_fields(draft, found)
 
 
 def _json(closing: Closing, notes: dict[str, Any], *, overall: bool) -> JsonObject:

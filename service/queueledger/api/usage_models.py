@@ -34,6 +34,10 @@ class Page(Span):
     tz: str
     complete_through: Time | None
     """The figures stop here. Null until the ledger has heard from the cluster."""
+    recording_since: Time | None
+    """Before this, the ledger has only imports and the pods that were still running."""
+    closed_months: list[str]
+    """Those that the window overlaps. Costs follow today's prices, not what was billed."""
     known_at: Time | None = None
     final: bool | None = None
     """With `known_at`: whether the ledger has moved past that time, so that this answer stays."""
@@ -103,7 +107,10 @@ class UsagePage(Page):
     total: Figures
     """Of all pages together."""
     rounding: Decimal | None
-    """The total's cost less that of all rows. Null without a cost, or if rows are subtrees."""
+    """The total's cost less that of all rows. Null without a cost, or if rows are subtrees.
+
+    It can also be null before the last page.
+    """
     byte_resources: list[str]
     """The resources in `total` that are counted in bytes."""
 

@@ -24,6 +24,7 @@ from queueledger.api.backend import Backend
 from queueledger.api.known_at import snapshot_known_at
 from queueledger.api.streaming import JsonObject, csv_response
 from queueledger.billing.spool import Spool
+from queueledger.billing.statements import closes
 from queueledger.domain.accounting.end_reasons import SHOWN_REASONS
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.csv_output import csv_lines
@@ -38,6 +39,7 @@ from queueledger.store.completeness import (
     gap_fields,
     gaps_within,
     quarantined_count,
+    recording_since,
 )
 from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
@@ -151,8 +153,12 @@ class QueryContext:
         show: Callable[[T], object],
         sheet: Callable[[Document], Iterator[list[object]]],
         totals: Callable[[], Mapping[str, object]] = dict,
+        row_count: int | None = None,
     ) -> Response:
-        """The page's part of `rows`. `totals` is called once all of them have been read."""
+        """The page's part of `rows`. `totals` is called once all of them have been read.
+
+        `row_count` is needed only if `rows` leaves out some that come after the page.
+        """
         count = 0
 
         def shown() -> Iterator[object]:
@@ -162,8 +168,9 @@ class QueryContext:
                     yield show(row)
 
         def paging() -> dict[str, object]:
-            following = f"{self.through}-{self.page.stop}" if self.page.stop < count else None
-            return {"row_count": count, "next_page": following}
+            total = row_count or count
+            following = f"{self.through}-{self.page.stop}" if self.page.stop < total else None
+            return {"row_count": total, "next_page": following}
 
         def lines() -> Iterator[str]:
             # The columns depend on the totals, which are known only after the last row.
@@ -213,12 +220,16 @@ async def query_context(
         trees = await load_trees(ledger, visible) if selection.subtree else None
         subtrees = trees.subtrees(filters.get("queue", ())) if trees else ()
         query = UsageQuery(cuts, by, {**filters, "basis": [basis]}, scopes, subtrees=subtrees)
+        since = await recording_since(ledger, clusters)
+        closed = [each for each in await closes(ledger) if each.start < end and start < each.end]
         head = {
             "from": instant_text(start),
             "to": instant_text(end),
             "tz": zone.key,
             **known,
             "complete_through": None if watermark is None else instant_text(through),
+            "recording_since": None if since is None else instant_text(since),
+            "closed_months": sorted(close.month for close in closed),
             **gap_fields(await gaps_within(ledger, start, end, clusters, [basis])),
             "quarantined": await quarantined_count(ledger) if visible is None else None,
         }

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -176,6 +177,19 @@ async def add_adjustments(
         billed.adjustments.add(identity)
         drafts.lines[spec.tenant].append(line)
     return waiting
+
+
+async def adjusted_months(connection: Connection, tenants: Sequence[str] | None) -> Counter[str]:
+    """How many Adjustments name each month. A close reports those that cannot be read."""
+    months: Counter[str] = Counter()
+    for record in await records_of(connection, AdjustmentFact.kind):
+        if record.removed is None and isinstance(record.fact, AdjustmentFact):
+            with suppress(ValueError):
+                spec = msgspec.convert(record.fact.spec, _AdjustmentSpec)
+                month_window(spec.month, zone_named("UTC"))
+                if tenants is None or spec.tenant in tenants:
+                    months[spec.month] += 1
+    return months
 
 
 def _identity(tenant: str, line: StatementLineFact) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ These checks guard a new close. A replay does not repeat them, so they may chang
 
 import asyncio
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -15,8 +15,9 @@ from queueledger.billing.close_sharing import WEIGHED_BASES
 from queueledger.billing.pricing import load_prices
 from queueledger.billing.statements import Closing, closes
 from queueledger.domain.accounting.facts import CloseFact
+from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import FOREVER, zone_named
+from queueledger.domain.instants import FOREVER, Instant, zone_named
 from queueledger.domain.periods import boundaries, month_of
 from queueledger.domain.pricing.card_names import unknown_names, unknown_namespaces
 from queueledger.domain.suggestions import unknown_name
@@ -57,7 +58,10 @@ async def review(connection: Connection, draft: Draft, approval: Approval = NO_A
         )
     obstacles += await _adjustments_for_nobody(connection, closing)
     earlier = await closes(connection)
-    unbilled = await _open_with_usage(connection, closing.close, earlier)
+    unbilled = await open_with_usage(
+        connection, closing.close.zone, (0, closing.close.start), earlier
+    )
+    unbilled.discard(month)
     unbilled.update(each.month for each in draft.waiting)
     skipped = sorted(unbilled.difference(*(close.skipped for close in earlier)))
     warnings = [*await card_warnings(connection, closing), *draft.warnings]
@@ -123,21 +127,27 @@ async def _adjustments_for_nobody(connection: Connection, closing: Closing) -> l
     ]
 
 
-async def _open_with_usage(
-    connection: Connection, close: CloseFact, earlier: list[CloseFact]
+async def open_with_usage(
+    connection: Connection,
+    zone_name: str,
+    span: tuple[Instant, Instant],
+    earlier: list[CloseFact],
+    scopes: Sequence[TenantScope] | None = None,
 ) -> set[str]:
+    """Of the months that overlap `span`, the open ones that have usage to bill."""
     if (first := await first_start(connection)) is None:
         return set()
-    zone, prices = zone_named(close.zone), await load_prices(connection)
-    months = {month_of(at, zone) for at in boundaries(first, close.start, "month", zone)}
+    zone, prices = zone_named(zone_name), await load_prices(connection)
+    starts = boundaries(max(first, span[0]), span[1], "month", zone)[:-1]
+    months = {month_of(at, zone) for at in starts}
     found = set()
     # West of Greenwich, the first instant lies in 1969, which is no month that can be closed.
-    for month in months - {"1969-12", close.month, *(past.month for past in earlier)}:
-        window = aligned_window(month, close.zone, earlier)
+    for month in months - {"1969-12", *(past.month for past in earlier)}:
+        window = aligned_window(month, zone_name, earlier)
         bases = billed_bases(prices, *window)
         if prices.sharing_periods(*window):
             bases += WEIGHED_BASES
-        query = UsageQuery(window, filters={"basis": bases})
+        query = UsageQuery(window, filters={"basis": bases}, scopes=scopes)
         if await has_holdings(connection, query):
             found.add(month)
     return found

@@ -9,7 +9,7 @@ from queueledger.cli.gpu_activity import note_sampled, with_sampled
 from queueledger.cli.output import print_note, print_table
 from queueledger.domain.activity.columns import SampledColumns
 from queueledger.domain.capacity_table import FIGURES, figure_hours, resource_lines
-from queueledger.domain.gap_notes import loss_note
+from queueledger.domain.gap_notes import BEFORE_RECORDING, loss_note
 from queueledger.domain.units import units_of
 from queueledger.domain.usage_table import (
     INTERVAL_FIGURES,
@@ -143,6 +143,13 @@ def show_notes(document: Document, costed: bool) -> None:
     print_note(
         f"{'From' if document['rows'] else 'Nothing from'} {span} {document['tz']}; {reach}."
     )
+    if document["from"] < (since := document["recording_since"] or ""):
+        print_note(f"Recording began at {_local(document, since)}. {BEFORE_RECORDING}")
+    if (closed := document["closed_months"]) and document.get("currency"):
+        print_note(
+            f"Closed: {', '.join(closed)}. These costs follow today's ledger and prices; "
+            f"`queueledger statement {closed[-1]}` shows what was billed."
+        )
     units = units_of(document)
     for part, title in _PARTS.items():
         if (amounts := document.get("total", {}).get(part)) and (costed or part != "unpriced"):

@@ -1,5 +1,6 @@
 """The context of a page request: the user, an API client for that user, and template rendering."""
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from queueledger.console.documents import decode_document
 from queueledger.console.session_cookie import ROOT
 from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.errors import InputError
+from queueledger.domain.gap_notes import BEFORE_RECORDING
 from queueledger.domain.instants import zone_named
 from queueledger.domain.queues.display import PARTIAL_NOTE
 from queueledger.supervision import in_thread
@@ -71,8 +73,9 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.filters.update(template_filters.FILTERS)
+_TEMPLATES.globals.update(link=link, job_link=job_link, meter=template_filters.meter)
 _TEMPLATES.globals.update(
-    link=link, job_link=job_link, partial_note=PARTIAL_NOTE, meter=template_filters.meter
+    partial_note=PARTIAL_NOTE, before_recording=BEFORE_RECORDING, no_job=NO_JOB
 )
 
 
@@ -129,6 +132,10 @@ class PageRequest:
         """The URL of this page with some parameters changed, starting at its first row."""
         return link(self.page, {**self.chosen(), "offset": None, **(params or {}), **more})
 
+    def carry(self, **more: Any) -> None:
+        """Change the parameters that this page's links keep."""
+        self.params = QueryParams(urlencode(_given({**self.chosen(), **more}), doseq=True))
+
     def offset(self, name: str = "offset") -> int:
         text = self[name] or "0"
         if not (text.isascii() and text.isdigit() and len(text) < 10):
@@ -165,9 +172,10 @@ async def _page_request(
     ) as api:
         page = path_of(request).removeprefix(f"{ROOT}/")
         zone = zone_named(backend.settings.timezone)
-        request.state.page_request = PageRequest(
-            caller.name, page, request.query_params, zone, api, body
-        )
+        # A pasted name often brings a space along.
+        given = [(name, value.strip()) for name, value in request.query_params.multi_items()]
+        params = QueryParams(urlencode(given))
+        request.state.page_request = PageRequest(caller.name, page, params, zone, api, body)
         yield request.state.page_request
 
 
@@ -175,6 +183,6 @@ WithPageRequest = Annotated[PageRequest, Depends(_page_request)]
 
 
 def download(response: Response, filename: str) -> Response:
-    """Make it a download. `filename` goes into a header, so it must not be unchecked user input."""
-    response.headers["Content-Disposition"] = f'attachment; filename="{filename}"'
+    name = re.sub(r"[^A-Za-z0-9._-]", "_", filename)
+    response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
     return response

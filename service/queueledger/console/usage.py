@@ -13,9 +13,15 @@ from queueledger.api.streaming import csv_response
 from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE, NAMESPACED
 from queueledger.console.charts import NAMED_SERIES, Chart, step_for
 from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
+from queueledger.console.usage_question import (
+    foreign_parameters,
+    last_day,
+    question_of,
+    running_through,
+    sheet_name,
+)
 from queueledger.domain.csv_output import csv_lines
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import window
 from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.units import by_interest
@@ -38,8 +44,7 @@ _BELOW = {
     "workload": "job",
     "job": "pod",
 }
-_OF_THE_PAGE = ("offset", "show", "chart")
-"""The console's own parameters. All others go to the API, which rejects unknown ones."""
+_FILTERS = [*_GROUPINGS, "label", "pod-label"]
 
 
 @router.get("/usage")
@@ -47,25 +52,28 @@ async def usage(page_request: WithPageRequest, backend: WithBackend) -> Response
     page_request.template = "usage.html"
     page_request.choices = {
         "groupings": [*_GROUPINGS, *map("".join, product(_LABELS, backend.settings.labels))],
-        "filters": [*_GROUPINGS, "label", "pod-label"],
+        "filters": _FILTERS,
         "zones": await asyncio.to_thread(_zones),
+        "last_day": [] if (day := last_day(page_request)) is None else [day],
     }
-    question, offset = _question(page_request), page_request.offset()
-    if page_request["tz"]:
-        page_request.zone = zone_named(page_request["tz"])
-    start, end, month = (page_request[name] or None for name in ("from", "to", "month"))
+    question, offset = question_of(page_request), page_request.offset()
+    start, end, month = (question[name] for name in ("from", "to", "month"))
     step = step_for(*window(start, end, month, page_request.zone, int(time.time())))
     found = await ranked(page_request, question, min(offset + _ROWS, MAX_PAGE))
+    ignored, is_pinned = foreign_parameters(page_request), "page" in question
+    page_request.carry(**dict.fromkeys(ignored), through=running_through(found))
     dimension, measure, rows = (
         found["by"][-1],
         lead_measure(found, page_request["show"]),
         found["rows"],
     )
-    stacked = {**question, "step": step}
+    stacked = {**question_of(page_request), "step": step}
     if dimension in NAMESPACED:  # There are too many groups to give each a colour.
         stacked["by"] = "node-class"
     return await page_request.show(
         usage=found,
+        ignored=ignored,
+        is_pinned=is_pinned,
         dimension=dimension,
         largest=rows[0] if rows else None,
         rows=[
@@ -80,13 +88,14 @@ async def usage(page_request: WithPageRequest, backend: WithBackend) -> Response
 
 @router.get("/usage.csv")
 async def usage_csv(page_request: WithPageRequest) -> Response:
-    found = await page_request.get("usage", _question(page_request), limit=MAX_PAGE)
+    found = await ranked(page_request, {"sampled": True, **question_of(page_request)}, MAX_PAGE)
     if found["next_page"]:
         raise InputError(
             f"the result has more than {MAX_PAGE:,} rows; use `queueledger usage -o csv`"
         )
     sheet = usage_sheet(found)
-    return download(csv_response(csv_lines(next(sheet), sheet)), "usage.csv")
+    name = sheet_name(page_request, found, _FILTERS)
+    return download(csv_response(csv_lines(next(sheet), sheet)), f"{name}.csv")
 
 
 async def charted(
@@ -114,23 +123,8 @@ def lead_measure(usage: Document, wanted: str) -> str:
 
 async def ranked(page_request: PageRequest, question: Document, count: int = _ROWS) -> Document:
     """Fetch the usage result with only its largest rows."""
-    return await page_request.get(
-        "usage", question, sort=page_request["show"] or COST, limit=count, sampled=False
-    )
-
-
-def _question(page_request: PageRequest) -> Document:
-    by = page_request["by"] or "tenant"
-    if "," in by:
-        raise InputError("by: the console groups by one dimension at a time; give only one")
-    if taken := page_request.chosen("step", "sort", "limit", "page"):
-        raise InputError(
-            f"{min(taken)}: the console sets this parameter itself; remove it from the URL"
-        )
-    given = {
-        name: values for name, values in page_request.chosen().items() if name not in _OF_THE_PAGE
-    }
-    return {**given, "by": by}
+    question = {"sampled": False, **question}
+    return await page_request.get("usage", question, sort=page_request["show"] or COST, limit=count)
 
 
 def _closer(page_request: PageRequest, by: str, row: Document, dimension: str) -> str | None:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+BEFORE_RECORDING = "Before that, there are only imports and the pods that were still running."
+
 
 def loss_note(gaps: Sequence[Mapping[str, Any]]) -> str:
     """A sentence to follow the count of gaps. An earlier version's close does not say."""

@@ -29,6 +29,10 @@ def month_window(month: str, zone: ZoneInfo) -> tuple[Instant, Instant]:
     return month_start(middle, zone), month_start(middle, zone, 1)
 
 
+def month_after(month: str, zone: ZoneInfo, later: int = 1) -> str:
+    return month_of(month_start(month_window(month, zone)[0], zone, later), zone)
+
+
 def parse_instant(text: str, zone: ZoneInfo) -> Instant:
     """An ISO 8601 date or time. One without an offset is in `zone`."""
     try:

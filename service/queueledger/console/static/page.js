@@ -8,7 +8,12 @@ async function fetchPage(url, signal) {
   return new DOMParser().parseFromString(await answer.text(), "text/html");
 }
 
-addEventListener("pageshow", () => loading(false));
+// After Back, a form must show the settings of its page, not those that led away from it.
+for (const form of document.forms) form.autocomplete = "off";
+addEventListener("pageshow", ({ persisted }) => {
+  loading(false);
+  if (persisted) for (const form of document.forms) form.reset();
+});
 addEventListener("submit", (event) => loading(!event.defaultPrevented));
 addEventListener("click", (event) => {
   const link = event.target.closest("a[href^='/']:not([download])");
@@ -24,6 +29,10 @@ addEventListener("formdata", ({ formData }) => {
 addEventListener("input", ({ target }) => {
   for (const name of target.dataset.clears?.split(" ") ?? []) target.form.elements[name].value = "";
 });
+
+// The chosen month may lie beyond the edge of its strip.
+const month = document.querySelector(".months [aria-current]");
+if (month) month.parentElement.scrollLeft = month.offsetLeft + (month.offsetWidth - innerWidth) / 2;
 
 // A column's tooltip shows its row from the table below the chart.
 for (const chart of all(".chart:has(.drawing)")) {
@@ -86,6 +95,7 @@ async function move() {
   if (!page?.querySelector("#moment")) return location.assign(url);
   for (const part of all("[data-moves]")) part.replaceWith(page.getElementById(part.id));
   slider.setAttribute("aria-valuetext", document.querySelector("#moment time").textContent);
+  slider.defaultValue = slider.value;
   history.replaceState(null, "", url);
   loading(false);
 }
