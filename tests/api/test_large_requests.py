@@ -155,7 +155,9 @@ async def test_large_listings_add_up_in_any_order_and_over_pages(served):
     _, service = served
     whole = await service.get("usage", month=MONTH, by="pod", limit=100_000)
     assert whole["total"] == (await service.get("usage", month=MONTH))["total"]
-    assert [row["pod"] for row in whole["rows"]] == sorted(f"imported-{n}" for n in range(ROWS))
+    names = [(row["namespace"], row["pod"]) for row in whole["rows"]]
+    assert names == sorted(names)
+    assert sorted(pod for _, pod in names) == sorted(f"imported-{n}" for n in range(ROWS))
     costs = whole["rounding"], *(row["cost"] for row in whole["rows"])
     assert sum(int(cost.replace(".", "")) for cost in costs) == int(
         whole["total"]["cost"].replace(".", "")
@@ -164,6 +166,9 @@ async def test_large_listings_add_up_in_any_order_and_over_pages(served):
     rest = await service.get("usage", month=MONTH, by="pod", sort="cpu", page=first["next_page"])
     ranked = sorted(whole["rows"], key=lambda row: (-int(row["usage"]["cpu"]), -float(row["cost"])))
     assert first["rows"] + rest["rows"] == ranked
+    top = await service.get("usage", month=MONTH, by="pod", sort="cpu", limit=5)
+    assert (top["rows"], top["total"], top["row_count"]) == (ranked[:5], whole["total"], ROWS)
+    assert top["next_page"]
 
 
 @pytest.mark.slow

@@ -9,7 +9,10 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.large_ledger import Shape, fill
-from queueledger.billing.pricing import priced
+from queueledger.billing import usage_report
+from queueledger.billing.pricing import load_prices, priced
+from queueledger.billing.spool import Spool
+from queueledger.billing.usage_report import UsageReport
 from queueledger.domain.accounting.holdings import Account, Holding, span_class
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.errors import InputError
@@ -117,6 +120,24 @@ async def test_too_large_an_answer_is_refused(ledger, monkeypatch):
         with pytest.raises(InputError, match="more than 100 figures"):
             await ledger.measure(hours, by)
     assert len(await ledger.measure(hours, ["pod"], tenant="t1")) == 1
+
+
+async def test_ranking_a_few_of_many_gives_the_same_as_pricing_all(ledger, monkeypatch):
+    await fill(ledger, Shape(holdings=600, months=2, tenants=3, queues=6, now=MARCH))
+    monkeypatch.setattr(usage_report, "SMALL_ROWS", 10)
+    window, count = [MARCH - 40 * DAY + 7, MARCH], 12
+    async with ledger.database.snapshot() as connection:
+        prices = await load_prices(connection)
+        for name, measure in ("job", "cost"), ("pod", "cost"), ("workload", "cpu"):
+            query = UsageQuery(window, ["namespace", name])
+            with Spool() as some, Spool() as every:
+                few, full = UsageReport(some, query), UsageReport(every, query)
+                await few.load_largest(connection, MARCH, prices, measure, count)
+                await full.load(connection, MARCH, prices)
+                kept, ranked = list(few.ranked(measure)), list(full.ranked(measure))
+            assert kept[:count] == ranked[:count]
+            assert count <= len(kept) < few.row_count == len(ranked)
+            assert (few.total, few.currency, few.rounding) == (full.total, "USD", None)
 
 
 async def test_the_benchmarks_ledger_is_what_the_projector_would_write(ledger):

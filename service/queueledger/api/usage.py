@@ -10,6 +10,7 @@ from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.gpu_activity import SampledFields
 from queueledger.api.usage_models import IntervalPage, PodPage, UsagePage, WaitPage
 from queueledger.api.usage_parameters import (
+    NAMESPACED,
     Name,
     Names,
     QueryContext,
@@ -84,7 +85,11 @@ async def usage(
         trees = context.trees if "queue" in by else None
         prices = await wanted.prices(context)
         report = UsageReport(stack.enter_context(Spool()), context.query, trees)
-        await report.load(context.ledger, context.through, prices)
+        if sort and by[-1] in NAMESPACED:
+            count = context.page.stop
+            await report.load_largest(context.ledger, context.through, prices, sort, count)
+        else:
+            await report.load(context.ledger, context.through, prices)
         sampled = SampledFields()
         if wanted.sampled:
             await sampled.load(backend, context, trees)
@@ -103,6 +108,7 @@ async def usage(
             **_totals(report.total, currency, prices.units, **sampled.total(report.total.usage)),
             "rounding": _money(report.rounding, currency),
         },
+        report.row_count,
     )
 
 

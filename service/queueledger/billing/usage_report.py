@@ -5,7 +5,7 @@ thing costs the same in every listing, and the rows can differ from the total by
 """
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -23,11 +23,13 @@ from queueledger.domain.pricing.rate_cards import Prices, Rate
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
 from queueledger.store.database import Connection
+from queueledger.store.largest_groups import Range, candidates
 from queueledger.store.queue_parents import ClusterTrees
-from queueledger.store.result_size import expect
-from queueledger.store.usage_queries import UsageQuery
+from queueledger.store.result_size import SMALL_ROWS, expect, expect_large
+from queueledger.store.usage_queries import UsageQuery, has_holdings
 
 _OBSERVED, _ESTIMATED = Origin.OBSERVED.value, Origin.ESTIMATED.value
+_MAX_LEADERS = 1000
 
 
 class Tally(msgspec.Struct, gc=False):
@@ -70,6 +72,8 @@ class UsageReport:
     trees: ClusterTrees | None = None
     currency: str | None = None
     total: Tally = field(default_factory=Tally)
+    row_count: int | None = None
+    """Only if some rows were left out."""
     _rates: dict[Rate | None, int] = field(default_factory=lambda: {None: 0})
     _sums: Counter[tuple[str, str, str, int]] = field(default_factory=Counter)
     """By tenant, origin, resource and rate."""
@@ -92,10 +96,34 @@ class UsageReport:
             for (tenant, origin, resource, rate), amount in self._sums.items()
         )
 
+    async def load_largest(
+        self, connection: Connection, horizon: Instant, prices: Prices, measure: str, count: int
+    ) -> None:
+        """Like `load`, but of a great many rows it keeps only those that can rank this high.
+
+        Pricing a row takes far longer than bounding its cost by the lowest and highest rates.
+        """
+        query, found = self.query, None
+        is_plain = len(query.boundaries) == 2 and not self.trees and count <= _MAX_LEADERS
+        if is_plain and await has_holdings(connection, query, more_than=SMALL_ROWS):
+            await expect_large()
+            with Spool[_Part]() as parts:
+                whole = UsageReport(parts, replace(query, by=()))
+                await whole.load(connection, horizon, prices)
+            # Rounding moves a row's cost by up to half a minor unit for each tenant.
+            margin = len({tenant for tenant, *_ in whole._sums})
+            found = await candidates(connection, query, count, whole._ranges(measure), margin)
+        if found is None:
+            return await self.load(connection, horizon, prices)
+        self.query = replace(query, filters={**query.filters, query.by[-1]: found.names})
+        await self.load(connection, horizon, prices)
+        self.currency, self.total, self.row_count = whole.currency, whole.total, found.groups
+        return None
+
     @property
     def rounding(self) -> int | None:
         """The total's cost less the rows', once all have been read. Subtrees' rows overlap."""
-        is_known = self.total.cost is not None and not self.trees
+        is_known = self.total.cost is not None and not (self.trees or self.row_count)
         return (self.total.cost or 0) - self._listed_cost if is_known else None
 
     def rows(self) -> Iterator[tuple[Place, Tally]]:
@@ -125,6 +153,14 @@ class UsageReport:
         )
         for period, _, _, _, names, fields in self.parts.sorted(ranks):
             yield (period, names), Tally(*fields)
+
+    def _ranges(self, measure: str) -> dict[str, Range]:
+        if measure != COST:
+            return {measure: Range(1, 1)}
+        prices = defaultdict(list)
+        for _, _, resource, rate in self._sums:
+            prices[resource].append(self._weights[rate] / self._denominator)
+        return {name: Range(min(own), max(own)) for name, own in prices.items() if any(own)}
 
     def _parts_of(self, charges: Sequence[Charge]) -> Iterator[_Part]:
         rates, sums = self._rates, self._sums

@@ -20,6 +20,7 @@ from sqlalchemy import (
     Numeric,
     Select,
     Text,
+    TextClause,
     and_,
     any_,
     case,
@@ -37,6 +38,7 @@ from sqlalchemy.types import NullType, TypeEngine
 from queueledger.domain.accounting.end_reasons import IMPORTED, NO_POD, RUNNING
 from queueledger.domain.accounting.holdings import (
     END_REASON_LABEL,
+    NO_JOB,
     POD_LABEL_PREFIX,
     SPAN_CLASSES,
     UNKNOWN,
@@ -58,7 +60,7 @@ from queueledger.store.invented_names import (
 )
 from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
 from queueledger.store.rollup_sums import step_sums
-from queueledger.store.tables import ACCOUNT_FIELDS, accounts, among, holdings
+from queueledger.store.tables import ACCOUNT_FIELDS, HAS_JOB, accounts, among, holdings
 
 LABEL_PREFIX = "label:"
 POD_LABEL = "pod-label:"
@@ -190,15 +192,24 @@ async def first_start(connection: Connection) -> Instant | None:
     return found
 
 
-async def has_holdings(connection: Connection, query: UsageQuery) -> bool:
-    return bool(await connection.scalar(_one_holding(query)))
+async def has_holdings(connection: Connection, query: UsageQuery, more_than: int = 0) -> bool:
+    return bool(await connection.scalar(_one_holding(query).offset(more_than)))
+
+
+def most_holdings(query: UsageQuery) -> int:
+    return MAX_PODS if "pod" in query.by else MAX_HOLDINGS
+
+
+def _job_index(query: UsageQuery) -> list[TextClause]:
+    """Lets a query for some jobs read their holdings alone."""
+    return [] if NO_JOB in query.filters.get("job", [NO_JOB]) else [HAS_JOB]
 
 
 def _one_holding(query: UsageQuery) -> Select[int]:
     return (
         select(literal(1))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
-        .where(*conditions(query))
+        .where(*conditions(query), *_job_index(query))
         .limit(1)
     )
 
@@ -340,7 +351,7 @@ async def _series(
 
 
 async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Figure]]:
-    await check_holdings(connection, query, MAX_PODS if "pod" in query.by else MAX_HOLDINGS)
+    await check_holdings(connection, query, most_holdings(query))
     count = len(query.boundaries) - 1
     cuts = literal(list(query.boundaries), ARRAY(BigInteger))
     periods = (
@@ -362,7 +373,7 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
     alike = (
         select(*keys, resources, func.sum(seconds).label("seconds"))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]).join(periods, true()))
-        .where(*conditions(query))
+        .where(*conditions(query), *_job_index(query))
         .group_by(*_first(len(keys) + 1))
         .subquery()
     )

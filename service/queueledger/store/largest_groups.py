@@ -1,0 +1,95 @@
+"""Which of very many jobs or pods can be among the largest, so that only those need pricing."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Float, cast, func, literal, select, type_coerce
+from sqlalchemy.dialects.postgresql import JSONB
+
+from queueledger.store.database import Connection
+from queueledger.store.tables import holdings
+from queueledger.store.usage_queries import (
+    UsageQuery,
+    conditions,
+    dimension,
+    held_resources,
+    most_holdings,
+    overlapping,
+)
+
+_MAX_CANDIDATES = 5000
+_MAX_RESOURCES = 50
+_FLOAT_ERROR = 1e-6
+
+
+class Range(NamedTuple):
+    """The least and the most that one nano-unit-second of a resource adds to a group's size."""
+
+    low: float
+    high: float
+
+
+class Candidates(NamedTuple):
+    names: list[str]
+    """Values of the query's last dimension."""
+    groups: int
+    """How many there are in all."""
+
+
+async def candidates(
+    connection: Connection, query: UsageQuery, count: int, ranges: Mapping[str, Range], margin: int
+) -> Candidates | None:
+    """Every group that may come within `margin` of the `count` largest, in a query of one period.
+
+    None if that narrows nothing down, or if the query is too large to answer.
+    """
+    if not 0 < len(ranges) <= _MAX_RESOURCES:
+        return None
+    (start, end), most = query.boundaries, most_holdings(query)
+    keys = [dimension(name).label(f"key{at}") for at, name in enumerate(query.by)]
+    seconds = func.least(holdings.c.end_at, end) - func.greatest(holdings.c.start_at, start)
+    resources = type_coerce(await held_resources(connection, query), JSONB)
+    held = (
+        select(*keys, seconds.label("seconds"), resources.label("resources"))
+        .select_from(overlapping(start, end))
+        .where(*conditions(query), holdings.c.resources != {})
+        .limit(most + 1)
+        .subquery()
+    )
+    used = {
+        name: func.coalesce(func.sum(cast(held.c.resources[name], Float) * held.c.seconds), 0)
+        for name in ranges
+    }
+
+    def size(bound: str) -> ColumnElement[float]:
+        terms = (used[name] * literal(getattr(ranges[name], bound), Float) for name in ranges)
+        return sum(terms, literal(0.0, Float)).label(bound)
+
+    names = [held.c[key.name] for key in keys]
+    groups = (
+        select(names[-1].label("name"), func.count().label("holdings"), size("low"), size("high"))
+        .group_by(*names)
+        .cte()
+    )
+    floor = select(groups.c.low).order_by(groups.c.low.desc()).offset(count - 1).limit(1)
+    totals = func.count(), func.sum(groups.c.holdings)
+    statement = (
+        select(
+            groups.c.name,
+            *(
+                select(each).select_from(groups).correlate(None).scalar_subquery()
+                for each in totals
+            ),
+        )
+        .where(
+            groups.c.high * (1 + _FLOAT_ERROR) + margin >= floor.correlate(None).scalar_subquery()
+        )
+        .limit(_MAX_CANDIDATES + 1)
+    )
+    rows = (await connection.execute(statement)).all()
+    if not 0 < len(rows) <= _MAX_CANDIDATES:
+        return None
+    _, group_count, holding_count = rows[0]
+    if group_count == len(rows) or holding_count > most:
+        return None
+    return Candidates(sorted({row[0] for row in rows}), group_count)
