@@ -121,6 +121,6 @@ async def test_a_demo_that_stopped_while_creating_its_queues_resumes(tmp_path):
             assert line
         await asyncio.sleep(1)  # The queues exist by now, but take two seconds to become Ready.
         demo.send_signal(signal.SIGINT)
-        assert b"Playing" not in (await demo.communicate())[0]
+        assert b"Submitting" not in (await demo.communicate())[0]
     status, output = await finished(*command)
     assert (status, "vision" in output) == (0, True), output

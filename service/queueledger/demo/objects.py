@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from queueledger.demo import scenario
+from queueledger.demo.node_history import SPARE
 from queueledger.demo.scenario import A100, DAYS, DEV, H100, TEAM, URGENT, DemoJob, Share, Tenant
 from queueledger.domain.instants import DAY, Instant, instant_text
 from queueledger.domain.queues.model import ALLOWED_NAMESPACES, ROOT
@@ -11,7 +12,6 @@ from queueledger.domain.queues.references import (
     DEFAULT_QUEUE,
     NAMESPACE_PREFIX,
     TENANT_LABEL,
-    mirror_name,
 )
 from queueledger.kube.client import Object
 from queueledger.kube.resources import (
@@ -39,6 +39,24 @@ _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebinding
 Creation = tuple[Resource, Object]
 
 
+def product(model: str) -> str:
+    return f"NVIDIA-{model}"
+
+
+def node(name: str, model: str) -> Object:
+    return gpu_node(name, product(model))
+
+
+def lasting_objects(tenants: list[Tenant]) -> Iterator[Creation]:
+    """The Namespaces and Nodes, whose past is recorded too. No webhook checks them."""
+    for tenant in tenants:
+        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department}
+        yield NAMESPACES, {"metadata": {"name": tenant.name, "labels": labels}}
+        for model in (A100, H100):
+            yield NODES, node(tenant.node(model), model)
+    yield NODES, node(SPARE, A100) | {"spec": {"unschedulable": True}}
+
+
 def cluster_objects(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
     """The objects that only an administrator may create. They can be created in any order."""
     for department in sorted({tenant.department for tenant in tenants}):
@@ -49,17 +67,12 @@ def cluster_objects(tenants: list[Tenant], now: Instant) -> Iterator[Creation]:
         allowed = {ALLOWED_NAMESPACES: ",".join(tenant.name for tenant in members)}
         spec = {"parent": ROOT, "weight": 1, **_limits(share)}
         yield QUEUES, {"metadata": {"name": department, "annotations": allowed}, "spec": spec}
-    for tenant in tenants:
-        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department}
-        yield NAMESPACES, {"metadata": {"name": tenant.name, "labels": labels}}
-        for model in (A100, H100):
-            yield NODES, gpu_node(tenant.node(model), f"NVIDIA-{model}")
     yield PRIORITY_CLASSES, {"metadata": {"name": URGENT}, "value": 1000}
     rates = [
         {"resource": "cpu", "perHour": "0.03"},
         {"resource": "memory", "unit": "1Gi", "perHour": "0.004"},
         {"resource": GPU, "perHour": "2.00"},
-        {"resource": GPU, "nodeClass": f"NVIDIA-{H100}", "perHour": "4.10"},
+        {"resource": GPU, "nodeClass": product(H100), "perHour": "4.10"},
         {"resource": GPU, "basis": "guaranteed", "perHour": "0.25"},
     ]
     since = instant_text(now - now % DAY - (DAYS + 1) * DAY)
@@ -91,7 +104,7 @@ def tenant_objects(tenant: Tenant) -> Iterator[Creation]:
 
 def volcano_job(job: DemoJob) -> Object:
     labels = {"project": job.project}
-    resources = {kind: _requests(job) for kind in ("requests", "limits")}
+    resources = {kind: requests(job) for kind in ("requests", "limits")}
     template = {
         "metadata": {
             "labels": dict(labels),
@@ -99,14 +112,11 @@ def volcano_job(job: DemoJob) -> Object:
         },
         "spec": {
             "restartPolicy": "Never",
-            "nodeSelector": {"nvidia.com/gpu.product": f"NVIDIA-{job.model}"},
+            "nodeSelector": {"nvidia.com/gpu.product": product(job.model)},
             "containers": [{"name": "main", "image": "none", "resources": resources}],
         },
     }
     queue = NAMESPACE_PREFIX + job.queue if job.queue else DEFAULT_QUEUE
-    if job.queue and job.end:
-        # Name the mirror directly, which saves a webhook call for each past job.
-        queue = mirror_name(job.tenant.name, job.queue)
     sla = {"annotations": {"volcano.sh/sla-waiting-time": job.sla}} if job.sla else {}
     return {
         "apiVersion": JOBS.api_version,
@@ -135,7 +145,7 @@ def _budgets(tenants: list[Tenant]) -> Iterator[Creation]:
         yield BUDGETS, {"metadata": {"name": name}, "spec": spec}
 
 
-def _requests(job: DemoJob) -> dict[str, str]:
+def requests(job: DemoJob) -> dict[str, str]:
     units = job.gpus or 4
     gpus = {GPU: str(units)} if job.gpus else {}
     return {"cpu": str(8 * units), "memory": f"{64 * units}Gi", **gpus}

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from uuid import uuid4
+from functools import partial
 
 from queueledger.demo import objects, scenario
 from queueledger.demo.installation import until
@@ -23,7 +23,7 @@ from queueledger.kube.informer import key_of
 from queueledger.kube.resources import CONFIG_MAPS, JOBS, NAMESPACE_QUEUES, POD_GROUPS, PODS
 from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, ensure
 from queueledger.sandbox.stand_ins.jobs import pod_group_of, pods_of
-from queueledger.sandbox.stand_ins.kubelet import ended_status, running_status
+from queueledger.sandbox.stand_ins.kubelet import running_status
 from queueledger.supervision import describe, together
 
 logger = logging.getLogger(__name__)
@@ -37,8 +37,12 @@ _KEPT_ARRIVALS = 30
 _ARRIVALS = "eval-"
 
 
+async def create_lasting(cluster: Cluster, tenants: list[Tenant]) -> None:
+    await _each(objects.lasting_objects(tenants), lambda creation: ensure(cluster, *creation))
+
+
 async def create_queues(cluster: Cluster, tenants: list[Tenant], now: Instant) -> None:
-    """Create any missing Namespaces, Nodes, prices and queues, and wait until all are Ready."""
+    """Create any missing prices and queues, and wait until all are Ready."""
 
     async def create_tenant(tenant: Tenant) -> None:
         for creation in objects.tenant_objects(tenant):
@@ -63,7 +67,7 @@ async def _configure_scheduler(cluster: Cluster) -> None:
 
 async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:
     """Do the job controller's work for these jobs, so that their pods can be given past times."""
-    await _each(jobs, lambda job: _play_ended(cluster, job) if job.end else _play(cluster, job))
+    await _each(jobs, partial(_play, cluster))
 
 
 async def _play(cluster: Cluster, job: DemoJob) -> None:
@@ -77,24 +81,10 @@ async def _play(cluster: Cluster, job: DemoJob) -> None:
         await cluster.patch(POD_GROUPS, name, running, namespace=job.tenant.name)
 
 
-async def _play_ended(cluster: Cluster, job: DemoJob) -> None:
-    """The Job would be deleted at once, so only its PodGroup and pods are created."""
-    owner = objects.volcano_job(job)
-    owner["metadata"]["uid"] = str(uuid4())
-    group = pod_group_of(owner) | {"status": {"phase": "Completed"}}
-    await cluster.create(POD_GROUPS, group)
-    for pod in pods_of(owner):
-        await _run(cluster, job, pod, job.start or 0)
-        await cluster.delete(PODS, pod["metadata"]["name"], job.tenant.name)
-    await cluster.delete(POD_GROUPS, group["metadata"]["name"], job.tenant.name)
-
-
 async def _run(cluster: Cluster, job: DemoJob, pod: Object, start: Instant) -> None:
-    pod["spec"]["nodeName"] = job.tenant.node(job.model)
+    pod["spec"]["nodeName"] = job.node
     made = await cluster.create(PODS, pod)
     made["status"] |= running_status(made, start)
-    if job.end:
-        made["status"] |= ended_status(made, job.end, int(job.failed))
     name, status = made["metadata"]["name"], {"status": made["status"]}
     await cluster.patch(PODS, name, status, namespace=job.tenant.name, subresource="status")
 

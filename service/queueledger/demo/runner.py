@@ -2,23 +2,32 @@
 
 import time
 from collections.abc import Awaitable
+from itertools import batched
 from pathlib import Path
+
+from pydantic import SecretStr
 
 from queueledger.demo import playback, scenario
 from queueledger.demo.guide import guide, write_example
 from queueledger.demo.installation import env_file, installed, until
-from queueledger.demo.scenario import Tenant
+from queueledger.demo.scenario import DemoJob, Tenant
+from queueledger.demo.past_events import PastEvents
+from queueledger.kube.resources import NAMESPACES, NODES
+from queueledger.runtime.stores import Stores
+from queueledger.settings import Settings
 from queueledger.demo.service import DemoService
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.instants import DAY, instant_text, moment_of
+from queueledger.domain.instants import DAY, Instant, instant_text, moment_of
 from queueledger.kube.client import CLUSTER_ERRORS
-from queueledger.sandbox.sandbox import Sandbox
+from queueledger.sandbox.sandbox import CLUSTER_NAME, Sandbox
 from queueledger.supervision import describe, together
 
 _FLAGS = "demo-flags"
 _PLAYING = "demo-playing"
+_STARTED = "demo-started"
 _GENERATED = "demo-generated"
 _TABLE_DAYS = 30
+_BATCH_EVENTS = 5000
 
 
 class _Finished(Exception):
@@ -33,12 +42,16 @@ async def run_demo(directory: Path, size: int, *, kafka: bool, stay: bool) -> No
     _say(f"Starting etcd, kube-apiserver{', Kafka' * kafka} and PostgreSQL in {box.directory}")
     async with box, installed(box) as variables:
         variables["QUEUELEDGER_REFRESH_SECONDS"] = "30"
+        now = _first_start(directory)
+        jobs = [] if (directory / _GENERATED).exists() else list(scenario.history(tenants, now))
+        if jobs:
+            await _record_past(box, tenants, jobs, now)
         _say("Starting queueledger")
         async with DemoService(box.directory, variables) as service:
 
             async def work() -> None:
-                if not (directory / _GENERATED).exists():
-                    await _generate(box, tenants)
+                if jobs:
+                    await _generate(box, tenants, jobs, now)
                     (directory / _GENERATED).touch()
                 await box.start_stand_ins()
                 await _show_usage(service)
@@ -81,21 +94,45 @@ def _claim(directory: Path, flags: str) -> None:
         )
 
 
-async def _generate(box: Sandbox, tenants: list[Tenant]) -> None:
-    """Create the queues and the past jobs. An interrupted run can resume until the first job."""
+def _first_start(directory: Path) -> Instant:
+    """A run that resumes must have the same past."""
+    marker = directory / _STARTED
+    if not marker.exists():
+        marker.touch()
+    return int(marker.stat().st_mtime)
+
+
+async def _record_past(
+    box: Sandbox, tenants: list[Tenant], jobs: list[DemoJob], now: Instant
+) -> None:
+    """Before the service starts, since the ledger keeps the first start of capacity that it sees."""
+    _say(f"Recording {scenario.DAYS} days of Nodes and {len(jobs):,} jobs")
+    # Not read from the environment, which may describe a real cluster.
+    settings = Settings.model_construct(
+        cluster_name=CLUSTER_NAME,
+        database_url=SecretStr(box.postgres.url),
+        kafka_bootstrap=box.kafka.bootstrap if box.kafka else None,
+    )
+    async with Stores.open(settings) as stores:
+        await together(stores.prepare(), playback.create_lasting(box.cluster, tenants))
+        past = PastEvents(settings, await box.cluster.list(NAMESPACES), await box.cluster.list(NODES))
+        for batch in batched(past.messages(tenants, jobs, now), _BATCH_EVENTS, strict=False):
+            await stores.log.append(batch)
+
+
+async def _generate(box: Sandbox, tenants: list[Tenant], jobs: list[DemoJob], now: Instant) -> None:
+    """Create the queues and the present jobs. An interrupted run can resume until the first job."""
     if (box.directory / _PLAYING).exists():
-        # Generating the jobs again would count some of them twice.
+        # Generating the jobs again would fail on those that exist.
         raise InputError(
             f'the demo in "{box.directory}" was interrupted while generating its jobs; delete the '
             "folder and start again"
         )
-    now = int(time.time())
     _say(f"Creating the queues of {len(tenants)} tenant{'s' * (len(tenants) > 1)}")
     await playback.create_queues(box.cluster, tenants, now)
-    jobs = list(scenario.history(tenants, now))
-    _say(f"Playing {scenario.DAYS} days through the API server: {len(jobs):,} jobs")
+    _say("Submitting the jobs that run or wait now")
     (box.directory / _PLAYING).touch()
-    await playback.play(box.cluster, jobs)
+    await playback.play(box.cluster, (job for job in jobs if not job.end))
     await playback.play(box.cluster, scenario.waiting(tenants))
 
 

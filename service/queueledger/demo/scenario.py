@@ -1,12 +1,14 @@
 """The demo's tenants and their jobs. They depend only on the seed and the time."""
 
 import random
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import count
 from zoneinfo import ZoneInfo
 
+from queueledger.domain.accounting.end_reasons import EndReason
 from queueledger.domain.instants import DAY, HOUR, Instant, moment_of, month_start
+from queueledger.domain.queues.references import DEFAULT_QUEUE, QueueRef
 
 DAYS = 35
 MAX_TENANTS = 500
@@ -21,6 +23,9 @@ _FEATURED = ("vision", "speech", "search", "robotics", "genomics", "forecasting"
 _DEPARTMENTS = ("research", "product")
 _PROJECTS = ("atlas", "borealis", "cirrus")
 _QUIET_JOBS = 600
+_CYCLE = 12
+"""In each so many jobs of a series, one is wasteful, and one on H100s gets an autoscaled Node."""
+_WASTEFUL, _AUTOSCALED = 9, 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,9 @@ class Tenant:
     def queues(self) -> dict[str, Share]:
         """The first is under its department's Queue, and the parent of the others."""
         if self.featured:
-            return {TEAM: Share(15, 10, 5), TRAIN: Share(12, 8, 4), DEV: Share(4, 2, 1)}
+            # Every other tenant trains more than it deserves.
+            train = Share(12, 4 if self.number % 2 else 8, 4)
+            return {TEAM: Share(15, 10, 5), TRAIN: train, DEV: Share(4, 2, 1)}
         return {TEAM: Share(8, 4, 1)}
 
     def node(self, model: str) -> str:
@@ -70,11 +77,33 @@ class DemoJob:
     start: Instant | None = None
     """None for a job that has yet to be scheduled."""
     end: Instant | None = None
-    failed: bool = False
+    ending: EndReason = EndReason.COMPLETED
+    waited: int = 0
+    """The seconds from its creation to its start."""
+    role: str = "pipeline"
+    """The submitter's part in the tenant's team."""
+    activity: float = 0
+    """How busy it keeps its GPUs, from 0 to 1."""
+    autoscaled: bool = False
+    """Whether it ran on a Node that was added for it, and removed afterwards."""
     seconds: int | None = None
     """How long it will run, once scheduled."""
     sla: str = ""
     priority_class: str = ""
+
+    @property
+    def user(self) -> str:
+        return f"{self.tenant.name}-{self.role}"
+
+    @property
+    def node(self) -> str:
+        own = self.tenant.node(self.model)
+        return f"{own}-for-{self.name}" if self.autoscaled else own
+
+    @property
+    def queue_name(self) -> str:
+        """As the ledger spells it."""
+        return str(QueueRef(self.tenant.name, self.queue)) if self.queue else DEFAULT_QUEUE
 
 
 @dataclass(frozen=True)
@@ -87,12 +116,33 @@ class _JobSeries:
     shapes: tuple[tuple[int, int], ...]
     hours: tuple[float, float]
     idle_hours: float
+    role: str = "pipeline"
+    activity: float = 0.6
+    wait_seconds: int = 60
+    endings: Mapping[int, EndReason] = field(default_factory=dict)
+    """For the jobs with these numbers, modulo `_CYCLE`."""
 
 
 _JOB_SERIES = (
-    _JobSeries("pretrain", TRAIN, H100, ((1, 4), (2, 2), (2, 4)), (8, 44), 5),
-    _JobSeries("finetune", TRAIN, A100, ((1, 1), (1, 2), (1, 4)), (2, 14), 4),
-    _JobSeries("notebook", DEV, A100, ((1, 1),), (3, 9), 12),
+    _JobSeries(
+        *("pretrain", TRAIN, H100, ((1, 4), (2, 2), (2, 4)), (8, 44), 5),
+        role="trainer",
+        activity=0.85,
+        wait_seconds=2400,
+        endings={3: EndReason.NODE_LOST, 6: EndReason.RECLAIMED, 8: EndReason.EVICTED},
+    ),
+    _JobSeries(
+        *("finetune", TRAIN, A100, ((1, 1), (1, 2), (1, 4)), (2, 14), 4),
+        role="researcher",
+        wait_seconds=600,
+        endings={5: EndReason.PREEMPTED, 10: EndReason.RECLAIMED},
+    ),
+    _JobSeries(
+        *("notebook", DEV, A100, ((1, 1),), (3, 9), 12),
+        role="researcher",
+        activity=0.05,
+        endings=dict.fromkeys(range(0, _CYCLE, 2), EndReason.DELETED),
+    ),
     _JobSeries("prepare-data", "", A100, ((1, 0),), (1, 5), 20),
 )
 
@@ -135,11 +185,23 @@ def _jobs_in(
         job = DemoJob(
             tenant, "", series.queue, series.model, pods, gpus, rng.choice(_PROJECTS), start
         )
-        jobs.append(replace(job, end=end, failed=rng.random() < 0.06) if jobs else job)
+        if jobs:
+            ending = EndReason.FAILED if rng.random() < 0.06 else EndReason.COMPLETED
+            job = replace(job, end=end, ending=ending)
+        jobs.append(job)
         weekend = moment_of(start).weekday() >= 5
         end = start - int(rng.expovariate(1 / series.idle_hours) * calm * (1 + 2 * weekend) * HOUR)
     for number, job in enumerate(reversed(jobs), 1):
-        yield replace(job, name=f"{series.stem}-{number}")
+        turn = number % _CYCLE
+        yield replace(
+            job,
+            name=f"{series.stem}-{number}",
+            ending=series.endings.get(turn, job.ending),
+            waited=int(min(rng.expovariate(1 / series.wait_seconds), 12 * HOUR)),
+            role=series.role,
+            activity=0.03 if turn == _WASTEFUL else series.activity * rng.uniform(0.85, 1.1),
+            autoscaled=turn == _AUTOSCALED and series.model == H100 and job.end is not None,
+        )
 
 
 def waiting(tenants: list[Tenant]) -> Iterator[DemoJob]:

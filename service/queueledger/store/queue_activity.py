@@ -11,12 +11,13 @@ from queueledger.domain.accounting.decay import Decay
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
 from queueledger.domain.accounting.rollups import cover
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.fair_share import Activity, Place
 from queueledger.domain.queues.pending_order import NOT_STARTED
 from queueledger.domain.queues.references import NO_QUEUE, QueueRef
 from queueledger.store.account_queries import accounts_of
+from queueledger.store.capacity_queries import capacity_since
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
 from queueledger.store.interval_queries import RECORD_CREATED, each_wait, more_starts_than
@@ -84,10 +85,12 @@ async def not_started(connection: Connection, cluster: str, now: Instant) -> dic
 
 async def _known_since(connection: Connection, cluster: str, first_heartbeat: Instant) -> Instant:
     """Counting the time before recording began as idle would put every queue under its share."""
+    # Nodes are recorded before the first heartbeat.
+    since = min(first_heartbeat, (await capacity_since(connection)).get(cluster, FOREVER))
     imported = exists().where(accounts.c.cluster == cluster, accounts.c.origin == Origin.IMPORTED)
     if await connection.scalar(select(imported)):
-        return min(await first_start(connection) or first_heartbeat, first_heartbeat)
-    return first_heartbeat
+        return min(await first_start(connection) or since, since)
+    return since
 
 
 async def _used(connection: Connection, query: UsageQuery, decay: Decay) -> dict[Place, Resources]:
