@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 
 from queueledger.demo import objects, scenario
-from queueledger.demo.scenario import A100, DEV, DemoJob, Tenant
+from queueledger.demo.scenario import A100, DEV, H100, DemoJob, Tenant
 from queueledger.domain.instants import Instant
 
 _EXAMPLE = "job.yaml"
@@ -26,6 +26,13 @@ def guide(env_file: Path, tenant: Tenant, now: Instant) -> str:
         ("queueledger queues", "the tree, with headroom"),
         ("queueledger pending", "the waiting jobs"),
         (f"queueledger why {name}/ablation", "why one of them waits"),
+        ("queueledger shares", "who is over or under their share"),
+        (f"queueledger capacity --month {last_month} --by node-class", "idle and unavailable"),
+        (f"queueledger history node/{tenant.node(H100)}", "a Node that failed and was drained"),
+        (f"queueledger usage --month {last_month} --waste", "the jobs that left GPUs idle"),
+        (f"queueledger usage --month {last_month} --by end-reason", "lost work"),
+        (f"queueledger history pod/pretrain-6-worker-0 -n {name}", "a pod that was reclaimed"),
+        (f"queueledger usage --month {last_month} --by user", "who submitted it"),
         (f"queueledger usage --month {last_month} --by tenant,node-class", ""),
         (f"queueledger usage --month {last_month} --tenant {name} --by queue --step week", ""),
         ("queueledger budgets", "spend and forecast"),

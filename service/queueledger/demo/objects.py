@@ -33,6 +33,7 @@ GPU = "nvidia.com/gpu"
 MEMBER = "member"
 """In each featured tenant's namespace, a service account with the `edit` role."""
 
+_RECORD_USERS = "queueledger.io/record-users"
 _ACCOUNTS = Resource("v1", "ServiceAccount", "serviceaccounts")
 _BINDINGS = Resource("rbac.authorization.k8s.io/v1", "RoleBinding", "rolebindings")
 
@@ -50,7 +51,7 @@ def node(name: str, model: str) -> Object:
 def lasting_objects(tenants: list[Tenant]) -> Iterator[Creation]:
     """The Namespaces and Nodes, whose past is recorded too. No webhook checks them."""
     for tenant in tenants:
-        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department}
+        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department, _RECORD_USERS: "true"}
         yield NAMESPACES, {"metadata": {"name": tenant.name, "labels": labels}}
         for model in (A100, H100):
             yield NODES, node(tenant.node(model), model)

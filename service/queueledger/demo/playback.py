@@ -70,8 +70,15 @@ async def play(cluster: Cluster, jobs: Iterable[DemoJob]) -> None:
     await _each(jobs, partial(_play, cluster))
 
 
+async def _submit(cluster: Cluster, job: DemoJob) -> Object:
+    """As the job's user, whom admission then records."""
+    user = {"Impersonate-User": job.user, "Impersonate-Group": "system:masters"}
+    path = JOBS.path(job.tenant.name)
+    return await cluster.request("POST", path, objects.volcano_job(job), headers=user)
+
+
 async def _play(cluster: Cluster, job: DemoJob) -> None:
-    made = await cluster.create(JOBS, objects.volcano_job(job))
+    made = await _submit(cluster, job)
     await ensure(cluster, POD_GROUPS, group := pod_group_of(made))
     if job.start:
         for pod in pods_of(made):
@@ -102,7 +109,7 @@ async def keep_arriving(cluster: Cluster, tenants: list[Tenant]) -> None:
             while len(recent) > _KEPT_ARRIVALS:
                 namespace, name = recent.popleft()
                 await cluster.delete(JOBS, name, namespace)
-            await cluster.create(JOBS, objects.volcano_job(job))
+            await _submit(cluster, job)
         except CLUSTER_ERRORS as error:  # The user may have closed or deleted the queue.
             logger.warning("%s/%s was not submitted: %s", *recent[-1], describe(error))
         await asyncio.sleep(max(_ARRIVAL_SECONDS, _TENANT_SECONDS / len(tenants)))
