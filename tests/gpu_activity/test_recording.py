@@ -8,7 +8,6 @@ import pytest
 from aiohttp import web
 
 from queueledger.audit.known_at import at_cut
-from queueledger.demo.gpu_activity import record_activity
 from queueledger.domain.accounting.facts import AccountActivity, GpuActivityFact
 from queueledger.domain.activity import hourly_sums
 from queueledger.domain.activity.hourly_sums import GpuAccount, GpuHolding, HourlySums, PodSamples
@@ -28,6 +27,7 @@ from queueledger.store.events import cut_of, positions
 from queueledger.store.usage_queries import UsageQuery
 from tests.gpu_activity.support import Answers, record
 from tests.support.books import Books
+from tests.support.gpu_activity import record_activity
 from tests.support.money import card, rate
 from tests.support.objects import GPU
 from tests.support.story import Story, at
@@ -215,7 +215,7 @@ async def test_a_job_hour_takes_few_bytes(ledger):
     assert size < 50 * 1000
 
 
-async def test_the_demo_records_without_a_prometheus_and_the_gauge_shows_it(ledger):
+async def test_the_gauge_shows_the_last_recorded_hour(ledger):
     await pods_ran(ledger, "busy", "lazy", "unseen", through=2.5)
     async with ledger.database.snapshot() as connection:
         assert await activity_readings(connection, "UTC") == []

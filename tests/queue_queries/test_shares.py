@@ -18,7 +18,10 @@ from queueledger.domain.queues.queue_nodes import QueueDefinition, QueueRecord
 from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import NAMESPACES
+from queueledger.runtime.share_metrics import share_readings
+from queueledger.settings import Settings
 from queueledger.store import queue_activity
+from queueledger.telemetry import metrics
 from tests.support.money import served_ledger
 from tests.support.objects import GPU, tenant_token, unique
 from tests.support.story import Ledger, Story, at
@@ -242,3 +245,19 @@ def test_under_the_proportion_plugin_weights_divide_what_was_used():
         "unused": None,
     }
     assert not any(share.deserved for share in queue_shares(*figures, whole=False).values())
+
+
+async def test_the_metrics_have_the_same_figures(served):
+    ledger, service, _ = served
+    settings = Settings.model_construct(cluster_name="test")
+    gauges = await share_readings(ledger.database, settings, SchedulerPlugins())
+    name = f"{OURS}/team"
+    row = (await service.get("shares", queue=name))["rows"][0]
+
+    def values(gauge):
+        return [value for value, labels in gauges[gauge] if labels["queue"] == name]
+
+    assert values(metrics.SHARE_USED) == [float(row["used"][GPU])]
+    assert (values(metrics.SHARE_DESERVED), values(metrics.SHARE_RATIO)) == ([22], [row["ratio"]])
+    assert values(metrics.WAIT) == [row["started"]["median"], row["started"]["p95"]]
+    assert values(metrics.LONGEST_WAITING) == [pytest.approx(row["waiting"]["longest"], abs=60)]

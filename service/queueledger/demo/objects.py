@@ -51,7 +51,11 @@ def node(name: str, model: str) -> Object:
 def lasting_objects(tenants: list[Tenant]) -> Iterator[Creation]:
     """The Namespaces and Nodes, whose past is recorded too. No webhook checks them."""
     for tenant in tenants:
-        labels = {TENANT_LABEL: tenant.name, "cost-center": tenant.department, _RECORD_USERS: "true"}
+        labels = {
+            TENANT_LABEL: tenant.name,
+            "cost-center": tenant.department,
+            _RECORD_USERS: "true",
+        }
         yield NAMESPACES, {"metadata": {"name": tenant.name, "labels": labels}}
         for model in (A100, H100):
             yield NODES, node(tenant.node(model), model)

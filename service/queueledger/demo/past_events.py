@@ -42,6 +42,8 @@ class PastEvents:
         self._settings = settings
         self._namespaces = {each["metadata"]["name"]: each for each in namespaces}
         self._node_uids = {each["metadata"]["name"]: each["metadata"]["uid"] for each in nodes}
+        # The Nodes are all of one size.
+        self._capacity = capacity_of(convert(nodes[0], Node), None, [])
         self._versions = count(1)
 
     def messages(
@@ -77,10 +79,7 @@ class PastEvents:
     def _nodes(self, changes: Sequence[NodeChange]) -> Iterator[_Seen]:
         created: dict[str, Instant] = {}
         for change in changes:
-            body = objects.node(change.name, change.model)
-            body["metadata"] |= {"uid": "", "creationTimestamp": moment_of(change.at).isoformat()}
-            capacity = capacity_of(convert(body, Node), None, [])
-            capacity.cordoned, capacity.not_ready = change.cordoned, change.not_ready
+            capacity = replace(self._capacity, cordoned=change.cordoned, not_ready=change.not_ready)
             fact = NodeFact(objects.product(change.model), capacity=capacity)
             uid = self._node_uids.get(change.name) or _uid(change.name)
             node = Observation(uid, change.name, created.setdefault(uid, change.at), fact)

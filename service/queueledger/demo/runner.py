@@ -10,16 +10,16 @@ from pydantic import SecretStr
 from queueledger.demo import playback, scenario
 from queueledger.demo.guide import guide, write_example
 from queueledger.demo.installation import env_file, installed, until
-from queueledger.demo.scenario import DemoJob, Tenant
 from queueledger.demo.past_events import PastEvents
-from queueledger.kube.resources import NAMESPACES, NODES
-from queueledger.runtime.stores import Stores
-from queueledger.settings import Settings
+from queueledger.demo.scenario import DemoJob, Tenant
 from queueledger.demo.service import DemoService
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.instants import DAY, Instant, instant_text, moment_of
 from queueledger.kube.client import CLUSTER_ERRORS
+from queueledger.kube.resources import NAMESPACES, NODES
+from queueledger.runtime.stores import Stores
 from queueledger.sandbox.sandbox import CLUSTER_NAME, Sandbox
+from queueledger.settings import Settings
 from queueledger.supervision import describe, together
 
 _FLAGS = "demo-flags"
@@ -105,7 +105,7 @@ def _first_start(directory: Path) -> Instant:
 async def _record_past(
     box: Sandbox, tenants: list[Tenant], jobs: list[DemoJob], now: Instant
 ) -> None:
-    """Before the service starts, since the ledger keeps the first start of capacity that it sees."""
+    """Before the service starts, since the ledger keeps only the first start of capacity."""
     _say(f"Recording {scenario.DAYS} days of Nodes and {len(jobs):,} jobs")
     # Not read from the environment, which may describe a real cluster.
     settings = Settings.model_construct(
@@ -115,7 +115,9 @@ async def _record_past(
     )
     async with Stores.open(settings) as stores:
         await together(stores.prepare(), playback.create_lasting(box.cluster, tenants))
-        past = PastEvents(settings, await box.cluster.list(NAMESPACES), await box.cluster.list(NODES))
+        past = PastEvents(
+            settings, await box.cluster.list(NAMESPACES), await box.cluster.list(NODES)
+        )
         for batch in batched(past.messages(tenants, jobs, now), _BATCH_EVENTS, strict=False):
             await stores.log.append(batch)
 

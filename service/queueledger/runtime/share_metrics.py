@@ -13,6 +13,7 @@ from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.kube.cache import ClusterCache
 from queueledger.queue_queries.index import QueueIndex
 from queueledger.queue_queries.index_loader import load_queues
+from queueledger.settings import Settings
 from queueledger.store.database import Database, driver_of
 from queueledger.store.live_records import LiveRecords
 from queueledger.store.queue_activity import not_started, recent_activity
@@ -30,15 +31,18 @@ async def run_share_metrics(database: Database, cache: ClusterCache) -> None:
         while True:
             # The first pause lets the cache and a new ledger fill.
             await asyncio.sleep(3 * cache.settings.watch_seconds)
-            if fresh := await _measure(database, cache):
+            plugins = SchedulerPlugins.of(cache.queue_tree.scheduler)
+            if fresh := await share_readings(database, cache.settings, plugins):
                 readings.update(fresh)
                 await asyncio.sleep(cache.settings.refresh_seconds)
 
 
-async def _measure(database: Database, cache: ClusterCache) -> _Readings | None:
-    cluster, half_life = cache.settings.cluster_name, cache.settings.share_half_life_hours * HOUR
+async def share_readings(
+    database: Database, settings: Settings, plugins: SchedulerPlugins
+) -> _Readings | None:
+    cluster, half_life = settings.cluster_name, settings.share_half_life_hours * HOUR
     index = QueueIndex()
-    index.tree.plugins = SchedulerPlugins.of(cache.queue_tree.scheduler)
+    index.tree.plugins = plugins
     async with database.snapshot() as connection:
         if (recent := await recent_activity(connection, cluster, half_life)) is None:
             return None

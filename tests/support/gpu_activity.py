@@ -1,4 +1,4 @@
-"""Made-up GPU activity for the demo's jobs, since the sandbox has neither GPUs nor a Prometheus."""
+"""Made-up GPU activity for a ledger's pods, without a Prometheus."""
 
 from collections.abc import Callable
 
