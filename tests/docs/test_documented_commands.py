@@ -177,4 +177,6 @@ def test_the_readmes_demo(shell):
     guide = shell.check(Command(wait, printed))
     shell.check(Command(re.search(r"(?m)^  (\. .*)", guide)[1]))
     shell.check(Command("queueledger why vision/ablation", ["vision/ablation-... is Inqueue ..."]))
+    for command in re.findall(r"(?m)^  (queueledger (?!console).*?)(?: +#.*)?$", guide):
+        assert shell.check(Command(command)).strip()
     shell.check(Command("kill $!; wait"))
