@@ -45,13 +45,13 @@ async def downloaded(page, name):
 
 
 def usage_table(text):
-    """The command's table, in the shape of `rows`."""
-    lines = (line.split() for line in text.splitlines()[1:])
+    """The command's table, in the shape of `rows`, without its sampled columns."""
+    header, *lines = (line.split() for line in text.splitlines())
+    sampled = sum(title.startswith("~") for title in header)
     names = ("cpu", "memory", GPU, "cost")
     return {
         "Total" if cells[0] == "TOTAL" else cells[-5]: dict(zip(names, cells[-4:], strict=True))
-        for cells in lines
-        if cells[0] != "(rounding)"
+        for cells in (line[: -1 - sampled] + line[-1:] for line in lines if len(line) > 4)
     }
 
 
