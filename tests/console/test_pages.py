@@ -110,7 +110,9 @@ async def test_usage_leads_from_tenant_to_pod_by_keyboard(page, demo):
         table = usage_table(await demo.cli(*question, "--by", by))
         *shown, (_, total) = (row for row in await rows(page, "#usage") if row[0] != "(rounding)")
         assert total == table.pop("Total", next(iter(table.values())))
-        assert shown == [[*row] for row in sorted(table.items(), key=dearest)[:50]]
+        # Rows that cost the same to the cent may come in either order.
+        assert list(map(dearest, shown)) == sorted(map(dearest, table.items()))[:50]
+        assert shown == [[name, table[name]] for name, _ in shown]
         if by == "job":
             sheet = await demo.cli(*question, "--by", by, "--sort", "cost", "-o", "csv")
             assert await downloaded(page, "Download CSV") == sheet
