@@ -79,7 +79,8 @@ async def not_started(connection: Connection, cluster: str, now: Instant) -> dic
         .group_by(*place)
     )
     return {
-        (namespace, queue): list(waits) for namespace, queue, waits in await connection.execute(statement)
+        (namespace, queue): list(waits)
+        for namespace, queue, waits in await connection.execute(statement)
     }
 
 
