@@ -1,18 +1,21 @@
 """The ledger as known at a time is exactly the ledger that there was then."""
 
 import time
+from itertools import pairwise
 
 import pytest
 
 from queueledger.audit import known_at as past
 from queueledger.audit.known_at import known_at
 from queueledger.domain.accounting.object_lifecycle import MAX_LEVELS
+from queueledger.domain.accounting.supply import MAX_SUPPLY_CHANGES
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.store.database import driver_of
 from queueledger.store.digest import table_digests
 from queueledger.store.events import positions
 from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import execute, record, unruly
+from tests.support.capacity import RandomCluster
 from tests.support.story import Story, at, measure
 
 QUESTIONS = [UsageQuery([at(0.5), at(30.1), at(999)], by) for by in (["tenant", "basis"], ["pod"])]
@@ -92,3 +95,15 @@ async def test_the_future_too_much_work_and_an_edited_record_are_refused(ledger)
     )
     with pytest.raises(FatalError, match='"Pod/ns/pod" does not follow from its events'):
         await ask(at(7))
+
+
+async def test_undoing_gives_the_capacity_of_the_time(ledger, monkeypatch):
+    monkeypatch.setattr(past, "_UNDO_COST", 0)
+    story = Story()
+    cluster = RandomCluster(1, story)
+    story.pod(cluster.end, "vision", "steady", node="flapping")
+    for second in range(MAX_SUPPLY_CHANGES + 9):
+        story.node(cluster.end + second, "flapping", not_ready=bool(second % 2))
+    messages = story.take()
+    cuts = [0, 10, 100, len(messages) - 200, len(messages)]
+    await assert_every_past_returns(ledger, [messages[a:b] for a, b in pairwise(cuts)])

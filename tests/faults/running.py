@@ -38,7 +38,7 @@ _HOLDINGS = f"""
 SELECT basis, namespace, name, tenant, queue, start_at, end_at,
     (resources ->> '{GPU}')::numeric / 1e9 AS gpus
 FROM holdings JOIN accounts ON accounts.id = holdings.account
-WHERE origin <> 'imported' AND namespace <> '{PADDED}'
+WHERE origin <> 'imported' AND namespace NOT IN ('', '{PADDED}')
 """
 
 

@@ -35,6 +35,8 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 
+_ALLOCATED = "holdings JOIN accounts ON id = account WHERE basis = 'allocated'"
+
 
 class GatedCluster(Cluster):
     is_open = True
@@ -71,7 +73,7 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
     """The collector is away until the versions have passed their old height."""
 
     async def running():
-        rows = await ledger.query(f"SELECT name FROM holdings WHERE end_at = {FOREVER}")
+        rows = await ledger.query(f"SELECT name FROM {_ALLOCATED} AND end_at = {FOREVER}")
         return sorted(name for (name,) in rows)
 
     async def watermark():
@@ -111,7 +113,7 @@ async def test_a_pod_that_a_restore_removed_is_no_longer_charged(ledger, tmp_pat
         finally:
             await collector.stop()
     assert await running() == ["new", "saved"]
-    [(end,)] = await ledger.query("SELECT end_at FROM holdings WHERE name = 'lost'")
+    [(end,)] = await ledger.query(f"SELECT end_at FROM {_ALLOCATED} AND name = 'lost'")
     assert end <= lost_at
 
 

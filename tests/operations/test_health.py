@@ -68,7 +68,7 @@ async def test_a_missing_rbac_rule_fails_readiness_until_it_is_added(
     others |= {"namespaces", "nodes", "configmaps", "events", "resourceclaims", "jobs", "queues"}
     others |= {"customresourcedefinitions", "validatingadmissionpolicybindings"}
     others |= {"validatingadmissionpolicies", "namespacequeues", "queuetrees", "queuegrants"}
-    others |= {"ratecards", "budgets", "adjustments"}
+    others |= {"ratecards", "budgets", "adjustments", "resourceslices"}
     rules = [
         {"apiGroups": ["*"], "resources": ["*"], "verbs": sorted(_VERBS - {verb})},
         {"apiGroups": ["*"], "resources": sorted(others), "verbs": [verb]},

@@ -9,6 +9,7 @@ import pytest
 
 from queueledger.collector import outbox
 from queueledger.domain.accounting.events import Entry
+from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import FOREVER
 from queueledger.domain.quantities import NANO
 from queueledger.kube import list_watch
@@ -380,3 +381,17 @@ def test_a_late_change_follows_its_gap_in_the_same_partition():
         payloads = [entry.payload for entry in entries]
         late = next(n for n, payload in enumerate(payloads) if b'"removed":true' in payload)
         assert b"gap.v1" in payloads[late - 1]
+
+
+def test_a_node_that_went_in_lost_history_ends_in_every_partition():
+    run = Scenario()
+    run.at(20, run.kill_collector)
+    run.at(25, lambda: run.api.put("nodes", run.api.objects["nodes"]["", "slow"], remove=True))
+    run.at(26, run.api.compact)
+    run.at(30, run.start_collector)
+    run.play()
+    [held] = [each for uid, each in run.books.capacity if uid == "slow"]
+    assert START + 5 < held.end <= START + 20
+    copies = [each.records["test", f"slow/{each.partition}"] for each in run.partitions]
+    assert [decode_record(row[-1]).supplies[-1][0] for row in copies] == [held.end] * 2
+    assert any(start <= START + 25 < end for start, end in run.books.capacity_gaps)
