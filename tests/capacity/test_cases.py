@@ -128,6 +128,44 @@ async def test_a_request_that_a_claim_fills_takes_the_drivers_devices(ledger, st
     assert found[GPU] == {"capacity": 15, "allocated": 15}
 
 
+async def test_a_request_for_a_class_by_its_name_takes_the_drivers_devices(ledger, story):
+    story.node(at(0), "node-1", allocatable=CPUS)
+    devices(story, 0, 4)
+    big = {"deviceclass/big": "3"}
+    claimed(story, big, {"big": "gpu.nvidia.com"}, requests=big, extended_claim="gpus")
+    found = await hours(ledger, story)
+    assert found[DEVICE] == {"capacity": 25, "idle": 25}
+    assert found["deviceclass/big"] == {"capacity": 15, "allocated": 15}
+
+
+async def test_a_request_that_is_only_named_like_a_device_takes_no_card(ledger, story):
+    """A kubelet ignores an extended resource that its Node lacks, so such a pod runs."""
+    story.node(at(0), "node-1")
+    story.ran(at(0), at(10), "vision", "train", requests={DEVICE: "5"})
+    assert await hours(ledger, story) == {
+        GPU: {"capacity": 80, "idle": 80},
+        DEVICE: {"allocated": 50, "overcommitted": 50},
+    }
+
+
+async def test_a_pod_that_is_larger_than_its_node_hides_no_other_nodes_idle_time(ledger, story):
+    story.node(at(0), "node-1")
+    story.node(at(0), "node-2")
+    story.ran(at(1), at(2), "vision", "train", 1000)
+    expected = {"capacity": 160, "allocated": 1000, "idle": 152, "overcommitted": 992}
+    assert await hours(ledger, story) == {GPU: expected}
+
+
+async def test_a_node_that_failed_and_recovered_in_a_gap_is_not_idle_meanwhile(ledger, story):
+    story.node(at(0), "node-1", ready_changed_at=at(0))
+    story.ran(at(0), at(10), "vision", "train", 2)
+    await ledger.tell(story)
+    story.listing = 2
+    story.node(at(8), "node-1", ready_changed_at=at(7), since=at(2))
+    expected = {"capacity": 80, "allocated": 20, "idle": 30, "unavailable": 30}
+    assert await hours(ledger, story) == {GPU: expected}
+
+
 async def test_a_card_in_both_the_node_and_a_slice_counts_once(ledger, story):
     story.node(at(0), "node-1", 4)
     devices(story, 0, 4)

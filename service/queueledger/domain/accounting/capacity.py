@@ -148,13 +148,16 @@ def _corrections(
             amounts[CapacityBasis.CAPACITY, supply.node_class][source] -= amount
         if supply.is_unavailable:
             amounts[CapacityBasis.UNAVAILABLE, supply.node_class][source] -= amount
-        if source in contended:
+        if source in contended or amount > supply.resources[source]:
             amounts[_CONTENDED[supply.is_unavailable], supply.node_class][source] += amount
     return amounts
 
 
 def _is_claimed(name: str, drivers: Mapping[str, str]) -> bool:
-    return DEVICE_CLASS_PREFIX in name or (EXTENDED in drivers and "/" in name)
+    """A request can be named like a device class, so only the pod's claims tell."""
+    if DEVICE_CLASS_PREFIX in name:
+        return name.rpartition(DEVICE_CLASS_PREFIX)[2] in drivers
+    return EXTENDED in drivers and "/" in name
 
 
 def _source_of(name: str, supplied: Resources, drivers: Mapping[str, str]) -> str | None:
@@ -163,7 +166,7 @@ def _source_of(name: str, supplied: Resources, drivers: Mapping[str, str]) -> st
         return name if name in supplied else None
     part, _, device_class = name.rpartition(DEVICE_CLASS_PREFIX)
     key = device_class if DEVICE_CLASS_PREFIX in name else EXTENDED
-    device = f"{part}{DEVICE_CLASS_PREFIX}{drivers.get(key, device_class)}"
+    device = f"{part}{DEVICE_CLASS_PREFIX}{drivers[key]}"
     return next((each for each in (device, extended_resource_of(device)) if each in supplied), None)
 
 

@@ -136,8 +136,9 @@ class Claims:
                 assert isinstance(claim, ResourceClaimFact)
                 for name in claim.allocated:
                     device_class = name.rpartition(DEVICE_CLASS_PREFIX)[2]
-                    key = EXTENDED if use.name == pod.fact.extended_claim else device_class
-                    drivers[key] = claim.drivers.get(device_class, device_class)
+                    drivers[device_class] = claim.drivers.get(device_class, device_class)
+                    if use.name == pod.fact.extended_claim:
+                        drivers[EXTENDED] = drivers[device_class]
         return drivers
 
     def _paid(self, use: Record) -> Iterator[tuple[Span, Resources]]:

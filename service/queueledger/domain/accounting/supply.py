@@ -51,6 +51,8 @@ def observe_supply(
     elif not isinstance(fact, ResourceSliceFact):
         supply = _with_class(timeline, supply)
     at = when.at
+    if when.late and timeline and _recovered_at(record, fact) > when.earliest:
+        _lower(timeline, when.earliest, replace(timeline[-1][1], is_unavailable=True))
     if when.late and is_recent:
         _begin_unseen(
             record, supply, max(record.created, when.earliest), _ready_changed_at(fact), at
@@ -87,6 +89,17 @@ def _with_class(timeline: Timeline[Supply], supply: Supply) -> Supply:
 def _ready_changed_at(fact: Supplier) -> Instant:
     capacity = None if isinstance(fact, ResourceSliceFact) else fact.capacity
     return capacity.ready_changed_at if capacity else 0
+
+
+def _recovered_at(record: Record, fact: Supplier) -> Instant:
+    """When a Node became ready again, if its failure was never seen. Otherwise 0."""
+    before = record.fact
+    if isinstance(fact, ResourceSliceFact) or not isinstance(before, NodeFact | NodeClassFact):
+        return 0
+    old, new = before.capacity, fact.capacity
+    if not (old and new) or old.not_ready or old.ready_changed_at == new.ready_changed_at:
+        return 0
+    return 0 if new.not_ready else new.ready_changed_at
 
 
 def _only_readiness_differs(record: Record, fact: Supplier) -> bool:
