@@ -28,7 +28,7 @@ from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
-from queueledger.store.completeness import complete_through, gap_fields, gaps_within, watermarks
+from queueledger.store.completeness import complete_through, gap_fields, gaps_within, recording_since
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.supervision import in_thread
 
@@ -206,9 +206,7 @@ async def read_state(
         jobs = stack.enter_context(RunningJobs())
         queues = await state_at(ledger, at, jobs, wanted.cluster, namespaces, visible)
         gaps = await gaps_within(ledger, at, at + 1, clusters)
-        recorded = await watermarks(ledger)
-    firsts = [each.first for name, each in recorded.items() if not clusters or name in clusters]
-    since = min(filter(None, firsts), default=None)
+        since = await recording_since(ledger, clusters)
     document = {
         "at": instant_text(at),
         "requested_at": None if instant is None else instant_text(instant),

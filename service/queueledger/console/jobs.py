@@ -51,8 +51,10 @@ async def _usage(page: PageRequest, question: Document) -> Document:
     """On each basis that a job can have. A fault in the prices leaves the rest of the page."""
 
     async def measure(*, cost: bool) -> list[Document]:
-        bases = Basis.ALLOCATED, Basis.RESERVED
-        return [await page.get("usage", question, basis=each, cost=cost) for each in bases]
+        return [
+            await page.get("usage", question, basis=basis, cost=cost, sampled=False)
+            for basis in (Basis.ALLOCATED, Basis.RESERVED)
+        ]
 
     try:
         return {"usages": await measure(cost=True), "not_priced": ""}

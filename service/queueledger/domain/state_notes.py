@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from queueledger.domain.gap_notes import BEFORE_RECORDING
+
 
 def state_notes(state: Mapping[str, Any], time_text: Callable[[str], str] = str) -> Iterator[str]:
     """`state` is the API's answer."""
@@ -13,7 +15,4 @@ def state_notes(state: Mapping[str, Any], time_text: Callable[[str], str] = str)
             f"This is its latest state, at {time_text(at)}."
         )
     if since and at < since:
-        yield (
-            f"Recording began at {time_text(since)}. Before that, only imported jobs and those "
-            "that were still in the cluster are known."
-        )
+        yield f"Recording began at {time_text(since)}. {BEFORE_RECORDING}"
