@@ -54,7 +54,7 @@ async def search(
     tenants = _tenants(owners, folded)
     names = {*queues, *(queue for (queue,) in used if folded in queue.lower())}
     sought = folded.rpartition("/")[2]
-    found = {
+    found: dict[str, list[dict[str, object]]] = {
         "tenants": [
             {"name": each, "namespaces": sorted(tenants[each])}
             for each in sorted(tenants, key=lambda each: _rank(each, folded))
