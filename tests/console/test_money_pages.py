@@ -19,7 +19,7 @@ from tests.console import billing_scene
 from tests.console.billing_scene import LAB, OTHER, OWN, STEADY, ZONE, local
 from tests.console.browser import profile
 from tests.console.test_pages import figure, rows, show
-from tests.support.money import served_ledger
+from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU, tenant_token, unique
 
 MARCH, MAY, JUNE = "month=2026-03", "month=2026-05", "month=2026-06"
@@ -306,6 +306,17 @@ async def test_prices_and_imports_and_what_a_tenant_sees_of_them(scene):
     for path in "statements/prices", "statements/amendments", "statements":
         await show(page, f"{path}?{MARCH}")
         assert OTHER not in await page.content()
+
+    sharing = {"system": {"namespaces": [OTHER]}, "fixed": [{"name": "power", "perMonth": "9000"}]}
+    card(scene.story, "summer", rate(), valid_from=local("08-01"), currency="JPY", sharing=sharing)
+    await scene.ledger.tell(scene.story)
+    await show(page, "statements/prices?month=2026-08")
+    await expect(page.locator(".prices .foot")).to_contain_text(
+        "system namespaces (by allocation), power at 9,000 JPY a month"
+    )
+    assert OTHER not in await page.content()
+    await show(page, f"statements/amendments?{MARCH}")
+    assert await figure(page, "pending") == "0"
 
 
 async def test_a_reader_of_part_of_a_tenant_gets_usage_but_no_draft(scene):
