@@ -171,6 +171,9 @@ class World:
         for thing in things.values():
             if thing.plural not in self._api.absent:
                 self.write(thing, dated=False)
+        # No object of a restored etcd is newer than it. The kubelets report their Nodes again.
+        for node in list(self._api.objects["nodes"].values()):
+            self._api.put("nodes", node)
         self._api.compact()
         if hidden:
             self._api.version = max(self._api.version, height) + 1
