@@ -158,10 +158,8 @@ async def test_large_listings_add_up_in_any_order_and_over_pages(served):
     names = [(row["namespace"], row["pod"]) for row in whole["rows"]]
     assert names == sorted(names)
     assert sorted(pod for _, pod in names) == sorted(f"imported-{n}" for n in range(ROWS))
-    costs = whole["rounding"], *(row["cost"] for row in whole["rows"])
-    assert sum(int(cost.replace(".", "")) for cost in costs) == int(
-        whole["total"]["cost"].replace(".", "")
-    )
+    cents = [int(row["cost"].replace(".", "")) for row in whole["rows"]]
+    assert sum(cents) == int(whole["total"]["cost"].replace(".", ""))
     first = await service.get("usage", month=MONTH, by="pod", sort="cpu")
     rest = await service.get("usage", month=MONTH, by="pod", sort="cpu", page=first["next_page"])
     ranked = sorted(whole["rows"], key=lambda row: (-int(row["usage"]["cpu"]), -float(row["cost"])))

@@ -131,7 +131,7 @@ async def test_ranking_a_few_of_many_gives_the_same_as_pricing_all(ledger, monke
         for name, measure in ("job", "cost"), ("pod", "cost"), ("workload", "cpu"):
             query = UsageQuery(window, ["namespace", name])
             with Spool() as some, Spool() as every:
-                few, full = UsageReport(some, query), UsageReport(every, query)
+                few, full = (UsageReport(each, query, round_rows=True) for each in (some, every))
                 await few.load_largest(connection, MARCH, prices, measure, count)
                 await full.load(connection, MARCH, prices)
                 kept, ranked = list(few.ranked(measure)), list(full.ranked(measure))

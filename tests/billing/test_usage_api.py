@@ -189,8 +189,7 @@ async def test_every_listing_of_a_window_adds_up_to_the_same(scene):
     for view in views:
         page = await scene.get(**view, **window)
         assert page["total"] == total
-        listed = sum(Fraction(row["cost"]) for row in page["rows"])
-        assert listed + Fraction(page.get("rounding", 0)) == Fraction(total["cost"])
+        assert sum(Fraction(row["cost"]) for row in page["rows"]) == Fraction(total["cost"])
         if "path" not in view:
             for resource, amount in total["usage"].items():
                 assert sum(Fraction(r["usage"][resource]) for r in page["rows"]) == Fraction(amount)
@@ -215,18 +214,19 @@ async def test_namesakes_in_two_namespaces_are_two_rows(scene):
     assert (await scene.get(by="job,namespace"))["by"] == ["job", "namespace"]
 
 
-async def test_rows_are_rounded_alone_and_the_difference_is_listed(scene):
+async def test_rows_add_up_unless_they_are_rounded_alone(scene):
     card(scene, "standard", rate(per_hour="0.334"))
     for name in "abc":
         scene.ran(at(0), at(1), "team", name)
     await scene.tell()
-    page = await scene.get(by="pod")
+    assert [row["cost"] for row in (await scene.get(by="pod"))["rows"]] == ["0.34", "0.33", "0.33"]
+    page = await scene.get(by="pod", **{"round-rows": True})
     assert [row["cost"] for row in page["rows"]] == ["0.33"] * 3
     assert (page["rounding"], page["total"]["cost"]) == ("0.01", "1.00")
     assert await scene.costs(pod="a") == {"team": "0.33"}
-    table, _ = await scene.cli("--by", "pod")
+    table, _ = await scene.cli("--by", "pod", "--round-rows")
     assert table.splitlines()[-2].split() == ["(rounding)", "0.01"]
-    sheet, _ = await scene.cli("--by", "pod", "-o", "csv")
+    sheet, _ = await scene.cli("--by", "pod", "--round-rows", "-o", "csv")
     assert sheet.splitlines()[-1] == ",(rounding),,0.01,USD"
 
 

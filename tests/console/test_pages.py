@@ -81,7 +81,9 @@ async def test_the_overview_has_the_commands_figures(page, demo):
     for place, cell in enumerate(cells):
         charted[tenants[place % 2]] += Decimal(cell.replace(",", "").replace("\N{EN DASH}", "0"))
     daily = Counter()
-    for row in (await demo.api("usage", month=demo.month, step="day"))["rows"]:
+    for row in (await demo.api("usage", month=demo.month, step="day", **{"round-rows": True}))[
+        "rows"
+    ]:
         daily[row["tenant"]] += Decimal(row["cost"])
     assert charted == daily
     await page.locator(".wide [data-column='9']").hover()
@@ -96,7 +98,7 @@ async def test_the_overview_has_the_commands_figures(page, demo):
 
 
 async def test_usage_leads_from_tenant_to_pod_by_keyboard(page, demo):
-    question = ["usage", "--month", demo.month, "--tz", "Asia/Kathmandu"]
+    question = ["usage", "--month", demo.month, "--tz", "Asia/Kathmandu", "--round-rows"]
 
     def dearest(row):
         return -Decimal(row[1]["cost"])

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
+from pydantic import Field
 
 from queueledger.api.backend import WithBackend, WithCaller, WithExitStack
 from queueledger.api.gpu_activity import SampledFields
@@ -66,6 +67,8 @@ class Grouping(UsageParameters):
 class CostedGrouping(Costed, Grouping):
     sort: Name | None = None
     """`cost` or a resource: the largest first. Default: by name."""
+    round_rows: Annotated[bool, Field(alias="round-rows")] = False
+    """Round each row alone, as the console does. Otherwise the rows add up to the total."""
     sampled: bool = True
     """False leaves out GPU activity, which is quicker."""
 
@@ -84,8 +87,8 @@ async def usage(
     async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as context:
         trees = context.trees if "queue" in by else None
         prices = await wanted.prices(context)
-        report = UsageReport(stack.enter_context(Spool()), context.query, trees)
-        if sort and by[-1] in NAMESPACED:
+        report = UsageReport(stack.enter_context(Spool()), context.query, trees, wanted.round_rows)
+        if sort and wanted.round_rows and by[-1] in NAMESPACED:
             count = context.page.stop
             await report.load_largest(context.ledger, context.through, prices, sort, count)
         else:

@@ -1,7 +1,7 @@
 """Usage and cost as a listing. Only a few rows are in memory at a time.
 
-A row is rounded as the total of a query for that row alone would be: once for each tenant. So a
-thing costs the same in every listing, and the rows can differ from the total by `rounding`.
+Rounded rows can either add up to their total, or each equal the total of a query for that row
+alone. They cannot do both, so `round_rows` chooses.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST
-from queueledger.domain.pricing.money import half_up
+from queueledger.domain.pricing.money import Rounding, half_up
 from queueledger.domain.pricing.rate_cards import Prices, Rate
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
@@ -61,6 +61,7 @@ _Amounts = list[tuple[str, int, int]]
 """Resources, each with an amount and the number of its rate, which is 0 if it has none."""
 _Part = tuple[Place, str, str, str, _Amounts]
 """What a row has of one cluster, tenant and origin."""
+_CostedPart = tuple[Place, str, str, str, _Amounts, int]
 
 
 @dataclass
@@ -70,6 +71,8 @@ class UsageReport:
     parts: Spool[_Part]
     query: UsageQuery
     trees: ClusterTrees | None = None
+    round_rows: bool = False
+    """Whether each row is rounded alone. The rows then differ from the total by `rounding`."""
     currency: str | None = None
     total: Tally = field(default_factory=Tally)
     row_count: int | None = None
@@ -92,7 +95,7 @@ class UsageReport:
         weights, self._denominator = weights_of(filter(None, self._rates), self.currency)
         self._weights = [weights[rate] if rate else 0 for rate in self._rates]
         self.total = self._tally(
-            ((0, ()), "", tenant, origin, [(resource, amount, rate)])
+            self._costed(((0, ()), "", tenant, origin, [(resource, amount, rate)]))
             for (tenant, origin, resource, rate), amount in self._sums.items()
         )
 
@@ -102,6 +105,7 @@ class UsageReport:
         """Like `load`, but of a great many rows it keeps only those that can rank this high.
 
         Pricing a row takes far longer than bounding its cost by the lowest and highest rates.
+        It needs `round_rows`, since otherwise each row's cost depends on all the others.
         """
         query, found = self.query, None
         is_plain = len(query.boundaries) == 2 and not self.trees and count <= _MAX_LEADERS
@@ -128,7 +132,9 @@ class UsageReport:
 
     def rows(self) -> Iterator[tuple[Place, Tally]]:
         """In order of period, then of the values of `by`."""
-        parts = _with_ancestors(self.parts, self.query, self.trees) if self.trees else self.parts
+        parts = map(self._costed, self.parts) if self.round_rows else self._rounded_together()
+        if self.trees:
+            parts = _with_ancestors(parts, self.query, self.trees)
         if self.trees or len(self.query.boundaries) > 2:
             parts = self.parts.sorted(parts)
         for place, own in groupby(parts, itemgetter(0)):
@@ -172,26 +178,42 @@ class UsageReport:
         for (period, key), amounts in found.items():
             yield (period, key[:-3]), key[-3], key[-2], key[-1], amounts
 
-    def _tally(self, parts: Iterable[_Part]) -> Tally:
-        tally, weights = Tally(), self._weights
-        exact: dict[str, int] = {}
-        for _, _, tenant, origin, amounts in parts:
+    def _costed(self, part: _Part) -> _CostedPart:
+        weights = self._weights
+        return *part, sum([amount * weights[rate] for _, amount, rate in part[-1]])
+
+    def _rounded_together(self) -> Iterator[_CostedPart]:
+        """With costs in whole minor units, which add up to each tenant's rounded total."""
+        roundings: dict[str, Rounding] = defaultdict(lambda: Rounding(self._denominator))
+        for _, _, tenant, _, _, cost in map(self._costed, self.parts):
+            roundings[tenant].count(cost)
+        shares = {tenant: rounding.sharer() for tenant, rounding in roundings.items()}
+        roundings.clear()
+        for place, cluster, tenant, origin, amounts, cost in map(self._costed, self.parts):
+            yield place, cluster, tenant, origin, amounts, shares[tenant](cost) * self._denominator
+
+    def _tally(self, parts: Iterable[_CostedPart]) -> Tally:
+        tally = Tally()
+        costs: dict[str, int] = {}
+        for _, _, tenant, origin, amounts, cost in parts:
+            is_priced = False
             for resource, amount, rate in amounts:
                 tally.add(resource, amount, origin, is_priced=rate > 0)
-                if rate:
-                    exact[tenant] = exact.get(tenant, 0) + amount * weights[rate]
-        for cost in exact.values():
+                is_priced |= rate > 0
+            if is_priced:
+                costs[tenant] = costs.get(tenant, 0) + cost
+        for cost in costs.values():
             tally.charge(half_up(cost, self._denominator))
         return tally
 
 
 def _with_ancestors(
-    parts: Iterable[_Part], query: UsageQuery, trees: ClusterTrees
-) -> Iterable[_Part]:
+    parts: Iterable[_CostedPart], query: UsageQuery, trees: ClusterTrees
+) -> Iterator[_CostedPart]:
     """Each part under its queue, and under the ancestors that the query's filter lets through."""
     at = query.by.index("queue")
-    for (period, names), cluster, tenant, origin, amounts in parts:
+    for (period, names), cluster, tenant, origin, amounts, cost in parts:
         for queue in trees.path(cluster, names[at]):
             if query.selects_queue(cluster, queue):
                 place = period, (*names[:at], queue, *names[at + 1 :])
-                yield place, cluster, tenant, origin, amounts
+                yield place, cluster, tenant, origin, amounts, cost

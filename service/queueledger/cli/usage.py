@@ -64,6 +64,7 @@ def usage(
     basis: Literal["allocated", "reserved", "guaranteed"] | None = None,
     subtree: Switch = False,
     cost: bool = True,
+    round_rows: Switch = False,
     sampled: bool = True,
     intervals: Switch = False,
     pods: Switch = False,
@@ -103,6 +104,8 @@ def usage(
         Include each queue's descendants in its usage.
     cost
         Price the usage with the RateCards.
+    round_rows
+        Round each row alone, as the console does. By default the rows add up to the total.
     sampled
         Show used, idle and unknown GPU-hours, where GPU activity is recorded.
     intervals
@@ -118,6 +121,10 @@ def usage(
     """
     if waste and (intervals or pods or waits or by or step or sort or basis or not sampled):
         raise InputError("--waste can be combined only with a period, filters and --top")
+    if round_rows and (intervals or pods or waits or waste):
+        raise InputError(
+            "--round-rows cannot be combined with --intervals, --pods, --waits or --waste"
+        )
     if top is not None and not waste:
         raise InputError("--top needs --waste")
     if intervals and (waits or by or step or sort):
@@ -144,8 +151,8 @@ def usage(
     elif waste:
         path, show, sheet = "usage/waste", show_waste, waste_sheet
         params |= {"cost": None, "top": top}
-    elif not sampled:
-        params["sampled"] = False
+    else:
+        params |= {"sampled": None if sampled else False, "round-rows": round_rows or None}
     document = all_pages(client, path, params)
     if output == "json":
         print_json(document)

@@ -114,6 +114,8 @@ class PageRequest:
         return answer
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
+        if path == "usage":
+            more["round-rows"] = True  # A thing must cost the same on every page.
         await self.fetch(path, {**(params or {}), **more})
         return decode_document(self.body.read())
 

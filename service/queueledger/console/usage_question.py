@@ -12,7 +12,7 @@ from queueledger.domain.suggestions import closest
 
 _OF_THE_API = {field.alias or name for name, field in CostedGrouping.model_fields.items()}
 _OF_THE_PAGE = {"offset", "show", "chart", "until", "through"}
-_TAKEN = ("step", "sort", "limit", "page", "output")
+_TAKEN = ("step", "sort", "limit", "page", "output", "round-rows")
 _DAY = timedelta(1)
 
 
