@@ -28,13 +28,9 @@ from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
-from queueledger.store.completeness import (
-    complete_through,
-    gap_fields,
-    gaps_within,
-    recording_since,
-)
+from queueledger.store.completeness import complete_through, gap_fields, gaps_within
 from queueledger.store.queue_parents import namespace_queue_refs
+from queueledger.store.recording_start import recording_since
 from queueledger.supervision import in_thread
 
 router = APIRouter(tags=["history"])

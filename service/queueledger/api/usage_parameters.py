@@ -39,10 +39,10 @@ from queueledger.store.completeness import (
     gap_fields,
     gaps_within,
     quarantined_count,
-    recording_since,
 )
 from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
+from queueledger.store.recording_start import recording_since
 from queueledger.store.usage_queries import LABEL_PREFIX, POD_LABEL, UsageQuery
 
 DIMENSIONS = (

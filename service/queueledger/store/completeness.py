@@ -79,15 +79,6 @@ async def complete_through(
     return None if None in active else min(through for through in active if through is not None)
 
 
-async def recording_since(
-    connection: Connection, clusters: Sequence[str] | None = None
-) -> Instant | None:
-    """When the first of these clusters began to be recorded."""
-    found = (await watermarks(connection)).items()
-    firsts = (each.first for cluster, each in found if not clusters or cluster in clusters)
-    return min((first for first in firsts if first is not None), default=None)
-
-
 async def gaps_within(
     connection: Connection,
     start: Instant,

@@ -11,18 +11,18 @@ from queueledger.domain.accounting.decay import Decay
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
 from queueledger.domain.accounting.rollups import cover
-from queueledger.domain.instants import FOREVER, Instant
+from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.fair_share import Activity, Place
 from queueledger.domain.queues.pending_order import NOT_STARTED
 from queueledger.domain.queues.references import NO_QUEUE, QueueRef
 from queueledger.store.account_queries import accounts_of
-from queueledger.store.capacity_queries import capacity_since
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
 from queueledger.store.interval_queries import RECORD_CREATED, each_wait, more_starts_than
 from queueledger.store.invented_names import overfull_namespaces, summing_for
 from queueledger.store.queue_parents import load_trees
+from queueledger.store.recording_start import recording_since
 from queueledger.store.result_size import expect
 from queueledger.store.rollup_sums import weighted_sums
 from queueledger.store.tables import IS_LIVE, accounts, among, records
@@ -47,9 +47,9 @@ async def recent_activity(
 ) -> RecentActivity | None:
     """Up to the cluster's watermark. None until it has one."""
     mark = (await watermarks(connection)).get(cluster)
-    if mark is None or mark.first is None or mark.through is None:
+    if mark is None or mark.through is None:
         return None
-    through, since = mark.through, await _known_since(connection, cluster, mark.first)
+    through, since = mark.through, await _known_since(connection, cluster)
     decay = Decay.until(through, half_life, since)
     filters: dict[str, list[str]] = {"cluster": [cluster], "basis": [Basis.ALLOCATED]}
     query = UsageQuery(decay.boundaries, ("namespace", "queue"), filters, scopes)
@@ -84,10 +84,9 @@ async def not_started(connection: Connection, cluster: str, now: Instant) -> dic
     }
 
 
-async def _known_since(connection: Connection, cluster: str, first_heartbeat: Instant) -> Instant:
+async def _known_since(connection: Connection, cluster: str) -> Instant:
     """Counting the time before recording began as idle would put every queue under its share."""
-    # Nodes are recorded before the first heartbeat.
-    since = min(first_heartbeat, (await capacity_since(connection)).get(cluster, FOREVER))
+    since = await recording_since(connection, [cluster]) or 0
     imported = exists().where(accounts.c.cluster == cluster, accounts.c.origin == Origin.IMPORTED)
     if await connection.scalar(select(imported)):
         return min(await first_start(connection) or since, since)

@@ -35,7 +35,7 @@ class StandInJobController(StandIn):
 
     async def _sync(self, key: ObjectKey) -> None:
         job = self._jobs.objects.get(key)
-        if job is None or job.get("status", {}).get("state", {}).get("phase"):
+        if job is None or _phase_of(job) in ("Completed", "Failed"):
             self._started.discard(key)
             return
         wanted = list(pods_of(job))
@@ -44,7 +44,10 @@ class StandInJobController(StandIn):
         if None in phases:
             await self._add_missing(job, wanted)
         elif phases.issubset(_ENDED):
-            await self._end(job, "Failed" if "Failed" in phases else "Completed")
+            await self._cluster.delete(POD_GROUPS, _group_name(job), key[0])
+            await self._report(job, "Failed" if "Failed" in phases else "Completed")
+        elif "Running" in phases and _phase_of(job) != "Running":
+            await self._report(job, "Running")
 
     async def _add_missing(self, job: Object, wanted: list[Object]) -> None:
         """It asks the server, since the watches of different kinds are not in step."""
@@ -67,10 +70,9 @@ class StandInJobController(StandIn):
                     await self._cluster.create(PODS, pod)
             self._started.add(key)
 
-    async def _end(self, job: Object, phase: str) -> None:
-        await self._cluster.delete(POD_GROUPS, _group_name(job), job["metadata"]["namespace"])
-        ended = job | {"status": {"state": {"phase": phase}}}
-        self._jobs.remember(await self._cluster.replace(JOBS, ended, "status"))
+    async def _report(self, job: Object, phase: str) -> None:
+        changed = job | {"status": {"state": {"phase": phase}}}
+        self._jobs.remember(await self._cluster.replace(JOBS, changed, "status"))
 
 
 def pod_group_of(job: Object) -> Object:
@@ -98,17 +100,24 @@ def pods_of(job: Object) -> Iterator[Object]:
     for task in spec["tasks"]:
         template = task["template"]
         own = template.get("metadata", {})
+        # The real controller recognises a Job's pods by these.
+        marks = {GROUP_NAME: _group_name(job), JOB_NAME: name}
+        marks |= {"volcano.sh/task-spec": task["name"], "volcano.sh/job-version": "0"}
         for index in range(task.get("replicas", 0)):
             metadata = {
                 **_owned_by(job),
                 "name": f"{name}-{task['name']}-{index}",
                 "labels": own.get("labels", {}) | {JOB_NAME: name},
-                "annotations": own.get("annotations", {}) | {GROUP_NAME: _group_name(job)},
+                "annotations": own.get("annotations", {}) | marks,
             }
             yield {
                 "metadata": metadata,
                 "spec": {"schedulerName": "volcano"} | inherited | template["spec"],
             }
+
+
+def _phase_of(job: Object) -> str:
+    return str(job.get("status", {}).get("state", {}).get("phase", ""))
 
 
 def _group_name(job: Object) -> str:
