@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.outages import OUTAGES, outage_text
-from queueledger.console import history, jobs, overview, queues, search, sign_in, statements, usage
+from queueledger.console import capacity, history, jobs, overview, queues, search, sign_in, statements, usage
 from queueledger.console.oidc import routes as oidc
 from queueledger.console.request_context import ApiRefusedError, path_of, render
 from queueledger.console.session_cookie import COOKIE, ROOT
@@ -36,7 +36,7 @@ def add_console(api: FastAPI) -> None:
     """Create the console application. `api` must already have its backend."""
     console = FastAPI(openapi_url=None, telemetry={"exclude": lambda _: True})
     console.state.api, console.state.backend = api, api.state.backend
-    for module in (sign_in, overview, queues, usage, statements, history, jobs, search):
+    for module in (sign_in, overview, queues, usage, capacity, statements, history, jobs, search):
         console.include_router(module.router)
     if (settings := api.state.backend.settings).oidc_issuer_url:
         console.include_router(oidc.router(settings))

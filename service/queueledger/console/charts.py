@@ -1,14 +1,14 @@
-"""Usage over time as stacked bar charts. Pygal draws them, and the style sheet colours them."""
+"""Figures over time as stacked bar charts. Pygal draws them, and the style sheet colours them."""
 
 import math
 import sys
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -55,20 +55,14 @@ class Series:
     values: list[Decimal | None]
 
 
-class Chart:
-    """Chart a usage result that is grouped by `dimension` and `step`.
+class Bars:
+    """A column for each `step` of an API answer's window, with the answer's gaps shaded."""
 
-    `leaders` are the groups that get their own colours, in order.
-    """
-
-    def __init__(
-        self, usage: Document, dimension: str, step: Step, measure: str, leaders: Sequence[str] = ()
-    ) -> None:
-        self.step, self.measure, self.dimension = step, measure, dimension
-        self._zone: ZoneInfo = zone_named(usage["tz"])
-        self._units = units_of(usage)
-        self._cuts = boundaries(*self._span(usage), step, self._zone)
-        self.gaps = [self._span(gap) for gap in usage["gaps"]]
+    def __init__(self, answer: Document, step: Step) -> None:
+        self.step = step
+        self._zone: ZoneInfo = zone_named(answer["tz"])
+        self._cuts = boundaries(*self._span(answer), step, self._zone)
+        self.gaps = [self._span(gap) for gap in answer["gaps"]]
         self.columns = [
             {
                 "title": self._local(start, _TITLES[step]),
@@ -77,30 +71,8 @@ class Chart:
             }
             for start, end in pairwise(self._cuts)
         ]
-        self.series = self._series(usage["rows"], leaders)
-        self.colours = {series.name: series.colour for series in self.series}
-
-    def _series(self, rows: list[Document], leaders: Sequence[str]) -> list[Series]:
-        places = {column["from"]: place for place, column in enumerate(self.columns)}
-        cells = [
-            (row[self.dimension], places[row["from"]], measured(row, self.measure, self._units))
-            for row in rows
-        ]
-        totals: dict[str, Decimal] = defaultdict(Decimal)
-        for name, _, value in cells:
-            totals[name] += value
-        ranked = [*leaders, *sorted(totals, key=lambda name: -totals[name])]
-        names = [name for name in dict.fromkeys(ranked) if totals[name]]
-        found: dict[str | None, Series] = {
-            name: Series(name, str(colour), [None] * len(places))
-            for colour, name in enumerate(names[:NAMED_SERIES])
-        }
-        others = Series(None, str(NAMED_SERIES), [None] * len(places))
-        for name, place, value in cells:
-            if value:
-                values = (found.get(name) or found.setdefault(None, others)).values
-                values[place] = (values[place] or 0) + value
-        return list(found.values())
+        self.series: list[Series] = []
+        self.unrecorded: list[tuple[Instant, Instant]] = []
 
     def svg(self, width: int, height: int) -> Markup:
         """Draw the SVG. It holds only numbers and dates; names go in the page's legend, as text."""
@@ -142,8 +114,9 @@ class Chart:
             box = {"x": f"{left:.1f}", "width": f"{max(right - left, 3):.1f}"}
             plot.append(plot.makeelement("rect", {**box, "height": str(view.height), **attributes}))
 
-        for start, end in self.gaps:
-            band(self._place(start), self._place(end), **{"class": "gap"})
+        for name, spans in (("unrecorded", self.unrecorded), ("gap", self.gaps)):
+            for start, end in spans:
+                band(self._place(start), self._place(end), **{"class": name})
         for place in range(len(self.columns)):
             band(place, place + 1, **{"class": "column", "data-column": str(place)})
         return root
@@ -160,6 +133,65 @@ class Chart:
 
     def _local(self, instant: Instant, pattern: str) -> str:
         return datetime.fromtimestamp(instant, self._zone).strftime(pattern)
+
+
+class Chart(Bars):
+    """Chart a usage result that is grouped by `dimension` and `step`.
+
+    `leaders` are the groups that get their own colours, in order.
+    """
+
+    def __init__(
+        self, usage: Document, dimension: str, step: Step, measure: str, leaders: Sequence[str] = ()
+    ) -> None:
+        super().__init__(usage, step)
+        self.measure, self.dimension = measure, dimension
+        self._units = units_of(usage)
+        self.series = self._series(usage["rows"], leaders)
+        self.colours = {series.name: series.colour for series in self.series}
+
+    def _series(self, rows: list[Document], leaders: Sequence[str]) -> list[Series]:
+        places = {column["from"]: place for place, column in enumerate(self.columns)}
+        cells = [
+            (row[self.dimension], places[row["from"]], measured(row, self.measure, self._units))
+            for row in rows
+        ]
+        totals: dict[str, Decimal] = defaultdict(Decimal)
+        for name, _, value in cells:
+            totals[name] += value
+        ranked = [*leaders, *sorted(totals, key=lambda name: -totals[name])]
+        names = [name for name in dict.fromkeys(ranked) if totals[name]]
+        found: dict[str | None, Series] = {
+            name: Series(name, str(colour), [None] * len(places))
+            for colour, name in enumerate(names[:NAMED_SERIES])
+        }
+        others = Series(None, str(NAMED_SERIES), [None] * len(places))
+        for name, place, value in cells:
+            if value:
+                values = (found.get(name) or found.setdefault(None, others)).values
+                values[place] = (values[place] or 0) + value
+        return list(found.values())
+
+
+class PartsChart(Bars):
+    """Chart the parts of a whole, from an answer that has at most one row for each day.
+
+    `parts` gives a row's hours in the order of the colours. Nothing is known before `since`.
+    """
+
+    def __init__(
+        self, answer: Document, parts: Callable[[Document], Sequence[Decimal]], since: str | None
+    ) -> None:
+        super().__init__(answer, "day")
+        rows = {row["from"]: row for row in answer["rows"]}
+        self.rows = [rows.get(column["from"]) for column in self.columns]
+        stacks = [parts(row) if row else () for row in self.rows]
+        self.series = [
+            Series(None, str(colour), [value or None for value in values])
+            for colour, values in enumerate(zip_longest(*stacks))
+        ]
+        if since and answer["from"] < since:
+            self.unrecorded = [self._span({"from": answer["from"], "to": since})]
 
 
 def _axis_text(value: float) -> str:

@@ -30,6 +30,15 @@ def figure(text: str | int | Decimal | None) -> str:
     return NOTHING if text is None else f"{Decimal(text):,f}"
 
 
+def percent(part: str | Decimal, whole: str | Decimal) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    if not Decimal(whole):
+        return NOTHING
+    ratio = Decimal(part) / Decimal(whole)
+    text = f"{ratio:.0%}"
+    return text if ratio in (0, 1) else {"0%": "<1%", "100%": ">99%" if ratio < 1 else text}.get(text, text)
+
+
 def hours(amounts: Mapping[str, str], resource: str, answer: Mapping[str, Any]) -> str:
     return figure(hours_of(resource, amounts.get(resource, "0"), answer))
 
@@ -83,7 +92,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     for each in (
         *(figure, hours, hours_of, hours_unit, amount, quantity, resource_name),
         *(by_interest, moment, month_name, duration, zone_named, loss_note, holders_text),
-        rounding_of,
+        *(rounding_of, percent),
         *(gap_effect, share_title, share_working),
     )
 }

@@ -35,9 +35,9 @@ const month = document.querySelector(".months [aria-current]");
 if (month) month.parentElement.scrollLeft = month.offsetLeft + (month.offsetWidth - innerWidth) / 2;
 
 // A column's tooltip shows its row from the table below the chart.
-for (const chart of all(".chart:has(.drawing)")) {
+function addTooltip(chart) {
   const [drawing, tip] = all(".drawing, .tip", chart);
-  const [titles, ...rows] = all("tr", chart);
+  const [titles, ...rows] = all("details tr", chart);
   drawing.addEventListener("pointermove", (event) => {
     const row = rows[event.target.dataset.column];
     tip.hidden = !row;
@@ -58,8 +58,10 @@ for (const chart of all(".chart:has(.drawing)")) {
     if (event.pointerType !== "touch") rows[event.target.dataset.column]?.querySelector("a").click();
   });
 }
+const CHART = ".chart:has(.drawing)";
+all(CHART).forEach(addTooltip);
 
-// Each job's waiting reason is a separate request, sent when the job scrolls into view.
+// A slow part, such as a job's waiting reason, is a separate request, sent when it scrolls into view.
 let asking = Promise.resolve();
 const sight = new IntersectionObserver((entries) => {
   for (const { target: link } of entries.filter((entry) => entry.isIntersecting)) {
@@ -70,6 +72,7 @@ const sight = new IntersectionObserver((entries) => {
       const part = page?.querySelector(link.dataset.inline);
       if (part) link.replaceWith(part);
       else link.removeAttribute("aria-busy");
+      if (part?.matches(CHART)) addTooltip(part);
     });
   }
 }, { rootMargin: "400px" });
