@@ -5,6 +5,7 @@ import pytest
 from tests.console.crawl import crawl, route_of
 
 PAGES = {"", "queues", "why", "usage", "statements", "history", "changes", "search", "jobs/*/*"}
+PAGES |= {"capacity", "capacity/*"}
 
 both_depths = pytest.mark.parametrize(
     "every_link", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["some", "all"]

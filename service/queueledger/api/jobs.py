@@ -20,7 +20,7 @@ from queueledger.store.completeness import complete_through
 router = APIRouter(tags=["jobs"])
 
 _LATEST = 100
-_EVICTIONS = EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST
+EVICTIONS = EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST
 
 
 class JobParameters(BaseModel):
@@ -51,7 +51,7 @@ async def read_job(
     held, pods, runs = report.holdings, report.pods[::-1], report.runs[::-1]
     if not (pods or runs):
         raise NotFoundError(f'the ledger has no job "{name}" in the namespace "{namespace}"')
-    evicted = [pod for pod in pods if pod.latest.end_reason in _EVICTIONS]
+    evicted = [pod for pod in pods if pod.latest.end_reason in EVICTIONS]
     evicted.sort(key=lambda pod: pod.latest.end, reverse=True)
     return {
         "namespace": namespace,

@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 from fastapi import APIRouter, Response
 
+from queueledger.api.jobs import EVICTIONS
 from queueledger.console.charts import PartsChart
 from queueledger.console.request_context import (
     ApiRefusedError,
@@ -19,7 +20,6 @@ from queueledger.console.request_context import (
     WithPageRequest,
 )
 from queueledger.console.usage_question import running_through
-from queueledger.domain.accounting.end_reasons import EndReason
 from queueledger.domain.activity.split import Split
 from queueledger.domain.capacity_table import FIGURES, figure_hours
 from queueledger.domain.periods import month_after, month_of, parse_instant
@@ -28,7 +28,6 @@ from queueledger.domain.units import Units, by_interest, units_of
 
 router = APIRouter(prefix="/capacity")
 
-_LOST = (EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST)
 _JOBS = 10
 _EXTREMES = 10
 """A long list of queues is cut to this many at each end."""
@@ -90,13 +89,13 @@ async def lost(page: WithPageRequest) -> Response:
     question = {"month": months["month"], "by": "end-reason", "sort": COST, "sampled": False}
     usage, not_priced = await _priced(page, "usage", question)
     resource = _chosen(page, by_interest(usage["total"]["usage"]))
-    rows = [row for row in usage["rows"] if row["end_reason"] in _LOST]
+    rows = [row for row in usage["rows"] if row["end_reason"] in EVICTIONS]
     return await page.show(
         **months,
         usage=usage,
         not_priced=not_priced,
         resource=resource,
-        lost_reasons=_LOST,
+        lost_reasons=EVICTIONS,
         lost=sum(Decimal(row["usage"].get(resource, 0)) for row in rows),
         through=running_through(usage),
     )
