@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from playwright.async_api import expect
 
+from queueledger.console.capacity import by_standing
 from queueledger.console.template_filters import percent
 from queueledger.domain.capacity_table import FIGURES
 from queueledger.domain.units import STANDARD
@@ -30,7 +31,9 @@ def hours(amounts):
 
 
 def sampled(row):
-    parts = {name: hours(part) if GPU in part else "unknown" for name, part in row["sampled"].items()}
+    parts = {
+        name: hours(part) if GPU in part else "unknown" for name, part in row["sampled"].items()
+    }
     return {"allocated": hours(row["usage"]), **parts}
 
 
@@ -74,7 +77,7 @@ async def test_the_other_parts_are_the_apis_for_the_same_reader(new_page, demo, 
         await page.locator("#use .wide .column").last.hover()
         await expect(page.locator("#use .tip")).to_contain_text("Allocated but idle")
 
-        ends = await demo.api("usage", by="end-reason", **question)
+        ends = await demo.api("usage", by="end-reason", **question, **{"round-rows": True})
         shown = dict(await rows(page, "#lost"))
         for row in *ends["rows"], ends["total"]:
             expected = {"cost": row["cost"], GPU: hours(row["usage"])}
@@ -145,3 +148,10 @@ async def test_conflicting_prices_leave_the_hours(scene):
 def test_a_percentage_is_not_rounded_to_all_or_nothing():
     shown = [percent(Decimal(part), "1000") for part in (0, 1, 500, 999, 1000, 1001)]
     assert shown == ["0%", "<1%", "50%", ">99%", "100%", "100%"]
+
+
+def test_a_long_list_of_queues_keeps_both_ends():
+    queues = [{"standing": "at" if ratio else None, "ratio": ratio} for ratio in range(1001)]
+    ratios = [row["ratio"] for row in by_standing(queues, every=False)]
+    assert ratios == [*range(1000, 990, -1), *range(10, 0, -1)]
+    assert by_standing(queues, every=True) == queues[::-1]

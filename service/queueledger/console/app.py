@@ -11,7 +11,17 @@ from starlette.exceptions import HTTPException
 
 from queueledger.api.authorization import BusyError, UnauthenticatedError
 from queueledger.api.outages import OUTAGES, outage_text
-from queueledger.console import capacity, history, jobs, overview, queues, search, sign_in, statements, usage
+from queueledger.console import (
+    capacity,
+    history,
+    jobs,
+    overview,
+    queues,
+    search,
+    sign_in,
+    statements,
+    usage,
+)
 from queueledger.console.oidc import routes as oidc
 from queueledger.console.request_context import ApiRefusedError, path_of, render
 from queueledger.console.session_cookie import COOKIE, ROOT

@@ -70,7 +70,8 @@ async def use(page: WithPageRequest) -> Response:
     resource, chart = _chosen(page, resources), None
     if resource:
         days = _by_day(await page.get("usage", question | _charted(page, classes)), resource)
-        chart = PartsChart(days, partial(_sampled_parts, resource, units_of(classes)), None)
+        parts = partial(_sampled_parts, resource, units_of(classes))
+        chart = PartsChart(days, parts, days["recording_since"])
     return await page.show(
         **months, usage=classes, resources=resources, resource=resource, chart=chart
     )
@@ -106,12 +107,17 @@ async def shares(page: WithPageRequest) -> Response:
     months = _open(page, "capacity_shares.html")
     found = await _unless_refused(page, "shares", {})
     rows = found["answer"]["rows"] if found["answer"] else []
-    ranked = sorted((row for row in rows if row["standing"]), key=lambda row: -row["ratio"])
-    others = [row for row in rows if not row["standing"]]
-    if page["queues"] != "all":
+    return await page.show(**months, **found, rows=by_standing(rows, every=page["queues"] == "all"))
+
+
+def by_standing(queues: list[Document], *, every: bool) -> list[Document]:
+    """The furthest over its share first, and those without a standing last."""
+    ranked = sorted((row for row in queues if row["standing"]), key=lambda row: -row["ratio"])
+    others = [row for row in queues if not row["standing"]]
+    if not every:
         del ranked[_EXTREMES:-_EXTREMES]
         del others[2 * _EXTREMES - len(ranked) :]
-    return await page.show(**months, **found, rows=ranked + others, extremes=_EXTREMES)
+    return ranked + others
 
 
 def _open(page: PageRequest, template: str) -> Document:

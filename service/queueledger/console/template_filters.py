@@ -36,7 +36,11 @@ def percent(part: str | Decimal, whole: str | Decimal) -> str:
         return NOTHING
     ratio = Decimal(part) / Decimal(whole)
     text = f"{ratio:.0%}"
-    return text if ratio in (0, 1) else {"0%": "<1%", "100%": ">99%" if ratio < 1 else text}.get(text, text)
+    return (
+        text
+        if ratio in (0, 1)
+        else {"0%": "<1%", "100%": ">99%" if ratio < 1 else text}.get(text, text)
+    )
 
 
 def hours(amounts: Mapping[str, str], resource: str, answer: Mapping[str, Any]) -> str:
