@@ -70,8 +70,7 @@ async def use(page: WithPageRequest) -> Response:
     resource, chart = _chosen(page, resources), None
     if resource:
         days = _by_day(await page.get("usage", question | _charted(page, classes)), resource)
-        parts = partial(_sampled_parts, resource, units_of(classes))
-        chart = PartsChart(days, parts, days["recording_since"])
+        chart = PartsChart(days, partial(_sampled_parts, resource, units_of(classes)), None)
     return await page.show(
         **months, usage=classes, resources=resources, resource=resource, chart=chart
     )
