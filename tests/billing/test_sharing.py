@@ -11,6 +11,7 @@ from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, Share
 from queueledger.domain.errors import InputError
 from queueledger.domain.pricing.rate_cards import read_card
+from queueledger.store import capacity_queries
 from tests.audit.support import export, new_database
 from tests.support.books import Books
 from tests.support.money import card, card_spec, rate
@@ -205,6 +206,15 @@ async def test_capacity_needs_a_rate_only_for_resources_that_the_card_names(ledg
     cause = 'capacity in 2026-03 is unpriced: nvidia.com/gpu on the node class "B200"'
     with pytest.raises(InputError, match=cause):
         await books.close("2026-03")
+
+
+async def test_invented_resources_hold_up_no_close_and_change_no_share(books, monkeypatch):
+    monkeypatch.setattr(capacity_queries, "MAX_CAPACITY_FIGURES", 10)
+    card(books, "full", rate(), rate("*", "0"), sharing=FULL | SYSTEM)
+    invented = {f"x.io/made-up-{number}": "1" for number in range(32)}
+    books.ran(at(0), at(10), "b", "odd", requests=invented)
+    march = await closed(books)
+    assert (march.total(), summary(march)["a"][1]) == ("100.00", ("idle", "36.00"))
 
 
 async def test_a_tenants_draft_is_its_part_of_the_whole(books):

@@ -12,6 +12,7 @@ from queueledger.domain.accounting.facts import (
 from queueledger.domain.accounting.supply import MAX_SUPPLY_CHANGES
 from queueledger.domain.instants import HOUR
 from queueledger.domain.quantities import NANO
+from queueledger.domain.resource_names import MAX_INVENTED, OTHER
 from queueledger.store.capacity_queries import CapacityFigure, capacity_figures
 from queueledger.store.completeness import gaps_within
 from queueledger.store.usage_queries import UsageQuery
@@ -144,7 +145,21 @@ async def test_a_request_that_is_only_named_like_a_device_takes_no_card(ledger, 
     story.ran(at(0), at(10), "vision", "train", requests={DEVICE: "5"})
     assert await hours(ledger, story) == {
         GPU: {"capacity": 80, "idle": 80},
-        DEVICE: {"allocated": 50, "overcommitted": 50},
+        OTHER: {"allocated": 50, "overcommitted": 50},
+    }
+
+
+async def test_invented_resources_are_summed_so_that_they_reach_no_limit(ledger, story):
+    story.node(at(0), "node-1", allocatable={"x.io/fpga": "1"})
+    for tenant in range(5):
+        invented = {f"x.io/made-up-{tenant}-{number}": "1" for number in range(MAX_INVENTED)}
+        story.ran(at(0), at(744), f"tenant-{tenant}", "odd", requests=invented)
+    await ledger.tell(story)
+    async with ledger.database.snapshot() as connection:
+        found = await capacity_figures(connection, list(map(at, range(745))), at(744))
+    assert {(each.resource, each.allocated // NANO // HOUR) for each in found} == {
+        ("x.io/fpga", 0),
+        (OTHER, 5 * MAX_INVENTED),
     }
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import CapacityStartFact
 from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis, CapacityBasis, Origin
+from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection, driver_of
+from queueledger.store.invented_names import load_real_names
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery, figures
 
@@ -20,6 +22,17 @@ _SUMMED = (
     CapacityBasis.UNAVAILABLE,
     CapacityBasis.OVERCOMMITTED,
 )
+
+_SUPPLIED = f"""
+SELECT ARRAY (
+    SELECT DISTINCT resource FROM accounts, LATERAL (
+        SELECT resource FROM rollups WHERE account = accounts.id
+            AND tier = {Tier.YEAR_OF_ALL_QUEUES} AND (step <> 0 OR moment <> 0)
+        OFFSET 0
+    ) AS supplied
+    WHERE cluster = $1 AND namespace = '' AND basis = '{CapacityBasis.CAPACITY}'
+)
+"""
 
 # How far the pods that contend for a Node's resource exceed it together, second by second.
 _EXCESS = f"""
@@ -110,7 +123,10 @@ async def _sums(
     sums: dict[tuple[str, str, int], Counter[str]] = defaultdict(Counter)
     origins = Origin.OBSERVED, Origin.ESTIMATED
     filters = {"cluster": [cluster], "basis": _SUMMED, "origin": origins}
-    query = UsageQuery(boundaries, ("node_class", "basis"), filters, overfull=())
+    driver = await driver_of(connection)
+    # Or the names that tenants invent would count toward the limit, and could stop a close.
+    named = {*await load_real_names(connection), *await driver.fetchval(_SUPPLIED, cluster)}
+    query = UsageQuery(boundaries, ("node_class", "basis"), filters, named_resources=named)
     async for batch in figures(connection, query, horizon):
         for (node_class, basis), resource, period, amount in batch:
             sums[node_class, resource, period][basis] += amount
@@ -119,7 +135,6 @@ async def _sums(
                 f"the answer would have more than {MAX_CAPACITY_FIGURES:,} figures; "
                 "take a longer step or a shorter window"
             )
-    driver = await driver_of(connection)
     excess = await driver.fetch(_EXCESS, cluster, boundaries[0], boundaries[-1], list(boundaries))
     for node_class, basis, resource, period, text in excess:
         amounts = sums[node_class, resource, period]

@@ -61,7 +61,8 @@ WHERE origin <> '{Origin.IMPORTED}'
 class Summing(NamedTuple):
     """Whose invented names a query sums."""
 
-    accounts: list[int]
+    accounts: list[int] | None
+    """None is all of them."""
     real: str
     """A JSON object with a key for each real name, which PostgreSQL finds by binary search."""
 
@@ -107,11 +108,15 @@ async def summing_for(
     return Summing([row[0] for row in rows], _as_object(await load_real_names(connection)))
 
 
+def summing_all_but(names: Collection[str]) -> Summing:
+    return Summing(None, _as_object(names))
+
+
 def summed_name_sql(accounts: str, real: str) -> str:
     """The name under which `resource` of `account` counts, given a `Summing`'s parameters."""
     in_bytes = (f"WHEN starts_with(resource, '{p}') THEN '{p}{OTHER}'" for p in BYTE_PREFIXES)
     return f"""CASE
-        WHEN {accounts}::int4[] IS NULL OR account <> ALL ({accounts})
+        WHEN {real}::text IS NULL OR account <> ALL ({accounts}::int4[])
             OR (SELECT {real}::text::jsonb) ? resource
         THEN resource {" ".join(in_bytes)} ELSE '{OTHER}' END"""
 
@@ -134,6 +139,8 @@ def summed_resources(
         .subquery()
     )
     summed = select(func.jsonb_object_agg(sums.c.name, sums.c.amount)).scalar_subquery()
+    if summing.accounts is None:
+        return type_coerce(summed, JSONB)
     is_overfull = account == any_(literal(summing.accounts, ARRAY(Integer)))
     return type_coerce(case((is_overfull, summed), else_=resources), JSONB)
 

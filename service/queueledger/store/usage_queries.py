@@ -56,6 +56,7 @@ from queueledger.store.invented_names import (
     Summing,
     overfull_namespaces,
     summed_resources,
+    summing_all_but,
     summing_for,
 )
 from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
@@ -96,6 +97,8 @@ class UsageQuery:
     """Only the accounts with these ids, each of which has a queue."""
     overfull: Sequence[NamespaceKey] | None = None
     """The namespaces whose invented resources are summed. By default, those that have too many."""
+    named_resources: Collection[str] | None = None
+    """If given, all other resources are summed, in every namespace."""
 
     def selects_queue(self, cluster: str, queue: str) -> bool:
         wanted = self.filters.get("queue")
@@ -246,6 +249,8 @@ def conditions(query: UsageQuery) -> list[ColumnElement[bool]]:
 
 
 async def _summing(connection: Connection, query: UsageQuery) -> Summing | None:
+    if query.named_resources is not None:
+        return summing_all_but(query.named_resources)
     overfull = query.overfull
     if overfull is None:
         tenants = {scope.tenant for scope in query.scopes or ()} or query.filters.get("tenant")
