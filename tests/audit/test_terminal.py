@@ -7,6 +7,7 @@ import pty
 import signal
 from asyncio.subprocess import PIPE
 
+import httpx
 import pytest
 
 from queueledger.billing import statement_documents
@@ -80,6 +81,19 @@ async def test_a_replay_proves_a_tenants_copy_and_serves_until_stopped(march, tm
         assert json.loads(whole)["total"] == "22.50"
         listed, _ = await run("audit", "quarantine", "-o", "json", **access)
         assert json.loads(listed)["count"] == 1
+        served = {"Authorization": f"Bearer {access['TOKEN']}"}
+        async with httpx.AsyncClient(
+            base_url=f"{access['SERVER']}/api/v1", headers=served, timeout=60
+        ) as api:
+            for path, status in {
+                "state": 200,
+                "state?namespace=other": 200,
+                "state?namespace=ohter": 404,
+                "history?object=pod/ns/worker": 200,
+                "history?object=ratecard": 200,
+                "capacity?month=2026-03": 200,
+            }.items():
+                assert (path, (await api.get(path)).status_code) == (path, status)
     finally:
         server.send_signal(signal.SIGINT)
         _, notes = await server.communicate()

@@ -79,6 +79,9 @@ class Access:
         # Live, not from the ledger: a ledger that is behind still has a namespace's last tenant.
         self.namespaces = cache.namespaces
 
+    def namespace_names(self) -> set[str]:
+        return {name for _, name in self.namespaces.objects}
+
     async def authenticate(self, token: str) -> Caller:
         if not token or len(token) > MAX_TOKEN_LENGTH:
             raise UnauthenticatedError("send a Kubernetes token as `Authorization: Bearer <token>`")

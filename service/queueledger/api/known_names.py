@@ -6,21 +6,21 @@ from queueledger.api.backend import Backend
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.suggestions import unknown_name
 from queueledger.store.completeness import watermarks
-from queueledger.store.known_names import is_recorded_namespace
+from queueledger.store.known_names import is_recorded_namespace, known_namespaces
 
 
 async def require_known(
     backend: Backend, namespaces: Collection[str], clusters: Collection[str] = ()
 ) -> None:
     """Only for a cluster-wide reader, since the refusal suggests a name."""
-    live = backend.access.namespaces
-    absent = [name for name in namespaces if not live.get(name)]
+    live = backend.access.namespace_names() if namespaces else set()
+    absent = [name for name in namespaces if name not in live]
     if not (absent or clusters):
         return
     async with backend.database.snapshot() as ledger:
         for name in absent:
             if not await is_recorded_namespace(ledger, name):
-                _require("namespace", name, [each for _, each in live.objects])
+                _require("namespace", name, live or await known_namespaces(ledger))
         known = await watermarks(ledger)
     for name in clusters:
         _require("cluster", name, known)

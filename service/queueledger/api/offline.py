@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from queueledger.api import (
     audit,
+    capacity,
     gpu_activity,
     history,
     imports,
@@ -28,6 +29,7 @@ from queueledger.store.database import Database
 _ROUTERS = [
     status.router,
     usage.router,
+    capacity.router,
     gpu_activity.router,
     statements.router,
     history.router,
@@ -40,6 +42,9 @@ _ROUTERS = [
 class _SingleTokenAccess(Access):
     def __init__(self, token: str) -> None:
         self._token = token.encode()
+
+    def namespace_names(self) -> set[str]:
+        return set()
 
     async def authenticate(self, token: str) -> Caller:
         if not hmac.compare_digest(token.encode(), self._token):

@@ -37,7 +37,7 @@ from queueledger.store.database import Database
 from queueledger.supervision import Supervisor
 lazy from queueledger.cli.main import app
 
-_QUERY_COMMANDS = ("usage", "statement", "history", "state", "imports")
+_QUERY_COMMANDS = ("usage", "capacity", "statement", "history", "state", "imports")
 # The temporary database needs no replication or vacuuming.
 _SCRATCH = {"wal_level": "minimal", "max_wal_senders": "0", "autovacuum": "off"}
 
@@ -60,7 +60,8 @@ def replay(
     file
         An archive from `audit export`.
     command
-        After `--`, a usage, statement, history, state or imports command to run on the result.
+        After `--`, a usage, capacity, statement, history, state or imports command to run on
+        the result.
     key
         A file with the service's public keys, from `audit keys -o pem`. The closes must be signed
         with them. Repeat the flag for several files.
