@@ -9,6 +9,7 @@ from queueledger.domain.accounting.facts import Condition, GrantFact, NamespaceQ
 from queueledger.domain.accounting.holdings import TenantScope
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.quantities import NANO
+from queueledger.domain.queues.holders_text import holders_text
 from queueledger.domain.queues.node_room import NodeState
 from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.domain.scheduling.config import DEFAULT_CONFIG, SchedulerConfig
@@ -242,6 +243,15 @@ async def test_a_shared_cluster_queue_shows_a_tenant_only_its_own_jobs(scene):
             ("PodGroup", "vision/own"),
             other,
         }
+
+
+async def test_a_holder_is_shown_by_its_jobs_name(scene):
+    queue(scene.story, "pool", capability=8)
+    scene.job("vision/train-4f1c", "pool", "Running", on=[0], job="train")
+    scene.job("vision/next", "pool")
+    (cause,) = (await scene.ask("why", "next")).model_dump(mode="json")["causes"]
+    assert cause["held_by"][0]["name"] == "vision/train-4f1c"
+    assert holders_text(cause) == "vision/train (8)"
 
 
 async def test_the_cluster_queue_is_named_when_its_capability_is_the_limit(scene):

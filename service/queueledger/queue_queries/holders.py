@@ -14,7 +14,8 @@ from queueledger.queue_queries.views import IndexView
 MAX_NAMED = 5
 _MAX_GROUPS_READ = 5000
 
-_Part = tuple[int, HolderKind, str]
+_Part = tuple[int, HolderKind, str, str | None]
+"""An amount, and its holder's kind, name and job."""
 
 
 def holders_of(view: IndexView, group: PodGroupEntry, shortage: Shortage) -> list[Holder]:
@@ -25,13 +26,14 @@ def holders_of(view: IndexView, group: PodGroupEntry, shortage: Shortage) -> lis
         return []
     if node := index.tree.queue_of(group.namespace, group.queue):
         found = _parts(view, group, node, shortage)
-        parts = heapq.nsmallest(MAX_NAMED, ((-n, kind, name) for n, kind, name in found if n > 0))
+        held = (part for part in found if part[0] > 0)
+        parts = heapq.nsmallest(MAX_NAMED, held, lambda part: (-part[0], *part[1:3]))
     if shortage.limit in (Limit.CLUSTER, Limit.FRAGMENTS):
         whole = index.nodes.used[resource]
     else:
         whole = shortage.size - shortage.guaranteed - shortage.available
-    holders = [Holder(kind, name, decimal_text(-amount)) for amount, kind, name in parts]
-    rest = whole + sum(amount for amount, _, _ in parts)
+    holders = [Holder(kind, name, decimal_text(amount), job) for amount, kind, name, job in parts]
+    rest = whole - sum(amount for amount, *_ in parts)
     unnamed = (HolderKind.OTHER, rest), (HolderKind.GUARANTEES, shortage.guaranteed)
     return holders + [Holder(kind, None, decimal_text(n)) for kind, n in unnamed if n > 0]
 
@@ -46,11 +48,12 @@ def _parts(
         demand = index.demand(each)
         reserved = demand.reserved.get(resource, 0) if shortage.counts_reserved else 0
         amount = demand.held.get(resource, 0) + reserved
-        yield amount, HolderKind.POD_GROUP, f"{each.namespace}/{each.name}"
+        name, job = (f"{each.namespace}/{own}" for own in (each.name, each.job or each.name))
+        yield amount, HolderKind.POD_GROUP, name, job
     if not (view.tenant or node.namespace):
         for namespace, queues in index.stats.items():
             if namespace != group.namespace and (stats := queues.get(node.name)):
-                yield stats.allocated.get(resource, 0), HolderKind.NAMESPACE, namespace
+                yield stats.allocated.get(resource, 0), HolderKind.NAMESPACE, namespace, None
 
     path = tree.ancestry(node.name)
     if shortage.filled:
@@ -61,4 +64,5 @@ def _parts(
             if sibling.name != own and (visible is None or sibling.name in visible):
                 load = tree.loads[sibling.name]
                 reserved = load.admitted.get(resource, 0) if shortage.counts_reserved else 0
-                yield load.allocated.get(resource, 0) + reserved, HolderKind.QUEUE, sibling.name
+                amount = load.allocated.get(resource, 0) + reserved
+                yield amount, HolderKind.QUEUE, sibling.name, None

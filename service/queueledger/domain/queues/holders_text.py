@@ -17,6 +17,7 @@ _WORDS = {
 def holders_text(cause: Mapping[str, Any]) -> str:
     """`cause` is from the API's response."""
     return ", ".join(
-        f"{_WORDS[each['kind']].format(each['name'])} ({readable_quantity(each['amount'])})"
+        f"{_WORDS[each['kind']].format(each.get('job') or each['name'])} "
+        f"({readable_quantity(each['amount'])})"
         for each in cause["held_by"]
     )

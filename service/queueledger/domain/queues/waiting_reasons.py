@@ -52,6 +52,8 @@ class Holder:
     kind: HolderKind
     name: str | None
     amount: str
+    job: str | None = None
+    """Of a PodGroup, with its namespace. A PodGroup's own name often ends in a UID."""
 
 
 @dataclass(frozen=True, slots=True)
