@@ -25,21 +25,6 @@ from queueledger.queue_queries.responses import Amounts
 from queueledger.queue_queries.views import IndexView
 
 
-class WaitFigures(BaseModel):
-    """In seconds since each PodGroup was created."""
-
-    jobs: int
-    mean: int
-    median: int
-    p95: int
-    longest: int
-
-    @classmethod
-    def of(cls, waits: list[int]) -> Self | None:
-        summary = WaitSummary.of(waits)
-        return cls(**summary._asdict()) if summary else None
-
-
 class ShareRow(BaseModel):
     """The figures include the queue's descendants."""
 
@@ -60,9 +45,9 @@ class ShareRow(BaseModel):
     ratio: float | None
     """That part; 1 is exactly its share. Null if it has no share, or the row is partial."""
     standing: Standing | None
-    started: WaitFigures | None
+    started: WaitSummary | None
     """Of the jobs whose first pod was bound since `started_from`. Null if there is none."""
-    waiting: WaitFigures | None
+    waiting: WaitSummary | None
     """Of the jobs that have yet to start. Null if there is none."""
 
     @classmethod
@@ -79,8 +64,8 @@ class ShareRow(BaseModel):
             resource=resource,
             ratio=ratio,
             standing=None if ratio is None else standing_of(ratio),
-            started=WaitFigures.of(share.started),
-            waiting=WaitFigures.of(share.waiting),
+            started=WaitSummary.of(share.started),
+            waiting=WaitSummary.of(share.waiting),
         )
 
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Self
 
 from queueledger.domain.quantities import Resources, largest, total
 from queueledger.domain.queues.group_pods import PODS
@@ -32,8 +32,9 @@ class Standing(StrEnum):
     UNDER = "under"
 
 
-class WaitSummary(NamedTuple):
-    """In seconds. The percentiles are by nearest rank, as in `usage --waits`."""
+@dataclass(frozen=True)
+class WaitSummary:
+    """In seconds since each PodGroup was created. The percentiles are by nearest rank."""
 
     jobs: int
     mean: int
