@@ -2,9 +2,11 @@
 
 import csv
 import io
+import re
 import time
 from fractions import Fraction
 
+import httpx
 import pytest
 
 from queueledger.api.capacity import CapacityPage
@@ -162,3 +164,11 @@ async def test_nodes_are_recorded_but_not_their_heartbeats(server, cluster, data
         assert {row["capacity"] for row in (await service.get("queues", token=token))["free"]} == {
             None
         }
+
+        async with httpx.AsyncClient(base_url=f"{service.url}/console", timeout=60) as console:
+            await console.post("session", headers={"Authorization": f"Bearer {token}"})
+            for path in "why?podgroup=tune", "jobs/vision/tune", "queues":
+                page = (await console.get(path)).text
+                assert re.search(
+                    r"Free for you on the Nodes now:.* 0 GPU on H100, . GPU on L4", page
+                )
