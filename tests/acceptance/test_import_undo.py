@@ -5,6 +5,8 @@ import os
 import time
 from decimal import Decimal
 
+import pytest
+
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NODES
 from queueledger.sandbox.contents import gpu_node
@@ -29,6 +31,7 @@ async def at_a_terminal(service, answer, *arguments):
     return child.returncode, error.decode()
 
 
+@pytest.mark.slow
 async def test_a_voided_import_is_billed_as_if_it_had_never_been(
     postgres, server, cluster, tmp_path
 ):

@@ -133,7 +133,8 @@ async def test_a_bad_quantity_is_shown_and_costs_only_itself(service, cluster, n
 async def test_there_is_no_data_without_a_token_and_a_role(service, cluster):
     for token, status in (("", 401), ("guess", 401), (await token_of(cluster, unique("x")), 403)):
         response = await service.request("GET", "/api/v1/usage", token=token)
-        assert (response.status_code, list(response.json())) == (status, ["detail"])
+        assert response.status_code == status
+        assert response.json().keys() - {"advice", "refusal"} == {"detail"}
     code, _, error = await service.cli("usage", token="guess", check=False)
     assert code == 1
     assert "does not accept this token" in error

@@ -22,6 +22,7 @@ from tests.support.queues import ALLOWED, Site, gpus, job
 from tests.support.waiting import eventually
 
 
+@pytest.mark.slow
 async def test_a_childs_guarantee_is_not_charged_to_its_parent_again(
     new_api_server, database_url, tmp_path
 ):

@@ -81,6 +81,7 @@ async def specs(lab):
     return found, await lab.config()
 
 
+@pytest.mark.slow
 async def test_the_plan_keeps_weights_and_running_pods_and_has_a_way_back(lab):
     big, small, _ = lab.teams
     await lab.configure(SHIPPED)

@@ -39,6 +39,10 @@ QUESTIONS = {
     "/api/v1/usage/intervals": [MARCH, f"{MARCH}&basis=guaranteed"],
     "/api/v1/usage/waits": [f"{MARCH}&by=job"],
     "/api/v1/usage/waste": [MARCH],
+    "/api/v1/usage/pods": [MARCH],
+    "/api/v1/shares": [""],
+    "/console/capacity/waste": [MARCH],
+    "/console/capacity/shares": [MARCH],
     "/api/v1/queues": ["", "queue=shared", "search=-&sort=fullness"],
     "/api/v1/pending": ["", "queue=shared", "search=-"],
     "/api/v1/why": ["podgroup=waits&namespace=NS"],
@@ -69,9 +73,11 @@ NOT_FOR_TENANTS = {
     *(("GET", f"/api/v1/audit/{name}") for name in ("archive", "digest", "quarantine")),
     *(("GET", "/api/v1/status"), ("POST", "/api/v1/imports"), ("POST", "/api/v1/closes")),
     *(("GET", "/api/v1/imports"), ("POST", "/api/v1/imports/{id}/void")),
+    ("GET", "/api/v1/capacity"),
 }
 NAMING_NOBODY = {"/api/v1/closes", "/api/v1/budgets", "/api/v1/parents", "/api/v1/console/links"}
 NAMING_NOBODY |= {"/api/v1/months", "/api/v1/audit/keys", "/api/v1/statements/2026-03/signature"}
+NAMING_NOBODY |= {"/console/capacity", "/console/capacity/use", "/console/capacity/lost"}
 
 
 def tenant_story(story, namespace, uid, word):
@@ -139,7 +145,7 @@ def operations(document):
 
 
 def pages():
-    modules = history, jobs, overview, queues, search, statements, usage
+    modules = capacity, history, jobs, overview, queues, search, statements, usage
     paths = (route.path_format for module in modules for route in module.router.routes)
     return [f"/console{path}".format(namespace="NS", name="train") for path in paths]
 
@@ -175,7 +181,11 @@ async def test_nothing_is_given_without_a_token(scene, cluster):
         for method, path in [*operations(scene.document), *(("GET", page) for page in pages())]:
             assert (await stranger.request(method, path, timeout=60)).status_code == 401, path
     for url in urls(THEIRS):
-        assert (await nobody.get(url)).status_code == 403, url
+        answer = await nobody.get(url)
+        if url.startswith("/console/capacity/"):  # A section shows its refusal in its place.
+            assert "<table" not in answer.text and SECRET not in answer.text, url
+        else:
+            assert answer.status_code == 403, url
     await nobody.aclose()
 
 

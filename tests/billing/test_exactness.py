@@ -123,7 +123,7 @@ async def test_too_large_an_answer_is_refused(ledger, monkeypatch):
 
 
 async def test_ranking_a_few_of_many_gives_the_same_as_pricing_all(ledger, monkeypatch):
-    await fill(ledger, Shape(holdings=600, months=2, tenants=3, queues=6, now=MARCH))
+    await fill(ledger, Shape(holdings=600, months=2, tenants=3, queues=6, nodes=0, now=MARCH))
     monkeypatch.setattr(usage_report, "SMALL_ROWS", 10)
     window, count = [MARCH - 40 * DAY + 7, MARCH], 12
     async with ledger.database.snapshot() as connection:
@@ -141,7 +141,7 @@ async def test_ranking_a_few_of_many_gives_the_same_as_pricing_all(ledger, monke
 
 
 async def test_the_benchmarks_ledger_is_what_the_projector_would_write(ledger):
-    await fill(ledger, Shape(holdings=400, tenants=3, queues=6, now=MARCH))
+    await fill(ledger, Shape(holdings=400, tenants=3, queues=6, nodes=0, now=MARCH))
     tables = "SELECT * FROM holdings ORDER BY holder", "SELECT * FROM rollups ORDER BY 1, 2, 3, 4"
     made = [await ledger.query(query) for query in tables]
     accounts = {id: Account(*rest) for id, *rest in await ledger.query("SELECT * FROM accounts")}

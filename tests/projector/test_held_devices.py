@@ -91,6 +91,19 @@ async def test_a_pod_that_loses_its_claim_to_a_restore_keeps_its_past(ledger, st
     assert usage == {("a",): {DEVICE: [4 * HOUR * NANO]}}
 
 
+async def test_a_claim_seen_only_after_its_pod_ended_is_charged_despite_a_restore(ledger, story):
+    own = {"claims": ["own"], "scheduled_at": at(0)}
+    story.pod(at(0), "ns", "a", 0, **own)
+    story.pod(at(0) + 30, "ns", "a", 0, phase="Succeeded", finished_at=at(0) + 30, **own)
+    story.claim(at(0) + 30, "ns", "own", 2, "a")
+    story.claim(at(0) + 31, "ns", "own", 0, "")
+    story.claim(at(3), "ns", "own", 2, "a", since=at(2))
+    story.pod(at(3), "ns", "a", 0, since=at(2), **own)
+    await ledger.tell(story)
+    usage = await ledger.measure([at(0), at(1)], ["pod"])
+    assert usage == {("a",): {DEVICE: [2 * 30 * NANO]}}
+
+
 @pytest.mark.parametrize("pods", ["", ["0"]], ids=["for any pod", "for the first"])
 async def test_thousands_of_pods_on_one_claim_do_not_stall_the_projector(ledger, story, pods):
     story.claim(at(0), "ns", "claim", 1, pods)

@@ -25,6 +25,9 @@ async def https_proxy(folder, tls, port, upstreams, probe):
         admin off
         auto_https off
         grace_period 1s
+        servers {{
+            protocols h1 h2
+        }}
     }}
     :{port} {{
         bind {LOOPBACK}

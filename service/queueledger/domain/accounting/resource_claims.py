@@ -70,6 +70,8 @@ def claim_uses(pod: Record) -> dict[str, Record]:
             pod.cluster, uid, CLAIM_USE, pod.namespace, name, start, PodFact()
         )
         use.scheduled, use.until, spans = bound_at(pod), max(end, bound_at(pod)), use.spans
+        if pod.rules > 2:
+            use.rules = pod.rules
         for first, last, level, _ in stretches_of(pod.levels, *interval):
             if CLAIM_PREFIX + name in level.resources:
                 spans.append((spans.pop()[0] if spans and spans[-1][1] == first else first, last))
@@ -177,8 +179,11 @@ class Claims:
             if end < use.spans[-1][0]:
                 # A restore followed, and what was reserved after it may be dated as early as this.
                 reservation = next((each for each in found if each.until > start), reservation)
-                if reservation.created >= end:  # Its own was lost, and may have been smaller.
-                    continue
+                # One that ended before the pod ran again is its own, however late it was seen.
+                revived = next(at for at, _ in use.spans if at >= end)
+                is_own = use.rules > 2 and reservation.until < revived
+                if reservation.created >= end and not is_own:
+                    continue  # Its own was lost, and may have been smaller.
             # A pod that was created with its node can wait long for its devices.
             if reservation.created - CLOCK_SKEW_SECONDS > (use.scheduled or 0):
                 start = max(start, reservation.created)
