@@ -18,7 +18,7 @@ from hypothesis import given
 
 from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import messages
-from queueledger.console import history, jobs, overview, queues, search, statements, usage
+from queueledger.console import capacity, history, jobs, overview, queues, search, statements, usage
 from queueledger.console.session_cookie import COOKIE
 from queueledger.domain.accounting.facts import GrantFact, ImportFact, NamespaceQueueFact, QueueFact
 from queueledger.domain.instants import instant_text

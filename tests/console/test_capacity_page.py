@@ -78,10 +78,15 @@ async def test_the_other_parts_are_the_apis_for_the_same_reader(new_page, demo, 
         await expect(page.locator("#use .tip")).to_contain_text("Allocated but idle")
 
         ends = await demo.api("usage", by="end-reason", **question, **{"round-rows": True})
+        lost = {
+            row["end_reason"]: {"cost": row["cost"], GPU: hours(row["usage"])}
+            for row in ends["rows"]
+            if row["end_reason"] in ("preempted", "reclaimed", "evicted", "node-lost")
+        }
         shown = dict(await rows(page, "#lost"))
-        for row in *ends["rows"], ends["total"]:
-            expected = {"cost": row["cost"], GPU: hours(row["usage"])}
-            assert shown[row.get("end_reason", "Total")] == expected
+        assert (
+            lost and {name: shown[name] for name in shown.keys() - {"Total", "(rounding)"}} == lost
+        )
 
         shares = await demo.api("shares", token=token)
         shown = dict(await rows(page, "#shares"))

@@ -10,7 +10,7 @@ from queueledger.api.backend import WithBackend, WithCaller
 from queueledger.api.known_at import log_read
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.audit.job_report import JobPod, JobRun, job_report
-from queueledger.domain.accounting.end_reasons import EndReason
+from queueledger.domain.accounting.end_reasons import EVICTIONS
 from queueledger.domain.accounting.holdings import UNKNOWN
 from queueledger.domain.errors import NotFoundError
 from queueledger.domain.instants import FOREVER, Instant, instant_text
@@ -20,7 +20,6 @@ from queueledger.store.completeness import complete_through
 router = APIRouter(tags=["jobs"])
 
 _LATEST = 100
-EVICTIONS = EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST
 
 
 class JobParameters(BaseModel):

@@ -11,7 +11,6 @@ from http import HTTPStatus
 
 from fastapi import APIRouter, Response
 
-from queueledger.api.jobs import EVICTIONS
 from queueledger.console.charts import PartsChart
 from queueledger.console.request_context import (
     ApiRefusedError,
@@ -20,6 +19,7 @@ from queueledger.console.request_context import (
     WithPageRequest,
 )
 from queueledger.console.usage_question import running_through
+from queueledger.domain.accounting.end_reasons import EVICTIONS
 from queueledger.domain.activity.split import Split
 from queueledger.domain.capacity_table import FIGURES, figure_hours
 from queueledger.domain.periods import month_after, month_of, parse_instant
@@ -86,17 +86,20 @@ async def waste(page: WithPageRequest) -> Response:
 @router.get("/lost")
 async def lost(page: WithPageRequest) -> Response:
     months = _open(page, "capacity_lost.html")
-    question = {"month": months["month"], "by": "end-reason", "sort": COST, "sampled": False}
+    question = {"month": months["month"], "sampled": False}
+    allocated = (await page.get("usage", question, by="cluster", cost=False))["total"]["usage"]
+    # An index has these pods. The other reasons would take a read of the whole month's.
+    question |= {"by": "end-reason", "end-reason": list(EVICTIONS), "sort": COST}
     usage, not_priced = await _priced(page, "usage", question)
-    resource = _chosen(page, by_interest(usage["total"]["usage"]))
-    rows = [row for row in usage["rows"] if row["end_reason"] in EVICTIONS]
+    resource = _chosen(page, by_interest(allocated))
     return await page.show(
         **months,
         usage=usage,
         not_priced=not_priced,
         resource=resource,
         lost_reasons=EVICTIONS,
-        lost=sum(Decimal(row["usage"].get(resource, 0)) for row in rows),
+        lost=Decimal(usage["total"]["usage"].get(resource, 0)),
+        allocated=allocated,
         through=running_through(usage),
     )
 

@@ -17,6 +17,7 @@ from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.api.service_proxy import ServiceProxyHeaders
 from queueledger.console.app import add_console
+from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.gpu_activity.sampler import keep_sampling
 from queueledger.kube.cache import ClusterCache
 from queueledger.runtime import http
@@ -46,6 +47,7 @@ async def serve_api(
         add_console(app)
         app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
         app.add_middleware(ServiceProxyHeaders)
+        collect_garbage_seldom()  # Again, for the modules that have been imported since.
         await together(
             http.serve(app, listener, cache.settings.cert_dir),
             _create_key(keys),

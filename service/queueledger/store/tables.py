@@ -45,6 +45,8 @@ IS_LIVE = text(f"until = {FOREVER}")
 HAS_JOB = text(f"job <> '{NO_JOB}'")
 """For `holdings`. Only a query that says so can use `holdings_by_job`, so a write never takes it
 for the primary key, whatever the statistics say."""
+WAS_EVICTED = text(r"labels ->> '\:end' IN ('preempted', 'reclaimed', 'evicted', 'node-lost')")
+"""For `holdings`, so that a query can use `holdings_evicted`."""
 
 
 def among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
@@ -200,6 +202,7 @@ holdings = Table(
     Index("holdings_by_start", "span", "start_at"),
     Index("holdings_by_end", "end_at"),
     Index("holdings_by_job", "account", "job", postgresql_where=HAS_JOB),
+    Index("holdings_evicted", "span", "start_at", postgresql_where=WAS_EVICTED),
     Index(
         "holdings_with_quota_offset", "account", postgresql_where=text("quota_offset IS NOT NULL")
     ),

@@ -6,7 +6,7 @@ number of holdings. Job, pod and labels read the holdings that overlap the windo
 
 import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from sqlalchemy import (
     Grouping,
     Integer,
     Numeric,
-    Select,
     Text,
     TextClause,
     and_,
@@ -35,7 +34,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import NullType, TypeEngine
 
-from queueledger.domain.accounting.end_reasons import IMPORTED, NO_POD, RUNNING
+from queueledger.domain.accounting.end_reasons import EVICTIONS, IMPORTED, NO_POD, RUNNING
 from queueledger.domain.accounting.holdings import (
     END_REASON_LABEL,
     NO_JOB,
@@ -61,7 +60,7 @@ from queueledger.store.invented_names import (
 )
 from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
 from queueledger.store.rollup_sums import step_sums
-from queueledger.store.tables import ACCOUNT_FIELDS, HAS_JOB, accounts, among, holdings
+from queueledger.store.tables import ACCOUNT_FIELDS, HAS_JOB, WAS_EVICTED, accounts, among, holdings
 
 LABEL_PREFIX = "label:"
 POD_LABEL = "pod-label:"
@@ -196,36 +195,37 @@ async def first_start(connection: Connection) -> Instant | None:
 
 
 async def has_holdings(connection: Connection, query: UsageQuery, more_than: int = 0) -> bool:
-    return bool(await connection.scalar(_one_holding(query).offset(more_than)))
+    found = (
+        select(literal(1))
+        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
+        .where(*conditions(query), *_partial_indexes(query))
+        .cte()
+        # If it saw the LIMIT, the planner would bet on an early match and scan the whole table.
+        .prefix_with("MATERIALIZED")
+    )
+    return bool(await connection.scalar(select(found).limit(1).offset(more_than)))
 
 
 def most_holdings(query: UsageQuery) -> int:
     return MAX_PODS if "pod" in query.by else MAX_HOLDINGS
 
 
-def _job_index(query: UsageQuery) -> list[TextClause]:
-    """Lets a query for some jobs read their holdings alone."""
-    return [] if NO_JOB in query.filters.get("job", [NO_JOB]) else [HAS_JOB]
-
-
-def _one_holding(query: UsageQuery) -> Select[int]:
-    return (
-        select(literal(1))
-        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
-        .where(*conditions(query), *_job_index(query))
-        .limit(1)
-    )
+def _partial_indexes(query: UsageQuery) -> Iterator[TextClause]:
+    """Lets a query for some jobs, or for lost work, read those holdings alone."""
+    if NO_JOB not in query.filters.get("job", [NO_JOB]):
+        yield HAS_JOB
+    if set(query.filters.get("end_reason", [RUNNING])) <= set(EVICTIONS):
+        yield WAS_EVICTED
 
 
 async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
     """Refuse a query that would read more than `most` holdings. Counting stops there."""
-    found = _one_holding(query)
     # Each holding may count in every period.
     few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
-    if not await connection.scalar(found.offset(few)):
+    if not await has_holdings(connection, query, few):
         return
     await expect_large()
-    if await connection.scalar(found.offset(most)):
+    if await has_holdings(connection, query, most):
         raise InputError(
             f"that would read more than {most:,} holdings; take a shorter window, "
             "or filter by tenant, namespace or queue"
@@ -378,7 +378,7 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
     alike = (
         select(*keys, resources, func.sum(seconds).label("seconds"))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]).join(periods, true()))
-        .where(*conditions(query), *_job_index(query))
+        .where(*conditions(query), *_partial_indexes(query))
         .group_by(*_first(len(keys) + 1))
         .subquery()
     )

@@ -17,6 +17,9 @@ class EndReason(StrEnum):
     DELETED = "deleted"
 
 
+EVICTIONS = EndReason.PREEMPTED, EndReason.RECLAIMED, EndReason.EVICTED, EndReason.NODE_LOST
+"""The pods that end so are lost work."""
+
 # What answers show where no reason is recorded.
 RUNNING = "(running)"
 IMPORTED = "(imported)"
