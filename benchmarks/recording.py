@@ -115,7 +115,7 @@ class _Replay:
             self._grown = asyncio.Event()
             return web.Response()
         if plural.startswith("node-"):
-            return web.Response(body=_node(plural.removeprefix("node-")))
+            return web.Response(body=_node(int(plural.removeprefix("node-"))))
         if plural.startswith("job-"):
             return web.json_response(_job(plural))
         if self._real and plural not in self._kinds:
