@@ -21,7 +21,7 @@ from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
 _POLL_MS = 1000
 _SILENCE_SECONDS = 15
-_ROUND_BYTES = 32 * 2**20
+_ROUND_BYTES = 8 * 2**20
 _ENTRY_BYTES = 200
 _LARGE_EVENTS = 200
 
