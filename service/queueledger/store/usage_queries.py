@@ -199,11 +199,11 @@ async def has_holdings(connection: Connection, query: UsageQuery, more_than: int
         select(literal(1))
         .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
         .where(*conditions(query), *_partial_indexes(query))
-        .cte()
-        # If it saw the LIMIT, the planner would bet on an early match and scan the whole table.
-        .prefix_with("MATERIALIZED")
     )
-    return bool(await connection.scalar(select(found).limit(1).offset(more_than)))
+    if more_than:
+        # If it saw the LIMIT, the planner would bet on early matches and scan the whole table.
+        found = select(found.cte().prefix_with("MATERIALIZED"))
+    return bool(await connection.scalar(found.limit(1).offset(more_than)))
 
 
 def most_holdings(query: UsageQuery) -> int:
