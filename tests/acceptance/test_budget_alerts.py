@@ -49,6 +49,7 @@ async def webhooks():
         hooks.recover.set()
 
 
+@pytest.mark.slow
 async def test_each_receiver_gets_an_alert_once_across_a_restart(
     new_api_server, database_url, tmp_path, webhooks
 ):

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import PODS, RATE_CARDS
 from tests.support.money import card_spec, rate
@@ -10,6 +12,7 @@ from tests.support.service import Service
 from tests.support.story import at
 
 
+@pytest.mark.slow
 async def test_no_closed_month_gains_a_correction(server, cluster, database_url, tmp_path):
     other = {"schedulerName": "default-scheduler"}
     await cluster.create(RATE_CARDS, {"metadata": {"name": "card"}, "spec": card_spec(rate())})

@@ -4,6 +4,8 @@ import pytest
 
 from tests.console.crawl import crawl, route_of
 
+pytestmark = pytest.mark.slow
+
 PAGES = {"", "queues", "why", "usage", "statements", "history", "changes", "search", "jobs/*/*"}
 PAGES |= {"capacity", "capacity/*"}
 
