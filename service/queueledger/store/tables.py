@@ -32,7 +32,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
 
-from queueledger.domain.accounting.holdings import NO_JOB
+from queueledger.domain.accounting.end_reasons import EVICTIONS
+from queueledger.domain.accounting.holdings import END_REASON_LABEL, NO_JOB
 from queueledger.domain.instants import FOREVER
 
 metadata = MetaData()
@@ -45,7 +46,8 @@ IS_LIVE = text(f"until = {FOREVER}")
 HAS_JOB = text(f"job <> '{NO_JOB}'")
 """For `holdings`. Only a query that says so can use `holdings_by_job`, so a write never takes it
 for the primary key, whatever the statistics say."""
-WAS_EVICTED = text(r"labels ->> '\:end' IN ('preempted', 'reclaimed', 'evicted', 'node-lost')")
+_EVICTIONS = ", ".join(f"'{reason}'" for reason in EVICTIONS)
+WAS_EVICTED = text(rf"labels ->> '\{END_REASON_LABEL}' IN ({_EVICTIONS})")
 """For `holdings`, so that a query can use `holdings_evicted`."""
 
 
