@@ -187,3 +187,13 @@ async def test_the_cost_centre_is_that_of_the_months_end_or_else_added_since(boo
         ("A", {"cost-center": "A"}),
         ("C", {"cost-center": "C"}),
     ]
+
+
+async def test_a_final_month_is_never_corrected_but_takes_an_adjustment_once(books):
+    await books.close("2026-03")
+    books.ran(at(20), at(21), "acme", "late")
+    adjustment(books, "late-pod", "acme", "2026-03", "10.00")
+    amounts = await books.close("2026-04", terms=Terms(final_through="2026-03"))
+    assert amounts == {"acme": [("adjustment", "10.00")]}
+    assert await books.close("2026-05") == {}
+    assert (await books.stored())["2026-05"].close.final_through == "2026-03"

@@ -67,10 +67,12 @@ class Terms(NamedTuple):
     issuer: str = ""
     cost_center_label: str = ""
     billing_rules: int = 2
+    final_through: str = ""
+    """Months up to this one are never corrected. Neither are those that an earlier close named."""
 
     @classmethod
     def of(cls, close: CloseFact) -> Terms:
-        return cls(close.issuer, close.cost_center_label, close.billing_rules)
+        return cls(close.issuer, close.cost_center_label, close.billing_rules, close.final_through)
 
 
 DEFAULT_TERMS = Terms()
@@ -130,6 +132,7 @@ async def compute_draft(
     earlier = await closes(connection)
     if earlier and earlier[-1].number != len(earlier):
         raise InputError(f"cannot close {month}: an earlier close is missing: {UNREADABLE}")
+    terms = terms._replace(final_through=max(each.final_through for each in (terms, *earlier)))
     start, end = aligned_window(month, zone, earlier)
     through = max(start, min(end, await complete_through(connection) or 0))
     if through < end:
@@ -169,7 +172,7 @@ async def compute_draft(
             drafts.namespaces[tenant] |= used.namespaces[tenant]
     billed, causes = await already_billed(connection, earlier, tenants), Causes(connection, prices)
     for past in sorted(earlier, key=lambda past: past.month):
-        if past.month < month:
+        if close.final_through < past.month < month:
             its_own = replace(prices, units=recorded_units(past.byte_resources))
             query = replace(query, boundaries=[past.start, past.end], by=_TOTALS)
             now = await _bill(connection, past.month, past.end - past.start, query, its_own, refuse)

@@ -400,6 +400,8 @@ class CloseFact(_Fact):
     cost_center_label: str = ""
     skipped: list[Short] = []
     """The earlier months with something to bill that it was the first to leave open."""
+    final_through: Short = ""
+    """It corrects no month up to this one, and nor does any later close."""
 
 
 Fact = (
