@@ -14,6 +14,7 @@ from queueledger.domain.accounting.facts import GrantFact, NamespaceQueueFact, Q
 from queueledger.domain.accounting.rollups import ALL_QUEUES, Tier
 from queueledger.domain.instants import DAY, FOREVER, HOUR, month_start, zone_named
 from queueledger.domain.quantities import NANO
+from queueledger.store.holding_sets import hash_sql
 from queueledger.store.tables import ACCOUNT_FIELDS
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -62,29 +63,42 @@ def _uniform(salt):
     return f"((hashint8extended(job, {salt}) & 1073741823) / 1073741824::float8)"
 
 
+# Resource sets 1 to 4 are those of 1, 2, 4 and 8 GPUs.
+_SETS = f"""
+INSERT INTO resource_sets (hash, resources)
+SELECT {hash_sql("resources")}, resources FROM unnest(ARRAY[1, 2, 4, 8]::int8[]) AS size,
+    jsonb_build_object('cpu', size * 7500000000, 'memory', size * {48 * 2**30 * NANO}::numeric,
+        '{GPU}', size * {NANO}) AS resources;
+INSERT INTO label_sets (hash, labels)
+SELECT {hash_sql("labels")}, labels FROM generate_series(0, 39) AS number,
+    jsonb_build_object('project', 'project-' || number) AS labels
+"""
+
 # Cubing makes the first tenant about a sixth of all work. Jobs last from 30 s to a day, evenly
 # on a log scale, and one in 5,000 for a year.
 _HOLDINGS = f"""
-INSERT INTO holdings (start_at, end_at, account, span, holder, name, job, resources, labels)
+INSERT INTO holdings (
+    start_at, end_at, account, span, holder, holder_hash, name, job, resource_set, label_set,
+    evicted
+)
 SELECT start_at, end_at, account,
     (length(ltrim((end_at - start_at)::bit(64)::text, '0')) + 1) / 2,
-    md5(job || '-' || pod)::uuid::text, 'job-' || job || '-worker-' || pod, 'job-' || job,
-    resources, labels
+    holder, {hash_sql("holder")}, 'job-' || job || '-worker-' || pod, 'job-' || job,
+    resource_set, 1 + job % 40, false
 FROM (
     SELECT job, $3 + job * ($4::int8 - $3::int8) / $1::int8 AS submitted,
         1 + floor(2 * $2::int * {_uniform(1)} ^ 3)::int AS account,
         CASE WHEN {_uniform(2)} < 0.0002 THEN {365 * DAY}
             ELSE (30 * 2880 ^ {_uniform(3)})::int8 END AS seconds,
-        jsonb_build_object('cpu', size * 7500000000, 'memory', size * {48 * 2**30 * NANO}::numeric,
-            '{GPU}', size * {NANO}) AS resources,
-        jsonb_build_object('project', 'project-' || job % 40) AS labels
-    FROM generate_series(0, $1::int8 - 1) AS job,
-        LATERAL (SELECT 1::int8 << floor(4 * {_uniform(4)})::int) AS sizes (size)
+        1 + floor(4 * {_uniform(4)})::int AS resource_set
+    FROM generate_series(0, $1::int8 - 1) AS job
     OFFSET 0
 ) AS jobs, generate_series(0, {PODS_A_JOB - 1}) AS pod, LATERAL (
     SELECT submitted + pod,
-        CASE WHEN submitted + seconds > $4 THEN {FOREVER} ELSE submitted + seconds END
-) AS times (start_at, end_at)
+        CASE WHEN submitted + seconds > $4 THEN {FOREVER} ELSE submitted + seconds END,
+        md5(job || '-' || pod)::uuid::text
+    OFFSET 0
+) AS pods (start_at, end_at, holder)
 """
 
 _HOURLY = f"""
@@ -92,10 +106,11 @@ CREATE TEMPORARY TABLE hourly AS
 SELECT hour, account, key AS resource,
     sum(value::numeric * count) AS step, sum(value::numeric * times) AS moment
 FROM (
-    SELECT at - at % 3600 AS hour, account, resources, sum(sign) AS count, sum(sign * at) AS times
+    SELECT at - at % 3600 AS hour, account, resource_set, sum(sign) AS count,
+        sum(sign * at) AS times
     FROM holdings, LATERAL (VALUES (start_at, 1), (end_at, -1)) AS steps (at, sign)
     WHERE at < {FOREVER} GROUP BY 1, 2, 3
-) AS alike, jsonb_each(resources)
+) AS alike JOIN resource_sets ON id = resource_set, jsonb_each(resources)
 GROUP BY 1, 2, 3
 """
 
@@ -191,6 +206,7 @@ async def fill(ledger, shape):
         await run("SET work_mem = '512MB'; SET maintenance_work_mem = '1GB'")
         await run(_ACCOUNTS, shape.cluster, shape.tenants, shape.queues)
         await run(_SHARED_ACCOUNTS)
+        await run(_SETS)
         indexes = await driver.fetch(_INDEXES)
         for drop, _ in indexes:
             await run(drop)

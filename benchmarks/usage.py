@@ -30,7 +30,9 @@ RESOURCES = ("cpu", "memory", GPU)
 _SECONDS = "(least(end_at, $2) - greatest(start_at, $1))"
 _SUMS = ", ".join(f"sum((resources -> '{name}')::numeric * {_SECONDS})" for name in RESOURCES)
 _PLAIN = f"""
-SELECT tenant, node_class = 'H100', {_SUMS} FROM holdings JOIN accounts ON accounts.id = account
+SELECT tenant, node_class = 'H100', {_SUMS}
+FROM holdings JOIN accounts ON accounts.id = account
+    JOIN resource_sets ON resource_sets.id = resource_set
 WHERE start_at < $2 AND end_at > $1 AND basis = 'allocated' GROUP BY 1, 2
 """
 

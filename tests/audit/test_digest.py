@@ -5,6 +5,7 @@ import pytest
 from queueledger.domain.accounting.events import Message
 from queueledger.domain.errors import QueueledgerError
 from queueledger.store.digest import DIGESTED, ledger_digest
+from queueledger.store.tables import SETS
 from tests.support.story import Story, at
 
 EMPTY = (
@@ -59,8 +60,9 @@ async def test_every_column_of_every_row_counts(ledger):
     }
     columns = await ledger.query(
         "SELECT table_name, column_name, data_type FROM information_schema.columns"
-        " WHERE table_name = ANY ($1) AND table_schema = 'public' AND column_name <> 'id'",
-        ["accounts", *DIGESTED],
+        " WHERE table_name = ANY ($1) AND table_schema = 'public' "
+        " AND column_name NOT IN ('id', 'hash') ORDER BY array_position($1, table_name)",
+        ["accounts", *SETS, *DIGESTED],
     )
     seen = {await digest(ledger)}
     for table, column, kind in columns:

@@ -142,7 +142,12 @@ async def test_ranking_a_few_of_many_gives_the_same_as_pricing_all(ledger, monke
 
 async def test_the_benchmarks_ledger_is_what_the_projector_would_write(ledger):
     await fill(ledger, Shape(holdings=400, tenants=3, queues=6, nodes=0, now=MARCH))
-    tables = "SELECT * FROM holdings ORDER BY holder", "SELECT * FROM rollups ORDER BY 1, 2, 3, 4"
+    holdings = (
+        "SELECT start_at, end_at, account, span, holder, name, job, resources, labels, holdings.*"
+        " FROM holdings JOIN resource_sets ON resource_sets.id = resource_set"
+        " JOIN label_sets ON label_sets.id = label_set ORDER BY 5"
+    )
+    tables = holdings, "SELECT * FROM rollups ORDER BY 1, 2, 3, 4"
     made = [await ledger.query(query) for query in tables]
     accounts = {id: Account(*rest) for id, *rest in await ledger.query("SELECT * FROM accounts")}
     changes = HoldingChanges()

@@ -38,6 +38,7 @@ _HOLDINGS = f"""
 SELECT basis, namespace, name, tenant, queue, start_at, end_at,
     (resources ->> '{GPU}')::numeric / 1e9 AS gpus
 FROM holdings JOIN accounts ON accounts.id = holdings.account
+    JOIN resource_sets ON resource_sets.id = resource_set
 WHERE origin <> 'imported' AND namespace NOT IN ('', '{PADDED}')
 """
 

@@ -16,7 +16,7 @@ from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection, Driver
 from queueledger.store.result_size import batches, expect
-from queueledger.store.tables import accounts, among, holdings, records
+from queueledger.store.tables import accounts, among, holdings, records, resource_sets
 from queueledger.store.usage_queries import UsageQuery, conditions, dimension, overlapping
 
 ACCOUNT_KEY = ("cluster", *GpuAccount._fields)
@@ -36,7 +36,7 @@ async def gpu_holdings(
     connection: Connection, cluster: str, start: Instant, end: Instant
 ) -> list[GpuHolding]:
     """The pods' holdings that have GPUs and overlap [start, end)."""
-    resources = cast(holdings.c.resources, Text)
+    resources = cast(resource_sets.c.resources, Text)
     names = map(dimension, (*GpuAccount._fields, "job", "workload", "pod"))
     statement = (
         select(*names, holdings.c.start_at, holdings.c.end_at, resources)

@@ -43,7 +43,8 @@ WITH steps AS (
         SELECT * FROM holdings WHERE account = accounts.id AND span = class
             AND start_at >= $2 - (1::int8 << 2 * class) AND start_at < $3 AND end_at > $2
         OFFSET 0
-    ) AS held, jsonb_each(resources),
+    ) AS held JOIN resource_sets ON resource_sets.id = resource_set
+        JOIN label_sets ON label_sets.id = label_set, jsonb_each(resources),
     LATERAL (VALUES (greatest(start_at, $2), 1), (least(end_at, $3), -1)) AS edges (at, sign)
     WHERE cluster = $1 AND namespace = ''
         AND basis IN ('{CapacityBasis.CONTENDED}', '{CapacityBasis.CONTENDED_UNAVAILABLE}')

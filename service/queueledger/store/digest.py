@@ -1,7 +1,7 @@
 """One hash of everything that is derived from the log.
 
 Two ledgers that have folded the same events have the same digest. So it leaves out what depends
-on how they came in: account ids, offsets, the order of rows and keys, and rollups that are zero.
+on how they came in: ids, offsets, the order of rows and keys, and rollups that are zero.
 """
 
 from collections.abc import Iterator
@@ -26,8 +26,9 @@ _ROWS = {
     ),
     "holdings": (
         "holder, name, start_at, end_at, span, job, resources, labels, workload, quota_offset,"
-        f" {_ACCOUNT}",
-        _WITH_ACCOUNT,
+        f" holder_hash, evicted, {_ACCOUNT}",
+        _WITH_ACCOUNT + " LEFT JOIN {schema}resource_sets ON resource_sets.id = resource_set"
+        " LEFT JOIN {schema}label_sets ON label_sets.id = label_set",
     ),
     "rollups": (
         f"tier, bucket, resource, sum(step), sum(moment), {_ACCOUNT}",

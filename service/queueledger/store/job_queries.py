@@ -15,13 +15,13 @@ from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
 from queueledger.store.record_queries import records_of
 from queueledger.store.result_size import batches
-from queueledger.store.tables import HAS_JOB, IS_LIVE, accounts, holdings, records
+from queueledger.store.tables import HAS_JOB, IS_LIVE, accounts, holdings, records, with_details
 from queueledger.store.usage_queries import UsageQuery, conditions, dimension, held_resources
 
 MAX_JOB_HOLDINGS = 100_000
 _UID_LENGTH = 36
 
-_OF_ACCOUNTS = holdings.join(accounts, accounts.c.id == holdings.c.account)
+_OF_ACCOUNTS = with_details(holdings)
 _IS_HOLDER = and_(records.c.uid == holdings.c.holder, records.c.cluster == accounts.c.cluster)
 
 

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Float, cast, func, literal, select, type_c
 from sqlalchemy.dialects.postgresql import JSONB
 
 from queueledger.store.database import Connection
-from queueledger.store.tables import holdings
+from queueledger.store.tables import holdings, resource_sets
 from queueledger.store.usage_queries import (
     UsageQuery,
     conditions,
@@ -52,7 +52,7 @@ async def candidates(
     held = (
         select(*keys, seconds.label("seconds"), resources.label("resources"))
         .select_from(overlapping(start, end))
-        .where(*conditions(query), holdings.c.resources != {})
+        .where(*conditions(query), resource_sets.c.resources != {})
         .limit(most + 1)
         .subquery()
     )

@@ -34,6 +34,8 @@ _IS_UNDONE = {
     " WHERE uid = either.holder AND id = either.account)",
     # Rollups are only ever summed, so the past's are differences.
     tables.rollups: "false",
+    tables.resource_sets: "false",
+    tables.label_sets: "false",
 }
 
 
@@ -62,7 +64,8 @@ class PastTables:
         """Every derived table starts empty."""
         await self._create_empty(DIGESTED)
         yield
-        await self.driver.execute("ANALYZE pg_temp.records, pg_temp.holdings, pg_temp.rollups")
+        for table in _IS_UNDONE:
+            await self.driver.execute(f"ANALYZE pg_temp.{table.name}")
 
     @asynccontextmanager
     async def as_overlay(self) -> AsyncIterator[None]:
@@ -147,11 +150,16 @@ class PastTables:
             )
 
     async def _create_empty(self, names: Collection[str]) -> None:
-        """Also copies the accounts, so that their ids stay the same."""
-        for table in (*names, "accounts"):
+        """Also copies the accounts, so that their ids stay the same. New sets get new ids."""
+        for table in (*names, *tables.SETS, "accounts"):
             await self.driver.execute(
                 f"DROP VIEW IF EXISTS pg_temp.{table};"
                 f"CREATE TEMP TABLE {table} (LIKE {self.schema}.{table} INCLUDING ALL)"
+            )
+        for table in tables.SETS:
+            await self.driver.execute(
+                f"SELECT setval(pg_get_serial_sequence('pg_temp.{table}', 'id'), max(id))"
+                f" FROM {self.schema}.{table}"
             )
         await self.driver.execute(
             f"INSERT INTO pg_temp.accounts TABLE {self.schema}.accounts;"

@@ -13,7 +13,7 @@ from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection
 from queueledger.store.interval_queries import MAX_INTERVALS
 from queueledger.store.result_size import expect
-from queueledger.store.tables import accounts, among, holdings, records
+from queueledger.store.tables import accounts, among, holdings, label_sets, records, with_details
 from queueledger.store.usage_queries import (
     UsageQuery,
     check_holdings,
@@ -83,14 +83,14 @@ async def ended_counts(
     connection: Connection, start: Instant, end: Instant
 ) -> list[tuple[str, str, str, int]]:
     """By cluster, namespace and reason, the pods that have ended and were running in the window."""
-    keys = (*accounts.c["cluster", "namespace"], holdings.c.labels[END_REASON_LABEL].astext)
+    keys = (*accounts.c["cluster", "namespace"], label_sets.c.labels[END_REASON_LABEL].astext)
     pods = (
         select(*(key.label(f"key{at}") for at, key in enumerate(keys)), holdings.c.holder)
-        .join_from(holdings, accounts, accounts.c.id == holdings.c.account)
+        .select_from(with_details(holdings))
         .where(
             holdings.c.end_at > start,
             holdings.c.end_at <= end,
-            holdings.c.labels.has_key(END_REASON_LABEL),
+            label_sets.c.labels.has_key(END_REASON_LABEL),
         )
         .distinct()
         .subquery()

@@ -24,7 +24,7 @@ def _edge(column: str, sign: str, condition: str = "true") -> str:
     """The steps in the part of an hour that a boundary cuts off."""
     return f"""
         SELECT account, key COLLATE "C", {sign}value::numeric, {sign}value::numeric * {column}
-        FROM holdings, jsonb_each(resources)
+        FROM holdings JOIN resource_sets ON id = resource_set, jsonb_each(resources)
         WHERE ranges.tier = {Tier.HOLDINGS} AND {column} >= first AND {column} < last
             AND {condition} AND {_WANTED}
     """

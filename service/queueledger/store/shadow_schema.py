@@ -14,10 +14,10 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver, driver_of
 from queueledger.store.digest import DIGESTED, reading_rows, rows_query
 from queueledger.store.partitions import pause_writers
-from queueledger.store.tables import metadata
+from queueledger.store.tables import SETS, metadata
 
 SCHEMA = "queueledger_rebuild"
-DERIVED = ("accounts", *DIGESTED)
+DERIVED = ("accounts", *SETS, *DIGESTED)
 LOG = ("partitions", "events")
 
 _AUDIT_LOCK = 0x716C_7262

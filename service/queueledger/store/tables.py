@@ -13,6 +13,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     ColumnElement,
+    FromClause,
     Identity,
     Index,
     Integer,
@@ -32,8 +33,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
 
-from queueledger.domain.accounting.end_reasons import EVICTIONS
-from queueledger.domain.accounting.holdings import END_REASON_LABEL, NO_JOB
+from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.instants import FOREVER
 
 metadata = MetaData()
@@ -46,8 +46,7 @@ IS_LIVE = text(f"until = {FOREVER}")
 HAS_JOB = text(f"job <> '{NO_JOB}'")
 """For `holdings`. Only a query that says so can use `holdings_by_job`, so a write never takes it
 for the primary key, whatever the statistics say."""
-_EVICTIONS = ", ".join(f"'{reason}'" for reason in EVICTIONS)
-WAS_EVICTED = text(rf"labels ->> '\{END_REASON_LABEL}' IN ({_EVICTIONS})")
+WAS_EVICTED = text("evicted")
 """For `holdings`, so that a query can use `holdings_evicted`."""
 
 
@@ -183,24 +182,43 @@ accounts = Table(
     ),
 )
 
+
+def _sets(name: str, column: str) -> Table:
+    return Table(
+        name,
+        metadata,
+        Column("id", BigInteger, Identity(), primary_key=True),
+        # Null in a set that is about to be deleted.
+        Column("hash", BigInteger),
+        Column(column, JSONB, nullable=False),
+        Index(f"{name}_by_hash", "hash"),
+    )
+
+
+resource_sets = _sets("resource_sets", "resources")
+label_sets = _sets("label_sets", "labels")
+SETS = (resource_sets.name, label_sets.name)
+
 holdings = Table(
     "holdings",
     metadata,
     *_columns(
         start_at=BigInteger,
         end_at=BigInteger,
+        holder_hash=BigInteger,
+        resource_set=BigInteger,
+        label_set=BigInteger,
         account=Integer,
         span=SmallInteger,
+        evicted=Boolean,
         holder=_TEXT,
         name=_TEXT,
         job=_TEXT,
-        resources=JSONB,
-        labels=JSONB,
     ),
     Column("workload", _TEXT),
     # Only on holdings that have no end yet, which is all that a queue's `allocated` counts.
     Column("quota_offset", JSONB),
-    PrimaryKeyConstraint("account", "span", "start_at", "holder"),
+    PrimaryKeyConstraint("account", "span", "start_at", "holder_hash"),
     Index("holdings_by_start", "span", "start_at"),
     Index("holdings_by_end", "end_at"),
     Index("holdings_by_job", "account", "job", postgresql_where=HAS_JOB),
@@ -208,7 +226,19 @@ holdings = Table(
     Index(
         "holdings_with_quota_offset", "account", postgresql_where=text("quota_offset IS NOT NULL")
     ),
+    # Each holding that ends leaves a dead row. By default they would grow to a fifth of the table.
+    postgresql_with={"autovacuum_vacuum_scale_factor": 0.01},
 )
+
+
+def with_details(held: FromClause) -> FromClause:
+    """Joins holdings to their accounts and sets. PostgreSQL skips a set that is not read."""
+    return (
+        held.join(accounts, accounts.c.id == holdings.c.account)
+        .outerjoin(resource_sets, resource_sets.c.id == holdings.c.resource_set)
+        .outerjoin(label_sets, label_sets.c.id == holdings.c.label_set)
+    )
+
 
 rollups = Table(
     "rollups",
@@ -224,7 +254,7 @@ rollups = Table(
     PrimaryKeyConstraint("tier", "bucket", "account", "resource"),
     Index("rollups_by_account", "account", "tier", "bucket"),
     # Room for the many updates of a current bucket to stay on its page.
-    postgresql_with={"fillfactor": 80},
+    postgresql_with={"fillfactor": 80, "autovacuum_vacuum_scale_factor": 0.02},
 )
 
 sessions = Table(

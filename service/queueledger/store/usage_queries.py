@@ -60,7 +60,17 @@ from queueledger.store.invented_names import (
 )
 from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
 from queueledger.store.rollup_sums import step_sums
-from queueledger.store.tables import ACCOUNT_FIELDS, HAS_JOB, WAS_EVICTED, accounts, among, holdings
+from queueledger.store.tables import (
+    ACCOUNT_FIELDS,
+    HAS_JOB,
+    WAS_EVICTED,
+    accounts,
+    among,
+    holdings,
+    label_sets,
+    resource_sets,
+    with_details,
+)
 
 LABEL_PREFIX = "label:"
 POD_LABEL = "pod-label:"
@@ -129,15 +139,15 @@ def dimension(name: str) -> ColumnElement[str]:
     if name in ACCOUNT_FIELDS:
         return accounts.c[name]
     if name.startswith(LABEL_PREFIX):
-        return func.coalesce(holdings.c.labels[name.removeprefix(LABEL_PREFIX)].astext, "")
+        return func.coalesce(label_sets.c.labels[name.removeprefix(LABEL_PREFIX)].astext, "")
     if name.startswith(POD_LABEL):
         key = name.removeprefix(POD_LABEL)
-        own = holdings.c.labels[POD_LABEL_PREFIX + key].astext
+        own = label_sets.c.labels[POD_LABEL_PREFIX + key].astext
         return func.coalesce(own, dimension(LABEL_PREFIX + key))
     if name == "workload":
         return func.coalesce(holdings.c.workload, holdings.c.job)
     if name == "user":
-        return func.coalesce(holdings.c.labels[USER_LABEL].astext, UNKNOWN)
+        return func.coalesce(label_sets.c.labels[USER_LABEL].astext, UNKNOWN)
     if name == "end_reason":
         return _end_reason()
     return holdings.c[{"job": "job", "pod": "name"}[name]]
@@ -151,7 +161,10 @@ def _end_reason() -> ColumnElement[str]:
         (accounts.c.basis != Basis.ALLOCATED, NO_POD),
         (accounts.c.origin == Origin.IMPORTED, IMPORTED),
         (holdings.c.end_at == FOREVER, RUNNING),
-        (holdings.c.labels.has_key(END_REASON_LABEL), holdings.c.labels[END_REASON_LABEL].astext),
+        (
+            label_sets.c.labels.has_key(END_REASON_LABEL),
+            label_sets.c.labels[END_REASON_LABEL].astext,
+        ),
         (holdings.c.holder.in_(running), RUNNING),
         else_=UNKNOWN,
     )
@@ -261,8 +274,8 @@ async def _summing(connection: Connection, query: UsageQuery) -> Summing | None:
 async def held_resources(connection: Connection, query: UsageQuery) -> ColumnElement[Any]:
     """The column of holdings' resources, as an answer shows them."""
     if summing := await _summing(connection, query):
-        return summed_resources(summing, holdings.c.account, holdings.c.resources)
-    return holdings.c.resources
+        return summed_resources(summing, holdings.c.account, resource_sets.c.resources)
+    return resource_sets.c.resources
 
 
 def rows_of(
@@ -274,18 +287,20 @@ def rows_of(
 
 
 def overlapping(start: Instant, end: Instant) -> FromClause:
-    """The holdings that overlap [start, end), joined to their accounts."""
+    """The holdings that overlap [start, end), joined to their accounts and sets."""
     reach = [(span, max(start - 4**span, 0)) for span in SPAN_CLASSES]
     spans = rows_of("spans", ("span", "earliest"), reach, BigInteger())
-    return spans.join(
-        holdings,
-        and_(
-            holdings.c.span == spans.c.span,
-            holdings.c.start_at >= spans.c.earliest,
-            holdings.c.start_at < end,
-            holdings.c.end_at > start,
-        ),
-    ).join(accounts, accounts.c.id == holdings.c.account)
+    return with_details(
+        spans.join(
+            holdings,
+            and_(
+                holdings.c.span == spans.c.span,
+                holdings.c.start_at >= spans.c.earliest,
+                holdings.c.start_at < end,
+                holdings.c.end_at > start,
+            ),
+        )
+    )
 
 
 async def _from_rollups(
