@@ -9,6 +9,9 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.store.events import StoredEvent
 from queueledger.store.partitions import Position
 
+FIRST = Position(0, 0, GENESIS)
+"""Where a partition stands before its first event."""
+
 ProgressCallback = Callable[[str, int, int], None]
 """Called with a stage's name, how much of it is done, and its size."""
 PageCallback = Callable[[list[StoredEvent]], None]
@@ -43,15 +46,19 @@ def place(partition: int, offset: int, sequence: int) -> str:
 class Chain:
     """Takes one partition's events in order, and raises at the first that is wrong."""
 
-    def __init__(self, partition: int, heads: Iterable[TrustedHead] = ()) -> None:
+    def __init__(
+        self, partition: int, heads: Iterable[TrustedHead] = (), start: Position = FIRST
+    ) -> None:
+        """Heads from before `start` cannot be compared, and are left out."""
         self.partition = partition
-        self.sequence = self.next_offset = 0
-        self.head = GENESIS
-        self._proved_offset = 0
+        self.next_offset, self.sequence, self.head = start
+        self._proved_offset = start.next_offset
+        first = max(start.sequence, 1)
         self._heads = sorted(
-            (trusted for trusted in heads if trusted.partition == partition and trusted.sequence),
+            (each for each in heads if each.partition == partition and each.sequence >= first),
             reverse=True,
         )
+        self._compare_reached()
 
     def take(self, row: StoredEvent) -> None:
         _, sequence, offset, recorded_ms, payload, chain, _ = row
@@ -66,7 +73,10 @@ class Chain:
                 "the chain; it was edited, moved, or follows one that was removed"
             )
         self.sequence, self.next_offset, self.head = sequence, offset + 1, head
-        while self._heads and self._heads[-1].sequence == sequence:
+        self._compare_reached()
+
+    def _compare_reached(self) -> None:
+        while self._heads and self._heads[-1].sequence == self.sequence:
             self._compare(self._heads.pop())
 
     def finish(self, end: Position) -> None:

@@ -163,7 +163,7 @@ async def _prove(database: Database, stated: Closing, recomputed: Closing | str 
             ]
     if isinstance(recomputed, str):
         return Proof(stated, [*found, recomputed])
-    taken = "id", "closed", "author", "cut", "byte_resources"
+    taken = "id", "closed", "author", "cut", "byte_resources", "snapshot"
     given = {name: getattr(close, name) for name in taken}
     if close.unknown_losses is None:
         given["unknown_losses"] = None

@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator
+from typing import IO
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -20,13 +21,17 @@ from queueledger.billing.signature_check import check_all
 from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
-from queueledger.domain.accounting.facts import CloseFact, Fact
+from queueledger.domain.accounting.facts import CloseFact, Fact, SnapshotFact, SnapshotInfo
 from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.domain.instants import moment_of
+from queueledger.domain.instants import DAY, moment_of
 from queueledger.eventlog.interface import Log
 from queueledger.signing.close_signature import ForgeryError, StatementHashes, signed
 from queueledger.signing.key_stores import KeyStore, KeyStoreError
 from queueledger.signing.keyring import Keyring, Receipt
+from queueledger.snapshots.content import snapshot_since
+from queueledger.snapshots.parts import MAX_PARTS, PART_BYTES, parts_of, scratch_file, with_content
+from queueledger.snapshots.taking import take_snapshot
+from queueledger.store.completeness import complete_through
 from queueledger.store.database import Connection, Database
 
 logger = logging.getLogger(__name__)
@@ -38,6 +43,8 @@ PART_LINES = 500
 WAIT_SECONDS = 120
 
 _PARTS_AT_ONCE = 20
+_LONGEST_MONTH = 31 * DAY
+_BACKLOG_SNAPSHOT_BYTES = 2**20
 
 
 class UnconfirmedError(QueueledgerError):
@@ -57,14 +64,19 @@ async def close_month(
 ) -> Closing:
     """Without `keys` the close is unsigned, as those of versions 0.1 and 0.2 are."""
     keyring = await keys.load_or_create() if keys else Keyring()
-    async with database.snapshot() as connection:
-        receipts = await check_earlier_closes(connection, keyring, month)
-        computed = await compute_draft(connection, month, zone, terms, strict=True)
-        draft, statements = computed.closing
-        draft.skipped = (await approved(connection, computed, approval)).skipped
-    close = msgspec.structs.replace(
-        draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
-    )
+    with scratch_file() as file:
+        async with database.snapshot() as connection:
+            receipts = await check_earlier_closes(connection, keyring, month)
+            computed = await compute_draft(connection, month, zone, terms, strict=True)
+            draft, statements = computed.closing
+            draft.skipped = (await approved(connection, computed, approval)).skipped
+            draft.snapshot = await _snapshot(connection, draft, file)
+        close = msgspec.structs.replace(
+            draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
+        )
+        for part, content in enumerate(parts_of(file) if close.snapshot else ()):
+            message = _message(close, f"{close.id}-snapshot-{part}", close.id, SnapshotFact(part))
+            await log.append([message._replace(payload=with_content(message.payload, content))])
     closing = Closing(close, statements)
     for batch in batched(messages(closing, keyring.private), _PARTS_AT_ONCE):
         await log.append(batch)
@@ -75,6 +87,33 @@ async def close_month(
         return closing
     again = "" if winner.month == month else f" in the meantime; close {month} again"
     raise InputError(already_closed(winner) + again)
+
+
+async def _snapshot(
+    connection: Connection, close: CloseFact, file: IO[bytes]
+) -> SnapshotInfo | None:
+    """The statements do not depend on it, so no failure here stops the close."""
+    try:
+        if await _is_in_backlog(connection, close):
+            return None
+        info = await take_snapshot(connection, snapshot_since(close), file)
+    except Exception:
+        logger.exception("the close of %s has no snapshot", close.month)
+        return None
+    return info if info.size <= MAX_PARTS * PART_BYTES else None
+
+
+async def _is_in_backlog(connection: Connection, close: CloseFact) -> bool:
+    """Whether many past months are being closed in a row, and this is not the last.
+
+    Each of their snapshots would hold all the later months again, and the first one serves for all.
+    """
+    taken = [(each.closed, each.snapshot) for each in await closes(connection) if each.snapshot]
+    if not taken or (await complete_through(connection) or 0) < close.end + _LONGEST_MONTH:
+        return False
+    closed, last = taken[-1]
+    is_recent = closed > time.time() - DAY
+    return is_recent and last.since <= close.start and last.size > _BACKLOG_SNAPSHOT_BYTES
 
 
 async def check_earlier_closes(

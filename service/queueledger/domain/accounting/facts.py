@@ -371,6 +371,20 @@ class CutPoint(Data):
     head: str
 
 
+class SnapshotFact(_Fact):
+    """A part of a close's snapshot, under the close's id. Its bytes are beside it in the event."""
+
+    part: int = 0
+
+
+class SnapshotInfo(Data):
+    version: int
+    since: Time
+    """The snapshot has all usage from this time on."""
+    size: int
+    sha256: str
+
+
 class CloseFact(_Fact):
     """It follows its statements on the log. Only the first close of each number counts."""
 
@@ -400,6 +414,8 @@ class CloseFact(_Fact):
     cost_center_label: str = ""
     skipped: list[Short] = []
     """The earlier months with something to bill that it was the first to leave open."""
+    snapshot: SnapshotInfo | None = None
+    """Of the ledger at its cut."""
     final_through: Short = ""
     """It corrects no month up to this one, and nor does any later close."""
 
@@ -425,5 +441,6 @@ Fact = (
     | ImportVoidFact
     | GpuActivityFact
     | StatementFact
+    | SnapshotFact
     | CloseFact
 )

@@ -1,0 +1,134 @@
+"""A snapshot's bytes: JSON Lines in one Zstandard stream. docs/reference/formats.md has more."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from compression import zstd
+from typing import IO
+
+import msgspec
+
+from queueledger.domain.accounting.events import Serial
+from queueledger.domain.accounting.facts import CloseFact, Data, Name, Short, SnapshotInfo, Time
+from queueledger.domain.accounting.fold import PartitionWatermark
+from queueledger.domain.errors import QueueledgerError
+
+VERSION = 1
+MAX_LINE_BYTES = 2**26
+
+_COMPRESSION = 6
+
+
+class SnapshotError(QueueledgerError):
+    """A snapshot is missing, or is not the one that its close names."""
+
+    def __init__(self, month: str, cause: str) -> None:
+        super().__init__(f"the snapshot of {month} {cause}")
+
+
+class _Line(Data, tag_field="type", tag=lambda name: name.removesuffix("Line").lower()):
+    pass
+
+
+class PartitionLine(_Line):
+    """It comes before the partition's events and records."""
+
+    partition: int
+    sequence: Serial
+    head: str
+    quarantined: Serial
+    watermarks: dict[Short, PartitionWatermark]
+
+
+class EventLine(_Line):
+    """An event from before the cut, of which pricing reads more than its object's record has."""
+
+    sequence: Serial
+    recorded_ms: int
+    chain: str
+    event: str
+
+
+class RecordLine(_Line):
+    record: msgspec.Raw
+
+
+class GapLine(_Line):
+    cluster: Short
+    kind: Name
+    start: Time
+    end: Time
+
+
+type Line = PartitionLine | EventLine | RecordLine | GapLine
+
+encode_lines = msgspec.json.Encoder().encode_lines
+_decode = msgspec.json.Decoder(Line).decode
+
+
+class SnapshotWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._packer = zstd.ZstdCompressor(_COMPRESSION)
+        self._hash = hashlib.sha256()
+
+    def add(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            if len(text := encode_lines([line])) >= MAX_LINE_BYTES:
+                raise QueueledgerError(f"a record is larger than {MAX_LINE_BYTES >> 20} MiB")
+            self._write(self._packer.compress(text))
+
+    def finish(self, since: int) -> SnapshotInfo:
+        self._write(self._packer.flush())
+        return SnapshotInfo(VERSION, since, self._file.tell(), self._hash.hexdigest())
+
+    def _write(self, packed: bytes) -> None:
+        self._hash.update(packed)
+        self._file.write(packed)
+
+
+class Snapshot:
+    """The bytes in `file`, once they are known to be those that `close` names."""
+
+    def __init__(self, close: CloseFact, file: IO[bytes]) -> None:
+        if (info := close.snapshot) is None:
+            raise SnapshotError(close.month, "does not exist: its close made none")
+        self.close, self.since, self._file = close, info.since, file
+        if info.version != VERSION:
+            raise self.error(
+                f"is in version {info.version} of its format, and this queueledger reads "
+                f"version {VERSION}; upgrade queueledger"
+            )
+        file.seek(0)
+        digest = hashlib.sha256()
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+        if not file.tell():
+            raise self.error("is missing")
+        if digest.hexdigest() != info.sha256:
+            raise self.error(
+                "does not have the SHA-256 that its close gives; it was changed, cut short or "
+                "swapped for another"
+            )
+
+    def error(self, cause: str) -> SnapshotError:
+        return SnapshotError(self.close.month, cause)
+
+    def lines(self) -> Iterator[Line]:
+        """One reader at a time."""
+        expected = [(at.partition, at.sequence, at.head) for at in self.close.cut]
+        found = []
+        self._file.seek(0)
+        try:
+            with zstd.ZstdFile(self._file) as stream:
+                while text := stream.readline(MAX_LINE_BYTES):
+                    if type(line := _decode(text)) is PartitionLine:
+                        found.append((line.partition, line.sequence, line.head))
+                        if found != expected[: len(found)]:
+                            break
+                    elif not found:
+                        break
+                    yield line
+        except (zstd.ZstdError, EOFError, ValueError, RecursionError) as error:
+            raise self.error(f"is damaged ({error})") from None
+        if found != expected:
+            raise self.error("was not taken at its close's cut")

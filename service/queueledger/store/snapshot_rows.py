@@ -1,0 +1,70 @@
+"""The rows that a snapshot is taken from, and those that begin a ledger from it."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+
+import asyncpg
+
+from queueledger.domain.instants import Instant
+from queueledger.store.database import Driver
+from queueledger.store.events import StoredEvent
+from queueledger.store.partitions import Position
+
+REFUSALS = (asyncpg.DataError, asyncpg.IntegrityConstraintViolationError)
+"""What rows that no ledger can have held raise."""
+
+_BATCH_RECORDS = 500
+
+GapRow = tuple[str, str, Instant, Instant]
+"""A gap's cluster, stored kind, start and end."""
+
+
+async def records_since(
+    driver: Driver, partition: int, since: Instant, whole: Collection[str], omitted: Collection[str]
+) -> AsyncIterator[list[bytes]]:
+    """Encoded records that were not removed before `since`, and all those of the `whole` kinds."""
+    cursor = await driver.cursor(
+        "SELECT record FROM records WHERE partition = $1 AND kind <> ALL ($4::text[])"
+        " AND (until >= $2 OR kind = ANY ($3::text[]))",
+        *(partition, since, list(whole), list(omitted)),
+    )
+    while rows := await cursor.fetch(_BATCH_RECORDS):
+        yield [row[0] for row in rows]
+
+
+async def gaps_since(driver: Driver, since: Instant) -> list[GapRow]:
+    query = "SELECT cluster, kind, start_at, end_at FROM gaps WHERE end_at > $1 ORDER BY 4, 3, 1, 2"
+    return [(row[0], row[1], row[2], row[3]) for row in await driver.fetch(query, since)]
+
+
+async def add_gaps(driver: Driver, gaps: Sequence[GapRow]) -> None:
+    if gaps:
+        columns = ["cluster", "kind", "start_at", "end_at"]
+        await driver.copy_records_to_table("gaps", records=gaps, columns=columns)
+
+
+async def quarantined_counts(driver: Driver) -> dict[int, int]:
+    """By partition."""
+    rows = await driver.fetch("SELECT partition, count(*) FROM quarantine GROUP BY 1")
+    return {row[0]: row[1] for row in rows}
+
+
+async def add_quarantined(driver: Driver, partition: int, count: int) -> None:
+    """Under negative sequences, so that they are counted, but no event is listed for them."""
+    await driver.execute(
+        "INSERT INTO quarantine (partition, sequence, cause)"
+        " SELECT $1, -number, '' FROM generate_series(1, $2::int8) AS number",
+        *(partition, count),
+    )
+
+
+async def move_partition(driver: Driver, partition: int, position: Position) -> None:
+    await driver.execute(
+        "UPDATE partitions SET next_offset = $2, sequence = $3, head = $4 WHERE partition = $1",
+        *(partition, *position),
+    )
+
+
+async def add_events(driver: Driver, events: Sequence[StoredEvent]) -> None:
+    if events:
+        columns = ["partition", "sequence", "log_offset", "recorded_ms", "payload", "chain"]
+        await driver.copy_records_to_table("events", records=events, columns=[*columns, "subject"])
