@@ -84,7 +84,7 @@ def test_a_sound_log_passes_and_says_what_is_covered(march, verified):
     assert re.fullmatch(
         r"PASS: your key signs the statements of 2026-03, and events 1 to (\d+); "
         r"no signed close was missing at the export at \S+; events 1 to \1 match your copy; "
-        r"the statements in \S+march.json are the log's\. Not covered: the 3 later events; "
+        r"the statements in \S+march.json are the log's\. Not covered: the 4 later events; "
         r"whether the amounts are right, which `audit replay` checks\.",
         verdict,
     )
