@@ -1,6 +1,6 @@
 """A snapshot on the log: `Snapshot` events, each with a part of its bytes.
 
-The bytes are in a CloudEvents extension attribute, which the fold ignores, so no record repeats them.
+The bytes are in a CloudEvents extension attribute, which the fold ignores, so no record has them.
 """
 
 import asyncio
