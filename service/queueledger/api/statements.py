@@ -21,8 +21,13 @@ from queueledger.api.usage_models import UsageModel
 from queueledger.api.usage_parameters import Name, Names
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import Draft, Terms, compute_draft
-from queueledger.billing.close_publisher import UnconfirmedError, check_earlier_closes, close_month
-from queueledger.billing.close_review import Approval, Review, approved, card_warnings, review
+from queueledger.billing.close_publisher import (
+    UnconfirmedError,
+    check_earlier_closes,
+    checked_draft,
+    close_month,
+)
+from queueledger.billing.close_review import Approval, Review, approved, close_warnings, review
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
 from queueledger.domain.accounting.facts import StatementFact
 from queueledger.domain.accounting.holdings import TenantScope
@@ -81,8 +86,7 @@ async def create_close(
     if options.dry_run:
         keyring = await backend.keys.load_or_create()
         async with backend.database.snapshot() as ledger:
-            await check_earlier_closes(ledger, keyring, month)
-            draft = await compute_draft(ledger, month, zone, terms, strict=True)
+            draft, _ = await checked_draft(ledger, keyring, month, zone, terms)
             notes = _draft_fields(draft, await approved(ledger, draft, approval))
         closing = draft.closing
     else:
@@ -101,7 +105,7 @@ async def create_close(
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from error
         logger.info("%r closed %s", caller.name, month)
         async with backend.database.snapshot() as ledger:
-            notes = {"warnings": await card_warnings(ledger, closing)}
+            notes = {"warnings": await close_warnings(ledger, closing)}
     render = partial(statement_documents.document, closing, lines=False, overall=True)
     return await asyncio.to_thread(render) | notes
 
@@ -147,7 +151,7 @@ async def statements(
             close, found = draft.closing
             if keyring and tenants is None:
                 try:
-                    await check_earlier_closes(ledger, keyring, month)
+                    await check_earlier_closes(ledger, keyring, month, draft.read)
                 except ForgeryError as error:
                     notes["draft"]["obstacles"].append(str(error))
         else:

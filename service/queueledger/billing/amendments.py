@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from typing import NamedTuple
@@ -11,6 +11,7 @@ import msgspec
 
 from queueledger.billing.close_sharing import Bill
 from queueledger.billing.correction_causes import BilledUsage, Causes, correction_of
+from queueledger.billing.month_fingerprints import short_hash
 from queueledger.billing.share_corrections import BilledShares
 from queueledger.billing.statements import statements_of
 from queueledger.domain.accounting.facts import (
@@ -43,7 +44,7 @@ class Billed(NamedTuple):
     """For usage and its corrections: by month, then tenant."""
     namespaces: dict[tuple[str, str], set[tuple[str, str]]]
     """By month and tenant: the cluster and UID of each Namespace on the statement."""
-    adjustments: set[tuple[str, ...]]
+    adjustments: set[str]
     usage: dict[tuple[str, str], BilledUsage]
     """By month and tenant."""
     shares: dict[str, BilledShares]
@@ -70,8 +71,12 @@ class Drafts:
 
 
 async def already_billed(
-    connection: Connection, earlier: Sequence[CloseFact], tenants: Sequence[str] | None
+    connection: Connection,
+    earlier: Sequence[CloseFact],
+    months: Container[str],
+    tenants: Sequence[str] | None,
 ) -> Billed:
+    """On the statements of `earlier`: every Adjustment, and all else for these `months`."""
     billed = Billed(
         defaultdict(Counter),
         defaultdict(set),
@@ -86,6 +91,8 @@ async def already_billed(
             for line in statement.lines:
                 if line.type == "adjustment":
                     billed.adjustments.add(_identity(tenant, line))
+                elif line.month not in months:
+                    continue
                 elif line.share:
                     billed.shares[line.month].add(tenant, line, past.currency)
                 else:
@@ -192,6 +199,10 @@ async def adjusted_months(connection: Connection, tenants: Sequence[str] | None)
     return months
 
 
-def _identity(tenant: str, line: StatementLineFact) -> tuple[str, ...]:
-    """Not the UID: an Adjustment that is restored or applied again must not be billed again."""
-    return line.cluster, line.adjustment, tenant, line.month, str(Fraction(line.amount))
+def _identity(tenant: str, line: StatementLineFact) -> str:
+    """Not the UID: an Adjustment that is restored or applied again must not be billed again.
+
+    Closes record it, so it must never change.
+    """
+    amount = str(Fraction(line.amount))
+    return short_hash((line.cluster, line.adjustment, tenant, line.month, amount))

@@ -26,6 +26,13 @@ from queueledger.billing.correction_causes import Causes
 from queueledger.billing.cost_centers import label_statements
 from queueledger.billing.pricing import Charge, Charges, charges, load_prices
 from queueledger.billing.statements import UNREADABLE, Closing, closes
+from queueledger.billing.touched_months import (
+    Fingerprints,
+    Recorded,
+    hash_of_closes,
+    without_names,
+    work_for,
+)
 from queueledger.domain.accounting.facts import CloseFact, ResourceOfferFact, StatementLineFact
 from queueledger.domain.accounting.holdings import Basis, Origin
 from queueledger.domain.errors import InputError
@@ -87,6 +94,8 @@ class Draft(NamedTuple):
     waiting: list[Waiting]
     warnings: list[str]
     """About its shared costs."""
+    read: list[CloseFact]
+    """The earlier closes whose statements it rests on."""
 
 
 async def compute_closing(
@@ -96,13 +105,20 @@ async def compute_closing(
     units: Units | None = None,
     overfull: list[NamespaceKey] | None = None,
     terms: Terms = DEFAULT_TERMS,
+    since: Fingerprints | None = None,
 ) -> Closing:
-    """Raises `InputError` with the reason if it cannot close.
+    """For proving a close. Raises `InputError` with the reason if it cannot close.
 
-    `units` and `overfull` are for proving a close; a new one takes those that the ledger knows.
+    It works out every earlier month and reads every statement, so it relies on nothing that earlier
+    closes recorded. With `since`, it leaves out the months that still have those fingerprints.
     """
     draft = await compute_draft(
-        connection, month, zone, terms, strict=True, units=units, overfull=overfull
+        *(connection, month, zone, terms),
+        strict=True,
+        units=units,
+        overfull=overfull,
+        since=since,
+        in_full=since is None,
     )
     return draft.closing
 
@@ -117,6 +133,8 @@ async def compute_draft(
     tenants: Sequence[str] | None = None,
     units: Units | None = None,
     overfull: list[NamespaceKey] | None = None,
+    since: Fingerprints | None = None,
+    in_full: bool = False,
 ) -> Draft:
     """`connection` must be a snapshot. With `strict`, the first obstacle raises `InputError`.
 
@@ -161,6 +179,7 @@ async def compute_draft(
         quarantined=await quarantined_count(connection),
         byte_resources=sorted(prices.units.names),
         overfull=overfull,
+        follows=hash_of_closes(earlier),
         **terms._asdict(),
     )
 
@@ -170,19 +189,29 @@ async def compute_draft(
         if lines := [line for line in lines if Fraction(line.amount)]:
             drafts.lines[tenant] += lines
             drafts.namespaces[tenant] |= used.namespaces[tenant]
-    billed, causes = await already_billed(connection, earlier, tenants), Causes(connection, prices)
-    for past in sorted(earlier, key=lambda past: past.month):
-        if close.final_through < past.month < month:
-            its_own = replace(prices, units=recorded_units(past.byte_resources))
-            query = replace(query, boundaries=[past.start, past.end], by=_TOTALS)
-            now = await _bill(connection, past.month, past.end - past.start, query, its_own, refuse)
-            await add_corrections(drafts, close, past, now, billed, causes)
+    recorded = Recorded({}, None) if in_full else Recorded.by(earlier)
+    work = await work_for(connection, close, earlier, prices, recorded, since)
+    billed = await already_billed(connection, work.read, work.months, tenants)
+    causes, waived = Causes(connection, prices), {month: _has_waived(used)}
+    for past in work.months.values():
+        its_own = replace(prices, units=recorded_units(past.byte_resources))
+        query = replace(query, boundaries=[past.start, past.end], by=_TOTALS)
+        now = await _bill(connection, past.month, past.end - past.start, query, its_own, refuse)
+        await add_corrections(drafts, close, past, now, billed, causes)
+        waived[past.month] = _has_waived(now)
+    close.fingerprints = {
+        name: each if waived.get(name) else without_names(each)
+        for name, each in work.fingerprints.items()
+    }
+    listed = recorded.adjustments or set()
+    billed.adjustments.update(listed)
     waiting = await add_adjustments(connection, drafts, close, earlier, billed, refuse)
+    close.adjustments = sorted(billed.adjustments - listed)
     statements = [each for each in drafts.statements() if tenants is None or each.tenant in tenants]
     if close.billing_rules > 1:
         label_statements(statements, close, await namespace_records(connection))
     close.sizes = {statement.tenant: statement.size for statement in statements}
-    return Draft(Closing(close, statements), through, obstacles, waiting, used.warnings)
+    return Draft(Closing(close, statements), through, obstacles, waiting, used.warnings, work.read)
 
 
 def aligned_window(month: str, zone: str, earlier: Sequence[CloseFact]) -> tuple[Instant, Instant]:
@@ -307,6 +336,10 @@ async def _waive_invented(
         is_unknown = item.resource not in real and item.key[-1] != Origin.IMPORTED
         if is_unknown and (knows_offers or (item.key[0], *item.key[2:4]) in exceeded):
             item.rate = _NO_RATE
+
+
+def _has_waived(bill: Bill) -> bool:
+    return any(item.rate is _NO_RATE for item in (*bill.pooled, *(item for item, _ in bill.usage)))
 
 
 def _lacks_unit(item: Charge, card_at: Callable[[str, Instant], Card | None]) -> bool:

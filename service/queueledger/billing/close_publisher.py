@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import IO
 
 import msgspec
@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from queueledger.billing.close_computation import (
     DEFAULT_TERMS,
+    Draft,
     Terms,
     already_closed,
     compute_draft,
@@ -66,8 +67,7 @@ async def close_month(
     keyring = await keys.load_or_create() if keys else Keyring()
     with scratch_file() as file:
         async with database.snapshot() as connection:
-            receipts = await check_earlier_closes(connection, keyring, month)
-            computed = await compute_draft(connection, month, zone, terms, strict=True)
+            computed, receipts = await checked_draft(connection, keyring, month, zone, terms)
             draft, statements = computed.closing
             draft.skipped = (await approved(connection, computed, approval)).skipped
             draft.snapshot = await _snapshot(connection, draft, file)
@@ -116,15 +116,28 @@ async def _is_in_backlog(connection: Connection, close: CloseFact) -> bool:
     return is_recent and last.since <= close.start and last.size > _BACKLOG_SNAPSHOT_BYTES
 
 
+async def checked_draft(
+    connection: Connection, keyring: Keyring, month: str, zone: str, terms: Terms
+) -> tuple[Draft, list[Receipt]]:
+    """A draft that can be closed, with what `check_earlier_closes` returns for it."""
+    try:
+        draft = await compute_draft(connection, month, zone, terms, strict=True)
+    except InputError:
+        # A forgery may be the cause, and matters more.
+        await check_earlier_closes(connection, keyring, month, ())
+        raise
+    return draft, await check_earlier_closes(connection, keyring, month, draft.read)
+
+
 async def check_earlier_closes(
-    connection: Connection, keyring: Keyring, month: str
+    connection: Connection, keyring: Keyring, month: str, read: Collection[CloseFact]
 ) -> list[Receipt]:
     """A close's signature covers the earlier ones, so it must not be put on a forgery.
 
     Returns the receipts of the valid ones, since a crash may have kept one from the keyring.
     """
     try:
-        earlier = await check_all(connection, keyring)
+        earlier = await check_all(connection, keyring, read)
     except ForgeryError as error:
         raise ForgeryError(f"cannot close {month}: {error}") from None
     return [each.receipt for each in earlier if each.status == "valid"]

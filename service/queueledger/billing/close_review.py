@@ -64,7 +64,7 @@ async def review(connection: Connection, draft: Draft, approval: Approval = NO_A
     unbilled.discard(month)
     unbilled.update(each.month for each in draft.waiting)
     skipped = sorted(unbilled.difference(*(close.skipped for close in earlier)))
-    warnings = [*await card_warnings(connection, closing), *draft.warnings]
+    warnings = [*await close_warnings(connection, closing), *draft.warnings]
     if skipped and not approval.allow_skip:
         obstacles.append(
             f"cannot close {month}: there is usage or an Adjustment in {_months(skipped)}, still "
@@ -98,16 +98,30 @@ def draft_id(closing: Closing) -> str:
     return digest.hexdigest()[:16]
 
 
-async def card_warnings(connection: Connection, closing: Closing) -> list[str]:
-    """About the cards that apply from its month on."""
-    billed = {line.resource for statement in closing.statements for line in statement.lines}
-    known = {
-        "tenant": await known_names.known_tenants(connection),
-        "queue": await known_names.known_queues(connection),
-        "node_class": await known_names.known_node_classes(connection),
-        "resource": billed | await known_names.offered_resources(connection),
-    }
+async def close_warnings(connection: Connection, closing: Closing) -> list[str]:
+    """Those that can still be acted on once the month is closed."""
+    close, warnings = closing.close, await _card_warnings(connection, closing)
+    if final := [m for m in close.fingerprints if m <= close.final_through and m != close.month]:
+        warnings.append(
+            f"The usage or prices of {_months(final)} may have changed since the last close. "
+            "A final month is never corrected, so bill any difference with an Adjustment"
+        )
+    return warnings
+
+
+async def _card_warnings(connection: Connection, closing: Closing) -> list[str]:
+    """About the cards that apply from its month on. Only what some rate names is looked up."""
     cards = (await load_prices(connection)).during(closing.close.start, FOREVER)
+    rates = [key for card in cards for key in card.rates]
+    known = {}
+    if any(key.tenant for key in rates):
+        known["tenant"] = await known_names.known_tenants(connection)
+    if any(key.queue for key in rates):
+        known["queue"] = await known_names.known_queues(connection)
+    if classes := {key.node_class for key in rates if key.node_class}:
+        known["node_class"] = await known_names.known_node_classes(connection, classes)
+    billed = {line.resource for statement in closing.statements for line in statement.lines}
+    known["resource"] = billed | await known_names.offered_resources(connection)
     warnings = [warning for card in cards for warning in unknown_names(card, known)]
     if with_system := [card for card in cards if card.sharing.system]:
         namespaces = await known_names.known_namespaces(connection)
@@ -116,14 +130,18 @@ async def card_warnings(connection: Connection, closing: Closing) -> list[str]:
 
 
 async def _adjustments_for_nobody(connection: Connection, closing: Closing) -> list[str]:
-    known = await known_names.known_tenants(connection)
-    return [
-        f'cannot close {closing.close.month}: delete or replace the Adjustment "{line.adjustment}"'
-        f", because {unknown_name('tenant', statement.tenant, known)}"
+    adjustments = [
+        (statement.tenant, line.adjustment)
         for statement in closing.statements
-        if statement.tenant not in known
         for line in statement.lines
         if line.type == "adjustment"
+    ]
+    known = await known_names.known_tenants(connection) if adjustments else set()
+    return [
+        f'cannot close {closing.close.month}: delete or replace the Adjustment "{name}"'
+        f", because {unknown_name('tenant', tenant, known)}"
+        for tenant, name in adjustments
+        if tenant not in known
     ]
 
 

@@ -4,7 +4,7 @@ This reads only a close's own events and the heads at its cut. `audit verify` ch
 """
 
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from typing import Literal, NamedTuple
@@ -43,15 +43,27 @@ async def check_month(
         if any(receipt.month == month for receipt in keyring.receipts):
             raise _missing(month)
         return None
-    return await _check(connection, keyring, close, tenants)
+    events = await _events_of(connection, [close])
+    return await _check(connection, keyring, close, events, tenants)
 
 
-async def check_all(connection: Connection, keyring: Keyring) -> list[Checked]:
+async def check_all(
+    connection: Connection, keyring: Keyring, read: Collection[CloseFact] | None = None
+) -> list[Checked]:
+    """Every close. With `read`, the statements of only those and of the last one.
+
+    The last close's cut vouches for the log that the others' statements are in.
+    """
     found = await closes(connection)
     months = {close.month for close in found}
     if lost := [receipt.month for receipt in keyring.receipts if receipt.month not in months]:
         raise _missing(lost[0])
-    return [await _check(connection, keyring, close, None) for close in found]
+    events = await _events_of(connection, found)
+    in_full = {close.number for close in (found if read is None else (*read, *found[-1:]))}
+    return [
+        await _check(connection, keyring, close, events, in_full=close.number in in_full)
+        for close in found
+    ]
 
 
 def _missing(month: str) -> ForgeryError:
@@ -63,13 +75,20 @@ def _missing(month: str) -> ForgeryError:
 
 
 async def _check(
-    connection: Connection, keyring: Keyring, close: CloseFact, tenants: Sequence[str] | None
+    connection: Connection,
+    keyring: Keyring,
+    close: CloseFact,
+    events: Sequence[tuple[bytes, Fact]],
+    tenants: Sequence[str] | None = None,
+    *,
+    in_full: bool = True,
 ) -> Checked:
     try:
-        payload = await _event_of(connection, close)
+        if (payload := next((own for own, fact in events if fact == close), None)) is None:
+            raise ForgeryError(_REBUILD)
         manifest = manifest_of(payload)
         checked = _judge(keyring, Receipt.of(close, payload), manifest)
-        if manifest:
+        if manifest and in_full:
             await _check_cut(connection, close)
             await _check_statements(connection, close, manifest, tenants)
     except ForgeryError as error:
@@ -94,12 +113,11 @@ def _judge(keyring: Keyring, receipt: Receipt, manifest: Manifest | None) -> Che
     return Checked("unknown-key" if key else "unsigned", key, receipt)
 
 
-async def _event_of(connection: Connection, close: CloseFact) -> bytes:
-    named = Selection.of([f"{CloseFact.kind}//{close.month}"])
-    found = [payload async for payload, fact in _events(connection, named) if fact == close]
-    if not found:
-        raise ForgeryError(_REBUILD)
-    return found[0]
+async def _events_of(
+    connection: Connection, found: Sequence[CloseFact]
+) -> list[tuple[bytes, Fact]]:
+    named = Selection.of([f"{CloseFact.kind}//{close.month}" for close in found])
+    return [event async for event in _events(connection, named)]
 
 
 async def _check_cut(connection: Connection, close: CloseFact) -> None:

@@ -1,5 +1,7 @@
 """The namespaces, tenants, queues, node classes and resources that the ledger has heard of."""
 
+from collections.abc import Collection
+
 from sqlalchemy import exists, or_, select
 
 from queueledger.domain.accounting.facts import (
@@ -8,12 +10,33 @@ from queueledger.domain.accounting.facts import (
     QueueFact,
     ResourceOfferFact,
 )
+from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.records import Record
+from queueledger.domain.instants import Instant
 from queueledger.domain.resource_names import real_names
-from queueledger.store.database import Connection
+from queueledger.store.database import Connection, driver_of
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
-from queueledger.store.tables import IS_LIVE, accounts, holdings, records
+from queueledger.store.tables import IS_LIVE, accounts, records
+
+# In the key's order, so that it is one probe of that index, whatever the statistics say.
+_USED = """
+SELECT name FROM (
+    SELECT {field} AS name, array_agg(id) AS ids FROM accounts WHERE {field} <> '' GROUP BY 1
+) AS named, LATERAL (
+    SELECT FROM unnest(ids) AS id, LATERAL (
+        SELECT FROM holdings WHERE account = id ORDER BY span, start_at LIMIT 1
+    ) AS held LIMIT 1
+) AS used
+"""
+_FIRST_USES = f"""
+SELECT queue, min(start_at) FROM accounts, unnest(ARRAY{list(SPAN_CLASSES)}::int2[]) AS class,
+LATERAL (
+    SELECT start_at FROM holdings WHERE account = accounts.id AND span = class
+    ORDER BY start_at LIMIT 1
+) AS first
+WHERE cluster = $1 AND queue <> '' GROUP BY 1
+"""
 
 
 async def namespace_records(connection: Connection) -> list[Record]:
@@ -46,10 +69,13 @@ async def known_queues(connection: Connection) -> set[str]:
     return queues | await _used(connection, "queue")
 
 
-async def known_node_classes(connection: Connection) -> set[str]:
+async def known_node_classes(connection: Connection, wanted: Collection[str]) -> set[str]:
+    """Nodes can be many, so they are read only if some of `wanted` has held nothing."""
+    if (used := await _used(connection, "node_class")).issuperset(wanted):
+        return used
     facts = (record.fact for record in await records_of(connection, NodeFact.kind, alive=True))
     classes = {fact.node_class for fact in facts if isinstance(fact, NodeFact) and fact.node_class}
-    return classes | await _used(connection, "node_class")
+    return classes | used
 
 
 async def offered_resources(connection: Connection) -> frozenset[str]:
@@ -58,7 +84,12 @@ async def offered_resources(connection: Connection) -> frozenset[str]:
     return real_names(record.name for record in offers)
 
 
+async def first_uses(connection: Connection, cluster: str) -> dict[str, Instant]:
+    """By queue, when its earliest holding began."""
+    return dict(map(tuple, await (await driver_of(connection)).fetch(_FIRST_USES, cluster)))
+
+
 async def _used(connection: Connection, field: str) -> set[str]:
     """An account outlives its holdings, as when an import is voided."""
-    holds = exists().where(holdings.c.account == accounts.c.id)
-    return set(await connection.scalars(select(accounts.c[field]).where(holds).distinct())) - {""}
+    rows = await (await driver_of(connection)).fetch(_USED.format(field=field))
+    return {row[0] for row in rows}

@@ -23,6 +23,7 @@ from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.notifications import announce
 from queueledger.store.partitions import Feed, PausedError, Position
 from queueledger.store.tables import IS_LIVE
+from queueledger.store.usage_checksums import save_checksums
 
 # OFFSET 0 keeps each lookup a probe of the intended index, whatever the statistics say.
 _SELECTED = """
@@ -186,6 +187,7 @@ class PartitionTables:
 
     async def save_holdings(self, changes: HoldingChanges) -> None:
         await save_holdings(self.driver, changes)
+        await save_checksums(self.driver, self.partition, changes)
 
     async def load_watermarks(self) -> dict[str, PartitionWatermark]:
         query = "SELECT cluster, epoch, first, through, retired FROM marks WHERE partition = $1"

@@ -36,6 +36,7 @@ _IS_UNDONE = {
     tables.rollups: "false",
     tables.resource_sets: "false",
     tables.label_sets: "false",
+    tables.usage_checksums: "false",
 }
 
 
@@ -151,7 +152,7 @@ class PastTables:
 
     async def _create_empty(self, names: Collection[str]) -> None:
         """Also copies the accounts, so that their ids stay the same. New sets get new ids."""
-        for table in (*names, *tables.SETS, "accounts"):
+        for table in (*names, "usage_checksums", *tables.SETS, "accounts"):
             await self.driver.execute(
                 f"DROP VIEW IF EXISTS pg_temp.{table};"
                 f"CREATE TEMP TABLE {table} (LIKE {self.schema}.{table} INCLUDING ALL)"

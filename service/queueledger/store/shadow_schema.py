@@ -17,7 +17,7 @@ from queueledger.store.partitions import pause_writers
 from queueledger.store.tables import SETS, metadata
 
 SCHEMA = "queueledger_rebuild"
-DERIVED = ("accounts", *SETS, *DIGESTED)
+DERIVED = ("accounts", "usage_checksums", *SETS, *DIGESTED)
 LOG = ("partitions", "events")
 
 _AUDIT_LOCK = 0x716C_7262

@@ -4,6 +4,7 @@
 other table is derived from the log.
 """
 
+import secrets
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from sqlalchemy import (
     Column,
     ColumnElement,
     FromClause,
+    Connection,
     Identity,
     Index,
     Integer,
@@ -26,6 +28,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     any_,
+    event,
     literal,
     text,
     true,
@@ -256,6 +259,20 @@ rollups = Table(
     # Room for the many updates of a current bucket to stay on its page.
     postgresql_with={"fillfactor": 80, "autovacuum_vacuum_scale_factor": 0.02},
 )
+
+usage_checksums = Table(
+    "usage_checksums",
+    metadata,
+    *_columns(bucket=BigInteger, partition=SmallInteger, step=Numeric, timed=Numeric),
+    PrimaryKeyConstraint("partition", "bucket"),
+)
+
+
+@event.listens_for(usage_checksums, "after_create")
+def _begin_at_random(table: Table, connection: Connection, **_: object) -> None:
+    """A rebuild may mend rows that a close has read, so no checksum from before it must match."""
+    connection.execute(table.insert().values((-1, -1, secrets.randbits(64), 0)))
+
 
 sessions = Table(
     "sessions",

@@ -385,6 +385,14 @@ class SnapshotInfo(Data):
     sha256: str
 
 
+class MonthFingerprint(Data, array_like=True):
+    """Hashes of what a month's bill was worked out from."""
+
+    inputs: str
+    real_names: str
+    """Empty unless some usage was waived because its resource was not among them."""
+
+
 class CloseFact(_Fact):
     """It follows its statements on the log. Only the first close of each number counts."""
 
@@ -418,6 +426,12 @@ class CloseFact(_Fact):
     """Of the ledger at its cut."""
     final_through: Short = ""
     """It corrects no month up to this one, and nor does any later close."""
+    follows: str = ""
+    """A hash of the earlier closes' ids. Empty before version 0.4, like the next two fields."""
+    fingerprints: dict[Short, MonthFingerprint] = {}
+    """Of its own month, and of each earlier one that it found touched."""
+    adjustments: list[str] = []
+    """A hash of each Adjustment that it billed, or that was billed and no earlier close lists."""
 
 
 Fact = (

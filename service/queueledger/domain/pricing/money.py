@@ -89,7 +89,8 @@ def money_text(cost: Fraction, currency: str) -> str:
 
 
 def parse_minor(text: str, currency: str) -> int:
-    minor = Fraction(check_decimal(text)) * minor_units(currency)
-    if minor.denominator != 1:
+    whole, _, decimals = check_decimal(text).partition(".")
+    minor, rest = divmod(int(whole + decimals) * minor_units(currency), int(10 ** len(decimals)))
+    if rest:
         raise InputError(f"{text} has more decimals than {currency} has")
-    return minor.numerator
+    return minor

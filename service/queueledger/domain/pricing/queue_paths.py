@@ -29,6 +29,10 @@ class QueuePaths:
         """Those that can be in a subtree other than their own."""
         return self._parents.keys()
 
+    def placed(self, queue: str) -> Instant:
+        """When one of `queues` got its first parent."""
+        return self._parents[queue][0][0]
+
     def path(self, queue: str, at: Instant) -> tuple[str, ...]:
         """The `tops` among the queue and its ancestors, nearest first."""
         return value_at(self.timeline(queue), at)

@@ -15,6 +15,7 @@ from msgspec import Meta
 
 from queueledger.domain.accounting.facts import Data
 from queueledger.domain.accounting.holdings import Basis
+from queueledger.domain.accounting.records import Timeline, put
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, HOUR, Instant, instant_of, instant_text
 from queueledger.domain.pricing.money import PRICE
@@ -313,6 +314,13 @@ class Prices:
         times = sorted({start, *self.changes(start, end)})
         found = (card for name in self.cards for at in times for card in self._latest(name, at))
         return list(dict.fromkeys(found))
+
+    def timeline(self, cluster: str, start: Instant, end: Instant) -> Timeline[list[Card]]:
+        """The cards that apply in one cluster through [start, end), valid or not."""
+        timeline: Timeline[list[Card]] = []
+        for at in sorted({start, *self.of(cluster).changes(start, end)}):
+            put(timeline, at, self._latest(cluster, at))
+        return timeline
 
     @property
     def has_sharing(self) -> bool:
