@@ -164,9 +164,9 @@ async def compute_draft(
     last_cards = (prices.card_at(cluster, end - 1) for cluster in sorted(prices.cards))
     currency = used.currency or one_currency(filter(None, last_cards))
     if currency is None:
-        raise InputError(
-            obstacles[-1] if obstacles else f"cannot close {month}: it has no usage and no RateCard"
-        )
+        # That the month has not ended would not keep it from having a draft.
+        unpriced = obstacles[through < end :]
+        raise InputError(unpriced[-1] if unpriced else f"{month} has no usage and no RateCard")
     bills_capacity = any(
         period.card.sharing.shares_capacity for period in prices.sharing_periods(start, through)
     )

@@ -42,6 +42,7 @@ async def statements(page_request: WithPageRequest) -> Response:
         month=month,
         closing=decode_document(page_request.body.read()),
         signature=answer.headers.get("Queueledger-Signature"),
+        current=month_of(int(time.time()), page_request.zone),
     )
 
 
