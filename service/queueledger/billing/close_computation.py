@@ -150,7 +150,8 @@ async def compute_draft(
     earlier = await closes(connection)
     if earlier and earlier[-1].number != len(earlier):
         raise InputError(f"cannot close {month}: an earlier close is missing: {UNREADABLE}")
-    terms = terms._replace(final_through=max(each.final_through for each in (terms, *earlier)))
+    final_through = max([terms.final_through, *(past.final_through for past in earlier)])
+    terms = terms._replace(final_through=final_through)
     start, end = aligned_window(month, zone, earlier)
     through = max(start, min(end, await complete_through(connection) or 0))
     if through < end:

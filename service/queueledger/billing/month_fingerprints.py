@@ -25,6 +25,9 @@ from queueledger.store.known_names import first_uses
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_checksums import usage_checksums
 
+_Move = tuple[Instant, str, Instant, list[str]]
+"""From when it can matter, the queue, when it moved, and the subtrees that it was then in."""
+
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
@@ -99,8 +102,8 @@ class _Subtrees:
         moves = self._moves(tops)
         return short_hash(moves[: bisect_left(moves, (end,))])
 
-    def _moves_among(self, tops: frozenset[str]) -> list[tuple[Instant, str, Instant, list[str]]]:
-        moves = []
+    def _moves_among(self, tops: frozenset[str]) -> list[_Move]:
+        moves: list[_Move] = []
         for queue in self._paths.queues:
             since = min(self._paths.placed(queue), self._first_used.get(queue, FOREVER))
             timeline: Timeline[list[str]] = []
