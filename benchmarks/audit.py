@@ -22,6 +22,7 @@ from queueledger.domain.instants import instant_of, instant_text, moment_of
 from queueledger.eventlog.kafka_writer import KafkaLog
 from queueledger.eventlog.topic import Topic
 from queueledger.sandbox.sandbox import Sandbox
+from queueledger.store.events import page_after
 from queueledger.store.partitions import Feed
 from tests.support.service import PROGRAM, Service
 from tests.support.story import MARCH, PARTITIONS, Ledger, Story
@@ -72,7 +73,7 @@ async def project(service, ledger, events):
     """Held at a lock until the projector has joined its group."""
     async with ledger.database.writing() as gate:
         await gate.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-        await gate.execute("LOCK events IN SHARE MODE")
+        await gate.execute("LOCK events, event_blocks IN SHARE MODE")
         await service.start("/healthz")
         await eventually(lambda: ledger.query("SELECT FROM pg_locks WHERE NOT granted"))
     started = time.perf_counter()
@@ -90,7 +91,10 @@ async def questions(service, ledger, log, events):
     driver = await ledger.database.connect()
     await driver.execute("VACUUM ANALYZE", timeout=3600)
     await driver.close()
-    [(pod,)] = await ledger.query("SELECT max(subject) FROM events WHERE subject < 'Pod0'")
+    async with ledger.database.writing() as driver:
+        pod = max(
+            row.subject for row in await page_after(driver, 0, 0, 5000) if row.subject < "Pod0"
+        )
     then = instant_text(int(time.time()))
     await asyncio.sleep(1)
     later = churn(LATER_EVENTS // 5, seed=-12345)[0][200:][:LATER_EVENTS]

@@ -77,7 +77,7 @@ async def projectors(sandbox, topic, url, events, replicas):
     ]
     async with Ledger.open(url, Feed.KAFKA) as ledger:
         async with ledger.database.writing() as gate:
-            await gate.execute("LOCK events IN SHARE MODE")
+            await gate.execute("LOCK events, event_blocks IN SHARE MODE")
             await asyncio.gather(*(service.start("/healthz") for service in services))
             await asyncio.sleep(6)
         started = time.perf_counter()

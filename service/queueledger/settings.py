@@ -192,6 +192,8 @@ class Settings(BaseSettings):
     """The duration of each collector watch. A heartbeat is written after every second watch."""
     lease_seconds: int = Field(12, ge=2)
     """The time after which a standby takes over from a leader that has died."""
+    compaction_seconds: int = Field(60, ge=1)
+    """How often the API compresses the stored events and finished pods."""
     refresh_seconds: int = Field(300, ge=1)
     """How often the usage and cost in objects' status are updated."""
     share_half_life_hours: int = Field(7 * 24, ge=6, le=90 * 24)

@@ -9,7 +9,8 @@ from queueledger.store.tables import SETS
 from tests.support.story import Story, at
 
 EMPTY = (
-    "TRUNCATE events, records, holdings, rollups, marks, gaps, quarantine, landmarks;"
+    "TRUNCATE events, event_blocks,"
+    " records, holdings, rollups, marks, gaps, quarantine, landmarks;"
     "UPDATE partitions SET sequence = 0"
 )
 

@@ -34,7 +34,10 @@ WORKER = (
     f"partition = {HOME} AND sequence ="
     " (SELECT min(sequence) FROM events WHERE subject = 'Pod/ns/worker')"
 )
-LOG = "SELECT partition, sequence, recorded_ms, payload, chain, subject FROM events ORDER BY 1, 2"
+
+
+async def log_of(ledger):
+    return [event._replace(offset=0) for event in await ledger.events()]
 
 
 @pytest.fixture
@@ -71,14 +74,14 @@ async def test_the_live_ledger_three_rebuilds_and_a_replay_have_one_digest(postg
         await log.append(messages[start : start + 300])
     async with empty_ledger(postgres, Feed.KAFKA) as ledger:
         await project(ledger, log, len(messages))
-        digest, events = await digest_of(ledger.database), await ledger.query(LOG)
+        digest, events = await digest_of(ledger.database), await log_of(ledger)
         archive = await export(ledger.database, tmp_path / "a")
         assert await flaws(ledger, log.topic) == []
         for source in (None, log.topic, archive):
             await execute(ledger.database, "DELETE FROM holdings; UPDATE events SET subject = NULL")
             assert await rebuild(ledger.database, source) == (len(messages), None)
             assert await digest_of(ledger.database) == digest
-            assert await ledger.query(LOG) == events
+            assert await log_of(ledger) == events
 
     async with new_database(postgres) as scratch:
         with Archive.open(archive) as opened:
@@ -148,15 +151,15 @@ async def test_a_damaged_event_table_is_named_and_repaired_from_an_archive(
     ledger, tmp_path, damage
 ):
     await billed_march(ledger)
-    [(offset,)] = await ledger.query(f"SELECT log_offset FROM events WHERE {WORKER}")
-    archive, events = await export(ledger.database, tmp_path / "a"), await ledger.query(LOG)
+    [(offset,)] = await ledger.query(f"SELECT entry_offset FROM events WHERE {WORKER}")
+    archive, events = await export(ledger.database, tmp_path / "a"), await log_of(ledger)
     await execute(ledger.database, damage)
     [flaw] = await flaws(ledger)
     assert flaw.startswith(f"partition {HOME}, offset {offset} ")
     with pytest.raises(IntegrityError, match=f"^partition {HOME}, offset {offset} "):
         await rebuild(ledger.database)
     await rebuild(ledger.database, archive)
-    assert await ledger.query(LOG) == events
+    assert await log_of(ledger) == events
 
 
 async def test_an_edited_ledger_row_is_named_and_rebuilt(ledger):
@@ -222,7 +225,7 @@ async def forge(ledger):
     """Edit an event in the table, and put the chain and the ledger right after it."""
     await execute(ledger.database, f"UPDATE events SET recorded_ms = 1 WHERE {WORKER}")
     head = GENESIS
-    for partition, sequence, recorded_ms, payload, *_ in await ledger.query(LOG):
+    for partition, sequence, _, recorded_ms, payload, *_ in await log_of(ledger):
         if partition == HOME:
             head = link(head, recorded_ms, payload)
             update = "UPDATE events SET chain = $1 WHERE (partition, sequence) = ($2, $3)"
@@ -233,8 +236,8 @@ async def forge(ledger):
 async def test_a_recomputed_chain_differs_from_kafka_and_from_the_close(ledger, log):
     await billed_march(ledger)
     await restore_topic(ledger.database, log.topic, "test")
-    [(offset,)] = await ledger.query(f"SELECT log_offset FROM events WHERE {WORKER}")
-    events = await ledger.query(LOG)
+    [(offset,)] = await ledger.query(f"SELECT entry_offset FROM events WHERE {WORKER}")
+    events = await log_of(ledger)
     await forge(ledger)
     assert "differs from that in the close of 2026-03" in (await flaws(ledger))[0]
     [flaw] = await flaws(ledger, log.topic)
@@ -242,15 +245,15 @@ async def test_a_recomputed_chain_differs_from_kafka_and_from_the_close(ledger, 
     with pytest.raises(DifferentLogError, match=f"^partition {HOME}, offset {offset}:"):
         await rebuild(ledger.database, log.topic)
     former = (await rebuild(ledger.database, log.topic, force=True)).former_schema
-    assert await ledger.query(LOG) == events
+    assert await log_of(ledger) == events
     assert await ledger.query(f"SELECT min(recorded_ms) FROM {former}.events") == [(1,)]
 
 
 async def test_an_embedded_ledger_moves_to_kafka(ledger, log):
     story = await billed_march(ledger)
-    events = await ledger.query(LOG)
+    events = await log_of(ledger)
     assert await restore_topic(ledger.database, log.topic, "test") == (len(events), 0, False)
-    assert await ledger.query(LOG) == events
+    assert await log_of(ledger) == events
     assert (await restore_topic(ledger.database, log.topic, "test")).was_whole
 
     story.ran(at(800), at(801), "ns", "after")

@@ -142,7 +142,8 @@ async def project(url, messages, rng, sizes):
     """Into an emptied ledger, on a new pool, so that nothing survives but the database."""
     async with Ledger.open(url) as ledger:
         await ledger.query(
-            "TRUNCATE events, records, holdings, rollups, accounts, marks, gaps, quarantine,"
+            "TRUNCATE events, event_blocks,"
+            " records, holdings, rollups, accounts, marks, gaps, quarantine,"
             " landmarks, partitions"
         )
     while messages:

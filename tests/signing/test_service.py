@@ -36,11 +36,11 @@ async def march(postgres, api_server, tmp_path_factory):
 async def overwrite(ledger, lines):
     """Rewrite the event table with its chain, and rebuild the ledger from it."""
     recompute_chain(lines)
-    await ledger.query("DELETE FROM events")
+    await ledger.query("TRUNCATE events, event_blocks")
     for line in lines[1:]:
         payload = line["event"].encode() if "event" in line else b64decode(line["base64"])
         await ledger.query(
-            "INSERT INTO events (partition, sequence, log_offset, recorded_ms, payload, chain) "
+            "INSERT INTO events (partition, sequence, entry_offset, recorded_ms, payload, chain) "
             "VALUES ($1, $2, $3, $4, $5, $6)",
             *(line[name] for name in ("partition", "sequence", "offset", "recordedMs")),
             *(payload, bytes.fromhex(line["chain"])),

@@ -4,6 +4,7 @@ import itertools
 from contextlib import asynccontextmanager
 
 from queueledger.collector.nodes import capacity_start, copy_of
+from queueledger.compaction.steps import compact
 from queueledger.domain.accounting.events import (
     RULES,
     Heartbeat,
@@ -26,6 +27,7 @@ from queueledger.domain.instants import HOUR, moment_of
 from queueledger.domain.quantities import NANO
 from queueledger.projector.embedded_log import DirectLog
 from queueledger.store.database import Database
+from queueledger.store.events import pages, positions
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
 from queueledger.store.usage_queries import UsageQuery, figures
@@ -163,6 +165,21 @@ class Ledger:
     async def query(self, statement, *arguments):
         async with self.database.writing() as driver:
             return [tuple(row) for row in await driver.fetch(statement, *arguments)]
+
+    async def events(self, prefix=""):
+        """Those whose subject begins with `prefix`, whether in rows or in blocks."""
+        async with self.database.writing() as driver:
+            return [
+                event
+                for partition, end in (await positions(driver)).items()
+                async for page in pages(driver, partition, 0, end.sequence)
+                for event in page
+                if (event.subject or "").startswith(prefix)
+            ]
+
+    async def compact(self):
+        async with self.database.session() as holder:
+            await compact(self.database, holder, whole=True)
 
     async def measure(self, boundaries, by=(), basis="allocated", **filters):
         filters = {name: [value] for name, value in {"basis": basis, **filters}.items()}

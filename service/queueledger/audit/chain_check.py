@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.accounting.hash_chain import GENESIS, link
-from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.errors import IntegrityError as IntegrityError
 from queueledger.store.events import StoredEvent
 from queueledger.store.partitions import Position
 
@@ -20,10 +20,6 @@ PageCallback = Callable[[list[StoredEvent]], None]
 
 def no_progress(_stage: str, _done: int, _total: int) -> None:
     pass
-
-
-class IntegrityError(QueueledgerError):
-    """A copy of the log differs from what was recorded. The message says where."""
 
 
 class TrustedHead(NamedTuple):

@@ -23,7 +23,6 @@ from queueledger.projector.folding import dependants_of, derive_holdings
 from queueledger.projector.object_replay import event_of, fold_steps, observations, steps_for
 from queueledger.store.events import (
     Cut,
-    events_about,
     load_control_events,
     page_after,
     pages,
@@ -31,6 +30,7 @@ from queueledger.store.events import (
 from queueledger.store.holdings import HoldingChanges
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
+from queueledger.store.subject_events import Selection, selected_events
 
 
 async def roll_back(past: PastTables, cut: Cut, now: Cut) -> None:
@@ -91,7 +91,8 @@ class _PartitionRollback:
         async with self.past.present():
             own = [
                 (row, event)
-                for row, event in observations(await events_about(driver, set(subjects.values())))
+                async for page in selected_events(driver, Selection.of(set(subjects.values())))
+                for row, event in observations(page)
                 if subjects.get((event.source, event.data.uid)) == row.subject
             ]
             steps = await steps_for(driver, self.store.partition, own, self.control_events)

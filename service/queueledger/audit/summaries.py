@@ -31,7 +31,7 @@ async def quarantine_document(connection: Connection, limit: int) -> dict[str, A
             {
                 "recorded": instant_text(row.recorded_ms // 1000),
                 "partition": row.partition,
-                "offset": row.log_offset,
+                "offset": row.offset,
                 "object": row.subject and row.subject.replace("//", "/", 1),
                 "cause": row.cause,
             }

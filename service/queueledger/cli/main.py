@@ -53,6 +53,7 @@ _COMMANDS = [
     ("audit", "audit:app", "Export, verify and replay the event log."),
     ("signing", "signing:app", "Rotate the key that signs closes, or recover from a loss."),
     ("rebuild", "rebuild:rebuild", "Rebuild the ledger, or restore its database or Kafka topic."),
+    ("compact", "compact:compact", "Compress the stored events and finished pods now."),
     ("doctor", "doctor:doctor", "Check an installation, and suggest fixes."),
     ("clusters", "clusters:clusters", "List the clusters in the ledger, or retire one."),
     ("completion", "main:completion", "Print a shell completion script."),

@@ -17,5 +17,9 @@ class NotFoundError(QueueledgerError):
     """There is no such thing, or none that the caller may know of."""
 
 
+class IntegrityError(QueueledgerError):
+    """A copy of the log differs from what was recorded. The message says where."""
+
+
 class FatalError(QueueledgerError):
     """Retrying cannot help, and going on could give a wrong ledger."""

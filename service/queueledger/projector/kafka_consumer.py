@@ -14,8 +14,8 @@ from queueledger.eventlog.partition_reader import entry_of
 from queueledger.eventlog.topic import Topic, deadline
 from queueledger.projector.folding import PART_EVENTS, project
 from queueledger.store.database import Database
+from queueledger.store.events import last_entry
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import last_entry
 from queueledger.supervision import together
 from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 

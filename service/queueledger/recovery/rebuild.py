@@ -22,17 +22,18 @@ from queueledger.store.database import (
     Database,
     Driver,
     commit_without_flush,
+    driver_of,
 )
+from queueledger.store.event_repairs import set_feed, set_subjects
 from queueledger.store.events import (
     StoredEvent,
     events_at,
     pages,
     positions,
-    set_subjects,
 )
 from queueledger.store.notifications import announce_all
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of, set_feed
+from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of
 from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema, TablesLockedError
 from queueledger.store.subject_events import Selection, count_events
 
@@ -161,10 +162,15 @@ async def _began_later(shadow: ShadowSchema) -> bool:
     async with shadow.database.writing() as driver:
         ends = await positions(driver)
         lasts = [row for at in ends for row in await events_at(driver, at, [ends[at].sequence])]
-    async with shadow.live.writing() as driver:
-        firsts = [row for at in ends for row in await events_at(driver, at, [1])]
-        if not (firsts and lasts) or await count_events(driver, Selection.under(CloseFact.kind), 1):
-            return False
+    async with shadow.live.snapshot() as connection:
+        driver = await driver_of(connection)
+        try:
+            firsts = [row for at in ends for row in await events_at(driver, at, [1])]
+            has_closed = await count_events(driver, Selection.under(CloseFact.kind), 1)
+        except IntegrityError:
+            return False  # The archive is here to repair that block.
+    if has_closed or not (firsts and lasts):
+        return False
     return min(row.recorded_ms for row in firsts) > max(row.recorded_ms for row in lasts)
 
 

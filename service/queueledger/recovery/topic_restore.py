@@ -25,18 +25,17 @@ from queueledger.projector.folding import decode_all, project
 from queueledger.projector.object_replay import event_of
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Database, Driver
+from queueledger.store.event_repairs import entries_not_stored, set_feed, set_offsets
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
     StoredEvent,
-    entries_not_stored,
     events_at,
     pages,
     positions,
-    set_offsets,
 )
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import Feed, feed_of, set_feed
+from queueledger.store.partitions import Feed, feed_of
 from queueledger.store.shadow_schema import sole_use
 
 _ROUNDS = 10

@@ -16,6 +16,7 @@ from queueledger.api.logins import keep_deleting_expired
 from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.api.service_proxy import ServiceProxyHeaders
+from queueledger.compaction.schedule import keep_compacting
 from queueledger.console.app import add_console
 from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.gpu_activity.sampler import keep_sampling
@@ -53,6 +54,7 @@ async def serve_api(
             _create_key(keys),
             keep_deleting_expired(cache.cluster),
             keep_sampling(cache.settings, stores.database, stores.log),
+            keep_compacting(stores.database, cache.settings.compaction_seconds),
         )
 
 

@@ -7,6 +7,7 @@ import msgspec
 from queueledger.domain.accounting.control_events import decode_control_event
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.store.database import Driver
+from queueledger.store.events import pages
 
 NAMED_KINDS = (QueueFact.kind, NamespaceQueueFact.kind, PodGroupFact.kind)
 
@@ -43,28 +44,12 @@ _RANGES = "unnest($1::int2[], $2::int8[], $3::int8[]) AS span (partition, after,
 _IN_RANGE = """
 WHERE partition = span.partition AND sequence > span.after AND sequence <= span.through OFFSET 0
 """
-_SUBJECTS = f"""
-SELECT DISTINCT split_part(subject, '/', 1), split_part(subject, '/', 2),
-    CASE WHEN split_part(subject, '/', 1) = ANY ($4::text[]) THEN split_part(subject, '/', 3)
-    ELSE '' END
-FROM {_RANGES}, LATERAL (SELECT subject FROM events {_IN_RANGE}) AS found WHERE subject IS NOT NULL
-"""
-_POD_EVENTS = f"""
-SELECT split_part(subject, '/', 2), split_part(subject, '/', 3), payload
-FROM {_RANGES}, LATERAL (SELECT subject, payload FROM events {_IN_RANGE}) AS found
-WHERE subject LIKE '{PodFact.kind}/%'
-"""
 _CONTROL_EVENTS = f"""
 SELECT landmark FROM {_RANGES}, LATERAL (SELECT landmark FROM landmarks {_IN_RANGE}) AS found
 """
 _BY_UID = """
 SELECT DISTINCT kind, namespace, CASE WHEN kind = ANY ($3::text[]) THEN link ELSE '' END, uid
 FROM records WHERE uid = ANY ($1::text[]) AND cluster = $2
-"""
-_CHAINS = """
-SELECT (SELECT chain FROM events WHERE partition = at.partition AND sequence = at.sequence)
-FROM unnest($1::int2[], $2::int8[]) WITH ORDINALITY AS at (partition, sequence, number)
-ORDER BY number
 """
 
 
@@ -90,17 +75,14 @@ async def changed_objects(
     after, through = ([version.heads[each][0] for each in partitions] for version in (old, new))
     if sum(through) - sum(after) > max_events:
         return None
-    chains = await driver.fetch(_CHAINS, partitions, after)
-    for partition, sequence, (chain,) in zip(partitions, after, chains, strict=True):
-        if sequence and chain != old.heads[partition][1]:
+    changed: set[ChangedObject] = set()
+    for partition, first, last in zip(partitions, after, through, strict=True):
+        if first > last:
             return None
-    rows = await driver.fetch(_SUBJECTS, partitions, after, through, NAMED_KINDS)
-    changed = {ChangedObject(*row) for row in rows if row[0] != PodFact.kind}
-    if len(changed) < len(rows):
-        events = driver.cursor(_POD_EVENTS, partitions, after, through, prefetch=2000)
-        async for namespace, name, payload in events:
-            pod = _decode_pod_event(payload).data
-            changed.add(ChangedObject(PodFact.kind, namespace, name, pod.uid))
+        async for page in pages(driver, partition, max(first - 1, 0), last):
+            if page[0].sequence == first and page.pop(0).chain != old.heads[partition][1]:
+                return None
+            changed.update(_changed_by(row.subject, row.payload) for row in page if row.subject)
     # A listing removes objects without an event of their own. Its control event has their UIDs.
     found = await driver.fetch(_CONTROL_EVENTS, partitions, after, through)
     controls = (decode_control_event(row[0]) for row in found)
@@ -109,3 +91,10 @@ async def changed_objects(
             map(ChangedObject._make, await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS))
         )
     return changed
+
+
+def _changed_by(subject: str, payload: bytes) -> ChangedObject:
+    kind, namespace, name = subject.split("/", 2)
+    if kind == PodFact.kind:
+        return ChangedObject(kind, namespace, name, _decode_pod_event(payload).data.uid)
+    return ChangedObject(kind, namespace, name if kind in NAMED_KINDS else "")

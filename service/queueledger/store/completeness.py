@@ -1,6 +1,7 @@
 """How complete the ledger is: watermarks, gaps and quarantined events."""
 
 from collections.abc import Iterable, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
@@ -15,9 +16,11 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import Instant, instant_text
-from queueledger.store.database import Connection
-from queueledger.store.tables import events, gaps, partition_watermarks, partitions, quarantine
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.events import events_at, positions
+from queueledger.store.tables import gaps, partition_watermarks, partitions, quarantine
 
+_EVENTS_AT_ONCE = 50
 _HOLDERS = {
     Basis.ALLOCATED: (PodFact.kind, ResourceClaimFact.kind),
     Basis.RESERVED: (PodGroupFact.kind,),
@@ -133,13 +136,25 @@ async def quarantined_count(connection: Connection) -> int:
     return await connection.scalar(select(func.count()).select_from(quarantine)) or 0
 
 
-async def latest_quarantined(connection: Connection, limit: int) -> Sequence[Any]:
-    """Newest first: rows of `recorded_ms`, `partition`, `log_offset`, `subject` and `cause`."""
-    key = [events.c[name] == quarantine.c[name] for name in ("partition", "sequence")]
-    query = (
-        select(*events.c["recorded_ms", "partition", "log_offset", "subject"], quarantine.c.cause)
-        .join_from(quarantine, events, key[0] & key[1])
-        .order_by(events.c.recorded_ms.desc(), events.c.partition, events.c.sequence.desc())
-        .limit(limit)
-    )
-    return (await connection.execute(query)).all()
+class Quarantined(NamedTuple):
+    recorded_ms: int
+    partition: int
+    offset: int
+    subject: str | None
+    cause: str
+
+
+async def latest_quarantined(connection: Connection, limit: int) -> list[Quarantined]:
+    """Newest first."""
+    driver, found = await driver_of(connection), []
+    query = "SELECT sequence, cause FROM quarantine WHERE partition = $1 ORDER BY 1 DESC LIMIT $2"
+    for partition in await positions(driver):
+        causes = {row[0]: row[1] for row in await driver.fetch(query, partition, limit)}
+        for some in batched(causes, _EVENTS_AT_ONCE, strict=False):
+            found += [
+                Quarantined(
+                    row.recorded_ms, partition, row.offset, row.subject, causes[row.sequence]
+                )
+                for row in await events_at(driver, partition, some)
+            ]
+    return sorted(found, key=lambda each: (-each.recorded_ms, each.partition, -each.offset))[:limit]

@@ -1,56 +1,65 @@
-"""The event table: reading by position, subject or time of recording, and repairs."""
+"""The event table: reading by position or time of recording, and appending.
 
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from typing import NamedTuple
+An event is in a row of `events` or in a block, and only ever moves from the one to the other. So
+outside a snapshot it is enough to look at the rows first.
+"""
+
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
+from itertools import batched
 
 from queueledger.domain.accounting.control_events import ControlEvent, decode_control_event
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.facts import CutPoint
+from queueledger.domain.accounting.hash_chain import link
 from queueledger.domain.instants import Instant
 from queueledger.store.database import LONG_SECONDS, Driver
+from queueledger.store.event_blocks import BLOCK_EVENTS, COLUMNS, QUICK, Block, blocks_of
+from queueledger.store.event_blocks import StoredEvent as StoredEvent
 from queueledger.store.partitions import Position
 
 PAGE_EVENTS = 5000
 PAGE_BYTES = 32 * 2**20
+_PAGE_BLOCKS = 50
+_FEWEST_IN_BLOCK = 200
+"""A smaller batch is stored as rows, for compaction to join with others."""
 
 Cut = dict[int, int]
 """A point in the log: for each partition, the sequence of the last event before it."""
 
+ROW_FIELDS = ("partition", "sequence", "entry_offset", "recorded_ms", "payload", "chain", "subject")
+ROW_COLUMNS = ", ".join(ROW_FIELDS)
 
-class StoredEvent(NamedTuple):
-    partition: int
-    sequence: int
-    offset: int
-    recorded_ms: int
-    payload: bytes
-    chain: bytes
-    subject: str | None = None
-
-    @property
-    def entry(self) -> Entry:
-        return Entry(self.offset, self.recorded_ms, self.payload)
-
-
-_COLUMNS = "partition, sequence, log_offset, recorded_ms, payload, chain, subject"
-
-# A payload's length is in its header, so what is over the budget is never read.
+# A payload's length is in its header, so what is over the budget is never read. A small block
+# counts for more than it holds, so that the budget ends before either LIMIT leaves a hole.
 _PAGE = f"""
-SELECT {_COLUMNS} FROM (
-    SELECT *, sum(length(payload)) OVER (ORDER BY sequence ROWS UNBOUNDED PRECEDING)
-        - length(payload) AS before
+SELECT {ROW_COLUMNS} FROM (
+    SELECT *, sum(size) OVER earlier - size AS bytes, sum(weight) OVER earlier - weight AS events
     FROM (
-        SELECT * FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3
-        ORDER BY sequence LIMIT {PAGE_EVENTS}
-    ) AS page
-) AS sized WHERE before < {PAGE_BYTES} ORDER BY sequence
+        (
+            SELECT {ROW_COLUMNS}, length(payload) AS size, 1 AS weight FROM events
+            WHERE partition = $1 AND sequence > $2 AND sequence <= $3
+            ORDER BY sequence LIMIT {PAGE_EVENTS}
+        ) UNION ALL (
+            SELECT partition, sequence, NULL, NULL, NULL, NULL, NULL, size,
+                greatest(sequence - first_sequence + 1, {PAGE_EVENTS // _PAGE_BLOCKS})
+            FROM event_blocks
+            WHERE partition = $1 AND sequence > $2 AND first_sequence <= $3
+                AND sequence < $3 + {BLOCK_EVENTS}
+            ORDER BY sequence LIMIT {_PAGE_BLOCKS}
+        )
+    ) AS page WINDOW earlier AS (ORDER BY sequence, weight ROWS UNBOUNDED PRECEDING)
+) AS sized WHERE bytes < {PAGE_BYTES} AND events < {PAGE_EVENTS} ORDER BY sequence, weight
 """
 
-_NOT_STORED = """
-SELECT number FROM unnest($2::int8[], $3::bytea[]) WITH ORDINALITY AS given (at, payload, number)
-WHERE (at, sha256(payload)) NOT IN (
-    SELECT recorded_ms, sha256(payload) FROM events
-    WHERE partition = $1 AND recorded_ms BETWEEN $4 AND $5
-) ORDER BY number
+_HOLDING = """
+SELECT DISTINCT found.sequence FROM unnest($2::int8[]) AS wanted (at), LATERAL (
+    SELECT first_sequence, sequence FROM event_blocks WHERE partition = $1 AND sequence >= at
+    ORDER BY sequence LIMIT 1
+) AS found WHERE first_sequence <= at ORDER BY 1
+"""
+
+_FIRST_RECORDED = """
+SELECT partition, min(sequence) FROM {} WHERE {} >= $1 GROUP BY 1
 """
 
 
@@ -70,15 +79,74 @@ def points_of(positions: Mapping[int, Position]) -> list[CutPoint]:
     ]
 
 
+async def append(
+    driver: Driver,
+    partition: int,
+    position: Position,
+    entries: Sequence[Entry],
+    subjects: Sequence[str | None],
+) -> Position:
+    """Chain and store the entries after `position`. Returns the position after them."""
+    _, sequence, head = position
+    events = []
+    for (offset, recorded_ms, payload), subject in zip(entries, subjects, strict=True):
+        sequence += 1
+        head = link(head, recorded_ms, payload)
+        events.append(StoredEvent(partition, sequence, offset, recorded_ms, payload, head, subject))
+    if len(events) < _FEWEST_IN_BLOCK:
+        await driver.copy_records_to_table("events", records=events, columns=ROW_FIELDS)
+    else:
+        await save_blocks(driver, blocks_of(events, position.head, QUICK))
+    return Position(entries[-1].offset + 1, sequence, head)
+
+
+async def save_blocks(driver: Driver, blocks: Iterable[Block]) -> None:
+    await driver.copy_records_to_table("event_blocks", records=blocks, columns=Block._fields)
+
+
+async def load_blocks(
+    driver: Driver, partition: int, sequences: Iterable[int]
+) -> AsyncIterator[Block]:
+    """Those that end at these sequences, a few at a time."""
+    query = (
+        f"SELECT {COLUMNS} FROM event_blocks WHERE partition = $1 AND sequence = ANY ($2::int8[])"
+        " ORDER BY sequence"
+    )
+    for some in batched(sequences, _PAGE_BLOCKS // 2, strict=False):
+        for row in await driver.fetch(query, partition, some):
+            yield Block._make(row)
+
+
+async def blocks_holding(
+    driver: Driver, partition: int, sequences: Collection[int]
+) -> AsyncIterator[Block]:
+    if sequences:
+        ends = await driver.fetch(_HOLDING, partition, list(sequences))
+        async for block in load_blocks(driver, partition, (row[0] for row in ends)):
+            yield block
+
+
 async def page_after(driver: Driver, partition: int, after: int, through: int) -> list[StoredEvent]:
     """The first events in (`after`, `through`]: few enough to hold in memory."""
-    return list(map(StoredEvent._make, await driver.fetch(_PAGE, partition, after, through)))
+    rows = list(map(StoredEvent._make, await driver.fetch(_PAGE, partition, after, through)))
+    ends = [row.sequence for row in rows if row.payload is None]
+    if not ends:
+        return rows
+    blocks = {block.sequence: block async for block in load_blocks(driver, partition, ends)}
+    page = []
+    for row in rows:
+        if row.payload is not None:
+            page.append(row)
+        elif block := blocks.get(row.sequence):
+            first = block.first_sequence
+            page += block.events()[max(after + 1 - first, 0) : through + 1 - first]
+    return page
 
 
 async def pages(
     driver: Driver, partition: int, after: int, through: int
 ) -> AsyncIterator[list[StoredEvent]]:
-    while page := await page_after(driver, partition, after, through):
+    while after < through and (page := await page_after(driver, partition, after, through)):
         yield page
         after = page[-1].sequence
 
@@ -86,21 +154,34 @@ async def pages(
 async def events_at(
     driver: Driver, partition: int, sequences: Collection[int]
 ) -> list[StoredEvent]:
-    query = f"SELECT {_COLUMNS} FROM events WHERE partition = $1 AND sequence = ANY ($2::int8[])"
-    return list(map(StoredEvent._make, await driver.fetch(query, partition, list(sequences))))
+    query = f"SELECT {ROW_COLUMNS} FROM events WHERE partition = $1 AND sequence = ANY ($2::int8[])"
+    found = list(map(StoredEvent._make, await driver.fetch(query, partition, list(sequences))))
+    rest = set(sequences).difference(row.sequence for row in found)
+    async for block in blocks_holding(driver, partition, rest):
+        found += (event for event in block.events() if event.sequence in rest)
+    return found
 
 
-async def events_about(driver: Driver, subjects: Collection[str]) -> list[StoredEvent]:
-    query = f"SELECT {_COLUMNS} FROM events WHERE subject = ANY ($1::text[])"
-    return list(map(StoredEvent._make, await driver.fetch(query, list(subjects))))
+async def last_entry(driver: Driver, partition: int) -> Entry | None:
+    end = await driver.fetchval("SELECT sequence FROM partitions WHERE partition = $1", partition)
+    found = await events_at(driver, partition, [end or 0])
+    return found[0].entry if found else None
 
 
 async def namespaces_with(driver: Driver, kind: str) -> list[str]:
-    """Those in which there has ever been an object of this kind."""
+    """Those in which there has ever been an object of this kind, if that is never packed."""
     rows = await driver.fetch(
-        "SELECT DISTINCT split_part(subject, '/', 2) FROM events"
-        " WHERE subject >= $1 AND subject < $2",
-        *(f"{kind}/", f"{kind}0"),
+        """
+        WITH RECURSIVE names (name) AS (
+            (SELECT namespace FROM records ORDER BY 1 LIMIT 1)
+            UNION ALL
+            SELECT (SELECT namespace FROM records WHERE namespace > name ORDER BY 1 LIMIT 1)
+            FROM names WHERE name IS NOT NULL
+        )
+        SELECT name FROM names
+        WHERE EXISTS (SELECT FROM records WHERE namespace = name AND kind = $1 OFFSET 0)
+        """,
+        kind,
     )
     return [row[0] for row in rows]
 
@@ -111,53 +192,19 @@ async def cut_known_at(driver: Driver, instant: Instant) -> Cut:
     Writers' clocks differ, so a later event may bear an earlier time. It stays outside the cut,
     which therefore never moves once the partition has passed it.
     """
-    rows = await driver.fetch(
-        "SELECT partition, min(sequence) - 1 FROM events WHERE recorded_ms >= $1 GROUP BY 1",
-        (instant + 1) * 1000,
-        timeout=LONG_SECONDS,
-    )
-    passed = {row[0]: row[1] for row in rows}
-    return {
-        at: min(last, passed.get(at, last)) for at, last in cut_of(await positions(driver)).items()
-    }
+    cut, limit = cut_of(await positions(driver)), (instant + 1) * 1000
+    query = _FIRST_RECORDED.format("events", "recorded_ms")
+    for partition, first in await driver.fetch(query, limit, timeout=LONG_SECONDS):
+        cut[partition] = min(cut[partition], first - 1)
+    query = _FIRST_RECORDED.format("event_blocks", "latest_ms")
+    for partition, end in await driver.fetch(query, limit, timeout=LONG_SECONDS):
+        async for block in load_blocks(driver, partition, [end]):
+            first = next(each.sequence for each in block.events() if each.recorded_ms >= limit)
+            cut[partition] = min(cut[partition], first - 1)
+    return cut
 
 
 async def load_control_events(driver: Driver, partition: int) -> dict[int, ControlEvent]:
     """By sequence, in order."""
     query = "SELECT sequence, landmark FROM landmarks WHERE partition = $1 ORDER BY sequence"
     return {row[0]: decode_control_event(row[1]) for row in await driver.fetch(query, partition)}
-
-
-async def event_beyond_end(driver: Driver) -> tuple[int, int, int] | None:
-    """The partition, offset and sequence of an event that no position counts, if there is one."""
-    row = await driver.fetchrow(
-        "SELECT events.partition, log_offset, events.sequence"
-        " FROM events LEFT JOIN partitions USING (partition)"
-        " WHERE events.sequence NOT BETWEEN 1 AND coalesce(partitions.sequence, 0) LIMIT 1",
-        timeout=LONG_SECONDS,
-    )
-    return None if row is None else (row[0], row[1], row[2])
-
-
-async def entries_not_stored(driver: Driver, partition: int, given: Sequence[Entry]) -> list[Entry]:
-    """Compared by time and payload, since a restored topic has other offsets."""
-    _, times, payloads = zip(*given, strict=True)
-    rows = await driver.fetch(_NOT_STORED, partition, times, payloads, min(times), max(times))
-    return [given[row[0] - 1] for row in rows]
-
-
-async def set_offsets(driver: Driver, partition: int, offsets: Mapping[int, int]) -> None:
-    """`offsets` is by sequence."""
-    await driver.execute(
-        "UPDATE events SET log_offset = new.at FROM unnest($2::int8[], $3::int8[])"
-        " AS new (number, at) WHERE partition = $1 AND sequence = new.number"
-        " AND sequence BETWEEN $4 AND $5",
-        *(partition, list(offsets), list(offsets.values()), min(offsets), max(offsets)),
-    )
-
-
-async def set_subjects(driver: Driver, events: Sequence[StoredEvent]) -> None:
-    await driver.executemany(
-        "UPDATE events SET subject = $3 WHERE partition = $1 AND sequence = $2",
-        [(each.partition, each.sequence, each.subject) for each in events],
-    )

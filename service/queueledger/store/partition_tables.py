@@ -8,7 +8,6 @@ from queueledger.domain.accounting.control_events import ControlEvent, encode_co
 from queueledger.domain.accounting.events import Entry, Gap, Listing
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.fold import PartitionWatermark
-from queueledger.domain.accounting.hash_chain import link
 from queueledger.domain.accounting.records import (
     Record,
     RecordKey,
@@ -19,6 +18,7 @@ from queueledger.domain.accounting.records import (
 from queueledger.domain.errors import FatalError
 from queueledger.store.completeness import stored_kind
 from queueledger.store.database import Driver, columns_of
+from queueledger.store.events import append
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.notifications import announce
 from queueledger.store.partitions import Feed, PausedError, Position
@@ -76,17 +76,6 @@ ON CONFLICT (uid, cluster) DO UPDATE SET link = excluded.link, until = excluded.
 """
 
 
-_EVENT_COLUMNS = [
-    "sequence",
-    "log_offset",
-    "recorded_ms",
-    "partition",
-    "chain",
-    "payload",
-    "subject",
-]
-
-
 @dataclass(frozen=True)
 class PartitionTables:
     """The projector's `PartitionStore`, in PostgreSQL."""
@@ -113,14 +102,7 @@ class PartitionTables:
     async def append_events(
         self, position: Position, entries: Sequence[Entry], subjects: Sequence[str | None]
     ) -> Position:
-        _, sequence, head = position
-        rows = []
-        for (offset, recorded_ms, payload), subject in zip(entries, subjects, strict=True):
-            sequence += 1
-            head = link(head, recorded_ms, payload)
-            rows.append((sequence, offset, recorded_ms, self.partition, head, payload, subject))
-        await self.driver.copy_records_to_table("events", records=rows, columns=_EVENT_COLUMNS)
-        reached = Position(entries[-1].offset + 1, sequence, head)
+        reached = await append(self.driver, self.partition, position, entries, subjects)
         await self.driver.execute(
             "UPDATE partitions SET next_offset = $2, sequence = $3, head = $4 WHERE partition = $1",
             *(self.partition, *reached),

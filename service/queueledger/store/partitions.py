@@ -3,7 +3,6 @@
 from enum import StrEnum
 from typing import NamedTuple
 
-from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.errors import FatalError
 from queueledger.store.database import Database, Driver
@@ -64,26 +63,6 @@ async def pause_writers(driver: Driver) -> None:
 
 async def feed_of(driver: Driver) -> Feed:
     return Feed(await driver.fetchval("SELECT feed FROM partitions"))
-
-
-async def set_feed(driver: Driver, feed: Feed) -> None:
-    """Each position also moves to just after its last event, whose offset may have changed."""
-    await pause_writers(driver)
-    await driver.execute(
-        "UPDATE partitions SET feed = $1, next_offset = coalesce(("
-        " SELECT log_offset + 1 FROM events"
-        " WHERE (partition, sequence) = (partitions.partition, partitions.sequence)), 0)",
-        feed,
-    )
-
-
-async def last_entry(driver: Driver, partition: int) -> Entry | None:
-    row = await driver.fetchrow(
-        "SELECT log_offset, recorded_ms, payload FROM events"
-        " WHERE partition = $1 ORDER BY sequence DESC LIMIT 1",
-        partition,
-    )
-    return None if row is None else Entry(*row)
 
 
 async def begin_term(driver: Driver, cluster: str) -> tuple[int, bytes | None]:

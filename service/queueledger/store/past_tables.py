@@ -144,7 +144,7 @@ class PastTables:
                 *(partition, sequence),
                 *((last[0].offset + 1, last[0].chain) if last else (0, GENESIS)),
             )
-        for table in ("events", "quarantine", "landmarks"):
+        for table in ("quarantine", "landmarks"):
             await driver.execute(
                 f"CREATE TEMP VIEW {table} AS SELECT * FROM {self.schema}.{table}"
                 f" WHERE sequence <= (ARRAY{ends}::int8[])[partition + 1]"

@@ -12,7 +12,6 @@ from operator import itemgetter
 
 from queueledger.domain.accounting.events import ObjectEvent, read_event
 from queueledger.domain.accounting.facts import NamespaceQueueFact, QueueFact
-from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.accounting.records import Timeline, put, value_at
 from queueledger.domain.instants import Instant, instant_of
 from queueledger.domain.pricing.budgets import Window
@@ -20,20 +19,13 @@ from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import QueueTree
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import Cut, cut_of, events_at, positions
+from queueledger.store.subject_events import Selection, selected_events
 
 MAX_PERIODS = 32
 """Separate periods below one ancestor in one window. A further one lasts to the window's end, so
 moving a queue often cannot lower what a Budget counts."""
 
 Periods = tuple[Window, ...]
-
-_PAGE = 500
-_ABOUT_QUEUES = f"""
-SELECT sequence FROM events WHERE partition = $1 AND sequence > $2 AND sequence <= $3 AND (
-    subject >= '{QueueFact.kind}/' AND subject < '{QueueFact.kind}0'
-    OR subject >= '{NamespaceQueueFact.kind}/' AND subject < '{NamespaceQueueFact.kind}0'
-)
-"""
 
 
 class Ancestry:
@@ -53,20 +45,18 @@ class Ancestry:
     async def follow(self, connection: Connection) -> None:
         driver = await driver_of(connection)
         ends = await positions(driver)
-        if not await self._is_same_log(driver, cut_of(ends)):
+        if not await self._is_same_log(driver, through := cut_of(ends)):
             self._forget()
-        for partition, end in ends.items():
-            after, _ = self._read.get(partition, (0, GENESIS))
-            found = await driver.fetch(_ABOUT_QUEUES, partition, after, end.sequence)
-            new = sorted(row[0] for row in found)
-            for first in range(0, len(new), _PAGE):
-                for row in sorted(await events_at(driver, partition, new[first : first + _PAGE])):
-                    with suppress(ValueError):  # The fold has quarantined it.
-                        if type(event := read_event(row.payload)) is ObjectEvent:
-                            self._note(event)
-                    self._read[partition] = row.sequence, row.chain
-            if end.sequence:
-                self._read[partition] = end.sequence, end.head
+        after = {partition: sequence for partition, (sequence, _) in self._read.items()}
+        try:
+            for kind in (QueueFact.kind, NamespaceQueueFact.kind):
+                async for page in selected_events(driver, Selection.under(kind), after, through):
+                    for row in page:
+                        self._note(row.payload)
+        except BaseException:
+            self._forget()
+            raise
+        self._read = {at: (end.sequence, end.head) for at, end in ends.items() if end.sequence}
 
     async def _is_same_log(self, driver: Driver, cut: Cut) -> bool:
         """False after a restore, after a rebuild from another source, or at an earlier cut."""
@@ -77,7 +67,12 @@ class Ancestry:
                 return False
         return True
 
-    def _note(self, event: ObjectEvent) -> None:
+    def _note(self, payload: bytes) -> None:
+        with suppress(ValueError):  # The fold has quarantined it.
+            if type(event := read_event(payload)) is ObjectEvent:
+                self._note_event(event)
+
+    def _note_event(self, event: ObjectEvent) -> None:
         seen, at = event.data, instant_of(event.time)
         queue = str(QueueRef(seen.namespace, seen.name))
         version = seen.listing, int(seen.resource_version)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -10,15 +10,18 @@ from typing import NamedTuple
 import asyncpg
 
 from queueledger.domain.accounting.hash_chain import GENESIS
-from queueledger.domain.errors import QueueledgerError
-from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver, driver_of
+from queueledger.domain.errors import IntegrityError, QueueledgerError
+from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver
 from queueledger.store.digest import DIGESTED, reading_rows, rows_query
+from queueledger.store.event_repairs import move_positions, set_offsets
+from queueledger.store.events import events_at, pages, positions
 from queueledger.store.partitions import pause_writers
+from queueledger.store.subject_events import Selection, selected_events
 from queueledger.store.tables import SETS, metadata
 
 SCHEMA = "queueledger_rebuild"
 DERIVED = ("accounts", "usage_checksums", *SETS, *DIGESTED)
-LOG = ("partitions", "events")
+LOG = ("partitions", "events", "event_blocks")
 
 _AUDIT_LOCK = 0x716C_7262
 _LOCK_FAILURES = (
@@ -112,30 +115,31 @@ class ShadowSchema:
 
     async def first_different_offset(self, partition: int) -> int | None:
         """Where the new event table stops agreeing with the live one."""
-        async with self.database.writing() as driver:
-            offset: int | None = await driver.fetchval(
-                "SELECT new.log_offset FROM events AS new"
-                f" LEFT JOIN {self.live_schema}.events AS old USING (partition, sequence)"
-                " WHERE partition = $1"
-                " AND new.chain IS DISTINCT FROM old.chain ORDER BY sequence LIMIT 1",
-                partition,
-                timeout=LONG_SECONDS,
-            )
+        async with self.database.writing() as new, self.live.writing() as old:
+            # A head covers all that came before it, so the two never agree again.
+            low, high, offset = 1, (await positions(new))[partition].sequence, None
+            while low <= high:
+                [event] = await events_at(new, partition, [middle := (low + high) // 2])
+                theirs = []
+                with suppress(IntegrityError):
+                    theirs = await events_at(old, partition, [middle])
+                if [each.chain for each in theirs] == [event.chain]:
+                    low = middle + 1
+                else:
+                    high, offset = middle - 1, event.offset
         return offset
 
     async def adopt_live_offsets(self) -> None:
-        async with self.database.engine.begin() as connection:
-            driver = await driver_of(connection)
-            await driver.execute(
-                f"UPDATE {SCHEMA}.events AS new SET log_offset = old.log_offset"
-                f" FROM {self.live_schema}.events old"
-                " WHERE (new.partition, new.sequence) = (old.partition, old.sequence)"
-                " AND new.log_offset <> old.log_offset;"
-                f"UPDATE {SCHEMA}.partitions AS new SET next_offset = log_offset + 1"
-                f" FROM {SCHEMA}.events"
-                " WHERE (events.partition, events.sequence) = (new.partition, new.sequence)",
-                timeout=LONG_SECONDS,
-            )
+        async with self.database.session() as new, self.live.session() as old:
+            for partition, end in (await positions(new)).items():
+                async for page in pages(new, partition, 0, end.sequence):
+                    own = {each.sequence: each.offset for each in page}
+                    # The archive may be there to replace a damaged block.
+                    with suppress(IntegrityError):
+                        async for live in pages(old, partition, min(own) - 1, max(own)):
+                            if moved := {e.sequence: e.offset for e in live}.items() - own.items():
+                                await set_offsets(new, partition, dict(moved))
+            await move_positions(new)
 
     async def _lock_everything(self, driver: Driver) -> None:
         """Every table, so that no reader sees some of each ledger."""
@@ -201,11 +205,13 @@ async def first_different_row(live: Driver, table: str) -> DifferentRow | None:
         if row is None:
             return None
         holder, line, side = row
-        event = await live.fetchrow(
-            f"SELECT events.partition, log_offset, sequence FROM {SCHEMA}.records JOIN events"
-            " ON subject = kind || '/' || namespace || '/'"
+        subject = await live.fetchval(
+            "SELECT kind || '/' || namespace || '/'"
             " || (convert_from(record, 'UTF8')::jsonb->>'name')"
-            " WHERE uid = $1 ORDER BY sequence DESC LIMIT 1",
+            f" FROM {SCHEMA}.records WHERE uid = $1",
             holder,
         )
-    return DifferentRow(line, side > 0, (event[0], event[1], event[2]) if event else None)
+    last = None
+    async for page in selected_events(live, Selection.of([subject] if subject else [])):
+        last = page[-1].partition, page[-1].offset, page[-1].sequence
+    return DifferentRow(line, side > 0, last)

@@ -1,7 +1,7 @@
 """The schema. Times are instants and amounts are nano-units, as in the domain.
 
-`partitions`, `events` and `checkpoints` hold the log, and `sessions` the console's sign-ins. Every
-other table is derived from the log.
+`partitions`, `events`, `event_blocks` and `checkpoints` hold the log, and `sessions` the console's
+sign-ins. Every other table is derived from the log.
 """
 
 import secrets
@@ -80,7 +80,7 @@ events = Table(
     metadata,
     *_columns(
         sequence=BigInteger,
-        log_offset=BigInteger,
+        entry_offset=BigInteger,
         recorded_ms=BigInteger,
         partition=SmallInteger,
         chain=LargeBinary,
@@ -89,12 +89,32 @@ events = Table(
     Column("subject", _TEXT),
     PrimaryKeyConstraint("partition", "sequence"),
     Index("events_by_subject", "subject", postgresql_where=text("subject IS NOT NULL")),
-    Index(
-        "events_by_time",
-        "recorded_ms",
-        postgresql_using="brin",
-        postgresql_with={"autosummarize": "on"},
+)
+
+event_blocks = Table(
+    "event_blocks",
+    metadata,
+    *_columns(
+        first_sequence=BigInteger,
+        sequence=BigInteger,
+        earliest_ms=BigInteger,
+        latest_ms=BigInteger,
+        size=Integer,
+        partition=SmallInteger,
+        previous_chain=LargeBinary,
+        chain=LargeBinary,
+        subject_keys=ARRAY(Integer),
+        contents=LargeBinary,
     ),
+    PrimaryKeyConstraint("partition", "sequence"),
+    Index(
+        "event_blocks_by_subject",
+        "subject_keys",
+        postgresql_using="gin",
+        # Every search reads the whole list of pending entries.
+        postgresql_with={"gin_pending_list_limit": 256},
+    ),
+    Index("event_blocks_by_time", "latest_ms", "partition", "sequence"),
 )
 
 control_events = Table(

@@ -96,9 +96,8 @@ async def write(folder):
             keyring = await keys.load()
             await export(ledger.database, folder / "archive.jsonl.gz", keyring)
             closings = await Books(ledger).stored()
-            log = await ledger.query(
-                "SELECT partition, recorded_ms, payload FROM events ORDER BY sequence"
-            )
+            events = sorted(await ledger.events(), key=lambda event: event.sequence)
+            log = [(event.partition, event.recorded_ms, event.payload) for event in events]
             rows = [
                 {"table": table, "row": row}
                 for table in metadata.tables

@@ -33,8 +33,7 @@ async def load(importer, *rows, tz="UTC", repeats=None, **options):
 
 
 async def imported_events(ledger):
-    found = await ledger.query("SELECT payload FROM events WHERE subject LIKE 'Import/%'")
-    return [read_event(payload).data for (payload,) in found]
+    return [read_event(event.payload).data for event in await ledger.events("Import/")]
 
 
 async def test_each_row_counts_once(ledger, story, importer):
