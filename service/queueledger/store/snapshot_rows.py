@@ -66,5 +66,5 @@ async def move_partition(driver: Driver, partition: int, position: Position) -> 
 
 async def add_events(driver: Driver, events: Sequence[StoredEvent]) -> None:
     if events:
-        columns = ["partition", "sequence", "log_offset", "recorded_ms", "payload", "chain"]
+        columns = ["partition", "sequence", "entry_offset", "recorded_ms", "payload", "chain"]
         await driver.copy_records_to_table("events", records=events, columns=[*columns, "subject"])
