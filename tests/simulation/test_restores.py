@@ -248,3 +248,18 @@ def test_a_pod_that_a_restore_brings_back_unseen_leaves_the_log_of_one_that_neve
         return [(e.data.uid, e.data.fact, e.data.since) for e in events if type(e) is ObjectEvent]
 
     assert observations(is_restored=True) == observations(is_restored=False)
+
+
+def test_a_restore_is_noticed_although_the_witness_answered_from_before_it(run):
+    """The answer is slow, so the watch that follows opens on the restored etcd."""
+    world = run.world
+    pod = world.create("pods", "a", "pod", gpus=1)
+    run.at(5, world.back_up)
+    run.at(12.2, lambda: world.write(pod, remove=True))
+    run.at(29, run.api.delays.__setitem__, "leases", 12)
+    run.at(30, run.api_outage, 0.5)
+    restore_at(run, 36.2, hidden=True)
+    run.at(37, run.api.delays.clear)
+    run.at(40.2, world.write, replace(pod, node="node-1", scheduled=40, phase="Running"))
+    run.play()
+    assert run.billed(pod)

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -155,8 +156,14 @@ async def follow[T](
     Restoring etcd stops the API servers, so it can only have happened where one watch did not lead
     straight into the next. There `may_resume` decides between resuming and listing again.
 
-    With `verify`, every watch begins by asking for the newest resourceVersion.
+    With `verify`, every watch begins by asking for the newest resourceVersion. And if it is slow
+    to open, `may_resume` is asked again afterward, and must raise to refuse.
     """
+
+    async def check_again(checked_at: float) -> None:
+        if verify and may_resume and time.time() - checked_at > _MAX_LAG_SECONDS:
+            await may_resume()
+
     failures = 0
     absent = in_contact = resuming = just_listed = after_outage = False
     caught_up_at = 0.0
@@ -182,13 +189,15 @@ async def follow[T](
                 await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
                 continue
             source, absent = served, False
-            target, newest = _Target("0", caught_up_at), "0"
+            target, newest, checked_at = _Target("0", caught_up_at), "0", caught_up_at
             if version and not (in_contact and started - caught_up_at < _MAX_LAG_SECONDS):
                 newest = await _newest_version(cluster, source, version)
                 target = _Target(newest, started)
-                if may_resume and not (just_listed or await may_resume()):
-                    version = None
-                    continue
+                if may_resume and not just_listed:
+                    checked_at = time.time()
+                    if not await may_resume():
+                        version = None
+                        continue
                 if not in_contact:
                     resuming = True
                     yield Resumed(*target)
@@ -196,8 +205,9 @@ async def follow[T](
                 newest = await _newest_version(cluster, source, version)
             in_contact, caught_up_at, just_listed = True, 0.0, not version
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
+            on_open = partial(check_again, checked_at)
             step = (
-                _watch(cluster, source, version, length, target, resuming)
+                _watch(cluster, source, version, length, target, resuming, on_open)
                 if version
                 else _listing(cluster, source, after_outage)
             )
@@ -329,6 +339,7 @@ async def _watch[T](
     seconds: int,
     target: _Target,
     resuming: bool,
+    on_open: Callable[[], Awaitable[None]],
 ) -> AsyncGenerator[WatchEvent[T]]:
     """One watch request. It yields `CaughtUp` only if it has delivered the backlog up to `target`.
 
@@ -351,6 +362,7 @@ async def _watch[T](
         "GET", path, params=params, headers=source.headers(), seconds=seconds + 10
     ) as response:
         report(source.title, None)
+        await on_open()
         # If this process was paused, more changes may have queued up since `target` was read.
         reach = target.at if time.time() - target.at > 2 * _MAX_LAG_SECONDS else due_at
         if resuming and int(version) < int(target.version):
