@@ -35,7 +35,7 @@ from queueledger.domain.pricing.rate_cards import Prices
 from queueledger.domain.quantities import decimal_text, decimal_texts
 from queueledger.domain.units import Units, is_resource
 from queueledger.domain.usage_table import intervals_sheet, pods_sheet, usage_sheet, waits_sheet
-from queueledger.store import interval_queries
+from queueledger.store import interval_queries, job_waits
 from queueledger.store.pod_queries import POD_PLACE, pods_within
 from queueledger.store.result_size import BATCH_ROWS
 from queueledger.store.units import load_units
@@ -180,11 +180,11 @@ async def waits(
         raise InputError("waiting times have no subtree totals; filter by the subtree's top queue")
     rows: Spool[tuple[Any, ...]] = stack.enter_context(Spool())
     async with query_context(backend, caller, wanted, Basis.ALLOCATED, by, wanted.step) as context:
-        async for batch in interval_queries.waits(context.ledger, context.query):
+        async for batch in job_waits.waits(context.ledger, context.query):
             rows.extend(map(tuple, batch))
 
     def show(row: tuple[Any, ...]) -> dict[str, Any]:
-        figures = zip(interval_queries.Waits._fields[2:], row[2:], strict=True)
+        figures = zip(job_waits.Waits._fields[2:], row[2:], strict=True)
         return _group(context, wanted, *row[:2]) | dict(figures)
 
     return context.answer({"by": by}, rows, show, waits_sheet)

@@ -29,6 +29,7 @@ from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.events import Cut, StoredEvent
+from queueledger.store.finished_records import pack_behind
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import together
 
@@ -153,5 +154,6 @@ def _project(url: str, partition: int, pages: Sequence[_SpooledPage], through: i
         async with Database.open(url) as database, database.writing() as driver:
             store = PartitionTables(driver, partition)
             await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
+            await pack_behind(driver, partition)
 
     uvloop.run(run())

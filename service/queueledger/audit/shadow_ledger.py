@@ -7,6 +7,7 @@ from queueledger.audit.chain_check import Chain, ProgressCallback
 from queueledger.projector.folding import Decoded, fold_stored, subjects_of
 from queueledger.store.database import Database, Driver, commit_without_flush
 from queueledger.store.events import StoredEvent, positions
+from queueledger.store.finished_records import pack_behind
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position
 from queueledger.store.shadow_schema import ShadowSchema
@@ -82,5 +83,6 @@ class ShadowLedger:
             await commit_without_flush(driver)
             store = PartitionTables(driver, chain.partition)
             await fold_stored(store, after, min(through, after + _BATCH_EVENTS), check)
+            await pack_behind(driver, chain.partition)
         if chain.sequence == after:
             raise chain.error(f"the log ends here, but it should have {through} events")

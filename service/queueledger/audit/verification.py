@@ -23,10 +23,11 @@ from queueledger.domain.accounting.events import Entry
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.store.database import Database, Driver, driver_of
-from queueledger.store.digest import DIGESTED, UnreadableRowError
+from queueledger.store.digest import DIGESTED
 from queueledger.store.event_repairs import event_beyond_end
 from queueledger.store.events import StoredEvent, pages, positions
 from queueledger.store.partitions import Position
+from queueledger.store.record_blocks import UnreadableRowError
 from queueledger.store.shadow_schema import DERIVED, DifferentRow, ShadowSchema, first_different_row
 
 

@@ -1,12 +1,15 @@
 """One round of compaction. Each step is a short transaction, so it can be stopped at any point."""
 
+import time
+
 from queueledger.audit.chain_check import ProgressCallback, no_progress
 from queueledger.store.database import Database, Driver
 from queueledger.store.disk_space import shrink, vacuum
 from queueledger.store.event_packing import first_row, pack_events
 from queueledger.store.events import cut_of, positions
+from queueledger.store.finished_records import REST_SECONDS, pack_finished
 
-_MANY_EVENTS = 200_000
+_MANY_ROWS = 200_000
 """After a backlog of so many, as after an upgrade, the tables are far larger than they need be."""
 
 
@@ -15,12 +18,15 @@ async def compact(
 ) -> None:
     """`holder` has the compaction lock. With `whole`, nothing waits to fill a block."""
     events = await _pack_events(database, holder, whole, progress)
-    if whole or events > _MANY_EVENTS:
+    before, records = int(time.time()) + (1 if whole else -REST_SECONDS), 0
+    while count := await pack_finished(database, before):
+        progress("packing records", records := records + count, 0)
+    if whole or max(events, records) > _MANY_ROWS:
         progress("freeing space", 0, 0)
         for table in ("events", "records"):
             await shrink(holder, table)
     if whole:
-        for table in ("event_blocks", "holdings", "rollups"):
+        for table in ("event_blocks", "record_blocks", "holdings", "rollups"):
             await vacuum(holder, table)
 
 

@@ -37,6 +37,7 @@ from queueledger.snapshots.format import (
 from queueledger.store import snapshot_rows
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import events_at, positions
+from queueledger.store.finished_records import all_records
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.subject_events import Selection, subject_groups
 
@@ -78,9 +79,7 @@ async def _records(store: PartitionTables, since: Instant) -> AsyncIterator[list
         return [text for text, _ in kept], earlier_context([each for _, each in kept], since)
 
     added: set[RecordKey] = set()
-    batches = snapshot_rows.records_since(
-        store.driver, store.partition, since, WHOLE_KINDS, OMITTED_KINDS
-    )
+    batches = all_records(store.driver, store.partition, since, WHOLE_KINDS, OMITTED_KINDS)
     async for batch in batches:
         texts, selectors = await asyncio.to_thread(choose, batch)
         for record in await store.load_selected(selectors):

@@ -8,6 +8,7 @@ from queueledger.domain.accounting.control_events import decode_control_event
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodFact, PodGroupFact, QueueFact
 from queueledger.store.database import Driver
 from queueledger.store.events import pages
+from queueledger.store.packed_records import packed_by_key
 
 NAMED_KINDS = (QueueFact.kind, NamespaceQueueFact.kind, PodGroupFact.kind)
 
@@ -90,6 +91,10 @@ async def changed_objects(
         changed.update(
             map(ChangedObject._make, await driver.fetch(_BY_UID, ended, cluster, NAMED_KINDS))
         )
+        async for records in packed_by_key(driver, [(cluster, uid) for uid in ended]):
+            for each, _ in records:
+                name = each.name if each.kind in NAMED_KINDS else ""
+                changed.add(ChangedObject(each.kind, each.namespace, name, each.uid))
     return changed
 
 

@@ -1,7 +1,8 @@
 """One hash of everything that is derived from the log.
 
 Two ledgers that have folded the same events have the same digest. So it leaves out what depends
-on how they came in: ids, offsets, the order of rows and keys, and rollups that are zero.
+on how they came in: ids, offsets, the order of rows and keys, which records are packed,
+and rollups that are zero.
 """
 
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ from hashlib import sha256
 
 import asyncpg
 
-from queueledger.domain.errors import QueueledgerError
 from queueledger.store.database import LONG_SECONDS, Connection, driver_of
+from queueledger.store.record_blocks import UnreadableRowError
+from queueledger.store.record_digest import records_digest
 from queueledger.store.tables import ACCOUNT_FIELDS
 
 _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
@@ -19,11 +21,6 @@ _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
 _WITH_ACCOUNT = "LEFT JOIN {schema}accounts AS accounts ON accounts.id = account"
 
 _ROWS = {
-    "records": (
-        "partition, cluster, kind, namespace, uid, link, until, queue, phase, unclassed_node,"
-        " convert_from(record, 'UTF8')::jsonb",
-        "",
-    ),
     "holdings": (
         "holder, name, start_at, end_at, span, job, resources, labels, workload, quota_offset,"
         f" holder_hash, evicted, {_ACCOUNT}",
@@ -41,11 +38,8 @@ _ROWS = {
     "landmarks": ("partition, sequence, landmark", ""),
     "quarantine": ("partition, sequence, cause", ""),
 }
-DIGESTED = tuple(_ROWS)
-
-
-class UnreadableRowError(QueueledgerError):
-    pass
+DIGESTED = ("records", *_ROWS)
+"""`records` stands for `record_blocks` too."""
 
 
 def rows_query(table: str, schema: str = "") -> str:
@@ -53,7 +47,7 @@ def rows_query(table: str, schema: str = "") -> str:
     columns, rest = _ROWS[table]
     prefix = schema and f"{schema}."
     source = f"{prefix}{table} AS {table} {rest.format(schema=prefix)}"
-    holder = {"records": "uid", "holdings": "holder"}.get(table, "NULL::text")
+    holder = "holder" if table == "holdings" else "NULL::text"
     return f"SELECT ROW({columns})::text AS line, {holder} AS holder FROM {source}"
 
 
@@ -64,6 +58,8 @@ async def table_digests(connection: Connection) -> dict[str, str]:
 async def table_digest(connection: Connection, table: str) -> str:
     """The server sorts and hashes the rows, in 4,096 groups, so none of them comes here."""
     driver = await driver_of(connection)
+    if table == "records":
+        return await records_digest(driver)
     query = f"""
         SELECT sha256(coalesce(string_agg(part, '' ORDER BY number), '')) FROM (
             SELECT get_byte(hash, 0) * 16 + get_byte(hash, 1) / 16 AS number,
@@ -83,10 +79,7 @@ def reading_rows(table: str) -> Iterator[None]:
     try:
         yield
     except asyncpg.DataError as error:
-        raise UnreadableRowError(
-            f"the table {table} holds a row that queueledger cannot have written "
-            f"({error.args[0]}); `queueledger rebuild` derives it again"
-        ) from error
+        raise UnreadableRowError(table, error.args[0]) from error
 
 
 def combined(digests: dict[str, str]) -> str:

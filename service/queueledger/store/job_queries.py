@@ -8,18 +8,26 @@ from sqlalchemy import ColumnElement, and_, func, select, true, union
 
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import Basis, TenantScope
-from queueledger.domain.accounting.records import Record
+from queueledger.domain.accounting.records import Record, RecordKey, decode_record
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
-from queueledger.store.database import Connection
-from queueledger.store.record_queries import records_of
-from queueledger.store.result_size import batches
-from queueledger.store.tables import HAS_JOB, IS_LIVE, accounts, holdings, records, with_details
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.packed_records import blocks_linked, packed_by_key, read_blocks
+from queueledger.store.record_blocks import BLOCK_RECORDS, UID_LENGTH, job_of
+from queueledger.store.result_size import batches, expect
+from queueledger.store.tables import (
+    HAS_JOB,
+    IS_LIVE,
+    accounts,
+    among,
+    holdings,
+    records,
+    with_details,
+)
 from queueledger.store.usage_queries import UsageQuery, conditions, dimension, held_resources
 
 MAX_JOB_HOLDINGS = 100_000
-_UID_LENGTH = 36
 
 _OF_ACCOUNTS = with_details(holdings)
 _IS_HOLDER = and_(records.c.uid == holdings.c.holder, records.c.cluster == accounts.c.cluster)
@@ -109,7 +117,21 @@ async def job_holdings(
             f"the job has more than {MAX_JOB_HOLDINGS:,} holdings; "
             "see its usage in a window instead"
         )
+    links = await _packed_links(
+        connection, {(e.cluster, e.holder) for e in found if e.group is None}
+    )
+    found = [
+        each._replace(group=links.get((each.cluster, each.holder), each.group)) for each in found
+    ]
     return sorted(found, key=lambda each: (each.start, each.name))
+
+
+async def _packed_links(connection: Connection, keys: set[RecordKey]) -> dict[RecordKey, str]:
+    return {
+        outline.key: outline.link
+        async for found in packed_by_key(await driver_of(connection), keys)
+        for outline, _ in found
+    }
 
 
 async def job_groups(connection: Connection, namespace: str, job: str) -> list[Record]:
@@ -120,16 +142,39 @@ async def job_groups(connection: Connection, namespace: str, job: str) -> list[R
     # A Volcano Job's is `<job>-<uid>`.
     suffixed = groups.where(
         _begins(records.c.link, f"{job}-"),
-        func.length(records.c.link) == len(job) + 1 + _UID_LENGTH,
+        func.length(records.c.link) == len(job) + 1 + UID_LENGTH,
     )
     field = b'"job":' + msgspec.json.encode(job)
     live = groups.where(IS_LIVE, func.pg_catalog.position(records.c.record, field) > 0)
-    of_pods = (
-        select(select(records.c.link).where(_IS_HOLDER).scalar_subquery())
+    pods = await connection.execute(
+        select(
+            accounts.c.cluster,
+            holdings.c.holder,
+            select(records.c.link).where(_IS_HOLDER).scalar_subquery(),
+        )
         .select_from(_OF_ACCOUNTS)
         .where(holdings.c.job == job, HAS_JOB, *conditions(_query(None, namespace=[namespace])))
         .limit(MAX_JOB_HOLDINGS)
     )
-    names = [job, *filter(None, await connection.scalars(union(suffixed, live, of_pods)))]
-    found = await records_of(connection, PodGroupFact.kind, namespaces=[namespace], names=names)
-    return [record for record in found if record.job == job]
+    links = {(cluster, holder): link for cluster, holder, link in pods}
+    links |= await _packed_links(connection, {key for key, link in links.items() if link is None})
+    names = {
+        job,
+        *filter(None, (*await connection.scalars(union(suffixed, live)), *links.values())),
+    }
+
+    named = groups.with_only_columns(records.c.record).where(among(records.c.link, names))
+    encoded = list(await connection.scalars(named))
+    driver = await driver_of(connection)
+    blocks = await blocks_linked(driver, PodGroupFact.kind, [(namespace, name) for name in names])
+    await expect(size=sum(map(len, encoded)), rows=len(blocks) * BLOCK_RECORDS)
+    async for block in read_blocks(driver, blocks):
+        encoded += (
+            record
+            for each, record in block.records
+            if (each.kind, each.namespace) == (PodGroupFact.kind, namespace)
+            and (each.name in names or job_of(each.name) == job)
+        )
+    await expect(size=sum(map(len, encoded)))
+    found = (record for record in map(decode_record, encoded) if record.job == job)
+    return sorted(found, key=lambda record: (record.created, record.until, record.key))

@@ -17,7 +17,7 @@ from queueledger.domain.resource_names import real_names
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
-from queueledger.store.tables import IS_LIVE, accounts, records
+from queueledger.store.tables import IS_LIVE, accounts, record_blocks, records
 
 # In the key's order, so that it is one probe of that index, whatever the statistics say.
 _USED = """
@@ -48,7 +48,8 @@ async def namespace_records(connection: Connection) -> list[Record]:
 
 async def is_recorded_namespace(connection: Connection, name: str) -> bool:
     """Deleted ones count, and so do those that only an import names."""
-    found = (exists().where(table.c.namespace == name) for table in (accounts, records))
+    tables = accounts, records, record_blocks
+    found = (exists().where(table.c.namespace == name) for table in tables)
     return bool(await connection.scalar(select(or_(*found))))
 
 

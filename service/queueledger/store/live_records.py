@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from queueledger.domain.instants import FOREVER
 from queueledger.store.database import Driver, columns_of
+from queueledger.store.record_loading import load_encoded
 from queueledger.store.tables import IS_LIVE
 
 _PAGE_RECORDS = 2000
@@ -16,11 +17,6 @@ SELECT record FROM unnest($3::text[], $4::text[]) AS wanted (namespace, link), L
     SELECT record FROM records WHERE namespace = wanted.namespace AND kind = $2
         AND link = wanted.link AND until >= {FOREVER} AND cluster = $1
     OFFSET 0
-) AS found
-"""
-_BY_UID = """
-SELECT record FROM unnest($2::text[]) AS wanted (uid), LATERAL (
-    SELECT record FROM records WHERE uid = wanted.uid AND cluster = $1 OFFSET 0
 ) AS found
 """
 
@@ -41,7 +37,8 @@ class LiveRecords:
         return [row[0] for row in rows]
 
     async def by_uid(self, uids: Iterable[str]) -> list[bytes]:
-        return [row[0] for row in await self.driver.fetch(_BY_UID, self.cluster, list(uids))]
+        keys = [(self.cluster, uid) for uid in uids]
+        return list((await load_encoded(self.driver, keys)).encoded.values())
 
     async def pages_by_uid(self, uids: list[str]) -> AsyncIterator[list[bytes]]:
         """Objects that have been removed are included."""

@@ -6,7 +6,6 @@ from typing import Any
 
 from queueledger.domain.accounting.control_events import ControlEvent, encode_control_event
 from queueledger.domain.accounting.events import Entry, Gap, Listing
-from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.fold import PartitionWatermark
 from queueledger.domain.accounting.records import (
     Record,
@@ -19,9 +18,13 @@ from queueledger.domain.errors import FatalError
 from queueledger.store.completeness import stored_kind
 from queueledger.store.database import Driver, columns_of
 from queueledger.store.events import append
+from queueledger.store.finished_records import unpack
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.notifications import announce
+from queueledger.store.packed_records import packed_selected
 from queueledger.store.partitions import Feed, PausedError, Position
+from queueledger.store.record_loading import load_encoded
+from queueledger.store.record_rows import RECORD_COLUMNS, Row, row_of, save_rows
 from queueledger.store.tables import IS_LIVE
 from queueledger.store.usage_checksums import save_checksums
 
@@ -49,30 +52,6 @@ LATERAL (
         AND until >= wanted.since AND cluster = wanted.cluster AND partition = $1
     OFFSET 0
 ) AS found
-"""
-
-# A record's length is in its header, so what is over the limit is never read.
-_WITHIN = """
-SELECT CASE WHEN sum(length(record)) OVER earlier <= $3 OR row_number() OVER earlier = 1
-    THEN record END, cluster, uid
-FROM unnest($1::text[], $2::text[]) AS wanted (cluster, uid) JOIN records USING (uid, cluster)
-WINDOW earlier AS (ROWS UNBOUNDED PRECEDING)
-"""
-
-_COLUMNS = [
-    *("partition", "cluster", "uid", "kind", "namespace"),
-    *("link", "until", "queue", "phase", "unclassed_node", "record"),
-]
-
-_SAVE = f"""
-INSERT INTO records ({", ".join(_COLUMNS)})
-SELECT $1, * FROM unnest(
-    $2::text[], $3::text[], $4::text[], $5::text[], $6::text[], $7::int8[], $8::text[],
-    $9::text[], $10::text[], $11::bytea[]
-)
-ON CONFLICT (uid, cluster) DO UPDATE SET link = excluded.link, until = excluded.until,
-    queue = excluded.queue, phase = excluded.phase, unclassed_node = excluded.unclassed_node,
-    record = excluded.record
 """
 
 
@@ -110,30 +89,25 @@ class PartitionTables:
         return reached
 
     async def load_records(self, keys: Collection[RecordKey]) -> list[Record]:
-        if not keys:
-            return []
-        rows = await self.driver.fetch(
-            "SELECT record FROM unnest($1::text[], $2::text[]) AS wanted (cluster, uid)"
-            " JOIN records USING (uid, cluster)",
-            *columns_of(keys),
-        )
-        return [decode_record(row[0]) for row in rows]
+        return list(map(decode_record, (await load_encoded(self.driver, keys)).encoded.values()))
 
     async def load_within(
         self, keys: Collection[RecordKey], max_bytes: int
     ) -> tuple[list[Record], int, list[RecordKey]]:
-        if not keys:
-            return [], 0, []
-        rows = await self.driver.fetch(_WITHIN, *columns_of(keys), max_bytes)
-        loaded = [row[0] for row in rows if row[0] is not None]
-        rest = [(row[1], row[2]) for row in rows if row[0] is None]
-        return list(map(decode_record, loaded)), sum(map(len, loaded)), rest
+        encoded, size, rest = await load_encoded(self.driver, keys, max_bytes)
+        return list(map(decode_record, encoded.values())), size, rest
 
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
-        return [decode_record(row[0]) for row in await self._select("record", selectors)]
+        found = [decode_record(row[0]) for row in await self._select("record", selectors)]
+        async for records in packed_selected(self.driver, self.partition, selectors):
+            found += (decode_record(encoded) for _, encoded in records)
+        return found
 
     async def keys_selected(self, selectors: Sequence[RecordSelector]) -> set[RecordKey]:
-        return {(cluster, uid) for cluster, uid in await self._select("cluster, uid", selectors)}
+        found = {(cluster, uid) for cluster, uid in await self._select("cluster, uid", selectors)}
+        async for records in packed_selected(self.driver, self.partition, selectors):
+            found.update(outline.key for outline, _ in records)
+        return found
 
     async def _select(self, columns: str, selectors: Sequence[RecordSelector]) -> list[Any]:
         if not selectors:
@@ -151,21 +125,17 @@ class PartitionTables:
 
     async def save_records(self, records: Iterable[Record], new: Container[RecordKey] = ()) -> None:
         """Those known to be `new` go by COPY, which costs less."""
-        added: list[tuple[object, ...]] = []
-        others: list[tuple[object, ...]] = []
+        added: list[Row] = []
+        others: list[Row] = []
         for record in records:
-            fact, key = record.fact, record.key
-            queue, phase = (fact.queue, fact.phase) if type(fact) is PodGroupFact else (None, None)
-            place = record.kind, record.namespace, record.link, record.until, queue, phase
-            row = *key, *place, record.node_link or None, encode_record(record)
-            if key in new:
-                added.append((self.partition, *row))
-            else:
-                others.append(row)
+            row = row_of(self.partition, record, encode_record(record))
+            (added if record.key in new else others).append(row)
         if added:
-            await self.driver.copy_records_to_table("records", records=added, columns=_COLUMNS)
+            await self.driver.copy_records_to_table(
+                "records", records=added, columns=RECORD_COLUMNS
+            )
         if others:
-            await self.driver.execute(_SAVE, self.partition, *columns_of(others))
+            await unpack(self.driver, await save_rows(self.driver, others))
 
     async def save_holdings(self, changes: HoldingChanges) -> None:
         await save_holdings(self.driver, changes)

@@ -15,7 +15,9 @@ from queueledger.store import tables
 from queueledger.store.database import Driver, columns_of, scans
 from queueledger.store.digest import DIGESTED
 from queueledger.store.events import PAGE_EVENTS, Cut, events_at
+from queueledger.store.packed_records import blocks_holding
 from queueledger.store.partition_tables import PartitionTables
+from queueledger.store.record_blocks import BLOCK_COLUMNS, decode_block, encode_blocks
 
 _KEYS = "unnest($1::text[], $2::text[]) AS given (cluster, uid)"
 
@@ -30,6 +32,7 @@ CREATE TEMP VIEW {table} AS SELECT {columns} FROM (
 _IS_UNDONE = {
     tables.records: "EXISTS (SELECT FROM undone WHERE uid = either.uid"
     " AND cluster = either.cluster)",
+    tables.record_blocks: "EXISTS (SELECT FROM undone_blocks WHERE id = either.id)",
     tables.holdings: "EXISTS (SELECT FROM undone JOIN pg_temp.accounts USING (cluster)"
     " WHERE uid = either.holder AND id = either.account)",
     # Rollups are only ever summed, so the past's are differences.
@@ -63,7 +66,7 @@ class PastTables:
     @asynccontextmanager
     async def from_empty(self) -> AsyncIterator[None]:
         """Every derived table starts empty."""
-        await self._create_empty(DIGESTED)
+        await self._create_empty(("record_blocks", *DIGESTED))
         yield
         for table in _IS_UNDONE:
             await self.driver.execute(f"ANALYZE pg_temp.{table.name}")
@@ -71,14 +74,18 @@ class PastTables:
     @asynccontextmanager
     async def as_overlay(self) -> AsyncIterator[None]:
         """On leaving, views join what was written with the real rows that were not hidden."""
-        await self._create_empty(("records", "holdings", "rollups", "marks", "gaps"))
+        await self._create_empty(
+            ("records", "record_blocks", "holdings", "rollups", "marks", "gaps")
+        )
         await self.driver.execute(
             'CREATE TEMP TABLE undone (uid text COLLATE "C", cluster text COLLATE "C",'
             " PRIMARY KEY (uid, cluster));"
-            "CREATE TEMP TABLE dependants (LIKE undone INCLUDING ALL)"
+            "CREATE TEMP TABLE dependants (LIKE undone INCLUDING ALL);"
+            "CREATE TEMP TABLE undone_blocks (id int8 PRIMARY KEY)"
         )
         yield
-        await self.driver.execute("ANALYZE undone")
+        await self._replace_undone_blocks()
+        await self.driver.execute("ANALYZE undone, undone_blocks")
         for table, is_undone in _IS_UNDONE.items():
             names = {"table": table.name, "columns": ", ".join(table.c.keys())}
             await self.driver.execute(
@@ -95,7 +102,36 @@ class PastTables:
 
     async def hide(self, keys: Collection[RecordKey]) -> list[RecordKey]:
         """Hide these real records and their holdings. Returns the keys that were not hidden yet."""
-        return await self._insert_keys("undone", keys)
+        hidden = await self._insert_keys("undone", keys)
+        async with self.present():
+            blocks = await blocks_holding(self.driver, hidden)
+        await self.driver.execute(
+            "INSERT INTO undone_blocks SELECT unnest($1::int8[]) ON CONFLICT DO NOTHING", blocks
+        )
+        return hidden
+
+    async def hidden_among(self, keys: Collection[RecordKey]) -> set[RecordKey]:
+        if not keys:
+            return set()
+        query = f"SELECT cluster, uid FROM {_KEYS} JOIN undone USING (cluster, uid)"
+        return {
+            (cluster, uid) for cluster, uid in await self.driver.fetch(query, *columns_of(keys))
+        }
+
+    async def _replace_undone_blocks(self) -> None:
+        """A view cannot hide part of a block, so the rest of it goes into a block of the past."""
+        for (id,) in await self.driver.fetch("SELECT id FROM undone_blocks"):
+            [(partition, data)] = await self.driver.fetch(
+                f"SELECT partition, data FROM {self.schema}.record_blocks WHERE id = $1", id
+            )
+            records = decode_block(data)
+            hidden = await self.hidden_among([outline.key for outline, _ in records])
+            kept = [each for each in records if each[0].key not in hidden]
+            await self.driver.copy_records_to_table(
+                "record_blocks",
+                records=[(id, *row) for row in encode_blocks(partition, kept)],
+                columns=["id", *BLOCK_COLUMNS],
+            )
 
     async def add_dependants(self, keys: Collection[RecordKey]) -> None:
         await self._insert_keys("dependants", keys)
@@ -180,9 +216,7 @@ class OverlaidPartition(PartitionTables):
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
         async with self.past.present():
             found = {record.key: record for record in await super().load_selected(selectors)}
-        if found:
-            hidden = f"SELECT cluster, uid FROM {_KEYS} JOIN undone USING (cluster, uid)"
-            for cluster, uid in await self.driver.fetch(hidden, *columns_of(found)):
-                del found[cluster, uid]
+        for key in await self.past.hidden_among(found):
+            del found[key]
         found |= {record.key: record for record in await super().load_selected(selectors)}
         return list(found.values())

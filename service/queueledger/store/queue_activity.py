@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import JSON, BigInteger, cast, exists, func, select
 
 from queueledger.domain.accounting.decay import Decay
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
@@ -19,8 +19,9 @@ from queueledger.domain.queues.references import NO_QUEUE, QueueRef
 from queueledger.store.account_queries import accounts_of
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
-from queueledger.store.interval_queries import RECORD_CREATED, each_wait, more_starts_than
+from queueledger.store.interval_queries import more_starts_than
 from queueledger.store.invented_names import overfull_namespaces, summing_for
+from queueledger.store.job_waits import each_wait
 from queueledger.store.queue_parents import load_trees
 from queueledger.store.recording_start import recording_since
 from queueledger.store.result_size import expect
@@ -72,8 +73,10 @@ async def recent_activity(
 async def not_started(connection: Connection, cluster: str, now: Instant) -> dict[Place, list[int]]:
     """How long each PodGroup that has yet to start has waited."""
     place = records.c.namespace, records.c.queue
+    record = cast(func.convert_from(records.c.record, "UTF8"), JSON)
+    created = cast(record["created"].as_string(), BigInteger)
     statement = (
-        select(*place, func.array_agg(func.greatest(now - RECORD_CREATED, 0)))
+        select(*place, func.array_agg(func.greatest(now - created, 0)))
         .where(IS_LIVE, records.c.kind == PodGroupFact.kind, records.c.cluster == cluster)
         .where(among(records.c.phase, NOT_STARTED))
         .group_by(*place)

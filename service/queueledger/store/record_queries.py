@@ -6,6 +6,7 @@ from sqlalchemy import exists, select
 
 from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.store.database import Connection
+from queueledger.store.record_blocks import PACKED_KINDS
 from queueledger.store.result_size import expect
 from queueledger.store.tables import IS_LIVE, among, records
 
@@ -19,7 +20,11 @@ async def records_of(
     prefix: str = "",
     alive: bool = False,
 ) -> list[Record]:
-    """Oldest first, with the deleted ones unless `alive`. By default the cluster-scoped ones."""
+    """Oldest first, with the deleted ones unless `alive`. By default the cluster-scoped ones.
+
+    It reads no blocks, so of `PACKED_KINDS` it gives only those that are `alive`.
+    """
+    assert alive or kind not in PACKED_KINDS
     query = select(records.c.record).where(
         among(records.c.namespace, namespaces), records.c.kind == kind
     )

@@ -5,22 +5,27 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asyncpg
 
+from queueledger.domain.accounting.events import subject_of
 from queueledger.domain.accounting.hash_chain import GENESIS
+from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.errors import IntegrityError, QueueledgerError
 from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, Driver
 from queueledger.store.digest import DIGESTED, reading_rows, rows_query
 from queueledger.store.event_repairs import move_positions, set_offsets
 from queueledger.store.events import events_at, pages, positions
+from queueledger.store.packed_records import blocks_with, read_blocks
 from queueledger.store.partitions import pause_writers
+from queueledger.store.record_blocks import uid_key
+from queueledger.store.record_digest import first_different_record
 from queueledger.store.subject_events import Selection, selected_events
 from queueledger.store.tables import SETS, metadata
 
 SCHEMA = "queueledger_rebuild"
-DERIVED = ("accounts", "usage_checksums", *SETS, *DIGESTED)
+DERIVED = ("accounts", "record_blocks", "usage_checksums", *SETS, *DIGESTED)
 LOG = ("partitions", "events", "event_blocks")
 
 _AUDIT_LOCK = 0x716C_7262
@@ -194,24 +199,35 @@ class ShadowSchema:
 
 async def first_different_row(live: Driver, table: str) -> DifferentRow | None:
     """Compare a live table with its shadow. Raises `UnreadableRowError`."""
-    with reading_rows(table):
-        row = await live.fetchrow(
-            "SELECT holder, line, sum(side) FROM"
-            f" (SELECT *, 1 AS side FROM ({rows_query(table)}) AS a"
-            f" UNION ALL SELECT *, -1 FROM ({rows_query(table, SCHEMA)}) AS b) AS either"
-            " GROUP BY holder, line HAVING sum(side) <> 0 ORDER BY 3 DESC, 2 LIMIT 1",
-            timeout=LONG_SECONDS,
-        )
-        if row is None:
-            return None
-        holder, line, side = row
-        subject = await live.fetchval(
-            "SELECT kind || '/' || namespace || '/'"
-            " || (convert_from(record, 'UTF8')::jsonb->>'name')"
-            f" FROM {SCHEMA}.records WHERE uid = $1",
-            holder,
-        )
-    last = None
-    async for page in selected_events(live, Selection.of([subject] if subject else [])):
+    row: Sequence[Any] | None
+    if table == "records":
+        row = await first_different_record(live, SCHEMA)
+    else:
+        with reading_rows(table):
+            found = await live.fetchrow(
+                "SELECT holder, line, sum(side) FROM"
+                f" (SELECT *, 1 AS side FROM ({rows_query(table)}) AS a"
+                f" UNION ALL SELECT *, -1 FROM ({rows_query(table, SCHEMA)}) AS b) AS either"
+                " GROUP BY holder, line HAVING sum(side) <> 0 ORDER BY 3 DESC, 2 LIMIT 1",
+                timeout=LONG_SECONDS,
+            )
+        row = tuple(found) if found else None
+    if row is None:
+        return None
+    holder, line, side = row
+    subjects, last = await _subjects_in_shadow(live, holder) if holder else [], None
+    async for page in selected_events(live, Selection.of(subjects)):
         last = page[-1].partition, page[-1].offset, page[-1].sequence
     return DifferentRow(line, side > 0, last)
+
+
+async def _subjects_in_shadow(live: Driver, uid: str) -> list[str]:
+    """Of the objects with this UID, in any cluster."""
+    choose = "SELECT set_config('search_path', $1, true)"
+    path = await live.fetchval("SHOW search_path")
+    await live.execute(choose, f"{SCHEMA}, {path}")
+    found = [row[0] for row in await live.fetch("SELECT record FROM records WHERE uid = $1", uid)]
+    async for block in read_blocks(live, await blocks_with(live, {uid_key(uid): 0})):
+        found += (encoded for outline, encoded in block.records if outline.uid == uid)
+    await live.execute(choose, path)
+    return [subject_of(decode_record(encoded)) for encoded in found]

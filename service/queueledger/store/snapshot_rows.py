@@ -1,6 +1,6 @@
 """The rows that a snapshot is taken from, and those that begin a ledger from it."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import Sequence
 
 import asyncpg
 
@@ -12,23 +12,8 @@ from queueledger.store.partitions import Position
 REFUSALS = (asyncpg.DataError, asyncpg.IntegrityConstraintViolationError)
 """What rows that no ledger can have held raise."""
 
-_BATCH_RECORDS = 500
-
 GapRow = tuple[str, str, Instant, Instant]
 """A gap's cluster, stored kind, start and end."""
-
-
-async def records_since(
-    driver: Driver, partition: int, since: Instant, whole: Collection[str], omitted: Collection[str]
-) -> AsyncIterator[list[bytes]]:
-    """Encoded records that were not removed before `since`, and all those of the `whole` kinds."""
-    cursor = await driver.cursor(
-        "SELECT record FROM records WHERE partition = $1 AND kind <> ALL ($4::text[])"
-        " AND (until >= $2 OR kind = ANY ($3::text[]))",
-        *(partition, since, list(whole), list(omitted)),
-    )
-    while rows := await cursor.fetch(_BATCH_RECORDS):
-        yield [row[0] for row in rows]
 
 
 async def gaps_since(driver: Driver, since: Instant) -> list[GapRow]:

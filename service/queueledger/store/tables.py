@@ -38,6 +38,7 @@ from sqlalchemy.types import TypeEngine
 
 from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.instants import FOREVER
+from queueledger.store.record_blocks import PACKED_KINDS
 
 metadata = MetaData()
 
@@ -46,6 +47,8 @@ _TEXT = Text(collation="C")
 
 IS_LIVE = text(f"until = {FOREVER}")
 """For `records`. Spelled out, because a bound parameter cannot match the partial index."""
+IS_FINISHED = text(f"until < {FOREVER} AND kind IN {PACKED_KINDS}")
+"""For `records`, so that a query can use `records_finished`."""
 HAS_JOB = text(f"job <> '{NO_JOB}'")
 """For `holdings`. Only a query that says so can use `holdings_by_job`, so a write never takes it
 for the primary key, whatever the statistics say."""
@@ -182,6 +185,32 @@ records = Table(
         "until",
         postgresql_where=text("unclassed_node IS NOT NULL"),
     ),
+    Index("records_finished", "partition", "namespace", "until", postgresql_where=IS_FINISHED),
+)
+
+# Looked up by `keys` through the function `record_blocks_with`, which a migration defines.
+record_blocks = Table(
+    "record_blocks",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    *_columns(
+        first_created=BigInteger,
+        last_seen=BigInteger,
+        record_count=Integer,
+        record_bytes=Integer,
+        partition=SmallInteger,
+        namespace=_TEXT,
+        keys=ARRAY(BigInteger),
+        data=LargeBinary,
+    ),
+    Index(
+        "record_blocks_by_key",
+        "keys",
+        postgresql_using="gin",
+        postgresql_with={"fastupdate": "off"},
+    ),
+    Index("record_blocks_by_namespace", "namespace", "last_seen"),
+    Index("record_blocks_by_time", "last_seen"),
 )
 
 ACCOUNT_FIELDS = (
