@@ -1,25 +1,27 @@
 """Each command that asks the ledger, as a user runs it, at one size and at ten times that.
 
 The ledgers are those of `benchmarks.usage`, by default over three years, with skewed tenants and
-year-long pods. Times include starting the command.
+year-long pods. Times include starting the command. A small `usage` is then timed with each common
+kind of kubeconfig.
 """
 
 import argparse
 import asyncio
 import shlex
-import subprocess
 from contextlib import AsyncExitStack
 from pathlib import Path
 
 from tabulate import tabulate
 
+from benchmarks import kubeconfigs
 from benchmarks.common import timed
 from benchmarks.large_ledger import Shape
 from benchmarks.serving import servers
-from tests.support.service import PROGRAM
 
 LAST = "--month 2026-10"
 SMALL = f"usage {LAST} --tenant team-100"
+SMALL_LEDGER = 2000, 3, 10
+"""The holdings, months and Nodes with which kinds of kubeconfig are compared."""
 COMMANDS = [
     "--help",
     SMALL,
@@ -45,22 +47,22 @@ async def measure(service):
     closed = {close["month"] for close in (await service.get("closes"))["closes"]}
     for month in (month for month in CLOSED if month not in closed):
         await service.cli("close", month, "--allow-skip", "--yes")
-    seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
-    with_kubeconfig = {"env": service.env, "capture_output": True, "check": True}
-    command = [PROGRAM, *shlex.split(SMALL)]
-    seconds[f"{SMALL}, with the kubeconfig's token"], _ = await timed(
-        3, asyncio.to_thread, subprocess.run, command, **with_kubeconfig
-    )
-    return seconds
+    return {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
 
 
-async def main(holdings, months, keep):
-    async with AsyncExitStack() as stack:
-        serve = await servers(stack, keep)
-        small, large = [await measure(await serve(n, months)) for n in (holdings // 10, holdings)]
+async def at_two_sizes(serve, holdings, months):
+    small, large = [await measure(await serve(n, months)) for n in (holdings // 10, holdings)]
     rows = [(line, small[line], large[line], large[line] / small[line]) for line in small]
     header = ["", f"seconds at {holdings // 10:,}", f"at {holdings:,}", "ratio"]
-    print(tabulate(rows, header, floatfmt=".2f"))
+    return tabulate(rows, header, floatfmt=".2f")
+
+
+async def main(holdings, months, keep, only_kubeconfigs, repeats):
+    async with AsyncExitStack() as stack:
+        serve = await servers(stack, keep)
+        if not only_kubeconfigs:
+            print(await at_two_sizes(serve, holdings, months), end="\n\n")
+        print(await kubeconfigs.compare(await serve(*SMALL_LEDGER), shlex.split(SMALL), repeats))
 
 
 if __name__ == "__main__":
@@ -68,4 +70,8 @@ if __name__ == "__main__":
     parser.add_argument("--holdings", type=int, default=Shape.holdings)
     parser.add_argument("--months", type=int, default=36, help="12 or more")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the ledgers")
+    parser.add_argument(
+        "--only-kubeconfigs", action="store_true", help="only compare kinds of kubeconfig"
+    )
+    parser.add_argument("--repeats", type=int, default=9, help="for each kind of kubeconfig")
     asyncio.run(main(**vars(parser.parse_args())))

@@ -20,7 +20,8 @@ import yaml
 from queueledger.api import logins as checking
 from queueledger.cli import console_proxy
 from queueledger.cli.api_server import ApiServer
-from queueledger.cli.routes import Route, route_in
+from queueledger.cli.cluster_route import route_in
+from queueledger.cli.routes import Route
 from queueledger.doctor.findings import findings_of
 from queueledger.doctor.logins import logins
 from queueledger.embedded.process import LOOPBACK, Process, free_port

@@ -15,9 +15,10 @@ import httpx
 from cyclopts import Parameter
 
 from queueledger.cli.output import print_note
-from queueledger.cli.routes import LocalRoute, Route, detail_of, require_same_cluster, route_in
+from queueledger.cli.routes import LocalRoute, Route, detail_of, require_same_cluster
 from queueledger.domain.errors import InputError, QueueledgerError
 lazy from queueledger.cli.api_server import ApiServer
+lazy from queueledger.cli.cluster_route import route_in
 lazy from queueledger.kube.credentials import Credentials, load_credentials
 
 PATIENCE_SECONDS = 300

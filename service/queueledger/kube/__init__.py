@@ -10,10 +10,15 @@ _PACKAGES = (
     "kubernetes_asyncio.client",
     "kubernetes_asyncio.config.kube_config",
 )
+# It serves only for Configuration.get_basic_auth_token, which nothing here calls.
+_UNUSED = "kubernetes_asyncio.client.configuration", "urllib3"
 
 _mode, _filter = sys.get_lazy_imports(), sys.get_lazy_imports_filter()
 sys.set_lazy_imports_filter(
-    lambda importer, imported, _names: importer in _PACKAGES and imported.startswith(_PACKAGES[0])
+    lambda importer, imported, _names: (
+        (importer, imported) == _UNUSED
+        or (importer in _PACKAGES and imported.startswith(_PACKAGES[0]))
+    )
 )
 sys.set_lazy_imports("all")
 try:
