@@ -1,18 +1,21 @@
 """Importing a file and one ten times its size: the service's memory, and how freely it answers.
 
-Each size has a service of its own, since a process's peak memory never falls.
+Each size has a service of its own, since a process's peak memory never falls. With --baseline,
+the larger file is also imported by the code of another checkout, on this environment's libraries.
 """
 
 import argparse
 import asyncio
 import random
 import time
+from pathlib import Path
 
 import httpx
+import psutil
 import uvloop
 from tabulate import tabulate
 
-from benchmarks.common import cpu_seconds, peak_megabytes, percentile, race, scratch
+from benchmarks.common import peak_megabytes, percentile, race, scratch
 from benchmarks.projector import database
 from queueledger.domain.instants import DAY, instant_text
 from queueledger.sandbox.sandbox import Sandbox
@@ -52,40 +55,72 @@ async def timed_import(service, path, waits):
     return result, time.perf_counter() - started
 
 
-async def measure(sandbox, folder, rows, kafka):
+def cpu_of_all(sandbox, service):
+    """The CPU seconds of the service's processes, and of PostgreSQL's."""
+    parents = service.process.pid, sandbox.postgres.process.pid
+    return [sum(sum(each.cpu_times()[:4]) for each in family(pid)) for pid in parents]
+
+
+def family(pid):
+    return [parent := psutil.Process(pid), *parent.children(recursive=True)]
+
+
+def peak_of(service):
+    return sum(peak_megabytes(each.pid) for each in family(service.process.pid))
+
+
+async def measure(sandbox, folder, rows, kafka, checkout=None):
     path, waits = folder / f"{rows}.csv", []
     expected = write_jobs(path, rows)
-    stores = {"database_url": await database(sandbox, f"import_{rows}")}
+    name = f"{'baseline' if checkout else 'import'}_{rows}"
+    stores = {"database_url": await database(sandbox, name)}
     if kafka:
-        stores |= {"kafka_bootstrap": sandbox.kafka.bootstrap, "kafka_topic": f"import-{rows}"}
-    roles = ["collector", "projector", "api"]
-    async with Service(sandbox.api_server, folder, roles=roles, **stores) as service:
+        stores |= {"kafka_bootstrap": sandbox.kafka.bootstrap, "kafka_topic": name}
+    service = Service(sandbox.api_server, folder, roles=["collector", "projector", "api"], **stores)
+    if checkout:
+        service.env["PYTHONPATH"] = str(checkout / "service")
+    async with service:
         await service.caught_up()
-        idle = peak_megabytes(service.process.pid)
-        cpu = cpu_seconds(service.process.pid)
+        idle, before = peak_of(service), cpu_of_all(sandbox, service)
         _, first = await timed_import(service, path, waits)
-        cpu = cpu_seconds(service.process.pid) - cpu
+        after = cpu_of_all(sandbox, service)
         again, second = await timed_import(service, path, waits)
-        peak = peak_megabytes(service.process.pid)
+        peak = peak_of(service)
         usage = await service.get("usage", from_="2024-01-01", to="2025-01-01", by="cluster")
     assert (again["present"], usage["total"]["usage"][GPU]) == (rows, str(expected))
+    cpu = [1e6 * (end - start) / rows for start, end in zip(before, after, strict=True)]
     answers = 1000 * percentile(waits, 0.99), 1000 * max(waits)
-    rates = rows / first, rows / cpu, rows / second
-    return rows, path.stat().st_size / 1e6, *rates, idle, peak, *answers
+    return rows, path.stat().st_size / 1e6, rows / first, *cpu, rows / second, idle, peak, *answers
 
 
-async def main(rows, kafka):
+def table(names, first, second):
+    lines = [[f"{value:,.0f}" for value in each] for each in (first, second)]
+    lines.append([f"{b / a:.2f}x" for a, b in zip(first, second, strict=True)])
+    header = ["rows", "file MB", "rows/s", "service, CPU µs/row", "database", "again, rows/s"]
+    header += ["idle MB", "peak MB", "/healthz p99 ms", "worst ms"]
+    return tabulate(lines, header, showindex=[*names, "ratio"], stralign="right")
+
+
+async def main(rows, kafka, baseline):
     with scratch() as folder:
         async with Sandbox(folder / "sandbox", kafka=kafka) as sandbox:
             small, large = [await measure(sandbox, folder, n, kafka) for n in (rows // 10, rows)]
-    ratios = [f"{b / a:.2f}x" for a, b in zip(small, large, strict=True)]
-    header = ["rows", "file MB", "rows/s", "rows/CPU-s", "again, rows/s", "idle MB", "peak MB"]
-    table = [[f"{value:,.0f}" for value in each] for each in (small, large)]
-    print(tabulate([*table, ratios], [*header, "/healthz p99 ms", "worst ms"], stralign="right"))
+            print(table(["small", "large"], small, large), flush=True)
+            if baseline:
+                old = await measure(sandbox, folder, rows, kafka, baseline)
+                print("", table(["baseline", "this"], old, large), sep="\n")
+
+
+def checkout(text):
+    """Python would pass over a wrong path, and this code would be compared with itself."""
+    if not (Path(text) / "service/queueledger").is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of queueledger")
+    return Path(text).resolve()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=200_000)
     parser.add_argument("--kafka", action="store_true")
+    parser.add_argument("--baseline", type=checkout, help="a checkout of another commit")
     uvloop.run(main(**vars(parser.parse_args())))

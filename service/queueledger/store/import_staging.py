@@ -4,8 +4,9 @@ The tables end with the connection.
 """
 
 import hashlib
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from fractions import Fraction
+from itertools import batched, cycle
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -21,6 +22,7 @@ from queueledger.store.completeness import ReportedGap
 from queueledger.store.database import Driver
 
 STATEMENT_SECONDS = 3600
+_BATCH_BYTES = 4 * 2**20
 
 NUMBERED = "#"
 """Begins the job id that a row is given when the file has none."""
@@ -28,8 +30,11 @@ NUMBERED = "#"
 _CREATE = """
 CREATE TEMPORARY TABLE arrived (
     line int8, plain_uid text COLLATE "C", namespace text COLLATE "C", name text COLLATE "C",
-    job_id text COLLATE "C", start_at int8, end_at int8, tenant text, fact text COLLATE "C"
-)
+    job_id text COLLATE "C", start_at int8, end_at int8, tenant text, fact text COLLATE "C",
+    partition int4
+);
+-- The plans need only rough statistics, and a larger sample takes longer than the queries.
+SET default_statistics_target = 10
 """
 
 # A voided import leaves its accounts and zeroed rollups behind.
@@ -56,13 +61,15 @@ UPDATE arrived SET job_id = '{NUMBERED}' || start_at || '-' || number FROM (
 ) AS numbered WHERE numbered.line = arrived.line
 """
 
-_STAGE = """
+# Rows of one partition, account and day share the projector's look-ups and writes.
+_ORDER = "partition, namespace, start_at, line"
+
+# The plain UID implies the first three of these, so one sort also comes close to that order.
+_SAME_ROW = "partition, namespace, start_at, plain_uid, job_id, fact"
+_STAGE = f"""
 CREATE TEMPORARY TABLE staged AS SELECT *, plain_uid || CASE WHEN job_id = '' THEN ''
     ELSE '.' || left(encode(sha256(convert_to(job_id, 'UTF8')), 'hex'), 16) END AS uid
-FROM (
-    SELECT DISTINCT ON (plain_uid, job_id, fact) * FROM arrived
-    ORDER BY plain_uid, job_id, fact, line
-) AS firsts ORDER BY line
+FROM (SELECT DISTINCT ON ({_SAME_ROW}) * FROM arrived ORDER BY {_SAME_ROW}, line) AS firsts
 """
 
 # A record keeps its name and time of creation, so a row that was voided needs a new one.
@@ -156,16 +163,23 @@ FROM swept JOIN staged ON line = CASE WHEN span[3] > 0 THEN span[3] ELSE reach[3
 WHERE reach[1] > span[2] ORDER BY line LIMIT $2
 """
 
-# At one instant, ends come before starts.
+# One sweep, with a column for each resource. At one instant, ends come before starts.
 _PEAKS = """
-SELECT DISTINCT ON (resource) resource, held, at FROM (
-    SELECT key AS resource, at,
-        sum(sign * value::numeric) OVER (PARTITION BY key ORDER BY at, sign) AS held
-    FROM staged, jsonb_each_text(fact::jsonb -> 'resources'),
-        LATERAL (VALUES (start_at, 1), (end_at, -1)) AS edges (at, sign)
-    WHERE key = ANY ($1::text[])
-) AS levels ORDER BY resource, held DESC, at
+SELECT {peaks} FROM (
+    SELECT at, sign, {levels} FROM (
+        SELECT start_at, end_at, {amounts}
+        FROM staged, LATERAL (SELECT fact::jsonb -> 'resources' OFFSET 0) AS own (resources)
+        OFFSET 0
+    ) AS rows, LATERAL (VALUES (start_at, 1), (end_at, -1)) AS edges (at, sign)
+    WINDOW so_far AS (ORDER BY at, sign ROWS UNBOUNDED PRECEDING)
+) AS levels WHERE sign = 1
 """
+_PEAK_COLUMNS = {
+    "amounts": "coalesce((resources ->> ${0}::text)::numeric, 0) AS amount_{0}",
+    "levels": "sum(CASE sign WHEN 1 THEN amount_{0} ELSE -amount_{0} END) OVER so_far AS held_{0}",
+    "peaks": "max(ARRAY[held_{0}, -at])",
+}
+_RESOURCES_AT_ONCE = 16
 
 _RECORDED = f"""
 SELECT line, namespace FROM staged
@@ -184,6 +198,12 @@ SELECT line, record
 FROM (SELECT namespace, min(line) AS line FROM staged WHERE tenant = '' GROUP BY 1) AS unnamed
 JOIN records USING (namespace) WHERE cluster = $1 AND kind = '{NamespaceFact.kind}'
 """
+
+_PAGE = f"SELECT {_ORDER}, uid, name, fact, job_id FROM staged WHERE ({_ORDER})"
+_PAGES = (
+    f"{_PAGE} > ($1, $2, $3, $4) ORDER BY {_ORDER} LIMIT $5",
+    f"{_PAGE} < ($1, $2, $3, $4) ORDER BY {_ORDER.replace(',', ' DESC,')} DESC LIMIT $5",
+)
 
 _encode = msgspec.json.Encoder().encode
 _decode_fact = msgspec.json.Decoder(ImportFact).decode
@@ -205,13 +225,15 @@ class Row(NamedTuple):
 class Staging:
     """Rows come into `arrived`. `staged` then has one of each, and loses those in the ledger."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, partition_of: Callable[[str], int]) -> None:
+        self._driver, self._partition_of = driver, partition_of
+        self._longest_fact = 1
 
     @classmethod
-    async def create(cls, driver: Driver) -> Self:
+    async def create(cls, driver: Driver, partition_of: Callable[[str], int]) -> Self:
+        """`partition_of` gives the partition of a namespace's events."""
         await driver.execute(_CREATE)
-        return cls(driver)
+        return cls(driver, partition_of)
 
     async def _fetch(self, statement: str, *arguments: object) -> list[Any]:
         return await self._driver.fetch(statement, *arguments, timeout=STATEMENT_SECONDS)
@@ -224,14 +246,14 @@ class Staging:
         return known
 
     async def add(self, rows: Sequence[Row]) -> None:
-        records = [
-            (
-                *(row.line, row.plain_uid, row.namespace, row.name, row.fact.job_id),
-                *(row.fact.start, row.fact.end, row.fact.tenant),
-                _encode(replace(row.fact, job_id="")).decode(),
-            )
-            for row in rows
-        ]
+        records = []
+        for row in rows:
+            line, namespace, name, fact = row
+            text = _encode(replace(fact, job_id="") if fact.job_id else fact).decode()
+            self._longest_fact = max(self._longest_fact, len(text))
+            identity = line, row.plain_uid, namespace, name, fact.job_id
+            rest = fact.start, fact.end, fact.tenant, text, self._partition_of(namespace)
+            records.append(identity + rest)
         await self._driver.copy_records_to_table("arrived", records=records)
 
     async def lookalikes(self, limit: int) -> list[tuple[int, str, int]]:
@@ -245,9 +267,13 @@ class Staging:
     async def drop_repeats(self) -> int:
         """Keep the first of equal rows; return how many are left."""
         await self._fetch(_STAGE)
-        for statement in ("DROP TABLE arrived", "CREATE INDEX ON staged (line)", "ANALYZE staged"):
-            await self._fetch(statement)
+        await self._fetch(f"CREATE INDEX ON staged ({_ORDER})")
+        await self._fetch("ANALYZE staged")
         return await self.count()
+
+    async def forget_repeats(self) -> None:
+        """Free the space that `lookalikes` needs."""
+        await self._fetch("DROP TABLE arrived")
 
     async def count(self) -> int:
         [(count,)] = await self._fetch("SELECT count(*) FROM staged")
@@ -270,8 +296,14 @@ class Staging:
 
     async def peaks(self, resources: Collection[str]) -> list[tuple[str, int, Instant]]:
         """The most of each resource that the rows hold at once, and when."""
-        rows = await self._fetch(_PEAKS, list(resources)) if resources else []
-        return [(name, int(Fraction(held) * NANO), at) for name, held, at in rows]
+        found = []
+        for names in batched(sorted(resources), _RESOURCES_AT_ONCE, strict=False):
+            numbers = range(1, len(names) + 1)
+            parts = {k: ", ".join(map(each.format, numbers)) for k, each in _PEAK_COLUMNS.items()}
+            [peaks] = await self._fetch(_PEAKS.format(**parts), *names)
+            for name, (held, at) in zip(names, peaks, strict=True):
+                found.append((name, int(Fraction(held) * NANO), -int(at)))
+        return found
 
     async def changed(self, cluster: str, limit: int) -> list[tuple[int, str, ImportFact, Record]]:
         """Line, name and fact of each row that was imported with other values, and its record."""
@@ -296,16 +328,19 @@ class Staging:
         """For each namespace's first row that names no tenant, every Namespace of that name."""
         return [(at, decode_record(each)) for at, each in await self._fetch(_NAMESAKES, cluster)]
 
-    async def batches(self, size: int) -> AsyncIterator[list[tuple[str, Row]]]:
-        """Each row with the UID that its record is to have."""
-        query = (
-            "SELECT uid, namespace, name, fact, job_id, line FROM staged"
-            " WHERE line > $1 ORDER BY line LIMIT $2"
-        )
-        last = 0
-        while found := await self._fetch(query, last, size):
-            yield [
-                (uid, Row(line, namespace, name, replace(_decode_fact(fact), job_id=job_id)))
-                for uid, namespace, name, fact, job_id, line in found
-            ]
-            last = found[-1][-1]
+    async def batches(self, most: int) -> AsyncIterator[list[tuple[str, Row]]]:
+        """Each row with the UID that its record is to have.
+
+        Batches come from the first and the last partitions in turn, so two can be written at once.
+        """
+        size, count = min(most, _BATCH_BYTES // self._longest_fact + 1), await self.count()
+        reached = [(-1, "", 0, 0), (2**31 - 1, "", 0, 0)]
+        for side, left in zip(cycle((0, 1)), range(count, 0, -size), strict=False):
+            found = await self._fetch(_PAGES[side], *reached[side], min(size, left))
+            reached[side] = found[-1][:4]
+            batch = []
+            for _, namespace, _, line, uid, name, text, job_id in found[:: -1 if side else 1]:
+                fact = _decode_fact(text)
+                fact.job_id = job_id
+                batch.append((uid, Row(line, namespace, name, fact)))
+            yield batch

@@ -122,6 +122,14 @@ async def test_an_interrupted_import_is_finished_by_the_next(ledger, story, impo
     assert await ledger.gpu_hours() == {"lab": 5}
 
 
+async def test_many_partitions_get_each_row_once(ledger, story, importer, monkeypatch):
+    monkeypatch.setattr(publisher, "BATCH_ROWS", 5)
+    rows = [row(f"job-{n}", n % 3, 4, namespace=f"team-{n % 7}") for n in range(21)]
+    assert await load(importer, *rows) == (21, 0, 0, 0)
+    assert len(await imported_events(ledger)) == 21
+    assert await ledger.gpu_hours() == {f"team-{n}": 9 for n in range(7)}
+
+
 async def test_a_ledger_that_is_behind_takes_no_import(ledger, importer):
     story = Story()
     story.heartbeat(at(RECORDING))

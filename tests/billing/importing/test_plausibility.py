@@ -4,6 +4,7 @@ import pytest
 
 from queueledger.billing.importing.plausibility import meant_by
 from queueledger.domain.errors import InputError
+from queueledger.domain.instants import HOUR
 from queueledger.domain.quantities import NANO
 from tests.billing.importing.support import run
 from tests.support.money import card, rate
@@ -72,3 +73,25 @@ async def test_a_node_class_is_missed_only_under_a_card_that_names_one(ledger, s
     assert (await run(importer, jobs((48, 49, ",,1")), dry_run=True)).warnings == []
     [warning] = (await run(importer, jobs((47, 49, ",,1")), dry_run=True)).warnings
     assert "depends on the node class" in warning
+
+
+async def test_rows_that_are_priced_together_keep_their_tenants_and_rates(ledger, story, importer):
+    for hour, tenant in {0: "lab", 20: "robotics", 40: "idle", 50: "lab"}.items():
+        story.namespace(at(hour), "speech", tenant, created=at(-1000))
+    await ledger.tell(story)
+    spans = [(0, 20), (19, 25), (20, 24), (24, 40), (10, 30), (50, 60)]
+    content = jobs(*((*span, f",{H100},2") for span in spans))
+    result = await run(importer, content.replace("vision", "speech"))
+    assert result.totals.usage == {GPU: 2 * 76 * HOUR * NANO}
+    assert await ledger.gpu_hours() == {"lab": 82, "robotics": 70}
+    assert result.totals.cost_texts() == ("656.20", {"lab": "354.20", "robotics": "302.00"})
+
+
+async def test_each_resource_has_its_own_peak(importer):
+    importer.capacity = {"cpu": NANO, GPU: NANO}
+    content = jobs((0, 2, ",,,2"), (1, 3, ",,1.5,1"), (3, 4, ",,1,3"), (3.5, 5, ",,1,"))
+    result = await run(importer, content.replace(GPU, f"cpu,{GPU}"), dry_run=True)
+    assert [each.partition(", but")[0] for each in result.warnings[:2]] == [
+        "the rows hold 2 of cpu at 2026-03-01T03:30:00Z",
+        f"the rows hold 3 of {GPU} at 2026-03-01T01:00:00Z",
+    ]

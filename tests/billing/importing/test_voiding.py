@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from queueledger.billing.importing import catalog, publisher
+from queueledger.billing.importing import catalog, voiding
 from queueledger.billing.importing.publisher import UnfinishedError
 from queueledger.billing.importing.voiding import Voider
 from queueledger.domain.accounting.facts import ImportFact
@@ -72,7 +72,7 @@ async def test_imports_of_earlier_versions_are_told_apart(
 async def test_an_interrupted_void_is_finished_by_the_next(
     ledger, story, importer, voider, monkeypatch
 ):
-    monkeypatch.setattr(publisher, "BATCH_ROWS", 2)
+    monkeypatch.setattr(voiding, "PAGE_ROWS", 2)
     result = await run(importer, jobs("abcde"))
     with pytest.raises(UnfinishedError, match="void the import again"):
         await replace(voider, log=FailingLog(ledger.log)).run(result.id, "first")

@@ -14,11 +14,12 @@ from queueledger.store.import_staging import Staging
 _OWN_NAME = "if they are different work, give each a name or a Job ID of its own"
 
 
-async def settle_repeats(staging: Staging, repeats: Repeats | None) -> int:
-    """Returns how many different rows there are."""
+async def settle_repeats(staging: Staging, repeats: Repeats | None, rows: int) -> int:
+    """Returns how many of the `rows` are different."""
     if repeats == "count":
         await staging.number_rows()
-    elif repeats is None:
+    distinct = await staging.drop_repeats()
+    if repeats is None and distinct < rows:
         problems = Problems()
         for line, name, first in await staging.lookalikes(MAX_PROBLEMS):
             problems.add(
@@ -28,7 +29,8 @@ async def settle_repeats(staging: Staging, repeats: Repeats | None) -> int:
                 "Job ID column, or say which with --repeats count or skip",
             )
         problems.check()
-    return await staging.drop_repeats()
+    await staging.forget_repeats()
+    return distinct
 
 
 async def check_conflicts(

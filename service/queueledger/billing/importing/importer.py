@@ -3,7 +3,7 @@
 import asyncio
 import io
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -28,7 +28,7 @@ from queueledger.billing.importing.rows import Rows
 from queueledger.billing.importing.totals import Totals
 from queueledger.billing.importing.unpacking import as_csv
 from queueledger.billing.pricing import load_prices
-from queueledger.domain.accounting.events import Observation
+from queueledger.domain.accounting.events import Observation, route
 from queueledger.domain.accounting.facts import ImportFileFact, NamespaceFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, Instant
@@ -46,6 +46,7 @@ from queueledger.store.units import load_units
 from queueledger.supervision import in_thread
 
 _POLL_SECONDS = 0.2
+_READ_ROWS = 1000
 
 
 @dataclass
@@ -98,11 +99,11 @@ class Importer:
         async with self.database.snapshot() as connection:
             units = await load_units(connection)
         async with self.database.session() as driver:
-            staging = await Staging.create(driver)
+            staging = await Staging.create(driver, self._partition_of)
             async with as_csv(file, spelling) as table:
                 latest, ignored = await self._read(*table, units, staging, counts)
             self.progress = ImportProgress("checking")
-            distinct = await settle_repeats(staging, spelling.repeats)
+            distinct = await settle_repeats(staging, spelling.repeats, counts.repeated)
             if not dry_run:
                 await lock_imports(driver)
             recording_since = await self._recorded_through(latest)
@@ -194,18 +195,11 @@ class Importer:
         whole = ImportFileFact(
             self.author, totals.start, totals.end, sorted(totals.costs), file_name
         )
-        batch = [about_import(import_id, whole, now)]
-        events = Publisher(self.log, driver, self.cluster, self.patience_seconds)
+        events = Publisher(self.log, driver, self.cluster, self.patience_seconds, self.progress)
         try:
-            async for rows in staging.batches(publisher.BATCH_ROWS):
-                now = int(time.time())
-                for uid, row in rows:
-                    row.fact.author, row.fact.import_id = self.author, import_id
-                    batch.append(Observation(uid, row.name, now, row.fact, row.namespace))
-                await events.publish(batch, now)
-                self.progress.done += len(rows)
-                batch = []
-            await events.projected()
+            await events.publish(
+                [about_import(import_id, whole, now)], self._observations(staging, import_id)
+            )
         except INTERRUPTIONS as error:
             raise UnfinishedError(
                 f"{cause_of(error)} after about {self.progress.done:,} of "
@@ -214,6 +208,19 @@ class Importer:
             ) from error
         return import_id
 
+    async def _observations(
+        self, staging: Staging, import_id: str
+    ) -> AsyncIterator[list[Observation]]:
+        async for rows in staging.batches(publisher.BATCH_ROWS):
+            now, batch = int(time.time()), []
+            for uid, (_, namespace, name, fact) in rows:
+                fact.author, fact.import_id = self.author, import_id
+                batch.append(Observation(uid, name, now, fact, namespace))
+            yield batch
+
+    def _partition_of(self, namespace: str) -> int:
+        return route(self.cluster, namespace, self.log.partitions)[0]
+
 
 def _take(rows: Iterator[Row]) -> list[Row]:
-    return list(islice(rows, publisher.BATCH_ROWS))
+    return list(islice(rows, _READ_ROWS))

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import AsyncIterable, Sequence
 from dataclasses import dataclass, field
 
 from queueledger.domain.accounting.events import Message, Observation, route, write_event
@@ -13,7 +14,8 @@ from queueledger.eventlog.interface import Log, LogError
 from queueledger.store.database import DATABASE_ERRORS, Driver
 from queueledger.store.events import positions
 
-BATCH_ROWS = 1000
+BATCH_ROWS = 4000
+"""As many as the projector writes at once."""
 MAX_TENANTS = 10_000
 """The most that an ImportFile or an ImportVoid lists, which keeps it within an event's size."""
 _POLL_SECONDS = 0.01
@@ -43,22 +45,48 @@ class Publisher:
     driver: Driver
     cluster: str
     patience_seconds: float
+    progress: ImportProgress
     _offsets: dict[int, int] = field(default_factory=dict)
 
-    async def publish(self, batch: Sequence[Observation], now: Instant) -> None:
-        """All of the batch or none. It may raise any of `INTERRUPTIONS`."""
-        moment, messages = moment_of(now), []
+    async def publish(
+        self, opening: Sequence[Observation], batches: AsyncIterable[Sequence[Observation]]
+    ) -> None:
+        """Returns once all are projected. It may raise any of `INTERRUPTIONS`.
+
+        A batch is written whole or not at all. The first goes alone, with `opening`. After it two
+        are under way, so that one is folded while the database writes the other.
+        """
+        writing: deque[tuple[asyncio.Task[dict[int, int]], int]] = deque()
+        try:
+            async for batch in batches:
+                messages, opening = self._messages([*opening, *batch]), ()
+                writing.append((asyncio.create_task(self.log.append(messages)), len(batch)))
+                if len(writing) > 1 or not self._offsets:
+                    await self._finish(*writing.popleft())
+            while writing:
+                await self._finish(*writing.popleft())
+        finally:
+            # A cancelled write would hold up Kafka's readers until its transaction expired.
+            await asyncio.gather(*(task for task, _ in writing), return_exceptions=True)
+        await self._projected()
+
+    def _messages(self, batch: Sequence[Observation]) -> list[Message]:
+        moment, partitions, messages = moment_of(int(time.time())), self.log.partitions, []
         for seen in batch:
             event_id = f"{seen.uid}-void" if seen.removed else seen.uid
             payload = write_event(seen, id=event_id, cluster=self.cluster, time=moment)
-            partition, key = route(self.cluster, seen.namespace, self.log.partitions)
+            partition, key = route(self.cluster, seen.namespace, partitions)
             messages.append(Message(partition, key, payload))
-        offsets = await self.log.append(messages)
-        # One batch ahead at most, so that the collector's events never queue behind many.
-        await self.projected()
-        self._offsets |= offsets
+        return messages
 
-    async def projected(self) -> None:
+    async def _finish(self, append: asyncio.Task[dict[int, int]], rows: int) -> None:
+        offsets = await append
+        # Never far ahead, so that the collector's events do not queue behind many batches.
+        await self._projected()
+        self._offsets |= {at: max(last, self._offsets.get(at, 0)) for at, last in offsets.items()}
+        self.progress.done += rows
+
+    async def _projected(self) -> None:
         deadline = time.monotonic() + self.patience_seconds
         while True:
             reached = await positions(self.driver)

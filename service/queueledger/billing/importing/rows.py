@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from operator import itemgetter
 
 from queueledger.billing.importing import slurm
 from queueledger.billing.importing.amounts import Notation, read_amount
@@ -25,6 +26,10 @@ from queueledger.store.import_staging import NUMBERED, Row
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!|SPILL!|CALC!|#+)")
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum):?", re.IGNORECASE)
 _AN_AMOUNT = re.compile(r"[0-9]|gpu:", re.IGNORECASE)
+_DIGIT = re.compile("[0-9]")
+_FIELDS = "job_id", "task_id", "name", "namespace", "start", "queue", "tenant", "node_class", "tres"
+_REMEMBERED = 4096
+_MAX_REMEMBERED_CHARACTERS = 256
 _MAX_LABEL = 63
 _MAX_LABELS = 100_000
 _MAX_IGNORED = 1000
@@ -63,9 +68,19 @@ class Rows:
         self._orders = ANY_ORDER
         self._last_job = ""
         self._has_accounts = heading(self._cell(sheet.header, "namespace")) == "account"
-        self._is_bytes = lru_cache(maxsize=4096)(units.is_bytes)
-        self._resource = lru_cache(maxsize=4096)(partial(resource_named, known=resources))
-        self._queue = lru_cache(maxsize=4096)(partial(read_queue, known=queues))
+        self._is_bytes = lru_cache(_REMEMBERED)(units.is_bytes)
+        self._resource = lru_cache(_REMEMBERED)(partial(resource_named, known=resources))
+        self._read_namespace = _remembering("namespace", self._namespace)
+        self._read_queue = _remembering("queue", partial(read_queue, known=queues))
+        self._read_tenant = _remembering("tenant", self._label, "tenant")
+        self._read_node_class = _remembering("node_class", self._label, "node_class")
+        self._read_duration = _remembering("duration", self._duration)
+        self._read_tres = lru_cache(_REMEMBERED)(_tres)
+        self._read_amounts = lru_cache(_REMEMBERED)(self._amounts)
+        # A column that the file lacks is read from an empty cell, which is put after the last.
+        self._fields = itemgetter(*(columns.fields.get(name, -1) for name in _FIELDS))
+        slurms = (columns.fields.get(name, -1) for name in ("tres", "nodes"))
+        self._amount_cells = itemgetter(*columns.resources.values(), *slurms)
         self._exact = {name: set(known.get(name, ())) for name in ("tenant", "node_class")}
         self._folded = {
             name: {each.casefold(): each for each in sorted(values)}
@@ -79,6 +94,7 @@ class Rows:
         problems = Problems()
         for line, cells in self._sheet.above_header():
             with suppress(_CellError):
+                self._check_width(cells)
                 self._row(line, cells)
                 problems.add(line, None, "a row of data is above the header; was the file sorted?")
         for line, cells in self._sheet:
@@ -100,74 +116,61 @@ class Rows:
 
     def _is_left_out(self, cells: Sequence[str]) -> bool:
         """Whether it is a total, a job's step, or a job that has yet to end."""
-        cell, is_sacct = partial(self._cell, cells), self._sheet.is_sacct
-        times = cell("start"), cell("end")
-        if _TOTAL.fullmatch(next(filter(None, cells))) and not re.search("[0-9]", "".join(times)):
+        cell, is_sacct = self._cell, self._sheet.is_sacct
+        is_total = _TOTAL.fullmatch(cells[0] or next(filter(None, cells)))
+        if is_total and not _DIGIT.search(cell(cells, "start") + cell(cells, "end")):
             return True
         self._check_width(cells)
-        if not re.search("[0-9]", "".join(cells)):
+        if not _DIGIT.search("".join(cells)):
             raise _CellError(
                 None,
                 "it has no time or amount; if it gives units, which would change what the "
                 "amounts mean, move them into the header, as in Memory (GiB)",
             )
-        job = cell("job_id") or (cell("name") if is_sacct else "")
-        if slurm.is_step(job, self._last_job, is_sacct):
+        job = cell(cells, "job_id") or (cell(cells, "name") if is_sacct else "")
+        if "." in job and slurm.is_step(job, self._last_job, is_sacct):
             self.steps += 1
             return True
         self._last_job = job
-        lacks_time = any(each in slurm.NO_TIME for each in times)
-        if is_sacct and (lacks_time or cell("state") in slurm.UNFINISHED_STATES):
+        if is_sacct and (
+            cell(cells, "start") in slurm.NO_TIME
+            or cell(cells, "end") in slurm.NO_TIME
+            or cell(cells, "state") in slurm.UNFINISHED_STATES
+        ):
             self.unfinished += 1
             return True
         return False
 
     def _check_width(self, cells: Sequence[str]) -> None:
         width = self.columns.width
-        if len(cells) < width or any(cells[width:]):
+        if len(cells) != width and (len(cells) < width or any(cells[width:])):
             raise _CellError(None, f"{len(cells)} cells, but the header has {width}")
 
     def _row(self, line: int, cells: Sequence[str]) -> Row:
-        self._check_width(cells)
-        cell = partial(self._cell, cells)
-
-        def field[T](name: str, read: Callable[..., T], *given: object) -> T:
-            return _read(name, cell(name), read, *given)
-
-        ids = (field(name, read_text, _MAX_LABEL) for name in ("job_id", "task_id") if cell(name))
-        job_id = "_".join(each.removesuffix(".0") for each in ids).lstrip(NUMBERED)
-        name = _read("name", cell("name") or job_id, read_name)
-        namespace = field("namespace", self._namespace)
-        start = field("start", self._time)
-        if "end" in self.columns.fields:
-            end = field("end", self._time)
+        """The cells must have the header's width. Only the first bad one is reported."""
+        columns, cells = self.columns, [*cells, ""]
+        job_id, task_id, name, namespace, began, queue, tenant, node_class, tres = self._fields(
+            cells
+        )
+        if job_id or task_id:
+            job_id = _job_id(job_id, task_id)
+        name = _read("name", name or job_id, read_name)
+        namespace = self._read_namespace(namespace)
+        start = _read("start", began, self._time)
+        if "end" in columns.fields:
+            end = _read("end", cells[columns.fields["end"]], self._time)
         else:
-            end = field("duration", self._end_after, start)
+            end = start + self._read_duration(cells[columns.fields["duration"]])
+            if end > self._now:
+                raise _CellError("duration", _in_the_future(end))
         if end < start:
             raise _CellError("end", f"{instant_text(end)} is before {instant_text(start)}")
-        tres, gpu_type = field("tres", slurm.read_tres)
-        node_class = self._spelling.renamed(cell("node_class") or gpu_type)
-        fact = ImportFact(
-            queue=field("queue", self._queue, namespace),
-            start=start,
-            end=end,
-            resources=self._resources(cells, tres),
-            tenant=field("tenant", self._label, "tenant"),
-            node_class=_read("node_class", node_class, self._label, "node_class"),
-            job_id=job_id,
-        )
-        return Row(line, namespace, name, fact)
-
-    def _resources(self, cells: Sequence[str], tres: Mapping[str, str]) -> dict[str, str]:
-        columns, amounts = self.columns, {}
-        for name, text in tres.items():
-            if resource := self._resource(self._spelling.renamed(name)):
-                amounts[resource] = _read(name, text, self._amount, resource)
-            elif name not in columns.ignored and len(columns.ignored) < _MAX_IGNORED:
-                columns.ignored.append(name)
-        for resource, at in columns.resources.items():
-            if cells[at] and resource not in amounts:
-                amounts[resource] = _read(resource, cells[at], self._in_column, resource, cells)
+        # A huge cell must not be kept.
+        amounts = self._amount_cells(cells)
+        is_short = len("".join(amounts)) <= _MAX_REMEMBERED_CHARACTERS
+        _, gpu_type = (self._read_tres if is_short else _tres)(tres)
+        queue = self._read_queue(queue, namespace)
+        resources = (self._read_amounts if is_short else self._amounts)(*amounts)
         for at in columns.doubtful:
             if _AN_AMOUNT.match(cells[at]):
                 raise _CellError(
@@ -175,14 +178,31 @@ class Rows:
                     "this looks like an amount, but the column is not a resource; rename it to "
                     "one, such as cpu, memory or nvidia.com/gpu, or remove it",
                 )
+        tenant = self._read_tenant(tenant)
+        node_class = self._read_node_class(self._spelling.renamed(node_class or gpu_type))
+        fact = ImportFact(queue, start, end, resources, tenant, node_class, job_id=job_id)
+        return Row(line, namespace, name, fact)
+
+    def _amounts(self, *texts: str) -> dict[str, str]:
+        """From the cells of the resources, the TRES and the nodes. Equal rows share the result."""
+        columns, amounts = self.columns, {}
+        *own, tres, nodes = texts
+        for name, text in _tres(tres)[0].items():
+            if resource := self._resource(self._spelling.renamed(name)):
+                amounts[resource] = _read(name, text, self._amount, resource)
+            elif name not in columns.ignored and len(columns.ignored) < _MAX_IGNORED:
+                columns.ignored.append(name)
+        cells = dict(zip(columns.resources, own, strict=True))
+        counts = cells.get("cpu", ""), nodes
+        for resource, text in cells.items():
+            if text and resource not in amounts:
+                amounts[resource] = _read(resource, text, self._in_column, resource, *counts)
         return {name: amount for name, amount in sorted(amounts.items()) if amount != "0"}
 
-    def _in_column(self, text: str, resource: str, cells: Sequence[str]) -> str:
+    def _in_column(self, text: str, resource: str, cpus: str, nodes: str) -> str:
         if not (self._sheet.is_sacct and resource == "memory"):
             return self._amount(text, resource, self.columns.units[resource])
-        at = self.columns.resources.get("cpu")
-        cpus = "" if at is None else cells[at]
-        text, times = slurm.whole_memory(text, cpus, self._cell(cells, "nodes"))
+        text, times = slurm.whole_memory(text, cpus, nodes)
         each = self._amount(text, resource, self.columns.units[resource])
         return decimal_text(parse_quantity(each) * times)
 
@@ -194,16 +214,14 @@ class Rows:
         return read_namespace(text or self._spelling.namespace or "")
 
     def _time(self, text: str) -> Instant:
-        return self._past(read_time(plain(required(text)), self._spelling, self._orders))
-
-    def _end_after(self, text: str, start: Instant) -> Instant:
-        unit = self.columns.units["duration"]
-        return self._past(start + read_duration(plain(required(text)), self._notation, unit))
-
-    def _past(self, instant: Instant) -> Instant:
+        instant = read_time(plain(required(text)), self._spelling, self._orders)
         if instant > self._now:
-            raise InputError(f"{instant_text(instant)} is in the future; check --tz and the date")
+            raise InputError(_in_the_future(instant))
         return instant
+
+    def _duration(self, text: str) -> int:
+        unit = self.columns.units["duration"]
+        return read_duration(plain(required(text)), self._notation, unit)
 
     def _label(self, text: str, column: str) -> str:
         """Case counts in a label's value, so a slip of case would bill a tenant of its own."""
@@ -216,6 +234,25 @@ class Rows:
                 raise InputError(f"more different values than the limit of {_MAX_LABELS:,}")
             self._exact[column].add(text)
         return text
+
+
+def _in_the_future(instant: Instant) -> str:
+    return f"{instant_text(instant)} is in the future; check --tz and the date"
+
+
+def _job_id(job: str, task: str) -> str:
+    cells = ("job_id", job), ("task_id", task)
+    ids = [_read(name, text, read_text, _MAX_LABEL) for name, text in cells if text]
+    return "_".join([each.removesuffix(".0") for each in ids]).lstrip(NUMBERED)
+
+
+def _tres(text: str) -> tuple[dict[str, str], str]:
+    return _read("tres", text, slurm.read_tres)
+
+
+def _remembering[T](column: str, read: Callable[..., T], *fixed: object) -> Callable[..., T]:
+    """For a column whose values repeat. Only good values are kept, and those are short."""
+    return lru_cache(_REMEMBERED)(lambda text, *given: _read(column, text, read, *given, *fixed))
 
 
 def _read[T](column: str, text: str, read: Callable[..., T], *given: object) -> T:

@@ -17,6 +17,7 @@ FIRST_YEAR = 2000
 """Exports write 0001, 1900 or 1970 for a time that was never set."""
 ANY_ORDER: frozenset[DateOrder] = frozenset(get_args(DateOrder))
 
+_ISO = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]")
 _UNIX_TIME = re.compile(r"[0-9]{10}([0-9]{3}){0,3}(\.[0-9]+)?")
 _BARE_NUMBER = re.compile(r"(?![0-9]{8}$|[0-9]{14}$)[0-9]+([.,][0-9]+)?")
 _NUMERIC_DATE = re.compile(r"([0-9]{1,4})([./-]) ?([0-9]{1,2})\2 ?([0-9]{1,4})\.?(?:[T, ]+(.*))?")
@@ -72,6 +73,11 @@ def read_time(text: str, spelling: Spelling, orders: Set[DateOrder] = ANY_ORDER)
 def _moment(text: str, orders: Set[DateOrder]) -> datetime:
     if len(text) > MAX_CELL:
         raise ValueError(text)
+    if _ISO.match(text):  # The usual form, which can be none of those below.
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            pass
     if _UNIX_TIME.fullmatch(text):
         return datetime.fromtimestamp(int(text[:10]), UTC)
     if _BARE_NUMBER.fullmatch(text):
@@ -140,7 +146,8 @@ def _offset(name: str | None, seconds: int | None) -> tzinfo | None:
 
 
 def _local(moment: datetime, text: str, spelling: Spelling) -> Instant:
-    first, second = (instant_of(moment.replace(tzinfo=spelling.zone, fold=n)) for n in (0, 1))
+    first = instant_of(moment.replace(tzinfo=spelling.zone, fold=0))
+    second = instant_of(moment.replace(tzinfo=spelling.zone, fold=1))
     if first == second:
         return first
     if spelling.dst:

@@ -2,10 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
+
+from msgspec.structs import replace
 
 from queueledger.billing.pricing import Rater
 from queueledger.domain.accounting.attribution import Attribution
@@ -41,15 +42,18 @@ class Totals:
         self._price_changes = lru_cache(4096)(self._changes_in)
 
     def add(self, rows: Iterable[tuple[str, Row]]) -> None:
+        """Rows that differ only in their names and times are attributed and priced together."""
+        alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+        for _, row in rows:
+            fact = row.fact
+            place = row.namespace, fact.queue, fact.tenant, fact.node_class
+            alike[place, *fact.resources.items()].append(row)
         amounts: Counter[tuple[Instant, str, str, str, str]] = Counter()
-        for uid, row in rows:
-            for holding in self._holdings(uid, row):
-                account = holding.account
-                self.start, self.end = min(self.start, holding.start), max(self.end, holding.end)
-                for since, seconds in self._at_each_price(holding):
-                    for resource, amount in holding.resources.items():
-                        place = account.queue, account.node_class, account.tenant
-                        amounts[since, resource, *place] += amount * seconds
+        for group in alike.values():
+            for holding, since, seconds in self._at_each_price(group):
+                place = holding.account.queue, holding.account.node_class, holding.account.tenant
+                for resource, amount in holding.resources.items():
+                    amounts[since, resource, *place] += amount * seconds
         for key, amount in amounts.items():
             self._price(*key, amount)
 
@@ -60,9 +64,10 @@ class Totals:
         own = {tenant: money_text(cost, currency) for tenant, cost in sorted(self.costs.items())}
         return minor_text(sum(parse_minor(each, currency) for each in own.values()), currency), own
 
-    def _holdings(self, uid: str, row: Row) -> list[Holding]:
-        fact, now = row.fact, self._now
-        record = Record(self._cluster, uid, fact.kind, row.namespace, row.name, now, fact)
+    def _holdings(self, row: Row, start: Instant, end: Instant) -> list[Holding]:
+        """Those that the row would have, if it ran from `start` to `end`."""
+        fact, now = replace(row.fact, start=start, end=end), self._now
+        record = Record(self._cluster, "", fact.kind, row.namespace, row.name, now, fact)
         observe(record, ObjectUpdate(fact, False, now, None))
         return self._attribution.holdings_of(record)
 
@@ -70,12 +75,16 @@ class Totals:
         moves = self._paths.moves(queue, 0, FOREVER) if self._paths else ()
         return sorted({0, *self._card_changes, *moves})
 
-    def _at_each_price(self, holding: Holding) -> Iterable[tuple[Instant, int]]:
-        """When each price began, and for how many seconds the holding has it."""
-        changes = self._price_changes(holding.account.queue)
-        first, last = bisect_right(changes, holding.start), bisect_left(changes, holding.end)
-        spans = pairwise([holding.start, *changes[first:last], holding.end])
-        return zip(changes[first - 1 : last], (end - start for start, end in spans), strict=True)
+    def _at_each_price(self, rows: Sequence[Row]) -> Iterator[tuple[Holding, Instant, int]]:
+        """Who holds what, when its price began, and for how many seconds these rows have both."""
+        spans = [(row.fact.start, row.fact.end) for row in rows]
+        start, end = min(spans)[0], max([end for _, end in spans])
+        self.start, self.end = min(self.start, start), max(self.end, end)
+        holdings = {each.start: each for each in self._holdings(rows[0], start, end)}
+        changes, handovers = self._price_changes(rows[0].fact.queue), list(holdings)
+        within = changes[bisect_right(changes, start) : bisect_left(changes, end)]
+        for at, seconds in _seconds_from(sorted({*handovers, *within}), spans).items():
+            yield holdings[_latest(handovers, at)], _latest(changes, at), seconds
 
     def _price(
         self, at: Instant, resource: str, queue: str, node_class: str, tenant: str, amount: int
@@ -92,3 +101,22 @@ class Totals:
         self.costs[tenant] += amount * rate.price if rate else 0
         if not rate:
             self.unpriced[resource] += amount
+
+
+def _latest(instants: Sequence[Instant], at: Instant) -> Instant:
+    return instants[bisect_right(instants, at) - 1]
+
+
+def _seconds_from(
+    cuts: Sequence[Instant], spans: Iterable[tuple[Instant, Instant]]
+) -> dict[Instant, int]:
+    """How many of the spans' seconds lie between each cut and the next, where any do."""
+    seconds: dict[Instant, int] = defaultdict(int)
+    for start, end in spans:
+        first, last = bisect_right(cuts, start), bisect_left(cuts, end)
+        since = cuts[first - 1]
+        for cut in cuts[first:last]:
+            seconds[since] += cut - start
+            since = start = cut
+        seconds[since] += end - start
+    return seconds

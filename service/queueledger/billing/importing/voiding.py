@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from queueledger.billing.importing import publisher
 from queueledger.billing.importing.catalog import Import, list_imports
 from queueledger.billing.importing.cells import quoted
 from queueledger.billing.importing.names import read_text
@@ -27,6 +26,7 @@ from queueledger.store.database import Database
 from queueledger.store.import_queries import lock_imports, select_live_rows, selected_rows
 
 MAX_REASON = 500
+PAGE_ROWS = 1000
 
 
 @dataclass
@@ -47,20 +47,18 @@ class Voider:
             group, now = found.group, int(time.time())
             tenants = await select_live_rows(driver, group.source)
             self.progress = ImportProgress("voiding", 0, group.live_rows)
-            batch = []
+            opening = []
             if not found.void:
                 found.void = ImportVoidFact(self.author, group.start, group.end, tenants, reason)
                 found.voided = now
-                batch.append(about_import(import_id, found.void, now))
-            events = Publisher(self.log, driver, group.source.cluster, self.patience_seconds)
+                opening.append(about_import(import_id, found.void, now))
+            cluster = group.source.cluster
+            events = Publisher(self.log, driver, cluster, self.patience_seconds, self.progress)
+            pages = selected_rows(driver, PAGE_ROWS)
             try:
-                async for records in selected_rows(driver, publisher.BATCH_ROWS):
-                    await events.publish(
-                        [*batch, *map(self._withdrawal, records)], int(time.time())
-                    )
-                    self.progress.done += len(records)
-                    batch = []
-                await events.projected()
+                await events.publish(
+                    opening, (list(map(self._withdrawal, records)) async for records in pages)
+                )
             except INTERRUPTIONS as error:
                 raise UnfinishedError(
                     f"{cause_of(error)} during the void; void the import again to finish"
