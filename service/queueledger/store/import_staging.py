@@ -61,11 +61,11 @@ UPDATE arrived SET job_id = '{NUMBERED}' || start_at || '-' || number FROM (
 ) AS numbered WHERE numbered.line = arrived.line
 """
 
-# Rows of one partition, account and day share the projector's look-ups and writes.
-_ORDER = "partition, namespace, start_at, line"
+# A batch then goes to one partition, and its rows share their rollups and the pages of indexes.
+_ORDER = "partition, start_at, line"
 
-# The plain UID implies the first three of these, so one sort also comes close to that order.
-_SAME_ROW = "partition, namespace, start_at, plain_uid, job_id, fact"
+# The plain UID implies the first two of these, so the one sort also comes close to that order.
+_SAME_ROW = "partition, start_at, plain_uid, job_id, fact"
 _STAGE = f"""
 CREATE TEMPORARY TABLE staged AS SELECT *, plain_uid || CASE WHEN job_id = '' THEN ''
     ELSE '.' || left(encode(sha256(convert_to(job_id, 'UTF8')), 'hex'), 16) END AS uid
@@ -199,10 +199,10 @@ FROM (SELECT namespace, min(line) AS line FROM staged WHERE tenant = '' GROUP BY
 JOIN records USING (namespace) WHERE cluster = $1 AND kind = '{NamespaceFact.kind}'
 """
 
-_PAGE = f"SELECT {_ORDER}, uid, name, fact, job_id FROM staged WHERE ({_ORDER})"
+_PAGE = f"SELECT {_ORDER}, uid, namespace, name, fact, job_id FROM staged WHERE ({_ORDER})"
 _PAGES = (
-    f"{_PAGE} > ($1, $2, $3, $4) ORDER BY {_ORDER} LIMIT $5",
-    f"{_PAGE} < ($1, $2, $3, $4) ORDER BY {_ORDER.replace(',', ' DESC,')} DESC LIMIT $5",
+    f"{_PAGE} > ($1, $2, $3) ORDER BY {_ORDER} LIMIT $4",
+    f"{_PAGE} < ($1, $2, $3) ORDER BY {_ORDER.replace(',', ' DESC,')} DESC LIMIT $4",
 )
 
 _encode = msgspec.json.Encoder().encode
@@ -334,12 +334,12 @@ class Staging:
         Batches come from the first and the last partitions in turn, so two can be written at once.
         """
         size, count = min(most, _BATCH_BYTES // self._longest_fact + 1), await self.count()
-        reached = [(-1, "", 0, 0), (2**31 - 1, "", 0, 0)]
+        reached = [(-1, 0, 0), (2**31 - 1, 0, 0)]
         for side, left in zip(cycle((0, 1)), range(count, 0, -size), strict=False):
             found = await self._fetch(_PAGES[side], *reached[side], min(size, left))
-            reached[side] = found[-1][:4]
+            reached[side] = found[-1][:3]
             batch = []
-            for _, namespace, _, line, uid, name, text, job_id in found[:: -1 if side else 1]:
+            for _, _, line, uid, namespace, name, text, job_id in found[:: -1 if side else 1]:
                 fact = _decode_fact(text)
                 fact.job_id = job_id
                 batch.append((uid, Row(line, namespace, name, fact)))

@@ -46,8 +46,8 @@ class Totals:
         alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
         for _, row in rows:
             fact = row.fact
-            place = row.namespace, fact.queue, fact.tenant, fact.node_class
-            alike[place, *fact.resources.items()].append(row)
+            payer = row.namespace, fact.queue, fact.tenant, fact.node_class
+            alike[payer, *fact.resources.items()].append(row)
         amounts: Counter[tuple[Instant, str, str, str, str]] = Counter()
         for group in alike.values():
             for holding, since, seconds in self._at_each_price(group):
