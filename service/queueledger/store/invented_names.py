@@ -21,6 +21,7 @@ from sqlalchemy import (
     literal,
     literal_column,
     select,
+    true,
     type_coerce,
 )
 from sqlalchemy.dialects.postgresql import JSONB
@@ -121,10 +122,14 @@ def summed_name_sql(accounts: str, real: str) -> str:
         THEN resource {" ".join(in_bytes)} ELSE '{OTHER}' END"""
 
 
-def summed_resources(
-    summing: Summing, account: ColumnElement[int], resources: ColumnElement[Any]
-) -> ColumnElement[Any]:
-    """A holding's resources, with the invented ones summed."""
+def is_summed(summing: Summing, account: ColumnElement[int]) -> ColumnElement[bool]:
+    if summing.accounts is None:
+        return true()
+    return account == any_(literal(summing.accounts, ARRAY(Integer)))
+
+
+def summed_resources(summing: Summing, resources: ColumnElement[Any]) -> ColumnElement[Any]:
+    """A set of resources, with the invented ones summed."""
     entries = func.jsonb_each(resources).table_valued("key", "value")
     real = select(cast(literal(summing.real, Text), JSONB)).scalar_subquery()
     name = case(
@@ -139,10 +144,7 @@ def summed_resources(
         .subquery()
     )
     summed = select(func.jsonb_object_agg(sums.c.name, sums.c.amount)).scalar_subquery()
-    if summing.accounts is None:
-        return type_coerce(summed, JSONB)
-    is_overfull = account == any_(literal(summing.accounts, ARRAY(Integer)))
-    return type_coerce(case((is_overfull, summed), else_=resources), JSONB)
+    return type_coerce(summed, JSONB)
 
 
 def _as_object(names: Collection[str]) -> str:

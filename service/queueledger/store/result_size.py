@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Select
 
+from queueledger.domain.errors import InputError
 from queueledger.store.database import Connection
 
 SMALL_ROWS = 10_000
@@ -16,6 +17,13 @@ BATCH_ROWS = 2000
 
 on_large: ContextVar[Callable[[], Awaitable[None]] | None] = ContextVar("on_large", default=None)
 """Called before large work starts. It may wait, or raise to abandon the work."""
+
+
+def too_many_holdings(most: int) -> InputError:
+    return InputError(
+        f"that would read more than {most:,} holdings; take a shorter window, "
+        "or filter by tenant, namespace or queue"
+    )
 
 
 async def expect_large() -> None:

@@ -17,19 +17,15 @@ from sqlalchemy import (
     FromClause,
     Grouping,
     Integer,
-    Numeric,
     Text,
     TextClause,
     and_,
     any_,
     case,
-    cast,
-    column,
     func,
     literal,
     literal_column,
     select,
-    true,
     tuple_,
 )
 from sqlalchemy.types import NullType, TypeEngine
@@ -50,15 +46,23 @@ from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.database import Connection
+from queueledger.store.holding_sums import holding_sums
 from queueledger.store.invented_names import (
     NamespaceKey,
     Summing,
+    is_summed,
     overfull_namespaces,
     summed_resources,
     summing_all_but,
     summing_for,
 )
-from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, batches, expect, expect_large
+from queueledger.store.result_size import (
+    BATCH_ROWS,
+    SMALL_ROWS,
+    expect,
+    expect_large,
+    too_many_holdings,
+)
 from queueledger.store.rollup_sums import step_sums
 from queueledger.store.tables import (
     ACCOUNT_FIELDS,
@@ -231,18 +235,19 @@ def _partial_indexes(query: UsageQuery) -> Iterator[TextClause]:
         yield WAS_EVICTED
 
 
-async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
-    """Refuse a query that would read more than `most` holdings. Counting stops there."""
+async def _is_large(connection: Connection, query: UsageQuery, most: int) -> bool:
+    """Whether it reads more than a few holdings, in which case it has waited for its turn."""
     # Each holding may count in every period.
     few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
-    if not await has_holdings(connection, query, few):
-        return
-    await expect_large()
-    if await has_holdings(connection, query, most):
-        raise InputError(
-            f"that would read more than {most:,} holdings; take a shorter window, "
-            "or filter by tenant, namespace or queue"
-        )
+    if large := await has_holdings(connection, query, few):
+        await expect_large()
+    return large
+
+
+async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
+    """Refuse a query that would read more than `most` holdings. Counting stops there."""
+    if await _is_large(connection, query, most) and await has_holdings(connection, query, most):
+        raise too_many_holdings(most)
 
 
 def conditions(query: UsageQuery) -> list[ColumnElement[bool]]:
@@ -273,9 +278,11 @@ async def _summing(connection: Connection, query: UsageQuery) -> Summing | None:
 
 async def held_resources(connection: Connection, query: UsageQuery) -> ColumnElement[Any]:
     """The column of holdings' resources, as an answer shows them."""
+    resources = resource_sets.c.resources
     if summing := await _summing(connection, query):
-        return summed_resources(summing, holdings.c.account, resource_sets.c.resources)
-    return resource_sets.c.resources
+        summed = is_summed(summing, holdings.c.account), summed_resources(summing, resources)
+        return case(summed, else_=resources)
+    return resources
 
 
 def rows_of(
@@ -303,10 +310,10 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     )
 
 
-async def _from_rollups(
-    connection: Connection, query: UsageQuery, horizon: Instant
-) -> AsyncIterator[list[Figure]]:
-    # Groups are numbered first, so that the many rows of the rollups are summed by a small key.
+async def _account_groups(
+    connection: Connection, query: UsageQuery
+) -> tuple[list[tuple[str, ...]], dict[int, int]]:
+    """The groups' names in order, and each account's group. Many rows sum faster by a number."""
     keys = _keys(query)
     statement = (
         select(*keys, func.array_agg(accounts.c.id, type_=NullType()))
@@ -321,8 +328,13 @@ async def _from_rollups(
     members: dict[Any, int] = {
         id: number for number, group in enumerate(groups) for id in group[-1] or ()
     }
-    names = [tuple(map(sys.intern, group[:-1])) for group in groups]
-    del groups
+    return [tuple(map(sys.intern, group[:-1])) for group in groups], members
+
+
+async def _from_rollups(
+    connection: Connection, query: UsageQuery, horizon: Instant
+) -> AsyncIterator[list[Figure]]:
+    names, members = await _account_groups(connection, query)
     if not members:
         return
     periods = len(query.boundaries) - 1
@@ -371,55 +383,67 @@ async def _series(
 
 
 async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Figure]]:
-    await check_holdings(connection, query, most_holdings(query))
-    count = len(query.boundaries) - 1
-    cuts = literal(list(query.boundaries), ARRAY(BigInteger))
-    periods = (
-        func.generate_series(
-            func.greatest(func.width_bucket(holdings.c.start_at, cuts), 1),
-            func.least(func.width_bucket(holdings.c.end_at - 1, cuts), count),
-        )
-        .table_valued("number")
-        .render_derived("periods")
-        .lateral()
+    most, periods = most_holdings(query), len(query.boundaries) - 1
+    await _is_large(connection, query, most)
+    of_accounts = replace(
+        query,
+        by=[name for name in query.by if name in ACCOUNT_FIELDS],
+        filters={name: each for name, each in query.filters.items() if name in ACCOUNT_FIELDS},
     )
-    edges = Grouping(cast(cuts, ARRAY(BigInteger)))
-    seconds = func.least(holdings.c.end_at, edges[periods.c.number + 1]) - func.greatest(
-        holdings.c.start_at, edges[periods.c.number]
-    )
-    # Most pods request the same resources, so their seconds are summed before any resource is read.
-    keys = [key.label(f"key{at}") for at, key in enumerate([*_keys(query), periods.c.number])]
-    resources = (await held_resources(connection, query)).label("resources")
-    alike = (
-        select(*keys, resources, func.sum(seconds).label("seconds"))
-        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]).join(periods, true()))
+    names, members = await _account_groups(connection, of_accounts)
+    if not members:
+        return
+    keys, places = _numbered_keys(query.by, names, members)
+    keyed = (
+        select(*(key.label(f"key{at}") for at, key in enumerate(keys)))
+        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
         .where(*conditions(query), *_partial_indexes(query))
-        .group_by(*_first(len(keys) + 1))
-        .subquery()
     )
-    entries = (
-        func.jsonb_each(alike.c.resources).table_valued(column("key", Text), "value").lateral()
-    )
-    total = func.sum(cast(entries.c.value, Numeric) * alike.c.seconds)
-    # Labels and resources come out of JSON in the database's collation; Python's order is "C".
-    *names, period = (alike.c[key.name] for key in keys)
-    columns = [*(name.collate("C") for name in (*names, entries.c.key)), period]
-    statement = (
-        select(*columns, cast(total, Text))
-        .join_from(alike, entries, true())
-        .group_by(*_first(len(columns)))
-        .order_by(*_first(len(columns)))
-    )
-    group: tuple[str, ...] = ()
-    size, resource = 0, None
-    async for batch in batches(connection, statement):
-        ready = []
-        for row in batch:
-            if (key := tuple(row[:-3])) != group:
-                group, resource = key, None
-            if row[-3] != resource:
-                size, resource = size + count, row[-3]
-            if amount := int(row[-1]):
-                ready.append((group, row[-3], row[-2] - 1, amount))
-        _check_size(size)
-        yield ready
+    summing = await _summing(connection, query)
+    ready: list[Figure] = []
+    size = 0
+    async for key, usage in holding_sums(connection, keyed, query.boundaries, most, summing):
+        group = names[key[-1]]
+        for place, at in places:
+            group = (*group[:place], key[at], *group[place:])
+        _check_size(size := size + len(usage) * periods)
+        ready += [
+            (group, resource, period, amount)
+            for resource, amounts in usage
+            for period, amount in enumerate(amounts)
+            if amount
+        ]
+        if len(ready) >= BATCH_ROWS:
+            yield ready
+            ready = []
+    yield ready
+
+
+def _numbered_keys(
+    by: Sequence[str], names: Sequence[tuple[str, ...]], members: Mapping[int, int]
+) -> tuple[list[ColumnElement[Any]], list[tuple[int, int]]]:
+    """Keys that sort as `by` does, with numbers in place of the accounts' dimensions.
+
+    The last is the number of the account's group. The second list has each other dimension's place
+    in `by`, and its place among the keys.
+    """
+    below = min(members) - 1
+    numbers = [members.get(id, 0) for id in range(below + 1, max(members) + 1)]
+
+    def of_account(values: list[int]) -> ColumnElement[int]:
+        return Grouping(literal(values, ARRAY(Integer)))[holdings.c.account - below]
+
+    keys: list[ColumnElement[Any]] = []
+    places: list[tuple[int, int]] = []
+    for place, name in enumerate(by):
+        if name in ACCOUNT_FIELDS:
+            continue
+        if place and by[place - 1] in ACCOUNT_FIELDS:
+            firsts: dict[tuple[str, ...], int] = {}
+            width = place - len(places)
+            ranks = [firsts.setdefault(each[:width], at) for at, each in enumerate(names)]
+            keys.append(of_account([ranks[number] for number in numbers]))
+        places.append((place, len(keys)))
+        # Labels come out of JSON in the database's collation; Python's order is "C".
+        keys.append(dimension(name).collate("C"))
+    return [*keys, of_account(numbers)], places
