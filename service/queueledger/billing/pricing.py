@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cache, lru_cache
+from itertools import pairwise
 from math import lcm
 from typing import NamedTuple
 
@@ -168,20 +169,25 @@ async def charge_batches(
     )
     cuts = finer.boundaries
     periods = [bisect_right(query.boundaries, at) - 1 for at in cuts]
-    moved = MovedQueues(connection, finer, horizon, prices.paths if has_subtrees else {})
+    moved = MovedQueues(connection, finer, horizon, prices.paths)
+    spans = [(periods[at], *span) for at, span in enumerate(pairwise(cuts))]
     group: tuple[str, ...] | None = None
+    split, rate_of, intern = None, rater.rate, sys.intern
     async for batch in figures(connection, finer, horizon):
         items = []
-        for names, resource, index, whole in batch:
+        for names, resource, index, amount in batch:
             if names is not group:
                 group, key, place = names, names[:-5], names[-5:]
-                split = await moved.figures(cluster=place[0], queue=place[2])
-            parts = split and split.get((names, resource, index))
-            for start, end, amount in parts or ((cuts[index], cuts[index + 1], whole),):
-                rate = rater.rate(start, resource, *place)
-                items.append(
-                    Charge(key, periods[index], start, end, sys.intern(resource), amount, rate)
-                )
+                if has_subtrees:
+                    split = await moved.figures(cluster=place[0], queue=place[2])
+            period, start, end = spans[index]
+            if split and (parts := split.get((names, resource, index))):
+                for start, end, part in parts:
+                    rate = rate_of(start, resource, *place)
+                    items.append(Charge(key, period, start, end, intern(resource), part, rate))
+            else:
+                rate = rate_of(start, resource, *place)
+                items.append(Charge(key, period, start, end, intern(resource), amount, rate))
         yield items
 
 

@@ -5,11 +5,11 @@ alone. They cannot do both, so `round_rows` chooses.
 """
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import msgspec
 
@@ -61,6 +61,8 @@ _Amounts = list[tuple[str, int, int]]
 """Resources, each with an amount and the number of its rate, which is 0 if it has none."""
 _Part = tuple[Place, str, str, str, _Amounts]
 """What a row has of one cluster, tenant and origin."""
+_Unfinished = dict[tuple[str, ...], dict[int, _Amounts]]
+"""The amounts of the latest key, by period."""
 _CostedPart = tuple[Place, str, str, str, _Amounts, int]
 
 
@@ -78,8 +80,10 @@ class UsageReport:
     row_count: int | None = None
     """Only if some rows were left out."""
     _rates: dict[Rate | None, int] = field(default_factory=lambda: {None: 0})
-    _sums: Counter[tuple[str, str, str, int]] = field(default_factory=Counter)
-    """By tenant, origin, resource and rate."""
+    _sums: dict[tuple[str, ...], dict[tuple[str, int], int]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(int))
+    )
+    """By tenant and origin, then by resource and rate."""
     _weights: Sequence[int] = ()
     _denominator: int = 1
     _listed_cost: int = 0
@@ -87,16 +91,18 @@ class UsageReport:
     async def load(self, connection: Connection, horizon: Instant, prices: Prices) -> None:
         finer = replace(self.query, by=(*self.query.by, "cluster", "tenant", "origin"))
         rater, count = Rater(prices), 0
+        unfinished: _Unfinished = {}
         async for batch in charge_batches(connection, finer, horizon, rater):
             await expect(rows=(count := count + len(batch)))
-            self.parts.extend(self._parts_of(batch))
+            self.parts.extend(self._finished_parts(batch, unfinished))
             await asyncio.sleep(0)
+        self.parts.extend(self._take_parts(unfinished))
         self.currency = rater.currency()
         weights, self._denominator = weights_of(filter(None, self._rates), self.currency)
         self._weights = [weights[rate] if rate else 0 for rate in self._rates]
         self.total = self._tally(
-            self._costed(((0, ()), "", tenant, origin, [(resource, amount, rate)]))
-            for (tenant, origin, resource, rate), amount in self._sums.items()
+            self._costed(((0, ()), "", tenant, origin, [(r, n, at) for (r, at), n in sums.items()]))
+            for (tenant, origin), sums in self._sums.items()
         )
 
     async def load_largest(
@@ -164,42 +170,65 @@ class UsageReport:
         if measure != COST:
             return {measure: Range(1, 1)}
         prices = defaultdict(list)
-        for _, _, resource, rate in self._sums:
+        for resource, rate in {each for sums in self._sums.values() for each in sums}:
             prices[resource].append(self._weights[rate] / self._denominator)
         return {name: Range(min(own), max(own)) for name, own in prices.items() if any(own)}
 
-    def _parts_of(self, charges: Sequence[Charge]) -> Iterator[_Part]:
-        rates, sums = self._rates, self._sums
-        found: dict[tuple[int, tuple[str, ...]], _Amounts] = {}
-        for each in charges:
-            rate = rates.setdefault(each.rate, len(rates))
-            found.setdefault((each.period, each.key), []).append((each.resource, each.amount, rate))
-            sums[each.key[-2], each.key[-1], each.resource, rate] += each.amount
-        for (period, key), amounts in found.items():
-            yield (period, key[:-3]), key[-3], key[-2], key[-1], amounts
+    def _finished_parts(self, charges: Sequence[Charge], unfinished: _Unfinished) -> list[_Part]:
+        """The last key may go on in the next batch. Split in two, its parts would round apart."""
+        rates, parts = self._rates, []
+        for key, own in groupby(charges, attrgetter("key")):
+            if key not in unfinished:
+                parts += self._take_parts(unfinished)
+                unfinished[key] = defaultdict(list)
+            periods, sums = unfinished[key], self._sums[key[-2:]]
+            for each in own:
+                rate = rates.setdefault(each.rate, len(rates))
+                periods[each.period].append((each.resource, each.amount, rate))
+                sums[each.resource, rate] += each.amount
+        return parts
+
+    @staticmethod
+    def _take_parts(unfinished: _Unfinished) -> list[_Part]:
+        if not unfinished:
+            return []
+        key, periods = unfinished.popitem()
+        names, (cluster, tenant, origin) = key[:-3], key[-3:]
+        return [((at, names), cluster, tenant, origin, each) for at, each in periods.items()]
 
     def _costed(self, part: _Part) -> _CostedPart:
-        weights = self._weights
-        return *part, sum([amount * weights[rate] for _, amount, rate in part[-1]])
+        return *part, self._cost(part[-1])
+
+    def _cost(self, amounts: _Amounts) -> int:
+        weights, cost = self._weights, 0
+        for _, amount, rate in amounts:
+            cost += amount * weights[rate]
+        return cost
 
     def _rounded_together(self) -> Iterator[_CostedPart]:
         """With costs in whole minor units, which add up to each tenant's rounded total."""
         roundings: dict[str, Rounding] = defaultdict(lambda: Rounding(self._denominator))
-        for _, _, tenant, _, _, cost in map(self._costed, self.parts):
-            roundings[tenant].count(cost)
+        for _, _, tenant, _, amounts in self.parts:
+            roundings[tenant].count(self._cost(amounts))
         shares = {tenant: rounding.sharer() for tenant, rounding in roundings.items()}
         roundings.clear()
-        for place, cluster, tenant, origin, amounts, cost in map(self._costed, self.parts):
-            yield place, cluster, tenant, origin, amounts, shares[tenant](cost) * self._denominator
+        for place, cluster, tenant, origin, amounts in self.parts:
+            cost = shares[tenant](self._cost(amounts)) * self._denominator
+            yield place, cluster, tenant, origin, amounts, cost
 
     def _tally(self, parts: Iterable[_CostedPart]) -> Tally:
         tally = Tally()
+        usage = tally.usage
         costs: dict[str, int] = {}
         for _, _, tenant, origin, amounts, cost in parts:
             is_priced = False
             for resource, amount, rate in amounts:
-                tally.add(resource, amount, origin, is_priced=rate > 0)
-                is_priced |= rate > 0
+                if rate and origin == _OBSERVED:
+                    usage[resource] = usage.get(resource, 0) + amount
+                    is_priced = True
+                else:
+                    tally.add(resource, amount, origin, is_priced=rate > 0)
+                    is_priced |= rate > 0
             if is_priced:
                 costs[tenant] = costs.get(tenant, 0) + cost
         for cost in costs.values():

@@ -235,18 +235,16 @@ def _partial_indexes(query: UsageQuery) -> Iterator[TextClause]:
         yield WAS_EVICTED
 
 
-async def _is_large(connection: Connection, query: UsageQuery, most: int) -> bool:
-    """Whether it reads more than a few holdings, in which case it has waited for its turn."""
+async def check_holdings(
+    connection: Connection, query: UsageQuery, most: int, *, count: bool = True
+) -> None:
+    """Refuse a query that would read more than `most` holdings. Counting stops there."""
     # Each holding may count in every period.
     few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
-    if large := await has_holdings(connection, query, few):
-        await expect_large()
-    return large
-
-
-async def check_holdings(connection: Connection, query: UsageQuery, most: int) -> None:
-    """Refuse a query that would read more than `most` holdings. Counting stops there."""
-    if await _is_large(connection, query, most) and await has_holdings(connection, query, most):
+    if not await has_holdings(connection, query, few):
+        return
+    await expect_large()
+    if count and await has_holdings(connection, query, most):
         raise too_many_holdings(most)
 
 
@@ -384,7 +382,8 @@ async def _series(
 
 async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Figure]]:
     most, periods = most_holdings(query), len(query.boundaries) - 1
-    await _is_large(connection, query, most)
+    # The sums count the holdings as they go.
+    await check_holdings(connection, query, most, count=False)
     of_accounts = replace(
         query,
         by=[name for name in query.by if name in ACCOUNT_FIELDS],

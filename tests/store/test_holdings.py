@@ -1,0 +1,128 @@
+import asyncio
+import random
+from collections import Counter
+from itertools import pairwise, permutations
+
+import pytest
+
+from benchmarks.large_ledger import Shape, fill
+from queueledger.billing.pricing import load_prices
+from queueledger.billing.spool import Spool
+from queueledger.billing.usage_report import UsageReport
+from queueledger.domain.accounting.holdings import Account, Holding, Origin
+from queueledger.domain.accounting.records import Record
+from queueledger.domain.instants import DAY, FOREVER, HOUR
+from queueledger.domain.quantities import NANO
+from queueledger.store import result_size, usage_queries
+from queueledger.store.holding_sets import delete_unused_sets
+from queueledger.store.holdings import HoldingChanges, save_holdings
+from queueledger.store.usage_queries import UsageQuery, figures
+from tests.support.story import MARCH
+
+HELD = """
+SELECT holder, end_at, resources, labels FROM holdings
+LEFT JOIN resource_sets ON resource_sets.id = resource_set
+LEFT JOIN label_sets ON label_sets.id = label_set ORDER BY holder
+"""
+
+
+def pod(name):
+    return Record("test", name, "Pod", "ns", name, MARCH, None)
+
+
+def holding(
+    end=FOREVER, resources=None, labels=None, *, start=MARCH, tenant="a", queue="q", job="j"
+):
+    account = Account("test", tenant, tenant, tenant, queue, "", "allocated", Origin.OBSERVED)
+    return Holding(account, start, end, job, resources or {"cpu": NANO}, labels or {})
+
+
+async def save(driver, *pairs):
+    changes = HoldingChanges()
+    for record, holdings in pairs:
+        changes.replace(record, holdings)
+    await save_holdings(driver, changes)
+
+
+async def write(ledger, *pairs):
+    async with ledger.database.writing() as driver:
+        await save(driver, *pairs)
+
+
+async def test_sets_of_any_size_are_stored_once(ledger):
+    rng = random.Random(1)
+    large = {f"example.com/{rng.getrandbits(128):x}": number + 1 for number in range(500)}
+    first, second = pod("first"), pod("second")
+    await write(ledger, (first, [holding(resources=large)]))
+    shuffled = dict(reversed(large.items()))
+    await write(ledger, (second, [holding(resources=shuffled)]))
+    await write(ledger, (first, [holding(MARCH + 9, large, {":end": "evicted"})]))
+    assert await ledger.query(HELD) == [
+        ("first", MARCH + 9, large, {":end": "evicted"}),
+        ("second", FOREVER, large, {}),
+    ]
+    assert await ledger.query("SELECT count(*) FROM resource_sets") == [(1,)]
+    assert await ledger.query("SELECT holder FROM holdings WHERE evicted") == [("first",)]
+
+
+async def test_a_writer_does_not_wait_for_another_that_adds_the_same_set(ledger):
+    async with ledger.database.writing() as slow:
+        await save(slow, (pod("a"), [holding(tenant="a")]))
+        await asyncio.wait_for(write(ledger, (pod("b"), [holding(tenant="b")])), 20)
+    assert [row[2] for row in await ledger.query(HELD)] == [{"cpu": NANO}] * 2
+
+
+async def test_unused_sets_are_deleted_unless_a_writer_has_just_found_them(ledger):
+    pods = {user: pod(user) for user in ("ada", "bo", "kim")}
+    await write(ledger, *((pods[user], [holding(labels={":user": user})]) for user in pods))
+    await write(ledger, (pods["ada"], []), (pods["bo"], []))
+    async with ledger.database.writing() as driver:
+        await driver.execute("SELECT FROM partitions WHERE partition = 0 FOR UPDATE")
+        await save(driver, (pod("late"), [holding(labels={":user": "bo"})]))
+        deleting = asyncio.create_task(delete_unused_sets(ledger.database))
+        while not await ledger.query("SELECT FROM pg_locks WHERE NOT granted"):
+            await asyncio.sleep(0.01)
+    await deleting
+    users = await ledger.query("SELECT labels ->> ':user' FROM label_sets ORDER BY 1")
+    assert users == [("bo",), ("kim",)]
+    assert [row[3][":user"] for row in await ledger.query(HELD)] == ["kim", "bo"]
+
+
+@pytest.mark.parametrize("cuts", [(1000, 9000), (1000, 2000, 7200, 9000)])
+async def test_any_order_of_dimensions_gives_the_sorted_sums(ledger, monkeypatch, cuts):
+    monkeypatch.setattr(result_size, "BATCH_ROWS", 70)
+    rng, cuts, held = random.Random(2), [MARCH + at for at in cuts], []
+    for _ in range(200):
+        names = {name: rng.choice("aBé") for name in ("tenant", "queue", "job", "label:team")}
+        start = MARCH + 200 * rng.randrange(50)
+        end = rng.choice([FOREVER, start + 200 * rng.randrange(1, 20)])
+        resources = {name: rng.choice([1, 2**70]) for name in rng.sample(["a", "B", "c"], 2)}
+        labels = {"team": names["label:team"]}
+        place = {name: names[name] for name in ("tenant", "queue", "job")}
+        held.append((names, holding(end, resources, labels, start=start, **place)))
+    await write(ledger, *((pod(f"pod-{at}"), [each]) for at, (_, each) in enumerate(held)))
+    for by in list(permutations(held[0][0]))[::3]:
+        sums = Counter()
+        for names, each in held:
+            for period, (start, end) in enumerate(pairwise(cuts)):
+                seconds = max(min(end, each.end) - max(start, each.start), 0)
+                for resource, amount in each.resources.items():
+                    sums[tuple(map(names.get, by)), resource, period] += amount * seconds
+        async with ledger.database.snapshot() as connection:
+            batches = figures(connection, UsageQuery(cuts, by), cuts[-1])
+            found = [figure async for batch in batches for figure in batch]
+        assert found == sorted((*key, amount) for key, amount in sums.items() if amount)
+
+
+async def test_the_size_of_batches_moves_no_cent(ledger, monkeypatch):
+    await fill(ledger, Shape(holdings=400, months=2, tenants=3, queues=6, nodes=0, now=MARCH))
+    query, answers = UsageQuery([MARCH - 40 * DAY, MARCH - HOUR], ["label:project"]), []
+    for size in (1, 2000):
+        monkeypatch.setattr(usage_queries, "BATCH_ROWS", size)
+        async with ledger.database.snapshot() as connection:
+            with Spool() as parts:
+                report = UsageReport(parts, query)
+                await report.load(connection, MARCH, await load_prices(connection))
+                answers.append(list(report.rows()))
+    assert len(answers[0]) > 20
+    assert answers[0] == answers[1]
