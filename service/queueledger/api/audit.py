@@ -13,6 +13,7 @@ from queueledger.api.request_slots import current_slots
 from queueledger.api.signatures import keyring_if_readable
 from queueledger.api.usage_parameters import Name
 from queueledger.audit.archive import write_archive
+from queueledger.audit.extents import extent_for
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.domain.instants import zone_named
 from queueledger.store.result_size import expect
@@ -30,12 +31,17 @@ router = APIRouter(prefix="/audit", tags=["audit"], dependencies=[Depends(_audit
 
 
 @router.get("/archive", response_class=StreamingResponse)
-async def archive(backend: WithBackend, caller: WithCaller) -> StreamingResponse:
-    """The whole log, as gzipped JSON Lines. Needs `get` on `auditlogs.queueledger.io`."""
-    chunks = write_archive(backend.database, keyring=await keyring_if_readable(backend))
+async def archive(backend: WithBackend, caller: WithCaller, month: Name | None = None) -> StreamingResponse:
+    """The log, as gzipped JSON Lines, or only what proves one closed `month`.
+
+    Needs `get` on `auditlogs.queueledger.io`.
+    """
+    keyring = await keyring_if_readable(backend)
     # The header first, so that an outage is still an error status.
     slots = current_slots.get()
     await slots.take(slots.limiters.digests)
+    extent = await extent_for(backend.database, month)
+    chunks = write_archive(backend.database, keyring=keyring, extent=extent)
     first = await anext(chunks)
     slots.release()
 

@@ -1,4 +1,4 @@
-"""The archive: the whole log as gzipped JSON Lines. docs/reference/formats.md describes it.
+"""The archive: the log, or a part of it, as gzipped JSON Lines. docs/reference/formats.md has more.
 
 An archive may come from anyone, so the reader holds one bounded line at a time and checks the
 chain as it goes.
@@ -9,17 +9,19 @@ import codecs
 import io
 import time
 import zlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta
 
 from queueledger.audit.attestation import Attestation, attest
 from queueledger.audit.chain_check import (
+    FIRST,
     Chain,
     IntegrityError,
     PageCallback,
@@ -29,10 +31,11 @@ from queueledger.audit.chain_check import (
     no_progress,
 )
 from queueledger.domain.accounting.events import Serial
-from queueledger.domain.accounting.facts import Data, Short, Time
+from queueledger.domain.accounting.facts import CloseFact, Data, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.gzip_reader import GzipReader
 from queueledger.signing.keyring import Keyring
+from queueledger.snapshots.format import NO_SNAPSHOT, SnapshotError
 from queueledger.store.database import Database, driver_of
 from queueledger.store.digest import ledger_digest
 from queueledger.store.events import (
@@ -46,8 +49,10 @@ from queueledger.store.events import (
 from queueledger.store.partitions import Position
 
 FORMAT = "queueledger-archive"
-VERSION = 1
-MAX_HEADER_BYTES = 2**16
+WHOLE_VERSION = 1
+PART_VERSION = 2
+"""Only a part of the log needs it, so whatever reads version 1 can read a whole log."""
+MAX_HEADER_BYTES = 2**17
 MAX_LINE_BYTES = 2**25
 """Kafka takes no event of more than 16 MiB, and base64 adds a third."""
 MAX_PARTITIONS = 256
@@ -78,6 +83,41 @@ class End(Data):
     head: Hash
 
 
+class Base(Data):
+    """The close at whose cut an archive starts, and with whose snapshot its ledger begins."""
+
+    number: int
+    id: Short
+    month: Short
+    since: Time
+    """The snapshot's."""
+
+    @classmethod
+    def of(cls, close: CloseFact) -> Base:
+        if close.snapshot is None:
+            raise SnapshotError(close.month, NO_SNAPSHOT)
+        return cls(close.number, close.id, close.month, close.snapshot.since)
+
+
+class Scope(Data):
+    """Which part of the log an archive has."""
+
+    start: Annotated[list[End], Meta(max_length=MAX_PARTITIONS)]
+    base: Base | None = None
+    """None if it starts with the first event."""
+    month: Short = ""
+    """The one that it is to prove."""
+    is_extract: bool = False
+    """Whether the log went on beyond it when it was exported."""
+
+
+class Extent(NamedTuple):
+    scope: Scope
+    ends: dict[int, Position]
+    numbers: range | None
+    """Those of the closes within it, if it is an extract."""
+
+
 class Header(_FormatHeader):
     writer: Short
     """The version of queueledger that wrote it."""
@@ -86,13 +126,43 @@ class Header(_FormatHeader):
     digest: Hash | None = None
     """The live ledger's digest at the cut."""
     attestation: Attestation | None = None
+    scope: Scope | None = None
+    """None for the whole log."""
+
+    @property
+    def starts(self) -> dict[int, Position]:
+        return positions_of(self.scope.start) if self.scope else dict.fromkeys(self.ends, FIRST)
 
     @property
     def ends(self) -> dict[int, Position]:
-        return {
-            end.partition: Position(end.next_offset, end.sequence, bytes.fromhex(end.head))
-            for end in self.cut
-        }
+        return positions_of(self.cut)
+
+    @property
+    def size(self) -> int:
+        skipped = sum(start.sequence for start in self.starts.values())
+        return sum(end.sequence for end in self.cut) - skipped
+
+    @property
+    def base(self) -> Base | None:
+        return self.scope.base if self.scope else None
+
+    @property
+    def month(self) -> str:
+        return self.scope.month if self.scope else ""
+
+    @property
+    def is_extract(self) -> bool:
+        return self.scope is not None and self.scope.is_extract
+
+
+def ends_of(found: Mapping[int, Position]) -> list[End]:
+    return [End(*msgspec.structs.astuple(point)) for point in points_of(found)]
+
+
+def positions_of(cut: Sequence[End]) -> dict[int, Position]:
+    return {
+        at.partition: Position(at.next_offset, at.sequence, bytes.fromhex(at.head)) for at in cut
+    }
 
 
 class _ArchiveLine(Data, forbid_unknown_fields=True):
@@ -110,17 +180,32 @@ _decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 
 
 async def write_archive(
-    database: Database, progress: ProgressCallback = no_progress, keyring: Keyring | None = None
+    database: Database,
+    progress: ProgressCallback = no_progress,
+    keyring: Keyring | None = None,
+    extent: Extent | None = None,
 ) -> AsyncGenerator[bytes]:
-    """Events never change, so each page has its own snapshot, and a slow reader holds none."""
-    async with database.snapshot() as connection:
-        ends, digest = await positions(await driver_of(connection)), None
-        # The log must be exportable even when the ledger is too damaged to have a digest.
-        with suppress(QueueledgerError):
-            digest = await ledger_digest(connection)
-    cut = [End(*msgspec.structs.astuple(point)) for point in points_of(ends)]
-    header = Header(FORMAT, VERSION, version("queueledger"), int(time.time()), cut, digest)
-    header.attestation = attest(keyring, header.created, ends) if keyring else None
+    """By default the whole log.
+
+    Events never change, so each page has its own transaction, and a slow reader holds none.
+    """
+    digest = scope = numbers = None
+    if extent:
+        scope, ends, numbers = extent
+    else:
+        async with database.snapshot() as connection:
+            ends = await positions(await driver_of(connection))
+            # The log must be exportable even when the ledger is too damaged to have a digest.
+            with suppress(QueueledgerError):
+                digest = await ledger_digest(connection)
+    created = int(time.time())
+    header = Header(
+        *(FORMAT, PART_VERSION if scope else WHOLE_VERSION, version("queueledger"), created),
+        cut=ends_of(ends),
+        digest=digest,
+        attestation=attest(keyring, created, ends, scope, numbers) if keyring else None,
+        scope=scope,
+    )
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
     yield packer.compress(_encoder.encode_lines([header]))
 
@@ -131,14 +216,14 @@ async def write_archive(
         chunk = await asyncio.to_thread(lambda: packer.compress(_encoder.encode_lines(lines)))
         return chunk, page[-1].sequence if page else through
 
-    done, total = 0, sum(end.sequence for end in ends.values())
-    for partition, end in ends.items():
-        after = 0
-        while after < end.sequence:
-            chunk, after = await pack(partition, after, end.sequence)
+    done, total = 0, header.size
+    for partition, start in header.starts.items():
+        after, end = start.sequence, ends[partition].sequence
+        while after < end:
+            chunk, reached = await pack(partition, after, end)
             yield chunk
-            progress("exporting", done + after, total)
-        done += after
+            done, after = done + reached - after, reached
+            progress("exporting", done, total)
     yield packer.flush()
 
 
@@ -161,7 +246,7 @@ class Archive:
         self._stream = stream
         self.name = name
         self.header = self._read_header()
-        self.size = sum(end.sequence for end in self.header.cut)
+        self.size = self.header.size
 
     @classmethod
     @contextmanager
@@ -183,19 +268,18 @@ class Archive:
         on_page: PageCallback | None = None,
     ) -> Iterator[list[StoredEvent]]:
         """Each partition's events in order. The archive is verified only once all are read."""
-        ends = self.header.ends
-        check_partitions(heads, len(ends))
-        done = 0
-        for partition, end in ends.items():
-            chain = Chain(partition, heads)
-            while chain.sequence < end.sequence:
-                page = self._read_page(chain, end.sequence)
-                if on_page:
-                    on_page(page)
-                yield page
-                progress("reading", done := done + len(page), self.size)
-            chain.finish(end)
-        if self._read_line(chain):
+        return joined_pages([self], heads, progress, on_page)
+
+    def partition_pages(
+        self, partition: int, heads: Sequence[TrustedHead]
+    ) -> Iterator[list[StoredEvent]]:
+        """For each partition in turn."""
+        end = self.header.ends[partition]
+        chain = Chain(partition, heads, self.header.starts[partition])
+        while chain.sequence < end.sequence:
+            yield self._read_page(chain, end.sequence)
+        chain.finish(end)
+        if partition == len(self.header.cut) - 1 and self._read_line(chain):
             raise chain.error("the archive goes on beyond the end that its header gives")
 
     def _read_header(self) -> Header:
@@ -213,10 +297,10 @@ class Archive:
             raise InputError(not_an_archive) from None
         if declared.format != FORMAT:
             raise InputError(not_an_archive)
-        if declared.version != VERSION:
+        if declared.version not in (WHOLE_VERSION, PART_VERSION):
             raise InputError(
                 f"{self.name} is in version {declared.version} of the archive format, and this "
-                f"queueledger reads version {VERSION}; upgrade queueledger"
+                f"queueledger reads up to version {PART_VERSION}; upgrade queueledger"
             )
         try:
             header = msgspec.json.decode(line, type=Header)
@@ -224,6 +308,8 @@ class Archive:
             raise InputError(f"the header of {self.name} is damaged: {error}") from None
         if [end.partition for end in header.cut] != list(range(len(header.cut))):
             raise InputError(f"the header of {self.name} is damaged: a partition is out of place")
+        if not _is_scope_sound(header):
+            raise InputError(f"the header of {self.name} is damaged: its scope is impossible")
         return header
 
     def _read_page(self, chain: Chain, end: int) -> list[StoredEvent]:
@@ -275,6 +361,59 @@ class Archive:
         if len(text) == MAX_LINE_BYTES:
             raise chain.error(f"its line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
         return text
+
+
+def _is_scope_sound(header: Header) -> bool:
+    if (header.scope is None) != (header.version == WHOLE_VERSION):
+        return False
+    starts, ends = header.starts, header.ends
+    return list(starts) == list(ends) and all(
+        start.sequence <= ends[at].sequence if header.base else not start.sequence and start.head == FIRST.head
+        for at, start in starts.items()
+    )
+
+
+def joined_pages(
+    archives: Sequence[Archive],
+    heads: Sequence[TrustedHead] = (),
+    progress: ProgressCallback = no_progress,
+    on_page: PageCallback | None = None,
+) -> Iterator[list[StoredEvent]]:
+    """The pages of consecutive archives, as of one log. What they overlap in is given once."""
+    last = archives[-1]
+    for before, after in pairwise(archives):
+        _check_adjacent(before, after)
+    check_partitions(heads, len(last.header.cut))
+    done, total = 0, sum(archive.size for archive in archives)
+    for partition in last.header.ends:
+        reached, joint = 0, list[TrustedHead]()
+        for archive in archives:
+            end = archive.header.ends[partition]
+            # An extract is not meant to reach the later ones.
+            is_final = archive is last and not archive.header.is_extract
+            own = [each for each in heads if is_final or each.sequence <= end.sequence]
+            for page in archive.partition_pages(partition, [*own, *joint]):
+                progress("reading", done := done + len(page), total)
+                if page := page[max(reached + 1 - page[0].sequence, 0) :]:
+                    if on_page:
+                        on_page(page)
+                    yield page
+            reached = end.sequence
+            joint = [TrustedHead(partition, end.sequence, end.head, archive.name)]
+
+
+def _check_adjacent(before: Archive, after: Archive) -> None:
+    starts, ends = after.header.starts, before.header.ends
+    if starts.keys() != ends.keys():
+        raise IntegrityError(f"{before.name} and {after.name} differ in their partitions")
+    for partition, start in starts.items():
+        if start.sequence < before.header.starts[partition].sequence:
+            raise InputError(f"{after.name} begins before {before.name}; give the oldest first")
+        if start.sequence > (end := ends[partition].sequence):
+            raise IntegrityError(
+                f"partition {partition}: events {end + 1:,} to {start.sequence:,} are missing "
+                f"between {before.name} and {after.name}"
+            )
 
 
 def verify_archive(

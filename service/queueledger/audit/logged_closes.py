@@ -1,27 +1,35 @@
 """The closes in a log, gathered in the one pass that checks its chain. It needs no database."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from hashlib import sha256
 from tempfile import TemporaryFile
-from typing import IO, Self
+from typing import IO, TYPE_CHECKING, Self
 
 import msgspec
 
-from queueledger.audit.chain_check import place
+from queueledger.audit.archive import Base
+from queueledger.audit.chain_check import FIRST, place
 from queueledger.audit.trusted_heads import TrustedHeads
 from queueledger.billing.close_publisher import PARTITION, SOURCE, close_uid
 from queueledger.billing.statements import Closing
 from queueledger.domain.accounting.events import ObjectEvent, Observation
-from queueledger.domain.accounting.facts import CloseFact, StatementFact
+from queueledger.domain.accounting.facts import CloseFact, CutPoint, StatementFact
 from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.accounting.validation import check_fact
 from queueledger.domain.errors import InputError
 from queueledger.projector.object_replay import event_of
 from queueledger.signing.close_signature import ForgeryError, StatementHashes, manifest_of
 from queueledger.signing.keyring import Receipt
+from queueledger.snapshots.format import SnapshotError, check_hash
+from queueledger.snapshots.parts import SnapshotParts
 from queueledger.store.events import StoredEvent
+from queueledger.store.partitions import Position
+
+if TYPE_CHECKING:
+    from _hashlib import HASH
 
 MAX_CLOSES = 10_000
 
@@ -51,6 +59,8 @@ class LoggedCloses:
     """Takes each partition's pages in order, beginning with the partition of the closes."""
 
     def __init__(self, heads: IO[bytes], copies: Sequence[TrustedHeads]) -> None:
+        self.starts: Mapping[int, Position] = {}
+        self.base: Base | None = None
         self.closes: dict[int, LoggedClose] = {}
         """By number, the close that won."""
         self._heads = heads
@@ -63,13 +73,18 @@ class LoggedCloses:
         self._awaited: dict[int, dict[int, bytes | None]] = defaultdict(dict)
         """By partition and sequence, the heads that the cuts name, once they have been seen."""
         self._problems: list[str] = []
-        heads.write(GENESIS)
+        self._snapshots: dict[str, HASH] = defaultdict(sha256)
+        self._snapshot_parts = SnapshotParts(lambda id, part: self._snapshots[id].update(part))
 
     @classmethod
     @contextmanager
     def open(cls, copies: Sequence[TrustedHeads] = ()) -> Iterator[Self]:
         with TemporaryFile(prefix="queueledger-") as heads:
             yield cls(heads, copies)
+
+    def begin_at(self, starts: Mapping[int, Position], base: Base | None) -> None:
+        """For a log that starts at the cut of the close `base`. Call it before the first page."""
+        self.starts, self.base = starts, base
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         partition, first = page[0].partition, page[0].sequence
@@ -84,29 +99,47 @@ class LoggedCloses:
             text = row.payload
             if b'"Close"' in text or b'"Statement"' in text or b"\\u00" in text:
                 self._take(row)
+            if partition == PARTITION:
+                self._snapshot_parts.add(text)
 
     def problems(self) -> list[str]:
         """What is wrong whoever's keys signed. Call it once, after the last page."""
-        found = list(self._problems)
+        found = [*self._problems, *self._base_problems()]
         for close in self.closes.values():
             found += (
                 f"{close.fact.month}: partition {point.partition} differs from the close's cut; "
                 f"an event up to event {point.sequence} was changed and the chain recomputed"
                 for point in close.fact.cut
-                if self._head(point.partition, point.sequence).hex() != point.head
+                if not self._has_head(point)
             )
         return found
 
     def in_order(self) -> list[LoggedClose]:
         return sorted(self.closes.values(), key=lambda close: close.sequence)
 
-    def _head(self, partition: int, sequence: int) -> bytes:
-        if partition != PARTITION and sequence:
-            return self._awaited[partition][sequence] or b""
-        if not 0 <= sequence < self._heads.seek(0, 2) // _HASH_BYTES:
-            return b""
-        self._heads.seek(sequence * _HASH_BYTES)
-        return self._heads.read(_HASH_BYTES)
+    def _base_problems(self) -> Iterator[str]:
+        if not (base := self.base):
+            return
+        close = self.closes.get(base.number)
+        starts = [(at, start.sequence, start.head.hex()) for at, start in self.starts.items()]
+        if not (close and close.fact.snapshot and Base.of(close.fact) == base):
+            yield f"{base.month}: the log lacks this close, whose snapshot it should begin with"
+        elif [(at.partition, at.sequence, at.head) for at in close.fact.cut] != starts:
+            yield f"{base.month}: the log does not begin at this close's cut, as its snapshot does"
+
+    def _has_head(self, point: CutPoint) -> bool:
+        start = self.starts.get(point.partition, FIRST)
+        index = point.sequence - start.sequence - 1
+        if index < -1:
+            return self.base is not None  # A restored database had yet to catch up.
+        if index == -1:
+            return start.head.hex() == point.head
+        if point.partition != PARTITION:
+            return (self._awaited[point.partition][point.sequence] or b"").hex() == point.head
+        if index >= self._heads.seek(0, 2) // _HASH_BYTES:
+            return False
+        self._heads.seek(index * _HASH_BYTES)
+        return self._heads.read(_HASH_BYTES).hex() == point.head
 
     def _take(self, row: StoredEvent) -> None:
         event = event_of(row)
@@ -136,7 +169,7 @@ class LoggedCloses:
             check_fact(fact)
         except InputError:
             return  # The fold quarantines it, so it is no close.
-        if fact.number in self.closes:
+        if fact.number in self.closes or (self.base and fact.number < self.base.number):
             return
         if len(self.closes) == MAX_CLOSES:
             raise InputError(f"the log has more than {MAX_CLOSES:,} closes")
@@ -155,6 +188,11 @@ class LoggedCloses:
                     self._note(f"{fact.month}: {difference}")
         except ForgeryError as error:
             self._note(f"{fact.month}: {error}")
+        try:
+            if fact.snapshot:
+                check_hash(fact.month, fact.snapshot, self._snapshots[fact.id].hexdigest())
+        except SnapshotError as error:
+            self._note(str(error))
 
     def _note(self, problem: str) -> None:
         if len(self._problems) < _MAX_PROBLEMS:

@@ -53,22 +53,23 @@ class _Workers(NamedTuple):
 
 
 class Spool:
-    def __init__(self, folder: Path, workers: _Workers, url: str, count: int) -> None:
-        self.reached: Cut = dict.fromkeys(range(count), 0)
+    def __init__(self, folder: Path, workers: _Workers, url: str, start: Cut) -> None:
+        self.reached = dict(start)
+        self._skipped = sum(start.values())
         self._pages: dict[int, deque[_SpooledPage]] = {at: deque() for at in self.reached}
         self._folder, self._workers, self._url = folder, workers, url
 
     @classmethod
     @contextmanager
     def open(
-        cls, database: Database, partitions: int, scratch: Path | None, most: int | None
+        cls, database: Database, start: Cut, scratch: Path | None, most: int | None
     ) -> Iterator[Self]:
-        count = min(partitions, most or min(os.cpu_count() or 1, _MOST_WORKERS))
+        count = min(len(start), most or min(os.cpu_count() or 1, _MOST_WORKERS))
         with (
             tempfile.TemporaryDirectory(prefix="queueledger-spool-", dir=scratch) as folder,
             _workers(count) as workers,
         ):
-            yield cls(Path(folder), workers, database.address, partitions)
+            yield cls(Path(folder), workers, database.address, start)
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         """The next events of a partition."""
@@ -94,7 +95,7 @@ class Spool:
                 idle.remove(partition)
                 await self._project_some(partition, cut[partition])
                 idle.add(partition)
-                progress("folding", sum(self.reached.values()), total)
+                progress("folding", sum(self.reached.values()) - self._skipped, total)
 
         await together(*(work() for _ in range(self._workers.size)))
 

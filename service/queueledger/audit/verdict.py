@@ -61,8 +61,9 @@ class Verdict:
 
 
 def judge_archive(header: Header, logged: LoggedCloses, evidence: Evidence) -> Verdict:
+    """Of consecutive archives, `header` is the last one's."""
     attestation, problems = header.attestation, []
-    if attestation and not attestation.holds_for(header.created, header.ends):
+    if attestation and not attestation.holds_for(header.created, header.ends, header.scope):
         attestation = None
         problems.append("the archive was changed after the service exported it")
     elif evidence.keys and not attestation:
@@ -71,8 +72,14 @@ def judge_archive(header: Header, logged: LoggedCloses, evidence: Evidence) -> V
             "export it again through the API, or leave out --key for an archive from before 0.3"
         )
     when = f"the export at {instant_text(header.created)}"
+    if header.is_extract:
+        when = f"the end of the part that was exported at {instant_text(header.created)}"
     verdict = judge(logged, evidence, cut_of(header.ends), attestation, when)
     verdict.problems += problems
+    if header.month and all(close.fact.month != header.month for close in logged.in_order()):
+        verdict.problems.append(f"{header.month}: the archive was made for it, but lacks its close")
+    if header.is_extract:
+        verdict.not_covered.append("the rest of the log, in which a later close may correct these")
     return verdict
 
 
@@ -80,18 +87,26 @@ def judge_replay(
     header: Header, logged: LoggedCloses, evidence: Evidence, replayed: Replayed
 ) -> Verdict:
     verdict = judge_archive(header, logged, evidence)
-    verdict.problems += replayed.problems
+    verdict.problems += (each for each in replayed.problems if each not in verdict.problems)
+    for close, cause in replayed.unproved:
+        if close.month == header.month:
+            verdict.problems.append(f"{close.month} cannot be proved from this archive: {cause}")
+        verdict.not_covered.append(f"the amounts of {close.month}, since {cause}")
     proved = [proof.stated.close for proof in replayed.proofs]
     if not verdict.problems:
         # An event of another kind can take a close's UID, and so keep it out of the ledger.
+        known = [replayed.base, *proved, *(close for close, _ in replayed.unproved)]
         verdict.problems += (
             f"{close.fact.month}: the close is on the log, but another event hides it"
             for close in logged.in_order()
-            if close.fact not in proved
+            if close.fact not in known
         )
     if proved:
         months = ", ".join(close.month for close in proved)
-        verdict.covered.append(f"the amounts of {months} follow from the events")
+        source = "that snapshot and the events" if replayed.base else "the events"
+        verdict.covered.append(f"the amounts of {months} follow from {source}")
+    if replayed.snapshots:
+        verdict.covered.append(f"so do the snapshots of {', '.join(replayed.snapshots)}")
     return verdict
 
 
@@ -110,17 +125,27 @@ def judge(
     closings = [close.closing() for close in closes]
     for copy in evidence.copies:
         verdict.problems += (f"{copy.name}: {cause}" for cause in check_copy(copy, closings))
-    _note_signers(verdict, signers, ends, when, whose)
-    kept = {head.partition: head.sequence for head in sorted(evidence.heads)}
+    starts = dict.fromkeys(ends, 0) | cut_of(logged.starts)
+    _note_signers(verdict, signers, _events(signers.cut, starts), when, whose)
+    kept = {}
+    for head in sorted(evidence.heads):
+        if starts.get(head.partition, 0) <= head.sequence <= ends.get(head.partition, 0):
+            kept[head.partition] = head.sequence
+        elif head.sequence and (outside := _outside(head)) not in verdict.problems:
+            verdict.problems.append(outside)
     if any(kept.values()):
-        verdict.covered.append(f"{_events(kept, ends)} match your copy")
+        verdict.covered.append(f"{_events(kept, starts)} match your copy")
     verdict.covered += (
         f"the statements in {copy.name} are the log's" for copy in evidence.copies if copy.statement
     )
     if not evidence.keys:
         verdict.not_covered.append("who signed the closes, which needs the public key in --key")
-    rest = sum(end - max(kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items())
-    if rest == sum(ends.values()):
+    if logged.base:
+        _note_base(verdict, logged.base.month, signers, evidence, whose)
+    rest = sum(
+        end - max(starts[at], kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items()
+    )
+    if rest == sum(ends.values()) - sum(starts.values()) and not (logged.base and signers.cut):
         verdict.not_covered.append("any event, since a forger can recompute the chain")
     elif rest:
         others = "later" if kept.keys() >= ends.keys() or signers.cut else "other"
@@ -128,11 +153,29 @@ def judge(
     return verdict
 
 
-def _note_signers(verdict: Verdict, signers: Signers, ends: Cut, when: str, whose: str) -> None:
+def _outside(head: TrustedHead) -> str:
+    return f"{head.source} rests on another part of the log than this one, so nothing compares"
+
+
+def _note_base(
+    verdict: Verdict, month: str, signers: Signers, evidence: Evidence, whose: str
+) -> None:
+    if evidence.keys and month not in signers.signed:
+        verdict.problems.append(
+            f"{month}: the log begins with its snapshot, but {whose} did not sign its close"
+        )
+    verdict.covered.append(f"the log begins with the snapshot that the close of {month} names")
+    verdict.not_covered.append(
+        f"the events before that snapshot, so its content and the amounts up to {month} rest on "
+        + ("that close's signature" if evidence.keys else "that close alone")
+    )
+
+
+def _note_signers(verdict: Verdict, signers: Signers, events: str, when: str, whose: str) -> None:
     if signers.signed:
         verdict.covered.append(
             f"{whose} signs the statements of {', '.join(signers.signed)}, "
-            f"and {_events(signers.cut, ends)}"
+            f"and {events}"
         )
     if signers.is_complete:
         verdict.covered.append(f"no signed close was missing at {when}")
@@ -147,8 +190,12 @@ def _note_signers(verdict: Verdict, signers: Signers, ends: Cut, when: str, whos
         verdict.not_covered.append(f"{', '.join(signers.unproved)}, closed without a signature")
 
 
-def _events(cut: Mapping[int, int], ends: Cut) -> str:
-    if cut.keys() >= ends.keys():
-        return f"events 1 to {sum(cut.values()):,}"
-    ranges = (f"1 to {last:,} of partition {number}" for number, last in cut.items())
+def _events(cut: Mapping[int, int], starts: Cut) -> str:
+    if cut.keys() >= starts.keys():
+        first, last = sum(starts.values()) + 1, sum(cut.values())
+        return f"events {first:,} to {last:,}" if last >= first or first == 1 else "the log's start"
+    ranges = (
+        f"{starts.get(number, 0) + 1:,} to {last:,} of partition {number}"
+        for number, last in cut.items()
+    )
     return f"events {' and '.join(ranges)}"

@@ -30,7 +30,7 @@ from queueledger.signing.close_signature import ForgeryError, StatementHashes, s
 from queueledger.signing.key_stores import KeyStore, KeyStoreError
 from queueledger.signing.keyring import Keyring, Receipt
 from queueledger.snapshots.content import snapshot_since
-from queueledger.snapshots.parts import MAX_PARTS, PART_BYTES, parts_of, scratch_file, with_content
+from queueledger.snapshots.parts import parts_of, scratch_file, with_content
 from queueledger.snapshots.taking import take_snapshot
 from queueledger.store.completeness import complete_through
 from queueledger.store.database import Connection, Database
@@ -94,26 +94,28 @@ async def _snapshot(
 ) -> SnapshotInfo | None:
     """The statements do not depend on it, so no failure here stops the close."""
     try:
-        if await _is_in_backlog(connection, close):
+        taken = [each for each in await closes(connection) if each.snapshot]
+        previous = taken[-1] if taken else None
+        if previous and await _is_in_backlog(connection, close, previous):
             return None
-        info = await take_snapshot(connection, snapshot_since(close), file)
+        return await take_snapshot(connection, snapshot_since(close), file, previous)
     except Exception:
         logger.exception("the close of %s has no snapshot", close.month)
         return None
-    return info if info.size <= MAX_PARTS * PART_BYTES else None
 
 
-async def _is_in_backlog(connection: Connection, close: CloseFact) -> bool:
+async def _is_in_backlog(connection: Connection, close: CloseFact, previous: CloseFact) -> bool:
     """Whether many past months are being closed in a row, and this is not the last.
 
     Each of their snapshots would hold all the later months again, and the first one serves for all.
     """
-    taken = [(each.closed, each.snapshot) for each in await closes(connection) if each.snapshot]
-    if not taken or (await complete_through(connection) or 0) < close.end + _LONGEST_MONTH:
-        return False
-    closed, last = taken[-1]
-    is_recent = closed > time.time() - DAY
-    return is_recent and last.since <= close.start and last.size > _BACKLOG_SNAPSHOT_BYTES
+    assert previous.snapshot is not None
+    return (
+        previous.closed > time.time() - DAY
+        and previous.snapshot.since <= close.start
+        and previous.snapshot.size > _BACKLOG_SNAPSHOT_BYTES
+        and (await complete_through(connection) or 0) >= close.end + _LONGEST_MONTH
+    )
 
 
 async def checked_draft(

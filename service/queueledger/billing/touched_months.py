@@ -68,7 +68,7 @@ async def work_for(
     now = await fingerprints_of(
         connection, [*before, close], prices, close.overfull, close.billing_rules
     )
-    touched = [past for past in before if _has_changed(since.get(past.month), now[past.month])]
+    touched = [past for past in before if has_changed(since.get(past.month), now[past.month])]
     months = {past.month: past for past in touched if past.month > close.final_through}
     return Work(
         months,
@@ -81,7 +81,7 @@ def hash_of_closes(earlier: Sequence[CloseFact]) -> str:
     return short_hash([close.id for close in earlier])
 
 
-def _has_changed(before: MonthFingerprint | None, now: MonthFingerprint) -> bool:
+def has_changed(before: MonthFingerprint | None, now: MonthFingerprint) -> bool:
     return before not in (now, without_names(now))
 
 
@@ -120,4 +120,4 @@ async def touched_months(connection: Connection, since: Fingerprints | None = No
     if since is None:
         since = Recorded.by(await closes(connection)).fingerprints
     now = await current_fingerprints(connection)
-    return sorted(month for month in now if _has_changed(since.get(month), now[month]))
+    return sorted(month for month in now if has_changed(since.get(month), now[month]))

@@ -3,15 +3,15 @@
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
 from queueledger.audit import known_at as past
-from queueledger.audit.archive import verify_archive, write_archive
+from queueledger.audit.archive import Archive, joined_pages, verify_archive, write_archive
 from queueledger.audit.attestation import attest
 from queueledger.audit.chain_check import IntegrityError, ProgressCallback
 from queueledger.audit.summaries import digest_document, quarantine_document
@@ -41,6 +41,7 @@ from queueledger.store.completeness import quarantined_count
 from queueledger.store.database import Connection, Database
 from queueledger.store.events import cut_of
 from queueledger.store.partitions import Position
+lazy from queueledger.audit.extents import extent_for
 lazy from queueledger.audit.logged_closes import LoggedCloses
 lazy from queueledger.audit.verdict import Evidence, Verdict, judge, judge_archive
 lazy from queueledger.audit.verification import verify_live
@@ -78,22 +79,25 @@ def _store_settings(via: str | None, flags: Settings | None, client: Client) -> 
 
 @app.command
 def export(
-    file: Path, /, *, via: Via = None, client: Client = DEFAULT_CLIENT, flags: SettingsFlags = None
+    file: Path, /, *, month: str | None = None, via: Via = None, client: Client = DEFAULT_CLIENT, flags: SettingsFlags = None
 ) -> None:
-    """Export the whole event log to an archive file, and verify its hash chain.
+    """Export the event log to an archive file, and verify its hash chain.
 
     Parameters
     ----------
     file
         The archive to create, such as ledger.jsonl.gz. It must not exist yet.
+    month
+        Export only what proves this closed month, such as 2026-03: an earlier close's snapshot, and
+        the events since. Default: the whole log.
     """
     settings = _store_settings(via, flags, client)
     with progress_bar() as progress:
         with new_file(file) as write:
             if settings:
-                run_on_stores(_export(settings, write, progress))
+                run_on_stores(_export(settings, month, write, progress))
             else:
-                with client.open("GET", "/audit/archive") as response:
+                with client.open("GET", "/audit/archive", {"month": month}) as response:
                     for chunk in response.iter_bytes():
                         write(chunk)
                         progress("downloading", response.num_bytes_downloaded, 0)
@@ -103,21 +107,29 @@ def export(
             raise IntegrityError(
                 f'"{file}" was written, but its event log fails verification: {error}'
             ) from None
-    print(f"Wrote {_size(header.ends)} to {terminal_text(file)}.")
+    if month is not None and header.month != month:
+        print_note("The service is too old to export one month, so this is the whole log.")
+    print(f"Wrote {_size(header.ends, header.starts)} to {terminal_text(file)}.")
+    if base := header.base:
+        print(terminal_text(f"It begins with the snapshot of {base.month}."))
+    elif header.month:
+        print("It begins with the first event, since no snapshot has all that the month rests on.")
     if header.attestation is None:
+        use = "" if header.scope else "It can restore the ledger, but "
         print_note(
-            "The export is not signed, because the service's key was out of reach. It can restore "
-            "the ledger, but `audit verify --key` needs an export through the API (--via api)."
+            f"The export is not signed, because the service's key was out of reach. {use}"
+            "`audit verify --key` needs an export through the API (--via api)."
         )
 
 
 async def _export(
-    settings: Settings, write: Callable[[bytes], None], progress: ProgressCallback
+    settings: Settings, month: str | None, write: Callable[[bytes], None], progress: ProgressCallback
 ) -> None:
     found = await read_keyring(settings)
     keyring = None if isinstance(found, str) else found
     async with open_stores(settings) as stores:
-        async for chunk in write_archive(stores.database, progress, keyring):
+        extent = await extent_for(stores.database, month, progress)
+        async for chunk in write_archive(stores.database, progress, keyring, extent):
             write(chunk)
 
 
@@ -155,9 +167,7 @@ def keys(
 
 @app.command
 def verify(
-    file: Path | None = None,
-    /,
-    *,
+    *files: Path,
     key: Files = None,
     against: Files = None,
     head: Several = None,
@@ -168,9 +178,10 @@ def verify(
 
     Parameters
     ----------
-    file
-        An archive from `audit export`, which is checked offline. Without one, the live Kafka topic,
-        event table and ledger are checked.
+    files
+        An archive from `audit export`, which is checked offline, or several consecutive ones,
+        oldest first, which must join. Without one, the live Kafka topic, event table and ledger
+        are checked.
     key
         A file with the service's public keys, from `audit keys -o pem`. The closes must be signed
         with them. Repeat the flag for several files. In the live system, the default is the
@@ -186,20 +197,32 @@ def verify(
     evidence = Evidence.read(key or (), against or (), head or ())
     try:
         with LoggedCloses.open(evidence.copies) as logged:
-            if file is None:
+            if not files:
                 settings = settings_from(flags)
                 verdict = run_on_stores(_verify_live(settings, evidence, logged, ledger))
             else:
-                with progress_bar() as progress:
-                    header = verify_archive(file, evidence.heads, progress, logged.add)
-                print(f"The hash chain is intact: {_size(header.ends)}.")
-                verdict = judge_archive(header, logged, evidence)
+                verdict = _verify_archives(files, evidence, logged)
     except IntegrityError as error:
         verdict = Verdict([str(error)])
     verdict.not_covered.append("whether the amounts are right, which `audit replay` checks")
     print_verdict(verdict, sys.stderr, sys.stdout)
     if verdict.problems:
         sys.exit(1)
+
+
+def _verify_archives(files: Sequence[Path], evidence: Evidence, logged: LoggedCloses) -> Verdict:
+    with ExitStack() as stack:
+        archives = [stack.enter_context(Archive.open(file)) for file in files]
+        first, last = archives[0].header, archives[-1].header
+        logged.begin_at(first.starts, first.base)
+        progress = stack.enter_context(progress_bar())
+        for _ in joined_pages(archives, evidence.heads, progress, logged.add):
+            pass
+    print(f"The hash chain is intact: {_size(last.ends, first.starts)}.")
+    verdict = judge_archive(last, logged, evidence)
+    if len(files) > 1:
+        verdict.covered.append(f"the {len(files):,} archives join")
+    return verdict
 
 
 async def _verify_live(
@@ -238,8 +261,9 @@ async def _verify_live(
     return verdict
 
 
-def _size(ends: dict[int, Position]) -> str:
-    return f"{sum(end.sequence for end in ends.values()):,} events in {len(ends)} partitions"
+def _size(ends: dict[int, Position], starts: dict[int, Position] | None = None) -> str:
+    count = sum(cut_of(ends).values()) - sum(cut_of(starts or {}).values())
+    return f"{count:,} events in {len(ends)} partitions"
 
 
 @app.command

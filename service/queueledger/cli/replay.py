@@ -114,6 +114,7 @@ async def _replay(
     async with server, Database.open(server.url) as database:
         try:
             with progress_bar() as progress, LoggedCloses.open(evidence.copies) as logged:
+                logged.begin_at(archive.header.starts, archive.header.base)
                 replayed = await archive_replay.replay(
                     archive,
                     database,
@@ -143,7 +144,10 @@ async def _replay(
 
 
 def _summary(archive: Archive, replayed: archive_replay.Replayed) -> Iterator[str]:
-    yield f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."
+    if base := archive.header.base:
+        yield f"Replayed {archive.size:,} events, from the snapshot of {base.month}."
+    else:
+        yield f"Replayed {archive.size:,} events. The ledger's digest is {replayed.digest}."
     for stated, differences in replayed.proofs:
         if not differences:
             count = sum(len(statement.lines) for statement in stated.statements)

@@ -180,6 +180,10 @@ async def _load(shadow: ShadowSchema, source: Topic | Path, progress: ProgressCa
         return await _load_topic(shadow.database, source, progress)
     count = len(await log_ends(shadow.database))
     with Archive.open(source) as archive:
+        if base := archive.header.base:
+            raise InputError(
+                f"{source} begins with the snapshot of {base.month}, so it is not a whole log"
+            )
         if len(archive.header.cut) != count:
             raise InputError(
                 f"{source} has {len(archive.header.cut)} partitions and this ledger {count}; "

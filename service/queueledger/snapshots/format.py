@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from compression import zstd
+from importlib.metadata import version
 from typing import IO
 
 import msgspec
@@ -10,15 +11,16 @@ import msgspec
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import CloseFact, Data, Name, Short, SnapshotInfo, Time
 from queueledger.domain.accounting.fold import PartitionWatermark
-from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.errors import IntegrityError, QueueledgerError
 
 VERSION = 1
 MAX_LINE_BYTES = 2**26
+NO_SNAPSHOT = "does not exist: its close made none"
 
 _COMPRESSION = 6
 
 
-class SnapshotError(QueueledgerError):
+class SnapshotError(IntegrityError):
     """A snapshot is missing, or is not the one that its close names."""
 
     def __init__(self, month: str, cause: str) -> None:
@@ -65,6 +67,17 @@ encode_lines = msgspec.json.Encoder().encode_lines
 _decode = msgspec.json.Decoder(Line).decode
 
 
+def check_hash(month: str, info: SnapshotInfo, found: str) -> None:
+    if found == hashlib.sha256().hexdigest():
+        raise SnapshotError(month, "is missing, although its close names one")
+    if found != info.sha256:
+        raise SnapshotError(
+            month,
+            "does not have the SHA-256 that its close gives; it was changed, cut short or "
+            "swapped for another",
+        )
+
+
 class SnapshotWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -79,7 +92,8 @@ class SnapshotWriter:
 
     def finish(self, since: int) -> SnapshotInfo:
         self._write(self._packer.flush())
-        return SnapshotInfo(VERSION, since, self._file.tell(), self._hash.hexdigest())
+        size, digest = self._file.tell(), self._hash.hexdigest()
+        return SnapshotInfo(VERSION, since, size, digest, version("queueledger"))
 
     def _write(self, packed: bytes) -> None:
         self._hash.update(packed)
@@ -91,7 +105,7 @@ class Snapshot:
 
     def __init__(self, close: CloseFact, file: IO[bytes]) -> None:
         if (info := close.snapshot) is None:
-            raise SnapshotError(close.month, "does not exist: its close made none")
+            raise SnapshotError(close.month, NO_SNAPSHOT)
         self.close, self.since, self._file = close, info.since, file
         if info.version != VERSION:
             raise self.error(
@@ -102,13 +116,7 @@ class Snapshot:
         digest = hashlib.sha256()
         while chunk := file.read(2**20):
             digest.update(chunk)
-        if not file.tell():
-            raise self.error("is missing")
-        if digest.hexdigest() != info.sha256:
-            raise self.error(
-                "does not have the SHA-256 that its close gives; it was changed, cut short or "
-                "swapped for another"
-            )
+        check_hash(close.month, info, digest.hexdigest())
 
     def error(self, cause: str) -> SnapshotError:
         return SnapshotError(self.close.month, cause)

@@ -89,6 +89,16 @@ async def _save(
         await snapshot_rows.add_events(driver, events)
 
 
+def earlier_events(snapshot: Snapshot) -> list[StoredEvent]:
+    events, partition = [], 0
+    for line in snapshot.lines():
+        if type(line) is PartitionLine:
+            partition = line.partition
+        elif type(line) is EventLine:
+            events.append(stored_event(partition, line))
+    return events
+
+
 def stored_event(partition: int, line: EventLine) -> StoredEvent:
     """A snapshot has no offsets, since they change. Here they are those of a log without holes."""
     event = read_event(payload := line.event.encode())

@@ -4,11 +4,12 @@ The bytes are in a CloudEvents extension attribute, which the fold ignores, so n
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, suppress
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from functools import partial
 from tempfile import SpooledTemporaryFile
-from typing import IO
+from typing import IO, Self
 
 import msgspec
 
@@ -16,13 +17,12 @@ from queueledger.domain.accounting.events import Observation
 from queueledger.domain.accounting.facts import CloseFact, SnapshotFact
 from queueledger.snapshots.format import Snapshot
 from queueledger.store.database import Connection, driver_of
-from queueledger.store.events import events_at
-from queueledger.store.subject_events import Selection, subject_groups
+from queueledger.store.subject_events import Selection, selected_events
 
 PART_BYTES = 2**18
-MAX_PARTS = 2**14
 
 _MEMORY_BYTES = 2**20
+_HINT = f'"{SnapshotFact.kind}"'.encode()
 
 
 class _PartEvent(msgspec.Struct):
@@ -47,27 +47,28 @@ def with_content(payload: bytes, content: bytes) -> bytes:
 
 
 class SnapshotParts:
-    """Takes any events, and writes one close's snapshot to `file`. Of repeats, the first counts."""
+    """Takes any events in the log's order, and passes on each close's parts once."""
 
-    def __init__(self, close_id: str, file: IO[bytes]) -> None:
-        self._close_id, self._file = close_id, file
-        self._hint = close_id.encode()
-        self._seen: set[int] = set()
+    def __init__(self, write: Callable[[str, bytes], object]) -> None:
+        """`write` is called with a close's id and the next bytes of its snapshot."""
+        self._write = write
+        self._counts: Counter[str] = Counter()
+
+    @classmethod
+    def into(cls, file: IO[bytes], close_id: str) -> Self:
+        return cls(lambda id, content: id == close_id and file.write(content))
 
     def add(self, payload: bytes) -> None:
-        if self._hint not in payload:
+        if _HINT not in payload:
             return
-        with suppress(ValueError, RecursionError):
+        try:
             event = _decode(payload)
-            if (
-                isinstance(fact := event.data.fact, SnapshotFact)
-                and event.data.name == self._close_id
-                and 0 <= fact.part < MAX_PARTS
-                and fact.part not in self._seen
-            ):
-                self._seen.add(fact.part)
-                self._file.seek(fact.part * PART_BYTES)
-                self._file.write(event.content)
+        except ValueError, RecursionError:
+            return
+        fact, close_id = event.data.fact, event.data.name
+        if isinstance(fact, SnapshotFact) and fact.part == self._counts[close_id]:
+            self._counts[close_id] += 1
+            self._write(close_id, event.content)
 
 
 @asynccontextmanager
@@ -76,9 +77,8 @@ async def stored_snapshot(connection: Connection, close: CloseFact) -> AsyncIter
     driver = await driver_of(connection)
     selection = Selection.of([f"{SnapshotFact.kind}//{close.id}"])
     with scratch_file() as file:
-        parts = SnapshotParts(close.id, file)
-        for partition, pages in [group async for group in subject_groups(driver, selection)]:
-            for page in pages:
-                for row in sorted(await events_at(driver, partition, page)):
-                    parts.add(row.payload)
+        parts = SnapshotParts.into(file, close.id)
+        async for page in selected_events(driver, selection):
+            for row in page:
+                parts.add(row.payload)
         yield await asyncio.to_thread(Snapshot, close, file)

@@ -1,14 +1,15 @@
 """Taking a snapshot of the ledger, a batch of records at a time."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from typing import IO
 
 from msgspec import Raw
 
 from queueledger.domain.accounting.events import ObjectEvent, read_event
-from queueledger.domain.accounting.facts import SnapshotInfo
+from queueledger.domain.accounting.facts import CloseFact, SnapshotInfo
 from queueledger.domain.accounting.records import (
     RecordKey,
     RecordSelector,
@@ -32,28 +33,31 @@ from queueledger.snapshots.format import (
     Line,
     PartitionLine,
     RecordLine,
+    SnapshotError,
     SnapshotWriter,
 )
+from queueledger.snapshots.loading import earlier_events, start_of
+from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store import snapshot_rows
-from queueledger.store.database import Connection, Driver, driver_of
-from queueledger.store.events import events_at, positions
+from queueledger.store.database import Connection, driver_of
+from queueledger.store.events import StoredEvent, cut_of, positions
 from queueledger.store.finished_records import all_records
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.subject_events import Selection, subject_groups
+from queueledger.store.subject_events import Selection, selected_events
 
 
-async def take_snapshot(connection: Connection, since: Instant, file: IO[bytes]) -> SnapshotInfo:
+async def take_snapshot(connection: Connection, since: Instant, file: IO[bytes], previous: CloseFact | None = None) -> SnapshotInfo:
     """Write it to the empty `file`. `connection` must see the ledger at one moment."""
     writer = SnapshotWriter(file)
-    async for lines in snapshot_lines(connection, since):
+    async for lines in snapshot_lines(connection, since, previous):
         await asyncio.to_thread(writer.add, lines)
     return writer.finish(since)
 
 
-async def snapshot_lines(connection: Connection, since: Instant) -> AsyncIterator[list[Line]]:
+async def snapshot_lines(connection: Connection, since: Instant, previous: CloseFact | None = None) -> AsyncIterator[list[Line]]:
     """In batches. A partition's records come in no particular order."""
     driver = await driver_of(connection)
-    carried = await _carried_events(driver)
+    carried = await _carried_events(connection, previous)
     quarantined = await snapshot_rows.quarantined_counts(driver)
     for partition, end in (await positions(driver)).items():
         store = PartitionTables(driver, partition)
@@ -62,7 +66,7 @@ async def snapshot_lines(connection: Connection, since: Instant) -> AsyncIterato
         yield [PartitionLine(partition, end.sequence, end.head.hex(), count, marks)]
         yield [
             EventLine(row.sequence, row.recorded_ms, row.chain.hex(), row.payload.decode())
-            for row in carried.get(partition, CarriedEvents()).in_order()
+            for row in carried[partition].in_order()
         ]
         async for batch in _records(store, since):
             yield [RecordLine(Raw(each)) for each in batch]
@@ -89,14 +93,26 @@ async def _records(store: PartitionTables, since: Instant) -> AsyncIterator[list
         yield texts
 
 
-async def _carried_events(driver: Driver) -> dict[int, CarriedEvents]:
-    carried: dict[int, CarriedEvents] = {}
+async def _carried_events(
+    connection: Connection, previous: CloseFact | None
+) -> dict[int, CarriedEvents]:
+    """By partition. Those of the previous snapshot spare reading the log before its cut."""
+    driver, after = await driver_of(connection), None
+    carried: dict[int, CarriedEvents] = defaultdict(CarriedEvents)
+
+    def add(rows: Iterable[StoredEvent]) -> None:
+        for row in rows:
+            with suppress(InputError):  # The fold has quarantined it.
+                if type(event := read_event(row.payload)) is ObjectEvent:
+                    carried[row.partition].add(row, event)
+
+    ends = await positions(driver)
+    if previous and all(at.sequence <= ends[at.partition].sequence for at in previous.cut):
+        with suppress(SnapshotError):
+            async with stored_snapshot(connection, previous) as snapshot:
+                add(await asyncio.to_thread(earlier_events, snapshot))
+            after = cut_of(start_of(previous.cut))
     for kind in (*ARRIVING_KINDS, *QUEUE_KINDS):
-        for partition, pages in [g async for g in subject_groups(driver, Selection.under(kind))]:
-            own = carried.setdefault(partition, CarriedEvents())
-            for page in pages:
-                for row in sorted(await events_at(driver, partition, page)):
-                    with suppress(InputError):  # The fold has quarantined it.
-                        if type(event := read_event(row.payload)) is ObjectEvent:
-                            own.add(row, event)
+        async for page in selected_events(driver, Selection.under(kind), after):
+            await asyncio.to_thread(add, page)
     return carried

@@ -383,6 +383,8 @@ class SnapshotInfo(Data):
     """The snapshot has all usage from this time on."""
     size: int
     sha256: str
+    writer: Short = ""
+    """The version of queueledger that took it. Another may keep other things in its records."""
 
 
 class MonthFingerprint(Data, array_like=True):
