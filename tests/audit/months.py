@@ -18,8 +18,8 @@ async def march(ledger, **options):
     adjustment(books, "goodwill", "vision", "2026-03", "-1.50")
     books.capacity_known(at(0))
     books.node(at(0), "node-1", 8, "H100")
-    books.node(at(0), "old-node")
-    books.node(at(5), "old-node", removed=True)
+    books.node(at(0), "old-node", 8, "L4")
+    books.node(at(5), "old-node", 8, "L4", removed=True)
     books.namespace(at(0), "a", "vision")
     books.namespace(at(0), "b", "speech")
     for hour, parent in enumerate(["root", "root", "research", "research", "research"]):

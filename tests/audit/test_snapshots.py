@@ -48,7 +48,8 @@ async def test_a_ledger_that_begins_with_a_snapshot_closes_the_next_month_the_sa
             again = await compute_closing(begun, "2026-04", "UTC", terms=Terms.of(second))
 
     assert again.statements == statements
-    given = {name: getattr(second, name) for name in ("id", "closed", "author", "snapshot")}
+    taken = "id", "closed", "author", "snapshot", "fingerprints", "adjustments"
+    given = {name: getattr(second, name) for name in taken}
     assert replace(again.close, **given) == second
     assert (second.quarantined, len(second.gaps)) == (1, 1)
     records = [decode_record(line.record) for line in lines if type(line) is RecordLine]

@@ -14,7 +14,7 @@ from cyclopts import Parameter, validators
 
 from queueledger.api.offline import offline_app
 from queueledger.audit import replay as archive_replay
-from queueledger.audit.archive import Archive
+from queueledger.audit.archive import Archive, Base
 from queueledger.audit.chain_check import IntegrityError
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.verdict import Evidence, Verdict, judge_replay
@@ -139,7 +139,7 @@ async def _replay(
             if replayed.proofs and "timezone" not in settings.model_fields_set:
                 settings.timezone = replayed.proofs[-1].stated.close.zone
             keys = FixedKeyStore(Keyring(public=tuple(evidence.keys)))
-            await _serve_queries(settings, database, keys, command)
+            await _serve_queries(settings, database, keys, command, archive.header.base)
     return verdict
 
 
@@ -158,14 +158,16 @@ def _summary(archive: Archive, replayed: archive_replay.Replayed) -> Iterator[st
 
 
 async def _serve_queries(
-    settings: Settings, database: Database, keys: KeyStore, command: Sequence[str]
+    settings: Settings, database: Database, keys: KeyStore, command: Sequence[str], base: Base | None
 ) -> None:
+    if base and (not command or command[0] == "history"):
+        print_note(terminal_text(f"`history` has only the events since the close of {base.month}."))
     token = secrets.token_urlsafe(32)
     probes = Probes(Supervisor(exit_on_fatal=True))
     with listen("127.0.0.1", 0, "--serve") as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(
-            http.serve(offline_app(settings, database, token, keys, probes.answer), listener)
+            http.serve(offline_app(settings, database, token, keys, probes.answer, base), listener)
         )
         try:
             if command:
