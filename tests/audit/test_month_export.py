@@ -1,6 +1,5 @@
 """One month's archive: which snapshot it begins with, what it proves, and what it refuses."""
 
-import asyncio
 import json
 from base64 import b64decode, b64encode
 from types import SimpleNamespace
@@ -22,10 +21,8 @@ from queueledger.signing.key_stores import FolderKeyStore
 from queueledger.snapshots import taking
 from tests.audit.months import APRIL, MAY, april, march, may
 from tests.audit.support import export, lines_of, new_database, rewrite
-from tests.support.commands import ROOT, run
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU
-from tests.support.service import PROGRAM
 from tests.support.story import Ledger, at
 
 
@@ -120,7 +117,9 @@ def tampered(spring, path, change):
 
 
 @pytest.mark.parametrize("how", ["changed", "swapped", "removed"])
-async def test_a_snapshot_that_is_not_the_signed_one_fails(spring, postgres, verified, tmp_path, how):
+async def test_a_snapshot_that_is_not_the_signed_one_fails(
+    spring, postgres, verified, tmp_path, how
+):
     def change(line):
         event = json.loads(line["event"])
         content = b64decode(event["content"])
@@ -215,7 +214,10 @@ async def test_an_event_about_what_the_snapshot_lacks_takes_the_whole_log(
     path = await month_of(ledger.database, "2026-04", tmp_path / "april")
     assert base_of(path) is None
     verdict = str(await replayed(postgres, path))
-    assert "of 2026-03, 2026-04 follow from the events; so do the snapshots of 2026-03, 2026-04" in verdict
+    assert (
+        "of 2026-03, 2026-04 follow from the events; so do the snapshots of 2026-03, 2026-04"
+        in verdict
+    )
     assert base_of(await month_of(ledger.database, "2026-05", tmp_path / "may")) == "2026-04"
 
 

@@ -31,7 +31,9 @@ router = APIRouter(prefix="/audit", tags=["audit"], dependencies=[Depends(_audit
 
 
 @router.get("/archive", response_class=StreamingResponse)
-async def archive(backend: WithBackend, caller: WithCaller, month: Name | None = None) -> StreamingResponse:
+async def archive(
+    backend: WithBackend, caller: WithCaller, month: Name | None = None
+) -> StreamingResponse:
     """The log, as gzipped JSON Lines, or only what proves one closed `month`.
 
     Needs `get` on `auditlogs.queueledger.io`.

@@ -62,7 +62,12 @@ class _SingleTokenAccess(Access):
 
 
 def offline_app(
-    settings: Settings, database: Database, token: str, keys: KeyStore, answer_probe: AnswerProbe, base: Base | None = None,
+    settings: Settings,
+    database: Database,
+    token: str,
+    keys: KeyStore,
+    answer_probe: AnswerProbe,
+    base: Base | None = None,
 ) -> FastAPI:
     """`base` is the close whose snapshot the ledger began with, if it did."""
     # These routes never use the cluster. Only writes use the log, and they are refused.

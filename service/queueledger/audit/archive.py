@@ -368,7 +368,9 @@ def _is_scope_sound(header: Header) -> bool:
         return False
     starts, ends = header.starts, header.ends
     return list(starts) == list(ends) and all(
-        start.sequence <= ends[at].sequence if header.base else not start.sequence and start.head == FIRST.head
+        start.sequence <= ends[at].sequence
+        if header.base
+        else not start.sequence and start.head == FIRST.head
         for at, start in starts.items()
     )
 

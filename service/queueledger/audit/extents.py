@@ -110,7 +110,9 @@ async def _suffices(
 async def _needs_old_node(driver: Driver, reach: Reach) -> bool:
     """Whether a new pod takes its class from a Node that was removed before the snapshot's time."""
     for partition, nodes in reach.unclassed.items():
-        selectors = [RecordSelector(cluster, "", NodeClassFact.kind, name, 0) for cluster, name in nodes]
+        selectors = [
+            RecordSelector(cluster, "", NodeClassFact.kind, name, 0) for cluster, name in nodes
+        ]
         found = await PartitionTables(driver, partition).load_selected(selectors)
         latest = {
             (node.cluster, node.name): node

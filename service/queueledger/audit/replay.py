@@ -87,7 +87,9 @@ async def replay(
     await prepare_partitions(database, len(ends), Feed.DIRECT)
     await begin_bulk_load(database)
     with Spool.open(database, cut_of(header.starts), scratch, workers) as spool:
-        logged, proof = await _read(archive.pages(heads, progress, on_page), spool, header, database)
+        logged, proof = await _read(
+            archive.pages(heads, progress, on_page), spool, header, database
+        )
         for close in logged:
             cut = _cut_of(close)
             if cut.keys() == ends.keys() and all(
@@ -97,7 +99,7 @@ async def replay(
                 async with database.snapshot() as connection:
                     await _examine(connection, close, proof, found)
         await spool.project_to(ends, archive.size, progress)
-    replayed = Replayed(await _finish(database), [], [], proof and proof.base, [], [])
+    replayed = Replayed(await _finish(database), [], [], proof.base if proof else None, [], [])
     async with database.snapshot() as connection:
         won = await closes(connection)
     for close in won:
@@ -227,7 +229,9 @@ def _cut_of(close: CloseFact) -> Cut:
     return {point.partition: point.sequence for point in close.cut}
 
 
-async def _recompute(connection: Connection, close: CloseFact, since: Fingerprints | None = None) -> Closing | str:
+async def _recompute(
+    connection: Connection, close: CloseFact, since: Fingerprints | None = None
+) -> Closing | str:
     units = recorded_units(close.byte_resources)
     if close.byte_resources is not None:
         # A later version may know more names than the close did; the rest must be on the log.

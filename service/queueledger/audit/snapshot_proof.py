@@ -84,7 +84,10 @@ class SnapshotProof:
         earlier, before = await closes(connection), self._fingerprints
         now = await _now(connection, close)
         self._pass(close, earlier, now)
-        lacking, snapshot = _lacking(self.base, close, earlier), f"the snapshot of {self.base.month}"
+        lacking, snapshot = (
+            _lacking(self.base, close, earlier),
+            f"the snapshot of {self.base.month}",
+        )
         if not can_work_out(self.base, close, earlier):
             return OutOfReach(f"it works out a month from before {snapshot}")
         if lacking and (event := self._reach.first_within(cut_of(start_of(close.cut)))):

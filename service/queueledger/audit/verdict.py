@@ -174,8 +174,7 @@ def _note_base(
 def _note_signers(verdict: Verdict, signers: Signers, events: str, when: str, whose: str) -> None:
     if signers.signed:
         verdict.covered.append(
-            f"{whose} signs the statements of {', '.join(signers.signed)}, "
-            f"and {events}"
+            f"{whose} signs the statements of {', '.join(signers.signed)}, and {events}"
         )
     if signers.is_complete:
         verdict.covered.append(f"no signed close was missing at {when}")

@@ -79,7 +79,13 @@ def _store_settings(via: str | None, flags: Settings | None, client: Client) -> 
 
 @app.command
 def export(
-    file: Path, /, *, month: str | None = None, via: Via = None, client: Client = DEFAULT_CLIENT, flags: SettingsFlags = None
+    file: Path,
+    /,
+    *,
+    month: str | None = None,
+    via: Via = None,
+    client: Client = DEFAULT_CLIENT,
+    flags: SettingsFlags = None,
 ) -> None:
     """Export the event log to an archive file, and verify its hash chain.
 
@@ -123,7 +129,10 @@ def export(
 
 
 async def _export(
-    settings: Settings, month: str | None, write: Callable[[bytes], None], progress: ProgressCallback
+    settings: Settings,
+    month: str | None,
+    write: Callable[[bytes], None],
+    progress: ProgressCallback,
 ) -> None:
     found = await read_keyring(settings)
     keyring = None if isinstance(found, str) else found

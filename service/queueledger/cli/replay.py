@@ -158,7 +158,11 @@ def _summary(archive: Archive, replayed: archive_replay.Replayed) -> Iterator[st
 
 
 async def _serve_queries(
-    settings: Settings, database: Database, keys: KeyStore, command: Sequence[str], base: Base | None
+    settings: Settings,
+    database: Database,
+    keys: KeyStore,
+    command: Sequence[str],
+    base: Base | None,
 ) -> None:
     if base and (not command or command[0] == "history"):
         print_note(terminal_text(f"`history` has only the events since the close of {base.month}."))

@@ -12,7 +12,13 @@ from typing import NamedTuple
 from queueledger.domain.accounting import facts
 from queueledger.domain.accounting.attribution import HOLDER_KINDS
 from queueledger.domain.accounting.capacity import CAPACITY_KINDS
-from queueledger.domain.accounting.events import ListingEvent, ObjectEvent, Observation, read_event, subject_of
+from queueledger.domain.accounting.events import (
+    ListingEvent,
+    ObjectEvent,
+    Observation,
+    read_event,
+    subject_of,
+)
 from queueledger.domain.accounting.records import RecordKey, decode_record
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_of
@@ -50,16 +56,17 @@ class Reach:
                     self._add(row, event)
 
     def _add(self, row: StoredEvent, event: ObjectEvent | ListingEvent) -> None:
-        kind = event.data.fact.kind if type(event) is ObjectEvent else event.data.kind
+        seen = event.data
+        kind = seen.fact.kind if isinstance(seen, Observation) else seen.kind
         if kind not in _USAGE_KINDS or row.partition in self._first:
             return
-        times = instant_of(event.time), event.data.since, event.data.unverified_since
+        times = instant_of(event.time), seen.since, seen.unverified_since
         is_late = any(at and at < self.since for at in times)
-        if type(event) is ListingEvent:
+        if not isinstance(seen, Observation):
             if is_late:
                 self._note(Reaching(row.partition, row.sequence, f"a list of each {kind}"))
             return
-        seen, fact = event.data, event.data.fact
+        fact = seen.fact
         if is_late or (isinstance(fact, facts.ImportFact) and fact.end <= self.since):
             self._note(Reaching(row.partition, row.sequence, _title(seen)))
         elif seen.created < self.since:

@@ -46,7 +46,9 @@ from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.subject_events import Selection, selected_events
 
 
-async def take_snapshot(connection: Connection, since: Instant, file: IO[bytes], previous: CloseFact | None = None) -> SnapshotInfo:
+async def take_snapshot(
+    connection: Connection, since: Instant, file: IO[bytes], previous: CloseFact | None = None
+) -> SnapshotInfo:
     """Write it to the empty `file`. `connection` must see the ledger at one moment."""
     writer = SnapshotWriter(file)
     async for lines in snapshot_lines(connection, since, previous):
@@ -54,7 +56,9 @@ async def take_snapshot(connection: Connection, since: Instant, file: IO[bytes],
     return writer.finish(since)
 
 
-async def snapshot_lines(connection: Connection, since: Instant, previous: CloseFact | None = None) -> AsyncIterator[list[Line]]:
+async def snapshot_lines(
+    connection: Connection, since: Instant, previous: CloseFact | None = None
+) -> AsyncIterator[list[Line]]:
     """In batches. A partition's records come in no particular order."""
     driver = await driver_of(connection)
     carried = await _carried_events(connection, previous)
