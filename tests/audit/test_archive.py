@@ -115,7 +115,7 @@ def test_a_file_cut_anywhere_is_refused(march, tmp_path):
         (b"name,start\n", "not a queueledger archive"),
         (gzip.compress(b'{"format":"other","version":1}\n'), "not a queueledger archive"),
         (b"[" * 60_000, "not a queueledger archive"),
-        (b'{"format":"queueledger-archive","version":2,"cut":7}\n', "version 2 .* upgrade"),
+        (b'{"format":"queueledger-archive","version":3,"cut":7}\n', "version 3 .* upgrade"),
         (b'{"format":"queueledger-archive","version":1}\n', "header .* damaged"),
         (b"\x1f\x8b nonsense after the magic number", "damaged"),
     ],
@@ -160,7 +160,7 @@ async def test_closed_months_are_recomputed_at_their_cuts(postgres, ledger, tmp_
     await ledger.tell(story)
     await ledger.log.append([Message(2, b"", payload) for payload in (b"", b"\1" * 5_000_000)])
     await close_month(ledger.database, ledger.log, "2026-04", "UTC", "pat")
-    digest, (march, april), flaws = await replayed(
+    digest, (march, april), flaws, *_ = await replayed(
         postgres, await export(ledger.database, tmp_path / "a")
     )
     assert (digest, flaws) == (await digest_of(ledger.database), [])
@@ -210,7 +210,7 @@ async def test_an_incomplete_statement_spoils_only_its_month(postgres, ledger, t
         april = await compute_closing(connection, "2026-04", "UTC")
     april.close.id = "april"
     await ledger.log.append(list(messages(april))[1:])
-    _, [march], [flaw] = await replayed(postgres, await export(ledger.database, tmp_path / "a"))
+    _, [march], [flaw], *_ = await replayed(postgres, await export(ledger.database, tmp_path / "a"))
     assert (march.stated.close.month, march.differences) == ("2026-03", [])
     assert flaw.startswith("2026-04: ")
     assert "incomplete" in flaw

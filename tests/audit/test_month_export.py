@@ -157,6 +157,7 @@ def test_consecutive_archives_join(spring, verified):
         assert verified(path, key=[spring.key]).startswith("PASS: ")
 
 
+@pytest.mark.slow
 async def test_a_correction_takes_the_snapshot_before_the_month_it_corrects(
     ledger, postgres, tmp_path
 ):
@@ -203,6 +204,7 @@ async def test_a_close_that_left_out_a_correction_is_not_proved(
     assert cause in problem
 
 
+@pytest.mark.slow
 async def test_an_event_about_what_the_snapshot_lacks_takes_the_whole_log(
     ledger, postgres, tmp_path
 ):

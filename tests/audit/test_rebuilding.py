@@ -85,7 +85,7 @@ async def test_the_live_ledger_three_rebuilds_and_a_replay_have_one_digest(postg
 
     async with new_database(postgres) as scratch:
         with Archive.open(archive) as opened:
-            assert await replay(opened, scratch) == (digest, [], [])
+            assert (await replay(opened, scratch))[:3] == (digest, [], [])
     for source in (log.topic, archive):
         async with empty_ledger(postgres, Feed.KAFKA) as lost:
             await rebuild(lost.database, source)

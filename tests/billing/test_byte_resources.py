@@ -146,7 +146,7 @@ async def test_a_close_by_version_0_1_stays_as_it_was(postgres, database_url, tm
     async with Database.open(database_url) as database:
         with Archive.open(OLD / "archive.jsonl.gz") as archive:
             archive.header.writer = "earlier"
-            _, proofs, flaws = await replay(archive, database)
+            _, proofs, flaws, *_ = await replay(archive, database)
         assert (
             flaws
             == check_copy(read_trusted_heads(OLD / "statement.json"), [proofs[0].stated])

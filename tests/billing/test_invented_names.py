@@ -81,7 +81,9 @@ async def test_a_close_sums_them_and_can_be_proved(books, ledger, postgres, tmp_
     books.ran(at(750), at(751), "b", "again", requests=invented("y", 1000))
     assert await books.close("2026-04") == {"b": [("usage", "10.00")]}
     assert len((await books.amounts("2026-03"))["b"]) == 1005
-    _, proofs, problems = await replayed(postgres, await export(ledger.database, tmp_path / "a"))
+    _, proofs, problems, *_ = await replayed(
+        postgres, await export(ledger.database, tmp_path / "a")
+    )
     assert (len(proofs), problems) == (2, [])
 
 

@@ -146,13 +146,14 @@ async def _judge(database: Database, close: CloseFact, found: _Found, replayed: 
     try:
         async with database.snapshot() as connection:
             stated = Closing(close, await statements_of(connection, close))
-            if expected := found.snapshots.get(close.id):
-                await _check_snapshot(connection, close, expected, replayed)
     except InputError as error:
         replayed.problems.append(f"{close.month}: {error}")
         return
     replayed.proofs.append(proof := await _prove(database, stated, recomputed))
     replayed.problems.extend(f"{close.month}: {cause}" for cause in proof.differences)
+    if not proof.differences and (expected := found.snapshots.get(close.id)):
+        async with database.snapshot() as connection:
+            await _check_snapshot(connection, close, expected, replayed)
 
 
 async def _check_snapshot(
