@@ -46,7 +46,9 @@ def live_through(story, month, tenants, queues):
         began = start + queue * 25 * DAY // queues
         ended = began + HOUR + queue
         story.group(began, namespace, name, f"{namespace}/queue-{queue}")
-        story.ran(began, ended, namespace, name, group=name, requests=REQUESTS)
+        pod = {"group": name, "requests": REQUESTS, "scheduled_at": began}
+        story.pod(began, namespace, name, **pod)
+        story.pod(ended, namespace, name, **pod, phase="Succeeded", finished_at=ended, removed=True)
         story.group(ended, namespace, name, f"{namespace}/queue-{queue}", removed=True)
     story.heartbeat(end + HOUR)
 

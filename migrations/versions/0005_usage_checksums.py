@@ -11,4 +11,7 @@ def upgrade() -> None:
         "CREATE TABLE usage_checksums (bucket bigint NOT NULL, partition smallint NOT NULL,"
         " step numeric NOT NULL, timed numeric NOT NULL, PRIMARY KEY (partition, bucket))"
     )
-    op.execute("INSERT INTO usage_checksums VALUES (-1, -1, (random() * 1e18)::int8, 0)")
+    op.execute(
+        "INSERT INTO usage_checksums"
+        " VALUES (-(random() * 1e18)::int8, -1, (random() * 1e18)::int8, 0)"
+    )

@@ -153,6 +153,14 @@ async def test_a_draft_has_the_adjustment_and_the_coming_correction(scene):
     )
 
 
+async def test_the_draft_of_a_month_that_has_not_ended_says_so_plainly(scene):
+    await show(scene.admin, "statements")
+    await click(scene.admin, scene.admin.locator(".months a").first)
+    review = scene.admin.locator("#review")
+    await expect(review).to_contain_text("is still running. It can be closed once it has ended.")
+    await expect(review).not_to_contain_text("which ends at")
+
+
 async def test_a_closed_month_says_what_was_billed_and_what_is_coming(scene):
     page = scene.admin
     billed = (await scene.service.get("statements/2026-03"))["total"]

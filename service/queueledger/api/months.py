@@ -15,6 +15,7 @@ from queueledger.billing.amendments import adjusted_months
 from queueledger.billing.close_review import open_with_usage
 from queueledger.billing.statement_documents import line_document
 from queueledger.billing.statements import Closing, closes, may_read
+from queueledger.billing.touched_months import may_amend
 from queueledger.domain.accounting.facts import StatementFact, StatementLineFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
@@ -75,6 +76,8 @@ async def amendments(
         own = own._replace(statements=readable(own.statements, caller, visible, wanted.tenant))
         found = await closes(ledger)
         for close in (each for each in found if each.number > own.close.number):
+            if not may_amend(close, month):
+                continue
             closing = await closed_month(ledger, close.month, tenants)
             if _lines_for(month, closing):
                 await check_signature(ledger, keyring, close.month, tenants)

@@ -28,6 +28,7 @@ from queueledger.store.units import load_units
 from queueledger.store.usage_queries import UsageQuery, figures
 
 _CACHED_RATES = 50_000
+_CACHED_CARDS = 128
 
 
 class Charge(msgspec.Struct, gc=False):
@@ -117,6 +118,12 @@ class Rater:
         return one_currency(sorted(self._cards, key=lambda card: (card.valid_from, card.name)))
 
 
+@lru_cache(_CACHED_CARDS)
+def _cached_card(name: str, spec: bytes, created: Instant, removed: Instant, units: Units) -> Card:
+    """Every card that there has been is loaded for each answer, and most never change."""
+    return read_card(name, msgspec.json.decode(spec), created, removed, units)
+
+
 async def load_prices(connection: Connection, units: Units | None = None) -> Prices:
     """By default in the units that the ledger knows now."""
     units = units or await load_units(connection)
@@ -126,7 +133,8 @@ async def load_prices(connection: Connection, units: Units | None = None) -> Pri
             removed = FOREVER if record.removed is None else record.removed
             # A card of version 0.1 keeps its meaning: its other rates without a unit are per 1.
             own = STANDARD if record.rules == 1 else units
-            card = read_card(record.name, record.fact.spec, record.created, removed, own)
+            spec = msgspec.json.encode(record.fact.spec)
+            card = _cached_card(record.name, spec, record.created, removed, own)
             cards[record.cluster].append(card)
     paths = {}
     for cluster, its_cards in cards.items():

@@ -89,6 +89,11 @@ def without_names(fingerprint: MonthFingerprint) -> MonthFingerprint:
     return msgspec.structs.replace(fingerprint, real_names="")
 
 
+def may_amend(close: CloseFact, month: str) -> bool:
+    """Whether its statements can have a correction or an Adjustment for that earlier month."""
+    return not close.follows or month in close.fingerprints or bool(close.adjustments)
+
+
 def _closes_billing(months: Collection[str], earlier: Sequence[CloseFact]) -> list[CloseFact]:
     """The closes of these months, and those that may have corrected them."""
     found: list[CloseFact] = []

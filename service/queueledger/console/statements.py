@@ -48,7 +48,7 @@ async def statements(page_request: WithPageRequest) -> Response:
 
 @router.get("/statements/amendments")
 async def amendments(page_request: WithPageRequest) -> Response:
-    """Other pages load it after themselves, because it prices every closed month again."""
+    """Other pages load it after themselves, because it may price closed months again."""
     page_request.template = "amendments.html"
     month = await _choose_month(page_request)
     found = await page_request.get(f"statements/{month}/amendments", page_request.chosen("tenant"))

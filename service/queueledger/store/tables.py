@@ -320,7 +320,7 @@ usage_checksums = Table(
 @event.listens_for(usage_checksums, "after_create")
 def _begin_at_random(table: Table, connection: Connection, **_: object) -> None:
     """A rebuild may mend rows that a close has read, so no checksum from before it must match."""
-    connection.execute(table.insert().values((-1, -1, secrets.randbits(64), 0)))
+    connection.execute(table.insert().values((-secrets.randbits(62), -1, secrets.randbits(64), 0)))
 
 
 sessions = Table(
