@@ -27,7 +27,7 @@ BLOCK_BYTES = 2**19
 """Before compression. A larger record is a block of its own."""
 UID_LENGTH = 36
 
-_LEVEL = 9
+_LEVEL = 6
 
 
 class UnreadableRowError(QueueledgerError):
