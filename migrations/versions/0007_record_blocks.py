@@ -1,9 +1,13 @@
 """Blocks for the records of removed objects. No existing row changes: compaction moves them."""
 
+import logging
+
 from alembic import op
 
 revision = "0007"
 down_revision = "0006"
+
+logger = logging.getLogger("queueledger.migration")
 
 # The index has no pending list, which every lookup would have to read.
 # The function finds the blocks with any of some keys, each within times of its own. Its
@@ -47,5 +51,7 @@ _DAY_SECONDS = 86_400
 
 
 def upgrade() -> None:
+    if op.get_bind().exec_driver_sql("SELECT EXISTS (SELECT FROM records)").scalar():
+        logger.info("migrating records: building an index of the finished ones")
     # On the driver itself, since a large table can take longer than a statement is allowed.
     op.get_bind().connection.run_async(lambda driver: driver.execute(_CREATE, timeout=_DAY_SECONDS))

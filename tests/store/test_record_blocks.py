@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import time
 import uuid
 from compression import zstd
 
@@ -11,6 +12,7 @@ import pytest
 from queueledger.audit import known_at as past
 from queueledger.audit.known_at import known_at
 from queueledger.audit.verification import verify_live
+from queueledger.compaction.steps import compact
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.records import decode_record
 from queueledger.domain.instants import FOREVER
@@ -256,6 +258,30 @@ async def test_a_job_is_found_by_its_packed_group_and_pods(ledger):
         stopped = await stopped_pods(connection, "ns", [("test", group)], 2)
         assert [each.name for each in stopped] == ["preempted", "failed"]
         assert await job_waits.each_wait(connection, query) == [([3600],)]
+
+
+async def test_a_group_created_after_a_pod_had_gone_has_no_wait_from_it(ledger):
+    story = Story()
+    finished(story, "orphan", group="job")
+    story.group(at(5), "ns", "job")
+    finished(story, "member", 7, group="job")
+    await ledger.tell(story)
+    query = UsageQuery([at(0), at(10)], [], {"basis": ["allocated"]})
+    for _ in ("in rows", "packed"):
+        async with ledger.database.snapshot() as connection:
+            assert await job_waits.each_wait(connection, query) == [([7200],)]
+        await pack(ledger)
+
+
+async def test_compaction_packs_what_has_rested_and_on_request_everything(ledger):
+    story, now = Story(), int(time.time())
+    finished(story, "old")
+    story.pod(now - 60, "ns", "recent", removed=True)
+    await ledger.tell(story)
+    for whole, rows in ((False, 1), (True, 0)):
+        async with ledger.database.session() as holder:
+            await compact(ledger.database, holder, whole=whole)
+        assert await ledger.query("SELECT count(*) FROM records") == [(rows,)]
 
 
 async def test_the_index_of_queues_hears_of_a_group_that_a_listing_ended(ledger):

@@ -28,6 +28,7 @@ from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.projector.folding import project
 from queueledger.store.database import Database
+from queueledger.store.disk_space import reuse_space
 from queueledger.store.events import Cut, StoredEvent
 from queueledger.store.finished_records import pack_behind
 from queueledger.store.partition_tables import PartitionTables
@@ -152,9 +153,12 @@ def _project(url: str, partition: int, pages: Sequence[_SpooledPage], through: i
     del entries[through - pages[0].first + 1 :]
 
     async def run() -> None:
-        async with Database.open(url) as database, database.writing() as driver:
-            store = PartitionTables(driver, partition)
-            await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
-            await pack_behind(driver, partition)
+        async with Database.open(url) as database:
+            async with database.writing() as driver:
+                store = PartitionTables(driver, partition)
+                await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
+                await pack_behind(driver, partition)
+            async with database.session() as driver:
+                await reuse_space(driver, "records")
 
     uvloop.run(run())

@@ -24,6 +24,7 @@ from queueledger.store.database import (
     commit_without_flush,
     driver_of,
 )
+from queueledger.store.disk_space import shrink
 from queueledger.store.event_repairs import set_feed, set_subjects
 from queueledger.store.events import (
     StoredEvent,
@@ -69,6 +70,8 @@ async def rebuild(
             await _load(shadow, source, progress)
             await ledger.join_logs(is_archive=isinstance(source, Path), force=force)
         await ledger.catch_up()
+        async with shadow.database.session() as driver:
+            await shrink(driver, "records")  # Most of its rows have been packed.
         await shadow.analyse()
         async for attempt in AsyncRetrying(
             retry=retry_if_exception_type(TablesLockedError),

@@ -36,6 +36,11 @@ async def vacuum(driver: Driver, table: str) -> None:
     await driver.execute(f"VACUUM (ANALYZE) {table}", timeout=LONG_SECONDS)
 
 
+async def reuse_space(driver: Driver, table: str) -> None:
+    """For a server without autovacuum. It does nothing while another process does the same."""
+    await driver.execute(f"VACUUM (SKIP_LOCKED, TRUNCATE off) {table}", timeout=LONG_SECONDS)
+
+
 async def shrink(driver: Driver, table: str) -> None:
     """Rewrite a table that is mostly empty, which VACUUM can seldom shorten.
 

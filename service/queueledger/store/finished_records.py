@@ -19,7 +19,7 @@ from queueledger.store.record_blocks import (
     encode_blocks,
     outlined,
 )
-from queueledger.store.record_rows import add_missing_rows, row_of
+from queueledger.store.record_rows import restore_rows, row_of
 from queueledger.store.tables import IS_FINISHED
 
 REST_SECONDS = HOUR
@@ -27,8 +27,8 @@ REST_SECONDS = HOUR
 STEP_RECORDS = 8 * BLOCK_RECORDS
 STEP_BYTES = 4 * 2**20
 """What one step takes from rows. It takes at most as much again from small blocks."""
-_SMALL_BLOCKS = 8
-"""Each is over twice the size of the next, so a namespace has no more that can still grow."""
+_LATEST_BLOCKS = 16
+"""Of a namespace. Its small ones are among them, since each is twice the size of the next."""
 
 _LOCK_NEXT = f"""
 SELECT partition FROM partitions WHERE EXISTS (
@@ -52,7 +52,7 @@ _SMALL = f"""
 SELECT wanted.namespace, id, record_count, record_bytes
 FROM unnest($2::text[]) AS wanted (namespace), LATERAL (
     SELECT id, partition, record_count, record_bytes FROM record_blocks
-    WHERE namespace = wanted.namespace ORDER BY last_seen DESC LIMIT {2 * _SMALL_BLOCKS}
+    WHERE namespace = wanted.namespace ORDER BY last_seen DESC LIMIT {_LATEST_BLOCKS}
 ) AS latest
 WHERE partition = $1 AND record_count < {BLOCK_RECORDS} AND record_bytes < {BLOCK_BYTES // 2}
 ORDER BY record_count, id
@@ -136,7 +136,7 @@ async def unpack(driver: Driver, keys: Collection[RecordKey]) -> None:
     async for block in read_blocks(driver, await blocks_holding(driver, saved)):
         if any(outline.key in saved for outline, _ in block.records):
             rows = [row_of(block.partition, decode_record(each), each) for _, each in block.records]
-            await add_missing_rows(driver, rows)
+            await restore_rows(driver, rows)
             await driver.execute("DELETE FROM record_blocks WHERE id = $1", block.id)
 
 

@@ -28,9 +28,9 @@ from queueledger.store.usage_queries import (
 )
 
 POD_PLACE = ("cluster", "tenant", "namespace", "queue", "workload", "job", "node_class")
-_PODS_AT_ONCE = 2000
+_PODS_AT_ONCE = 3000
 """Many, since those that are packed together need one decoding of their block."""
-_BYTES_AT_ONCE = 4 * 2**20
+_BYTES_AT_ONCE = 8 * 2**20
 _DECODED_AT_ONCE = 100
 
 

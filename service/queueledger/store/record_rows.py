@@ -43,5 +43,8 @@ async def save_rows(driver: Driver, rows: Sequence[Row]) -> list[tuple[str, str]
     return [(cluster, uid) for cluster, uid in await driver.fetch(_SAVE, *columns_of(rows))]
 
 
-async def add_missing_rows(driver: Driver, rows: Sequence[Row]) -> None:
-    await driver.execute(f"{_INSERT} DO NOTHING", *columns_of(rows))
+async def restore_rows(driver: Driver, rows: Sequence[Row]) -> None:
+    """One that has been saved meanwhile gets back only its partition, which no update changes."""
+    await driver.execute(
+        f"{_INSERT} DO UPDATE SET partition = excluded.partition", *columns_of(rows)
+    )
