@@ -1,12 +1,11 @@
 """The gauge of GPU activity in the last recorded hour. The leading reconciler reads it."""
 
-import asyncio
-
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import HOUR
 from queueledger.domain.quantities import NANO
 from queueledger.gpu_activity.report import ActivityReport, allocated_gpus
 from queueledger.gpu_activity.sampler import SETTLE_SECONDS, whole_hours
+from queueledger.runtime.polled_gauges import Readings, poll_gauges
 from queueledger.settings import Settings
 from queueledger.store.activity_queries import has_activity
 from queueledger.store.completeness import complete_through
@@ -22,12 +21,11 @@ _RECORDED_SECONDS = SETTLE_SECONDS + 180
 
 
 async def run_activity_metrics(database: Database, settings: Settings) -> None:
-    readings: list[Reading] = []
-    with GPU_ACTIVITY.showing(lambda: readings):
-        while True:
-            async with database.snapshot() as connection:
-                readings = await activity_readings(connection, settings.timezone)
-            await asyncio.sleep(settings.refresh_seconds)
+    async def read() -> Readings:
+        async with database.snapshot() as connection:
+            return {GPU_ACTIVITY: await activity_readings(connection, settings.timezone)}
+
+    await poll_gauges([GPU_ACTIVITY], read, settings.refresh_seconds)
 
 
 async def activity_readings(connection: Connection, timezone: str) -> list[Reading]:

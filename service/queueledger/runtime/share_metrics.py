@@ -3,8 +3,6 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
 
 from queueledger.domain.instants import HOUR
 from queueledger.domain.quantities import NANO
@@ -13,33 +11,29 @@ from queueledger.domain.queues.scheduler_plugins import SchedulerPlugins
 from queueledger.kube.cache import ClusterCache
 from queueledger.queue_queries.index import QueueIndex
 from queueledger.queue_queries.index_loader import load_queues
+from queueledger.runtime.polled_gauges import Readings, poll_gauges
 from queueledger.settings import Settings
 from queueledger.store.database import Database, driver_of
 from queueledger.store.live_records import LiveRecords
 from queueledger.store.queue_activity import not_started, recent_activity
 from queueledger.telemetry import metrics
-from queueledger.telemetry.metrics import Gauge, Reading
-
-_Readings = dict[Gauge, list[Reading]]
 
 
 async def run_share_metrics(database: Database, cache: ClusterCache) -> None:
-    readings: _Readings = {gauge: [] for gauge in metrics.SHARE_GAUGES}
-    with ExitStack() as shown:
-        for gauge in readings:
-            shown.enter_context(gauge.showing(partial(readings.__getitem__, gauge)))
-        while True:
-            # The first pause lets the cache and a new ledger fill.
-            await asyncio.sleep(3 * cache.settings.watch_seconds)
-            plugins = SchedulerPlugins.of(cache.queue_tree.scheduler)
-            if fresh := await share_readings(database, cache.settings, plugins):
-                readings.update(fresh)
-                await asyncio.sleep(cache.settings.refresh_seconds)
+    settings = cache.settings
+
+    async def read() -> Readings | None:
+        plugins = SchedulerPlugins.of(cache.queue_tree.scheduler)
+        return await share_readings(database, settings, plugins)
+
+    # The first pause lets the cache and a new ledger fill.
+    pause = 3 * settings.watch_seconds
+    await poll_gauges(metrics.SHARE_GAUGES, read, settings.refresh_seconds, pause)
 
 
 async def share_readings(
     database: Database, settings: Settings, plugins: SchedulerPlugins
-) -> _Readings | None:
+) -> Readings | None:
     cluster, half_life = settings.cluster_name, settings.share_half_life_hours * HOUR
     index = QueueIndex()
     index.tree.plugins = plugins
@@ -53,8 +47,8 @@ async def share_readings(
 
 def _readings(
     cluster: str, index: QueueIndex, activity: Activity, waiting: Mapping[Place, Sequence[int]]
-) -> _Readings:
-    found: _Readings = {gauge: [] for gauge in metrics.SHARE_GAUGES}
+) -> Readings:
+    found: Readings = {gauge: [] for gauge in metrics.SHARE_GAUGES}
     for queue, share in queue_shares(index.tree, index.tree.depths(), activity, waiting).items():
         labels = {"cluster": cluster, "queue": queue}
         for resource, deserved in share.deserved.items():
