@@ -73,6 +73,8 @@ async def load(page, url, repeats):
         response = await page.goto(url, timeout=120_000)
         assert response.ok, await page.inner_text("main")
         times.append(await page.evaluate(_TIMES))
+        # The parts that a page asks for afterwards would compete with the next load.
+        await page.wait_for_load_state("networkidle", timeout=120_000)
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
 
 
@@ -91,7 +93,7 @@ async def main(holdings, months, keep, repeats):
         for name, path in (await pages(http)).items():
             first, loaded = await load(page, str(http.base_url.join(f"/console/{path}")), repeats)
             rows.append([name, first, loaded, loaded / GOAL_MS])
-    print(f"{holdings:,} holdings over {months} months, as a cluster-wide reader.")
+    print(f"{holdings:,} holdings over {months} months, as a cluster-wide reader in {CHROMIUM}.")
     header = ["page", "first byte ms", "loaded ms", "share of 1 s"]
     print(tabulate(rows, header, floatfmt=("", ".0f", ".0f", ".2f"), preserve_whitespace=True))
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from queueledger.console.charts import COST, Chart
+from queueledger.console.charts import COST, Chart, with_others
 from queueledger.console.template_filters import figure
 
 MARKUP = "<script>"
@@ -40,6 +40,19 @@ def test_the_tenants_beyond_the_colours_are_summed_exactly():
     *named, others = Chart(answer(rows), "tenant", "day", COST).series
     assert [series.name for series in named] == [f"big-{n}" for n in range(7)]
     assert (others.name, others.values) == (None, [None, None, Decimal("19.30")])
+
+
+def test_the_others_are_what_the_named_groups_leave_of_each_total():
+    def day(start, cost, amount, **name):
+        return {"from": start, "cost": cost, "usage": {"cpu": amount}, **name}
+
+    first, last, vast = "2026-03-07T05:00:00Z", "2026-03-09T04:00:00Z", "1" + "0" * 30
+    named = [day(first, "1.00", f"{vast}.5", queue="a"), day(last, "2.00", vast, queue="a")]
+    totals = [day(first, "1.01", f"{vast}.5"), day(last, "2.25", f"{vast[:-4]}7200")]
+    steps = with_others({**answer(named), "by": ["queue"]}, answer(totals))
+    for measure, left in (COST, "0.25"), ("cpu", "2"):
+        own, others = Chart(steps, "queue", "day", measure).series
+        assert (own.name, others.name, others.values) == ("a", None, [None, None, Decimal(left)])
 
 
 def test_money_keeps_every_digit():

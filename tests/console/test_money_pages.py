@@ -335,3 +335,22 @@ async def test_a_reader_of_part_of_a_tenant_gets_usage_but_no_draft(scene):
     usage = await scene.service.get("usage", month="2026-05", namespace=LAB)
     assert await figure(page, "allocated") == usage["total"]["cost"]
     assert (await page.request.get(f"statements/amendments?{MARCH}")).status == 403
+
+
+async def test_a_chart_of_many_tenants_adds_up_to_each_days_total(scene):
+    story, page = scene.story, scene.admin
+    for number in range(24):
+        story.namespace(local("06-11"), f"many-{number}")
+        story.ran(local("06-11"), local("06-11") + 1001 * (number + 1), f"many-{number}", "pod")
+    story.heartbeat(local("06-14"))
+    await scene.ledger.tell(story)
+    for by in "tenant", "namespace":
+        await show(page, f"usage?{JUNE}&by={by}")
+        await click(page, page.get_by_role("link", name="All 2"))
+        await expect(page.locator(".chart .legend li").nth(7)).to_have_text("All others")
+        await page.get_by_text("Figures").click()
+        before, day = (page.locator(".chart tbody tr").nth(place) for place in (9, 10))
+        assert await before.locator("td").last.inner_text() == "\N{EN DASH}"
+        cells = [cell.replace(",", "") for cell in await day.locator("td").all_inner_texts()]
+        await click(page, day.get_by_role("link"))
+        assert (await costs(page))[-1] == ("Total", str(sum(map(int, cells))))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import batched
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Response
@@ -22,7 +23,7 @@ from queueledger.api.usage_parameters import (
 from queueledger.billing.charge_spool import ChargeSpool, CostedCharge
 from queueledger.billing.intervals import interval_charges
 from queueledger.billing.pricing import Rater, load_prices
-from queueledger.billing.spool import Spool, batched
+from queueledger.billing.spool import Spool
 from queueledger.billing.usage_report import Place, Tally, UsageReport
 from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.accounting.pod_runs import run_of
@@ -71,6 +72,8 @@ class CostedGrouping(Costed, Grouping):
     """Round each row alone, as the console does. Otherwise the rows add up to the total."""
     sampled: bool = True
     """False leaves out GPU activity, which is quicker."""
+    grouped: bool = True
+    """False ignores `by`, so that each step has one row, which is its total."""
 
 
 @router.get("", response_model=UsagePage)
@@ -81,14 +84,14 @@ async def usage(
     wanted: Annotated[CostedGrouping, Query()],
 ) -> Response:
     """Usage and cost in a window, within the namespaces that the caller may see."""
-    by = dimensions(wanted.by)
+    by = dimensions(wanted.by) if wanted.grouped else []
     if (sort := wanted.sort) and not (sort == COST or is_resource(sort)):
         raise InputError(f"sort: {sort!r} is not cost or a resource, such as cpu or nvidia.com/gpu")
     async with query_context(backend, caller, wanted, wanted.basis, by, wanted.step) as context:
         trees = context.trees if "queue" in by else None
         prices = await wanted.prices(context)
         report = UsageReport(stack.enter_context(Spool()), context.query, trees, wanted.round_rows)
-        if sort and wanted.round_rows and by[-1] in NAMESPACED:
+        if sort and wanted.round_rows and by and by[-1] in NAMESPACED:
             count = context.page.stop
             await report.load_largest(context.ledger, context.through, prices, sort, count)
         else:
@@ -128,7 +131,8 @@ async def intervals(
         rater = Rater(await wanted.prices(context))
         async for held in interval_queries.held(context.ledger, context.query):
             # Each change of a RateCard splits every holding, so this can be many times longer.
-            for batch in batched(interval_charges(held, wanted.basis, rater), BATCH_ROWS):
+            split = interval_charges(held, wanted.basis, rater)
+            for batch in batched(split, BATCH_ROWS, strict=False):
                 await charges.add(batch)
         currency = charges.currency = rater.currency()
 

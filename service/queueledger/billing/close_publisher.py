@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Collection, Iterator
+from itertools import batched
 from typing import IO
 
 import msgspec
@@ -19,7 +20,6 @@ from queueledger.billing.close_computation import (
 )
 from queueledger.billing.close_review import NO_APPROVAL, Approval, approved
 from queueledger.billing.signature_check import check_all
-from queueledger.billing.spool import batched
 from queueledger.billing.statements import Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
 from queueledger.domain.accounting.facts import CloseFact, Fact, SnapshotFact, SnapshotInfo
@@ -78,7 +78,7 @@ async def close_month(
             message = _message(close, f"{close.id}-snapshot-{part}", close.id, SnapshotFact(part))
             await log.append([message._replace(payload=with_content(message.payload, content))])
     closing = Closing(close, statements)
-    for batch in batched(messages(closing, keyring.private), _PARTS_AT_ONCE):
+    for batch in batched(messages(closing, keyring.private), _PARTS_AT_ONCE, strict=False):
         await log.append(batch)
     winner = await _winner(database, close)
     if winner.id == close.id:

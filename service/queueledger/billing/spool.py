@@ -3,7 +3,7 @@
 import heapq
 import marshal
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import batched
 from tempfile import SpooledTemporaryFile
 from typing import Any, Self
 
@@ -11,12 +11,6 @@ RUN_ITEMS = 10_000
 """How many items are sorted in memory at once."""
 _BLOCK_ITEMS = 100
 _MEMORY_BYTES = 2**20
-
-
-def batched[T](items: Iterable[T], size: int) -> Iterator[list[T]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
 
 
 class Spool[T]:
@@ -44,13 +38,12 @@ class Spool[T]:
 
     def sorted[Ordered: tuple[Any, ...]](self, items: Iterable[Ordered]) -> Iterator[Ordered]:
         """An external merge sort. It keeps its runs in the same file, apart from the list."""
-        return heapq.merge(
-            *[self._read(self._write(sorted(run))) for run in batched(items, RUN_ITEMS)]
-        )
+        runs = batched(items, RUN_ITEMS, strict=False)
+        return heapq.merge(*[self._read(self._write(sorted(run))) for run in runs])
 
     def _write(self, items: Iterable[Any]) -> list[tuple[int, int]]:
         blocks = []
-        for block in map(marshal.dumps, batched(items, _BLOCK_ITEMS)):
+        for block in map(marshal.dumps, batched(items, _BLOCK_ITEMS, strict=False)):
             self._file.seek(self._size)
             self._file.write(block)
             blocks.append((self._size, len(block)))

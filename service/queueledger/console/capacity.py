@@ -5,6 +5,7 @@ Capacity page loads after itself.
 """
 
 import time
+from collections.abc import Awaitable, Callable
 from decimal import Decimal
 from functools import partial
 from http import HTTPStatus
@@ -18,11 +19,11 @@ from queueledger.console.request_context import (
     PageRequest,
     WithPageRequest,
 )
-from queueledger.console.usage_question import running_through
+from queueledger.console.usage_question import running_through, same_watermark
 from queueledger.domain.accounting.end_reasons import EVICTIONS
 from queueledger.domain.activity.split import Split
 from queueledger.domain.capacity_table import FIGURES, figure_hours
-from queueledger.domain.periods import month_after, month_of, parse_instant
+from queueledger.domain.periods import month_after, month_of
 from queueledger.domain.pricing.budgets import COST
 from queueledger.domain.units import Units, by_interest, units_of
 
@@ -38,7 +39,9 @@ async def capacity(page: WithPageRequest) -> Response:
     months = _open(page, "capacity.html")
     question = {"month": months["month"]}
     try:
-        classes, not_priced = await _priced(page, "capacity", {**question, "by": "node-class"})
+        classes, not_priced = await _priced(
+            partial(page.get, "capacity", question, by="node-class")
+        )
     except ApiRefusedError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
@@ -65,11 +68,11 @@ async def capacity(page: WithPageRequest) -> Response:
 async def use(page: WithPageRequest) -> Response:
     months = _open(page, "capacity_use.html")
     question = {"month": months["month"], "by": "node-class", "cost": False}
-    classes = await page.get("usage", question)
+    classes = await page.usage(question)
     resources = by_interest(classes["total"].get("sampled", {}).get("unknown", {}))
     resource, chart = _chosen(page, resources), None
     if resource:
-        days = _by_day(await page.get("usage", question | _charted(page, classes)), resource)
+        days = _by_day(await page.usage(question | _charted(page, classes)), resource)
         chart = PartsChart(days, partial(_sampled_parts, resource, units_of(classes)), None)
     return await page.show(
         **months, usage=classes, resources=resources, resource=resource, chart=chart
@@ -87,10 +90,10 @@ async def waste(page: WithPageRequest) -> Response:
 async def lost(page: WithPageRequest) -> Response:
     months = _open(page, "capacity_lost.html")
     question = {"month": months["month"], "sampled": False}
-    allocated = (await page.get("usage", question, by="cluster", cost=False))["total"]["usage"]
+    allocated = (await page.usage(question, by="cluster", cost=False))["total"]["usage"]
     # An index has these pods. The other reasons would take a read of the whole month's.
     question |= {"by": "end-reason", "end-reason": list(EVICTIONS), "sort": COST}
-    usage, not_priced = await _priced(page, "usage", question)
+    usage, not_priced = await _priced(partial(page.usage, question))
     resource = _chosen(page, by_interest(allocated))
     return await page.show(
         **months,
@@ -141,20 +144,18 @@ def _chosen(page: PageRequest, resources: list[str]) -> str | None:
 
 def _charted(page: PageRequest, table: Document) -> Document:
     """The question for a chart that stops where `table` does."""
-    through = running_through(table)
-    pinned = through and f"{parse_instant(through, page.zone)}-0"
-    return {"step": "day", "node-class": page["node-class"], "page": pinned}
+    return {"step": "day", "node-class": page["node-class"], "page": same_watermark(table)}
 
 
-async def _priced(page: PageRequest, path: str, question: Document) -> tuple[Document, str]:
+async def _priced(ask: Callable[..., Awaitable[Document]]) -> tuple[Document, str]:
     """The answer, and why it has no cost if the RateCards conflict."""
     try:
-        return await page.get(path, question), ""
+        return await ask(), ""
     except ApiRefusedError as error:
         if error.status != HTTPStatus.BAD_REQUEST:
             raise
         cause = str(error).partition(". Use --no-cost")[0]
-        return await page.get(path, question, cost=False), cause
+        return await ask(cost=False), cause
 
 
 async def _unless_refused(page: PageRequest, path: str, question: Document) -> Document:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from decimal import Decimal
+from decimal import MAX_PREC, Decimal, localcontext
 from itertools import pairwise, zip_longest
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -47,12 +47,36 @@ def measured(figures: Document, measure: str, units: Units) -> Decimal:
     return Decimal(units.hours_of(measure, figures["usage"].get(measure, "0")))
 
 
+def with_others(named: Document, totals: Document) -> Document:
+    """Add a row without a name for what the groups in `named` leave of each step's total."""
+    rows: dict[str, list[Document]] = defaultdict(list)
+    for row in named["rows"]:
+        rows[row["from"]].append(row)
+    others = []
+    with localcontext(prec=MAX_PREC):
+        for total in totals["rows"]:
+            own = rows[total["from"]]
+            usage = {
+                name: Decimal(amount) - sum(Decimal(row["usage"].get(name, 0)) for row in own)
+                for name, amount in total["usage"].items()
+            }
+            cost = Decimal(total["cost"] or 0) - sum(Decimal(row["cost"] or 0) for row in own)
+            if left := {name: f"{amount:f}" for name, amount in usage.items() if amount > 0}:
+                others.append({**total, named["by"][0]: None, "usage": left, "cost": max(cost, 0)})
+    return {**totals, "by": named["by"], "rows": [*named["rows"], *others]}
+
+
 @dataclass(frozen=True)
 class Series:
     name: str | None
     """None for the series that sums all the other groups."""
     colour: str
     values: list[Decimal | None]
+
+
+class _StackedBar(pygal.StackedBar):  # type: ignore[misc]
+    def _tooltip_and_print_values(self, *_: object) -> None:
+        """The page has tooltips of its own, and these would take a third of the drawing's time."""
 
 
 class Bars:
@@ -77,7 +101,7 @@ class Bars:
     def svg(self, width: int, height: int) -> Markup:
         """Draw the SVG. It holds only numbers and dates; names go in the page's legend, as text."""
         every = math.ceil(len(self.columns) / (width // 80))
-        bars = pygal.StackedBar(
+        bars = _StackedBar(
             width=width,
             height=height,
             margin=4,
@@ -106,8 +130,6 @@ class Bars:
         plot = graph.find("g[@class='plot']")
         root[:], graph[:] = [graph], [plot]
         del root.attrib["id"]
-        for bar in plot.iterfind(".//g[@class='bar']"):
-            del bar[1:]
 
         def band(first: float, last: float, **attributes: str) -> None:
             left, right = (view.x(edge / len(self.columns)) for edge in (first, last))
@@ -160,7 +182,7 @@ class Chart(Bars):
         for name, _, value in cells:
             totals[name] += value
         ranked = [*leaders, *sorted(totals, key=lambda name: -totals[name])]
-        names = [name for name in dict.fromkeys(ranked) if totals[name]]
+        names = [name for name in dict.fromkeys(ranked) if totals[name] and name is not None]
         found: dict[str | None, Series] = {
             name: Series(name, str(colour), [None] * len(places))
             for colour, name in enumerate(names[:NAMED_SERIES])

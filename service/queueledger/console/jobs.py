@@ -52,7 +52,7 @@ async def _usage(page: PageRequest, question: Document) -> Document:
 
     async def measure(*, cost: bool) -> list[Document]:
         return [
-            await page.get("usage", question, basis=basis, cost=cost, sampled=False)
+            await page.usage(question, basis=basis, cost=cost, sampled=False)
             for basis in (Basis.ALLOCATED, Basis.RESERVED)
         ]
 

@@ -32,7 +32,8 @@ async def overview(page_request: WithPageRequest, backend: WithBackend) -> Respo
         days = {"from": first.isoformat()}
         # A Budget's status has only its current period.
         budgets = sorted((await page_request.get("budgets"))["rows"], key=_concern, reverse=True)
-    months = (await page_request.get("months", month=month))["rows"]
+    closed = month in usage["closed_months"]
+    months = [] if closed else (await page_request.get("months", month=month))["rows"]
     measure = lead_measure(usage, page_request["show"])
     return await page_request.show(
         month=month,
@@ -45,7 +46,7 @@ async def overview(page_request: WithPageRequest, backend: WithBackend) -> Respo
         **await charted(page_request, {**days, "by": "tenant", "step": "day"}, measure, usage),
         budgets=budgets,
         at_risk=list(filter(_is_at_risk, budgets or ())),
-        closed=month in usage["closed_months"],
+        closed=closed,
         adjustments=sum(each["adjustments"] for each in months),
         coverage=_coverage(usage, now, backend.settings.behind_seconds),
     )

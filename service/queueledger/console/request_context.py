@@ -114,10 +114,12 @@ class PageRequest:
         return answer
 
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
-        if path == "usage":
-            more["round-rows"] = True  # A thing must cost the same on every page.
         await self.fetch(path, {**(params or {}), **more})
         return decode_document(self.body.read())
+
+    async def usage(self, params: Document, /, **more: Any) -> Document:
+        """Each row is rounded alone, so that a thing costs the same on every page."""
+        return await self.get("usage", {**params, **more, "round-rows": True})
 
     async def show(self, status: int = HTTPStatus.OK, /, **context: Any) -> Response:
         context = {"request": self, "problem": None, **context}

@@ -109,8 +109,7 @@ async def _so_far(page_request: PageRequest, month: str) -> Document:
     """An open month's cost on each basis, because a statement bills every basis that has a rate."""
     question = {**page_request.chosen("tenant"), "month": month, "by": "tenant", "limit": MAX_PAGE}
     answers = [
-        await page_request.get("usage", question, basis=basis.value, sampled=False)
-        for basis in Basis
+        await page_request.usage(question, basis=basis.value, sampled=False) for basis in Basis
     ]
     bases = [each for each in answers if each["basis"] == Basis.ALLOCATED or each["total"]["cost"]]
     tenants: dict[str, dict[str, Document]] = {}

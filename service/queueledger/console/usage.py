@@ -11,13 +11,14 @@ from fastapi import APIRouter, Response
 from queueledger.api.backend import WithBackend
 from queueledger.api.streaming import csv_response
 from queueledger.api.usage_parameters import DIMENSIONS, MAX_PAGE, NAMESPACED
-from queueledger.console.charts import NAMED_SERIES, Chart, step_for
+from queueledger.console.charts import NAMED_SERIES, Chart, step_for, with_others
 from queueledger.console.request_context import Document, PageRequest, WithPageRequest, download
 from queueledger.console.usage_question import (
     foreign_parameters,
     last_day,
     question_of,
     running_through,
+    same_watermark,
     sheet_name,
 )
 from queueledger.domain.csv_output import csv_lines
@@ -105,9 +106,14 @@ async def charted(
     by, dimension, count = question["by"], ranking["by"][-1], ranking["row_count"]
     leaders = [] if dimension in NAMESPACED else [row[dimension] for row in ranking["rows"]]
     crowded = count > _CROWD and by in _NAMED and "subtree" not in question
-    if crowded and page_request["chart"] != "all":
-        question = {**question, by: leaders[:NAMED_SERIES]}
-    steps = await page_request.get("usage", question, limit=MAX_PAGE, sampled=False)
+    largest = {by: leaders[:NAMED_SERIES]} if crowded else {}
+    question = {**question, "limit": MAX_PAGE, "sampled": False}
+    steps = await page_request.usage(question | largest)
+    if crowded and page_request["chart"] == "all":
+        # The others share one colour, so each step's total says enough about them.
+        pinned = question.get("page") or same_watermark(steps)
+        totals = await page_request.usage(question, grouped=False, page=pinned)
+        steps = with_others(steps, totals)
     chart = await in_thread(
         lambda: Chart(steps, steps["by"][0], question["step"], measure, leaders)
     )
@@ -124,7 +130,7 @@ def lead_measure(usage: Document, wanted: str) -> str:
 async def ranked(page_request: PageRequest, question: Document, count: int = _ROWS) -> Document:
     """Fetch the usage result with only its largest rows."""
     question = {"sampled": False, **question}
-    return await page_request.get("usage", question, sort=page_request["show"] or COST, limit=count)
+    return await page_request.usage(question, sort=page_request["show"] or COST, limit=count)
 
 
 def _closer(page_request: PageRequest, by: str, row: Document, dimension: str) -> str | None:

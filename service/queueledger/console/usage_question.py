@@ -12,7 +12,7 @@ from queueledger.domain.suggestions import closest
 
 _OF_THE_API = {field.alias or name for name, field in CostedGrouping.model_fields.items()}
 _OF_THE_PAGE = {"offset", "show", "chart", "until", "through"}
-_TAKEN = ("step", "sort", "limit", "page", "output", "round-rows")
+_TAKEN = ("step", "sort", "limit", "page", "output", "round-rows", "grouped")
 _DAY = timedelta(1)
 
 
@@ -60,6 +60,12 @@ def running_through(usage: Document) -> str | None:
     """Where figures that are still growing stop. A link that carries it leads to the same ones."""
     through: str | None = usage["complete_through"]
     return through if usage["rows"] and through and through <= usage["to"] else None
+
+
+def same_watermark(usage: Document) -> str | None:
+    """The `page` that makes another question stop where this answer does."""
+    through = running_through(usage)
+    return through and f"{parse_instant(through, zone_named(usage['tz']))}-0"
 
 
 def sheet_name(page_request: PageRequest, usage: Document, filters: list[str]) -> str:

@@ -10,7 +10,6 @@ from sqlalchemy import JSON, BigInteger, cast, exists, func, select
 from queueledger.domain.accounting.decay import Decay
 from queueledger.domain.accounting.facts import NamespaceQueueFact, PodGroupFact, QueueFact
 from queueledger.domain.accounting.holdings import Basis, Origin, TenantScope
-from queueledger.domain.accounting.rollups import cover
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.fair_share import Activity, Place
@@ -105,12 +104,11 @@ async def _used(connection: Connection, query: UsageQuery, decay: Decay) -> dict
     if not groups:
         return {}
     await expect(rows=len(numbers) * len(decay.factors))
-    ranges = cover(decay.boundaries, decay.boundaries[-1])
     summing = await summing_for(connection, await overfull_namespaces(connection, None, None))
     places = list(numbers)
     used: dict[Place, Resources] = defaultdict(dict)
     for number, resource, weighted in await weighted_sums(
-        connection, ranges, decay.factors, groups, summing
+        connection, decay.ranges(), decay.factors, groups, summing
     ):
         used[places[number]][resource] = decay.mean(weighted)
     return dict(used)

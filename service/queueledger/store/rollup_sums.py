@@ -21,12 +21,15 @@ FROM rollups WHERE tier = ranges.tier AND bucket >= first AND bucket < last AND 
 
 
 def _edge(column: str, sign: str, condition: str = "true") -> str:
-    """The steps in the part of an hour that a boundary cuts off."""
+    """The steps in the part of an hour that a boundary cuts off.
+
+    They are too few to be worth an index probe for each account and span.
+    """
     return f"""
         SELECT account, key COLLATE "C", {sign}value::numeric, {sign}value::numeric * {column}
         FROM holdings JOIN resource_sets ON id = resource_set, jsonb_each(resources)
         WHERE ranges.tier = {Tier.HOLDINGS} AND {column} >= first AND {column} < last
-            AND {condition} AND {_WANTED}
+            AND {condition} AND {_NUMBER} >= 0
     """
 
 

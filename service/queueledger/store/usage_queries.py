@@ -44,7 +44,7 @@ from queueledger.domain.accounting.holdings import (
 )
 from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import FOREVER, Instant
+from queueledger.domain.instants import FOREVER, HOUR, Instant
 from queueledger.store.database import Connection
 from queueledger.store.holding_sums import holding_sums
 from queueledger.store.invented_names import (
@@ -293,16 +293,18 @@ def rows_of(
 
 def overlapping(start: Instant, end: Instant) -> FromClause:
     """The holdings that overlap [start, end), joined to their accounts and sets."""
-    reach = [(span, max(start - 4**span, 0)) for span in SPAN_CLASSES]
-    spans = rows_of("spans", ("span", "earliest"), reach, BigInteger())
+    reach = [(span, max(start - 4**span, 0), start, end) for span in SPAN_CLASSES]
+    spans = rows_of("spans", ("span", "earliest", "first", "last"), reach, BigInteger())
+    # If it saw a short window's bounds, the planner would read all that has ended since.
+    first, last = spans.c["first", "last"] if end - start <= HOUR else (start, end)
     return with_details(
         spans.join(
             holdings,
             and_(
                 holdings.c.span == spans.c.span,
                 holdings.c.start_at >= spans.c.earliest,
-                holdings.c.start_at < end,
-                holdings.c.end_at > start,
+                holdings.c.start_at < last,
+                holdings.c.end_at > first,
             ),
         )
     )

@@ -7,6 +7,7 @@ hour if the half-life is short. A mean is then an exact sum over the rollups' st
 from itertools import pairwise
 from typing import NamedTuple, Self
 
+from queueledger.domain.accounting.rollups import Range, cover
 from queueledger.domain.instants import DAY, HOUR, Instant
 
 MIN_HALF_LIFE, MAX_HALF_LIFE = 6 * HOUR, 90 * DAY
@@ -21,7 +22,7 @@ _SCALE = 10**6
 class Decay(NamedTuple):
     boundaries: list[Instant]
     factors: list[tuple[int, int]]
-    """For each slot of `rollups.cover`, what its steps and its step x time are multiplied by."""
+    """For each slot of `ranges`, what its steps and its step x time are multiplied by."""
 
     @classmethod
     def until(cls, end: Instant, half_life: int, since: Instant) -> Self:
@@ -35,7 +36,14 @@ class Decay(NamedTuple):
             weight = round(_SCALE * 0.5 ** ((end - (first + last) / 2) / half_life))
             factors.append((later + weight * last, -weight))
             later += weight * (last - first)
-        return cls(boundaries, [(later, 0), *reversed(factors)])
+        # The level at the start is that at the end, less every step since.
+        factors = [(of_step - later, of_moment) for of_step, of_moment in reversed(factors)]
+        return cls(boundaries, [(later, 0), *factors])
+
+    def ranges(self) -> list[Range]:
+        """Slot 0 is the level at the end, for which the yearly sums are nearly enough."""
+        end = self.boundaries[-1]
+        return [*cover([end], end), *(each for each in cover(self.boundaries, end) if each.slot)]
 
     def mean(self, weighted: int) -> int:
         """From the sum of the products with `factors`."""

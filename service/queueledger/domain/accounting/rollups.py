@@ -74,18 +74,22 @@ class Range(NamedTuple):
     weight: int
 
 
+_Prefix = list[tuple[Tier, Instant, Instant]]
+
+
 def cover(boundaries: Sequence[Instant], horizon: Instant) -> list[Range]:
     """Few ranges that sum to the steps before the first boundary (slot 0) and between each pair.
 
     Few steps lie beyond `horizon`, so ranges there cost next to nothing.
     """
     ranges = []
-    before: list[tuple[Tier, Instant, Instant]] = []
+    before: _Prefix = []
     for slot, boundary in enumerate(boundaries):
         prefix = _prefix(boundary, horizon)
+        signed = list(zip((1, -1), _shortened(prefix, before, horizon), strict=True))
         for tier in Tier:
             edges: Counter[Instant] = Counter()
-            for sign, parts in ((1, prefix), (-1, before)):
+            for sign, parts in signed:
                 for start, end in (part[1:] for part in parts if part[0] == tier):
                     edges[start] += sign
                     edges[end] -= sign
@@ -97,7 +101,23 @@ def cover(boundaries: Sequence[Instant], horizon: Instant) -> list[Range]:
     return ranges
 
 
-def _prefix(at: Instant, horizon: Instant) -> list[tuple[Tier, Instant, Instant]]:
+def _shortened(later: _Prefix, earlier: _Prefix, horizon: Instant) -> tuple[_Prefix, _Prefix]:
+    """The same difference, without the coarse tiers if the direct way between the ends is shorter.
+
+    Otherwise the day in the middle of a month would be the month less all its other days.
+    """
+
+    def length(first: Instant, last: Instant) -> int:
+        return abs(min(last, horizon) - min(first, horizon))
+
+    for depth in range(len(earlier) - 1):
+        (tier, end_edge, end), (_, start_edge, start) = later[depth], earlier[depth]
+        if length(start, end) < length(start_edge, start) + length(end_edge, end):
+            return [*later[:depth], (tier, start, end)], earlier[:depth]
+    return later, earlier
+
+
+def _prefix(at: Instant, horizon: Instant) -> _Prefix:
     """All steps before `at`, as one range a tier. A range that runs backward is subtracted."""
     parts = []
     for tier in (Tier.HOLDINGS, Tier.HOUR, Tier.DAY, Tier.MONTH):
