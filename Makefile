@@ -5,7 +5,7 @@ WORKERS ?= 3
 IMAGE ?= --image
 BIN := .venv/bin
 # The order of a set of strings is part of what a seeded test must repeat.
-PYTEST := PYTHONHASHSEED=0 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
+PYTEST := PYTHONHASHSEED=0 $(BIN)/pytest -n $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-all lint format
 

@@ -11,8 +11,6 @@ import pytest
 
 from queueledger.api.capacity import CapacityPage
 from queueledger.domain.instants import instant_text
-from queueledger.installation.crds import install_crds
-from queueledger.kube.client import Cluster
 from queueledger.kube.resources import NODES, RESOURCE_SLICES
 from queueledger.runtime.capacity_metrics import capacity_readings
 from queueledger.sandbox.contents import gpu_node
@@ -32,17 +30,9 @@ from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")
-async def server(new_api_server):
-    async with new_api_server() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-async def cluster(server):
-    async with Cluster.connect(server.kubeconfig) as client:
-        await install_crds(client)
-        await create_namespace(client, "vision")
-        yield client
+async def cluster(admin):
+    await create_namespace(admin, "vision")
+    return admin
 
 
 def march():

@@ -7,8 +7,13 @@ from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright
 
-CHROMIUM = os.environ.get("CHROMIUM") or shutil.which("chromium")
-ABSENT = "there is no `chromium` on PATH; install it, or set CHROMIUM to a Chrome"
+# The shell is the same engine without the browser's own windows, at under half the CPU.
+CHROMIUM = (
+    os.environ.get("CHROMIUM")
+    or shutil.which("chromium-headless-shell")
+    or shutil.which("chromium")
+)
+ABSENT = "install chromium-headless-shell or chromium, or set CHROMIUM to a Chrome"
 
 # Without these it keeps calling its maker's servers.
 _QUIET = [

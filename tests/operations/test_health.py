@@ -9,8 +9,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from queueledger.domain.instants import instant_text
 from queueledger.embedded.process import free_port
-from queueledger.installation.crds import install_crds
-from queueledger.kube.client import Cluster
 from queueledger.kube.resources import LEASES, Resource
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, token_of, unique
 from tests.support.service import Service
@@ -20,19 +18,6 @@ _RBAC = "rbac.authorization.k8s.io/v1"
 CLUSTER_ROLES = Resource(_RBAC, "ClusterRole", "clusterroles")
 CLUSTER_ROLE_BINDINGS = Resource(_RBAC, "ClusterRoleBinding", "clusterrolebindings")
 _VERBS = {"get", "list", "watch", "create", "update", "patch", "delete"}
-
-
-@pytest.fixture(scope="module")
-async def server(new_api_server):
-    async with new_api_server() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-async def admin(server):
-    async with Cluster.connect(server.kubeconfig) as client:
-        await install_crds(client)
-        yield client
 
 
 async def failing(service):

@@ -45,9 +45,17 @@ def with_projector(projector):
     return partial(accounting.Run, projector=projector)
 
 
-@pytest.mark.parametrize(("subject", "seeds"), [("ledger", 250), ("queues", 40)])
-def test_the_guarantees_hold(subject, seeds):
-    command = [sys.executable, "-m", "tests.simulation", subject, f"--seeds={seeds}"]
+@pytest.mark.parametrize(
+    ("subject", "first", "seeds"),
+    [
+        ("ledger", 0, 100),
+        ("queues", 0, 40),
+        pytest.param("ledger", 100, 150, marks=pytest.mark.slow),
+    ],
+)
+def test_the_guarantees_hold(subject, first, seeds):
+    command = [sys.executable, "-m", "tests.simulation", subject]
+    command += [f"--first={first}", f"--seeds={seeds}"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -2,11 +2,10 @@
 
 from contextlib import asynccontextmanager
 
-import asyncpg
-
 from queueledger.domain.accounting.facts import AdjustmentFact, RateCardFact
 from queueledger.domain.instants import instant_text
-from tests.support.objects import GPU, unique
+from tests.support.databases import create_database
+from tests.support.objects import GPU
 from tests.support.service import Service
 from tests.support.story import Ledger, at
 
@@ -33,11 +32,7 @@ def adjustment(story, name, tenant, month, amount, reason="goodwill", **fields):
 @asynccontextmanager
 async def served_ledger(postgres, api_server, folder, **settings):
     """The API alone, so that a test's own events and heartbeats are all there is."""
-    name = unique("served").replace("-", "")
-    connection = await asyncpg.connect(postgres.url)
-    await connection.execute(f"CREATE DATABASE {name}")
-    await connection.close()
-    url = postgres.url_of(name)
+    url = postgres.url_of(await create_database(postgres))
     async with (
         Ledger.open(url) as ledger,
         Service(api_server, folder, roles=["api"], database_url=url, **settings) as service,
