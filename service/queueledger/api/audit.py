@@ -69,7 +69,7 @@ async def digest(
     zone = zone_named(backend.settings.timezone)
     slots = current_slots.get()
     await slots.take(slots.limiters.digests)
-    async with snapshot_known_at(backend, caller, known_at, zone) as (ledger, known):
+    async with snapshot_known_at(backend, caller, known_at, zone, whole=True) as (ledger, known):
         return {**await digest_document(ledger), **known}
 
 

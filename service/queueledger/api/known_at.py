@@ -25,7 +25,7 @@ def log_read(caller: Caller, what: str) -> None:
 
 @asynccontextmanager
 async def snapshot_known_at(
-    backend: Backend, caller: Caller, text: str | None, zone: ZoneInfo
+    backend: Backend, caller: Caller, text: str | None, zone: ZoneInfo, *, whole: bool = False
 ) -> AsyncIterator[tuple[Connection, dict[str, object]]]:
     """The ledger as known at that time, or else now, and the response fields that say which."""
     if text is None:
@@ -36,5 +36,5 @@ async def snapshot_known_at(
     log_read(caller, f"the ledger as known at {instant_text(instant)}")
     slots = current_slots.get()
     await slots.take(slots.limiters.refolds)
-    async with known_at(backend.database, instant) as known:
+    async with known_at(backend.database, instant, whole=whole) as known:
         yield known.ledger, {"known_at": instant_text(instant), "final": known.is_final}

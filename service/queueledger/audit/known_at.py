@@ -1,7 +1,8 @@
 """The ledger as it stood at an earlier cut, for any query that reads the ledger.
 
-It is built in temporary tables by the cheaper of two ways: rolling back what came after the cut,
-object by object, or folding what came before it.
+It is built in temporary tables. Near either end of the log, that is by rolling back what came after
+the cut, or by folding what came before it. Anywhere else, only the objects that existed around the
+cut are rolled back.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
+from queueledger.audit.partial_rollback import roll_back_around
 from queueledger.audit.rollback import roll_back
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_text
@@ -20,7 +22,8 @@ from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
 
 MAX_EVENTS = 1_000_000
-"""The most that one query to the service may roll back or fold."""
+"""The most that the service rolls back or folds for a digest, which needs the whole ledger."""
+FEW_EVENTS = 100_000
 
 _UNDO_COST = 2
 
@@ -33,15 +36,22 @@ class Known(NamedTuple):
 
 @asynccontextmanager
 async def known_at(
-    database: Database, instant: Instant, limit: int | None = MAX_EVENTS
+    database: Database, instant: Instant, *, whole: bool = False, limit: int | None = MAX_EVENTS
 ) -> AsyncIterator[Known]:
-    """A snapshot of what had been recorded by the end of that second."""
+    """A snapshot of what had been recorded by the end of that second.
+
+    Unless `whole`, it is right only up to its own watermark, where every query stops.
+    """
     if (wait := instant + 1 - time.time()) > 2:
         raise InputError(f"known-at: {instant_text(instant)} is in the future")
     await asyncio.sleep(max(wait, 0))
     async with _scratch(database) as (connection, driver):
         cut, now = await cut_known_at(driver, instant), cut_of(await positions(driver))
-        await _restore_cut(driver, cut, limit)
+        if whole or min(_sizes(cut, now)) <= FEW_EVENTS:
+            await _restore_cut(driver, cut, limit)
+        else:
+            async with PastTables.at(driver, cut) as past:
+                await roll_back_around(past, cut, instant)
         yield Known(connection, all(cut[partition] < now[partition] for partition in cut))
 
 
@@ -61,18 +71,23 @@ async def _scratch(database: Database) -> AsyncIterator[tuple[Connection, Driver
         yield connection, await driver_of(connection)
 
 
+def _sizes(cut: Cut, now: Cut) -> tuple[int, int]:
+    """The numbers of events before and after the cut."""
+    earlier = sum(cut.values())
+    return earlier, sum(now.values()) - earlier
+
+
 async def _restore_cut(driver: Driver, cut: Cut, limit: int | None) -> None:
     now = cut_of(await positions(driver))
-    earlier = sum(cut.values())
-    later = sum(now.values()) - earlier
+    earlier, later = _sizes(cut, now)
     if not later:
         return
-    undo = _UNDO_COST * later < earlier
-    if limit is not None and (later if undo else earlier) > limit:
+    undo = _UNDO_COST * later < earlier or (limit is not None and earlier > limit)
+    if limit is not None and min(earlier, later) > limit:
         raise InputError(
             f"known-at: {earlier:,} events were recorded by then and {later:,} since, and the "
-            f"service refolds at most {limit:,}. Export an archive, "
-            "and query it with `queueledger audit replay`"
+            f"service refolds at most {limit:,} for a digest. `queueledger audit digest` has no "
+            "limit when it reads the stores directly"
         )
     async with PastTables.at(driver, cut) as past:
         if undo:

@@ -7,6 +7,7 @@ derived again. The results go to temporary tables, which views then lay over the
 
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import msgspec
 
@@ -20,7 +21,7 @@ from queueledger.domain.accounting.records import (
 )
 from queueledger.domain.errors import FatalError
 from queueledger.projector.folding import dependants_of, derive_holdings
-from queueledger.projector.object_replay import event_of, fold_steps, observations, steps_for
+from queueledger.projector.object_replay import Step, event_of, fold_steps, observations, steps_for
 from queueledger.store.events import (
     Cut,
     load_control_events,
@@ -36,16 +37,13 @@ from queueledger.store.subject_events import Selection, selected_events
 async def roll_back(past: PastTables, cut: Cut, now: Cut) -> None:
     async with past.as_overlay():
         for partition, sequence in cut.items():
-            async with past.present():
-                control_events = await load_control_events(past.driver, partition)
-            store = PartitionTables(past.driver, partition)
-            await _PartitionRollback(past, store, sequence, control_events).run(now[partition])
+            await (await PartitionRollback.of(past, partition, sequence)).run(now[partition])
         async for store, holders in past.written_records():
             await derive_holdings(store, holders)
 
 
 @dataclass
-class _PartitionRollback:
+class PartitionRollback:
     """Writes one partition's watermarks, gaps and records as of `cut`, but no holdings."""
 
     past: PastTables
@@ -53,12 +51,21 @@ class _PartitionRollback:
     cut: int
     control_events: Mapping[int, ControlEvent]
 
+    @classmethod
+    async def of(cls, past: PastTables, partition: int, cut: int) -> Self:
+        async with past.present():
+            control_events = await load_control_events(past.driver, partition)
+        return cls(past, PartitionTables(past.driver, partition), cut, control_events)
+
     async def run(self, end: int) -> None:
-        await self._restore_watermarks()
+        await self.restore_watermarks()
         async for keys in self._changed_since_cut(end):
-            await self._refold(await self._withdraw(keys))
+            await self._refold(await self.withdraw(keys))
+        await self.copy_dependants()
+
+    async def copy_dependants(self) -> None:
         while dependants := await self.past.take_dependants():
-            await self.store.save_records(await self._withdraw(dependants))
+            await self.store.save_records(await self.withdraw(dependants))
 
     async def _changed_since_cut(self, end: int) -> AsyncIterator[set[RecordKey]]:
         after = self.cut
@@ -71,7 +78,7 @@ class _PartitionRollback:
             yield {(event.source, event.data.uid) for _, event in observations(page)}
             after = page[-1].sequence if page else end
 
-    async def _withdraw(self, keys: Collection[RecordKey]) -> list[Record]:
+    async def withdraw(self, keys: Collection[RecordKey]) -> list[Record]:
         """Hide the records and their holdings; return those that were not hidden yet."""
         if not (new := await self.past.hide(keys)):
             return []
@@ -87,15 +94,9 @@ class _PartitionRollback:
         """Save the records as they were at the cut, and note who depended on their changes."""
         if not present:
             return
-        driver, subjects = self.past.driver, {r.key: subject_of(r) for r in present}
+        subjects = {record.key: subject_of(record) for record in present}
         async with self.past.present():
-            own = [
-                (row, event)
-                async for page in selected_events(driver, Selection.of(set(subjects.values())))
-                for row, event in observations(page)
-                if subjects.get((event.source, event.data.uid)) == row.subject
-            ]
-            steps = await steps_for(driver, self.store.partition, own, self.control_events)
+            steps = await self.steps_of(present)
             before = fold_steps(step for step in steps if step.sequence <= self.cut)
             since = fold_steps((step for step in steps if step.sequence > self.cut), before)
             dependants = await dependants_of(self.store, since)
@@ -107,13 +108,25 @@ class _PartitionRollback:
                 )
         # Archives, uses of claims and reservations change with their objects.
         others = since.changed.keys() - subjects.keys()
-        await self._withdraw(others)
+        await self.withdraw(others)
         past = [before.records[key] for key in subjects if key in before.records]
         uses = [r for key, r in before.changed.items() if key in others and r.kind != ARCHIVE]
         await self.store.save_records([*past, *uses])
         await self.past.add_dependants(dependants)
 
-    async def _restore_watermarks(self) -> None:
+    async def steps_of(self, records: list[Record], through: Cut | None = None) -> list[Step]:
+        """Within `past.present()`."""
+        driver, subjects = self.past.driver, {r.key: subject_of(r) for r in records}
+        selection = Selection.of(set(subjects.values()))
+        own = [
+            (row, event)
+            async for page in selected_events(driver, selection, through=through)
+            for row, event in observations(page)
+            if subjects.get((event.source, event.data.uid)) == row.subject
+        ]
+        return await steps_for(driver, self.store.partition, own, self.control_events)
+
+    async def restore_watermarks(self) -> None:
         last: dict[str, tuple[int, PartitionWatermark]] = {}
         gaps = []
         for sequence, control in self.control_events.items():

@@ -317,7 +317,10 @@ async def _digest(settings: Settings, known_at: str | None, at_cut: Path | None)
     async with open_stores(settings) as stores:
         if known_at:
             instant = parse_instant(known_at, zone_named(settings.timezone))
-            async with past.known_at(stores.database, instant, None) as (ledger, final):
+            async with past.known_at(stores.database, instant, whole=True, limit=None) as (
+                ledger,
+                final,
+            ):
                 known = {"known_at": instant_text(instant), "final": final}
                 return await digest_document(ledger) | known
         snapshot: AbstractAsyncContextManager[Connection] = stores.database.snapshot()

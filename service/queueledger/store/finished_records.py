@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection
 
 from queueledger.domain.accounting.records import RecordKey, decode_record
-from queueledger.domain.instants import HOUR, Instant
+from queueledger.domain.instants import FOREVER, HOUR, Instant
 from queueledger.store.database import Database, Driver
 from queueledger.store.packed_records import blocks_holding, blocks_of_partition, read_blocks
 from queueledger.store.record_blocks import (
@@ -146,11 +146,13 @@ async def all_records(
     since: Instant,
     whole: Collection[str] = (),
     omitted: Collection[str] = (),
+    created_by: Instant = FOREVER,
 ) -> AsyncIterator[list[bytes]]:
     """The encoded records with `until >= since`, packed or not, in batches and in no order.
 
-    It adds all those of the `whole` kinds, and leaves out the `omitted` kinds. `driver` must be in
-    a snapshot, or hold the partition's lock.
+    It adds all those of the `whole` kinds, and leaves out the `omitted` kinds. It may leave out
+    those that were created after `created_by`. `driver` must be in a snapshot, or hold the
+    partition's lock.
     """
     assert {*whole, *omitted}.isdisjoint(PACKED_KINDS)
     batch: list[bytes] = []
@@ -164,6 +166,7 @@ async def all_records(
             batch, size = [], 0
     if batch:
         yield batch
-    async for block in read_blocks(driver, await blocks_of_partition(driver, partition, since)):
+    ids = await blocks_of_partition(driver, partition, since, created_by)
+    async for block in read_blocks(driver, ids):
         if found := [encoded for outline, encoded in block.records if outline.until >= since]:
             yield found

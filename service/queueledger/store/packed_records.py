@@ -33,7 +33,8 @@ _WITH_KEYS = "SELECT id FROM record_blocks_with($1, $2, $3) ORDER BY last_seen D
 _OF_NAMESPACES = """
 SELECT id FROM unnest($1::text[], $2::int8[]) AS wanted (namespace, since), LATERAL (
     SELECT id FROM record_blocks
-    WHERE namespace = wanted.namespace AND last_seen >= wanted.since OFFSET 0
+    WHERE namespace = wanted.namespace AND last_seen >= wanted.since AND first_created <= $3
+    OFFSET 0
 ) AS found
 """
 _OF_PARTITION = """
@@ -84,8 +85,12 @@ async def blocks_linked(
     return await blocks_with(driver, keys)
 
 
-async def blocks_of_namespaces(driver: Driver, since: Mapping[str, Instant]) -> list[int]:
-    return await _ids(driver, _OF_NAMESPACES, *columns_of(since.items())) if since else []
+async def blocks_of_namespaces(
+    driver: Driver, since: Mapping[str, Instant], created_by: Instant = FOREVER
+) -> list[int]:
+    if not since:
+        return []
+    return await _ids(driver, _OF_NAMESPACES, *columns_of(since.items()), created_by)
 
 
 async def blocks_of_partition(
@@ -102,9 +107,15 @@ async def packed_by_key(driver: Driver, keys: Collection[RecordKey]) -> AsyncIte
 
 
 async def packed_selected(
-    driver: Driver, partition: int, selectors: Iterable[RecordSelector]
+    driver: Driver,
+    partition: int,
+    selectors: Iterable[RecordSelector],
+    created_by: Instant = FOREVER,
 ) -> AsyncIterator[list[Packed]]:
-    """Those of the selected records that are packed, block by block."""
+    """Those of the selected records that are packed, block by block.
+
+    It may leave out those that were created after `created_by`.
+    """
     wanted: dict[tuple[str, str, str, str | None], Instant] = {}
     keys: dict[int, Instant] = {}
     namespaces: dict[str, Instant] = {}
@@ -120,10 +131,11 @@ async def packed_selected(
                 _lower(keys, key, since)
         if not namespace and kind == PodFact.kind:
             if link is None:
-                ids += await blocks_of_partition(driver, partition, since)
+                ids += await blocks_of_partition(driver, partition, since, created_by)
             else:
                 _lower(keys, node_key(partition, link), since)
-    ids += await blocks_with(driver, keys) + await blocks_of_namespaces(driver, namespaces)
+    ids += await blocks_with(driver, keys, dict.fromkeys(keys, created_by))
+    ids += await blocks_of_namespaces(driver, namespaces, created_by)
 
     def is_selected(record: Outline) -> bool:
         cluster, kind, until = record.cluster, record.kind, record.until

@@ -1,7 +1,7 @@
 """One partition's rows, as the projector reads and writes them within a transaction."""
 
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from queueledger.domain.accounting.control_events import ControlEvent, encode_control_event
@@ -15,6 +15,7 @@ from queueledger.domain.accounting.records import (
     encode_record,
 )
 from queueledger.domain.errors import FatalError
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.completeness import stored_kind
 from queueledger.store.database import Driver, columns_of
 from queueledger.store.events import append
@@ -61,6 +62,8 @@ class PartitionTables:
 
     driver: Driver
     partition: int
+    created_by: Instant = field(default=FOREVER, kw_only=True)
+    """For a ledger of the past: a selection may leave out records that were created later."""
 
     async def lock(self, feed: Feed | None = None) -> Position:
         """The lock's holder is the partition's only writer, whatever Kafka's group has assigned."""
@@ -99,13 +102,17 @@ class PartitionTables:
 
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
         found = [decode_record(row[0]) for row in await self._select("record", selectors)]
-        async for records in packed_selected(self.driver, self.partition, selectors):
+        async for records in packed_selected(
+            self.driver, self.partition, selectors, self.created_by
+        ):
             found += (decode_record(encoded) for _, encoded in records)
         return found
 
     async def keys_selected(self, selectors: Sequence[RecordSelector]) -> set[RecordKey]:
         found = {(cluster, uid) for cluster, uid in await self._select("cluster, uid", selectors)}
-        async for records in packed_selected(self.driver, self.partition, selectors):
+        async for records in packed_selected(
+            self.driver, self.partition, selectors, self.created_by
+        ):
             found.update(outline.key for outline, _ in records)
         return found
 

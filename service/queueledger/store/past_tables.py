@@ -11,13 +11,14 @@ from typing import Self
 
 from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.accounting.records import Record, RecordKey, RecordSelector, decode_record
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store import tables
 from queueledger.store.database import Driver, columns_of, scans
 from queueledger.store.digest import DIGESTED
 from queueledger.store.events import PAGE_EVENTS, Cut, events_at
 from queueledger.store.packed_records import blocks_holding
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.record_blocks import BLOCK_COLUMNS, decode_block, encode_blocks
+from queueledger.store.record_blocks import BLOCK_COLUMNS, PACKED_KINDS, decode_block, encode_blocks
 
 _KEYS = "unnest($1::text[], $2::text[]) AS given (cluster, uid)"
 
@@ -27,12 +28,13 @@ ALTER TABLE pg_temp.{table} RENAME TO past_{table};
 ANALYZE past_{table};
 CREATE TEMP VIEW {table} AS SELECT {columns} FROM (
     SELECT *, true AS is_past FROM past_{table} UNION ALL SELECT *, false FROM {schema}.{table}
-) AS either WHERE is_past OR NOT {is_undone}
+) AS either WHERE is_past OR NOT ({is_undone})
 """
 _IS_UNDONE = {
     tables.records: "EXISTS (SELECT FROM undone WHERE uid = either.uid"
-    " AND cluster = either.cluster)",
-    tables.record_blocks: "EXISTS (SELECT FROM undone_blocks WHERE id = either.id)",
+    f" AND cluster = either.cluster) OR until >= {{}} AND kind IN {PACKED_KINDS}",
+    tables.record_blocks: "EXISTS (SELECT FROM undone_blocks WHERE id = either.id)"
+    " OR last_seen >= {}",
     tables.holdings: "EXISTS (SELECT FROM undone JOIN pg_temp.accounts USING (cluster)"
     " WHERE uid = either.holder AND id = either.account)",
     # Rollups are only ever summed, so the past's are differences.
@@ -43,13 +45,14 @@ _IS_UNDONE = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class PastTables:
     """Fill them either `from_empty` or `as_overlay`."""
 
     driver: Driver
     schema: str
     """Of the real tables; quoted."""
+    _settled_before: Instant = FOREVER + 1
 
     @classmethod
     @asynccontextmanager
@@ -84,12 +87,15 @@ class PastTables:
             "CREATE TEMP TABLE undone_blocks (id int8 PRIMARY KEY)"
         )
         yield
-        await self._replace_undone_blocks()
+        ended_before = self._settled_before
+        await self._replace_undone_blocks(ended_before)
         await self.driver.execute("ANALYZE undone, undone_blocks")
         for table, is_undone in _IS_UNDONE.items():
             names = {"table": table.name, "columns": ", ".join(table.c.keys())}
             await self.driver.execute(
-                _OVERLAY.format(**names, schema=self.schema, is_undone=is_undone)
+                _OVERLAY.format(
+                    **names, schema=self.schema, is_undone=is_undone.format(ended_before)
+                )
             )
 
     @asynccontextmanager
@@ -110,6 +116,10 @@ class PastTables:
         )
         return hidden
 
+    def hide_unsettled(self, since: Instant) -> None:
+        """Hide the real records of `PACKED_KINDS` that lasted until then, not their holdings."""
+        self._settled_before = since
+
     async def hidden_among(self, keys: Collection[RecordKey]) -> set[RecordKey]:
         if not keys:
             return set()
@@ -118,15 +128,19 @@ class PastTables:
             (cluster, uid) for cluster, uid in await self.driver.fetch(query, *columns_of(keys))
         }
 
-    async def _replace_undone_blocks(self) -> None:
+    async def _replace_undone_blocks(self, ended_before: Instant) -> None:
         """A view cannot hide part of a block, so the rest of it goes into a block of the past."""
-        for (id,) in await self.driver.fetch("SELECT id FROM undone_blocks"):
+        for (id,) in await self.driver.fetch(
+            f"SELECT id FROM undone_blocks UNION SELECT id FROM {self.schema}.record_blocks"
+            " WHERE last_seen >= $1 AND first_created < $1",
+            ended_before,
+        ):
             [(partition, data)] = await self.driver.fetch(
                 f"SELECT partition, data FROM {self.schema}.record_blocks WHERE id = $1", id
             )
             records = decode_block(data)
             hidden = await self.hidden_among([outline.key for outline, _ in records])
-            kept = [each for each in records if each[0].key not in hidden]
+            kept = [e for e in records if e[0].key not in hidden and e[0].until < ended_before]
             await self.driver.copy_records_to_table(
                 "record_blocks",
                 records=[(id, *row) for row in encode_blocks(partition, kept)],
@@ -144,7 +158,9 @@ class PastTables:
         )
         return [(row[0], row[1]) for row in rows]
 
-    async def written_records(self) -> AsyncIterator[tuple[OverlaidPartition, list[Record]]]:
+    async def written_records(
+        self, created_by: Instant = FOREVER
+    ) -> AsyncIterator[tuple[OverlaidPartition, list[Record]]]:
         """The overlay's own records, in batches that each belong to one partition."""
         after = "", ""
         while rows := await self.driver.fetch(
@@ -157,7 +173,10 @@ class PastTables:
             for _, _, partition, record in rows:
                 batches[partition].append(decode_record(record))
             for partition, records in batches.items():
-                yield OverlaidPartition(self.driver, partition, self), records
+                yield (
+                    OverlaidPartition(self.driver, partition, self, created_by=created_by),
+                    records,
+                )
 
     async def _insert_keys(self, table: str, keys: Collection[RecordKey]) -> list[RecordKey]:
         if not keys:
@@ -215,7 +234,8 @@ class OverlaidPartition(PartitionTables):
 
     async def load_selected(self, selectors: Sequence[RecordSelector]) -> list[Record]:
         async with self.past.present():
-            found = {record.key: record for record in await super().load_selected(selectors)}
+            real = await super().load_selected(selectors)
+        found = {record.key: record for record in real if record.created <= self.created_by}
         for key in await self.past.hidden_among(found):
             del found[key]
         found |= {record.key: record for record in await super().load_selected(selectors)}

@@ -1,0 +1,88 @@
+"""Taking the ledger back to a cut of long ago, at a cost that does not grow with the time since.
+
+A query stops at the cut's watermark. Objects that ended well before it were complete by then, and
+those that were created well after it hold nothing before it. So only the objects in between are
+folded again, and the later ones keep their holdings.
+"""
+
+from dataclasses import replace
+from itertools import batched
+
+from queueledger.audit.rollback import PartitionRollback
+from queueledger.domain.accounting.dependants import Before, Dependants
+from queueledger.domain.accounting.records import Record, RecordKey, decode_record
+from queueledger.domain.instants import HOUR, Instant
+from queueledger.projector.folding import derive_holdings
+from queueledger.projector.object_replay import fold_steps
+from queueledger.store.events import Cut
+from queueledger.store.finished_records import all_records
+from queueledger.store.past_tables import PastTables
+from queueledger.store.record_blocks import PACKED_KINDS
+
+MARGIN_SECONDS = HOUR // 2
+"""More than clocks may differ, and than a stalled watch can reach behind the watermark."""
+_RECORDS_AT_ONCE = 2000
+
+
+async def roll_back_around(past: PastTables, cut: Cut, instant: Instant) -> None:
+    """`instant` is when the cut's last events were recorded."""
+    async with past.as_overlay():
+        parts = [await PartitionRollback.of(past, *each) for each in cut.items()]
+        marks = []
+        for part in parts:
+            await part.restore_watermarks()
+            marks += (await part.store.load_watermarks()).values()
+        reached = [instant, *(mark.through or 0 for mark in marks if not mark.retired)]
+        start = min(reached) - MARGIN_SECONDS
+        end = max(*reached, *(mark.through or 0 for mark in marks), 0) + MARGIN_SECONDS
+        past.hide_unsettled(start)
+        for part in parts:
+            part.store = replace(part.store, created_by=end)
+            for keys in batched(await _unsettled(part, start, end), _RECORDS_AT_ONCE, strict=False):
+                await _refold(part, await part.withdraw(keys), cut)
+            await part.copy_dependants()
+        async for store, holders in past.written_records(end):
+            await derive_holdings(store, holders)
+
+
+async def _unsettled(part: PartitionRollback, start: Instant, end: Instant) -> list[RecordKey]:
+    """The records to fold again, oldest first. Those that have nothing to fold are withdrawn."""
+    found: list[tuple[Instant, RecordKey]] = []
+    batches = all_records(part.past.driver, part.store.partition, start, created_by=end)
+    while True:
+        async with part.past.present():
+            if (batch := await anext(batches, None)) is None:
+                return [key for _, key in sorted(found)]
+        later = []
+        for record in map(decode_record, batch):
+            if record.created > end:
+                later += [] if record.kind in PACKED_KINDS else [record.key]
+            elif _may_differ(record, start):
+                found.append((record.created, record.key))
+        await part.withdraw(later)
+
+
+def _may_differ(record: Record, start: Instant) -> bool:
+    """A holder's holdings can change without an event of its own."""
+    is_holder = bool(record.levels or record.supplies)
+    return record.kind in PACKED_KINDS or is_holder or record.seen >= start
+
+
+async def _refold(part: PartitionRollback, present: list[Record], cut: Cut) -> None:
+    async with part.past.present():
+        steps = await part.steps_of(present, cut)
+        fold = fold_steps(step for step in steps if step.sequence <= part.cut)
+        news = Dependants()
+        for record in present:
+            if record.kind not in PACKED_KINDS and _is_news(fold.records.get(record.key), record):
+                news.changed(record, Before.of(record)._replace(is_new=True))
+        dependants = await part.store.keys_selected(news.selections())
+    # Archives, uses of claims and reservations come back with their objects.
+    await part.withdraw(fold.changed)
+    await part.store.save_records(fold.changed.values())
+    await part.past.add_dependants(dependants)
+
+
+def _is_news(then: Record | None, now: Record) -> bool:
+    """Whether it can have changed holders that had long ended, as a Node's first class does."""
+    return then is None or bool(now.node_classes and not then.node_classes)
