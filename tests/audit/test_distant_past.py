@@ -29,7 +29,7 @@ def always_far(monkeypatch):
 
 
 async def answers(connection):
-    found = [await watermarks(connection), (await load_prices(connection)).cards]
+    found = [await watermarks(connection), repr((await load_prices(connection)).cards)]
     for cluster in ("test", "edge"):
         if (through := await complete_through(connection, [cluster]) or 0) > at(0.5):
             cuts, filters = [at(-9), at(0.5), through], {**BASES, "cluster": [cluster]}

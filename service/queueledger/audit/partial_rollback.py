@@ -52,13 +52,16 @@ async def _unsettled(part: PartitionRollback, start: Instant, end: Instant) -> l
     while True:
         async with part.past.present():
             if (batch := await anext(batches, None)) is None:
-                return [key for _, key in sorted(found)]
+                return list(dict.fromkeys(key for _, key in sorted(found)))
         later = []
         for record in map(decode_record, batch):
             if record.created > end:
                 later += [] if record.kind in PACKED_KINDS else [record.key]
             elif _may_differ(record, start):
                 found.append((record.created, record.key))
+                # An archive, a use of a claim or a reservation comes back with its object.
+                if "#" in record.uid:
+                    found.append((record.created, (record.cluster, record.uid.partition("#")[0])))
         await part.withdraw(later)
 
 
@@ -77,7 +80,6 @@ async def _refold(part: PartitionRollback, present: list[Record], cut: Cut) -> N
             if record.kind not in PACKED_KINDS and _is_news(fold.records.get(record.key), record):
                 news.changed(record, Before.of(record)._replace(is_new=True))
         dependants = await part.store.keys_selected(news.selections())
-    # Archives, uses of claims and reservations come back with their objects.
     await part.withdraw(fold.changed)
     await part.store.save_records(fold.changed.values())
     await part.past.add_dependants(dependants)
