@@ -1,5 +1,6 @@
 """What the benchmarks of the pipeline share."""
 
+import argparse
 import asyncio
 import statistics
 import tempfile
@@ -32,6 +33,21 @@ def megabytes(pid):
 def peak_megabytes(pid):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def family(pid):
+    return [parent := psutil.Process(pid), *parent.children(recursive=True)]
+
+
+def peak_of(service):
+    return sum(peak_megabytes(each.pid) for each in family(service.process.pid))
+
+
+def checkout(text):
+    """Python would pass over a wrong path, and this code would be compared with itself."""
+    if not (Path(text) / "service/queueledger").is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of queueledger")
+    return Path(text).resolve()
 
 
 async def timed(repeats, call, *arguments, **options):

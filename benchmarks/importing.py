@@ -8,14 +8,12 @@ import argparse
 import asyncio
 import random
 import time
-from pathlib import Path
 
 import httpx
-import psutil
 import uvloop
 from tabulate import tabulate
 
-from benchmarks.common import peak_megabytes, percentile, race, scratch
+from benchmarks.common import checkout, family, peak_of, percentile, race, scratch
 from benchmarks.projector import database
 from queueledger.domain.instants import DAY, instant_text
 from queueledger.sandbox.sandbox import Sandbox
@@ -61,14 +59,6 @@ def cpu_of_all(sandbox, service):
     return [sum(sum(each.cpu_times()[:4]) for each in family(pid)) for pid in parents]
 
 
-def family(pid):
-    return [parent := psutil.Process(pid), *parent.children(recursive=True)]
-
-
-def peak_of(service):
-    return sum(peak_megabytes(each.pid) for each in family(service.process.pid))
-
-
 async def measure(sandbox, folder, rows, kafka, checkout=None):
     path, waits = folder / f"{rows}.csv", []
     expected = write_jobs(path, rows)
@@ -109,13 +99,6 @@ async def main(rows, kafka, baseline):
             if baseline:
                 old = await measure(sandbox, folder, rows, kafka, baseline)
                 print("", table(["baseline", "this"], old, large), sep="\n")
-
-
-def checkout(text):
-    """Python would pass over a wrong path, and this code would be compared with itself."""
-    if not (Path(text) / "service/queueledger").is_dir():
-        raise argparse.ArgumentTypeError(f"{text} is not a checkout of queueledger")
-    return Path(text).resolve()
 
 
 if __name__ == "__main__":
