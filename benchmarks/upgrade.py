@@ -81,7 +81,7 @@ async def answers(service):
         statements["cut"],
     ]
     for name in ("queue/queue-1", "pod/ns-0/job-0-worker-0"):
-        changes = (await service.get("history", object=name))["changes"]
+        changes = (await service.get("history", object=name))["objects"][0]["changes"]
         found.append([(each["time"], each["action"]) for each in changes])
     assert all(found)
     return found
