@@ -1,25 +1,22 @@
 """Writing holdings, and the rollups that must always equal them."""
 
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
-from typing import Any
 
 import msgspec
 
 from queueledger.domain.accounting.end_reasons import EVICTIONS
-from queueledger.domain.accounting.holdings import END_REASON_LABEL, Holding, span_class
+from queueledger.domain.accounting.holdings import END_REASON_LABEL, Account, Holding, span_class
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.accounting.rollups import Steps, Tier
 from queueledger.domain.instants import FOREVER
 from queueledger.store.database import Driver, columns_of
-from queueledger.store.holding_sets import ids_of
+from queueledger.store.holding_sets import Ids, ids_of
 
-_COLUMNS = {
-    **{"account": "int4", "start_at": "int8", "holder_hash": "int8", "holder": "text"},
-    **{"span": "int2", "end_at": "int8", "resource_set": "int8", "label_set": "int8"},
-    **{"evicted": "bool", "name": "text", "job": "text", "workload": "text"},
-    "quota_offset": "jsonb",
-}
-_CHANGEABLE = list(_COLUMNS)[4:]
+_COLUMNS = [
+    *("account", "span", "start_at", "holder_hash", "holder", "end_at", "resource_set"),
+    *("label_set", "evicted", "name", "job", "workload", "quota_offset"),
+]
 
 # As a range in the key's order, so that no other index can serve, whatever the statistics say.
 _KEY = "account, span, start_at, holder_hash"
@@ -37,13 +34,17 @@ DELETE FROM holdings WHERE ctid = ANY (ARRAY(
 """
 
 # A holding that ends is updated, not replaced: its page then has room for the next one that ends.
-_UPDATE = f"""
+_END = f"""
 WITH found AS MATERIALIZED (
     SELECT *, {_FIND} AS place FROM unnest(
-        {", ".join(f"${at}::{kind}[]" for at, kind in enumerate([*_COLUMNS.values(), "int2"], 1))}
-    ) WITH ORDINALITY AS given ({", ".join(_COLUMNS)}, old_span, number)
+        $1::int4[], $2::int8[], $3::int8[], $4::int2[], $5::int2[], $6::int8[], $7::int8[],
+        $8::bool[]
+    ) WITH ORDINALITY AS given (
+        account, start_at, holder_hash, old_span, span, end_at, label_set, evicted, number
+    )
 ), updated AS (
-    UPDATE holdings SET {", ".join(f"{name} = found.{name}" for name in _CHANGEABLE)}
+    UPDATE holdings SET span = found.span, end_at = found.end_at, label_set = found.label_set,
+        evicted = found.evicted, quota_offset = NULL
     FROM found WHERE holdings.ctid = place
 )
 SELECT number - 1 FROM found WHERE place IS NULL
@@ -76,6 +77,10 @@ DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.mo
 """
 
 _encode = msgspec.json.Encoder().encode
+_EVICTIONS = frozenset(EVICTIONS)
+
+_Added = tuple[Record, Holding, bytes, bytes]
+"""With the JSON of its resources and of its labels."""
 
 
 class HoldingChanges:
@@ -114,51 +119,96 @@ async def save_holdings(driver: Driver, changes: HoldingChanges) -> None:
     if not accounts:
         return
     shared = {account: msgspec.structs.replace(account, queue="") for account in accounts}
-    resource_texts = [_encode(held.resources) for _, held in changes.added]
-    label_texts = [_encode(held.labels) for _, held in changes.added]
-    ids, resource_ids, label_ids = await ids_of(
-        driver, {*accounts, *shared.values()}, set(resource_texts), set(label_texts)
+    added = [
+        (record, held, _encode(held.resources), _encode(held.labels))
+        for record, held in changes.added
+    ]
+    ids = await ids_of(
+        driver, {*accounts, *shared.values()}, {a[2] for a in added}, {a[3] for a in added}
     )
-    old_spans = {
-        (ids[held.account], held.start, record.uid): span_class(held.start, held.end)
-        for record, held in changes.removed
-    }
-    new: list[tuple[Any, ...]] = []
-    changed: list[tuple[Any, ...]] = []
-    for (record, held), resources, labels in zip(
-        changes.added, resource_texts, label_texts, strict=True
-    ):
-        account, start, end, uid = ids[held.account], held.start, held.end, record.uid
-        row = (
-            account,
-            start,
-            holder_hash(uid),
-            uid,
-            span_class(start, end),
-            end,
-            resource_ids[resources],
-            label_ids[labels],
-            held.labels.get(END_REASON_LABEL) in EVICTIONS,
+    removed = {(record.uid, held.start, held.account): held for record, held in changes.removed}
+    new, ended = [], []
+    for each in added:
+        held = each[1]
+        old = removed.get(key := (each[0].uid, held.start, held.account)) if removed else None
+        if old and _only_ends(old, held):
+            ended.append((removed.pop(key), each))
+        else:
+            new.append(each)
+    if removed:
+        keys = [
+            (ids.accounts[account], start, holder_hash(uid), span_class(start, held.end))
+            for (uid, start, account), held in removed.items()
+        ]
+        await driver.execute(_DELETE, *columns_of(keys))
+    if ended:
+        # An overlay has only the rows that were written to it.
+        new += await _end(driver, ids, ended)
+    if new:
+        await _insert(driver, ids, new)
+    await _roll_up(driver, changes.steps, ids.accounts, shared)
+
+
+def _only_ends(old: Holding, new: Holding) -> bool:
+    """Whether it has an end, and nothing else but its labels may have changed."""
+    return (
+        new.end != FOREVER
+        and old.job == new.job
+        and old.workload == new.workload
+        and old.resources == new.resources
+    )
+
+
+async def _end(driver: Driver, ids: Ids, ended: Sequence[tuple[Holding, _Added]]) -> list[_Added]:
+    """Returns those whose old holding has no row."""
+    accounts, _, label_sets = ids
+    rows = [
+        (
+            accounts[held.account],
+            held.start,
+            holder_hash(record.uid),
+            span_class(old.start, old.end),
+            span_class(held.start, held.end),
+            held.end,
+            label_sets[labels],
+            held.labels.get(END_REASON_LABEL) in _EVICTIONS,
+        )
+        for old, (record, held, _, labels) in ended
+    ]
+    return [ended[at][1] for (at,) in await driver.fetch(_END, *columns_of(rows))]
+
+
+async def _insert(driver: Driver, ids: Ids, added: Sequence[_Added]) -> None:
+    accounts, resource_sets, label_sets = ids
+    rows = [
+        (
+            accounts[held.account],
+            span_class(held.start, held.end),
+            held.start,
+            holder_hash(record.uid),
+            record.uid,
+            held.end,
+            resource_sets[resources],
+            label_sets[labels],
+            held.labels.get(END_REASON_LABEL) in _EVICTIONS,
             record.name,
             held.job,
             held.workload or None,
-            _encode(held.quota_offset).decode() if held.quota_offset and end == FOREVER else None,
+            _encode(held.quota_offset).decode()
+            if held.quota_offset and held.end == FOREVER
+            else None,
         )
-        if (old_span := old_spans.pop((account, start, uid), None)) is None:
-            new.append(row)
-        else:
-            changed.append((*row, old_span))
-    if old_spans:
-        keys = [(id, start, holder_hash(uid), span) for (id, start, uid), span in old_spans.items()]
-        await driver.execute(_DELETE, *columns_of(keys))
-    if changed:
-        # An overlay has only the rows that were written to it.
-        new += (changed[at][:-1] for (at,) in await driver.fetch(_UPDATE, *columns_of(changed)))
-    if new:
-        await driver.copy_records_to_table("holdings", records=new, columns=list(_COLUMNS))
+        for record, held, resources, labels in added
+    ]
+    await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
+
+
+async def _roll_up(
+    driver: Driver, steps: Steps, ids: Mapping[Account, int], shared: Mapping[Account, Account]
+) -> None:
     sums = [
         (resource, ids[account], ids[shared[account]], hour, step, moment)
-        for account, hour, resource, step, moment in changes.steps
+        for account, hour, resource, step, moment in steps
     ]
     if sums:
         names, *numbers = columns_of(sums)
