@@ -40,11 +40,13 @@ WITH steps AS (
     SELECT node_class, basis, job AS node, key AS resource, (labels ->> key)::numeric AS supply,
         at, sum(sign * value::numeric) AS step
     FROM accounts, unnest(ARRAY{list(SPAN_CLASSES)}::int2[]) AS spans (class), LATERAL (
-        SELECT * FROM holdings WHERE account = accounts.id AND span = class
+        SELECT job, start_at, end_at,
+            (SELECT resources FROM resource_sets WHERE id = resource_set),
+            (SELECT labels FROM label_sets WHERE id = label_set)
+        FROM holdings WHERE account = accounts.id AND span = class
             AND start_at >= $2 - (1::int8 << 2 * class) AND start_at < $3 AND end_at > $2
         OFFSET 0
-    ) AS held JOIN resource_sets ON resource_sets.id = resource_set
-        JOIN label_sets ON label_sets.id = label_set, jsonb_each(resources),
+    ) AS held, jsonb_each(resources),
     LATERAL (VALUES (greatest(start_at, $2), 1), (least(end_at, $3), -1)) AS edges (at, sign)
     WHERE cluster = $1 AND namespace = ''
         AND basis IN ('{CapacityBasis.CONTENDED}', '{CapacityBasis.CONTENDED_UNAVAILABLE}')

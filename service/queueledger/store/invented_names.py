@@ -52,6 +52,11 @@ WHERE queue = '' AND namespace <> '' AND origin <> '{Origin.IMPORTED}'
     AND ($2::text[] IS NULL OR namespace = ANY ($2)) AND ($3::text[] IS NULL OR tenant = ANY ($3))
 ORDER BY 1, 2
 """
+# For all namespaces, one pass over the index is quicker than a probe for each account.
+_ANY_LARGE = f"""
+SELECT FROM rollups WHERE tier = {Tier.YEAR_OF_ALL_QUEUES}
+GROUP BY account HAVING count(*) > {MAX_YEARLY_SUMS}
+"""
 _ACCOUNTS = f"""
 SELECT id FROM accounts JOIN unnest($1::text[], $2::text[]) AS wanted (cluster, namespace)
     USING (cluster, namespace)
@@ -94,6 +99,8 @@ async def overfull_namespaces(
     """Among these namespaces and tenants, if any are given."""
     driver = await driver_of(connection)
     among = [None if names is None else list(names) for names in (namespaces, tenants)]
+    if namespaces is None and tenants is None and not await driver.fetch(_ANY_LARGE):
+        return []
     if not await driver.fetch(_OVERFULL, "{}", *among):
         return []
     rows = await driver.fetch(_OVERFULL, _as_object(await load_real_names(connection)), *among)

@@ -107,10 +107,9 @@ async def _used(connection: Connection, query: UsageQuery, decay: Decay) -> dict
     summing = await summing_for(connection, await overfull_namespaces(connection, None, None))
     places = list(numbers)
     used: dict[Place, Resources] = defaultdict(dict)
-    for number, resource, weighted in await weighted_sums(
-        connection, decay.ranges(), decay.factors, groups, summing
-    ):
-        used[places[number]][resource] = decay.mean(weighted)
+    async for batch in weighted_sums(connection, decay.ranges(), decay.factors, groups, summing):
+        for number, resource, weighted in batch:
+            used[places[number]][resource] = decay.mean(weighted)
     return dict(used)
 
 

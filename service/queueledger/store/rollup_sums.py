@@ -1,6 +1,8 @@
 """Summing the steps in ranges of the rollups. Every query about usage spends its time here."""
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, cast
 
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
@@ -27,7 +29,7 @@ def _edge(column: str, sign: str, condition: str = "true") -> str:
     """
     return f"""
         SELECT account, key COLLATE "C", {sign}value::numeric, {sign}value::numeric * {column}
-        FROM holdings JOIN resource_sets ON id = resource_set, jsonb_each(resources)
+        FROM holdings, jsonb_each((SELECT resources FROM resource_sets WHERE id = resource_set))
         WHERE ranges.tier = {Tier.HOLDINGS} AND {column} >= first AND {column} < last
             AND {condition} AND {_NUMBER} >= 0
     """
@@ -56,12 +58,13 @@ FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
 GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 """
 _SUMS = f"SELECT * FROM ({_UNSORTED}) AS sums ORDER BY 1, 2"
+_WEIGHTED_SUM = "sum(step * of_step + coalesce(moment * of_moment, 0))"
 _WEIGHTED = f"""
-SELECT {_NUMBER}, {summed_name_sql("$10", "$11")},
-    sum(step * of_step + coalesce(moment * of_moment, 0))::text
+SELECT * FROM (SELECT {_NUMBER}, {summed_name_sql("$10", "$11")},
+    {_WEIGHTED_SUM}::text
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $9::numeric[])
     AS ranges (slot, tier, first, last, of_step, of_moment), {_STEPS}
-GROUP BY 1, 2
+GROUP BY 1, 2 HAVING {_WEIGHTED_SUM} <> 0 LIMIT $12) AS sums ORDER BY 1, 2
 """
 
 
@@ -78,16 +81,38 @@ async def weighted_sums(
     factors: Sequence[tuple[int, int]],
     groups: Mapping[int, int],
     summing: Summing | None,
-) -> list[tuple[int, str, int]]:
-    """Group and resource, with the sum of its steps and of step x time, by each slot's factors."""
-    of_step, of_moment = ([r.weight * factors[r.slot][at] for r in ranges] for at in (0, 1))
-    *where, _ = columns_of(ranges)
-    arguments = *where, of_step, *_accounts(groups), of_moment, *(summing or (None, None))
-    driver = await driver_of(connection)
-    await driver.execute("SET LOCAL enable_sort = off")
-    rows = await driver.fetch(_WEIGHTED, *arguments)
-    await driver.execute("SET LOCAL enable_sort = DEFAULT")
-    return [(number, name, amount) for number, name, text in rows if (amount := int(text))]
+    limit: int | None = None,
+) -> AsyncIterator[list[tuple[int, str, int]]]:
+    """Group and resource, with the sum of its steps and of step x time, by each slot's factors.
+
+    They come in batches, in order, without those that are zero.
+    """
+    if not (merged := _merged(ranges, factors)):
+        return
+    *where, of_step, of_moment = columns_of(merged)
+    arguments = *where, of_step, *_accounts(groups), of_moment, *(summing or (None, None)), limit
+    async for batch in _batches(connection, _WEIGHTED, arguments):
+        yield [(number, name, int(text)) for number, name, text in batch]
+
+
+def _merged(ranges: Sequence[Range], factors: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:
+    """Ranges that do not overlap, with their factors, so that no bucket is read twice.
+
+    Each begins with a slot of 0 if its moments do not count.
+    """
+    changes: dict[tuple[Tier, int], list[int]] = defaultdict(lambda: [0, 0])
+    for slot, tier, start, end, weight in ranges:
+        for at, sign in (start, weight), (end, -weight):
+            changes[tier, at][0] += sign * factors[slot][0]
+            changes[tier, at][1] += sign * factors[slot][1]
+    merged: list[tuple[int, ...]] = []
+    of_step = of_moment = 0
+    for (tier, start), (_, end) in pairwise(sorted(changes)):
+        of_step += changes[tier, start][0]
+        of_moment += changes[tier, start][1]
+        if of_step or of_moment:
+            merged.append((1 if of_moment else 0, tier, start, end, of_step, of_moment))
+    return merged
 
 
 async def step_sums(
@@ -102,12 +127,19 @@ async def step_sums(
     They come in batches, in order of group and resource. `groups` gives each wanted account the
     number of its group.
     """
+    arguments = *columns_of(ranges), *_accounts(groups), limit, *(summing or (None, None))
+    async for batch in _batches(connection, _SUMS, arguments):
+        yield batch
+
+
+async def _batches(
+    connection: Connection, query: str, arguments: Sequence[object]
+) -> AsyncIterator[Sequence[Sequence[Any]]]:
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
-    arguments = *columns_of(ranges), *_accounts(groups), limit, *(summing or (None, None))
     # Unlike a cursor that is fetched from, this one is closed at its end.
-    rows = aiter(driver.cursor(_SUMS, *arguments, prefetch=BATCH_ROWS))
+    rows = aiter(driver.cursor(query, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)
     await driver.execute("SET LOCAL enable_sort = DEFAULT")
     if first is None:

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import (
@@ -63,7 +64,7 @@ from queueledger.store.result_size import (
     expect_large,
     too_many_holdings,
 )
-from queueledger.store.rollup_sums import step_sums
+from queueledger.store.rollup_sums import step_sums, weighted_sums
 from queueledger.store.tables import (
     ACCOUNT_FIELDS,
     HAS_JOB,
@@ -174,14 +175,18 @@ def _end_reason() -> ColumnElement[str]:
     )
 
 
-def _keys(query: UsageQuery) -> list[ColumnElement[str]]:
-    return [
-        *map(dimension, query.by),
-        *(
-            case((_is_among(name, values), dimension(name)), else_="")
-            for name, values in query.apart.items()
-        ),
-    ]
+def _account_keys(query: UsageQuery) -> tuple[list[ColumnElement[str]], list[int]]:
+    """The columns to group by, each once, and which of them each of a figure's names is.
+
+    A name that is always empty has the place -1.
+    """
+    plain = list(dict.fromkeys(query.by))
+    keys, places = list(map(dimension, plain)), list(map(plain.index, query.by))
+    for name, values in query.apart.items():
+        places.append(len(keys) if any(values) else -1)
+        if any(values):
+            keys.append(case((_is_among(name, values), dimension(name)), else_=""))
+    return keys, places
 
 
 def _is_among(name: str, values: Collection[str]) -> ColumnElement[bool]:
@@ -314,7 +319,7 @@ async def _account_groups(
     connection: Connection, query: UsageQuery
 ) -> tuple[list[tuple[str, ...]], dict[int, int]]:
     """The groups' names in order, and each account's group. Many rows sum faster by a number."""
-    keys = _keys(query)
+    keys, places = _account_keys(query)
     statement = (
         select(*keys, func.array_agg(accounts.c.id, type_=NullType()))
         .where(*conditions(query))
@@ -324,11 +329,12 @@ async def _account_groups(
     if len(groups) > SMALL_ROWS:
         await expect_large()
         groups = (await connection.execute(statement)).all()
-    groups = sorted(groups, key=lambda group: group[:-1])
+    groups = sorted(groups, key=itemgetter(slice(-1)))
     members: dict[Any, int] = {
         id: number for number, group in enumerate(groups) for id in group[-1] or ()
     }
-    return [tuple(map(sys.intern, group[:-1])) for group in groups], members
+    values = ([*map(sys.intern, group[:-1]), ""] for group in groups)
+    return [tuple([each[at] for at in places]) for each in values], members
 
 
 async def _from_rollups(
@@ -348,11 +354,19 @@ async def _from_rollups(
     by_queue = "queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))
     if not by_queue and query.accounts is None:
         ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
+    summing = await _summing(connection, query)
     ready: list[Figure] = []
     count = 0
-    sums = step_sums(
-        connection, ranges, members, MAX_FIGURES + 1, await _summing(connection, query)
-    )
+    if periods == 1:
+        # PostgreSQL can then do what `integrate` does, and reads each bucket once.
+        start, end = query.boundaries
+        factors = (end - start, 0), (end, -1)
+        most = MAX_FIGURES + 1
+        async for batch in weighted_sums(connection, ranges, factors, members, summing, most):
+            _check_size(count := count + len(batch))
+            yield [(names[number], name, 0, amount) for number, name, amount in batch]
+        return
+    sums = step_sums(connection, ranges, members, MAX_FIGURES + 1, summing)
     async for series in _series(sums):
         for (number, resource), slots in series.items():
             _check_size(count := count + periods)
