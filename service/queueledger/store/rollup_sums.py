@@ -50,21 +50,19 @@ LATERAL (
 ) AS steps
 WHERE {_NUMBER} >= 0
 """
-_UNSORTED = f"""
+_SUMS = f"""
 SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, slot,
     {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
     AS ranges (slot, tier, first, last, weight), {_STEPS}
 GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
 """
-_SUMS = f"SELECT * FROM ({_UNSORTED}) AS sums ORDER BY 1, 2"
 _WEIGHTED_SUM = "sum(step * of_step + coalesce(moment * of_moment, 0))"
 _WEIGHTED = f"""
-SELECT * FROM (SELECT {_NUMBER}, {summed_name_sql("$10", "$11")},
-    {_WEIGHTED_SUM}::text
+SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, {_WEIGHTED_SUM}::text
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $9::numeric[])
     AS ranges (slot, tier, first, last, of_step, of_moment), {_STEPS}
-GROUP BY 1, 2 HAVING {_WEIGHTED_SUM} <> 0 LIMIT $12) AS sums ORDER BY 1, 2
+GROUP BY 1, 2 HAVING {_WEIGHTED_SUM} <> 0 LIMIT $12
 """
 
 
@@ -138,8 +136,9 @@ async def _batches(
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
+    ordered = f"SELECT * FROM ({query}) AS sums ORDER BY 1, 2"
     # Unlike a cursor that is fetched from, this one is closed at its end.
-    rows = aiter(driver.cursor(query, *arguments, prefetch=BATCH_ROWS))
+    rows = aiter(driver.cursor(ordered, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)
     await driver.execute("SET LOCAL enable_sort = DEFAULT")
     if first is None:
