@@ -12,14 +12,24 @@ from queueledger.domain.instants import instant_text
 from queueledger.domain.pricing.budgets import BLOCKS
 from queueledger.domain.queues.references import tenant_of
 from queueledger.kube.cache import ClusterCache
+from queueledger.kube.informer import Informer
 
 
 class BudgetGate:
-    def __init__(self, cache: ClusterCache) -> None:
-        self._blocks, self._namespaces = cache.budget_blocks, cache.namespaces
+    def __init__(self, cache: ClusterCache, *, follows_budgets: bool = False) -> None:
+        """A process that `follows_budgets` anyway need not watch for blocks until a Budget exists."""
+        self._cache, self._namespaces = cache, cache.namespaces
+        self._blocks: Informer | None = None
+        if follows_budgets:
+            cache.budgets.subscribe(lambda _before, _after: self._watch_blocks())
+        else:
+            self._watch_blocks()
+
+    def _watch_blocks(self) -> None:
+        self._blocks = self._cache.budget_blocks
 
     def __call__(self, review: Review, queues: Sequence[str]) -> str | None:
-        spec = (self._blocks.get(BLOCKS) or {}).get("spec", {})
+        spec = ((self._blocks and self._blocks.get(BLOCKS)) or {}).get("spec", {})
         blocks = [spec.get("queues", {}).get(queue) for queue in queues]
         namespace = self._namespaces.get(review.namespace)
         # The policy knows which owners it has admitted, so what has an owner is left to it.

@@ -11,17 +11,18 @@ from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any, Self
 
-import msgspec
-
 from queueledger.domain.pricing.budgets import BLOCKS
+from queueledger.domain.queues.volcano_support import too_old
 from queueledger.domain.scheduling.state import allocatable_of
 from queueledger.kube import resources
 from queueledger.kube.client import Cluster, Object
-from queueledger.kube.informer import Informer
+from queueledger.kube.informer import Informer, Poller
 from queueledger.kube.queue_tree_cache import QueueTreeCache, split_status
 from queueledger.kube.resources import Resource
 from queueledger.kube.workload_index import WorkloadIndex, decode_workload
 from queueledger.settings import Settings
+
+_CRD_SECONDS, _AWAITED_CRD_SECONDS = 30, 5
 
 
 class ClusterCache:
@@ -68,10 +69,6 @@ class ClusterCache:
         return self.named(resources.BUDGET_BLOCKS, BLOCKS)
 
     @cached_property
-    def namespace_usages(self) -> Informer:
-        return self._start(resources.NAMESPACE_USAGES, trim=_status_as_json)
-
-    @cached_property
     def workloads(self) -> WorkloadIndex:
         kinds = resources.POD_GROUPS, resources.JOBS
         return WorkloadIndex(*(self._start(kind, decode=decode_workload) for kind in kinds))
@@ -82,7 +79,7 @@ class ClusterCache:
         return QueueTreeCache(
             self.settings,
             crd=self.named(resources.CRDS, resources.NAMESPACE_QUEUES.crd_name),
-            queue_crd=self.named(resources.CRDS, resources.QUEUES.crd_name),
+            queue_crd=self._queue_crd(),
             config=self.named(resources.CONFIG_MAPS, config_name, config_namespace),
             namespace_queues=self._start(resources.NAMESPACE_QUEUES, trim=split_status),
             queues=self._start(resources.QUEUES, trim=_with_state_only),
@@ -90,8 +87,20 @@ class ClusterCache:
             records=self._start(resources.QUEUE_GRANTS),
         )
 
+    def _queue_crd(self) -> Informer:
+        """It changes only when Volcano is installed or upgraded, which is not worth a watch."""
+        name = resources.QUEUES.crd_name
+
+        def pause() -> float:
+            return _AWAITED_CRD_SECONDS if too_old(crd.get(name)) else _CRD_SECONDS
+
+        crd = Poller(self.cluster, resources.CRDS, pause, field_selector=f"metadata.name={name}")
+        return self._run(crd)
+
     def _start(self, resource: Resource, **options: Any) -> Informer:
-        informer = Informer(self.cluster, resource, **options)
+        return self._run(Informer(self.cluster, resource, **options))
+
+    def _run(self, informer: Informer) -> Informer:
         self._tasks.append(asyncio.create_task(informer.run(), context=self._context))
         return informer
 
@@ -105,9 +114,3 @@ def _with_state_only(queue: Object) -> Object:
 def _with_allocatable_only(node: Object) -> Object:
     metadata = {key: node["metadata"][key] for key in ("name", "resourceVersion")}
     return {"metadata": metadata, "allocatable": allocatable_of(node)}
-
-
-def _status_as_json(usage: Object) -> Object:
-    """As JSON, figures take a fifth of the memory."""
-    metadata = {key: usage["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
-    return {"metadata": metadata, "figures": msgspec.json.encode(usage.get("status", {}))}

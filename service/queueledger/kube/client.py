@@ -19,8 +19,8 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
-import tenacity
 from kubernetes_asyncio.client.rest import RESTClientObject
+lazy import tenacity
 
 from queueledger.domain.errors import QueueledgerError
 from queueledger.kube.credentials import Credentials, Refresher, load_credentials
@@ -85,12 +85,13 @@ def _retry_after(state: tenacity.RetryCallState) -> float:
     return error.retry_after if isinstance(error, ApiError) else 1
 
 
-_RETRYING = tenacity.AsyncRetrying(
-    retry=tenacity.retry_if_exception(_is_passing),
-    wait=_retry_after,
-    stop=tenacity.stop_after_attempt(7),
-    reraise=True,
-)
+def _retrying() -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_is_passing),
+        wait=_retry_after,
+        stop=tenacity.stop_after_attempt(7),
+        reraise=True,
+    )
 
 
 async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
@@ -156,7 +157,7 @@ class Cluster:
             if not error.passing:
                 raise
             await asyncio.sleep(error.retry_after)
-        return await _RETRYING.copy()(send)
+        return await _retrying()(send)
 
     async def _send(
         self,
@@ -182,7 +183,7 @@ class Cluster:
         )
         resource = match[1] if (match := _RESOURCE.match(path)) else path
         if method != "GET":
-            WRITES.add(1, {"resource": resource, "code": str(response.status)})
+            WRITES[resource, response.status] += 1
         # RBAC tells apart a watch, a list and a get, and an object and its status.
         permission = method, resource, path.count("/"), "watch" in (params or ())
         if response.ok:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Container, Iterator
 from contextlib import aclosing, contextmanager
 from functools import lru_cache
 from typing import Any
@@ -20,6 +20,7 @@ from queueledger.kube.list_watch import (
     follow,
 )
 from queueledger.kube.resources import Resource
+from queueledger.supervision import report
 
 logger = logging.getLogger(__name__)
 
@@ -103,11 +104,15 @@ class Informer:
 
         An object that is not in the copy stays out: the watch may have seen it deleted.
         """
-        known = self.objects.get(key_of(written))
-        if known is not None and version_of(written) > version_of(known):
-            self._store(key_of(written), self._slim(written))
+        self._change(written, may_add=False)
 
     async def run(self) -> None:
+        async with aclosing(self._follow()) as lists:
+            async for listed in lists:
+                self._replace_all(listed)
+
+    async def _follow(self) -> AsyncGenerator[dict[ObjectKey, Object]]:
+        """Yields each whole list, and applies the changes that follow it."""
         listed: dict[ObjectKey, Object] = {}
         stream = follow(
             self._cluster, self._source, seconds=_WATCH_SECONDS, may_resume=never_resume
@@ -115,24 +120,31 @@ class Informer:
         async with aclosing(stream):
             async for event in stream:
                 match event:
+                    case Changes(changes):
+                        for obj, deleted in changes:
+                            self._change(obj, deleted=deleted)
                     case ListBegan():
                         listed = {}
                     case ListPage(items):
-                        listed.update((key_of(obj), self._slim(obj)) for obj in items)
+                        for obj in items:
+                            key = key_of(obj)
+                            listed[key] = self._slim(obj, self.objects.get(key))
                     case ListEnded(version):
                         self.served = version is not None
-                        for key in [*(self.objects.keys() - listed.keys()), *listed]:
-                            self._store(key, listed.pop(key, None))
-                        self.synced.set()
-                    case Changes(changes):
-                        for obj, deleted in changes:
-                            self._change(obj, deleted)
+                        yield listed
 
-    def _change(self, obj: Object, deleted: bool) -> None:
-        known = self.objects.get(key_of(obj))
+    def _replace_all(self, listed: dict[ObjectKey, Object], but: Container[ObjectKey] = ()) -> None:
+        for key in [*(self.objects.keys() - listed.keys()), *listed]:
+            obj = listed.pop(key, None)
+            if key not in but:
+                self._store(key, obj)
+        self.synced.set()
+
+    def _change(self, obj: Object, *, deleted: bool = False, may_add: bool = True) -> None:
+        known = self.objects.get(key := key_of(obj))
         # An equal version is our own write coming back, or the object as it was deleted.
-        if known is None or version_of(obj) + deleted > version_of(known):
-            self._store(key_of(obj), None if deleted else self._slim(obj))
+        if may_add if known is None else version_of(obj) + deleted > version_of(known):
+            self._store(key, None if deleted else self._slim(obj, known))
 
     def _store(self, key: ObjectKey, obj: Object | None) -> None:
         before = self.objects.get(key)
@@ -149,13 +161,44 @@ class Informer:
                 # One odd object must not stop a watch that the whole process relies on.
                 logger.exception("handling a change of %s failed", "/".join(key))
 
-    def _slim(self, obj: Object) -> Object:
+    def _slim(self, obj: Object, known: Object | None) -> Object:
         if self._is_slim:
             return obj
         obj["metadata"].pop("managedFields", None)
         obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
-        slim: Object = _compact(self._trim(obj))
+        slim: Object = _compact(self._trim(obj), known)
         return slim
+
+
+class Poller(Informer):
+    """A copy that lists again now and then, for a kind in which others' changes are rare and can
+    wait. It holds no watch, so it is not sent each of our own writes a second time."""
+
+    def __init__(
+        self, cluster: Cluster, resource: Resource, pause: Callable[[], float], **options: Any
+    ) -> None:
+        """`pause` gives the seconds until the next list."""
+        super().__init__(cluster, resource, **options)
+        self._pause = pause
+        self._newer_than_list: set[ObjectKey] = set()
+
+    def remember(self, written: Object) -> None:
+        """Take the answer to our own write. Listeners hear only of others' changes."""
+        self._newer_than_list.add(key := key_of(written))
+        self.objects[key] = self._slim(written, self.objects.get(key))
+
+    def forget(self, key: ObjectKey) -> None:
+        """Drop an object that is known to have been deleted."""
+        self._newer_than_list.add(key)
+        self.objects.pop(key, None)
+
+    async def run(self) -> None:
+        while True:
+            self._newer_than_list.clear()
+            async with aclosing(self._follow()) as lists:
+                self._replace_all(await anext(lists), but=self._newer_than_list)
+            report(self._source.title, None)
+            await asyncio.sleep(self._pause())
 
 
 async def never_resume() -> bool:
@@ -166,10 +209,17 @@ async def never_resume() -> bool:
 _shared = lru_cache(4096)(str)
 
 
-def _compact(value: Any) -> Any:
-    """An equal value whose common strings, such as kinds, states and messages, are kept once."""
+def _compact(value: Any, known: Any = None) -> Any:
+    """An equal value whose common strings, such as kinds, states and messages, are kept once.
+
+    Parts that have not changed are taken from the `known` version, which spares walking them.
+    """
     if type(value) is str:
         return _shared(value) if len(value) <= _SHARED_LENGTH else value
     if type(value) is dict:
-        return {_shared(key): _compact(each) for key, each in value.items()}
+        old = known if type(known) is dict else {}
+        return {
+            _shared(key): was if (was := old.get(key)) == each else _compact(each, was)
+            for key, each in value.items()
+        }
     return [_compact(each) for each in value] if type(value) is list else value

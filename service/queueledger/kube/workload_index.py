@@ -1,6 +1,5 @@
 """Live counts of the PodGroups and Volcano Jobs in each queue."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from sys import intern
 
@@ -61,9 +60,9 @@ class WorkloadIndex:
         """Called with a namespace when the counts of its PodGroups change."""
         self.on_in_use: Listeners[Callable[[str], None]] = Listeners()
         """Called with a namespace when one of its mirrors gets its first workload or drains."""
-        self._phases: defaultdict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-        self._unfinished: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._users: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._phases: dict[str, dict[tuple[str, str], int]] = {}
+        self._unfinished: dict[str, dict[str, int]] = {}
+        self._users: dict[str, dict[str, int]] = {}
         pod_groups.subscribe(self._on_group)
         jobs.subscribe(self._on_job)
 
@@ -87,50 +86,45 @@ class WorkloadIndex:
         """The namespaces that have a PodGroup, in any phase, or an unfinished Job in this queue."""
         return set(self._users.get(queue, ()))
 
-    def _count_user(self, workload: Object, step: int) -> None:
-        queue = workload["queue"]
-        _count(self._users[queue], workload["metadata"]["namespace"], step)
-        if not self._users[queue]:
-            del self._users[queue]
-
     def _on_job(self, before: Object | None, after: Object | None) -> None:
-        for job, step in ((before, -1), (after, 1)):
+        namespace = (after or before or {})["metadata"]["namespace"]
+        for job, step in ((after, 1), (before, -1)):
             if job and job["phase"] not in ENDED_JOB_PHASES:
-                self._count_user(job, step)
-        self._on_workload(before, after, ENDED_JOB_PHASES)
+                _count(self._users, job["queue"], namespace, step)
+        self._on_workload(namespace, before, after, ENDED_JOB_PHASES)
 
     def _on_group(self, before: Object | None, after: Object | None) -> None:
         # The scheduler rewrites a PodGroup's conditions far more often than its phase.
-        if before and after and all(before[key] == after[key] for key in ("queue", "phase")):
+        if before and after and (before["queue"], before["phase"]) == (after["queue"], after["phase"]):
             return
         namespace = (after or before or {})["metadata"]["namespace"]
-        for group, step in ((before, -1), (after, 1)):
+        for group, step in ((after, 1), (before, -1)):
             if group:
-                self._count_user(group, step)
-                _count(self._phases[namespace], (group["queue"], counted_as(group["phase"])), step)
-        if not self._phases[namespace]:
-            del self._phases[namespace]
+                _count(self._users, group["queue"], namespace, step)
+                _count(self._phases, namespace, (group["queue"], counted_as(group["phase"])), step)
         for listener in self.on_counts.all:
             listener(namespace)
-        self._on_workload(before, after, ENDED_GROUP_PHASES)
+        self._on_workload(namespace, before, after, ENDED_GROUP_PHASES)
 
     def _on_workload(
-        self, before: Object | None, after: Object | None, ended: tuple[str, ...]
+        self, namespace: str, before: Object | None, after: Object | None, ended: tuple[str, ...]
     ) -> None:
-        namespace = (after or before or {})["metadata"]["namespace"]
-        unfinished = self._unfinished[namespace]
-        in_use = set(unfinished)
-        for each, step in ((before, -1), (after, 1)):
+        has_changed = False
+        # Adding first keeps a queue from seeming to drain when its only workload changes.
+        for each, step in ((after, 1), (before, -1)):
             if each and each["phase"] not in ended and each["queue"].startswith(LEAF_PREFIX):
-                _count(unfinished, each["queue"], step)
-        if not unfinished:
-            del self._unfinished[namespace]
-        if in_use != unfinished.keys():
+                has_changed |= _count(self._unfinished, namespace, each["queue"], step)
+        if has_changed:
             for listener in self.on_in_use.all:
                 listener(namespace)
 
 
-def _count[K: Hashable](counts: Counter[K], key: K, step: int) -> None:
-    counts[key] += step
-    if not counts[key]:
+def _count[K: Hashable](index: dict[str, dict[K, int]], outer: str, key: K, step: int) -> bool:
+    """Returns whether the key has come or gone. The index keeps no zeros."""
+    counts = index.setdefault(outer, {})
+    count = counts[key] = counts.get(key, 0) + step
+    if not count:
         del counts[key]
+        if not counts:
+            del index[outer]
+    return count in (0, step)

@@ -156,7 +156,7 @@ class _Roles:
             await election.run(work, decided)
 
     async def _admission(self) -> None:
-        cache = self._cache
+        gate = BudgetGate(self._cache, follows_budgets=Role.RECONCILER in self._roles)
         await self._supervisor.keep(
-            Role.ADMISSION, lambda working: run_admission(cache, working, gates=[BudgetGate(cache)])
+            Role.ADMISSION, partial(run_admission, self._cache, gates=[gate])
         )

@@ -1,5 +1,6 @@
 """Every metric. They are recorded per batch or per request, never per event."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -17,8 +18,17 @@ PUBLISHED = _meter.create_counter(
 PROJECTED = _meter.create_counter(
     "queueledger.events.projected", description="Events folded, counting retried batches again."
 )
-WRITES = _meter.create_counter(
-    "queueledger.kubernetes.writes", description="Writes to the API server, by resource and code."
+WRITES: Counter[tuple[str, int]] = Counter()
+"""By resource and code. It grows with each request, so the SDK reads it only for an export."""
+_meter.create_observable_counter(
+    "queueledger.kubernetes.writes",
+    [
+        lambda _options: [
+            Observation(count, {"resource": resource, "code": str(code)})
+            for (resource, code), count in dict(WRITES).items()
+        ]
+    ],
+    description="Writes to the API server, by resource and code.",
 )
 BUDGET_ALERTS = _meter.create_counter(
     "queueledger.budget.alerts", description="Budget thresholds that were reached, by threshold."

@@ -1,7 +1,6 @@
 """The figures that a queue's status shows: PodGroup counts, allocation and usage. No I/O."""
 
 import asyncio
-from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -104,13 +103,17 @@ class PodGroupCounts:
 
     def __init__(self, cache: ClusterCache, namespace: str) -> None:
         known = cache.queue_tree.requests.get(namespace, ())
-        self.by_queue: dict[str, Counter[str]] = defaultdict(Counter)
+        self.by_queue: dict[str, dict[str, int]] = {}
         for (queue, phase), count in cache.workloads.counts(namespace).items():
-            self.by_queue[str(QueueRef.from_workload(namespace, queue, known))][phase] += count
+            name = str(QueueRef.from_workload(namespace, queue, known))
+            self.by_queue.setdefault(name, dict.fromkeys(PHASES, 0))[phase] += count
 
     def of(self, queues: Iterable[str]) -> Object:
-        found = [self.by_queue[queue] for queue in queues if queue in self.by_queue]
-        return {phase: sum(each[phase] for each in found) for phase in PHASES}
+        sums = dict.fromkeys(PHASES, 0)
+        for queue in queues:
+            for phase, count in self.by_queue.get(queue, {}).items():
+                sums[phase] += count
+        return sums
 
 
 def _shown(amounts: Resources, first: Container[str] = ()) -> Resources:

@@ -14,7 +14,7 @@ from queueledger.domain.pricing.budgets import BudgetState, summary_for
 from queueledger.domain.resource_names import MAX_INVENTED, OTHER, OTHERS
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import CLUSTER_ERRORS, Object, is_refused_for_good, lost_race
-from queueledger.kube.informer import key_of
+from queueledger.kube.informer import Poller, key_of
 from queueledger.kube.resources import NAMESPACE_USAGES
 from queueledger.kube.work_queue import WorkQueue
 from queueledger.reconciler.status.figures import (
@@ -24,6 +24,7 @@ from queueledger.reconciler.status.figures import (
     differs,
     ledger_fields,
 )
+from queueledger.supervision import together
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +39,20 @@ MAX_QUEUES, MAX_QUEUES_BYTES = 500, 384 * 2**10
 class NamespaceUsageWriter:
     def __init__(self, cache: ClusterCache, ledger: LedgerFigures) -> None:
         self._cache = cache
-        self._usages = cache.namespace_usages
+        # Not in the shared cache, where it would miss another leader's writes between our terms.
+        self._usages = Poller(cache.cluster, NAMESPACE_USAGES, self._pause, trim=_status_as_json)
         self._ledger = ledger
         self._work = WorkQueue()
         self._is_busy = False
 
     async def run(self, on_working: Callable[[], None]) -> None:
+        await together(self._usages.run(), self._keep_current(on_working))
+
+    def _pause(self) -> float:
+        settings = self._cache.settings
+        return settings.refresh_seconds if self._usages.served else settings.watch_seconds
+
+    async def _keep_current(self, on_working: Callable[[], None]) -> None:
         cache = self._cache
         for informer in (self._usages, cache.namespaces, cache.budgets, cache.workloads.pod_groups):
             await informer.synced.wait()
@@ -71,7 +80,9 @@ class NamespaceUsageWriter:
     def _usage_changed(self, before: Object | None, after: Object | None) -> None:
         self._later(key_of(after or before or {})[0])
 
-    def _namespace_changed(self, _before: Object | None, after: Object | None) -> None:
+    def _namespace_changed(self, before: Object | None, after: Object | None) -> None:
+        if before and not (after and after["metadata"]["uid"] == before["metadata"]["uid"]):
+            self._usages.forget((before["metadata"]["name"], CURRENT))
         if after:
             self._work.add(after["metadata"]["name"])
 
@@ -150,6 +161,12 @@ class NamespaceUsageWriter:
         ]
         states = [state.value for state in BudgetState if any(s["state"] == state for s in shown)]
         return {"budget": states[-1], "budgets": shown} if shown else {}
+
+
+def _status_as_json(usage: Object) -> Object:
+    """As JSON, figures take a fifth of the memory."""
+    metadata = {key: usage["metadata"][key] for key in ("namespace", "name")}
+    return {"metadata": metadata, "figures": msgspec.json.encode(usage.get("status", {}))}
 
 
 def _size(entry: Object) -> int:

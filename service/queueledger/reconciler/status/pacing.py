@@ -5,9 +5,10 @@ from math import exp
 _BURST_RATE, _RATE_SECONDS = 75, 0.15
 """Changes a second in the whole cluster, and the time over which that rate is averaged."""
 # Above that rate a namespace's first few changes are still written at once. Then it gets one write
-# a second, and the last as soon as the burst is over.
+# a second. The average takes long to fall after a burst, so a pause in the changes lets the next
+# write go early: if the burst goes on after all, that has cost no write.
 _PROMPT_WRITES, _SPACING_SECONDS = 2, 1
-RECHECK_SECONDS = _RATE_SECONDS / 3
+RECHECK_SECONDS = _PAUSE_SECONDS = 0.025
 
 
 class Pacing:
@@ -34,4 +35,6 @@ class Pacing:
         return self._rate * exp((self._changed_at - now) / _RATE_SECONDS)
 
     def _is_spent(self, namespace: str, now: float) -> bool:
-        return self._spent_until.get(namespace, 0) - now > (_PROMPT_WRITES - 1) * _SPACING_SECONDS
+        is_pause = now - self._changed_at >= _PAUSE_SECONDS
+        allowance = _PROMPT_WRITES + is_pause
+        return self._spent_until.get(namespace, 0) - now > (allowance - 1) * _SPACING_SECONDS

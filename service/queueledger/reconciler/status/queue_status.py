@@ -20,6 +20,7 @@ from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.kube.work_queue import WorkQueue
 from queueledger.reconciler.status.figures import (
     LedgerFigures,
+    NamespaceFigures,
     PodGroupCounts,
     differs,
     ledger_fields,
@@ -43,6 +44,9 @@ class QueueStatusWriter:
         self._writing: dict[ObjectKey, tuple[Object, asyncio.Event]] = {}
         """The figures on their way to a queue, and the end of that write."""
         self._pacing = Pacing()
+        self._ledger_shown: dict[str, NamespaceFigures | None] = {}
+        """By namespace, the figures that its queues show already, so that a change of a count
+        need not sum and format them again."""
 
     async def run(self) -> None:
         await self._tree.synced()
@@ -63,7 +67,7 @@ class QueueStatusWriter:
         queue = self._queues.objects.get(key)
         if not (self._tree.mirroring and queue and _basis(queue) == _basis(read)):
             return False
-        [(_, figures)] = self._wanted(namespace, only=name)
+        [(_, _, figures)] = self._wanted(namespace, self._ledger.namespaces.get(namespace), name)
         await self._write(queue, grant_status, figures)
         return True
 
@@ -83,6 +87,7 @@ class QueueStatusWriter:
             and _shown(after) == self._writing[key][0]
             and _parent_of(before) == _parent_of(after)
         ):
+            self._ledger_shown.pop(key[0], None)
             self._work.add(key[0])
 
     async def _reconcile(self, namespace: str) -> bool:
@@ -98,46 +103,59 @@ class QueueStatusWriter:
             self._work.add_after(namespace, RECHECK_SECONDS)
             return True
         causes = self._traces.take(namespace)
-        due = [each for each in self._wanted(namespace) if differs(_shown(each[0]), each[1])]
+        ledger = self._ledger.namespaces.get(namespace)
+        unshown = None if ledger is self._ledger_shown.get(namespace) else ledger
+        compared = self._wanted(namespace, unshown)
+        due = [(queue, wanted) for queue, shown, wanted in compared if differs(shown, wanted)]
+        self._ledger_shown[namespace] = ledger
         if not due:
             return True
         self._pacing.wrote(namespace, now)
         with continued("write status", causes, namespace=namespace):
+            if len(due) == 1:  # The usual case, which needs no task.
+                return await self._write_figures(*due[0])
             return all(await asyncio.gather(*starmap(self._write_figures, due)))
 
     async def _write_figures(self, queue: Object, figures: Object) -> bool:
-        if key_of(queue) in self._writing:  # A grant is being written, so ours would conflict.
+        key = key_of(queue)
+        if key in self._writing:  # A grant is being written, so ours would conflict.
+            self._ledger_shown.pop(key[0], None)
             return False
         try:
             await self._write(queue, queue["status"], figures)
         except CLUSTER_ERRORS as error:
+            self._ledger_shown.pop(key[0], None)
             if not lost_race(error):
-                logger.warning("cannot write the status of %s: %s", "/".join(key_of(queue)), error)
+                logger.warning("cannot write the status of %s: %s", "/".join(key), error)
             return is_refused_for_good(error)
         return True
 
-    def _wanted(self, namespace: str, only: str = "") -> Iterator[tuple[Object, Object]]:
-        """Each queue with the figures that it should show, which include its descendants'."""
+    def _wanted(
+        self, namespace: str, ledger: NamespaceFigures | None, only: str = ""
+    ) -> Iterator[tuple[Object, Object, Object]]:
+        """Each queue, the figures that it shows, and those that it should show.
+
+        They include its descendants'. Without `ledger`, only the counts change.
+        """
         names = self._tree.requests.get(namespace, {})
         queues = {str(QueueRef(namespace, n)): self._queues.objects[namespace, n] for n in names}
         tree = tree_of_parents({name: _parent_of(queue) for name, queue in queues.items()})
         counts = PodGroupCounts(self._cache, namespace)
-        ledger = self._ledger.namespaces.get(namespace)
         for name, queue in queues.items():
             if only in ("", queue["metadata"]["name"]):
-                subtree = tree.subtree(name)
-                held = ledger.of(subtree) if ledger else ledger_fields(_shown(queue))
-                yield queue, counts.of(subtree) | held
+                subtree, shown = tree.subtree(name), _shown(queue)
+                held = ledger.of(subtree) if ledger else ledger_fields(shown)
+                yield queue, shown, counts.of(subtree) | held
 
     async def _write(self, queue: Object, grant_status: Object, figures: Object) -> None:
         # The version keeps this off a newer spec, and off another queue of the same name.
         metadata = {key: queue["metadata"][key] for key in ("namespace", "name", "resourceVersion")}
         body = {"metadata": metadata, "status": grant_status | figures}
-        self._writing[key_of(queue)] = figures, asyncio.Event()
+        self._writing[key := key_of(queue)] = figures, asyncio.Event()
         try:
             self._queues.remember(await self._cluster.replace(NAMESPACE_QUEUES, body, "status"))
         finally:
-            self._writing.pop(key_of(queue))[1].set()
+            self._writing.pop(key)[1].set()
 
 
 def _shown(queue: Object) -> Object:
