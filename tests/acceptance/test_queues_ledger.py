@@ -10,6 +10,7 @@ from queueledger.domain.instants import HOUR, instant_text
 from queueledger.embedded.process import free_port
 from queueledger.kube.crd_mode import Mode
 from queueledger.kube.resources import (
+    BUDGETS,
     JOBS,
     MUTATING_WEBHOOKS,
     NAMESPACE_USAGES,
@@ -94,8 +95,11 @@ async def test_the_default_process_watches_each_kind_once_beside_the_collector(
     async with new_api_server() as server, Site(server, tmp_path) as site:
         own = await eventually(steady)
         async with site.service(database_url=database_url, watch_seconds=30):
-            # Ten of the collector's, 15 of the shared cache's, and one in the API's process.
-            await eventually(steady, own + 26)
+            # Eleven of the collector's, 12 of the shared cache's, and one in the API's process.
+            await eventually(steady, own + 24)
+            budget = {"tenant": "vision", "limits": {"hours": {"cpu": "1"}}}
+            await site.admin.create(BUDGETS, {"metadata": {"name": "first"}, "spec": budget})
+            await eventually(steady, own + 25)  # Admission now follows the BudgetBlock.
 
 
 async def test_native_mode_keeps_the_same_ledger_and_writes_no_queue(

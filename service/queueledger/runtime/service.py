@@ -133,6 +133,10 @@ class _Roles:
     async def _reconciler(self) -> None:
         cache, keep = self._cache, self._supervisor.keep
 
+        async def usages(figures: LedgerFigures, on_working: Callable[[], None]) -> None:
+            await wait_at_most(figures.wanted, _QUEUES_FIRST_SECONDS)
+            await NamespaceUsageWriter(cache, figures).run(on_working)
+
         async def work() -> None:
             figures = LedgerFigures(wanted=self._ledger_wanted)
             with_ledger: dict[str, Callable[[LedgerParts], Part]] = {
@@ -142,7 +146,7 @@ class _Roles:
             }
             await together(
                 keep("queues", partial(run_queues, cache, figures)),
-                keep("usages", lambda working: NamespaceUsageWriter(cache, figures).run(working)),
+                keep("usages", partial(usages, figures)),
                 keep("alerts", lambda working: Dispatcher(cache).run(working)),
                 *starmap(self.keep_with_ledger, with_ledger.items()),
             )

@@ -608,7 +608,7 @@ async def test_a_tenants_block_covers_new_work_on_any_queue_and_nothing_else(sce
 
 @pytest.fixture
 async def gate(scene):
-    gate = BudgetGate(await scene.cache(scene.site.settings))
+    gate = BudgetGate(await scene.cache(scene.site.settings), follows_budgets=True)
     scene.site.gates.append(gate)
     yield gate
     scene.site.gates.clear()

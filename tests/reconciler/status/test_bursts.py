@@ -5,12 +5,12 @@ import pytest
 from queueledger.reconciler.status.pacing import Pacing
 
 
-def writes_for(rate, seconds):
+def writes_for(rate, seconds, is_paused=lambda now: False):
     """The times of the writes for one namespace that changes `rate` times a second."""
     pacing, written, is_due = Pacing(), [], False
     for tick in range(1000 * (seconds + 1)):
         now = tick / 1000
-        if now < seconds and tick % (1000 // rate) == 0:
+        if now < seconds and tick % (1000 // rate) == 0 and not is_paused(now):
             pacing.changed(now)
             is_due = True
         if is_due and not pacing.must_wait("team", now):
@@ -27,5 +27,11 @@ def test_at_an_ordinary_rate_every_change_is_written_at_once():
 @pytest.mark.parametrize("rate", [200, 1000])
 def test_a_burst_gets_about_one_write_a_second_and_the_last_soon_after_its_end(rate):
     written = writes_for(rate, 10)
-    assert len([each for each in written if each > 1]) <= 10
-    assert 10 <= written[-1] < 10.4
+    assert len([each for each in written if each > 1]) <= 11
+    assert 10 <= written[-1] < 10.03
+
+
+def test_pauses_within_a_burst_cost_no_further_writes():
+    written = writes_for(1000, 10, is_paused=lambda now: now % 0.1 > 0.06)
+    assert len([each for each in written if each > 1]) <= 11
+    assert 9.95 <= written[-1] < 10.4

@@ -1,5 +1,6 @@
 """A status fits etcd whatever a tenant does, on a real API server."""
 
+import asyncio
 from fractions import Fraction
 
 from queueledger.domain.quantities import NANO
@@ -30,8 +31,10 @@ async def write_usage(site, namespace, shown):
     """Returns whether the writer is done, or else would try again."""
     async with ClusterCache.open(site.admin, site.settings) as cache:
         writer = NamespaceUsageWriter(cache, LedgerFigures({namespace: shown}))
-        for informer in (cache.namespaces, cache.namespace_usages):
+        listing = asyncio.create_task(writer._usages.run())
+        for informer in (cache.namespaces, writer._usages):
             await informer.synced.wait()
+        listing.cancel()
         return await writer._reconcile(namespace)
 
 
