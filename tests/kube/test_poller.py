@@ -6,7 +6,14 @@ import pytest
 
 from queueledger.kube.informer import Poller
 from queueledger.kube.resources import CONFIG_MAPS
+from tests.support.objects import create_namespace, unique
 from tests.support.waiting import eventually
+
+
+@pytest.fixture
+async def namespace(cluster):
+    await create_namespace(cluster, name := unique("polled"))
+    return name
 
 
 @pytest.fixture

@@ -80,6 +80,10 @@ async def test_a_missing_rbac_rule_fails_readiness_until_it_is_added(
         rules[1]["resources"].append(resource)
         await admin.patch(CLUSTER_ROLES, name, {"rules": rules})
         await eventually(lambda: failing(service), set())
+        writes = [
+            s for s in await samples_of(service) if s.name.endswith("kubernetes_writes_total")
+        ]
+        assert [s.value for s in writes if s.labels == {"resource": "leases", "code": "201"}]
     finally:
         await service.stop()
 

@@ -95,7 +95,11 @@ class WorkloadIndex:
 
     def _on_group(self, before: Object | None, after: Object | None) -> None:
         # The scheduler rewrites a PodGroup's conditions far more often than its phase.
-        if before and after and (before["queue"], before["phase"]) == (after["queue"], after["phase"]):
+        if (
+            before
+            and after
+            and (before["queue"], before["phase"]) == (after["queue"], after["phase"])
+        ):
             return
         namespace = (after or before or {})["metadata"]["namespace"]
         for group, step in ((after, 1), (before, -1)):

@@ -13,12 +13,12 @@ from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider, ObservableGauge
 from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-lazy from opentelemetry.sdk.trace import TracerProvider
-lazy from opentelemetry.sdk.trace.export import BatchSpanProcessor
-lazy from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from prometheus_client import REGISTRY, CollectorRegistry
 lazy from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 lazy from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+lazy from opentelemetry.sdk.trace import TracerProvider
+lazy from opentelemetry.sdk.trace.export import BatchSpanProcessor
+lazy from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 
 from queueledger.telemetry.metrics import GAUGES, TENANT_GAUGES
 

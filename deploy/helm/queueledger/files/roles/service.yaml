@@ -64,7 +64,7 @@ metadata:
 rules:
   - apiGroups: [queueledger.io]
     resources: [namespaceusages]
-    verbs: [list, watch, create, patch]
+    verbs: [list, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
