@@ -17,7 +17,7 @@ from queueledger.kube.informer import Informer
 
 class BudgetGate:
     def __init__(self, cache: ClusterCache, *, follows_budgets: bool = False) -> None:
-        """A process that `follows_budgets` anyway need not watch for blocks until a Budget exists."""
+        """A process that `follows_budgets` need not watch for blocks until a Budget exists."""
         self._cache, self._namespaces = cache, cache.namespaces
         self._blocks: Informer | None = None
         if follows_budgets:
