@@ -28,7 +28,7 @@ from queueledger.store.rollup_sums import weighted_sums
 from queueledger.store.tables import IS_LIVE, accounts, among, records
 from queueledger.store.usage_queries import UsageQuery, first_start
 
-MAX_STARTS = 25_000
+MAX_STARTS = 10_000
 """Waits are read pod by pod, so their window is halved until no more pods than this start in it."""
 
 
