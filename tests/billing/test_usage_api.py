@@ -419,3 +419,19 @@ async def test_rows_sort_by_cost_or_a_resource_across_pages(scene):
     first = await scene.get(sort="cost", limit=2)
     assert await scene.costs(sort="cost", page=first["next_page"]) == {"a": "2.00"}
     assert (await scene.cli("--sort", "cpu"))[0].splitlines()[1].startswith("c ")
+
+
+async def test_ungrouped_rows_are_the_totals_of_their_steps(scene):
+    card(scene, "standard", rate(per_hour="1.005"))
+    for tenant in "a", "b":
+        scene.ran(at(23), at(26), tenant, "pod")
+    await scene.tell()
+    question = {"grouped": False, "by": "job", "step": "day", "sort": "cost", "round-rows": True}
+    rows = (await scene.get(**question))["rows"]
+    assert [(row["cost"], row["usage"][GPU]) for row in rows] == [
+        ("2.02", "7200"),
+        ("4.02", "14400"),
+    ]
+    params = {**question, "cluster": scene.cluster, "month": "2026-03", "output": "csv"}
+    sheet = (await scene.service.request("GET", "/api/v1/usage", params=params)).text
+    assert sheet.splitlines()[1] == "2026-03-01T00:00:00Z,2026-03-02T00:00:00Z,2.000000,2.02,USD"
