@@ -19,6 +19,7 @@ from benchmarks.common import scratch
 from queueledger.billing.close_computation import DEFAULT_TERMS
 from queueledger.billing.close_publisher import checked_draft, close_month
 from queueledger.billing.close_review import close_warnings, review
+from queueledger.compaction.steps import compact
 from queueledger.domain.instants import DAY, HOUR, zone_named
 from queueledger.domain.periods import month_after, month_window
 from queueledger.sandbox.sandbox import Sandbox
@@ -100,6 +101,9 @@ async def build(ledgers, sizes, tenants, queues):
                 await close(ledger, month_after(FIRST, UTC, closed - 1), keys)
             live_through(story, month_after(FIRST, UTC, closed), tenants, queues)
             await ledger.tell(story)
+            if closed in sizes:
+                async with ledger.database.session() as holder:
+                    await compact(ledger.database, holder, whole=True)
             await ledger.query("ANALYZE")
         if closed in sizes:
             await ledgers.create(f"closed_{closed}", "growing")

@@ -11,7 +11,7 @@ from queueledger.billing import amendments, close_computation
 from queueledger.billing.close_computation import DEFAULT_TERMS, Terms, compute_draft
 from queueledger.billing.close_publisher import close_month, messages
 from queueledger.billing.close_review import Approval, review
-from queueledger.billing.touched_months import current_fingerprints, touched_months
+from queueledger.billing.touched_months import touched_months
 from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import (
     GrantFact,
@@ -23,7 +23,7 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import zone_named
-from queueledger.domain.periods import month_window
+from queueledger.domain.periods import month_after, month_window
 from queueledger.recovery.rebuild import rebuild
 from queueledger.signing.close_signature import ForgeryError
 from queueledger.signing.key_stores import FolderKeyStore
@@ -61,10 +61,10 @@ async def drafted(books, month, zone="UTC", terms=DEFAULT_TERMS, **options):
     return drafts[0] if drafts else None
 
 
-async def touched(books, since=None):
+async def touched(books):
     await books.ledger.tell(books)
     async with books.ledger.database.snapshot() as connection:
-        return await touched_months(connection, since)
+        return await touched_months(connection)
 
 
 @pytest.fixture
@@ -116,6 +116,47 @@ async def test_only_touched_months_are_priced_and_only_their_statements_read(boo
     assert await touched(books) == []
 
 
+async def test_each_input_touches_the_months_that_it_can_change_and_no_others(ledger):
+    books, zone = Books(ledger), "Asia/Kathmandu"
+    march, april = MONTHS[:2]
+    turn, end = month_window(april, zone_named(zone))
+    later = (month_after(april, zone_named(zone), number) for number in count(1))
+    subtree = rate(per_hour="2", queue="research", subtree=True)
+    card(books, "march", rate(), subtree)
+    card(books, "april", rate(), valid_from=turn, sharing=RENT | {"idle": {}})
+    books.see(at(0), "", "cpu", ResourceOfferFact())
+    books.node(at(0), "node-1")
+    books.see(at(0), "a", "old", ImportFact("nlp", at(1), at(2), {GPU: "1"}))
+    books.ran(turn, turn + 3600, "a", "invents", requests={WIDGET: "1"})
+    for month in (march, april):
+        await books.close(month, zone)
+
+    async def corrected(*expected):
+        """The months that are corrected, once it is known that just `expected` were touched."""
+        assert [month for month in await touched(books) if month <= april] == list(expected)
+        draft = await drafted(books, month := next(later), zone)
+        await close_month(ledger.database, ledger.log, month, zone, "sam")
+        lines = (line for each in draft.closing.statements for line in each.lines)
+        return sorted({line.month for line in lines if line.month <= april})
+
+    books.ran(turn - 2, turn - 1, "a", "just-before", 3600)
+    assert await corrected(march) == [march]
+    books.ran(turn, turn + 1, "a", "first-second", 3600)
+    assert await corrected(april) == [april]
+    books.see(end, "", "unused", QueueFact("research"))
+    books.ran(end, end + 1, "a", "afterwards")
+    assert await corrected() == []
+    books.see(end, "", "nlp", QueueFact("research"))
+    assert await corrected(march) == [march]
+    books.capacity_known(turn + 3600)
+    assert await corrected(april) == [april]
+    card(books, "march", rate(per_hour="3"), subtree)
+    assert await corrected(march) == [march]
+    books.see(end, "", WIDGET, ResourceOfferFact())
+    assert await touched(books) == [april]
+    assert "is unpriced" in (await drafted(books, next(later), zone)).obstacles[0]
+
+
 async def test_a_touched_final_month_is_named_once(books):
     books.ran(at(5), at(6), "acme", "late")
     terms = Terms(final_through="2026-04")
@@ -133,9 +174,6 @@ async def test_a_rebuild_touches_every_month_since_it_may_mend_what_a_close_read
     assert await books.close("2026-06") == {"acme": [("usage", "1440.00")]}
     await rebuild(books.ledger.database)
     assert await touched(books) == MONTHS[:4]
-    async with books.ledger.database.snapshot() as connection:
-        since = await current_fingerprints(connection)
-    assert await touched(books, since) == []
     amounts = await books.close("2026-07")
     assert amounts == {"acme": [("usage", "744.00"), ("correction", "-720.00")]}
     assert await touched(books) == []

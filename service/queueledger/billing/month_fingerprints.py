@@ -5,7 +5,6 @@ While it stays the same, working the month out again would find no correction. S
 each change costs the work of that month.
 """
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 from hashlib import sha256
@@ -24,9 +23,6 @@ from queueledger.store.invented_names import NamespaceKey, load_real_names
 from queueledger.store.known_names import first_uses
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_checksums import usage_checksums
-
-_Move = tuple[Instant, str, Instant, list[str]]
-"""From when it can matter, the queue, when it moved, and the subtrees that it was then in."""
 
 _encode = msgspec.json.Encoder(order="deterministic").encode
 
@@ -99,15 +95,15 @@ class _Subtrees:
         self._moves = cache(self._moves_among)
 
     def before(self, tops: frozenset[str], end: Instant) -> str:
-        moves = self._moves(tops)
-        return short_hash(moves[: bisect_left(moves, (end,))])
+        return short_hash([move for since, move in self._moves(tops) if since < end])
 
-    def _moves_among(self, tops: frozenset[str]) -> list[_Move]:
-        moves: list[_Move] = []
-        for queue in self._paths.queues:
+    def _moves_among(self, tops: frozenset[str]) -> list[tuple[Instant, object]]:
+        """Each with the time from which it can matter."""
+        moves: list[tuple[Instant, object]] = []
+        for queue in sorted(self._paths.queues):
             since = min(self._paths.placed(queue), self._first_used.get(queue, FOREVER))
             timeline: Timeline[list[str]] = []
             for at, path in self._paths.timeline(queue):
                 put(timeline, at, [name for name in path if name in tops])
-            moves += ((max(at, since), queue, at, path) for at, path in timeline)
-        return sorted(moves)
+            moves += ((max(at, since), (queue, at, path)) for at, path in timeline)
+        return moves

@@ -104,25 +104,11 @@ def _closes_billing(months: Collection[str], earlier: Sequence[CloseFact]) -> li
     return found
 
 
-async def current_fingerprints(connection: Connection) -> dict[str, MonthFingerprint]:
-    """Of every closed month, as if it had just been worked out from these tables."""
+async def touched_months(connection: Connection) -> list[str]:
+    """The closed months whose bills may have changed since a close last worked them out."""
     if not (earlier := await closes(connection)):
-        return {}
+        return []
     prices, overfull = await load_prices(connection), await overfull_namespaces(connection)
-    found = await fingerprints_of(connection, earlier, prices, overfull, earlier[-1].billing_rules)
-    for month, recorded in Recorded.by(earlier).fingerprints.items():
-        if month in found and not recorded.real_names:
-            found[month] = without_names(found[month])
-    return found
-
-
-async def touched_months(connection: Connection, since: Fingerprints | None = None) -> list[str]:
-    """The closed months whose bills may have changed since a close last worked them out.
-
-    In other tables than that close read, every month has. There, give the `current_fingerprints`
-    of those tables at the close's cut as `since`.
-    """
-    if since is None:
-        since = Recorded.by(await closes(connection)).fingerprints
-    now = await current_fingerprints(connection)
-    return sorted(month for month in now if has_changed(since.get(month), now[month]))
+    now = await fingerprints_of(connection, earlier, prices, overfull, earlier[-1].billing_rules)
+    recorded = Recorded.by(earlier).fingerprints
+    return sorted(month for month in now if has_changed(recorded.get(month), now[month]))
