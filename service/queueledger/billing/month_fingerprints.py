@@ -6,7 +6,7 @@ each change costs the work of that month.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 
 import msgspec
@@ -45,17 +45,16 @@ async def fingerprints_of(
     first_offer = min((offer.created for offer in offers), default=FOREVER)
     known_since, marks = await capacity_since(connection), await watermarks(connection)
     retired = {name: mark.through for name, mark in marks.items() if mark.retired and mark.through}
-    subtrees = {
-        cluster: _Subtrees(paths, await first_uses(connection, cluster))
-        for cluster, paths in prices.paths.items()
-    }
-    card_hash = cache(_card_hash)
+    subtrees, first_end = {}, min(each.end for each in months)
+    for cluster, paths in prices.paths.items():
+        newer = [queue for queue in paths.queues if paths.placed(queue) >= first_end]
+        subtrees[cluster] = _Subtrees(paths, await first_uses(connection, cluster, newer))
 
     def of_cluster(cluster: str, start: Instant, end: Instant) -> object:
         timeline = prices.timeline(cluster, start, end)
         if not (cards := {card for _, latest in timeline for card in latest}):
             return None
-        inputs: list[object] = [[(at, list(map(card_hash, latest))) for at, latest in timeline]]
+        inputs: list[object] = [[(at, list(map(_card_hash, latest))) for at, latest in timeline]]
         if tops := frozenset(key.queue for card in cards for key in card.rates if key.subtree):
             inputs.append(subtrees[cluster].before(tops, end))
         if any(any(card.sharing.methods()) for card in cards):
@@ -75,6 +74,7 @@ async def fingerprints_of(
     return found
 
 
+@lru_cache
 def _card_hash(card: Card) -> str:
     rates = sorted((key, r.per_hour, r.unit, r.lacks_unit) for key, r in card.rates.items())
     return short_hash(
@@ -90,6 +90,7 @@ class _Subtrees:
     """
 
     def __init__(self, paths: QueuePaths, first_used: dict[str, Instant]) -> None:
+        """`first_used` may leave out the queues that are older than every month's end."""
         self._paths = paths
         self._first_used = first_used
         self._moves = cache(self._moves_among)

@@ -35,7 +35,7 @@ LATERAL (
     SELECT start_at FROM holdings WHERE account = accounts.id AND span = class
     ORDER BY start_at LIMIT 1
 ) AS first
-WHERE cluster = $1 AND queue <> '' GROUP BY 1
+WHERE cluster = $1 AND queue = ANY ($2::text[]) GROUP BY 1
 """
 
 
@@ -85,9 +85,10 @@ async def offered_resources(connection: Connection) -> frozenset[str]:
     return real_names(record.name for record in offers)
 
 
-async def first_uses(connection: Connection, cluster: str) -> dict[str, Instant]:
-    """By queue, when its earliest holding began."""
-    return dict(map(tuple, await (await driver_of(connection)).fetch(_FIRST_USES, cluster)))
+async def first_uses(connection: Connection, cluster: str, queues: list[str]) -> dict[str, Instant]:
+    """For those of the queues that have any holding, when the earliest began."""
+    rows = await (await driver_of(connection)).fetch(_FIRST_USES, cluster, queues)
+    return {row[0]: row[1] for row in rows}
 
 
 async def _used(connection: Connection, field: str) -> set[str]:
