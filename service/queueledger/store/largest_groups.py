@@ -48,16 +48,28 @@ async def candidates(
     (start, end), most = query.boundaries, most_holdings(query)
     keys = [dimension(name).label(f"key{at}") for at, name in enumerate(query.by)]
     seconds = func.least(holdings.c.end_at, end) - func.greatest(holdings.c.start_at, start)
-    resources = type_coerce(await held_resources(connection, query), JSONB)
-    held = (
-        select(*keys, seconds.label("seconds"), resources.label("resources"))
+    kinds = holdings.c["account", "resource_set"]
+    each = (
+        select(*keys, *kinds, seconds.label("seconds"))
         .select_from(overlapping(start, end))
-        .where(*conditions(query), resource_sets.c.resources != {})
+        .where(*conditions(query))
         .limit(most + 1)
         .subquery()
     )
+    # A job's pods hold the same resources, so their seconds are summed before any is read.
+    *alike, _ = each.c
+    held = (
+        select(
+            *alike,
+            cast(func.sum(each.c.seconds), Float).label("seconds"),
+            func.count().label("holdings"),
+        )
+        .group_by(*alike)
+        .cte()
+    )
+    resources = type_coerce(await held_resources(connection, query, held.c.account), JSONB)
     used = {
-        name: func.coalesce(func.sum(cast(held.c.resources[name], Float) * held.c.seconds), 0)
+        name: func.coalesce(func.sum(cast(resources[name], Float) * held.c.seconds), 0)
         for name in ranges
     }
 
@@ -67,19 +79,18 @@ async def candidates(
 
     names = [held.c[key.name] for key in keys]
     groups = (
-        select(names[-1].label("name"), func.count().label("holdings"), size("low"), size("high"))
+        select(names[-1].label("name"), size("low"), size("high"))
+        .join_from(held, resource_sets, resource_sets.c.id == held.c.resource_set)
+        .where(resource_sets.c.resources != {})
         .group_by(*names)
         .cte()
     )
     floor = select(groups.c.low).order_by(groups.c.low.desc()).offset(count - 1).limit(1)
-    totals = func.count(), func.sum(groups.c.holdings)
+    totals = select(func.count()).select_from(groups), select(func.sum(held.c.holdings))
     statement = (
         select(
             groups.c.name,
-            *(
-                select(each).select_from(groups).correlate(None).scalar_subquery()
-                for each in totals
-            ),
+            *(total.correlate(None).scalar_subquery() for total in totals),
         )
         .where(
             groups.c.high * (1 + _FLOAT_ERROR) + margin >= floor.correlate(None).scalar_subquery()

@@ -279,11 +279,13 @@ async def _summing(connection: Connection, query: UsageQuery) -> Summing | None:
     return await summing_for(connection, overfull)
 
 
-async def held_resources(connection: Connection, query: UsageQuery) -> ColumnElement[Any]:
+async def held_resources(
+    connection: Connection, query: UsageQuery, account: ColumnElement[int] = holdings.c.account
+) -> ColumnElement[Any]:
     """The column of holdings' resources, as an answer shows them."""
     resources = resource_sets.c.resources
     if summing := await _summing(connection, query):
-        summed = is_summed(summing, holdings.c.account), summed_resources(summing, resources)
+        summed = is_summed(summing, account), summed_resources(summing, resources)
         return case(summed, else_=resources)
     return resources
 
