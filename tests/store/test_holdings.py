@@ -14,7 +14,6 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import DAY, FOREVER, HOUR
 from queueledger.domain.quantities import NANO
 from queueledger.store import result_size, usage_queries
-from queueledger.store.holding_sets import delete_unused_sets
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.usage_queries import UsageQuery, figures
 from tests.support.story import MARCH
@@ -70,22 +69,6 @@ async def test_a_writer_does_not_wait_for_another_that_adds_the_same_set(ledger)
         await save(slow, (pod("a"), [holding(tenant="a")]))
         await asyncio.wait_for(write(ledger, (pod("b"), [holding(tenant="b")])), 20)
     assert [row[2] for row in await ledger.query(HELD)] == [{"cpu": NANO}] * 2
-
-
-async def test_unused_sets_are_deleted_unless_a_writer_has_just_found_them(ledger):
-    pods = {user: pod(user) for user in ("ada", "bo", "kim")}
-    await write(ledger, *((pods[user], [holding(labels={":user": user})]) for user in pods))
-    await write(ledger, (pods["ada"], []), (pods["bo"], []))
-    async with ledger.database.writing() as driver:
-        await driver.execute("SELECT FROM partitions WHERE partition = 0 FOR UPDATE")
-        await save(driver, (pod("late"), [holding(labels={":user": "bo"})]))
-        deleting = asyncio.create_task(delete_unused_sets(ledger.database))
-        while not await ledger.query("SELECT FROM pg_locks WHERE NOT granted"):
-            await asyncio.sleep(0.01)
-    await deleting
-    users = await ledger.query("SELECT labels ->> ':user' FROM label_sets ORDER BY 1")
-    assert users == [("bo",), ("kim",)]
-    assert [row[3][":user"] for row in await ledger.query(HELD)] == ["kim", "bo"]
 
 
 @pytest.mark.parametrize("cuts", [(1000, 9000), (1000, 2000, 7200, 9000)])

@@ -1,7 +1,8 @@
 """The accounts, sets of resources and sets of labels that holdings refer to by id.
 
 A set is found by a hash, so none is too large for the index. Equal sets may be stored more than
-once: that way no partition's writer waits for another's.
+once: that way no partition's writer waits for another's. Sets that no holding refers to any more
+stay until the tables are derived again.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -10,8 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from queueledger.domain.accounting.holdings import Account
-from queueledger.store.database import LONG_SECONDS, Database, Driver
-from queueledger.store.partitions import pause_writers
+from queueledger.store.database import Driver
 from queueledger.store.tables import ACCOUNT_FIELDS
 
 _FIELDS = ", ".join(ACCOUNT_FIELDS)
@@ -88,21 +88,3 @@ def _paired[K: Hashable](
 ) -> dict[K, int]:
     unused = iter(new)
     return {key: id or next(unused) for key, id in zip(keys, known, strict=True)}
-
-
-async def delete_unused_sets(database: Database) -> None:
-    """Delete the resources and labels, and so the users' names, that no holding refers to.
-
-    A writer may have looked a set up and not yet committed its holding. So the sets first lose
-    their hash, which hides them from writers, and go once all earlier writers have finished.
-    """
-    async with database.session() as driver:
-        for table, column in ("resource_sets", "resource_set"), ("label_sets", "label_set"):
-            unused = f"id IN (SELECT id FROM {table} EXCEPT SELECT {column} FROM holdings)"
-            hide = f"UPDATE {table} SET hash = NULL WHERE {unused}"
-            if await driver.execute(hide, timeout=LONG_SECONDS) == "UPDATE 0":
-                continue
-            async with driver.transaction():
-                await pause_writers(driver)
-            delete = f"DELETE FROM {table} WHERE hash IS NULL AND {unused}"
-            await driver.execute(delete, timeout=LONG_SECONDS)

@@ -240,8 +240,7 @@ def _sets(name: str, column: str) -> Table:
         name,
         metadata,
         Column("id", BigInteger, Identity(), primary_key=True),
-        # Null in a set that is about to be deleted.
-        Column("hash", BigInteger),
+        Column("hash", BigInteger, nullable=False),
         Column(column, JSONB, nullable=False),
         Index(f"{name}_by_hash", "hash"),
     )
