@@ -1,8 +1,9 @@
-"""A close and a draft with many closed months, against the same with few.
+"""A draft, a close and its proof with many closed months, against the same with few.
 
 Each month has a pod in every queue, an Adjustment and a new RateCard, and each tenant has a pod
 that never ends. A close is timed with its checks, review, signature and publishing, but without
 the command's start-up and the API's authorization, which would only bring the ratio closer to 1.
+The proof is `audit export --month` and `audit replay`, without the start of a new PostgreSQL.
 """
 
 import argparse
@@ -11,11 +12,17 @@ import statistics
 import time
 from collections import defaultdict
 from contextlib import asynccontextmanager
+from functools import partial
 
 import uvloop
 from tabulate import tabulate
 
 from benchmarks.common import scratch
+from queueledger.audit.archive import Archive, verify_archive, write_archive
+from queueledger.audit.extents import of_month
+from queueledger.audit.logged_closes import LoggedCloses
+from queueledger.audit.replay import replay
+from queueledger.audit.verdict import Evidence, judge_replay
 from queueledger.billing.close_computation import DEFAULT_TERMS
 from queueledger.billing.close_publisher import checked_draft, close_month
 from queueledger.billing.close_review import close_warnings, review
@@ -24,6 +31,7 @@ from queueledger.domain.instants import DAY, HOUR, zone_named
 from queueledger.domain.periods import month_after, month_window
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.signing.key_stores import FolderKeyStore
+from queueledger.store.database import Database
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU
 from tests.support.story import Ledger, Story
@@ -65,6 +73,21 @@ async def draft(ledger, month, keys):
     async with ledger.database.snapshot() as connection:
         found, _ = await checked_draft(connection, keyring, month, "UTC", DEFAULT_TERMS)
         await review(connection, found)
+
+
+async def prove(ledger, month, keys, empty, path):
+    keyring, extent = await keys.load(), await of_month(ledger.database, month)
+    with path.open("wb") as file:
+        async for chunk in write_archive(ledger.database, keyring=keyring, extent=extent):
+            file.write(chunk)
+    verify_archive(path)
+    async with Database.open(empty) as database:
+        with Archive.open(path) as archive, LoggedCloses.open() as logged:
+            logged.begin_at(archive.header.starts, archive.header.base)
+            replayed = await replay(archive, database, on_page=logged.add)
+            verdict = judge_replay(archive.header, logged, Evidence(keyring.public), replayed)
+    assert not verdict.problems, verdict.problems
+    assert [proof.stated.close.month for proof in replayed.proofs] == [month]
 
 
 STEPS = {"draft": draft, "close": close}
@@ -116,9 +139,13 @@ async def measure(ledgers, sizes, repeats):
         for closed in sizes:
             await ledgers.create(copy := f"copy_{closed}_{repeat}", f"closed_{closed}")
             month = month_after(FIRST, UTC, closed)
+            await ledgers.create(empty := f"empty_{closed}_{repeat}")
+            proof = partial(
+                prove, empty=ledgers.postgres.url_of(empty), path=ledgers.folder / empty
+            )
             async with ledgers.open(copy) as (ledger, keys):
                 await draft(ledger, month, keys)  # To warm up.
-                for name, step in STEPS.items():
+                for name, step in (STEPS | {"proof": proof}).items():
                     began = time.perf_counter()
                     await step(ledger, month, keys)
                     seconds[name, closed].append(time.perf_counter() - began)
@@ -132,7 +159,7 @@ async def main(few, many, tenants, queues, repeats):
             await build(ledgers, (few, many), tenants, queues)
             seconds = await measure(ledgers, (few, many), repeats)
     rows = []
-    for name in STEPS:
+    for name in (*STEPS, "proof"):
         short, long = (statistics.median(seconds[name, closed]) for closed in (few, many))
         rows.append((name, short, long, long / short))
     print(f"{tenants:,} tenants and {queues:,} queues; medians of {repeats} runs, in seconds")

@@ -1,7 +1,8 @@
 """Months whose bills rest on much that happened before they began."""
 
 from queueledger.domain.accounting.events import Gap, Message
-from queueledger.domain.accounting.facts import ImportFact, QueueFact
+from queueledger.domain.accounting.facts import GpuActivityFact, ImportFact, QueueFact
+from queueledger.domain.activity.shards import Shard
 from tests.support.books import Books
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import DEVICE, GPU
@@ -35,6 +36,9 @@ async def march(ledger, **options):
     books.ran(at(3), at(4), "b", "brief")
     books.pod(at(4), "b", "brief", phase="Succeeded", finished_at=at(4), removed=True)
     books.see(at(APRIL), "b", "old-row", ImportFact("q", at(10), at(15), {GPU: "1"}))
+    for hour in (10, APRIL - 1):
+        name = Shard(at(hour), at(hour + 1), 0).name
+        books.see(at(hour + 1), "", name, GpuActivityFact(at(hour), at(hour + 1), []))
     books.messages.append(Message(1, b"", b"\xff not an event"))
     books.put(Gap("Pod", at(APRIL), at(APRIL + 1)), at(APRIL + 1))
     await books.close("2026-03", through=APRIL + 2, **options)

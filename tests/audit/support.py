@@ -26,16 +26,16 @@ from queueledger.store.digest import ledger_digest
 from queueledger.store.partition_tables import PartitionTables
 from tests.support.money import adjustment, card, rate
 from tests.support.objects import GPU, unique
-from tests.support.story import Story, at
+from tests.support.story import MARCH, Story, at
 
 
-def unruly(seed, count):
+def unruly(seed, count, start=MARCH):
     """Two clusters with the same UIDs: repeats, relists, deposed collectors, changes of tenant."""
     chance = random.Random(seed)
     stories = [Story("test"), Story("edge")]
     messages = []
     for step in range(count):
-        story, now = chance.choice(stories), at(0) + 700 * step
+        story, now = chance.choice(stories), start + 700 * step
         space, job = chance.choice("abc"), f"job-{chance.randrange(3)}"
         life, gone = step // 40, chance.random() < 0.15
         pod = f"pod-{life}-{chance.randrange(5)}"

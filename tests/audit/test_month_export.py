@@ -20,10 +20,10 @@ from queueledger.domain.errors import IntegrityError
 from queueledger.signing.key_stores import FolderKeyStore
 from queueledger.snapshots import taking
 from tests.audit.months import APRIL, MAY, april, march, may
-from tests.audit.support import export, lines_of, new_database, rewrite
+from tests.audit.support import export, lines_of, new_database, rewrite, unruly
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU
-from tests.support.story import Ledger, at
+from tests.support.story import Ledger, Story, at
 
 
 async def written(database, path, extent, keyring=None):
@@ -251,6 +251,29 @@ async def test_a_backlog_of_closes_takes_a_snapshot_at_its_first_and_last(ledger
     stored = await books.stored()
     assert [bool(closing.close.snapshot) for closing in stored.values()] == [True, False, True]
     assert (await extents.of_month(ledger.database, "2026-05")).scope.base.month == "2026-03"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_month_of_an_unruly_log_follows_from_its_snapshot(ledger, postgres, tmp_path, seed):
+    """Three days of March and two of April come before the first close, and two days after it."""
+    before, whole = (unruly(seed, steps, at(APRIL - 72)) for steps in (620, 870))
+    stories = Story("test"), Story("edge")
+    for story in stories:
+        story.epoch = ""  # No collector deposes it.
+        card(story, "standard", rate("*", "1"), rate("*", "2", basis="guaranteed"))
+        story.heartbeat(at(APRIL + 48))
+    await ledger.log.append([*before, *stories[0].take(), *stories[1].take()])
+    await close_publisher.close_month(ledger.database, ledger.log, "2026-03", "UTC", "sam")
+    await ledger.log.append(whole[len(before) :])
+    for story in stories:
+        story.heartbeat(at(MAY))
+        await ledger.tell(story)
+    await close_publisher.close_month(ledger.database, ledger.log, "2026-04", "UTC", "sam")
+
+    path = await month_of(ledger.database, "2026-04", tmp_path / "april")
+    assert (await replayed(postgres, path)).problems == []
+    print("BASE", base_of(path))
 
 
 @pytest.mark.slow

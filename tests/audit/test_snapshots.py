@@ -56,6 +56,7 @@ async def test_a_ledger_that_begins_with_a_snapshot_closes_the_next_month_the_sa
     names = {(record.kind, record.name) for record in records}
     assert names >= {("PodGroup", "gone"), ("PodGroup", "awaited"), ("Reservation", "devices")}
     assert not {"brief", "old-row", "old-node"} & {name for _, name in names}
+    assert [r.fact.end for r in records if r.kind == "GpuActivity"] == [first.end]
     # The card, and of the queue that moved once its first, its move and its latest event.
     assert sum(type(line) is EventLine for line in lines) == 4
 

@@ -9,7 +9,7 @@ from typing import IO
 from msgspec import Raw
 
 from queueledger.domain.accounting.events import ObjectEvent, read_event
-from queueledger.domain.accounting.facts import CloseFact, SnapshotInfo
+from queueledger.domain.accounting.facts import CloseFact, GpuActivityFact, SnapshotInfo
 from queueledger.domain.accounting.records import (
     RecordKey,
     RecordSelector,
@@ -17,7 +17,7 @@ from queueledger.domain.accounting.records import (
     encode_record,
 )
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import DAY, Instant
 from queueledger.snapshots.content import (
     ARRIVING_KINDS,
     OMITTED_KINDS,
@@ -39,7 +39,7 @@ from queueledger.snapshots.format import (
 from queueledger.snapshots.loading import earlier_events, start_of
 from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store import snapshot_rows
-from queueledger.store.database import Connection, driver_of
+from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import StoredEvent, cut_of, positions
 from queueledger.store.finished_records import all_records
 from queueledger.store.partition_tables import PartitionTables
@@ -87,14 +87,22 @@ async def _records(store: PartitionTables, since: Instant) -> AsyncIterator[list
         return [text for text, _ in kept], earlier_context([each for _, each in kept], since)
 
     added: set[RecordKey] = set()
-    batches = all_records(store.driver, store.partition, since, WHOLE_KINDS, OMITTED_KINDS)
-    async for batch in batches:
+    async for batch in _candidates(store.driver, store.partition, since):
         texts, selectors = await asyncio.to_thread(choose, batch)
         for record in await store.load_selected(selectors):
             if not is_recent(record, since) and record.key not in added:
                 added.add(record.key)
                 texts.append(encode_record(record))
         yield texts
+
+
+async def _candidates(driver: Driver, partition: int, since: Instant) -> AsyncIterator[list[bytes]]:
+    """GPU activity is never removed, so it is found by its time."""
+    omitted = (*OMITTED_KINDS, GpuActivityFact.kind)
+    async for batch in all_records(driver, partition, since, WHOLE_KINDS, omitted):
+        yield batch
+    async for batch in snapshot_rows.activity_since(driver, partition, max(since - DAY, 0)):
+        yield batch
 
 
 async def _carried_events(

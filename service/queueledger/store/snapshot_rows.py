@@ -1,9 +1,11 @@
 """The rows that a snapshot is taken from, and those that begin a ledger from it."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import asyncpg
 
+from queueledger.domain.accounting.facts import GpuActivityFact
+from queueledger.domain.activity.shards import name_prefix
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Driver
 from queueledger.store.events import StoredEvent
@@ -12,8 +14,23 @@ from queueledger.store.partitions import Position
 REFUSALS = (asyncpg.DataError, asyncpg.IntegrityConstraintViolationError)
 """What rows that no ledger can have held raise."""
 
+_ACTIVITY_RECORDS = 32
+
 GapRow = tuple[str, str, Instant, Instant]
 """A gap's cluster, stored kind, start and end."""
+
+
+async def activity_since(
+    driver: Driver, partition: int, start: Instant
+) -> AsyncIterator[list[bytes]]:
+    """The encoded records of the GPU activity that starts then or later, a few at a time."""
+    cursor = await driver.cursor(
+        "SELECT record FROM records"
+        " WHERE namespace = '' AND kind = $1 AND link >= $2 AND partition = $3",
+        *(GpuActivityFact.kind, name_prefix(start), partition),
+    )
+    while rows := await cursor.fetch(_ACTIVITY_RECORDS):
+        yield [row[0] for row in rows]
 
 
 async def gaps_since(driver: Driver, since: Instant) -> list[GapRow]:
