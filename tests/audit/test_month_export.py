@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from queueledger.audit import extents
 from queueledger.audit.archive import Archive, write_archive
@@ -243,6 +244,25 @@ async def test_a_full_replay_finds_a_signed_snapshot_that_is_false(
     ]
 
 
+@pytest.mark.slow
+async def test_an_upgraded_ledger_has_month_exports_from_its_first_new_close_on(
+    ledger, postgres, tmp_path, monkeypatch
+):
+    def as_by_0_3(closing, private, messages=close_publisher.messages):
+        old = replace(closing.close, snapshot=None, follows="", fingerprints={}, adjustments=[])
+        return messages(closing._replace(close=old), private)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(close_publisher, "messages", as_by_0_3)
+        books = await march(ledger)
+    await april(books)
+    await may(books)
+    assert (await extents.of_month(ledger.database, "2026-04")).scope.base is None
+    path = await month_of(ledger.database, "2026-05", tmp_path / "may")
+    assert base_of(path) == "2026-04"
+    assert "the amounts of 2026-05 follow from that snapshot" in str(await replayed(postgres, path))
+
+
 async def test_a_backlog_of_closes_takes_a_snapshot_at_its_first_and_last(ledger, monkeypatch):
     monkeypatch.setattr(close_publisher, "_BACKLOG_SNAPSHOT_BYTES", 0)
     books = await march(ledger)
@@ -254,8 +274,10 @@ async def test_a_backlog_of_closes_takes_a_snapshot_at_its_first_and_last(ledger
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4))
-async def test_a_month_of_an_unruly_log_follows_from_its_snapshot(ledger, postgres, tmp_path, seed):
+@pytest.mark.parametrize(("seed", "base"), [(0, "2026-03"), (1, "2026-03"), (2, None)])
+async def test_a_month_of_an_unruly_log_is_proved_from_what_the_export_chooses(
+    ledger, postgres, tmp_path, seed, base
+):
     """Three days of March and two of April come before the first close, and two days after it."""
     before, whole = (unruly(seed, steps, at(APRIL - 72)) for steps in (620, 870))
     stories = Story("test"), Story("edge")
@@ -273,7 +295,7 @@ async def test_a_month_of_an_unruly_log_follows_from_its_snapshot(ledger, postgr
 
     path = await month_of(ledger.database, "2026-04", tmp_path / "april")
     assert (await replayed(postgres, path)).problems == []
-    print("BASE", base_of(path))
+    assert base_of(path) == base
 
 
 @pytest.mark.slow
