@@ -10,6 +10,7 @@ from itertools import batched
 
 from queueledger.audit.rollback import PartitionRollback
 from queueledger.domain.accounting.dependants import Before, Dependants
+from queueledger.domain.accounting.fold import PartitionWatermark
 from queueledger.domain.accounting.records import Record, RecordKey, decode_record
 from queueledger.domain.instants import HOUR, Instant
 from queueledger.projector.folding import derive_holdings
@@ -28,7 +29,7 @@ async def roll_back_around(past: PastTables, cut: Cut, instant: Instant) -> None
     """`instant` is when the cut's last events were recorded."""
     async with past.as_overlay():
         parts = [await PartitionRollback.of(past, *each) for each in cut.items()]
-        marks = []
+        marks: list[PartitionWatermark] = []
         for part in parts:
             await part.restore_watermarks()
             marks += (await part.store.load_watermarks()).values()

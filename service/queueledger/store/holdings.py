@@ -50,28 +50,33 @@ WITH found AS MATERIALIZED (
 SELECT number - 1 FROM found WHERE place IS NULL
 """
 
+# Each tier is summed from the one before, which has far fewer rows than the hours.
 _ROLL_UP = f"""
+WITH hourly AS MATERIALIZED (
+    SELECT resource COLLATE "C", own, shared, hour, step, moment FROM unnest(
+        $1::text[], $2::text::int4[], $3::text::int4[], $4::text::int8[], $5::text::numeric[],
+        $6::text::numeric[]
+    ) AS given (resource, own, shared, hour, step, moment)
+), daily (day, own, shared, resource, step, moment) AS MATERIALIZED (
+    SELECT hour - hour % 86400, own, shared, resource, sum(step), sum(moment)
+    FROM hourly GROUP BY 1, 2, 3, 4
+), monthly (month, own, shared, resource, step, moment) AS (
+    SELECT date_trunc('month', to_timestamp(day)), own, shared, resource, sum(step), sum(moment)
+    FROM daily GROUP BY 1, 2, 3, 4
+)
 INSERT INTO rollups AS old (tier, bucket, account, resource, step, moment)
-SELECT tier, bucket, account, resource, sum(step), sum(moment)
-FROM unnest(
-    $1::text[], $2::text::int4[], $3::text::int4[], $4::text::int8[], $5::text::numeric[],
-    $6::text::numeric[]
-) AS hourly (resource, own, shared, hour, step, moment),
-LATERAL (
-    SELECT date_part('epoch', date_trunc('month', to_timestamp(hour)))::int8,
-        date_part('epoch', date_trunc('year', to_timestamp(hour)))::int8
-    OFFSET 0
-) AS calendar (month, year),
-LATERAL (VALUES
-    ({Tier.HOUR}, hour, own),
-    ({Tier.DAY}, hour - hour % 86400, own),
-    ({Tier.MONTH}, month, own),
-    ({Tier.YEAR}, year, own),
-    ({Tier.MONTH_OF_ALL_QUEUES}, month, shared),
-    ({Tier.YEAR_OF_ALL_QUEUES}, year, shared)
-) AS tiers (tier, bucket, account)
-GROUP BY tier, bucket, account, resource
-ORDER BY tier, bucket, account
+(SELECT {Tier.HOUR}, hour, own, resource, step, moment FROM hourly ORDER BY hour, own)
+UNION ALL (SELECT {Tier.DAY}, day, own, resource, step, moment FROM daily ORDER BY day, own)
+UNION ALL (
+    SELECT tier, date_part('epoch', bucket)::int8, account, resource, sum(step), sum(moment)
+    FROM monthly, LATERAL (VALUES
+        ({Tier.MONTH}, month, own),
+        ({Tier.YEAR}, date_trunc('year', month), own),
+        ({Tier.MONTH_OF_ALL_QUEUES}, month, shared),
+        ({Tier.YEAR_OF_ALL_QUEUES}, date_trunc('year', month), shared)
+    ) AS tiers (tier, bucket, account)
+    GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3
+)
 ON CONFLICT (tier, bucket, account, resource)
 DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.moment
 """
