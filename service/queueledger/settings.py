@@ -150,6 +150,12 @@ class Settings(BaseSettings):
     """The folder of the key that signs closes. Default: DATA_DIR/signing or, with a database URL,
     the Secret queueledger-signing-key."""
 
+    retention_months: int | None = Field(None, ge=1, le=1200)
+    """Move a month's pods, users and events to an archive this many months after its close.
+    Default: nothing expires."""
+    archive_dir: Path | None = None
+    """The folder for the archives of expired months. It must exist, and outlast the service."""
+
     kafka_bootstrap: str | None = None
     """Kafka brokers as host:port,... Without Kafka, the event log is kept only in the database."""
     kafka_topic: str = "queueledger.events"
@@ -285,6 +291,15 @@ class Settings(BaseSettings):
         url = self.prometheus_url
         if url and self.prometheus_token_file and not is_confidential(url):
             raise QueueledgerError("a token is sent to Prometheus only at an https:// URL")
+        return self
+
+    @model_validator(mode="after")
+    def _retention_has_an_archive(self) -> Self:
+        if self.retention_months and not self.archive_dir:
+            raise QueueledgerError(
+                "QUEUELEDGER_RETENTION_MONTHS also needs QUEUELEDGER_ARCHIVE_DIR, "
+                "since nothing expires before it has been archived"
+            )
         return self
 
     def accounts_for(self, scheduler: str) -> bool:

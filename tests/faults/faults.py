@@ -23,6 +23,7 @@ from queueledger.settings import Role
 from tests.faults.workload import insist
 from tests.support.heavy_queries import ask_in_parallel
 from tests.support.invented_names import create_padded_pods, move_padded_pods
+from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
 
 PADDED = "padded"
@@ -241,6 +242,30 @@ async def _delete_padded(run):
         await insist(partial(run.rig.cluster.request, *request))
 
 
+async def compact_ledger(run, rng):
+    """By hand, beside the service's own compaction. It may be killed at any point."""
+    command = Process(
+        "compact", [PROGRAM, "compact"], run.rig.folder / "compact.log", run.rig.api.env
+    )
+
+    async def launched():
+        return True
+
+    await command.start(launched)
+    try:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(command.wait(), rng.choice([rng.uniform(1, 8), 60]))
+    finally:
+        await command.kill()
+
+
+async def expire_month(run, rng):
+    """A backup from before the month's close then ends before the topic begins."""
+    run.expected_commands.add("rebuild --from kafka")
+    run.note(f"closed {await run.old_months.close_next()}")
+    await compact_ledger(run, rng)
+
+
 FAULTS = {
     **{f"kill-{role}": Fault(role, 5, partial(kill, role)) for role in map(str, Role)},
     **{f"pause-{role}": Fault(role, 6, partial(pause, role)) for role in map(str, Role)},
@@ -259,6 +284,8 @@ FAULTS = {
     "fill-postgres": Fault("postgres", 2, partial(fill_disk, "postgres")),
     "fill-kafka": Fault("kafka", 1, partial(fill_disk, "kafka")),
     "long-kafka-outage": Fault("kafka", 1, long_kafka_outage),
+    "compact-ledger": Fault("compaction", 3, compact_ledger),
+    "expire-month": Fault("compaction", 5, expire_month),
     "large-queries": Fault("api", 2, large_queries),
     "invent-names": Fault("kubernetes", 2, invent_names),
     "move-padded-pods": Fault("kubernetes", 1, move_padded),

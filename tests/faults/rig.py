@@ -50,6 +50,7 @@ class Rig:
             "postgres": Proxy(self.postgres.port),
             "kafka": self.kafka.proxy,
         }
+        self.keys, self.archives = folder / "keys", folder / "archives"
         self.replicas = []
         self.leaders = {}
         self.commands = Counter()
@@ -85,6 +86,7 @@ class Rig:
         await together(self.postgres.start(), self.kafka.start(), self._start_cluster())
         kubeconfig = self.folder / "proxied-kubeconfig"
         kubeconfig.write_text(self._proxied(self.api_server.kubeconfig.read_text(), "kubernetes"))
+        self.archives.mkdir()
         for role in self._plan.roles:
             replica = self.site.service(
                 roles=[role],
@@ -92,6 +94,10 @@ class Rig:
                 kafka_bootstrap=f"{LOOPBACK}:{self.kafka.proxy.port}",
                 lease_seconds=self._plan.lease_seconds,
                 refresh_seconds=5,
+                compaction_seconds=3,
+                retention_months=1,
+                archive_dir=self.archives,
+                signing_key_dir=self.keys,
             )
             replica.env["KUBECONFIG"] = str(kubeconfig)
             replica.log = self.folder / f"{role}-{len(self.of(role))}.log"
@@ -158,6 +164,8 @@ class Rig:
                 if status == 0:
                     self.commands[command] += 1
                     self.wanted.remove(command)
+                elif instead := set(_COMMAND.findall(err)) & {"rebuild --from kafka"} - {command}:
+                    self.wanted = self.wanted - {command} | instead
 
     async def _measure(self):
         while True:

@@ -21,6 +21,7 @@ from queueledger.sandbox.contents import ensure
 from queueledger.supervision import together
 from tests.faults.faults import FAULTS, IMPORTED_ROWS, PADDED
 from tests.faults.history import LAG_SECONDS, History
+from tests.faults.old_months import OldMonths
 from tests.faults.rig import Rig
 from tests.faults.truth import Held, Row, compare
 from tests.faults.workload import NOISY, TENANTS, Workload, insist
@@ -39,7 +40,7 @@ SELECT basis, namespace, name, tenant, queue, start_at, end_at,
     (resources ->> '{GPU}')::numeric / 1e9 AS gpus
 FROM holdings JOIN accounts ON accounts.id = holdings.account
     JOIN resource_sets ON resource_sets.id = resource_set
-WHERE origin <> 'imported' AND namespace NOT IN ('', '{PADDED}')
+WHERE origin <> 'imported' AND cluster = 'test' AND namespace NOT IN ('', '{PADDED}')
 """
 
 
@@ -102,6 +103,10 @@ class Run:
         await self._until(self._is_ready)
         if any("large-queries" in names for names in self.plan.rounds):
             await import_rows(rig.api, IMPORTED_ROWS)
+        self.old_months = None
+        if any("expire-month" in names for names in self.plan.rounds):
+            self.old_months = OldMonths(rig)
+            await self.old_months.record()
         await self._caught_up()
         self.note("started")
         self._began = int(time.time()) - LAG_SECONDS
@@ -184,7 +189,17 @@ class Run:
         began = time.monotonic()
         await together(self._caught_up(), self._probe(), self._until(self._is_ready))
         self.report["recovery_seconds"].append(round(time.monotonic() - began))
+        if self.old_months:
+            await self._until(self._old_months_have_expired)
         self.note("recovered")
+
+    async def _old_months_have_expired(self):
+        """After many failures the service waits long, so an operator does it now."""
+        closed, self.report["expired"] = await self.old_months.progress()
+        if closed != self.report["expired"]:
+            _, out, err = await self.rig.api.cli("compact", check=False)
+            self.note(f"ran compact: {(out + err).strip()[-300:]}")
+        return closed == self.report["expired"]
 
     async def _bear_noise(self):
         """The others are served while one tenant flaps a PodGroup as fast as it is answered."""
@@ -207,6 +222,7 @@ class Run:
         departures, tally = compare(truth, rows, gaps, until)
         rig = self.rig
         self.history.require_whole()
+        problems += await self.old_months.problems() if self.old_months else []
         problems += departures + [f"{f} at {at}" for f, at in self.history.invalid.items()]
         problems += [f"{r} took {n} MB" for r, n in rig.peak_megabytes.items() if n > MAX_MEGABYTES]
         problems += [f"{r} had {n} files open" for r, n in rig.peak_files.items() if n > MAX_FILES]

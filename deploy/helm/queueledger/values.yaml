@@ -59,6 +59,14 @@ prometheus:
   # Where one Prometheus serves several clusters, the label that has each one's `clusterName`.
   clusterLabel: ""
 
+# Moving the pods, users and events of old months out of the database and Kafka, into archives.
+retention:
+  # Months after its close at which a month expires. With 0, nothing does.
+  months: 0
+  # A PersistentVolumeClaim for the archives. Every API pod mounts it, so it needs ReadWriteMany
+  # unless they share a node.
+  existingClaim: ""
+
 # Run only the collector, for a cluster whose ledger is in another cluster. It needs no database.
 collectorOnly: false
 

@@ -23,12 +23,14 @@ from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.facts import PodFact, PodGroupFact
 from queueledger.domain.accounting.pod_runs import run_of
 from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.expiry_notes import expiry_fields, unless_expired
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.domain.quantities import decimal_texts
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef
 from queueledger.kube.resources import NAMESPACE_USAGES
 from queueledger.store.completeness import complete_through, gap_fields, gaps_within
+from queueledger.store.expiry import current_expiry
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.recording_start import recording_since
 from queueledger.supervision import in_thread
@@ -94,11 +96,12 @@ async def read_history(
     async with backend.database.snapshot() as ledger:
         async for changes in history(ledger, subject, scopes, wanted.cluster):
             await in_thread(partial(listing.add, changes))
+        more: dict[str, object] = {**expiry_fields(await current_expiry(ledger))}
     if not listing.shown and subject.name:
         raise NotFoundError(
             f'the ledger has no history of "{wanted.object}"; check its kind and namespace'
+            + unless_expired(more)
         )
-    more = {}
     if subject.kind == PodGroupFact.kind and subject.namespace and subject.name:
         more["stopped"] = await stopped_in_groups(
             backend, visible, subject.namespace, listing.groups
@@ -121,7 +124,7 @@ class _Listing:
         self._spool.extend(map(self._row, changes))
 
     def _row(self, change: Change) -> tuple[Any, ...]:
-        record, first, _, version, _ = change.transition
+        record, first, _, version, *_ = change.transition
         key = *first, record.uid
         # Deleting an earlier tenant's object does not reveal it to the present tenant.
         if not (self._for_tenant and version.removed):

@@ -35,9 +35,11 @@ from queueledger.billing.importing.publisher import UnfinishedError
 from queueledger.billing.importing.unpacking import MAX_BYTES
 from queueledger.billing.importing.voiding import Voider
 from queueledger.domain.errors import InputError, NotFoundError
+from queueledger.domain.expiry_notes import expiry_fields
 from queueledger.domain.instants import zone_named
 from queueledger.domain.quantities import total
 from queueledger.kube.resources import NAMESPACE_USAGES
+from queueledger.store.expiry import current_expiry
 from queueledger.store.units import load_units
 from queueledger.supervision import describe
 
@@ -126,6 +128,7 @@ async def imports(
     zone = zone_named(backend.settings.timezone)
     async with snapshot_known_at(backend, caller, options.known_at, zone) as (ledger, knowledge):
         found, units = await list_imports(ledger), await load_units(ledger)
+        knowledge |= expiry_fields(await current_expiry(ledger))
     in_bytes = units.bytes_among(name for each in found for name in each.group.usage)
     return {"rows": list(map(listed_import, found)), "byte_resources": in_bytes, **knowledge}
 

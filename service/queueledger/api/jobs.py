@@ -13,9 +13,11 @@ from queueledger.audit.job_report import JobPod, JobRun, job_report
 from queueledger.domain.accounting.end_reasons import EVICTIONS
 from queueledger.domain.accounting.holdings import UNKNOWN
 from queueledger.domain.errors import NotFoundError
+from queueledger.domain.expiry_notes import expiry_fields, unless_expired
 from queueledger.domain.instants import FOREVER, Instant, instant_text
 from queueledger.domain.quantities import decimal_texts
 from queueledger.store.completeness import complete_through
+from queueledger.store.expiry import current_expiry
 
 router = APIRouter(tags=["jobs"])
 
@@ -47,15 +49,20 @@ async def read_job(
     async with backend.database.snapshot() as ledger:
         report = await job_report(ledger, namespace, name, wanted.cluster, visible)
         through = await complete_through(ledger, clusters)
+        expired = expiry_fields(await current_expiry(ledger))
     held, pods, runs = report.holdings, report.pods[::-1], report.runs[::-1]
     if not (pods or runs):
-        raise NotFoundError(f'the ledger has no job "{name}" in the namespace "{namespace}"')
+        raise NotFoundError(
+            f'the ledger has no job "{name}" in the namespace "{namespace}"'
+            + unless_expired(expired)
+        )
     evicted = [pod for pod in pods if pod.latest.end_reason in EVICTIONS]
     evicted.sort(key=lambda pod: pod.latest.end, reverse=True)
     return {
         "namespace": namespace,
         "job": name,
         "complete_through": _time(through),
+        **expired,
         "clusters": sorted({each.cluster for each in held} | {run.record.cluster for run in runs}),
         "tenants": sorted({each.tenant for each in held}),
         "queues": sorted({each.queue for each in held} or {run.fact.queue for run in runs}),

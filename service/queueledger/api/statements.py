@@ -26,6 +26,7 @@ from queueledger.billing.close_publisher import (
     check_earlier_closes,
     checked_draft,
     close_month,
+    with_final_months,
 )
 from queueledger.billing.close_review import Approval, Review, approved, close_warnings, review
 from queueledger.billing.statements import Closing, closes, may_read, statements_of
@@ -214,7 +215,8 @@ async def draft_of(
 ) -> Draft:
     zone = backend.settings.timezone
     try:
-        return await compute_draft(ledger, month, zone, _terms(backend), tenants=tenants)
+        terms = await with_final_months(ledger, month, _terms(backend))
+        return await compute_draft(ledger, month, zone, terms, tenants=tenants)
     except InputError as error:
         # The cause may name other tenants, queues and clusters.
         if sees_all or any(close.month == month for close in await closes(ledger)):

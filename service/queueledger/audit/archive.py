@@ -7,14 +7,14 @@ chain as it goes.
 import asyncio
 import codecs
 import io
+import itertools
 import time
 import zlib
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from importlib.metadata import version
-from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import IO, Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -31,17 +31,23 @@ from queueledger.audit.chain_check import (
     no_progress,
 )
 from queueledger.domain.accounting.events import Serial
-from queueledger.domain.accounting.facts import CloseFact, Data, Short, Time
+from queueledger.domain.accounting.facts import CloseFact, Data, ExpiryFact, Short, Time
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.domain.gzip_reader import GzipReader
+from queueledger.opening.format import Opening
+from queueledger.opening.loading import logged_close
+from queueledger.opening.stored import stored_opening
 from queueledger.signing.keyring import Keyring
 from queueledger.snapshots.format import NO_SNAPSHOT, SnapshotError
-from queueledger.store.database import Database, driver_of
+from queueledger.snapshots.loading import start_of
+from queueledger.snapshots.parts import parts_of, scratch_file
+from queueledger.store.database import Connection, Database, driver_of
 from queueledger.store.digest import ledger_digest
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
     StoredEvent,
+    events_at,
     page_after,
     points_of,
     positions,
@@ -128,6 +134,8 @@ class Header(_FormatHeader):
     attestation: Attestation | None = None
     scope: Scope | None = None
     """None for the whole log."""
+    opening_lines: Annotated[int, Meta(ge=0, le=2**20)] = 0
+    """How many follow the header, if it has all of a ledger whose early events have expired."""
 
     @property
     def starts(self) -> dict[int, Position]:
@@ -175,6 +183,11 @@ class _ArchiveLine(Data, forbid_unknown_fields=True):
     base64: bytes | None = None
 
 
+class _OpeningLine(Data, forbid_unknown_fields=True):
+    opening: bytes
+    """In the first such line the `Expiry` event, and in the others the opening's bytes."""
+
+
 _encoder = msgspec.json.Encoder()
 _decode_line = msgspec.json.Decoder(_ArchiveLine).decode
 
@@ -189,25 +202,31 @@ async def write_archive(
 
     Events never change, so each page has its own transaction, and a slow reader holds none.
     """
-    digest = scope = numbers = None
-    if extent:
-        scope, ends, numbers = extent
-    else:
-        async with database.snapshot() as connection:
-            ends = await positions(await driver_of(connection))
-            # The log must be exportable even when the ledger is too damaged to have a digest.
-            with suppress(QueueledgerError):
-                digest = await ledger_digest(connection)
-    created = int(time.time())
-    header = Header(
-        *(FORMAT, PART_VERSION if scope else WHOLE_VERSION, version("queueledger"), created),
-        cut=ends_of(ends),
-        digest=digest,
-        attestation=attest(keyring, created, ends, scope, numbers) if keyring else None,
-        scope=scope,
-    )
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
-    yield packer.compress(_encoder.encode_lines([header]))
+    digest = scope = numbers = opening = None
+    async with AsyncExitStack() as files:
+        if extent:
+            scope, ends, numbers = extent
+        else:
+            async with database.snapshot() as connection:
+                ends = await positions(await driver_of(connection))
+                if opening := await files.enter_async_context(stored_opening(connection)):
+                    scope = await _scope_after(connection, opening.expiry)
+                # The log must be exportable even when the ledger is too damaged to have a digest.
+                with suppress(QueueledgerError):
+                    digest = await ledger_digest(connection)
+        created = int(time.time())
+        header = Header(
+            *(FORMAT, PART_VERSION if scope else WHOLE_VERSION, version("queueledger"), created),
+            cut=ends_of(ends),
+            digest=digest,
+            attestation=attest(keyring, created, ends, scope, numbers) if keyring else None,
+            scope=scope,
+            opening_lines=1 + sum(1 for _ in parts_of(opening.file)) if opening else 0,
+        )
+        yield packer.compress(_encoder.encode_lines([header]))
+        for part in itertools.chain([opening.event], parts_of(opening.file)) if opening else ():
+            yield packer.compress(_encoder.encode_lines([_OpeningLine(part)]))
 
     async def pack(partition: int, after: int, through: int) -> tuple[bytes, int]:
         async with database.snapshot() as connection:
@@ -225,6 +244,15 @@ async def write_archive(
             done, after = done + reached - after, reached
             progress("exporting", done, total)
     yield packer.flush()
+
+
+async def _scope_after(connection: Connection, expiry: ExpiryFact) -> Scope:
+    """With today's offsets, which differ from the expiry's once the topic has been restored."""
+    driver, start = await driver_of(connection), start_of(expiry.cut)
+    for partition, at in start.items():
+        for first in await events_at(driver, partition, [at.sequence + 1]):
+            start[partition] = at._replace(next_offset=first.offset)
+    return Scope(ends_of(start), Base.of(await logged_close(connection, expiry)))
 
 
 def _line_of(row: StoredEvent) -> _ArchiveLine:
@@ -247,6 +275,7 @@ class Archive:
         self.name = name
         self.header = self._read_header()
         self.size = self.header.size
+        self.opening: Opening | None = None
 
     @classmethod
     @contextmanager
@@ -259,7 +288,10 @@ class Archive:
                     stream = io.BufferedReader(GzipReader(stream), 2**16)
             except OSError as error:
                 raise InputError(f"cannot read {path}: {error.strerror}") from None
-            yield cls(stream, str(path))
+            archive = cls(stream, str(path))
+            if archive.header.opening_lines:
+                archive.opening = archive._read_opening(stack.enter_context(scratch_file()))
+            yield archive
 
     def pages(
         self,
@@ -311,6 +343,22 @@ class Archive:
         if not _is_scope_sound(header):
             raise InputError(f"the header of {self.name} is damaged: its scope is impossible")
         return header
+
+    def _read_opening(self, file: IO[bytes]) -> Opening:
+        lines = (self._stream.readline(MAX_LINE_BYTES) for _ in range(self.header.opening_lines))
+        try:
+            parts = (msgspec.json.decode(line, type=_OpeningLine).opening for line in lines)
+            event = next(parts)
+            for part in parts:
+                file.write(part)
+        except (EOFError, OSError, zlib.error, ValueError, RecursionError) as error:
+            raise IntegrityError(f"the opening in {self.name} is damaged ({error})") from None
+        opening, base = Opening(event, file), self.header.base
+        signed = [(at.sequence, at.head) for at in opening.expiry.cut], opening.expiry.close_id
+        starts = [(at.sequence, at.head.hex()) for at in self.header.starts.values()]
+        if signed != (starts, base and base.id):
+            raise IntegrityError(f"the opening in {self.name} is that of another log")
+        return opening
 
     def _read_page(self, chain: Chain, end: int) -> list[StoredEvent]:
         page: list[StoredEvent] = []
@@ -383,7 +431,7 @@ def joined_pages(
 ) -> Iterator[list[StoredEvent]]:
     """The pages of consecutive archives, as of one log. What they overlap in is given once."""
     last = archives[-1]
-    for before, after in pairwise(archives):
+    for before, after in itertools.pairwise(archives):
         _check_adjacent(before, after)
     check_partitions(heads, len(last.header.cut))
     done, total = 0, sum(archive.size for archive in archives)

@@ -13,6 +13,7 @@ from queueledger.domain.accounting.supply import is_archive
 from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.instants import zone_named
 from queueledger.domain.periods import month_window
+from queueledger.opening.loading import logged_close
 from queueledger.projector.object_replay import event_of
 from queueledger.snapshots.format import SnapshotError
 from queueledger.snapshots.loading import start_of
@@ -20,6 +21,7 @@ from queueledger.snapshots.parts import stored_snapshot
 from queueledger.snapshots.reach import Reach
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.events import StoredEvent, cut_of, events_at, page_after, positions
+from queueledger.store.expiry import current_expiry
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position
 from queueledger.store.subject_events import Selection, selected_events
@@ -31,7 +33,24 @@ async def extent_for(
     database: Database, month: str | None, progress: ProgressCallback = no_progress
 ) -> Extent | None:
     """What `audit export` writes. None is the whole log."""
-    return None if month is None else await of_month(database, month, None, progress)
+    if month is None:
+        return None
+    async with database.snapshot() as connection:
+        oldest = await _oldest(connection)
+    return await of_month(database, month, oldest, progress)
+
+
+async def _oldest(connection: Connection) -> CloseFact | None:
+    expiry = await current_expiry(connection)
+    return await logged_close(connection, expiry) if expiry else None
+
+
+async def through_close(connection: Connection, close: CloseFact) -> Extent:
+    """From the log's start through this close: all that goes when its month expires."""
+    scope, ends, _ = await between(connection, await _oldest(connection), close)
+    row = await _event_of(await driver_of(connection), close)
+    ends[row.partition] = _after(row)
+    return Extent(scope, ends, range(scope.base.number if scope.base else 0, close.number + 1))
 
 
 async def between(

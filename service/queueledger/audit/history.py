@@ -1,6 +1,7 @@
 """An object's history: each event that the ledger accepted, as what it changed."""
 
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from queueledger.audit.field_changes import Difference, differences, fields_of
 from queueledger.domain.accounting.attribution import Attribution
 from queueledger.domain.accounting.events import ObjectEvent, Observation, subject_of
 from queueledger.domain.accounting.facts import (
+    ExpiryFact,
     Fact,
     NamespaceFact,
     NamespaceQueueFact,
@@ -22,16 +24,18 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.fold import Fold
 from queueledger.domain.accounting.holdings import TenantScope
-from queueledger.domain.accounting.records import Record, RecordKey
+from queueledger.domain.accounting.records import Record, RecordKey, decode_record, encode_record
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import CLOCK_SKEW_SECONDS, Instant
+from queueledger.domain.instants import CLOCK_SKEW_SECONDS, FOREVER, Instant
 from queueledger.domain.queues.model import ACTIVE_GROUP_PHASES
 from queueledger.domain.queues.redaction import RecordedQueues, namespaces_named, redact
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.events import StoredEvent, events_at, load_control_events
+from queueledger.store.expiry import load_expiry
 from queueledger.store.job_queries import job_groups
+from queueledger.store.opening_records import records_about, selected_records
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
 from queueledger.store.subject_events import Selection, count_events, subject_groups
@@ -113,9 +117,13 @@ class Transition(NamedTuple):
     version: Version
     is_handover: bool = False
     """Whether it is no change, but the object's state when its namespace got a new tenant."""
+    is_carried: bool = False
+    """Whether it is no change, but the object's state where the log begins."""
 
     @property
     def action(self) -> str:
+        if self.is_carried:
+            return "carried forward"
         if self.is_handover:
             return "handed over"
         if self.version.removed:
@@ -157,7 +165,7 @@ def _changes(
 def _author(
     transition: Transition, fields: list[Difference], namespaces: Collection[Record]
 ) -> Author:
-    record, _, previous, version, _ = transition
+    record, _, previous, version, *_ = transition
     if not (seen := version.seen) or (previous and previous.removed):
         return UNKNOWN
     if is_deletion(seen, fields) and went_with_namespace(record, version.time, seen, namespaces):
@@ -289,20 +297,49 @@ def _is_charged(version: Version) -> bool:
 
 async def transitions_of(driver: Driver, selection: Selection) -> AsyncIterator[list[Transition]]:
     """In batches, and in order for each object."""
+    expiry = await load_expiry(driver)
+    # Of the objects that are older than the log, those that a listing has ended since.
+    ended: dict[int, dict[RecordKey, Record]] = defaultdict(dict)
     loaded = None
+    if expiry:
+        async for partition, records in selected_records(driver, selection):
+            if partition != loaded:
+                loaded, controls = partition, await load_control_events(driver, partition)
+                gone = {(each.cluster, uid) for each in controls.values() for uid in each.ended}
+            objects = [record for record in records if record.kind == record.fact.kind]
+            ended[partition] |= {record.key: record for record in objects if record.key in gone}
+            yield [_carried(record, partition, expiry) for record in objects]
     async for partition, pages in subject_groups(driver, selection):
         if partition != loaded:
-            loaded, control_events = partition, await load_control_events(driver, partition)
+            loaded, controls = partition, await load_control_events(driver, partition)
         replay, after = _Replay(), 0.0
         for page in pages:
             rows = await events_at(driver, partition, page)
-            own = await in_thread(partial(observations, rows))
+            if expiry and page is pages[0]:
+                subjects = {row.subject for row in rows if row.subject}
+                replay.begin((await records_about(driver, subjects)).values(), partition, expiry)
+                for key in replay.keys:
+                    ended[partition].pop(key, None)
+            start = expiry.cut[partition].sequence if expiry else 0
+            own = await in_thread(partial(observations, [r for r in rows if r.sequence > start]))
             through = math.inf if page is pages[-1] else page[-1]
-            between = {at: each for at, each in control_events.items() if after < at <= through}
+            between = {at: each for at, each in controls.items() if after < at <= through}
             steps = await steps_for(driver, partition, own, between, replay.keys)
             replay.keys.update((event.source, event.data.uid) for _, event in own)
             yield await in_thread(partial(replay.apply, steps))
             after = through
+    for partition, rest in ended.items():
+        if expiry and rest:
+            replay, controls = _Replay(), await load_control_events(driver, partition)
+            replay.begin(rest.values(), partition, expiry)
+            yield replay.apply(await steps_for(driver, partition, [], controls, replay.keys))
+
+
+def _carried(record: Record, partition: int, expiry: ExpiryFact) -> Transition:
+    cut = expiry.cut[partition]
+    stored = StoredEvent(partition, cut.sequence, cut.next_offset - 1, record.seen * 1000, b"", b"")
+    version = Version(record.seen, stored, record.fact, record.until != FOREVER, None, record.seen)
+    return Transition(record, stored[:2], None, version, is_carried=True)
 
 
 class _Replay:
@@ -310,6 +347,14 @@ class _Replay:
         self.keys: set[RecordKey] = set()
         self._fold = Fold((), {})
         self._latest: dict[RecordKey, tuple[tuple[int, int], Version]] = {}
+
+    def begin(self, records: Iterable[Record], partition: int, expiry: ExpiryFact) -> None:
+        """With the records at the log's start."""
+        for record in (each for each in records if each.kind == each.fact.kind):
+            carried = _carried(record, partition, expiry)
+            self.keys.add(record.key)
+            self._fold.records[record.key] = decode_record(encode_record(record))
+            self._latest[record.key] = carried.first, carried.version
 
     def apply(self, steps: Iterable[Step]) -> list[Transition]:
         found = []

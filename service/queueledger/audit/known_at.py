@@ -18,6 +18,7 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.projector.folding import fold_stored
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.events import Cut, cut_known_at, cut_of, positions
+from queueledger.store.expiry import ExpiredError, load_expiry
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
 
@@ -46,8 +47,11 @@ async def known_at(
         raise InputError(f"known-at: {instant_text(instant)} is in the future")
     await asyncio.sleep(max(wait, 0))
     async with _scratch(database) as (connection, driver):
+        if (expiry := await load_expiry(driver)) and instant < expiry.recorded:
+            raise ExpiredError.of(expiry, instant, "known-at needs every event", expiry.recorded)
         cut, now = await cut_known_at(driver, instant), cut_of(await positions(driver))
-        if whole or min(_sizes(cut, now)) <= FEW_EVENTS:
+        earlier, later = _sizes(cut, now)
+        if whole or (later if expiry else min(earlier, later)) <= FEW_EVENTS:
             await _restore_cut(driver, cut, limit)
         else:
             async with PastTables.at(driver, cut) as past:
@@ -82,8 +86,12 @@ async def _restore_cut(driver: Driver, cut: Cut, limit: int | None) -> None:
     earlier, later = _sizes(cut, now)
     if not later:
         return
-    undo = _UNDO_COST * later < earlier or (limit is not None and earlier > limit)
-    if limit is not None and min(earlier, later) > limit:
+    # Without its first events, a log can only be rolled back.
+    expiry = await load_expiry(driver)
+    if expiry and any(cut[at.partition] < at.sequence for at in expiry.cut):
+        raise ExpiredError(f"that cut is before the close of {expiry.month}, which has expired")
+    undo = expiry or _UNDO_COST * later < earlier or (limit is not None and earlier > limit)
+    if limit is not None and (later if expiry else min(earlier, later)) > limit:
         raise InputError(
             f"known-at: {earlier:,} events were recorded by then and {later:,} since, and the "
             f"service refolds at most {limit:,} for a digest. `queueledger audit digest` has no "

@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING, Self
 
 import msgspec
 
-from queueledger.audit.archive import Base
+from queueledger.audit.archive import Archive, Base
 from queueledger.audit.chain_check import FIRST, place
 from queueledger.audit.trusted_heads import TrustedHeads
 from queueledger.billing.close_publisher import PARTITION, SOURCE, close_uid
@@ -20,10 +20,12 @@ from queueledger.domain.accounting.facts import CloseFact, CutPoint, StatementFa
 from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.accounting.validation import check_fact
 from queueledger.domain.errors import InputError
+from queueledger.opening.format import KeptEventLine, Opening
 from queueledger.projector.object_replay import event_of
 from queueledger.signing.close_signature import ForgeryError, StatementHashes, manifest_of
 from queueledger.signing.keyring import Receipt
 from queueledger.snapshots.format import SnapshotError, check_hash
+from queueledger.snapshots.loading import start_of, stored_event
 from queueledger.snapshots.parts import SnapshotParts
 from queueledger.store.events import StoredEvent
 from queueledger.store.partitions import Position
@@ -61,6 +63,8 @@ class LoggedCloses:
     def __init__(self, heads: IO[bytes], copies: Sequence[TrustedHeads]) -> None:
         self.starts: Mapping[int, Position] = {}
         self.base: Base | None = None
+        self.expiry_key: bytes | None = None
+        """If the log's early events have expired, the key that signed what stands for them."""
         self.closes: dict[int, LoggedClose] = {}
         """By number, the close that won."""
         self._heads = heads
@@ -85,6 +89,21 @@ class LoggedCloses:
     def begin_at(self, starts: Mapping[int, Position], base: Base | None) -> None:
         """For a log that starts at the cut of the close `base`. Call it before the first page."""
         self.starts, self.base = starts, base
+
+    def begin_with(self, archive: Archive) -> None:
+        """Before the archive's first page."""
+        if archive.opening and archive.header.base:
+            self.add_opening(archive.opening, archive.header.base)
+        else:
+            self.begin_at(archive.header.starts, archive.header.base)
+
+    def add_opening(self, opening: Opening, base: Base) -> None:
+        """For a log whose early events have expired, with the closes that were kept of them."""
+        self.begin_at(start_of(opening.expiry.cut), base)
+        for line in opening.lines():
+            if type(line) is KeptEventLine:
+                self._take(stored_event(line.partition, line.event))
+        self.expiry_key = opening.key
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         partition, first = page[0].partition, page[0].sequence
@@ -169,7 +188,9 @@ class LoggedCloses:
             check_fact(fact)
         except InputError:
             return  # The fold quarantines it, so it is no close.
-        if fact.number in self.closes or (self.base and fact.number < self.base.number):
+        is_kept = row.sequence <= self.starts.get(PARTITION, FIRST).sequence
+        is_earlier = self.base is not None and fact.number < self.base.number
+        if fact.number in self.closes or (is_earlier and not is_kept):
             return
         if len(self.closes) == MAX_CLOSES:
             raise InputError(f"the log has more than {MAX_CLOSES:,} closes")
@@ -189,7 +210,7 @@ class LoggedCloses:
         except ForgeryError as error:
             self._note(f"{fact.month}: {error}")
         try:
-            if fact.snapshot:
+            if fact.snapshot and not is_kept:
                 check_hash(fact.month, fact.snapshot, self._snapshots[fact.id].hexdigest())
         except SnapshotError as error:
             self._note(str(error))

@@ -14,7 +14,6 @@ from queueledger.domain.accounting.fold import PartitionWatermark
 from queueledger.domain.accounting.records import Record, RecordKey, decode_record
 from queueledger.domain.instants import HOUR, Instant
 from queueledger.projector.folding import derive_holdings
-from queueledger.projector.object_replay import fold_steps
 from queueledger.store.events import Cut
 from queueledger.store.finished_records import all_records
 from queueledger.store.past_tables import PastTables
@@ -75,7 +74,7 @@ def _may_differ(record: Record, start: Instant) -> bool:
 async def _refold(part: PartitionRollback, present: list[Record], cut: Cut) -> None:
     async with part.past.present():
         steps = await part.steps_of(present, cut)
-        fold = fold_steps(step for step in steps if step.sequence <= part.cut)
+        fold = await part.fold_to_cut(present, steps)
         news = Dependants()
         for record in present:
             if record.kind not in PACKED_KINDS and _is_news(fold.records.get(record.key), record):

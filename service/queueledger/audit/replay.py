@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from queueledger.audit.archive import Archive, Base, Header
+from queueledger.audit.archive import Archive, Base
 from queueledger.audit.chain_check import (
     PageCallback,
     ProgressCallback,
@@ -29,6 +29,8 @@ from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.facts import CloseFact
 from queueledger.domain.errors import InputError
 from queueledger.domain.units import WELL_KNOWN, recorded_units
+from queueledger.opening.loading import Beginning
+from queueledger.opening.stored import save_opening
 from queueledger.projector.object_replay import event_of
 from queueledger.snapshots.comparison import ContentDigest
 from queueledger.snapshots.content import snapshot_since
@@ -88,7 +90,7 @@ async def replay(
     await begin_bulk_load(database)
     with Spool.open(database, cut_of(header.starts), scratch, workers) as spool:
         logged, proof = await _read(
-            archive.pages(heads, progress, on_page), spool, header, database
+            archive.pages(heads, progress, on_page), spool, archive, database
         )
         for close in logged:
             cut = _cut_of(close)
@@ -106,7 +108,9 @@ async def replay(
         if not header.base or close.number > header.base.number:
             await _judge(database, close, found, replayed)
     # Another version may keep other things in its ledger, and so have another digest.
-    is_comparable = header.writer == version("queueledger") and not header.scope
+    is_comparable = header.writer == version("queueledger") and (
+        not header.scope or archive.opening
+    )
     if is_comparable and header.digest != replayed.digest:
         replayed.problems.append(
             f"the live ledger's digest was {header.digest or 'unreadable'} when it was exported, "
@@ -184,9 +188,10 @@ async def _finish(database: Database) -> str:
 
 
 async def _read(
-    pages: Iterable[list[StoredEvent]], spool: Spool, header: Header, database: Database
+    pages: Iterable[list[StoredEvent]], spool: Spool, archive: Archive, database: Database
 ) -> tuple[list[CloseFact], SnapshotProof | None]:
     """Spool the pages and, if they start at a snapshot, begin the ledger with it."""
+    header = archive.header
     if not (base := header.base):
         return await _spool(pages, spool), None
     with scratch_file() as file:
@@ -204,7 +209,11 @@ async def _read(
         snapshot = Snapshot(close, file)
         if (Base.of(close), _cut_of(close)) != (base, cut_of(header.starts)):
             raise snapshot.error("is not the one at which the archive starts")
-        await begin_ledger(database, snapshot, header.starts)
+        if opening := archive.opening:
+            await save_opening(database, opening)
+            await Beginning(snapshot, opening.file).begin_log(database, header.starts)
+        else:
+            await begin_ledger(database, snapshot, header.starts)
         reach.settle(snapshot)
     proof = SnapshotProof(close, reach)
     async with database.snapshot() as connection:

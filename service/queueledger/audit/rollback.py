@@ -5,7 +5,7 @@ that later events touched are folded again up to the cut, and they and their dep
 derived again. The results go to temporary tables, which views then lay over the real ones.
 """
 
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +13,7 @@ import msgspec
 
 from queueledger.domain.accounting.control_events import ControlEvent
 from queueledger.domain.accounting.events import Heartbeat, HeartbeatEvent, subject_of
-from queueledger.domain.accounting.fold import PartitionWatermark
+from queueledger.domain.accounting.fold import Fold, PartitionWatermark
 from queueledger.domain.accounting.records import (
     ARCHIVE,
     Record,
@@ -29,6 +29,7 @@ from queueledger.store.events import (
     pages,
 )
 from queueledger.store.holdings import HoldingChanges
+from queueledger.store.opening_records import records_about
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
 from queueledger.store.subject_events import Selection, selected_events
@@ -97,7 +98,7 @@ class PartitionRollback:
         subjects = {record.key: subject_of(record) for record in present}
         async with self.past.present():
             steps = await self.steps_of(present)
-            before = fold_steps(step for step in steps if step.sequence <= self.cut)
+            before = await self.fold_to_cut(present, steps)
             since = fold_steps((step for step in steps if step.sequence > self.cut), before)
             dependants = await dependants_of(self.store, since)
         for record in present:
@@ -108,9 +109,9 @@ class PartitionRollback:
                 )
         # Archives, uses of claims and reservations change with their objects.
         others = since.changed.keys() - subjects.keys()
-        await self.withdraw(others)
+        then = await self._carried(await self.withdraw(others)) | before.changed
         past = [before.records[key] for key in subjects if key in before.records]
-        uses = [r for key, r in before.changed.items() if key in others and r.kind != ARCHIVE]
+        uses = [r for key, r in then.items() if key in others and r.kind != ARCHIVE]
         await self.store.save_records([*past, *uses])
         await self.past.add_dependants(dependants)
 
@@ -124,7 +125,19 @@ class PartitionRollback:
             for row, event in observations(page)
             if subjects.get((event.source, event.data.uid)) == row.subject
         ]
-        return await steps_for(driver, self.store.partition, own, self.control_events)
+        return await steps_for(driver, self.store.partition, own, self.control_events, subjects)
+
+    async def fold_to_cut(self, records: list[Record], steps: Iterable[Step]) -> Fold:
+        """Objects that are older than the log go on from their records at its start."""
+        carried = await self._carried(records)
+        own = (record for record in carried.values() if record.kind == record.fact.kind)
+        fold = fold_steps((step for step in steps if step.sequence <= self.cut), Fold(own, {}))
+        fold.changed = carried | fold.changed
+        return fold
+
+    async def _carried(self, records: list[Record]) -> dict[RecordKey, Record]:
+        found = await records_about(self.past.driver, set(map(subject_of, records)))
+        return {record.key: found[record.key] for record in records if record.key in found}
 
     async def restore_watermarks(self) -> None:
         last: dict[str, tuple[int, PartitionWatermark]] = {}

@@ -16,6 +16,7 @@ from queueledger.domain.quantities import Resources, total
 from queueledger.domain.queues.display import display_state
 from queueledger.domain.queues.references import MIRROR_PREFIXES, QueueRef, mirror_name
 from queueledger.store.database import Connection, driver_of
+from queueledger.store.expiry import ExpiredError, current_expiry
 from queueledger.store.interval_queries import held_by_job
 from queueledger.store.queue_parents import ClusterTrees, namespace_queue_records
 from queueledger.store.record_queries import records_of
@@ -182,7 +183,12 @@ async def _facts_at(
     selection = Selection.of({subject_of(record) for record in changed.values()})
     then: dict[RecordKey, Fact | None] = {}
     async for batch in transitions_of(await driver_of(connection), selection):
-        for record, _, _, version, _ in batch:
+        for record, _, _, version, _, is_carried in batch:
+            if is_carried and record.key in changed and version.time > at:
+                expiry = await current_expiry(connection)
+                assert expiry
+                need = "that needs the earlier versions of queues"
+                raise ExpiredError.of(expiry, at, need, max(expiry.recorded, version.time))
             if record.key in changed and version.time <= at:
                 then[record.key] = None if version.removed else version.fact
     return facts + [(changed[key], fact) for key, fact in then.items() if fact is not None]

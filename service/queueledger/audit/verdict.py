@@ -7,14 +7,14 @@ from typing import NamedTuple, Self
 
 from queueledger.audit.archive import Header
 from queueledger.audit.attestation import Attestation
-from queueledger.audit.chain_check import TrustedHead
+from queueledger.audit.chain_check import TrustedHead, heads_of
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.signers import Signers, judge_signers
 from queueledger.audit.small_files import read_small_file
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
 from queueledger.domain.instants import instant_text
-from queueledger.signing.keys import parse_public
+from queueledger.signing.keys import key_id, parse_public
 from queueledger.store.events import Cut, cut_of
 lazy from queueledger.audit.replay import Replayed
 
@@ -95,11 +95,12 @@ def judge_replay(
     proved = [proof.stated.close for proof in replayed.proofs]
     if not verdict.problems:
         # An event of another kind can take a close's UID, and so keep it out of the ledger.
+        first = replayed.base.number if replayed.base else 0
         known = [replayed.base, *proved, *(close for close, _ in replayed.unproved)]
         verdict.problems += (
             f"{close.fact.month}: the close is on the log, but another event hides it"
             for close in logged.in_order()
-            if close.fact not in known
+            if close.fact not in known and close.fact.number >= first
         )
     if proved:
         months = ", ".join(close.month for close in proved)
@@ -128,9 +129,12 @@ def judge(
     starts = dict.fromkeys(ends, 0) | cut_of(logged.starts)
     _note_signers(verdict, signers, _events(signers.cut, starts), when, whose)
     kept = {}
+    signed = {head[:3] for close in closes for head in heads_of(close.fact.cut, "")}
     for head in sorted(evidence.heads):
         if starts.get(head.partition, 0) <= head.sequence <= ends.get(head.partition, 0):
             kept[head.partition] = head.sequence
+        elif logged.expiry_key and head[:3] in signed:
+            continue  # Its events have expired, but a close that was kept has the same head.
         elif head.sequence and (outside := _outside(head)) not in verdict.problems:
             verdict.problems.append(outside)
     if any(kept.values()):
@@ -142,6 +146,11 @@ def judge(
         verdict.not_covered.append("who signed the closes, which needs the public key in --key")
     if logged.base:
         _note_base(verdict, logged.base.month, signers, evidence, whose)
+    if (key := logged.expiry_key) and evidence.keys and key not in evidence.keys:
+        verdict.problems.append(
+            f"the totals of the expired months are signed with the key {key_id(key)}, which is not "
+            "among the trusted keys"
+        )
     rest = sum(
         end - max(starts[at], kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items()
     )

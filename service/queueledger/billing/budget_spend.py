@@ -21,7 +21,7 @@ from queueledger.billing.pricing import Spend, load_prices, priced
 from queueledger.domain.accounting.facts import NamespaceQueueFact
 from queueledger.domain.accounting.holdings import Basis, TenantScope
 from queueledger.domain.batches import batches
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import HOUR, Instant
 from queueledger.domain.pricing.budgets import (
     COST,
     Budget,
@@ -34,6 +34,7 @@ from queueledger.domain.pricing.rate_cards import Prices, PricingError
 from queueledger.domain.resource_names import real_names
 from queueledger.store.account_queries import AccountRow, accounts_of
 from queueledger.store.database import Connection, Database
+from queueledger.store.expiry import ExpiredError, detail_since
 from queueledger.store.invented_names import load_offered_names, overfull_namespaces
 from queueledger.store.queue_parent_history import Ancestry, Periods
 from queueledger.store.record_queries import records_of
@@ -102,20 +103,26 @@ class Assessment:
     """Whether it covers so many accounts or names that `reached` may be slow."""
 
     async def reached(self, connection: Connection, percent: int, limit: str = "") -> Instant:
-        """The second at which so much had been used, of one limit or of any."""
+        """The second at which so much had been used, of one limit or of any.
+
+        In a month that has expired, it is the end of the hour.
+        """
         limits = {limit: self.budget.limits[limit]} if limit else self.budget.limits
         budget = replace(self.budget, limits=limits)
         low, high = self.window.start, self.through
-        while high - low > 1:
-            probes = sorted({low + (high - low) * n // _PROBES for n in range(_PROBES + 1)})
-            cuts, parts = sorted({self.window.start, *probes}), []
+        exact_from = await detail_since(connection)
+        while True:
+            evenly = (low + (high - low) * n // _PROBES for n in range(1, _PROBES))
+            rounded = (at if at >= exact_from else at + -at % HOUR for at in evenly)
+            if not (probes := {at for at in rounded if low < at < high}):
+                return high
+            cuts, parts = sorted({self.window.start, low, *probes, high}), []
             for source in self.sources:
                 parts += (await source.parts(connection, cuts, self.through, self.prices))[0]
             for before, at in pairwise(cuts):
                 if at == high or budget.percent(_amounts(parts, at)) >= percent:
                     low, high = max(low, before), at
                     break
-        return high
 
 
 @dataclass
@@ -196,7 +203,7 @@ class Assessor:
 
     async def assess(
         self, budgets: Sequence[Budget], window: Window, seconds: float
-    ) -> list[Assessment | PricingError]:
+    ) -> list[Assessment | PricingError | ExpiredError]:
         """A limit in money gives the error while the RateCards conflict.
 
         Tenants with very many accounts or names share `seconds`.
@@ -213,8 +220,12 @@ class Assessor:
         known = KnownNames(self._scopes, tenants, self._ancestry.queues, offered)
         sums = [_Sum(budget, min(self._through, window.end)) for budget in budgets]
         totals = _WindowSpend(prices)
-        await self._read(query, await self._cover(sums, accounts, window), window, totals, seconds)
-        found: list[Assessment | PricingError] = []
+        covered = await self._cover(sums, accounts, window)
+        try:
+            await self._read(query, covered, window, totals, seconds)
+        except ExpiredError as error:
+            return [error for _ in budgets]
+        found: list[Assessment | PricingError | ExpiredError] = []
         for each in sums:
             if totals.problem and COST in each.budget.limits:
                 found.append(totals.problem)

@@ -34,6 +34,7 @@ from queueledger.snapshots.parts import parts_of, scratch_file, with_content
 from queueledger.snapshots.taking import take_snapshot
 from queueledger.store.completeness import complete_through
 from queueledger.store.database import Connection, Database
+from queueledger.store.expiry import current_expiry
 
 logger = logging.getLogger(__name__)
 
@@ -118,10 +119,20 @@ async def _is_in_backlog(connection: Connection, close: CloseFact, previous: Clo
     )
 
 
+async def with_final_months(connection: Connection, month: str, terms: Terms) -> Terms:
+    """The terms for a new close of `month`. The months that have expired are final."""
+    if (expiry := await current_expiry(connection)) is None:
+        return terms
+    if month < expiry.month and all(close.month != month for close in await closes(connection)):
+        raise InputError(f"cannot close {month}: the months up to {expiry.month} have expired")
+    return terms._replace(final_through=max(expiry.month, terms.final_through))
+
+
 async def checked_draft(
     connection: Connection, keyring: Keyring, month: str, zone: str, terms: Terms
 ) -> tuple[Draft, list[Receipt]]:
     """A draft that can be closed, with what `check_earlier_closes` returns for it."""
+    terms = await with_final_months(connection, month, terms)
     try:
         draft = await compute_draft(connection, month, zone, terms, strict=True)
     except InputError:

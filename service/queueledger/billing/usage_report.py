@@ -23,6 +23,7 @@ from queueledger.domain.pricing.rate_cards import Prices, Rate
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
 from queueledger.store.database import Connection
+from queueledger.store.expiry import detail_since
 from queueledger.store.largest_groups import Range, candidates
 from queueledger.store.queue_parents import ClusterTrees
 from queueledger.store.result_size import SMALL_ROWS, expect, expect_large
@@ -115,6 +116,7 @@ class UsageReport:
         """
         query, found = self.query, None
         is_plain = len(query.boundaries) == 2 and not self.trees and count <= _MAX_LEADERS
+        is_plain = is_plain and query.boundaries[0] >= await detail_since(connection)
         if is_plain and await has_holdings(connection, query, more_than=SMALL_ROWS):
             await expect_large()
             with Spool[_Part]() as parts:

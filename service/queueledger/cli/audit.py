@@ -121,7 +121,7 @@ def export(
     elif header.month:
         print("It begins with the first event, since no snapshot has all that the month rests on.")
     if header.attestation is None:
-        use = "" if header.scope else "It can restore the ledger, but "
+        use = "" if header.scope and not header.opening_lines else "It can restore the ledger, but "
         print_note(
             f"The export is not signed, because the service's key was out of reach. {use}"
             "`audit verify --key` needs an export through the API (--via api)."
@@ -223,7 +223,7 @@ def _verify_archives(files: Sequence[Path], evidence: Evidence, logged: LoggedCl
     with ExitStack() as stack:
         archives = [stack.enter_context(Archive.open(file)) for file in files]
         first, last = archives[0].header, archives[-1].header
-        logged.begin_at(first.starts, first.base)
+        logged.begin_with(archives[0])
         progress = stack.enter_context(progress_bar())
         for _ in joined_pages(archives, evidence.heads, progress, logged.add):
             pass
@@ -247,10 +247,11 @@ async def _verify_live(
                 ledger=ledger,
                 progress=progress,
                 on_page=logged.add,
+                on_opening=logged.add_opening,
             )
     if problems:
         return Verdict(problems)
-    print(f"The hash chain is intact: {_size(ends)}.")
+    print(f"The hash chain is intact: {_size(ends, dict(logged.starts))}.")
     print(
         "Kafka holds the same events."
         if stores.topic

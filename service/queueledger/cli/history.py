@@ -15,6 +15,7 @@ from queueledger.cli.output import (
     print_table,
     terminal_text,
 )
+from queueledger.domain.expiry_notes import expiry_note
 from queueledger.domain.gap_notes import loss_note
 from queueledger.domain.quantities import parse_resources, quantity_texts
 from queueledger.domain.queues.display import PARTIAL_NOTE
@@ -65,6 +66,8 @@ def history(
             if run := found.get("run"):
                 print(terminal_text(f"{title}: {run['summary']}."))
         print_stopped(document.get("stopped", ()))
+    if note := expiry_note(document, "The changes"):
+        print_note(note)
     if document["omitted"]:
         print_note(f"{document['omitted']} earlier changes are not shown; raise --limit.")
     elif not document["objects"]:

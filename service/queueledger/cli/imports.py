@@ -18,9 +18,10 @@ from queueledger.cli.confirmation import Yes, confirm
 from queueledger.cli.flags import Several, Switch
 from queueledger.cli.history import note_if_not_final
 from queueledger.cli.import_output import show_imports, show_result, show_warnings
-from queueledger.cli.output import Output, print_json, terminal_text
+from queueledger.cli.output import Output, print_json, print_note, terminal_text
 from queueledger.cli.progress import bars
 from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.expiry_notes import expiry_note
 
 app = App(name="imports", help="List the imports, or void one.")
 
@@ -160,6 +161,8 @@ def list_imports(
     listing = client.get("/imports", {"known-at": known_at})
     show_imports(listing, output)
     note_if_not_final(listing)
+    if note := expiry_note(listing, "Imports into the months"):
+        print_note(note)
 
 
 @app.command

@@ -74,7 +74,13 @@ async def _rebuild(settings: Settings, name: str, force: bool) -> str:
             source = Path(name)
             verify_archive(source, progress=lambda _, *sizes: progress("checking", *sizes))
         async with open_stores(settings, create=source is not None) as stores:
-            rebuilt = await rebuild_ledger(stores.database, source, force=force, progress=progress)
+            rebuilt = await rebuild_ledger(
+                stores.database,
+                source,
+                force=force,
+                archive_dir=settings.archive_dir,
+                progress=progress,
+            )
     report = f"Rebuilt the ledger from {rebuilt.events:,} events."
     if rebuilt.former_schema:
         report += f" The previous log and ledger are in the schema {rebuilt.former_schema}."

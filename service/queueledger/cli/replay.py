@@ -114,7 +114,7 @@ async def _replay(
     async with server, Database.open(server.url) as database:
         try:
             with progress_bar() as progress, LoggedCloses.open(evidence.copies) as logged:
-                logged.begin_at(archive.header.starts, archive.header.base)
+                logged.begin_with(archive)
                 replayed = await archive_replay.replay(
                     archive,
                     database,
@@ -139,7 +139,9 @@ async def _replay(
             if replayed.proofs and "timezone" not in settings.model_fields_set:
                 settings.timezone = replayed.proofs[-1].stated.close.zone
             keys = FixedKeyStore(Keyring(public=tuple(evidence.keys)))
-            await _serve_queries(settings, database, keys, command, archive.header.base)
+            # With an opening it is a whole ledger, which itself refuses what has expired.
+            base = None if archive.opening else archive.header.base
+            await _serve_queries(settings, database, keys, command, base)
     return verdict
 
 

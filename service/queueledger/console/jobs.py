@@ -35,6 +35,7 @@ async def job(page: WithPageRequest, backend: WithBackend, namespace: str, name:
 
     # From before its first pod, since a PodGroup reserves its resources while it waits.
     first = min(filter(None, [found["started"], *(each["created"] for each in groups)]))
+    first = max(first, found.get("expired", {}).get("detail_since", ""))
     question = {**place, "job": name, "from": first}
     has_usage = first < (found["complete_through"] or "")
     return await page.show(

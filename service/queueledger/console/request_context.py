@@ -25,6 +25,7 @@ from queueledger.console.documents import decode_document
 from queueledger.console.session_cookie import ROOT
 from queueledger.domain.accounting.holdings import NO_JOB
 from queueledger.domain.errors import InputError
+from queueledger.domain.expiry_notes import expiry_note
 from queueledger.domain.gap_notes import BEFORE_RECORDING
 from queueledger.domain.instants import zone_named
 from queueledger.domain.queues.display import PARTIAL_NOTE
@@ -74,6 +75,7 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.filters.update(template_filters.FILTERS)
 _TEMPLATES.globals.update(link=link, job_link=job_link, meter=template_filters.meter)
+_TEMPLATES.globals.update(expiry_note=expiry_note)
 _TEMPLATES.globals.update(
     partial_note=PARTIAL_NOTE, before_recording=BEFORE_RECORDING, no_job=NO_JOB
 )

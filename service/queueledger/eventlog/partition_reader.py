@@ -39,14 +39,14 @@ async def read_between(
 
 
 async def topic_entries(
-    topic: Topic | None, number: int, before: int | None = None
+    topic: Topic | None, number: int, before: int | None = None, start: int = 0
 ) -> AsyncGenerator[Entry]:
-    """All that one partition holds now, or those before an offset."""
+    """All that one partition holds now, or those in a range of offsets."""
     if topic:
         partition = TopicPartition(topic.name, number)
         first, end = await offsets_of(topic, partition)
         async with topic.consumer() as consumer:
             last = end if before is None else min(end, before)
-            async for records in read_between(consumer, partition, first, last):
+            async for records in read_between(consumer, partition, max(first, start), last):
                 for record in records:
                     yield entry_of(record)

@@ -20,6 +20,7 @@ from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.activity_queries import ACCOUNT_KEY, activity_records, selected_accounts
 from queueledger.store.database import Connection
+from queueledger.store.expiry import require_detail
 from queueledger.store.queue_parents import ClusterTrees
 from queueledger.store.usage_queries import UsageQuery, figures
 from queueledger.supervision import in_thread
@@ -157,6 +158,8 @@ async def most_wasteful(
     connection: Connection, query: UsageQuery, horizon: Instant, count: int
 ) -> Sequence[tuple[Names, Resources, Split]]:
     """The jobs with the most idle GPU time, each with what it was allocated. `by` is `WASTE_BY`."""
+    for start in query.boundaries[:1]:
+        await require_detail(connection, start)
     accounts, top = await selected_accounts(connection, query), []
     # No job is in two shards, so only one shard's jobs need to be in memory.
     for shard in _shards_of(accounts):

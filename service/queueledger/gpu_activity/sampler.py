@@ -28,6 +28,7 @@ from queueledger.settings import Settings
 from queueledger.store.activity_queries import gpu_holdings, recorded_hours, try_sampling_lock
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Database
+from queueledger.store.expiry import detail_since
 from queueledger.supervision import describe, in_thread
 from queueledger.telemetry.metrics import ACTIVITY_UNREAD
 
@@ -74,6 +75,7 @@ class Sampler:
         settings, schedule = self.settings, dict[_Hour, Instant]()
         oldest = max(now - settings.prometheus_history_days * DAY, HOUR)
         async with self.database.snapshot() as connection:
+            oldest = max(oldest, await detail_since(connection))
             marks = {
                 cluster: min(mark.through or 0, now - SETTLE_SECONDS)
                 for cluster, mark in (await watermarks(connection)).items()

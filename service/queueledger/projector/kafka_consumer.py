@@ -142,7 +142,9 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             if firsts[partition] > start:
                 raise FatalError(
                     f"{_name(partition)} has lost offsets {start} to {firsts[partition] - 1} "
-                    "before they were projected; restore the topic or the database from a backup"
+                    "before they were projected. If they have expired, run "
+                    "`queueledger rebuild --from kafka`; else restore the topic or the database "
+                    "from a backup"
                 )
             if last and firsts[partition] <= last.offset:
                 if ends[partition] <= last.offset and await self._is_short(partition, last):

@@ -13,11 +13,14 @@ from queueledger.audit.chain_check import IntegrityError, ProgressCallback, no_p
 from queueledger.audit.shadow_ledger import ShadowLedger, log_ends
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.facts import CloseFact
-from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.errors import InputError
 from queueledger.eventlog.partition_reader import entry_of, offsets_of, read_between
 from queueledger.eventlog.topic import Topic
+from queueledger.opening.format import Opening
+from queueledger.opening.stored import save_opening
 from queueledger.projector.folding import decode_all, subjects_of
+from queueledger.recovery.topic_start import lost_offsets, opening_of_topic
+from queueledger.snapshots.loading import start_of
 from queueledger.store.database import (
     Database,
     Driver,
@@ -32,6 +35,7 @@ from queueledger.store.events import (
     pages,
     positions,
 )
+from queueledger.store.expiry import log_start
 from queueledger.store.notifications import announce_all
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of
@@ -56,40 +60,36 @@ async def rebuild(
     source: Topic | Path | None = None,
     *,
     force: bool = False,
+    archive_dir: Path | None = None,
     progress: ProgressCallback = no_progress,
 ) -> Rebuilt:
     """From a topic, an archive, or by default the event table.
 
     A source replaces the event table too. What the table has beyond the source's end is kept,
     and so is a whole log begun since an archive's end. If the two disagree, `force` lets the
-    source win.
+    source win. `archive_dir` has the opening for a topic whose early events have expired.
     """
     async with ShadowSchema.open(live, DERIVED if source is None else (*LOG, *DERIVED)) as shadow:
-        ledger = _NewLedger(shadow, progress)
+        ledger = NewLedger(shadow, progress)
         if source is not None:
-            await _load(shadow, source, progress)
+            await _load(shadow, source, archive_dir, progress)
             await ledger.join_logs(is_archive=isinstance(source, Path), force=force)
         await ledger.catch_up()
         async with shadow.database.session() as driver:
             await shrink(driver, "records")  # Most of its rows have been packed.
         await shadow.analyse()
-        async for attempt in AsyncRetrying(
-            retry=retry_if_exception_type(TablesLockedError),
-            stop=stop_after_delay(_PATIENCE_SECONDS),
-            wait=wait_random(0.5, 3),
-            reraise=True,
-        ):
-            with attempt:
-                await ledger.when_level(ledger.switch)
+        await ledger.replace_live()
     return Rebuilt(ledger.folded, ledger.former_schema)
 
 
-class _NewLedger(ShadowLedger):
+class NewLedger(ShadowLedger):
     """The ledger that will replace the live one."""
 
     former_schema: str | None = None
     _has_diverged = False
     """The live log disagrees with the loaded one and is dropped, so only the latter is folded."""
+    _is_too_old = False
+    """The live log ends before the loaded one begins, so the two cannot be compared."""
     _archive_ends: dict[int, Position] | None = None
     """Where the loaded log ends, if the whole of the live log is to be appended to it."""
 
@@ -117,11 +117,21 @@ class _NewLedger(ShadowLedger):
     async def on_misfiled(self, driver: Driver, events: list[StoredEvent]) -> None:
         await set_subjects(driver, events)
 
+    async def replace_live(self) -> None:
+        async for attempt in AsyncRetrying(
+            retry=retry_if_exception_type(TablesLockedError),
+            stop=stop_after_delay(_PATIENCE_SECONDS),
+            wait=wait_random(0.5, 3),
+            reraise=True,
+        ):
+            with attempt:
+                await self.when_level(self.switch)
+
     async def switch(self, driver: Driver) -> None:
         if self._has_diverged:
             # The collector must list again, since what it had written is gone.
             await erase_checkpoints(driver)
-        is_another_log = self._has_diverged or bool(self._archive_ends)
+        is_another_log = self._has_diverged or self._is_too_old or bool(self._archive_ends)
         self.former_schema = await self.shadow.switch(driver, keep=is_another_log)
         if self._archive_ends and await feed_of(driver) is Feed.KAFKA:
             # The topic lacks the archive's events, and its offsets no longer match.
@@ -132,7 +142,17 @@ class _NewLedger(ShadowLedger):
         """Add what only the live event table has. The new chain must pass through the live head."""
         live, new = self.shadow.live, self.shadow.database
         reached = await log_ends(new)
+        async with live.writing() as old:
+            live_start, start = await log_start(old), await self.start()
         for partition, end in (await log_ends(live)).items():
+            if reached[partition].sequence < live_start[partition].sequence:
+                raise InputError(
+                    "the source ends before the ledger's log begins, since the events in between "
+                    "have expired; nothing was changed. Query it with `queueledger audit replay`"
+                )
+            if not self._archive_ends and end.sequence < start[partition].sequence:
+                self._is_too_old |= end.sequence > 0
+                continue
             base = self._archive_ends[partition] if self._archive_ends else None
             after = reached[partition].sequence - (base.sequence if base else 0)
             async with live.writing() as reader:
@@ -144,7 +164,7 @@ class _NewLedger(ShadowLedger):
                 continue
             async with new.writing() as driver:
                 found = await events_at(driver, partition, [end.sequence])
-            if (found[0].chain if found else GENESIS) != end.head:
+            if (found[0].chain if found else start[partition].head) != end.head:
                 raise _different_log(partition, await self.shadow.first_different_offset(partition))
 
 
@@ -177,13 +197,18 @@ async def _began_later(shadow: ShadowSchema) -> bool:
     return min(row.recorded_ms for row in firsts) > max(row.recorded_ms for row in lasts)
 
 
-async def _load(shadow: ShadowSchema, source: Topic | Path, progress: ProgressCallback) -> None:
-    await shadow.create_partitions()
+async def _load(
+    shadow: ShadowSchema, source: Topic | Path, archive_dir: Path | None, progress: ProgressCallback
+) -> None:
     if isinstance(source, Topic):
-        return await _load_topic(shadow.database, source, progress)
-    count = len(await log_ends(shadow.database))
+        await source.require()
+        async with opening_of_topic(source, shadow.live, archive_dir) as opening:
+            await _begin_log(shadow, opening)
+            await _load_topic(shadow.database, source, progress)
+            return await _check_reached(shadow.database, opening)
+    count = len(await log_ends(shadow.live))
     with Archive.open(source) as archive:
-        if base := archive.header.base:
+        if (base := archive.header.base) and not archive.opening:
             raise InputError(
                 f"{source} begins with the snapshot of {base.month}, so it is not a whole log"
             )
@@ -192,7 +217,24 @@ async def _load(shadow: ShadowSchema, source: Topic | Path, progress: ProgressCa
                 f"{source} has {len(archive.header.cut)} partitions and this ledger {count}; "
                 f"restore it to an empty database with --partitions {len(archive.header.cut)}"
             )
+        await _begin_log(shadow, archive.opening)
         return await _load_archive(shadow.database, archive, progress)
+
+
+async def _begin_log(shadow: ShadowSchema, opening: Opening | None) -> None:
+    await shadow.create_partitions(start_of(opening.expiry.cut) if opening else None)
+    if opening:
+        await save_opening(shadow.database, opening)
+
+
+async def _check_reached(database: Database, opening: Opening | None) -> None:
+    """A topic has no sequences, so this shows that each partition began right after the cut."""
+    async with database.writing() as driver:
+        start = await log_start(driver)
+        for point in opening.expiry.reached if opening else ():
+            found = await events_at(driver, point.partition, [point.sequence])
+            if (found[0].chain if found else start[point.partition].head).hex() != point.head:
+                raise lost_offsets(point.partition)
 
 
 async def _load_archive(database: Database, archive: Archive, progress: ProgressCallback) -> None:
@@ -209,18 +251,12 @@ async def _load_archive(database: Database, archive: Archive, progress: Progress
 
 
 async def _load_topic(database: Database, topic: Topic, progress: ProgressCallback) -> None:
-    await topic.require()
     parts = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
     spans = [await offsets_of(topic, part) for part in parts]
     done, total = 0, sum(end for _, end in spans)
     async with topic.consumer(max_partition_fetch_bytes=2**19) as consumer:
         for part, (first, end) in zip(parts, spans, strict=True):
-            if first:
-                raise IntegrityError(
-                    f"partition {part.partition}, offset 0: Kafka has lost the first {first} "
-                    "offsets; rebuild from the event table or an archive"
-                )
-            async for records in read_between(consumer, part, 0, end):
+            async for records in read_between(consumer, part, first, end):
                 await _append(database, part.partition, [entry_of(record) for record in records])
                 progress("reading", done + records[-1].offset + 1, total)
             done += end

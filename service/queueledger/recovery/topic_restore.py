@@ -7,13 +7,14 @@ nothing, and running it again goes on from whatever it finds.
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
-from queueledger.audit.chain_check import Chain, ProgressCallback, no_progress
+from queueledger.audit.chain_check import FIRST, Chain, ProgressCallback, no_progress
 from queueledger.audit.verification import check_log
+from queueledger.billing.close_publisher import PARTITION
 from queueledger.domain.accounting.events import Entry, Message, ObjectEvent, route
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.eventlog import topic_replacement
@@ -21,6 +22,8 @@ from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import producing, send
 from queueledger.eventlog.partition_reader import offsets_of, topic_entries
 from queueledger.eventlog.topic import Topic, deadline
+from queueledger.eventlog.truncation import skip_first_offsets
+from queueledger.opening.announcements import announced_cut, expiries_among
 from queueledger.projector.folding import decode_all, project
 from queueledger.projector.object_replay import event_of
 from queueledger.store.completeness import watermarks
@@ -29,13 +32,15 @@ from queueledger.store.event_repairs import entries_not_stored, set_feed, set_of
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
+    Cut,
     StoredEvent,
     events_at,
     pages,
     positions,
 )
+from queueledger.store.expiry import load_expiry, log_start
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import Feed, feed_of
+from queueledger.store.partitions import Feed, Position, feed_of
 from queueledger.store.shadow_schema import sole_use
 
 _ROUNDS = 10
@@ -82,8 +87,18 @@ class _Restorer:
     progress: ProgressCallback
     written: int = 0
     rescued: int = 0
+    starts: dict[int, Position] = field(default_factory=dict)
+    """Where the event table begins."""
+    announced: Cut = field(default_factory=dict)
+    expired_ms: int = -2
+    """An entry that was recorded by then, and that the table lacks, has expired."""
 
     async def run(self, cluster: str, force: bool) -> Restored:
+        self.starts = await log_start(self.driver)
+        if expiry := await load_expiry(self.driver):
+            self.expired_ms = expiry.recorded * 1000 + 999
+        async with self.database.snapshot() as connection:
+            self.announced = await announced_cut(connection)
         await self._check_table()
         shape = await topic_replacement.shape_of(self.topic)
         states = await self._compare_all(shape, renumber=False)
@@ -97,8 +112,10 @@ class _Restorer:
                     f'the topic "{self.topic.name}" has records in partition {extra}, which this '
                     "ledger does not have; it cannot be this ledger's topic"
                 )
-        if not force and not (states and all(each.is_prefix for each in states)):
-            await self._check_same_ledger(shape)
+        if not (states and all(each.is_prefix for each in states)):
+            await self._check_no_hole(shape)
+            if not force:
+                await self._check_same_ledger(shape)
 
         await topic_replacement.create_marker(self.topic)
         await self._set_feed(Feed.RESTORING)
@@ -146,10 +163,23 @@ class _Restorer:
             raise InputError(
                 f"this ledger's log has {len(ends)} partitions; set --partitions to that"
             )
-        done, total = 0, sum(end.sequence for end in ends.values())
+        done, total = 0, sum(ends[at].sequence - self.starts[at].sequence for at in ends)
         for partition, end in ends.items():
-            async for count in check_log(self.driver, None, Chain(partition), end):
+            chain = Chain(partition, start=self.starts[partition])
+            async for count in check_log(self.driver, None, chain, end):
                 self.progress("checking the event table", done := done + count, total)
+
+    async def _check_no_hole(self, shape: topic_replacement.TopicShape) -> None:
+        """Refuse a table that ends before the topic begins: joining them would skip events."""
+        ends = await positions(self.driver)
+        async for batch in self._unknown(shape, PARTITION):
+            for _, expiry in expiries_among(batch):
+                if any(at.sequence > ends.get(at.partition, FIRST).sequence for at in expiry.cut):
+                    raise InputError(
+                        f"the database is older than the close of {expiry.month}, up to which the "
+                        "topic's events have expired; nothing was changed. "
+                        "Run `queueledger rebuild --from kafka`"
+                    )
 
     async def _check_same_ledger(self, shape: topic_replacement.TopicShape) -> None:
         """Refuse another ledger's topic. Events written since a loss are readable and recent."""
@@ -174,11 +204,12 @@ class _Restorer:
         return [await self._compare(at, end.sequence, renumber) for at, end in ends.items()]
 
     async def _compare(self, partition: int, count: int, renumber: bool) -> _TopicState:
-        matched, has_moved = 0, False
-        if (await offsets_of(self.topic, TopicPartition(self.topic.name, partition)))[0]:
+        matched, has_moved = self.starts[partition].sequence, False
+        first, _ = await offsets_of(self.topic, TopicPartition(self.topic.name, partition))
+        if first and not (matched := await self._first_in_topic(partition)):
             return _TopicState(0, False, False, False)
         async with aclosing(topic_entries(self.topic, partition)) as entries:
-            async for page in pages(self.driver, partition, 0, count):
+            async for page in pages(self.driver, partition, matched, count):
                 moved = {}
                 for row in page:
                     entry = await anext(entries, None)
@@ -193,6 +224,17 @@ class _Restorer:
                 self.progress(f"comparing partition {partition}", matched, count)
         return _TopicState(matched, True, True, has_moved)
 
+    async def _first_in_topic(self, partition: int) -> int:
+        """After which event a shortened partition goes on, or 0 if no expiry has shortened it.
+
+        An expiry deletes from the topic first, and the database may be a backup from before one.
+        """
+        start, announced = self.starts[partition].sequence, self.announced.get(partition, 0)
+        async with aclosing(topic_entries(self.topic, partition)) as entries:
+            entry = await anext(entries, None)
+        found = await events_at(self.driver, partition, [announced + 1])
+        return announced if entry and [entry] == [row.entry for row in found] else start
+
     async def _unknown(
         self, shape: topic_replacement.TopicShape, partition: int
     ) -> AsyncGenerator[list[Entry]]:
@@ -201,7 +243,8 @@ class _Restorer:
             return
         async with aclosing(topic_entries(self.topic, partition)) as entries:
             while batch := await _next_batch(entries):
-                if unknown := await entries_not_stored(self.driver, partition, batch):
+                batch = [entry for entry in batch if entry.recorded_ms > self.expired_ms]
+                if batch and (unknown := await entries_not_stored(self.driver, partition, batch)):
                     yield unknown
 
     async def _rescue(self, shape: topic_replacement.TopicShape) -> None:
@@ -219,6 +262,8 @@ class _Restorer:
         ends = await positions(self.driver)
         total = sum(end.sequence for end in ends.values())
         self.written, done = 0, sum(matched)
+        if any(start.sequence for start in self.starts.values()):
+            await skip_first_offsets(self.topic)
         async with producing(self.topic, "restorer") as producer:
             for partition, end in ends.items():
                 async for page in pages(self.driver, partition, matched[partition], end.sequence):

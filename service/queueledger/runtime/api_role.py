@@ -16,6 +16,7 @@ from queueledger.api.logins import keep_deleting_expired
 from queueledger.api.node_watch import NodeWatch
 from queueledger.api.probes import AnswerProbe
 from queueledger.api.service_proxy import ServiceProxyHeaders
+from queueledger.compaction.retention import Retention
 from queueledger.compaction.schedule import keep_compacting
 from queueledger.console.app import add_console
 from queueledger.garbage_collection import collect_garbage_seldom
@@ -49,12 +50,13 @@ async def serve_api(
         app.add_middleware(ClusterCheck, server=str(cache.cluster.configuration.host))
         app.add_middleware(ServiceProxyHeaders)
         collect_garbage_seldom()  # Again, for the modules that have been imported since.
+        retention = Retention(cache.settings, stores.database, stores.log, stores.topic)
         await together(
             http.serve(app, listener, cache.settings.cert_dir),
             _create_key(keys),
             keep_deleting_expired(cache.cluster),
             keep_sampling(cache.settings, stores.database, stores.log),
-            keep_compacting(stores.database, cache.settings.compaction_seconds),
+            keep_compacting(stores.database, cache.settings.compaction_seconds, retention),
         )
 
 

@@ -9,6 +9,7 @@ from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis, Capacity
 from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection, driver_of
+from queueledger.store.expiry import detail_since, require_detail
 from queueledger.store.invented_names import load_real_names
 from queueledger.store.record_queries import records_of
 from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery, figures
@@ -138,6 +139,7 @@ async def _sums(
                 f"the answer would have more than {MAX_CAPACITY_FIGURES:,} figures; "
                 "take a longer step or a shorter window"
             )
+    await _require_contention(connection, cluster, boundaries, horizon)
     excess = await driver.fetch(_EXCESS, cluster, boundaries[0], boundaries[-1], list(boundaries))
     for node_class, basis, resource, period, text in excess:
         amounts = sums[node_class, resource, period]
@@ -145,6 +147,18 @@ async def _sums(
         if basis == CapacityBasis.CONTENDED_UNAVAILABLE:
             amounts[CapacityBasis.UNAVAILABLE] += int(text)
     return sums
+
+
+async def _require_contention(
+    connection: Connection, cluster: str, boundaries: Sequence[Instant], horizon: Instant
+) -> None:
+    """How far pods exceeded a Node together is no sum, so it expires with them."""
+    start, end = boundaries[0], min(boundaries[-1], await detail_since(connection))
+    bases = CapacityBasis.CONTENDED, CapacityBasis.CONTENDED_UNAVAILABLE
+    query = UsageQuery([start, end], filters={"cluster": [cluster], "basis": bases})
+    if start < end and any([batch async for batch in figures(connection, query, horizon)]):
+        need = "the capacity of Nodes that pods could overcommit needs single pods"
+        await require_detail(connection, start, need)
 
 
 def _balanced(amounts: Counter[str]) -> tuple[int, int, int, int, int]:

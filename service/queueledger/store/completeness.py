@@ -49,6 +49,11 @@ def stored_kind(gap: Gap) -> str:
     return f"{gap.kind} (replayed)" if gap.replayed else gap.kind
 
 
+def stored_gap(kind: str, start: Instant, end: Instant) -> Gap:
+    plain, _, replayed = kind.partition(" ")
+    return Gap(plain, start, end, bool(replayed))
+
+
 async def watermarks(connection: Connection) -> dict[str, Watermark]:
     everywhere = (
         func.count(partition_watermarks.c.through)

@@ -3,10 +3,11 @@
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
-from queueledger.domain.accounting.hash_chain import GENESIS, link
+from queueledger.domain.accounting.hash_chain import link
 from queueledger.store.database import Database, Driver, commit_without_flush
 from queueledger.store.event_blocks import QUICK, THOROUGH, Block, StoredEvent, blocks_of
 from queueledger.store.events import ROW_COLUMNS, save_blocks
+from queueledger.store.expiry import log_start
 from queueledger.supervision import in_thread
 
 _STEP_EVENTS = 4096
@@ -36,8 +37,10 @@ WHERE partition = $1 AND sequence BETWEEN first AND last
 
 
 async def first_row(driver: Driver, partition: int) -> int | None:
-    query = "SELECT min(sequence) FROM events WHERE partition = $1"
-    found: int | None = await driver.fetchval(query, partition)
+    """Of those that can be packed: the few from before the log's start stay as they are."""
+    start = (await log_start(driver))[partition]
+    query = "SELECT min(sequence) FROM events WHERE partition = $1 AND sequence > $2"
+    found: int | None = await driver.fetchval(query, partition, start.sequence)
     return found
 
 
@@ -48,7 +51,9 @@ async def pack_events(
 
     Unless `whole`, the newest rows stay until they fill a block.
     """
-    after = 0
+    async with database.writing() as driver:
+        start = (await log_start(driver))[partition]
+    after = start.sequence
     while after < through:
         async with database.writing() as driver:
             await commit_without_flush(driver)
@@ -58,7 +63,7 @@ async def pack_events(
             chains = {row.sequence: row.chain for row in rows}
             before = [at - 1 for at in chains if at - 1 not in chains]
             chains |= {row[0]: row[1] for row in await driver.fetch(_CHAIN_AT, partition, before)}
-            blocks = await in_thread(partial(_blocks, rows, chains | {0: GENESIS}))
+            blocks = await in_thread(partial(_blocks, rows, chains | {start.sequence: start.head}))
             after = rows[-1].sequence
             # The last block is seldom full, so it waits for the rows that follow.
             if blocks and not (whole and after == through) and blocks[-1].sequence == after:

@@ -1,6 +1,6 @@
 """Writing holdings, and the rollups that must always equal them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import sha256
 
 import msgspec
@@ -9,7 +9,7 @@ from queueledger.domain.accounting.end_reasons import EVICTIONS
 from queueledger.domain.accounting.holdings import END_REASON_LABEL, Account, Holding, span_class
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.accounting.rollups import Steps, Tier
-from queueledger.domain.instants import FOREVER
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.database import Driver, columns_of
 from queueledger.store.holding_sets import Ids, ids_of
 
@@ -84,6 +84,8 @@ DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.mo
 _encode = msgspec.json.Encoder().encode
 _EVICTIONS = frozenset(EVICTIONS)
 
+HourlySum = tuple[Account, Instant, str, int, int]
+"""As `Steps` gives them."""
 _Added = tuple[Record, Holding, bytes, bytes]
 """With the JSON of its resources and of its labels."""
 
@@ -123,7 +125,7 @@ async def save_holdings(driver: Driver, changes: HoldingChanges) -> None:
     accounts = {holding.account for _, holding in (*changes.removed, *changes.added)}
     if not accounts:
         return
-    shared = {account: msgspec.structs.replace(account, queue="") for account in accounts}
+    shared = _without_queues(accounts)
     added = [
         (record, held, _encode(held.resources), _encode(held.labels))
         for record, held in changes.added
@@ -208,8 +210,22 @@ async def _insert(driver: Driver, ids: Ids, added: Sequence[_Added]) -> None:
     await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
 
 
+async def save_steps(driver: Driver, steps: Collection[HourlySum]) -> None:
+    """Add to the rollups alone, for holdings that have expired."""
+    shared = _without_queues({account for account, *_ in steps})
+    ids = await ids_of(driver, {*shared, *shared.values()}, (), ())
+    await _roll_up(driver, steps, ids.accounts, shared)
+
+
+def _without_queues(accounts: Iterable[Account]) -> dict[Account, Account]:
+    return {account: msgspec.structs.replace(account, queue="") for account in accounts}
+
+
 async def _roll_up(
-    driver: Driver, steps: Steps, ids: Mapping[Account, int], shared: Mapping[Account, Account]
+    driver: Driver,
+    steps: Iterable[HourlySum],
+    ids: Mapping[Account, int],
+    shared: Mapping[Account, Account],
 ) -> None:
     sums = [
         (resource, ids[account], ids[shared[account]], hour, step, moment)

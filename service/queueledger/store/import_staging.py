@@ -317,6 +317,11 @@ class Staging:
         """
         return await self._fetch(_OVERLAPS, cluster, limit)
 
+    async def starting_before(self, instant: Instant, limit: int) -> list[int]:
+        """Their lines."""
+        query = "SELECT line FROM staged WHERE start_at < $1 ORDER BY line LIMIT $2"
+        return [row[0] for row in await self._fetch(query, instant, limit)]
+
     async def already_recorded(
         self, cluster: str, since: Instant, gaps: Sequence[ReportedGap], limit: int
     ) -> list[tuple[int, str]]:

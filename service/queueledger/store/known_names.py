@@ -12,6 +12,7 @@ from queueledger.domain.accounting.facts import (
 )
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.records import Record
+from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.instants import Instant
 from queueledger.domain.resource_names import real_names
 from queueledger.store.database import Connection, driver_of
@@ -20,12 +21,15 @@ from queueledger.store.record_queries import records_of
 from queueledger.store.tables import IS_LIVE, accounts, record_blocks, records
 
 # In the key's order, so that it is one probe of that index, whatever the statistics say.
-_USED = """
+# Holdings that have expired show only in the rollups.
+_USED = f"""
 SELECT name FROM (
-    SELECT {field} AS name, array_agg(id) AS ids FROM accounts WHERE {field} <> '' GROUP BY 1
+    SELECT {{field}} AS name, array_agg(id) AS ids FROM accounts WHERE {{field}} <> '' GROUP BY 1
 ) AS named, LATERAL (
     SELECT FROM unnest(ids) AS id, LATERAL (
-        SELECT FROM holdings WHERE account = id ORDER BY span, start_at LIMIT 1
+        (SELECT FROM holdings WHERE account = id ORDER BY span, start_at LIMIT 1)
+        UNION ALL
+        SELECT FROM rollups WHERE account = id AND tier = {Tier.YEAR} AND moment <> 0
     ) AS held LIMIT 1
 ) AS used
 """

@@ -9,13 +9,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from queueledger.domain.accounting.hash_chain import GENESIS
 from queueledger.domain.accounting.records import Record, RecordKey, RecordSelector, decode_record
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store import tables
 from queueledger.store.database import Driver, columns_of, scans
 from queueledger.store.digest import DIGESTED
 from queueledger.store.events import PAGE_EVENTS, Cut, events_at
+from queueledger.store.expiry import log_start
 from queueledger.store.packed_records import blocks_holding
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.record_blocks import BLOCK_COLUMNS, PACKED_KINDS, decode_block, encode_blocks
@@ -191,13 +191,15 @@ class PastTables:
     async def _hide_events_after(self, cut: Cut) -> None:
         driver, ends = self.driver, [cut[partition] for partition in sorted(cut)]
         await driver.execute(f"CREATE TEMP TABLE partitions AS TABLE {self.schema}.partitions")
+        starts = await log_start(driver)
         for partition, sequence in cut.items():
+            first = starts[partition].next_offset, starts[partition].head
             last = await events_at(driver, partition, [sequence])
             await driver.execute(
                 "UPDATE pg_temp.partitions SET sequence = $2, next_offset = $3, head = $4"
                 " WHERE partition = $1 AND sequence <> $2",
                 *(partition, sequence),
-                *((last[0].offset + 1, last[0].chain) if last else (0, GENESIS)),
+                *((last[0].offset + 1, last[0].chain) if last else first),
             )
         for table in ("quarantine", "landmarks"):
             await driver.execute(

@@ -18,6 +18,7 @@ from queueledger.domain.queues.references import NO_QUEUE, QueueRef
 from queueledger.store.account_queries import accounts_of
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
+from queueledger.store.expiry import detail_since
 from queueledger.store.interval_queries import more_starts_than
 from queueledger.store.invented_names import overfull_namespaces, summing_for
 from queueledger.store.job_waits import each_wait
@@ -55,7 +56,7 @@ async def recent_activity(
     query = UsageQuery(decay.boundaries, ("namespace", "queue"), filters, scopes)
     used = await _used(connection, query, decay)
 
-    seconds = half_life
+    seconds = max(min(half_life, through - await detail_since(connection)), 1)
     while True:
         query = replace(query, boundaries=[through - seconds, through])
         if seconds == 1 or not await more_starts_than(connection, query, MAX_STARTS):

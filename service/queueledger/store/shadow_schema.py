@@ -1,7 +1,7 @@
 """A second set of tables in a schema of their own, and the switch that makes them live."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -17,16 +17,18 @@ from queueledger.store.database import DATABASE_ERRORS, LONG_SECONDS, Database, 
 from queueledger.store.digest import DIGESTED, reading_rows, rows_query
 from queueledger.store.event_repairs import move_positions, set_offsets
 from queueledger.store.events import events_at, pages, positions
+from queueledger.store.expiry import log_start
 from queueledger.store.packed_records import blocks_with, read_blocks
-from queueledger.store.partitions import pause_writers
+from queueledger.store.partitions import Position, pause_writers
 from queueledger.store.record_blocks import uid_key
 from queueledger.store.record_digest import first_different_record
+from queueledger.store.snapshot_rows import move_partition
 from queueledger.store.subject_events import Selection, selected_events
 from queueledger.store.tables import SETS, metadata
 
 SCHEMA = "queueledger_rebuild"
-DERIVED = ("accounts", "record_blocks", "usage_checksums", *SETS, *DIGESTED)
-LOG = ("partitions", "events", "event_blocks")
+DERIVED = ("accounts", "record_blocks", "opening_records", "usage_checksums", *SETS, *DIGESTED)
+LOG = ("partitions", "events", "event_blocks", "opening", "opening_parts")
 
 _AUDIT_LOCK = 0x716C_7262
 _LOCK_FAILURES = (
@@ -62,7 +64,8 @@ async def sole_use(database: Database) -> AsyncIterator[Driver]:
     try:
         if not await driver.fetchval(f"SELECT pg_try_advisory_lock({_AUDIT_LOCK})"):
             raise QueueledgerError(
-                "another rebuild or check of this ledger is running; wait for it to end"
+                "another rebuild or check of this ledger is running, or a month is expiring; "
+                "wait for it to end"
             )
         yield driver
     finally:
@@ -109,20 +112,23 @@ class ShadowSchema:
         async with self.database.writing() as driver:
             await driver.execute(f"ANALYZE {', '.join(self.tables)}", timeout=LONG_SECONDS)
 
-    async def create_partitions(self) -> None:
-        """Empty ones, as many as the live log has."""
+    async def create_partitions(self, start: Mapping[int, Position] | None = None) -> None:
+        """As many as the live log has, with no events. By default before the first."""
         async with self.database.writing() as driver:
             await driver.execute(
                 "INSERT INTO partitions (partition, feed, next_offset, sequence, head)"
                 f" SELECT partition, feed, 0, 0, $1 FROM {self.live_schema}.partitions",
                 GENESIS,
             )
+            for partition, position in (start or {}).items():
+                await move_partition(driver, partition, position)
 
     async def first_different_offset(self, partition: int) -> int | None:
         """Where the new event table stops agreeing with the live one."""
         async with self.database.writing() as new, self.live.writing() as old:
             # A head covers all that came before it, so the two never agree again.
-            low, high, offset = 1, (await positions(new))[partition].sequence, None
+            low = max([(await log_start(each))[partition].sequence for each in (new, old)]) + 1
+            high, offset = (await positions(new))[partition].sequence, None
             while low <= high:
                 [event] = await events_at(new, partition, [middle := (low + high) // 2])
                 theirs = []
@@ -136,8 +142,10 @@ class ShadowSchema:
 
     async def adopt_live_offsets(self) -> None:
         async with self.database.session() as new, self.live.session() as old:
+            starts = await log_start(new), await log_start(old)
             for partition, end in (await positions(new)).items():
-                async for page in pages(new, partition, 0, end.sequence):
+                after = max(start[partition].sequence for start in starts)
+                async for page in pages(new, partition, after, end.sequence):
                     own = {each.sequence: each.offset for each in page}
                     # The archive may be there to replace a damaged block.
                     with suppress(IntegrityError):
@@ -145,6 +153,13 @@ class ShadowSchema:
                             if moved := {e.sequence: e.offset for e in live}.items() - own.items():
                                 await set_offsets(new, partition, dict(moved))
             await move_positions(new)
+
+    async def adopt_live_checksums(self, driver: Driver) -> None:
+        """For tables that are known to give the same usage, so that no month counts as touched."""
+        await driver.execute(
+            f"DELETE FROM {SCHEMA}.usage_checksums;"
+            f"INSERT INTO {SCHEMA}.usage_checksums TABLE {self.live_schema}.usage_checksums"
+        )
 
     async def _lock_everything(self, driver: Driver) -> None:
         """Every table, so that no reader sees some of each ledger."""

@@ -322,6 +322,28 @@ def _begin_at_random(table: Table, connection: Connection, **_: object) -> None:
     connection.execute(table.insert().values((-secrets.randbits(62), -1, secrets.randbits(64), 0)))
 
 
+opening = Table(
+    "opening",
+    metadata,
+    # At most one row. `expiry` is the signed event, and `end_at` repeats its `end`.
+    *_columns(end_at=BigInteger, expiry=LargeBinary, edges=ARRAY(BigInteger)),
+    PrimaryKeyConstraint("end_at"),
+)
+
+opening_parts = Table(
+    "opening_parts",
+    metadata,
+    *_columns(number=Integer, part=LargeBinary),
+    PrimaryKeyConstraint("number"),
+)
+
+opening_records = Table(
+    "opening_records",
+    metadata,
+    Column("id", Integer, Identity(), primary_key=True),
+    *_columns(partition=SmallInteger, subject_keys=ARRAY(Integer), records=LargeBinary),
+)
+
 sessions = Table(
     "sessions",
     metadata,

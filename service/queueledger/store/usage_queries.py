@@ -47,6 +47,7 @@ from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, HOUR, Instant
 from queueledger.store.database import Connection
+from queueledger.store.expiry import current_expiry, require_detail, require_sums
 from queueledger.store.holding_sums import holding_sums
 from queueledger.store.invented_names import (
     NamespaceKey,
@@ -133,6 +134,7 @@ async def figures(
     if len(query.boundaries) < 2:
         return
     if all(name in ACCOUNT_FIELDS for name in (*query.by, *query.filters)):
+        await require_sums(connection, query.boundaries)
         found = _from_rollups(connection, query, horizon)
     else:
         found = _from_holdings(connection, query)
@@ -208,6 +210,8 @@ def _check_size(count: int) -> None:
 
 async def first_start(connection: Connection) -> Instant | None:
     """When the earliest holding began. Asked by span class, it is a few probes of an index."""
+    if expiry := await current_expiry(connection):
+        return expiry.first_start
     spans = rows_of("spans", ("span",), [(span,) for span in SPAN_CLASSES], BigInteger())
     first = select(func.min(holdings.c.start_at)).where(holdings.c.span == spans.c.span)
     found: Instant | None = await connection.scalar(
@@ -244,6 +248,7 @@ async def check_holdings(
     connection: Connection, query: UsageQuery, most: int, *, count: bool = True
 ) -> None:
     """Refuse a query that would read more than `most` holdings. Counting stops there."""
+    await require_detail(connection, query.boundaries[0])
     # Each holding may count in every period.
     few = min(most, SMALL_ROWS, MAX_FIGURES // (len(query.boundaries) - 1))
     if not await has_holdings(connection, query, few):

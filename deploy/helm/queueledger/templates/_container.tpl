@@ -64,6 +64,12 @@ What a pod is given, by its role: `settings`, the `secrets` among them, and the
   {{- $_ := set $mounts "api" (dict "secretName" ($values.tls.apiSecret | default "queueledger-api-tls")) }}
   {{- $_ := set $settings "cert_dir" "/etc/queueledger/api" }}
 {{- end }}
+{{- $retention := $values.retention | default dict }}
+{{- if and $retention.months (not $retention.existingClaim) }}{{ fail "retention.months needs retention.existingClaim, for the archives" }}{{ end }}
+{{- if and (eq $role "api") $retention.existingClaim }}
+  {{- $_ := set $settings "archive_dir" "/var/lib/queueledger-archives" }}
+  {{- with $retention.months }}{{ $_ := set $settings "retention_months" (toString (int .)) }}{{ end }}
+{{- end }}
 {{- $prometheus := $values.prometheus | default dict }}
 {{- if and (eq $role "api") $prometheus.url }}
   {{- range $name, $value := dict "prometheus_url" $prometheus.url

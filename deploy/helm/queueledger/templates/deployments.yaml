@@ -75,11 +75,17 @@ spec:
           resources: {{ $workload.resources | default dict | toJson }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- with $given.settings.archive_dir }}
+            - {name: archives, mountPath: {{ . }}}
+            {{- end }}
             {{- range keys $given.mounts | sortAlpha }}
             - {name: {{ . }}, mountPath: /etc/queueledger/{{ . }}, readOnly: true}
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $given.settings.archive_dir }}
+        - {name: archives, persistentVolumeClaim: {claimName: {{ quote $.Values.retention.existingClaim }}}}
+        {{- end }}
         {{- range $volume, $secret := $given.mounts }}
         - {name: {{ $volume }}, secret: {{ toJson $secret }}}
         {{- end }}

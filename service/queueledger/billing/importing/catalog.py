@@ -9,6 +9,7 @@ from queueledger.domain.accounting.facts import ImportFileFact, ImportVoidFact
 from queueledger.domain.instants import Instant, moment_of
 from queueledger.domain.quantities import total
 from queueledger.store.database import Connection, driver_of
+from queueledger.store.expiry import detail_since
 from queueledger.store.import_queries import RowGroup, row_groups
 from queueledger.store.record_queries import records_of
 
@@ -37,7 +38,8 @@ def new_id(now: Instant) -> str:
 
 
 async def list_imports(connection: Connection) -> list[Import]:
-    """Oldest first."""
+    """Oldest first. One that reaches into an expired month may have lost rows, so is left out."""
+    since, expired = await detail_since(connection), set()
     groups = await row_groups(await driver_of(connection))
     named = [Import(each.source.import_id, each) for each in groups if each.source.import_id]
     old = _old_imports(each for each in groups if not each.source.import_id)
@@ -45,11 +47,13 @@ async def list_imports(connection: Connection) -> list[Import]:
     for kind in (ImportFileFact, ImportVoidFact):
         for record in await records_of(connection, kind.kind):
             match found.get(record.name), record.fact:
-                case Import() as each, ImportFileFact(file=file):
+                case Import() as each, ImportFileFact(file=file, start=start):
                     each.file = file
+                    expired.update([each.id] * (start < since))
                 case Import() as each, ImportVoidFact() as void:
                     each.void, each.voided = void, record.created
-    return sorted(found.values(), key=lambda each: (each.group.source.first, each.id))
+    kept = (each for each in found.values() if each.group.start >= since and each.id not in expired)
+    return sorted(kept, key=lambda each: (each.group.source.first, each.id))
 
 
 def _old_imports(groups: Iterable[RowGroup]) -> list[Import]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from queueledger.billing.importing.cells import Repeats, quoted
 from queueledger.billing.importing.problems import MAX_PROBLEMS, Problems
-from queueledger.domain.accounting.facts import ImportFact
+from queueledger.domain.accounting.facts import ExpiryFact, ImportFact
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.store.completeness import ReportedGap
@@ -31,6 +31,20 @@ async def settle_repeats(staging: Staging, repeats: Repeats | None, rows: int) -
         problems.check()
     await staging.forget_repeats()
     return distinct
+
+
+async def check_not_final(staging: Staging, expiry: ExpiryFact | None) -> None:
+    """The rows that were imported for that time are gone, so a repeat could not be told."""
+    problems = Problems()
+    if expiry:
+        for line in await staging.starting_before(expiry.end, MAX_PROBLEMS):
+            problems.add(
+                line,
+                "start",
+                f"it is before {instant_text(expiry.end)}, and the months up to {expiry.month} "
+                "have expired and are final; bill it with an Adjustment",
+            )
+    problems.check()
 
 
 async def check_conflicts(

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from queueledger.billing.importing import publisher
 from queueledger.billing.importing.catalog import new_id
 from queueledger.billing.importing.cells import Spelling
-from queueledger.billing.importing.conflicts import check_conflicts, settle_repeats
+from queueledger.billing.importing.conflicts import check_conflicts, check_not_final, settle_repeats
 from queueledger.billing.importing.csv_reader import Sheet
 from queueledger.billing.importing.plausibility import Expectations
 from queueledger.billing.importing.problems import MAX_PROBLEMS
@@ -38,6 +38,7 @@ from queueledger.eventlog.interface import Log
 from queueledger.store.completeness import gaps_within, watermarks
 from queueledger.store.database import Database, Driver, driver_of
 from queueledger.store.events import namespaces_with
+from queueledger.store.expiry import current_expiry
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.import_staging import Row, Staging
 from queueledger.store.queue_parents import namespace_queue_refs
@@ -109,6 +110,8 @@ class Importer:
             recording_since = await self._recorded_through(latest)
             async with self.database.snapshot() as connection:
                 gaps = await gaps_within(connection, 0, FOREVER, [self.cluster])
+                expiry = await current_expiry(connection)
+            await check_not_final(staging, expiry)
             await check_conflicts(staging, self.cluster, recording_since, gaps)
             counts.new = await staging.count()
             counts.present, counts.repeated = distinct - counts.new, counts.repeated - distinct

@@ -23,6 +23,7 @@ from queueledger.domain.errors import InputError, NotFoundError
 from queueledger.domain.instants import instant_text
 from queueledger.eventlog.interface import Log
 from queueledger.store.database import Database
+from queueledger.store.expiry import current_expiry
 from queueledger.store.import_queries import lock_imports, select_live_rows, selected_rows
 
 MAX_REASON = 500
@@ -68,11 +69,13 @@ class Voider:
 
     async def _find(self, import_id: str) -> Import:
         async with self.database.snapshot() as connection:
-            imports = await list_imports(connection)
+            imports, expiry = await list_imports(connection), await current_expiry(connection)
         found = next((each for each in imports if each.id == import_id), None)
         if found is None:
+            final = expiry and f". The months up to {expiry.month} have expired and are final"
             raise NotFoundError(
-                f"there is no import {quoted(import_id)}; `queueledger imports` lists them"
+                f"there is no import {quoted(import_id)}{' that can be voided' if final else ''}; "
+                f"`queueledger imports` lists them{final or ''}"
             )
         if found.void and found.voided and not found.group.live_rows:
             raise InputError(

@@ -436,6 +436,30 @@ class CloseFact(_Fact):
     """A hash of each Adjustment that it billed, or that was billed and no earlier close lists."""
 
 
+class ExpiryFact(_Fact):
+    """The log up to a close's cut has moved to archives. Each partition has a copy."""
+
+    month: Short
+    close_id: Short
+    end: Time
+    """The month's end, from which on detail is kept."""
+    cut: list[CutPoint]
+    """The close's, but with the offsets that the next events had at the expiry."""
+    first: str
+    """The head of partition 0 after its next event, by which a topic that begins there is known."""
+    reached: list[CutPoint]
+    """The log's end when the totals were taken. It ties the events in between to the cut."""
+    recorded: Time
+    """Nothing that has expired was recorded, or changed by a later event, after this second."""
+    first_start: Time
+    """When the ledger's earliest holding began."""
+    archives: list[tuple[Time, Name]]
+    """Each archive so far, after the end of its last month."""
+    archive_hash: str
+    """The SHA-256 of the last of them."""
+    opening_hash: str
+
+
 Fact = (
     PodFact
     | ResourceClaimFact
@@ -459,4 +483,5 @@ Fact = (
     | StatementFact
     | SnapshotFact
     | CloseFact
+    | ExpiryFact
 )

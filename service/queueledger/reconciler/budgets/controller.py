@@ -34,6 +34,7 @@ from queueledger.reconciler.budgets import status as statuses
 from queueledger.reconciler.budgets.blocks import BlockWriter
 from queueledger.store.completeness import complete_through
 from queueledger.store.database import DATABASE_ERRORS, Database
+from queueledger.store.expiry import ExpiredError
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
 from queueledger.store.usage_queries import TooManyFiguresError
@@ -65,9 +66,11 @@ class _Measurement:
     """The period in the status, if that is over: its last alerts may still be owed."""
     problem: tuple[str, str] = ("", "")
 
-    def take(self, found: Assessment | PricingError) -> None:
+    def take(self, found: Assessment | PricingError | ExpiredError) -> None:
         if isinstance(found, PricingError):
             self.problem = "RateCardsConflict", str(found)
+        elif isinstance(found, ExpiredError):
+            self.problem = statuses.UNMEASURED, str(found)
         elif found.unmeasured and found.budget.percent(found.spent) < 100:
             self.problem = statuses.UNMEASURED, statuses.unmeasured_tenants(found)
         else:  # What could not be read would only add to a spend that is over the limit.
@@ -257,7 +260,7 @@ class Budgets:
                 self._database.snapshot() as connection,
             ):
                 return await found.reached(connection, percent, limit)
-        except TooManyFiguresError:
+        except TooManyFiguresError, ExpiredError:
             return found.through
         except TimeoutError:
             if not found.is_large:

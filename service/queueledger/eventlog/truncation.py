@@ -1,0 +1,53 @@
+"""Deleting the first records of the topic's partitions."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+
+from aiokafka import TopicPartition
+from aiokafka.admin import RecordsToDelete
+
+from queueledger.domain.accounting.events import Entry, Message
+from queueledger.eventlog.interface import LogError
+from queueledger.eventlog.kafka_writer import producing, send
+from queueledger.eventlog.partition_reader import offsets_of, topic_entries
+from queueledger.eventlog.topic import Topic, deadline
+
+
+async def delete_before(topic: Topic, firsts: Mapping[int, Entry]) -> None:
+    """Make these entries the first of their partitions, but only if the topic has them all."""
+    await topic.require()
+    for number, first in firsts.items():
+        async with aclosing(topic_entries(topic, number, first.offset + 1, first.offset)) as found:
+            if await anext(found, None) != first:
+                raise LogError(
+                    f'partition {number} of "{topic.name}" does not hold the event that the '
+                    f"database has at offset {first.offset}, so nothing was deleted from it"
+                )
+    await _delete(topic, {number: first.offset for number, first in firsts.items()})
+
+
+async def skip_first_offsets(topic: Topic) -> None:
+    """For a new topic that is not to hold the log from its beginning.
+
+    A projector with an empty database then finds that offsets are lost, and does not take the rest
+    for a whole log.
+    """
+    parts = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
+    numbers = [part.partition for part in parts if not (await offsets_of(topic, part))[0]]
+    if not numbers:
+        return
+    async with producing(topic, "restorer") as producer, deadline("writing"):
+        await producer.begin_transaction()
+        await send(producer, topic.name, [Message(number, b"", b"") for number in numbers])
+        await producer.abort_transaction()
+    await _delete(topic, dict.fromkeys(numbers, 1))
+
+
+async def _delete(topic: Topic, before: Mapping[int, int]) -> None:
+    async with topic.admin() as admin:
+        await admin.delete_records(
+            {
+                TopicPartition(topic.name, at): RecordsToDelete(offset)
+                for at, offset in before.items()
+            }
+        )
