@@ -3,6 +3,7 @@
 import asyncio
 import io
 from contextlib import asynccontextmanager
+from unittest.mock import patch
 
 import pytest
 
@@ -189,6 +190,7 @@ async def test_an_expired_month_takes_no_import_void_or_close(expired):
         await expired.close_at("2026-02", MAY)
 
 
+@pytest.mark.slow
 async def test_later_months_close_and_expire_as_if_nothing_had(books, postgres, tmp_path):
     async with books_of(postgres, tmp_path / "whole") as whole:
         await books.expire(MARCH_IS_DUE)
@@ -228,6 +230,7 @@ async def test_later_months_close_and_expire_as_if_nothing_had(books, postgres, 
         assert await flaws(restored) == []
 
 
+@pytest.mark.slow
 async def test_a_month_waits_while_something_is_left_to_bill(ledger, tmp_path):
     books = OldBooks(ledger, tmp_path)
     card(books, "standard", rate())
@@ -245,6 +248,7 @@ async def test_a_month_waits_while_something_is_left_to_bill(ledger, tmp_path):
     assert (await books.expire(9000)).expired.expiry.month == "2026-04"
 
 
+@pytest.mark.slow
 async def test_a_later_event_of_an_expiring_object(books):
     """A void leaves the totals the same either way. A pod that is found again does not."""
     row = ImportFact("q", at(10), at(15.5), {GPU: "1"}, "lab", voided_by="pat")
@@ -295,6 +299,7 @@ async def test_a_failure_at_any_step_removes_nothing(books, monkeypatch):
     assert await flaws(books.ledger) == []
 
 
+@pytest.mark.slow
 async def test_recording_goes_on_and_a_late_change_stops_the_switch(books, monkeypatch):
     async def tell_late_row(*_):
         books.see(at(MAY + 3), "c", "racing", ImportFact("q", at(20), at(21), {GPU: "1"}, "lab"))
@@ -336,16 +341,14 @@ async def test_verify_finds_a_change_to_what_was_carried_forward(books):
         )
 
 
-async def test_retention_needs_its_folder_and_the_services_key(books, tmp_path):
+async def test_retention_needs_its_folder_and_the_services_key(expired, tmp_path):
     with pytest.raises(QueueledgerError, match="also needs QUEUELEDGER_ARCHIVE_DIR"):
         Settings(retention_months=12)
     for change, cause in (
         ({"archive_dir": tmp_path / "unmounted"}, "does not exist"),
         ({"signing_key_dir": tmp_path}, "signing key was not found"),
     ):
-        kept, books.options = books.options, books.options | change
-        with pytest.raises(QueueledgerError, match=cause):
-            await books.expire(MARCH_IS_DUE)
-        books.options = kept
-    books.options["retention_months"] = None
-    assert await books.expire(9000) == (None, "")
+        with patch.dict(expired.options, change), pytest.raises(QueueledgerError, match=cause):
+            await expired.expire(9000)
+    with patch.dict(expired.options, retention_months=None):
+        assert await expired.expire(9000) == (None, "")

@@ -47,6 +47,7 @@ from queueledger.snapshots.parts import parts_of, scratch_file, stored_snapshot
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.digest import table_digest
 from queueledger.store.events import StoredEvent, events_at, points_of, positions
+from queueledger.store.expiry import log_start
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.partitions import Feed, Position, feed_of
 from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema
@@ -171,10 +172,21 @@ class Expiry:
             await ledger.when_level(ledger.check_unchanged)
             if self.topic:
                 self.progress("deleting from Kafka", 0, 0)
-                firsts = await self._firsts()
-                await delete_before(self.topic, {at: row.entry for at, row in firsts.items()})
+                await self._shorten(self.topic)
             self.progress("switching", 0, 0)
             await ledger.replace_live()
+
+    async def _shorten(self, topic: Topic) -> None:
+        """Transactions' markers after the cut stay, for a projector that stands just there."""
+        firsts = {at: row.entry for at, row in (await self._firsts()).items()}
+        offsets = {at: first.offset for at, first in firsts.items()}
+        async with self.database.writing() as driver:
+            start = await log_start(driver)
+            for at in self.close.cut:
+                if at.sequence > start[at.partition].sequence:
+                    [last] = await events_at(driver, at.partition, [at.sequence])
+                    offsets[at.partition] = last.offset + 1
+        await delete_before(topic, offsets, firsts)
 
     async def _until_projected(self, offsets: dict[int, int]) -> None:
         deadline = time.monotonic() + WAIT_SECONDS

@@ -13,17 +13,19 @@ from queueledger.eventlog.partition_reader import offsets_of, topic_entries
 from queueledger.eventlog.topic import Topic, deadline
 
 
-async def delete_before(topic: Topic, firsts: Mapping[int, Entry]) -> None:
-    """Make these entries the first of their partitions, but only if the topic has them all."""
+async def delete_before(
+    topic: Topic, offsets: Mapping[int, int], firsts: Mapping[int, Entry]
+) -> None:
+    """Only if `firsts` are the entries that each partition then begins with."""
     await topic.require()
     for number, first in firsts.items():
-        async with aclosing(topic_entries(topic, number, first.offset + 1, first.offset)) as found:
+        async with aclosing(topic_entries(topic, number, None, offsets[number])) as found:
             if await anext(found, None) != first:
                 raise LogError(
                     f'partition {number} of "{topic.name}" does not hold the event that the '
                     f"database has at offset {first.offset}, so nothing was deleted from it"
                 )
-    await _delete(topic, {number: first.offset for number, first in firsts.items()})
+    await _delete(topic, offsets)
 
 
 async def skip_first_offsets(topic: Topic) -> None:
