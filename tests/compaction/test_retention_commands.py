@@ -214,5 +214,5 @@ async def test_kill_9_after_each_step_loses_nothing(postgres, kafka, topic, api_
             await eventually(has_expired, seconds=120)
         assert (await books.totals(), await books.stored()) == (totals, statements)
         assert names_in(await everything_in(ledger)) == []
-        assert not list(books.archives.glob("*part"))
+        assert sorted(path.suffix for path in books.archives.iterdir()) == [".gz", ".zst"]
         assert (await verify_live(ledger.database, topic)).problems == []

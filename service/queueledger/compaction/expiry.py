@@ -88,6 +88,9 @@ class Expiry:
                 previous = await _copy_opening(connection, file)
                 await extend_opening(connection, self.close, self.zone, file)
                 snapshot = await stack.enter_async_context(stored_snapshot(connection, self.close))
+                final = [
+                    each for each in await closes(connection) if each.month <= self.close.month
+                ]
                 earliest = await first_start(connection) or self.close.start
             await shadow.create_partitions(start_of(self.close.cut))
             ledger = _ShorterLedger(shadow, self.progress, self.close, Beginning(snapshot, file))
@@ -115,8 +118,7 @@ class Expiry:
             )
             await self._keep_opening(expiry, file)
             await self._take_effect(ledger, expiry, file, private)
-        if previous:
-            self.folder.remove_opening(previous)
+        self.folder.remove_openings(final, expiry)
         return Expired(expiry, archive.events, records.count)
 
     async def _check_ledger(self, connection: Connection) -> Ed25519PrivateKey:

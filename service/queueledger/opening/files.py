@@ -4,11 +4,11 @@ import asyncio
 import hashlib
 import os
 import tempfile
-from collections.abc import AsyncIterable, Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from queueledger.domain.accounting.facts import ExpiryFact
+from queueledger.domain.accounting.facts import CloseFact, ExpiryFact
 from queueledger.domain.errors import InputError, QueueledgerError
 from queueledger.opening.format import Opening
 
@@ -62,14 +62,23 @@ class ArchiveFolder:
         with file:
             yield Opening(event, file)
 
-    def remove_opening(self, expiry: ExpiryFact) -> None:
-        """For one that a later opening has taken over in full."""
-        with _reporting(path := self.path / opening_name(expiry)):
-            path.unlink(missing_ok=True)
+    def remove_openings(self, closes: Iterable[CloseFact], current: ExpiryFact) -> None:
+        """Those of earlier expiries and of failed attempts. The current one has all they had."""
+        prefixes = tuple(_prefix(close.month, close.id) for close in closes)
+        with _reporting(self.path):
+            for path in self.path.glob(f"*{_OPENING}"):
+                if path.name.startswith(prefixes) and path.name != opening_name(current):
+                    path.unlink()
 
 
 def opening_name(expiry: ExpiryFact) -> str:
-    return f"{expiry.month}-{expiry.opening_hash[:16]}{_OPENING}".replace("/", "")
+    name = f"{_prefix(expiry.month, expiry.close_id)}{expiry.opening_hash[:8]}{_OPENING}"
+    return name.replace("/", "")  # The event may come from anywhere.
+
+
+def _prefix(month: str, close_id: str) -> str:
+    """With the close's id, since several ledgers may share a folder."""
+    return f"{month}-{close_id[:8]}-"
 
 
 def _read_back(path: Path, check: Callable[[Path], object]) -> str:
