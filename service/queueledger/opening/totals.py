@@ -51,12 +51,20 @@ def _sums(lines: Iterable[Line]) -> Iterator[Sum]:
                 yield Sum(line.account, start, line.resource, step, moment + step * start)
 
 
+def _by_hour(sums: Iterable[Sum]) -> list[Sum]:
+    merged: dict[tuple[Account, Instant, str], tuple[int, int]] = {}
+    for account, at, resource, step, moment in sums:
+        earlier = merged.get(key := (account, at - at % HOUR, resource), (0, 0))
+        merged[key] = earlier[0] + step, earlier[1] + moment
+    return [Sum(*key, *both) for key, both in merged.items()]
+
+
 async def add_totals(database: Database, lines: Iterable[Line]) -> None:
     """To the rollups of an hour and more, which are then as they were with the holdings."""
     for batch in batches(_sums(lines), lambda _: 1, _BATCH_BUCKETS):
         async with database.writing() as driver:
             await commit_without_flush(driver)
-            await save_steps(driver, [s._replace(at=s.at - s.at % HOUR) for s in batch])
+            await save_steps(driver, _by_hour(batch))
 
 
 async def add_edges(database: Database, lines: Iterable[Line], edges: Collection[Instant]) -> None:

@@ -211,7 +211,7 @@ async def _insert(driver: Driver, ids: Ids, added: Sequence[_Added]) -> None:
 
 
 async def save_steps(driver: Driver, steps: Collection[HourlySum]) -> None:
-    """Add to the rollups alone, for holdings that have expired."""
+    """Add to the rollups alone, for holdings that have expired. No two may share a bucket."""
     shared = _without_queues({account for account, *_ in steps})
     ids = await ids_of(driver, {*shared, *shared.values()}, (), ())
     await _roll_up(driver, steps, ids.accounts, shared)
