@@ -6,6 +6,7 @@ The table is copied, since that is far quicker than updating each row and leaves
 import logging
 from typing import Any
 
+import asyncpg
 from alembic import op
 
 revision = "0004"
@@ -16,8 +17,10 @@ logger = logging.getLogger("queueledger.migration")
 _PARTS = 20
 _DAY_SECONDS = 86_400
 
+# A later revision alters `events`. By then, a reader that held it would be waiting for `holdings`,
+# and the deadlock would undo the copy.
+_LOCK = "LOCK checkpoints, partitions IN EXCLUSIVE MODE; LOCK events, holdings"
 _CREATE = """
-LOCK checkpoints, partitions IN EXCLUSIVE MODE;
 ALTER TABLE holdings RENAME TO former_holdings;
 CREATE TABLE holdings (
     start_at int8 NOT NULL, end_at int8 NOT NULL, holder_hash int8 NOT NULL,
@@ -50,7 +53,8 @@ _PAGES = "SELECT pg_relation_size('former_holdings') / current_setting('block_si
 _GRANTS = """
 SELECT format('GRANT %s ON holdings, resource_sets, label_sets TO %s', privilege_type,
     CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-FROM pg_class, aclexplode(relacl) WHERE oid = 'former_holdings'::regclass
+FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+WHERE oid = 'former_holdings'::regclass
 """
 _INDEXES = (
     "ALTER TABLE holdings ADD PRIMARY KEY (account, span, start_at, holder_hash)",
@@ -68,6 +72,13 @@ async def _upgrade(driver: Any) -> None:
     async def run(statement: str) -> None:
         await driver.execute(statement, timeout=_DAY_SECONDS)
 
+    while True:
+        try:
+            async with driver.transaction():
+                await run(_LOCK)
+            break
+        except asyncpg.DeadlockDetectedError:
+            logger.info("migrating holdings: waiting for a query of the earlier version")
     await run(_CREATE)
     pages = await driver.fetchval(_PAGES)
     level = logging.INFO if pages else logging.DEBUG

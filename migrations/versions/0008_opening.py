@@ -15,7 +15,25 @@ CREATE TABLE opening_records (
     subject_keys integer[] NOT NULL, records bytea NOT NULL
 )
 """
+# Each table or sequence that is new since 0003 gets the grants of the one that it takes over from.
+_GRANTS = """
+SELECT format('GRANT %s ON %s TO %s', privilege_type, successors,
+    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+FROM (VALUES
+    ('events', 'event_blocks, opening, opening_parts, opening_records'),
+    ('records', 'record_blocks'),
+    ('rollups', 'usage_checksums'),
+    (
+        pg_get_serial_sequence('accounts', 'id'),
+        'resource_sets_id_seq, label_sets_id_seq, record_blocks_id_seq, opening_records_id_seq'
+    )
+) AS pairs (former, successors) JOIN pg_class ON oid = former::regclass, aclexplode(
+    coalesce(relacl, acldefault(CASE relkind WHEN 'S' THEN 's' ELSE 'r' END::"char", relowner))
+)
+"""
 
 
 def upgrade() -> None:
     op.get_bind().connection.run_async(lambda driver: driver.execute(_CREATE))
+    for grant in op.get_bind().exec_driver_sql(_GRANTS).scalars().all():
+        op.get_bind().exec_driver_sql(grant)

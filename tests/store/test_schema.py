@@ -1,5 +1,7 @@
 import asyncio
+from contextlib import suppress
 
+import asyncpg
 import pytest
 from alembic import command
 from alembic.autogenerate import compare_metadata
@@ -10,6 +12,7 @@ from queueledger.store import migration
 from queueledger.store.database import Database
 from queueledger.store.migration import migrate
 from queueledger.store.tables import metadata
+from tests.support.waiting import eventually
 
 
 async def test_replicas_that_migrate_together_get_the_declared_schema(database_url):
@@ -28,20 +31,67 @@ async def test_a_later_schema_is_refused(ledger):
         await migrate(ledger.database)
 
 
-async def test_whoever_could_read_holdings_can_read_their_sets(database_url):
+@pytest.fixture
+async def released(database_url):
+    """A database with the schema of version 0.3."""
+
     def create(connection):
         config = migration._config()
         config.attributes["connection"] = connection
         command.upgrade(config, "0003")
-        connection.exec_driver_sql("GRANT SELECT ON holdings TO PUBLIC")
 
     async with Database.open(database_url) as database:
         async with database.engine.begin() as connection:
             await connection.run_sync(create)
-        await migrate(database)
-        async with database.session() as driver:
-            readable = await driver.fetch(
-                "SELECT table_name FROM information_schema.table_privileges"
-                " WHERE grantee = 'PUBLIC' AND table_schema = 'public' ORDER BY 1"
+        yield database
+
+
+async def test_whoever_could_read_a_table_can_read_those_that_take_over_from_it(released):
+    async with released.session() as driver:
+        await driver.execute(
+            "GRANT SELECT ON holdings, events, records, rollups, accounts_id_seq TO PUBLIC"
+        )
+        await migrate(released)
+        readable = await driver.fetchval(
+            "SELECT array_agg(relname::text) FROM pg_class, aclexplode(relacl)"
+            " WHERE grantee = 0 AND relnamespace = 'public'::regnamespace"
+        )
+    with_ids = {"label_sets", "resource_sets", "record_blocks", "opening_records"}
+    assert set(readable) == {
+        *("holdings", "events", "event_blocks", "records", "rollups", "usage_checksums"),
+        *("opening", "opening_parts", *with_ids),
+        *(f"{table}_id_seq" for table in ("accounts", *with_ids)),
+    }
+
+
+async def test_the_owner_can_write_the_tables_that_an_administrator_has_migrated(released):
+    async with released.session() as driver:
+        await driver.execute("ALTER TABLE holdings OWNER TO pg_monitor")
+        await driver.execute("ALTER TABLE events OWNER TO pg_monitor")
+        await migrate(released)
+        for table in ("holdings", "label_sets", "event_blocks"):
+            assert await driver.fetchval(
+                "SELECT has_table_privilege('pg_monitor', $1, 'INSERT')", table
             )
-    assert [name for (name,) in readable] == ["holdings", "label_sets", "resource_sets"]
+
+
+@pytest.mark.parametrize("tables", [("events", "holdings"), ("holdings", "events")])
+async def test_a_reader_of_the_earlier_version_does_not_undo_the_migration(released, tables):
+    async with released.session() as reader, released.session() as observer:
+
+        async def is_waiting():
+            return await observer.fetchval(
+                "SELECT count(*) FROM pg_locks JOIN pg_database ON oid = database"
+                " WHERE NOT granted AND datname = current_database()"
+            )
+
+        async with reader.transaction():
+            await reader.execute(f"SELECT FROM {tables[0]}")
+            migrating = asyncio.create_task(migrate(released))
+            await eventually(is_waiting)
+            # On a busy machine, the server may choose the reader to give way.
+            with suppress(asyncpg.DeadlockDetectedError):
+                await reader.execute(f"SELECT FROM {tables[1]}")
+        await migrating
+        revision = await reader.fetchval("SELECT version_num FROM alembic_version")
+    assert revision == migration.head_revision()
