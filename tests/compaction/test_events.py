@@ -10,16 +10,17 @@ import pytest
 from queueledger.audit.history import Subject, history
 from queueledger.audit.verification import verify_live
 from queueledger.compaction.schedule import keep_compacting
+from queueledger.compaction.steps import compact
 from queueledger.domain.accounting.events import Entry, Heartbeat, route, write_event
 from queueledger.domain.errors import IntegrityError
 from queueledger.domain.instants import DAY
 from queueledger.recovery.rebuild import rebuild
 from queueledger.store import event_blocks
-from queueledger.store.database import driver_of
+from queueledger.store.database import driver_of, scans
 from queueledger.store.event_packing import pack_events
 from queueledger.store.event_repairs import entries_not_stored, set_offsets
 from queueledger.store.events import append, cut_known_at, events_at, page_after, positions
-from queueledger.store.subject_events import Selection, count_events, selected_events
+from queueledger.store.subject_events import Selection, count_events, locate, selected_events
 from tests.audit.support import billed_march, digest_of, execute, export, record, unruly
 from tests.support.story import MARCH, PARTITIONS, at
 from tests.support.waiting import eventually
@@ -115,6 +116,33 @@ async def test_the_service_packs_full_blocks_while_events_arrive(ledger, small_b
     assert await rows_left(ledger) > 0
     assert sorted(e.payload for e in await ledger.events()) == sorted(m.payload for m in messages)
     assert await flaws(ledger) == []
+
+
+async def test_rows_that_fill_no_block_are_not_written_to(ledger):
+    await ledger.log.append(unruly(3, 40))
+    before = await ledger.query("SELECT xmax::text FROM events")
+    async with ledger.database.session() as holder:
+        await compact(ledger.database, holder, whole=False)
+    assert await ledger.query("SELECT xmax::text FROM events") == before != []
+
+
+@pytest.mark.parametrize("others", ["on", "off"])
+async def test_a_search_for_many_subjects_does_not_read_every_block(ledger, others):
+    await ledger.query(
+        "INSERT INTO event_blocks SELECT n, n, 0, 0, 0, 0, '', '', ARRAY[-1, -2 - n % 20, n], ''"
+        " FROM generate_series(1, 3000) AS n"
+    )
+    await ledger.query("ANALYZE event_blocks")
+    selection = Selection.of([f"Pod/ns/{number}" for number in range(200)])
+    read = "SELECT seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'event_blocks'"
+    async with ledger.database.snapshot() as connection:
+        driver = await driver_of(connection)
+        await driver.execute(scans(others))
+        before = await driver.fetchval(read)
+        assert [batch async for batch in locate(driver, selection, through={0: 3000})] == []
+        assert await driver.fetchval(read) == before
+        for name in ("enable_seqscan", "enable_bitmapscan"):
+            assert await driver.fetchval(f"SHOW {name}") == others
 
 
 async def test_an_edited_row_is_not_packed_and_is_still_named(ledger):

@@ -123,6 +123,20 @@ def scans(value: Literal["on", "off"]) -> str:
     return f"SELECT set_config(name, '{value}', true) FROM unnest(ARRAY{names}) AS name"
 
 
+@asynccontextmanager
+async def bitmap_scans(driver: Driver) -> AsyncIterator[None]:
+    """Within a transaction, make the planner use a GIN index, which has no other kind of scan."""
+    choose = (
+        "SELECT set_config('enable_seqscan', $1, true), set_config('enable_bitmapscan', $2, true)"
+    )
+    [before] = await driver.fetch(
+        "SELECT current_setting('enable_seqscan'), current_setting('enable_bitmapscan')"
+    )
+    await driver.execute(choose, "off", "on")
+    yield
+    await driver.execute(choose, *before)
+
+
 def _ping(connection: AdaptedConnection, entry: ConnectionPoolEntry, _proxy: object) -> None:
     """SQLAlchemy's own ping would pass on a standby, and wait minutes on a silent connection."""
     if entry.info.get("used"):

@@ -125,6 +125,11 @@ def blocks_of(events: Iterable[StoredEvent], previous_chain: bytes, level: int) 
         previous_chain = part[-1].chain
 
 
+def fit_one_block(events: int, size: int) -> bool:
+    """`size` is that of their payloads."""
+    return events <= BLOCK_EVENTS and size <= BLOCK_BYTES
+
+
 def _size(event: StoredEvent) -> int:
     return len(event.payload)
 

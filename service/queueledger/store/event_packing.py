@@ -5,7 +5,15 @@ from functools import partial
 
 from queueledger.domain.accounting.hash_chain import link
 from queueledger.store.database import Database, Driver, commit_without_flush
-from queueledger.store.event_blocks import QUICK, THOROUGH, Block, StoredEvent, blocks_of
+from queueledger.store.event_blocks import (
+    BLOCK_EVENTS,
+    QUICK,
+    THOROUGH,
+    Block,
+    StoredEvent,
+    blocks_of,
+    fit_one_block,
+)
 from queueledger.store.events import ROW_COLUMNS, save_blocks
 from queueledger.store.expiry import log_start
 from queueledger.supervision import in_thread
@@ -23,6 +31,13 @@ SELECT {ROW_COLUMNS} FROM events WHERE partition = $1 AND sequence > $2 AND sequ
         ) AS page
     ) AS sized WHERE before < {_STEP_BYTES}
 ) ORDER BY sequence FOR UPDATE
+"""
+_WAITING = f"""
+SELECT coalesce($3 + 1 - min(sequence), 0), coalesce(sum(size), 0) FROM (
+    SELECT sequence, length(payload) AS size FROM events
+    WHERE partition = $1 AND sequence > $2 AND sequence <= $3
+    ORDER BY sequence LIMIT {BLOCK_EVENTS}
+) AS firsts
 """
 _CHAIN_AT = """
 SELECT at, coalesce(
@@ -56,6 +71,10 @@ async def pack_events(
     after = start.sequence
     while after < through:
         async with database.writing() as driver:
+            # Locking a row writes to it, which every round would do again while it waits.
+            [waiting] = await driver.fetch(_WAITING, partition, after, through)
+            if not whole and fit_one_block(*waiting):
+                return
             await commit_without_flush(driver)
             found = await driver.fetch(_STEP, partition, after, through)
             if not (rows := list(map(StoredEvent._make, found))):

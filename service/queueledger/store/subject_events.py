@@ -6,7 +6,7 @@ from contextlib import aclosing
 from itertools import batched
 from typing import NamedTuple, Self
 
-from queueledger.store.database import Driver
+from queueledger.store.database import Driver, bitmap_scans
 from queueledger.store.event_blocks import StoredEvent, prefix_key, subject_key
 from queueledger.store.events import Cut, cut_of, events_at, load_blocks, positions
 from queueledger.store.result_size import expect
@@ -16,7 +16,7 @@ _PAGE_ROWS = 20_000
 _ROWS_A_BLOCK = 50
 """Unpacking a block takes about as long as reading so many rows."""
 _KEYS_AT_ONCE = 100
-"""With more, the planner may compare every block's keys with all of them."""
+"""A search of the index steps through the entries of all its keys together."""
 
 
 class Selection(NamedTuple):
@@ -78,13 +78,15 @@ async def locate(
     while batch := await rows.fetch(_PAGE_ROWS):
         yield list(map(Location._make, batch))
     ends: dict[int, set[int]] = defaultdict(set)
-    for keys in batched(selection.keys, _KEYS_AT_ONCE, strict=False):
-        for partition, end in await driver.fetch(
-            "SELECT partition, sequence FROM event_blocks"
-            f" WHERE subject_keys && $1::int4[] AND {is_after} AND first_sequence <= {last}",
-            keys,
-        ):
-            ends[partition].add(end)
+    # The planner takes each key to be in one block of 200, and would compare every block's keys.
+    async with bitmap_scans(driver):
+        for keys in batched(selection.keys, _KEYS_AT_ONCE, strict=False):
+            for partition, end in await driver.fetch(
+                "SELECT partition, sequence FROM event_blocks"
+                f" WHERE subject_keys && $1::int4[] AND {is_after} AND first_sequence <= {last}",
+                keys,
+            ):
+                ends[partition].add(end)
     await expect(rows=sum(map(len, ends.values())) * _ROWS_A_BLOCK)
     for partition, own in ends.items():
         async for block in load_blocks(driver, partition, sorted(own)):
