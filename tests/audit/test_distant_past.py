@@ -86,6 +86,9 @@ async def test_what_later_reached_back_is_left_out(ledger):
 
 async def test_only_the_objects_of_the_time_are_folded_and_a_digest_is_refused(ledger, monkeypatch):
     story, folded, steps_of = Story(), [], rollback.PartitionRollback.steps_of
+    never_reported = Story("edge")
+    never_reported.namespace(at(0), "ns", "vision")
+    await record(ledger, never_reported.take(), at(0))
     for day in range(9):
         story.ran(at(24 * day), at(24 * day + 1), "ns", f"pod-{day}")
         story.pod(at(24 * day + 1), "ns", f"pod-{day}", phase="Succeeded", removed=True)

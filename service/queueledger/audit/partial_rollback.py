@@ -32,7 +32,8 @@ async def roll_back_around(past: PastTables, cut: Cut, instant: Instant) -> None
         for part in parts:
             await part.restore_watermarks()
             marks += (await part.store.load_watermarks()).values()
-        reached = [instant, *(mark.through or 0 for mark in marks if not mark.retired)]
+        # A cluster without a heartbeat answers no query yet, so it holds nothing back.
+        reached = [instant, *(mark.through for mark in marks if mark.through and not mark.retired)]
         start = min(reached) - MARGIN_SECONDS
         end = max(*reached, *(mark.through or 0 for mark in marks), 0) + MARGIN_SECONDS
         past.hide_unsettled(start)
