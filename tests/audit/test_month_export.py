@@ -13,15 +13,22 @@ from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.replay import replay
 from queueledger.audit.verdict import Evidence, judge_replay
 from queueledger.billing import close_publisher, touched_months
+from queueledger.billing.close_computation import Terms
+from queueledger.billing.close_review import Approval
 from queueledger.billing.statements import closes
 from queueledger.cli.audit import verify
 from queueledger.domain.accounting.facts import ImportFact
 from queueledger.domain.accounting.hash_chain import link
 from queueledger.domain.errors import IntegrityError
+from queueledger.domain.instants import zone_named
+from queueledger.domain.periods import month_after, month_window
 from queueledger.signing.key_stores import FolderKeyStore
+from queueledger.snapshots import format as snapshot_format
 from queueledger.snapshots import taking
 from tests.audit.months import APRIL, MAY, april, march, may
 from tests.audit.support import export, lines_of, new_database, rewrite, unruly
+from tests.audit.test_stored import SETS, upgraded
+from tests.support.books import Books
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU
 from tests.support.story import Ledger, Story, at
@@ -261,6 +268,62 @@ async def test_an_upgraded_ledger_has_month_exports_from_its_first_new_close_on(
     path = await month_of(ledger.database, "2026-05", tmp_path / "may")
     assert base_of(path) == "2026-04"
     assert "the amounts of 2026-05 follow from that snapshot" in str(await replayed(postgres, path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stored", SETS[:4], ids=lambda folder: folder.name)
+async def test_a_database_of_an_earlier_version_is_corrected_once_and_proved(
+    stored, database_url, postgres, tmp_path
+):
+    async with upgraded(stored, database_url) as database:
+        books = Books(Ledger(database))
+        books.epoch = ""
+        last, zone = max(await books.stored()), zone_named("UTC")
+        first, second = (month_after(last, zone, number) for number in (1, 2))
+        start, _ = month_window(first, zone)
+        card(books, "everything", rate("*", "1"), time=start, valid_from=start)
+        books.ran(at(40), at(41), "ns", "seen-late")
+        assert "correction" in dict((await books.close(first))["vision"])
+        assert "correction" not in dict((await books.close(second)).get("vision", []))
+        whole = await replayed(postgres, await export(database, tmp_path / "whole"))
+        assert f"so do the snapshots of {first}, {second}" in str(whole)
+        path = await month_of(database, second, tmp_path / "month")
+        assert f"of {second} follow from that snapshot" in str(await replayed(postgres, path))
+
+
+async def test_a_verdict_names_unchecked_snapshots_and_final_months(
+    ledger, postgres, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshot_format, "version", lambda _: "another")
+        await march(ledger, terms=Terms(final_through="2026-02"))
+    verdict = await replayed(postgres, await export(ledger.database, tmp_path / "whole"))
+    assert verdict.problems == []
+    assert verdict.not_covered[-2:] == [
+        "the content of the snapshots of 2026-03, which only the version that took them can check",
+        "corrections to the months up to 2026-02, which were made final",
+    ]
+
+
+async def test_the_month_after_a_key_was_lost_passes_with_the_new_key(ledger, verified, tmp_path):
+    books = await march(ledger, keys=FolderKeyStore(tmp_path / "lost"))
+    await april(books, keys=(keys := FolderKeyStore(tmp_path / "new")))
+    path = await month_of(ledger.database, "2026-04", tmp_path / "april", await keys.load())
+    verdict = verified(path, key=[tmp_path / "new" / "public.pem"])
+    assert verdict.startswith("PASS: your key signs the statements of 2026-04")
+    assert "changes to 2026-03, which your key did not sign" in verdict
+    assert "the amounts up to 2026-03 rest on that close alone" in verdict
+    await FolderKeyStore(tmp_path / "other").load_or_create()
+    assert "did not sign its close" in verified(path, key=[tmp_path / "other" / "public.pem"])
+
+
+async def test_a_month_that_is_closed_after_a_later_one_takes_no_snapshot(ledger):
+    books = await march(ledger)
+    await may(books, approval=Approval(allow_skip=True))
+    for month in ("2026-04", "2026-06"):
+        await books.close(month)
+    taken = {month: bool(close.snapshot) for month, (close, _) in (await books.stored()).items()}
+    assert taken == {"2026-03": True, "2026-05": True, "2026-04": False, "2026-06": True}
 
 
 async def test_a_backlog_of_closes_takes_a_snapshot_at_its_first_and_last(ledger, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64decode
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,8 @@ async def test_the_topic(stored, database_url, kafka, topic):
         await assert_it_is_the_stored_march(ledger.database, stored)
 
 
-async def test_the_database(stored, database_url):
+@asynccontextmanager
+async def upgraded(stored, database_url):
     header, *rows = lines_in(stored / "database.jsonl")
 
     def create(connection):
@@ -126,5 +128,13 @@ async def test_the_database(stored, database_url):
                     f"INSERT INTO {table} SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
                 )
                 await driver.execute(insert, row)
+            await driver.execute(
+                "SELECT setval(pg_get_serial_sequence('accounts', 'id'), max(id)) FROM accounts"
+            )
         await migration.migrate(database)
+        yield database
+
+
+async def test_the_database(stored, database_url):
+    async with upgraded(stored, database_url) as database:
         await assert_it_is_the_stored_march(database, stored)

@@ -108,6 +108,17 @@ def judge_replay(
         verdict.covered.append(f"the amounts of {months} follow from {source}")
     if replayed.snapshots:
         verdict.covered.append(f"so do the snapshots of {', '.join(replayed.snapshots)}")
+    unchecked = [each.month for each in proved if each.snapshot]
+    unchecked = [month for month in unchecked if month not in replayed.snapshots]
+    if unchecked and not replayed.base:
+        verdict.not_covered.append(
+            f"the content of the snapshots of {', '.join(unchecked)}, "
+            "which only the version that took them can check"
+        )
+    if final := max((close.final_through for close in proved), default=""):
+        verdict.not_covered.append(
+            f"corrections to the months up to {final}, which were made final"
+        )
     return verdict
 
 
@@ -169,14 +180,14 @@ def _outside(head: TrustedHead) -> str:
 def _note_base(
     verdict: Verdict, month: str, signers: Signers, evidence: Evidence, whose: str
 ) -> None:
-    if evidence.keys and month not in signers.signed:
+    if evidence.keys and month not in (*signers.signed, *signers.signed_later):
         verdict.problems.append(
             f"{month}: the log begins with its snapshot, but {whose} did not sign its close"
         )
     verdict.covered.append(f"the log begins with the snapshot that the close of {month} names")
     verdict.not_covered.append(
         f"the events before that snapshot, so its content and the amounts up to {month} rest on "
-        + ("that close's signature" if evidence.keys else "that close alone")
+        + ("that close's signature" if month in signers.signed else "that close alone")
     )
 
 

@@ -95,7 +95,11 @@ async def _snapshot(
 ) -> SnapshotInfo | None:
     """The statements do not depend on it, so no failure here stops the close."""
     try:
-        taken = [each for each in await closes(connection) if each.snapshot]
+        earlier = await closes(connection)
+        if any(each.month > close.month for each in earlier):
+            # It would hold every month since, yet lack their statements, so it could prove none.
+            return None
+        taken = [each for each in earlier if each.snapshot]
         previous = taken[-1] if taken else None
         if previous and await _is_in_backlog(connection, close, previous):
             return None
