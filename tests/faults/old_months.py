@@ -24,7 +24,8 @@ from tests.support.objects import GPU
 from tests.support.story import PARTITIONS, Story
 
 CLUSTER = "retired"
-MONTHS = [f"{year}-{month:02}" for year in (2020, 2021) for month in range(1, 13)]
+MONTHS = [f"{year}-{month:02}" for year in (2018, 2019) for month in range(1, 13)]
+"""They end before the rows that the large queries read."""
 _PODS = 10
 _UTC = zone_named("UTC")
 
@@ -67,7 +68,7 @@ class OldMonths:
         return found[-1].month if found else None, expiry.month if expiry else None
 
     async def problems(self):
-        window = {"from_": "2020-01-01", "to": "2022-01-01"}
+        window = {"from_": "2018-01-01", "to": "2020-01-01"}
         answer = await self._rig.api.get("usage", cluster=CLUSTER, **window)
         is_right = answer["total"]["usage"] == {GPU: str(len(MONTHS) * _PODS * HOUR)}
         return [] if is_right else [f"the old months add up to {answer['total']}"]
