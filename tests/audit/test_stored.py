@@ -128,9 +128,12 @@ async def upgraded(stored, database_url):
                     f"INSERT INTO {table} SELECT * FROM jsonb_populate_record(NULL::{table}, $1)"
                 )
                 await driver.execute(insert, row)
-            await driver.execute(
-                "SELECT setval(pg_get_serial_sequence('accounts', 'id'), max(id)) FROM accounts"
-            )
+            for (table,) in await driver.fetch(
+                "SELECT attrelid::regclass::text FROM pg_attribute WHERE attidentity <> ''"
+            ):
+                await driver.execute(
+                    f"SELECT setval(pg_get_serial_sequence('{table}', 'id'), max(id)) FROM {table}"
+                )
         await migration.migrate(database)
         yield database
 

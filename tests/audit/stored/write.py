@@ -10,18 +10,24 @@ import tempfile
 from base64 import b64encode
 from pathlib import Path
 
+from queueledger.audit import extents
+from queueledger.audit.archive import write_archive
 from queueledger.billing import statement_documents
 from queueledger.billing.close_computation import Terms
 from queueledger.billing.close_publisher import close_month
 from queueledger.billing.importing.voiding import Voider
 from queueledger.domain.accounting.events import Authorship
 from queueledger.domain.accounting.facts import ImportFact, ImportFileFact, NamespaceFact
+from queueledger.domain.instants import FOREVER
 from queueledger.embedded.postgres import Postgres
 from queueledger.signing.key_stores import FolderKeyStore
 from queueledger.signing.keys import public_pem
+from queueledger.store.event_packing import pack_events
+from queueledger.store.finished_records import pack_finished
 from queueledger.store.migration import head_revision
 from queueledger.store.tables import metadata
-from tests.audit.support import export, march_story
+from tests.audit.support import export, march_story, new_database
+from tests.compaction.expiring import MAY, OldBooks
 from tests.support.books import Books
 from tests.support.money import card, rate
 from tests.support.objects import GPU
@@ -84,6 +90,33 @@ async def five_months(ledger, keys):
     await close("2026-07", 3700)
 
 
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+async def dump(ledger, folder):
+    """With some events in blocks and some in rows."""
+    async for _ in pack_events(ledger.database, 0, 20, whole=True):
+        pass
+    await pack_finished(ledger.database, FOREVER)
+    rows = [
+        {"table": table, "row": row}
+        for table in metadata.tables
+        for (row,) in await ledger.query(f"SELECT to_jsonb({table}) FROM {table}")
+    ]
+    write_lines(folder / "database.jsonl", [{"revision": head_revision()}, *rows])
+
+
+async def write_expired(ledger, scratch, folder):
+    """Another ledger, whose March has expired."""
+    folder.mkdir()
+    books = await OldBooks(ledger, scratch / "expired").two_months()
+    await books.expire(MAY + 48)
+    await export(ledger.database, folder / "archive.jsonl.gz", await books.keys.load())
+    await dump(ledger, folder)
+    write_lines(folder / "gpu-hours.json", [await ledger.gpu_hours(end=at(MAY))])
+
+
 async def write(folder):
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
@@ -98,19 +131,19 @@ async def write(folder):
             closings = await Books(ledger).stored()
             events = sorted(await ledger.events(), key=lambda event: event.sequence)
             log = [(event.partition, event.recorded_ms, event.payload) for event in events]
-            rows = [
-                {"table": table, "row": row}
-                for table in metadata.tables
-                for (row,) in await ledger.query(f"SELECT to_jsonb({table}) FROM {table}")
-            ]
+            month = await extents.of_month(ledger.database, "2026-07")
+            chunks = write_archive(ledger.database, keyring=keyring, extent=month)
+            (folder / "month.jsonl.gz").write_bytes(b"".join([chunk async for chunk in chunks]))
+            await dump(ledger, folder)
+            async with new_database(server) as database, Ledger.open(database.url) as other:
+                await write_expired(other, Path(scratch), folder / "expired")
     records = [{"partition": p, "timestamp": t, "value": b64encode(v).decode()} for p, t, v in log]
     (folder / "public.pem").write_bytes(public_pem([keyring.current]))
     for month, closing in closings.items():
         name = "statement.json" if month == "2026-03" else f"statement-{month}.json"
         document = statement_documents.document(closing)
         (folder / name).write_text(json.dumps(document, indent=2) + "\n")
-    for name, lines in (("topic", records), ("database", [{"revision": head_revision()}, *rows])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    write_lines(folder / "topic.jsonl", records)
 
 
 if __name__ == "__main__":
