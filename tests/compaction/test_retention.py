@@ -2,16 +2,19 @@
 
 import asyncio
 import io
+import time
 from contextlib import asynccontextmanager
 from unittest.mock import patch
 
 import pytest
 
-from queueledger.audit.archive import Archive
+from queueledger.audit.archive import Archive, write_archive
 from queueledger.audit.history import Subject, history
 from queueledger.audit.known_at import at_cut, known_at
+from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.replay import replay
 from queueledger.audit.state_at import RunningJobs, state_at
+from queueledger.audit.verdict import Evidence, judge_archive
 from queueledger.audit.verification import verify_live
 from queueledger.billing.budget_spend import Assessor
 from queueledger.billing.close_review import Approval
@@ -28,18 +31,21 @@ from queueledger.domain.instants import zone_named
 from queueledger.domain.pricing.budgets import Window, read_budget
 from queueledger.domain.units import STANDARD
 from queueledger.opening import files
-from queueledger.recovery.rebuild import rebuild
+from queueledger.recovery.rebuild import DifferentLogError, rebuild
 from queueledger.settings import Settings
+from queueledger.signing.keyring import Keyring
 from queueledger.store.capacity_queries import capacity_figures
 from queueledger.store.completeness import gaps_within, quarantined_count
 from queueledger.store.database import driver_of
 from queueledger.store.digest import table_digests
 from queueledger.store.events import cut_of, positions
 from queueledger.store.expiry import ExpiredError
+from queueledger.store.job_waits import each_wait, waits
 from queueledger.store.known_names import known_tenants
 from queueledger.store.queue_activity import recent_activity
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.shadow_schema import ShadowSchema
+from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import digest_of, execute, export, new_database
 from tests.compaction.expiring import (
     APRIL,
@@ -237,13 +243,13 @@ async def test_a_month_waits_while_something_is_left_to_bill(ledger, tmp_path):
     books.ran(at(-30), at(-29), "a", "february")
     books.ran(at(1), at(2), "a", "march")
     await books.close_at("2026-03", APRIL, approval=Approval(allow_skip=True))
-    waits = "2026-03 cannot expire yet: "
-    assert await books.expire(9000) == (None, f"{waits}2026-02 has usage and is still open")
+    not_yet = "2026-03 cannot expire yet: "
+    assert await books.expire(9000) == (None, f"{not_yet}2026-02 has usage and is still open")
     await books.close_at("2026-02", APRIL)
     books.ran(at(3), at(4), "a", "late")
     await ledger.tell(books)
     outcome = await books.expire(MARCH_IS_DUE)
-    assert outcome.obstacle.startswith(f"{waits}2026-03 may need a correction")
+    assert outcome.obstacle.startswith(f"{not_yet}2026-03 may need a correction")
     assert await books.close_at("2026-04", MAY) == {"a": [("correction", "1.00")]}
     assert (await books.expire(9000)).expired.expiry.month == "2026-04"
 
@@ -339,6 +345,70 @@ async def test_verify_finds_a_change_to_what_was_carried_forward(books):
         await execute(
             database, f"DELETE FROM {table}; INSERT INTO {table} TABLE saved; DROP TABLE saved"
         )
+
+
+@pytest.mark.slow
+async def test_a_later_pod_of_an_old_job_does_not_pass_for_its_first(ledger, tmp_path):
+    books = OldBooks(ledger, tmp_path)
+    card(books, "standard", rate())
+    books.group(at(1), "a", "resumed")
+    books.ran(at(2), at(3), "a", "first", group="resumed")
+    books.pod(at(4), "a", "first", group="resumed", phase="Succeeded", removed=True)
+    await books.close_at("2026-03", APRIL)
+    books.ran(at(APRIL + 5), at(APRIL + 6), "a", "second", group="resumed")
+    books.group(at(APRIL + 10), "a", "new")
+    books.ran(at(APRIL + 11), at(APRIL + 12), "a", "third", group="new")
+    await books.close_at("2026-04", MAY)
+    assert (await books.expire(MARCH_IS_DUE)).expired
+    april = UsageQuery([at(APRIL), at(MAY)], ["namespace"])
+    async with ledger.database.snapshot() as connection:
+        assert list(map(tuple, await each_wait(connection, april))) == [("a", [3600])]
+        with pytest.raises(ExpiredError, match="needs its earlier pods"):
+            await anext(waits(connection, april))
+        later = UsageQuery([at(APRIL + 7), at(MAY)])
+        assert [row.longest async for rows in waits(connection, later) for row in rows] == [3600]
+
+
+@pytest.mark.slow
+async def test_a_later_close_covers_an_expiry_whose_key_is_revoked(books, tmp_path):
+    async def problems():
+        keyring = await books.keys.load()
+        saved = await export(books.ledger.database, tmp_path / "saved", keyring)
+        with Archive.open(saved) as archive, LoggedCloses.open() as logged:
+            logged.begin_with(archive)
+            assert list(archive.pages(on_page=logged.add))
+            return judge_archive(archive.header, logged, Evidence(keyring.public)).problems
+
+    await books.expire(MARCH_IS_DUE)
+    assert await problems() == []
+    await books.keys.update(lambda old: Keyring(receipts=old.receipts).rotated())
+    assert "no later close covers them" in "".join(await problems())
+    await books.close_at("2026-05", JUNE)
+    assert await problems() == []
+
+
+@pytest.mark.slow
+async def test_an_export_fails_if_its_events_expire_under_it(books):
+    chunks = write_archive(books.ledger.database)
+    await anext(chunks)
+    await books.expire(MARCH_IS_DUE)
+    with pytest.raises(QueueledgerError, match="a month expired during the export"):
+        [chunk async for chunk in chunks]
+
+
+@pytest.mark.slow
+async def test_a_shorter_log_with_newer_events_gives_way_only_by_force(expired, ledger, tmp_path):
+    saved = await export(expired.ledger.database, tmp_path / "saved")
+    await asyncio.sleep(expired.outcome.expired.expiry.recorded + 1 - time.time())
+    other = OldBooks(ledger, tmp_path)
+    card(other, "standard", rate())
+    await other.close_at("2026-05", JUNE)
+    with pytest.raises(DifferentLogError, match="add --force"):
+        await rebuild(ledger.database, saved)
+    assert list(await other.stored()) == ["2026-05"]
+    former = (await rebuild(ledger.database, saved, force=True)).former_schema
+    await execute(ledger.database, f"DROP SCHEMA {former} CASCADE")
+    assert await digest_of(ledger.database) == await digest_of(expired.ledger.database)
 
 
 async def test_retention_needs_its_folder_and_the_services_key(expired, tmp_path):

@@ -52,6 +52,7 @@ from queueledger.store.events import (
     points_of,
     positions,
 )
+from queueledger.store.expiry import log_start
 from queueledger.store.partitions import Position
 
 FORMAT = "queueledger-archive"
@@ -200,7 +201,8 @@ async def write_archive(
 ) -> AsyncGenerator[bytes]:
     """By default the whole log.
 
-    Events never change, so each page has its own transaction, and a slow reader holds none.
+    Events change only by expiring, so each page has its own transaction, and a slow reader
+    holds none.
     """
     packer = zlib.compressobj(_COMPRESSION, wbits=16 + zlib.MAX_WBITS)
     digest = scope = numbers = opening = None
@@ -230,7 +232,11 @@ async def write_archive(
 
     async def pack(partition: int, after: int, through: int) -> tuple[bytes, int]:
         async with database.snapshot() as connection:
-            page = await page_after(await driver_of(connection), partition, after, through)
+            driver = await driver_of(connection)
+            page = await page_after(driver, partition, after, through)
+            has_hole = not page or page[-1].sequence != after + len(page)
+            if has_hole and (await log_start(driver))[partition].sequence > after:
+                raise QueueledgerError("a month expired during the export; export it again")
         lines = map(_line_of, page)
         chunk = await asyncio.to_thread(lambda: packer.compress(_encoder.encode_lines(lines)))
         return chunk, page[-1].sequence if page else through

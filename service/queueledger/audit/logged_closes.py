@@ -65,8 +65,11 @@ class LoggedCloses:
         self.base: Base | None = None
         self.expiry_key: bytes | None = None
         """If the log's early events have expired, the key that signed what stands for them."""
+        self.expiry_sequence: int | None = None
+        """Where that signed event is in the partition of the closes, once it has been seen."""
         self.closes: dict[int, LoggedClose] = {}
         """By number, the close that won."""
+        self._expiry_event: bytes | None = None
         self._heads = heads
         """A close follows its cut, so the heads of its own partition are kept, on disk."""
         self._copies = [copy for copy in copies if copy.statement]
@@ -103,7 +106,7 @@ class LoggedCloses:
         for line in opening.lines():
             if type(line) is KeptEventLine:
                 self._take(stored_event(line.partition, line.event))
-        self.expiry_key = opening.key
+        self.expiry_key, self._expiry_event = opening.key, opening.event
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         partition, first = page[0].partition, page[0].sequence
@@ -120,6 +123,8 @@ class LoggedCloses:
                 self._take(row)
             if partition == PARTITION:
                 self._snapshot_parts.add(text)
+                if text == self._expiry_event:
+                    self.expiry_sequence = self.expiry_sequence or row.sequence
 
     def problems(self) -> list[str]:
         """What is wrong whoever's keys signed. Call it once, after the last page."""

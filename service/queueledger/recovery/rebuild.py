@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ from queueledger.store.events import (
     pages,
     positions,
 )
-from queueledger.store.expiry import log_start
+from queueledger.store.expiry import load_expiry, log_start
 from queueledger.store.notifications import announce_all
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, Position, erase_checkpoints, feed_of
@@ -151,6 +152,8 @@ class NewLedger(ShadowLedger):
                     "have expired; nothing was changed. Query it with `queueledger audit replay`"
                 )
             if not self._archive_ends and end.sequence < start[partition].sequence:
+                if await _went_its_own_way(self.shadow, partition, end):
+                    raise _different_log(partition, None)
                 self._is_too_old |= end.sequence > 0
                 continue
             base = self._archive_ends[partition] if self._archive_ends else None
@@ -175,6 +178,18 @@ def _different_log(partition: int, offset: int | None) -> DifferentLogError:
         "nothing was changed. If the topic was lost, run `queueledger rebuild --topic`. If the "
         "source is the true log, add --force: the database's own is then set aside"
     )
+
+
+async def _went_its_own_way(shadow: ShadowSchema, partition: int, end: Position) -> bool:
+    """For a live log that ends before the loaded one begins, so that no heads can be compared.
+
+    An event that is newer than all that have expired cannot be one of them.
+    """
+    async with shadow.database.writing() as new, shadow.live.writing() as old:
+        expiry, lasts = await load_expiry(new), []
+        with suppress(IntegrityError):  # The source is here to replace that block.
+            lasts = await events_at(old, partition, [end.sequence])
+    return expiry is not None and any(row.recorded_ms // 1000 > expiry.recorded for row in lasts)
 
 
 async def _began_later(shadow: ShadowSchema) -> bool:

@@ -32,8 +32,9 @@ from sqlalchemy.sql.elements import Grouping
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
 from queueledger.domain.accounting.records import RecordKey, Span
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import DAY, Instant
 from queueledger.store.database import Connection, Driver, columns_of, driver_of
+from queueledger.store.expiry import detail_since, require_detail
 from queueledger.store.packed_records import blocks_with, packed_by_key, read_blocks
 from queueledger.store.record_blocks import link_keys
 from queueledger.store.result_size import batches
@@ -91,6 +92,11 @@ async def waits(connection: Connection, query: UsageQuery) -> AsyncIterator[list
         return
     await check_holdings(connection, query, MAX_WAITS)
     jobs = (await _job_waits(connection, query)).subquery()
+    if since := await _all_pods_since(connection):
+        oldest = select(func.min(jobs.c.created)).where(jobs.c.created < since)
+        if created := await connection.scalar(oldest):
+            need = "whether an old job began in this period or before it needs its earlier pods"
+            await require_detail(connection, created, need)
     keys = [jobs.c.period, *(jobs.c[f"key{at}"] for at in range(len(query.by)))]
     figures: Sequence[ColumnElement[Any]] = (
         func.count(),
@@ -104,11 +110,21 @@ async def waits(connection: Connection, query: UsageQuery) -> AsyncIterator[list
 
 
 async def each_wait(connection: Connection, query: UsageQuery) -> Sequence[Sequence[Any]]:
-    """The values of `by`, and a list of the waits that `waits` would summarise."""
+    """The values of `by`, and a list of the waits that `waits` would summarise.
+
+    It leaves out the jobs for which `waits` would refuse.
+    """
     jobs = (await _job_waits(connection, query)).subquery()
     keys = [jobs.c[f"key{at}"] for at in range(len(query.by))]
     statement = select(*keys, func.array_agg(jobs.c.wait)).group_by(*keys)
+    if since := await _all_pods_since(connection):
+        statement = statement.where(jobs.c.created >= since)
     return (await connection.execute(statement)).all()
+
+
+async def _all_pods_since(connection: Connection) -> Instant:
+    """An older job's first pod may have expired, so a later pod could pass for its first."""
+    return max(await detail_since(connection) - DAY, 0)
 
 
 def _starts(query: UsageQuery, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
