@@ -144,6 +144,7 @@ async def test_a_database_from_before_an_expiry(postgres, kafka, topic, tmp_path
         too_old = await export(ledger.database, tmp_path / "too-old")
         await books.close_at("2026-03", APRIL)
         recent = await export(ledger.database, tmp_path / "recent")
+        checksums = await ledger.query("TABLE usage_checksums")
         await books.expire(MAY + 3)
         totals = await books.totals()
 
@@ -157,6 +158,10 @@ async def test_a_database_from_before_an_expiry(postgres, kafka, topic, tmp_path
     async with empty(postgres, topic) as books.ledger:
         database = books.ledger.database
         await rebuild(database, recent)
+        async with database.writing() as driver:
+            # As a backup has them. After a rebuild alone, the month would wait for a close.
+            await driver.execute("DELETE FROM usage_checksums")
+            await driver.copy_records_to_table("usage_checksums", records=map(tuple, checksums))
         async with projecting(books.ledger):
             await books.settle(APRIL + 3)
             assert (await verify_live(database, topic)).problems == []
