@@ -66,8 +66,9 @@ async def books_of(postgres, folder, zone):
         ledger = Ledger(database)
         ledger.log = DirectLog(database, PARTITIONS)
         books = OldBooks(ledger, folder, zone)
-        card(books, "first", rate("*", "1"), sharing={"idle": {}})
-        card(books, "second", rate("*", "3"), valid_from=MARCH + 9 * DAY + 1234)
+        books.listing = 10**17  # So that no list of RateCards removes these.
+        card(books, "first", rate(), rate("*", "0"), sharing={"idle": {}})
+        card(books, "second", rate(per_hour="3"), rate("*", "0"), valid_from=MARCH + 9 * DAY + 1234)
         await ledger.log.append(
             [m._replace(partition=m.partition % PARTITIONS) for m in books.take()]
         )
