@@ -103,14 +103,13 @@ class Expiry:
                 self.database, self.folder, self.close, self.keyring, self.progress
             )
             firsts = await self._firsts()
+            recorded = max(archive.recorded, records.changed, previous.recorded if previous else 0)
             expiry = ExpiryFact(
                 *(self.close.month, self.close.id, self.close.end),
                 cut=[_with_offset(at, firsts, reached) for at in self.close.cut],
                 first=firsts[PARTITION].chain.hex(),
                 reached=points_of(reached),
-                recorded=max(
-                    archive.recorded, records.changed, previous.recorded if previous else 0
-                ),
+                recorded=min(recorded, int(time.time())),  # A writer's clock may have been wrong.
                 first_start=earliest,
                 archives=[*(previous.archives if previous else ()), (self.close.end, archive.name)],
                 archive_hash=archive.hash,
