@@ -163,7 +163,7 @@ async def test_a_database_from_before_an_expiry(postgres, kafka, topic, tmp_path
             await driver.execute("DELETE FROM usage_checksums")
             await driver.copy_records_to_table("usage_checksums", records=map(tuple, checksums))
         async with projecting(books.ledger):
-            await books.settle(APRIL + 3)
+            await books.close_at("2026-04", MAY)
             assert (await verify_live(database, topic)).problems == []
             assert (await restore_topic(database, topic, "test")).was_whole
             assert (await books.expire(MAY + 3)).expired
