@@ -33,7 +33,7 @@ from queueledger.domain.errors import IntegrityError, QueueledgerError
 from queueledger.domain.instants import FOREVER
 from queueledger.eventlog.interface import Log
 from queueledger.eventlog.topic import Topic
-from queueledger.eventlog.truncation import delete_before
+from queueledger.eventlog.truncation import delete_before, require_entries
 from queueledger.opening.announcements import expiry_messages
 from queueledger.opening.files import ArchiveFolder, opening_name
 from queueledger.opening.format import Opening, hash_of, read_lines
@@ -78,6 +78,10 @@ class Expiry:
     progress: ProgressCallback
 
     async def run(self) -> Expired:
+        if self.topic:
+            # Before taking the lock, which the repair of a lost topic needs.
+            firsts = await self._firsts()
+            await require_entries(self.topic, {at: row.entry for at, row in firsts.items()})
         async with AsyncExitStack() as stack:
             shadow = await stack.enter_async_context(
                 ShadowSchema.open(self.database, (*LOG, *DERIVED))

@@ -17,15 +17,23 @@ async def delete_before(
     topic: Topic, offsets: Mapping[int, int], firsts: Mapping[int, Entry]
 ) -> None:
     """Only if `firsts` are the entries that each partition then begins with."""
+    await require_entries(topic, firsts, offsets)
+    await _delete(topic, offsets)
+
+
+async def require_entries(
+    topic: Topic, wanted: Mapping[int, Entry], offsets: Mapping[int, int] | None = None
+) -> None:
+    """Each must be in its partition and, with `offsets`, be the first from there on."""
     await topic.require()
-    for number, first in firsts.items():
-        async with aclosing(topic_entries(topic, number, None, offsets[number])) as found:
-            if await anext(found, None) != first:
+    for number, entry in wanted.items():
+        start = offsets[number] if offsets else entry.offset
+        async with aclosing(topic_entries(topic, number, None, start)) as found:
+            if await anext(found, None) != entry:
                 raise LogError(
                     f'partition {number} of "{topic.name}" does not hold the event that the '
-                    f"database has at offset {first.offset}, so nothing was deleted from it"
+                    f"database has at offset {entry.offset}, so nothing was deleted from it"
                 )
-    await _delete(topic, offsets)
 
 
 async def skip_first_offsets(topic: Topic) -> None:
