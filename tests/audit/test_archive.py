@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from queueledger.audit.archive import MAX_LINE_BYTES, Archive, verify_archive
-from queueledger.audit.chain_check import IntegrityError, heads_of
+from queueledger.audit.chain_check import heads_of
 from queueledger.audit.replay import replay
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import parse_head, read_trusted_heads
@@ -16,7 +16,7 @@ from queueledger.billing.close_computation import compute_closing
 from queueledger.billing.close_publisher import close_month, messages
 from queueledger.billing.statements import Closing, closes, statements_of
 from queueledger.domain.accounting.events import Message, route
-from queueledger.domain.errors import InputError
+from queueledger.domain.errors import InputError, IntegrityError
 from tests.audit.support import (
     billed_march,
     digest_of,

@@ -6,13 +6,12 @@ from contextlib import asynccontextmanager
 import pytest
 
 from queueledger.audit.archive import Archive, verify_archive
-from queueledger.audit.chain_check import IntegrityError
 from queueledger.audit.replay import replay
 from queueledger.audit.summaries import quarantine_document
 from queueledger.audit.verification import verify_live
 from queueledger.domain.accounting.events import Message, route
 from queueledger.domain.accounting.hash_chain import GENESIS, link
-from queueledger.domain.errors import FatalError, InputError, QueueledgerError
+from queueledger.domain.errors import FatalError, InputError, IntegrityError, QueueledgerError
 from queueledger.eventlog import topic_replacement
 from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import KafkaLog

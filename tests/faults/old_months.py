@@ -5,7 +5,8 @@ out of Kafka and the database, while the pods of the run go on from its snapshot
 """
 
 import asyncio
-from contextlib import suppress
+
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from queueledger.billing.close_publisher import close_month
 from queueledger.billing.statements import closes
@@ -50,16 +51,24 @@ class OldMonths:
         await self._log.append(story.take())
 
     async def close_next(self):
-        """Returns the month, or None if another fault was in the way."""
+        """Returns the month. It tries again while other faults are in the way."""
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type((QueueledgerError, *DATABASE_ERRORS)),
+            wait=wait_fixed(2),
+            stop=stop_after_delay(300),
+            reraise=True,
+        )
+        return await retrying(self._close_next)
+
+    async def _close_next(self):
         keys = FolderKeyStore(self._rig.keys)
-        with suppress(QueueledgerError, *DATABASE_ERRORS):
-            async with asyncio.timeout(60), Database.open(self._rig.postgres.url) as database:
-                async with database.snapshot() as connection:
-                    month = MONTHS[min(len(await closes(connection)), len(MONTHS) - 1)]
-                with closing_at(month_window(month, _UTC)[1]):
-                    await close_month(database, self._log, month, "UTC", "sam", keys=keys)
-                return month
-        return None
+        async with asyncio.timeout(60), Database.open(self._rig.postgres.url) as database:
+            async with database.snapshot() as connection:
+                if (count := len(await closes(connection))) == len(MONTHS):
+                    return None
+            with closing_at(month_window(month := MONTHS[count], _UTC)[1]):
+                await close_month(database, self._log, month, "UTC", "sam", keys=keys)
+            return month
 
     async def progress(self):
         """The last month that is closed, and the last that has expired."""

@@ -23,7 +23,6 @@ from queueledger.audit.attestation import Attestation, attest
 from queueledger.audit.chain_check import (
     FIRST,
     Chain,
-    IntegrityError,
     PageCallback,
     ProgressCallback,
     TrustedHead,
@@ -32,7 +31,7 @@ from queueledger.audit.chain_check import (
 )
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.accounting.facts import CloseFact, Data, ExpiryFact, Short, Time
-from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.errors import InputError, IntegrityError, QueueledgerError
 from queueledger.domain.gzip_reader import GzipReader
 from queueledger.opening.format import Opening
 from queueledger.opening.loading import logged_close
@@ -43,10 +42,10 @@ from queueledger.snapshots.loading import start_of
 from queueledger.snapshots.parts import parts_of, scratch_file
 from queueledger.store.database import Connection, Database, driver_of
 from queueledger.store.digest import ledger_digest
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
-    StoredEvent,
     events_at,
     page_after,
     points_of,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.accounting.hash_chain import GENESIS, link
-from queueledger.domain.errors import IntegrityError as IntegrityError
-from queueledger.store.events import StoredEvent
+from queueledger.domain.errors import IntegrityError
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.partitions import Position
 
 FIRST = Position(0, 0, GENESIS)

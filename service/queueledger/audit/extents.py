@@ -20,7 +20,8 @@ from queueledger.snapshots.loading import start_of
 from queueledger.snapshots.parts import stored_snapshot
 from queueledger.snapshots.reach import Reach
 from queueledger.store.database import Connection, Database, Driver, driver_of
-from queueledger.store.events import StoredEvent, cut_of, events_at, page_after, positions
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import cut_of, events_at, page_after, positions
 from queueledger.store.expiry import current_expiry
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position

@@ -32,7 +32,8 @@ from queueledger.domain.queues.redaction import RecordedQueues, namespaces_named
 from queueledger.domain.queues.references import QueueRef
 from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
-from queueledger.store.events import StoredEvent, events_at, load_control_events
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import events_at, load_control_events
 from queueledger.store.expiry import load_expiry
 from queueledger.store.job_queries import job_groups
 from queueledger.store.opening_records import records_about, selected_records

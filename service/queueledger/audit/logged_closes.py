@@ -27,7 +27,7 @@ from queueledger.signing.keyring import Receipt
 from queueledger.snapshots.format import SnapshotError, check_hash
 from queueledger.snapshots.loading import start_of, stored_event
 from queueledger.snapshots.parts import SnapshotParts
-from queueledger.store.events import StoredEvent
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.partitions import Position
 
 if TYPE_CHECKING:

@@ -12,7 +12,8 @@ from queueledger.opening.format import Opening
 from queueledger.opening.loading import Beginning, logged_close
 from queueledger.opening.stored import edges_of, stored_opening
 from queueledger.store.database import Connection, Database, driver_of
-from queueledger.store.events import StoredEvent, pages
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import pages
 from queueledger.store.opening_rows import load_row
 from queueledger.store.subject_events import Selection, selected_events
 

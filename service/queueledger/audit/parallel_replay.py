@@ -29,7 +29,8 @@ from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.projector.folding import project
 from queueledger.store.database import Database
 from queueledger.store.disk_space import reuse_space
-from queueledger.store.events import Cut, StoredEvent
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import Cut
 from queueledger.store.finished_records import pack_behind
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import together

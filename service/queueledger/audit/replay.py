@@ -42,7 +42,8 @@ from queueledger.snapshots.taking import snapshot_lines
 from queueledger.store.bulk_load import begin_bulk_load, finish_bulk_load
 from queueledger.store.database import Connection, Database, driver_of
 from queueledger.store.digest import DIGESTED, combined, table_digest
-from queueledger.store.events import Cut, StoredEvent, cut_of, events_at
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import Cut, cut_of, events_at
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
 from queueledger.store.units import load_units

@@ -8,7 +8,8 @@ from queueledger.audit.chain_check import Chain, ProgressCallback
 from queueledger.opening.loading import Beginning
 from queueledger.projector.folding import Decoded, fold_stored, subjects_of
 from queueledger.store.database import Connection, Database, Driver, commit_without_flush, driver_of
-from queueledger.store.events import StoredEvent, positions
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import positions
 from queueledger.store.expiry import log_start
 from queueledger.store.finished_records import pack_behind
 from queueledger.store.partition_tables import PartitionTables

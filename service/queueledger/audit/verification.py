@@ -8,7 +8,6 @@ import msgspec
 
 from queueledger.audit.chain_check import (
     Chain,
-    IntegrityError,
     PageCallback,
     ProgressCallback,
     TrustedHead,
@@ -21,7 +20,7 @@ from queueledger.audit.opening_check import OpeningCallback, check_opening
 from queueledger.audit.shadow_ledger import ShadowLedger
 from queueledger.billing.statements import closes
 from queueledger.domain.accounting.events import Entry
-from queueledger.domain.errors import QueueledgerError
+from queueledger.domain.errors import IntegrityError, QueueledgerError
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.opening.announcements import announced_cut
@@ -29,8 +28,9 @@ from queueledger.snapshots.format import SnapshotError
 from queueledger.store import opening_records
 from queueledger.store.database import Database, Driver, driver_of
 from queueledger.store.digest import DIGESTED
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.event_repairs import event_beyond_end
-from queueledger.store.events import StoredEvent, events_at, pages, positions
+from queueledger.store.events import events_at, pages, positions
 from queueledger.store.expiry import log_start
 from queueledger.store.partitions import Position
 from queueledger.store.record_blocks import UnreadableRowError

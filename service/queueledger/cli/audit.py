@@ -13,7 +13,7 @@ from cyclopts import App, Parameter
 from queueledger.audit import known_at as past
 from queueledger.audit.archive import Archive, joined_pages, verify_archive, write_archive
 from queueledger.audit.attestation import attest
-from queueledger.audit.chain_check import IntegrityError, ProgressCallback
+from queueledger.audit.chain_check import ProgressCallback
 from queueledger.audit.summaries import digest_document, quarantine_document
 from queueledger.audit.trusted_heads import read_trusted_heads
 from queueledger.cli.atomic_file import new_file
@@ -32,7 +32,7 @@ from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
 from queueledger.cli.store_jobs import run_on_stores
 from queueledger.cli.verdicts import Files, print_verdict
-from queueledger.domain.errors import InputError
+from queueledger.domain.errors import InputError, IntegrityError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
 from queueledger.runtime.store_access import has_private_ledger, open_stores

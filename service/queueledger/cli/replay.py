@@ -15,7 +15,6 @@ from cyclopts import Parameter, validators
 from queueledger.api.offline import offline_app
 from queueledger.audit import replay as archive_replay
 from queueledger.audit.archive import Archive, Base
-from queueledger.audit.chain_check import IntegrityError
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.verdict import Evidence, Verdict, judge_replay
 from queueledger.cli.flags import Switch
@@ -24,7 +23,7 @@ from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import settings_from
 from queueledger.cli.store_jobs import run_on_stores
 from queueledger.cli.verdicts import Files, print_verdict
-from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.errors import InputError, IntegrityError, QueueledgerError
 from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.programs import Program, cache_dir
 from queueledger.runtime import http

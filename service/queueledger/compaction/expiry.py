@@ -46,7 +46,8 @@ from queueledger.snapshots.loading import start_of
 from queueledger.snapshots.parts import parts_of, scratch_file, stored_snapshot
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.digest import table_digest
-from queueledger.store.events import StoredEvent, events_at, points_of, positions
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import events_at, points_of, positions
 from queueledger.store.expiry import log_start
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.partitions import Feed, Position, feed_of

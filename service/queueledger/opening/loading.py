@@ -23,7 +23,7 @@ from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store import opening_records, snapshot_rows
 from queueledger.store.completeness import stored_gap
 from queueledger.store.database import Connection, Database, Driver, driver_of
-from queueledger.store.events import StoredEvent
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.opening_rows import gaps_until
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position

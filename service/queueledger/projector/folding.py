@@ -31,7 +31,8 @@ from queueledger.domain.batches import batches
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER
 from queueledger.projector.interface import PartitionStore
-from queueledger.store.events import StoredEvent, pages
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import pages
 from queueledger.store.holdings import HoldingChanges
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position

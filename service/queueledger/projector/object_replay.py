@@ -11,7 +11,8 @@ from queueledger.domain.accounting.fold import Fold
 from queueledger.domain.accounting.records import decode_record, encode_record
 from queueledger.domain.errors import InputError
 from queueledger.store.database import Driver
-from queueledger.store.events import StoredEvent, events_at
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import events_at
 
 
 class Step(NamedTuple):

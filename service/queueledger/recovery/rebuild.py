@@ -10,11 +10,11 @@ from aiokafka import TopicPartition
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random
 
 from queueledger.audit.archive import Archive
-from queueledger.audit.chain_check import IntegrityError, ProgressCallback, no_progress
+from queueledger.audit.chain_check import ProgressCallback, no_progress
 from queueledger.audit.shadow_ledger import ShadowLedger, log_ends
 from queueledger.domain.accounting.events import Entry
 from queueledger.domain.accounting.facts import CloseFact
-from queueledger.domain.errors import InputError
+from queueledger.domain.errors import InputError, IntegrityError
 from queueledger.eventlog.partition_reader import entry_of, offsets_of, read_between
 from queueledger.eventlog.topic import Topic
 from queueledger.opening.format import Opening
@@ -29,13 +29,9 @@ from queueledger.store.database import (
     driver_of,
 )
 from queueledger.store.disk_space import shrink
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.event_repairs import set_feed, set_subjects
-from queueledger.store.events import (
-    StoredEvent,
-    events_at,
-    pages,
-    positions,
-)
+from queueledger.store.events import events_at, pages, positions
 from queueledger.store.expiry import load_expiry, log_start
 from queueledger.store.notifications import announce_all
 from queueledger.store.partition_tables import PartitionTables

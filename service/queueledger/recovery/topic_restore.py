@@ -28,16 +28,9 @@ from queueledger.projector.folding import decode_all, project
 from queueledger.projector.object_replay import event_of
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Database, Driver
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.event_repairs import entries_not_stored, set_feed, set_offsets
-from queueledger.store.events import (
-    PAGE_BYTES,
-    PAGE_EVENTS,
-    Cut,
-    StoredEvent,
-    events_at,
-    pages,
-    positions,
-)
+from queueledger.store.events import PAGE_BYTES, PAGE_EVENTS, Cut, events_at, pages, positions
 from queueledger.store.expiry import load_expiry, log_start
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, Position, feed_of

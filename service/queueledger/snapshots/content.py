@@ -7,7 +7,7 @@ from queueledger.domain.accounting.attribution import context_needed
 from queueledger.domain.accounting.events import ObjectEvent
 from queueledger.domain.accounting.records import CLAIM_USE, RESERVATION, Record, RecordSelector
 from queueledger.domain.instants import CLOCK_SKEW_SECONDS, DAY, FOREVER, Instant
-from queueledger.store.events import StoredEvent
+from queueledger.store.event_blocks import StoredEvent
 
 WHOLE_KINDS = (
     facts.NamespaceFact.kind,

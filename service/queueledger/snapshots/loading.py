@@ -16,7 +16,7 @@ from queueledger.snapshots.format import (
 )
 from queueledger.store import snapshot_rows
 from queueledger.store.database import Database, commit_without_flush
-from queueledger.store.events import StoredEvent
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.holdings import HoldingChanges
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position

@@ -23,7 +23,8 @@ from queueledger.domain.accounting.records import RecordKey, decode_record
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import Instant, instant_of
 from queueledger.snapshots.format import RecordLine, Snapshot
-from queueledger.store.events import Cut, StoredEvent
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import Cut
 
 _USAGE_KINDS = {
     *(*HOLDER_KINDS, *CAPACITY_KINDS),

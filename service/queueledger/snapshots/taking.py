@@ -40,7 +40,8 @@ from queueledger.snapshots.loading import earlier_events, start_of
 from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store import snapshot_rows
 from queueledger.store.database import Connection, Driver, driver_of
-from queueledger.store.events import StoredEvent, cut_of, positions
+from queueledger.store.event_blocks import StoredEvent
+from queueledger.store.events import cut_of, positions
 from queueledger.store.finished_records import all_records
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.subject_events import Selection, selected_events

@@ -13,8 +13,14 @@ from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.accounting.hash_chain import link
 from queueledger.domain.instants import Instant
 from queueledger.store.database import LONG_SECONDS, Driver
-from queueledger.store.event_blocks import BLOCK_EVENTS, COLUMNS, QUICK, Block, blocks_of
-from queueledger.store.event_blocks import StoredEvent as StoredEvent
+from queueledger.store.event_blocks import (
+    BLOCK_EVENTS,
+    COLUMNS,
+    QUICK,
+    Block,
+    StoredEvent,
+    blocks_of,
+)
 from queueledger.store.partitions import Position
 
 PAGE_EVENTS = 5000
@@ -166,24 +172,6 @@ async def last_entry(driver: Driver, partition: int) -> Entry | None:
     end = await driver.fetchval("SELECT sequence FROM partitions WHERE partition = $1", partition)
     found = await events_at(driver, partition, [end or 0])
     return found[0].entry if found else None
-
-
-async def namespaces_with(driver: Driver, kind: str) -> list[str]:
-    """Those in which there has ever been an object of this kind, if that is never packed."""
-    rows = await driver.fetch(
-        """
-        WITH RECURSIVE names (name) AS (
-            (SELECT namespace FROM records ORDER BY 1 LIMIT 1)
-            UNION ALL
-            SELECT (SELECT namespace FROM records WHERE namespace > name ORDER BY 1 LIMIT 1)
-            FROM names WHERE name IS NOT NULL
-        )
-        SELECT name FROM names
-        WHERE EXISTS (SELECT FROM records WHERE namespace = name AND kind = $1 OFFSET 0)
-        """,
-        kind,
-    )
-    return [row[0] for row in rows]
 
 
 async def cut_known_at(driver: Driver, instant: Instant) -> Cut:

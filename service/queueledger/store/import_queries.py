@@ -10,8 +10,8 @@ from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import NANO, Resources
 from queueledger.store.database import Driver
-from queueledger.store.events import namespaces_with
 from queueledger.store.import_staging import STATEMENT_SECONDS
+from queueledger.store.record_queries import namespaces_with
 from queueledger.store.result_size import expect_large
 
 _ROWS = f"""

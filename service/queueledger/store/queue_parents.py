@@ -10,8 +10,7 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.queues.references import QueueRef
 from queueledger.domain.queues.tree import tree_of_parents
 from queueledger.store.database import Connection, driver_of
-from queueledger.store.events import namespaces_with
-from queueledger.store.record_queries import records_of
+from queueledger.store.record_queries import namespaces_with, records_of
 from queueledger.store.tables import accounts
 
 

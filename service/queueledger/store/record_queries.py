@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from sqlalchemy import exists, select
 
 from queueledger.domain.accounting.records import Record, decode_record
-from queueledger.store.database import Connection
+from queueledger.store.database import Connection, Driver
 from queueledger.store.record_blocks import PACKED_KINDS
 from queueledger.store.result_size import expect
 from queueledger.store.tables import IS_LIVE, among, records
@@ -59,3 +59,21 @@ async def records_under(
         query = query.where(among(records.c.link, names))
     async for encoded in await connection.stream_scalars(query.execution_options(yield_per=20)):
         yield decode_record(encoded)
+
+
+async def namespaces_with(driver: Driver, kind: str) -> list[str]:
+    """Those in which there has ever been an object of this kind, if that is never packed."""
+    rows = await driver.fetch(
+        """
+        WITH RECURSIVE names (name) AS (
+            (SELECT namespace FROM records ORDER BY 1 LIMIT 1)
+            UNION ALL
+            SELECT (SELECT namespace FROM records WHERE namespace > name ORDER BY 1 LIMIT 1)
+            FROM names WHERE name IS NOT NULL
+        )
+        SELECT name FROM names
+        WHERE EXISTS (SELECT FROM records WHERE namespace = name AND kind = $1 OFFSET 0)
+        """,
+        kind,
+    )
+    return [row[0] for row in rows]

@@ -8,7 +8,7 @@ from queueledger.domain.accounting.facts import GpuActivityFact
 from queueledger.domain.activity.shards import name_prefix
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Driver
-from queueledger.store.events import StoredEvent
+from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.partitions import Position
 
 REFUSALS = (asyncpg.DataError, asyncpg.IntegrityConstraintViolationError)

@@ -37,12 +37,11 @@ from queueledger.domain.units import Units
 from queueledger.eventlog.interface import Log
 from queueledger.store.completeness import gaps_within, watermarks
 from queueledger.store.database import Database, Driver, driver_of
-from queueledger.store.events import namespaces_with
 from queueledger.store.expiry import current_expiry
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.import_staging import Row, Staging
 from queueledger.store.queue_parents import namespace_queue_refs
-from queueledger.store.record_queries import records_of
+from queueledger.store.record_queries import namespaces_with, records_of
 from queueledger.store.units import load_units
 from queueledger.supervision import in_thread
 
