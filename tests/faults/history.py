@@ -85,12 +85,19 @@ class History(Service):
         self._note_guarantees(since)
 
     def _note_guarantees(self, since):
-        """A child's guarantee is part of its parent's, so only the topmost count."""
+        """A child's guarantee is part of its parent's, so only the topmost count.
+
+        A child whose parent has been deleted is topmost until its own grant is taken back.
+        """
         totals = dict.fromkeys(self._guarantees, 0)
-        for path, queue in self._objects["namespacequeues"].items():
-            granted = queue.get("status", {}).get("granted") or {}
-            if granted.get("parent", "").startswith("cluster/"):
-                namespace = path.partition("/")[0]
+        grants = {
+            path: granted
+            for path, queue in self._objects["namespacequeues"].items()
+            if (granted := queue.get("status", {}).get("granted"))
+        }
+        for path, granted in grants.items():
+            namespace = path.partition("/")[0]
+            if f"{namespace}/{granted['parent']}" not in grants:
                 gpus = int(granted.get("guarantee", {}).get(GPU, 0))
                 totals[namespace] = totals.get(namespace, 0) + gpus
         now = time.time()
