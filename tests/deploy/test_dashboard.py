@@ -26,6 +26,7 @@ from queueledger.telemetry.export import TENANT_REGISTRY, exporting
 with exporting({}, 0), ExitStack() as shown:
     for gauge in (*metrics.GAUGES, *metrics.TENANT_GAUGES):
         shown.enter_context(gauge.showing(lambda: [(1, {})]))
+    metrics.WRITES["pods", 200] += 1
     for each in vars(metrics).values():
         if isinstance(each, Counter):
             each.add(1)

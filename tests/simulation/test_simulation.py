@@ -176,6 +176,7 @@ class ApiWithoutCompareAndSwap(queues.WritableApi):
         return asked.get("uid", metadata["uid"]) != metadata["uid"]
 
 
+@pytest.mark.slow
 def test_removing_compare_and_swap_is_caught():
     assert is_caught(partial(queues.Run, api=ApiWithoutCompareAndSwap), 400)
 
