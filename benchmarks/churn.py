@@ -12,8 +12,11 @@ SHAPES = [
 ]
 
 
-def churn(pods, *, namespaces=200, queues_each=5, seed=1):
-    """Messages in order of time, for two jobs a second that run for ten minutes on average."""
+def churn(pods, *, namespaces=200, queues_each=5, seed=1, slower=1):
+    """Messages in order of time, for two jobs a second that run for ten minutes on average.
+
+    With `slower`, jobs come so many times less often.
+    """
     rng, sightings, now, made = random.Random(seed), [], MARCH, 0
 
     def see(namespace, name, created, *states):
@@ -23,7 +26,7 @@ def churn(pods, *, namespaces=200, queues_each=5, seed=1):
             sightings.append((time, len(sightings), namespace, name, fact, fields))
 
     while made < pods:
-        now += rng.random() < 0.5
+        now += slower * (rng.random() < 0.5)
         namespace = f"ns-{int(namespaces * rng.random() ** 3)}"
         queue, job = f"{namespace}/queue-{rng.randrange(queues_each)}", f"job-{made}"
         start = now + rng.randrange(1, 60)

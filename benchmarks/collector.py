@@ -9,7 +9,7 @@ import uvloop
 from kubernetes_asyncio import client, watch
 from tabulate import tabulate
 
-from benchmarks.common import race, scratch
+from benchmarks.common import scratch
 from benchmarks.recording import record_life, replaying
 from queueledger.collector.watch_loop import run_collector
 from queueledger.eventlog.kafka_writer import KafkaLog
@@ -17,6 +17,7 @@ from queueledger.eventlog.topic import Topic
 from queueledger.kube.client import Cluster
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Settings
+from queueledger.supervision import first_of
 
 
 class CountingLog:
@@ -43,7 +44,7 @@ async def ours(kubeconfig, events, bootstrap):
     log = CountingLog(KafkaLog(Topic(bootstrap, "benchmark", 4)), events)
     async with Cluster.connect(kubeconfig) as cluster:
         started = time.process_time()
-        await race(log.done.wait(), run_collector(cluster, log, Settings(watch_seconds=60)))
+        await first_of(log.done.wait(), run_collector(cluster, log, Settings(watch_seconds=60)))
         return events / (time.process_time() - started)
 
 

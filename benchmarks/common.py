@@ -69,15 +69,3 @@ async def each(action, items, workers=8):
             await action(item)
 
     await asyncio.gather(*(work() for _ in range(workers)))
-
-
-async def race(done, *tasks):
-    """Run the tasks, which never return by themselves, until `done` does."""
-    running = [asyncio.ensure_future(task) for task in (done, *tasks)]
-    try:
-        finished, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        return finished.pop().result()
-    finally:
-        for task in running:
-            task.cancel()
-        await asyncio.wait(running)

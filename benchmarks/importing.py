@@ -13,10 +13,11 @@ import httpx
 import uvloop
 from tabulate import tabulate
 
-from benchmarks.common import checkout, family, peak_of, percentile, race, scratch
+from benchmarks.common import checkout, family, peak_of, percentile, scratch
 from benchmarks.projector import database
 from queueledger.domain.instants import DAY, instant_text
 from queueledger.sandbox.sandbox import Sandbox
+from queueledger.supervision import first_of
 from tests.support.objects import GPU
 from tests.support.service import Service
 
@@ -49,7 +50,7 @@ async def probe(service, waits):
 
 async def timed_import(service, path, waits):
     started = time.perf_counter()
-    result = await race(service.cli_json("import", path), probe(service, waits))
+    result = await first_of(service.cli_json("import", path), probe(service, waits))
     return result, time.perf_counter() - started
 
 

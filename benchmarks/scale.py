@@ -13,12 +13,13 @@ from contextlib import AsyncExitStack
 import uvloop
 from tabulate import tabulate
 
-from benchmarks.common import cpu_seconds, each, megabytes, peak_megabytes, race, scratch
+from benchmarks.common import cpu_seconds, each, megabytes, peak_megabytes, scratch
 from benchmarks.queues import Bench
 from benchmarks.recording import record_life, replaying
 from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role, Settings
+from queueledger.supervision import first_of
 from tests.support.objects import GPU, create_group
 from tests.support.queues import Site, gpus
 from tests.support.waiting import eventually
@@ -80,7 +81,7 @@ async def prepared(held, sizes):
     for role in (Role.ADMISSION, Role.RECONCILER):
         await held.enter_async_context(services[role])
     bench = Bench(site, await site.parent(**gpus(10**6, 10**6, 10**6)))
-    await race(fill(site, bench, namespaces, sizes.pods), bench.informer.run())
+    await first_of(fill(site, bench, namespaces, sizes.pods), bench.informer.run())
     replay = replaying(
         folder, lines, listed=sizes.pods, namespaces=namespaces, real=sandbox.kubeconfig
     )

@@ -65,8 +65,8 @@ async def idle(ledger, days):
                 await project(store, position, entries)
 
 
-async def main(pods, days):
-    messages, pods = await asyncio.to_thread(churn, pods)
+async def main(pods, days, slower):
+    messages, pods = await asyncio.to_thread(churn, pods, slower=slower)
     with scratch() as folder:
         async with Postgres(folder, durable=False) as postgres, Ledger.open(postgres.url) as ledger:
             busy = await growth(ledger, run_pods(ledger, messages))
@@ -81,5 +81,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=80_000)
     parser.add_argument("--idle-days", type=int, default=3)
+    parser.add_argument("--slower", type=int, default=1, help="8 gives 100,000 pods a day")
     options = parser.parse_args()
-    uvloop.run(main(options.pods, options.idle_days))
+    uvloop.run(main(options.pods, options.idle_days, options.slower))

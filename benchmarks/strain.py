@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack
 import aiohttp
 import uvloop
 
-from benchmarks.common import megabytes, peak_megabytes, percentile, race, scratch
+from benchmarks.common import megabytes, peak_megabytes, percentile, scratch
 from benchmarks.queues import Bench
 from benchmarks.recording import lives, record_life, replaying
 from queueledger.domain.instants import FOREVER
@@ -23,6 +23,7 @@ from queueledger.kube.credentials import load_credentials
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.settings import Role
 from queueledger.store.database import Database
+from queueledger.supervision import first_of
 from tests.faults.faults import paused
 from tests.support.objects import create_group
 from tests.support.queues import Site, gpus
@@ -83,7 +84,10 @@ async def flapping(site, bench, session, url, rate):
     async with Database.open(url) as database, database.session() as ledger:
         groups = Groups(session, objects, ledger)
         await groups.delays(20)
-        alone, beside = await groups.delays(100), await race(groups.delays(100), groups.flap(rate))
+        alone, beside = (
+            await groups.delays(100),
+            await first_of(groups.delays(100), groups.flap(rate)),
+        )
     for label, delays in (("alone", alone), (f"beside {rate} flaps a second", beside)):
         p50, p99 = (percentile(delays, fraction) * 1000 for fraction in (0.5, 0.99))
         print(f"a change to the ledger, {label}: p50 {p50:.0f} ms, p99 {p99:.0f} ms")
@@ -136,7 +140,7 @@ async def main(sizes):
         session = await held.enter_async_context(aiohttp.ClientSession(host, raise_for_status=True))
         bench = Bench(site, await site.parent(**gpus(10**6, 10**6, 10**6)))
         measuring = flapping(site, bench, session, sandbox.postgres.url, sizes.rate)
-        await race(measuring, bench.informer.run())
+        await first_of(measuring, bench.informer.run())
         await outage(sandbox, collector.process.pid, session, lines, sizes.pods)
 
 

@@ -32,6 +32,18 @@ async def together(*parts: Coroutine[Any, Any, object]) -> None:
             part.close()  # Those that were cancelled before they began.
 
 
+async def first_of[T](*parts: Coroutine[Any, Any, T]) -> T:
+    """The outcome of the first part to end, once the rest have been cancelled."""
+    tasks = [asyncio.create_task(part) for part in parts]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def _never_silent(part: Awaitable[object]) -> None:
     """A cancellation that leaks from a library would otherwise end a part unnoticed."""
     try:

@@ -23,7 +23,7 @@ from queueledger.recovery import topic_restore
 from queueledger.recovery.rebuild import DifferentLogError, rebuild
 from queueledger.recovery.topic_restore import restore_topic
 from queueledger.store.partitions import Feed
-from queueledger.store.shadow_schema import sole_use
+from queueledger.store.rebuild_lock import sole_use
 from tests.audit.support import billed_march, digest_of, execute, export, new_database, unruly
 from tests.support.story import PARTITIONS, Ledger, Story, at
 from tests.support.waiting import eventually

@@ -44,6 +44,7 @@ from queueledger.store.job_waits import each_wait, waits
 from queueledger.store.known_names import known_tenants
 from queueledger.store.queue_activity import recent_activity
 from queueledger.store.queue_parent_history import Ancestry
+from queueledger.store.rebuild_lock import sole_use
 from queueledger.store.shadow_schema import ShadowSchema
 from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import digest_of, execute, export, new_database
@@ -303,6 +304,27 @@ async def test_a_failure_at_any_step_removes_nothing(books, monkeypatch):
     assert (await books.expire(MARCH_IS_DUE)).expired
     assert await books.totals() == totals
     assert await flaws(books.ledger) == []
+
+
+@pytest.mark.slow
+async def test_an_expiry_gives_way_to_a_restore_of_the_topic(books, monkeypatch):
+    began = asyncio.Event()
+
+    async def take_hours(*_):
+        began.set()
+        await asyncio.sleep(3600)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(expiry.Expiry, "_keep_opening", take_hours)
+        expiring = asyncio.create_task(books.expire(MARCH_IS_DUE))
+        await began.wait()
+        async with sole_use(books.ledger.database, wait_seconds=30):
+            with pytest.raises(QueueledgerError, match="gave way"):
+                await expiring
+            with pytest.raises(QueueledgerError, match="another rebuild"):
+                async with sole_use(books.ledger.database, wait_seconds=1):
+                    pass
+    assert (await books.expire(MARCH_IS_DUE)).expired
 
 
 @pytest.mark.slow

@@ -12,10 +12,9 @@ from multiprocessing import get_context
 
 import psutil
 
-from benchmarks.common import race
 from queueledger.installation.certificates import CERTIFICATE, certificate_folder
 from queueledger.kube.resources import BUDGETS, LEASES
-from queueledger.supervision import together
+from queueledger.supervision import first_of, together
 from tests.support.churn import Churn
 from tests.support.heavy_queries import ask_in_parallel, import_rows, reader_tokens
 from tests.support.invented_names import create_padded_pods, move_padded_pods
@@ -47,7 +46,7 @@ async def overload(site, rows=60_000):
 
         report["idle"] = await _reviews_during(site, blocked, asyncio.sleep(IDLE_SECONDS))
         async with Churn(admin, steady) as churn:
-            load = race(together(query(), pad()), _measure(service, report["megabytes"]))
+            load = first_of(together(query(), pad()), _measure(service, report["megabytes"]))
             report["loaded"] = await _reviews_during(site, blocked, load)
         await churn.require_billed(service.get)
         report["pods"] = len(churn.lives)

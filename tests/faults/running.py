@@ -13,12 +13,11 @@ from datetime import datetime
 import asyncpg
 import httpx
 
-from benchmarks.common import race
 from queueledger.domain.instants import instant_text
 from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS
 from queueledger.sandbox.contents import ensure
-from queueledger.supervision import together
+from queueledger.supervision import first_of, together
 from tests.faults.faults import FAULTS, IMPORTED_ROWS, PADDED
 from tests.faults.history import LAG_SECONDS, History
 from tests.faults.old_months import OldMonths
@@ -88,7 +87,7 @@ class Run:
         """Raises AssertionError at the end if any check failed, or at once without recovery."""
         self.note(f"seed {self.plan.seed}")
         async with self.rig as rig, History(rig.etcd, self.truth) as self.history:
-            await race(self._drive(), rig.run())
+            await first_of(self._drive(), rig.run())
         assert not self._problems, "\n".join([*self._problems, f"gaps: {self.report['gaps']}"])
         return self.report
 

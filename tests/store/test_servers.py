@@ -11,7 +11,8 @@ from queueledger.embedded.postgres import Postgres
 from queueledger.recovery.rebuild import rebuild
 from queueledger.store.database import Database
 from queueledger.store.migration import migrate
-from queueledger.store.shadow_schema import DERIVED, ShadowSchema, TablesLockedError, sole_use
+from queueledger.store.rebuild_lock import sole_use
+from queueledger.store.shadow_schema import DERIVED, ShadowSchema, TablesLockedError
 from tests.audit.support import billed_march, digest_of
 from tests.support.secured import SecuredPostgres
 from tests.support.story import Ledger

@@ -51,9 +51,11 @@ from queueledger.store.events import events_at, points_of, positions
 from queueledger.store.expiry import log_start
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.partitions import Feed, Position, feed_of
+from queueledger.store.rebuild_lock import fail_when_awaited
 from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema
 from queueledger.store.usage_checksums import usage_checksums
 from queueledger.store.usage_queries import first_start
+from queueledger.supervision import first_of
 
 _CARRIED_TABLES = ("rollups", "marks", "gaps")
 """Those that must come out exactly as they are."""
@@ -79,6 +81,10 @@ class Expiry:
     progress: ProgressCallback
 
     async def run(self) -> Expired:
+        """It can take hours, so it stops as soon as a lost topic needs its lock."""
+        return await first_of(self._run(), fail_when_awaited(self.database))
+
+    async def _run(self) -> Expired:
         if self.topic:
             # Before taking the lock, which the repair of a lost topic needs.
             firsts = await self._firsts()

@@ -34,9 +34,11 @@ from queueledger.store.events import PAGE_BYTES, PAGE_EVENTS, Cut, events_at, pa
 from queueledger.store.expiry import load_expiry, log_start
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Feed, Position, feed_of
-from queueledger.store.shadow_schema import sole_use
+from queueledger.store.rebuild_lock import sole_use
 
 _ROUNDS = 10
+_LOCK_SECONDS = 30
+"""Long enough for an expiry to give way. Nothing is recorded until the topic is back."""
 _CLOCK_SKEW_MS = 300_000
 
 
@@ -67,7 +69,7 @@ async def restore_topic(
     force: bool = False,
     progress: ProgressCallback = no_progress,
 ) -> Restored:
-    async with sole_use(database) as driver:
+    async with sole_use(database, _LOCK_SECONDS) as driver:
         restorer = _Restorer(database, driver, replace(topic, is_restorer=True), progress)
         return await restorer.run(cluster, force)
 

@@ -1,6 +1,5 @@
 """A second set of tables in a schema of their own, and the switch that makes them live."""
 
-import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from queueledger.store.events import events_at, pages, positions
 from queueledger.store.expiry import log_start
 from queueledger.store.packed_records import blocks_with, read_blocks
 from queueledger.store.partitions import Position, pause_writers
+from queueledger.store.rebuild_lock import sole_use
 from queueledger.store.record_blocks import uid_key
 from queueledger.store.record_digest import first_different_record
 from queueledger.store.snapshot_rows import move_partition
@@ -30,7 +30,6 @@ SCHEMA = "queueledger_rebuild"
 DERIVED = ("accounts", "record_blocks", "opening_records", "usage_checksums", *SETS, *DIGESTED)
 LOG = ("partitions", "events", "event_blocks", "opening", "opening_parts")
 
-_AUDIT_LOCK = 0x716C_7262
 _LOCK_FAILURES = (
     asyncpg.QueryCanceledError,
     asyncpg.DeadlockDetectedError,
@@ -55,21 +54,6 @@ class DifferentRow(NamedTuple):
 
 class TablesLockedError(QueueledgerError):
     """A reader held the live tables."""
-
-
-@asynccontextmanager
-async def sole_use(database: Database) -> AsyncIterator[Driver]:
-    """One rebuild or full check at a time. The lock is released if the process dies."""
-    driver = await database.connect()
-    try:
-        if not await driver.fetchval(f"SELECT pg_try_advisory_lock({_AUDIT_LOCK})"):
-            raise QueueledgerError(
-                "another rebuild or check of this ledger is running, or a month is expiring; "
-                "wait for it to end"
-            )
-        yield driver
-    finally:
-        await asyncio.gather(driver.close(timeout=5), return_exceptions=True)
 
 
 @dataclass(frozen=True)
