@@ -2,12 +2,13 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from unittest.mock import patch
 
 import pytest
 
 from queueledger.audit.verification import verify_live
 from queueledger.domain.errors import FatalError, InputError
-from queueledger.eventlog import topic_replacement
+from queueledger.eventlog import topic_replacement, truncation
 from queueledger.eventlog.kafka_writer import KafkaLog
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
@@ -20,6 +21,7 @@ from tests.audit.support import digest_of, export, new_database
 from tests.compaction.expiring import (
     APRIL,
     EXPIRING,
+    JUNE,
     MAY,
     OldBooks,
     everything_in,
@@ -169,6 +171,36 @@ async def test_a_database_from_before_an_expiry(postgres, kafka, topic, tmp_path
             assert (await books.expire(MAY + 3)).expired
         assert await books.totals() == totals
         assert names_in(await everything_in(books.ledger)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forgotten", [range(PARTITIONS), [0], [1, 2]], ids=str)
+async def test_a_broker_that_forgets_a_deletion(postgres, kafka, topic, tmp_path, forgotten):
+    """The opening that fits those records is gone, and they must not stay."""
+    topic, delete = Topic(kafka.bootstrap, topic, PARTITIONS), truncation._delete
+
+    async def delete_some(topic, before):
+        if kept := {at: offset for at, offset in before.items() if at not in forgotten}:
+            await delete(topic, kept)
+
+    async def april_pods():
+        entries = [each for at in range(PARTITIONS) async for each in topic_entries(topic, at)]
+        return sum(b'"name":"april-pod"' in entry.payload for entry in entries)
+
+    async with empty(postgres, topic) as ledger, projecting(ledger):
+        books = await OldBooks(ledger, tmp_path, topic=topic).two_months()
+        await books.expire(MAY + 3)
+        with patch.object(truncation, "_delete", delete_some):
+            assert (await books.expire(JUNE + 99)).expired.expiry.month == "2026-04"
+        totals = await books.totals()
+
+    async with empty(postgres, topic) as books.ledger:
+        await rebuild(books.ledger.database, topic, archive_dir=books.archives)
+        assert await books.totals() == totals
+        assert (await verify_live(books.ledger.database, topic)).problems == []
+        assert await april_pods() or len(forgotten) < PARTITIONS
+        await books.expire(JUNE + 99)
+        assert await april_pods() == 0
 
 
 _KILLED_AT = """

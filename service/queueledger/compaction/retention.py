@@ -1,6 +1,7 @@
 """The step of compaction that lets old months expire."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,14 +9,18 @@ from queueledger.audit.chain_check import ProgressCallback, no_progress
 from queueledger.compaction.expired_records import NotYetError
 from queueledger.compaction.expiry import Expired, Expiry
 from queueledger.compaction.expiry_plan import plan_expiry
+from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.eventlog.interface import Log
 from queueledger.eventlog.topic import Topic
+from queueledger.eventlog.truncation import delete_again
 from queueledger.opening.files import ArchiveFolder
 from queueledger.settings import Settings
 from queueledger.signing.key_stores import open_key_store
 from queueledger.store.database import Database
+from queueledger.store.events import events_at
+from queueledger.store.expiry import log_start
 
 
 class Outcome(NamedTuple):
@@ -49,6 +54,9 @@ class Retention:
         if not (months and archive_dir):
             return Outcome()
         folder = ArchiveFolder(archive_dir)
+        if self.topic:
+            with suppress(QueueledgerError):  # The other roles report a topic that is down or lost.
+                await delete_again(self.topic, await self._first_entries())
         async with self.database.snapshot() as connection:
             close, obstacle = await plan_expiry(connection, months, now or int(time.time()))
         if close is None:
@@ -66,3 +74,13 @@ class Retention:
             return Outcome(None, self._refused[1])
         except QueueledgerError as error:
             raise QueueledgerError(f"{close.month} has not expired: {error}") from error
+
+    async def _first_entries(self) -> dict[int, Entry]:
+        """Of the partitions whose earlier events have expired."""
+        async with self.database.writing() as driver:
+            return {
+                partition: row.entry
+                for partition, start in (await log_start(driver)).items()
+                if start.sequence
+                for row in await events_at(driver, partition, [start.sequence + 1])
+            }

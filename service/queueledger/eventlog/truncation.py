@@ -21,6 +21,17 @@ async def delete_before(
     await _delete(topic, offsets)
 
 
+async def delete_again(topic: Topic, firsts: Mapping[int, Entry]) -> None:
+    """Delete what lies before these entries. A broker that crashes can forget a deletion."""
+    back = {}
+    for number, first in firsts.items():
+        async with aclosing(topic_entries(topic, number, first.offset)) as earlier:
+            if await anext(earlier, None):
+                back[number] = first
+    if back:
+        await delete_before(topic, {number: first.offset for number, first in back.items()}, back)
+
+
 async def require_entries(
     topic: Topic, wanted: Mapping[int, Entry], offsets: Mapping[int, int] | None = None
 ) -> None:

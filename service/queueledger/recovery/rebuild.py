@@ -20,7 +20,7 @@ from queueledger.eventlog.topic import Topic
 from queueledger.opening.format import Opening
 from queueledger.opening.stored import save_opening
 from queueledger.projector.folding import decode_all, subjects_of
-from queueledger.recovery.topic_start import lost_offsets, opening_of_topic
+from queueledger.recovery.topic_start import lost_offsets, start_of_topic
 from queueledger.snapshots.loading import start_of
 from queueledger.store.database import (
     Database,
@@ -213,9 +213,9 @@ async def _load(
 ) -> None:
     if isinstance(source, Topic):
         await source.require()
-        async with opening_of_topic(source, shadow.live, archive_dir) as opening:
+        async with start_of_topic(source, shadow.live, archive_dir) as (opening, offsets):
             await _begin_log(shadow, opening)
-            await _load_topic(shadow.database, source, progress)
+            await _load_topic(shadow.database, source, offsets, progress)
             return await _check_reached(shadow.database, opening)
     count = len(await log_ends(shadow.live))
     with Archive.open(source) as archive:
@@ -261,9 +261,11 @@ async def _load_archive(database: Database, archive: Archive, progress: Progress
         page = following.result()
 
 
-async def _load_topic(database: Database, topic: Topic, progress: ProgressCallback) -> None:
+async def _load_topic(
+    database: Database, topic: Topic, offsets: Sequence[int], progress: ProgressCallback
+) -> None:
     parts = [TopicPartition(topic.name, number) for number in range(topic.partitions)]
-    spans = [await offsets_of(topic, part) for part in parts]
+    spans = [(offsets[part.partition], (await offsets_of(topic, part))[1]) for part in parts]
     done, total = 0, sum(end for _, end in spans)
     async with topic.consumer(max_partition_fetch_bytes=2**19) as consumer:
         for part, (first, end) in zip(parts, spans, strict=True):
