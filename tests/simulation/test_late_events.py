@@ -4,6 +4,7 @@ import asyncio
 import random
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -395,3 +396,19 @@ def test_a_node_that_went_in_lost_history_ends_in_every_partition():
     copies = [each.records["test", f"slow/{each.partition}"] for each in run.partitions]
     assert [decode_record(row[-1]).supplies[-1][0] for row in copies] == [held.end] * 2
     assert any(start <= START + 25 < end for start, end in run.books.capacity_gaps)
+
+
+def test_a_crd_that_returns_during_a_pause_is_looked_for_at_once():
+    """The collector wakes to an answer from before the pause, which says that there is none."""
+    run, queues = Scenario(), []
+    world = run.world
+    run.at(4.2, world.drop_crd, "namespacequeues")
+    run.at(12, run.api.delays.__setitem__, "customresourcedefinitions", 0.8)
+    run.at(14.6, run.pause_collector, 7)
+    run.at(15, run.api.delays.clear)
+    run.at(15, world.add_crd, "namespacequeues")
+    create = partial(world.create, "namespacequeues", "a", "team", gpus=6, owner="cluster/research")
+    run.at(21.2, lambda: queues.append(create()))
+    run.play()
+    [(start, _, _)] = run.billed(queues[0])
+    assert start == 21

@@ -186,7 +186,9 @@ async def follow[T](
                     yield ListEnded(None, started)
                 absent, after_outage = True, False
                 yield CaughtUp(started)
-                await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS))
+                # From when it was asked, since the answer may be old after a pause.
+                waited = max(time.time() - started, 0)
+                await asyncio.sleep(min(seconds, _MAX_POLL_SECONDS) - waited)
                 continue
             source, absent = served, False
             target, newest, checked_at = _Target("0", caught_up_at), "0", caught_up_at
