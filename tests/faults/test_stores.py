@@ -10,7 +10,9 @@ from queueledger.eventlog.kafka_writer import KafkaLog, producing
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.sandbox.kafka import Kafka
-from queueledger.store.database import Database
+from queueledger.store import shadow_schema
+from queueledger.store.database import Database, driver_of
+from queueledger.store.shadow_schema import ShadowSchema
 from tests.faults.proxy import Proxy
 from tests.support.story import PARTITIONS, Story, at
 
@@ -51,6 +53,21 @@ async def test_a_transaction_that_went_silent_is_left_at_its_first_timeout(proxi
     assert done
     await writing
     assert await answer_of(database) == 42
+
+
+async def test_a_rebuild_whose_connections_went_silent_soon_ends(proxied, monkeypatch):
+    proxy, database = proxied
+    monkeypatch.setattr(shadow_schema, "_DROP_SECONDS", 1)
+
+    async def rebuild():
+        with pytest.raises(TimeoutError):
+            async with ShadowSchema.open(database, ["gaps"]), database.snapshot() as connection:
+                proxy.silence()
+                await (await driver_of(connection)).execute("SELECT 1", timeout=0.1)
+
+    done, _ = await asyncio.wait([rebuilding := asyncio.create_task(rebuild())], timeout=60)
+    assert done
+    await rebuilding
 
 
 async def test_a_term_does_not_go_on_in_a_recreated_topic(kafka, topic):

@@ -148,6 +148,11 @@ def _ping(connection: AdaptedConnection, entry: ConnectionPoolEntry, _proxy: obj
     entry.info["used"] = True
 
 
+def _terminate(connection: AdaptedConnection, _entry: ConnectionPoolEntry) -> None:
+    """Closing waits for the server, and so for minutes if the connection has gone silent."""
+    connection.driver_connection.terminate()
+
+
 class Database:
     """`url` may be a function, for a server whose address is not known until it has started."""
 
@@ -172,6 +177,7 @@ class Database:
             hide_parameters=True,
         )
         event.listen(engine.sync_engine, "checkout", _ping)
+        event.listen(engine.sync_engine, "close", _terminate)
         return engine
 
     @classmethod
@@ -245,7 +251,8 @@ class Database:
             )
             for setting in _READING:
                 await connection.exec_driver_sql(setting)
-            yield connection
+            async with _left_if_silent(connection, TimeoutError):
+                yield connection
 
     @asynccontextmanager
     async def writing(self) -> AsyncIterator[Driver]:
@@ -254,9 +261,17 @@ class Database:
             # This also sends the BEGIN, which SQLAlchemy defers. Every write looks rows up by key,
             # but the statistics of a young or fast-growing table suggest scanning it.
             await connection.exec_driver_sql(scans("off"))
-            try:
+            async with _left_if_silent(connection, TimeoutError, asyncio.CancelledError):
                 yield await driver_of(connection)
-            except TimeoutError, asyncio.CancelledError:
-                # If the connection has gone silent, a rollback would wait for as long again.
-                await connection.invalidate()
-                raise
+
+
+@asynccontextmanager
+async def _left_if_silent(
+    connection: AsyncConnection, *signs: type[BaseException]
+) -> AsyncIterator[None]:
+    """If the connection has gone silent, a rollback would wait for as long again."""
+    try:
+        yield
+    except signs:
+        await connection.invalidate()
+        raise

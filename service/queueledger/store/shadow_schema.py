@@ -1,5 +1,6 @@
 """A second set of tables in a schema of their own, and the switch that makes them live."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ SCHEMA = "queueledger_rebuild"
 DERIVED = ("accounts", "record_blocks", "opening_records", "usage_checksums", *SETS, *DIGESTED)
 LOG = ("partitions", "events", "event_blocks", "opening", "opening_parts")
 
+_DROP_SECONDS = 20
 _LOCK_FAILURES = (
     asyncpg.QueryCanceledError,
     asyncpg.DeadlockDetectedError,
@@ -81,9 +83,11 @@ class ShadowSchema:
                         await connection.run_sync(metadata.create_all, wanted, checkfirst=False)
                     yield cls(live, schema, tables, database, driver)
             finally:
-                # Without the lock, the schema may be another rebuild's.
+                # Without the lock, the schema may be another rebuild's. And the connection may
+                # have gone silent: the next rebuild drops whatever is left.
                 if not driver.is_closed():
-                    await driver.execute(drop)
+                    with suppress(*DATABASE_ERRORS):
+                        await asyncio.wait_for(driver.execute(drop), _DROP_SECONDS)
 
     @asynccontextmanager
     async def writers_paused(self) -> AsyncIterator[Driver]:
