@@ -42,6 +42,12 @@ async def test_a_schedulers_message_names_no_other_tenant_on_any_page(scene):
     assert hidden in printed and OTHER not in printed
 
 
+async def test_why_for_a_job_that_has_gone_leads_to_its_changes(scene):
+    await show(scene.tenant, f"why?namespace={OWN}&podgroup=ray-tune-pg")
+    assert scene.tenant.url.endswith(f"/changes?object=podgroup/{OWN}/ray-tune-pg")
+    assert (await scene.tenant.request.get(f"why?namespace={OWN}&podgroup=never")).status == 404
+
+
 async def test_a_jobs_page_has_all_its_runs_and_no_namesake(scene):
     for page in scene.admin, scene.tenant:
         await show(page, f"jobs/{OWN}/fit")

@@ -1,7 +1,6 @@
 """A job's page: its cost, pods, waits, evictions and history."""
 
 from http import HTTPStatus
-from typing import Any
 
 from fastapi import APIRouter, Response
 
@@ -28,10 +27,10 @@ async def job(page: WithPageRequest, backend: WithBackend, namespace: str, name:
     groups = found["podgroups"]
     history = why = None
     if groups:
-        history = await _if_found(page, "history", place, object=f"job/{name}", limit=_CHANGES)
+        history = await page.get_if_found("history", place, object=f"job/{name}", limit=_CHANGES)
     here = backend.settings.cluster_name
     if live := [each for each in groups if not each["removed"] and each["cluster"] == here]:
-        why = await _if_found(page, "why", {"namespace": namespace}, podgroup=live[0]["name"])
+        why = await page.get_if_found("why", {"namespace": namespace}, podgroup=live[0]["name"])
 
     # From before its first pod, since a PodGroup reserves its resources while it waits.
     first = min(filter(None, [found["started"], *(each["created"] for each in groups)]))
@@ -63,13 +62,3 @@ async def _usage(page: PageRequest, question: Document) -> Document:
         if error.status != HTTPStatus.BAD_REQUEST:
             raise
         return {"usages": await measure(cost=False), "not_priced": str(error)}
-
-
-async def _if_found(page: PageRequest, path: str, place: Document, **more: Any) -> Document | None:
-    """A PodGroup may go between two calls, or have been an earlier tenant's."""
-    try:
-        return await page.get(path, place, **more)
-    except ApiRefusedError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
-        return None

@@ -1,10 +1,12 @@
 """The queue tree, the waiting line, and why a job waits."""
 
 from collections.abc import Iterable
+from http import HTTPStatus
 
 from fastapi import APIRouter, Response
+from fastapi.responses import RedirectResponse
 
-from queueledger.console.request_context import Document, WithPageRequest
+from queueledger.console.request_context import ApiRefusedError, Document, WithPageRequest, link
 from queueledger.domain.units import by_interest
 
 router = APIRouter()
@@ -33,8 +35,17 @@ async def queues(page: WithPageRequest) -> Response:
 
 @router.get("/why")
 async def why(page: WithPageRequest) -> Response:
+    """A job may have gone since its link was shown. Its changes then say what became of it."""
     page.template = "why.html"
-    return await page.show(report=await page.get("why", page.chosen("podgroup", "namespace")))
+    try:
+        report = await page.get("why", page.chosen("podgroup", "namespace"))
+    except ApiRefusedError as error:
+        group = {"object": f"podgroup/{page['namespace']}/{page['podgroup']}"}
+        is_gone = error.status == HTTPStatus.NOT_FOUND and page["namespace"]
+        if is_gone and await page.get_if_found("history", group, limit=1):
+            return RedirectResponse(link("changes", group))
+        raise
+    return await page.show(report=report)
 
 
 def resource_choice(rows: Iterable[Document], wanted: str) -> Document:

@@ -115,6 +115,15 @@ class PageRequest:
         self.warning = answer.headers.get("Queueledger-Warning", self.warning)
         return answer
 
+    async def get_if_found(self, path: str, place: Document, **more: Any) -> Document | None:
+        """A PodGroup may go between two calls, or have been an earlier tenant's."""
+        try:
+            return await self.get(path, place, **more)
+        except ApiRefusedError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
     async def get(self, path: str, params: Document | None = None, /, **more: Any) -> Document:
         await self.fetch(path, {**(params or {}), **more})
         return decode_document(self.body.read())
