@@ -71,16 +71,18 @@ async def old_ledger(postgres, baseline, events):
     return name
 
 
-async def answers(service):
-    """What both versions say in the same way."""
+async def answers(service, pod):
+    """Versions differ in which of a tenant's rows get the odd cents, so costs are by tenant."""
+    costs = await service.get("usage", month="2026-03", by="tenant", cluster="test", limit=10_000)
     usage = await service.get("usage", month="2026-03", by="queue", cluster="test", limit=10_000)
     statements = await service.get("statements/2026-03")
     found = [
-        [(row["queue"], row["usage"], row["cost"]) for row in usage["rows"]],
+        [(row["queue"], row["usage"]) for row in usage["rows"]],
+        [(row["tenant"], row["cost"]) for row in costs["rows"]],
         [(each["tenant"], each["total"]) for each in statements["statements"]],
         statements["cut"],
     ]
-    for name in ("queue/queue-1", "pod/ns-0/job-0-worker-0"):
+    for name in ("queue/queue-1", pod):
         changes = (await service.get("history", object=name))["objects"][0]["changes"]
         found.append([(each["time"], each["action"]) for each in changes])
     assert all(found)
@@ -127,7 +129,8 @@ async def main(baseline, events, kills, keep):
         service = Service(sandbox.api_server, folder, roles=roles, **settings)
         service.env["PYTHONPATH"] = str(baseline / "service")
         await stack.enter_async_context(service)
-        expected = await answers(service)
+        [(pod,)] = await query(url, "SELECT max(subject) FROM events WHERE subject < 'Pod/nt'")
+        expected = await answers(service, pod)
         async with Churn(admin, await create_namespace(admin, "churn")) as churn:
             await churn.turn_over()
             await service.stop()
@@ -140,7 +143,7 @@ async def main(baseline, events, kills, keep):
         await churn.require_billed(
             lambda *path, **given: service.get(*path, **given, cluster="live")
         )
-        assert await answers(service) == expected
+        assert await answers(service, pod) == expected
         async with Database.open(url) as database, database.session() as driver:
             for end in heads:
                 [last] = await events_at(driver, end["partition"], [end["sequence"]])
