@@ -46,7 +46,8 @@ from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.events import (
     PAGE_BYTES,
     PAGE_EVENTS,
-    events_at,
+    cut_of,
+    first_events_after,
     page_after,
     points_of,
     positions,
@@ -254,9 +255,8 @@ async def write_archive(
 async def _scope_after(connection: Connection, expiry: ExpiryFact) -> Scope:
     """With today's offsets, which differ from the expiry's once the topic has been restored."""
     driver, start = await driver_of(connection), start_of(expiry.cut)
-    for partition, at in start.items():
-        for first in await events_at(driver, partition, [at.sequence + 1]):
-            start[partition] = at._replace(next_offset=first.offset)
+    for partition, first in (await first_events_after(driver, cut_of(start))).items():
+        start[partition] = start[partition]._replace(next_offset=first.offset)
     return Scope(ends_of(start), Base.of(await logged_close(connection, expiry)))
 
 

@@ -47,7 +47,7 @@ from queueledger.snapshots.parts import parts_of, scratch_file, stored_snapshot
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.digest import table_digest
 from queueledger.store.event_blocks import StoredEvent
-from queueledger.store.events import events_at, points_of, positions
+from queueledger.store.events import cut_of, events_at, first_events_after, points_of, positions
 from queueledger.store.expiry import log_start
 from queueledger.store.import_queries import lock_imports
 from queueledger.store.partitions import Feed, Position, feed_of
@@ -150,11 +150,7 @@ class Expiry:
     async def _firsts(self) -> dict[int, StoredEvent]:
         """The first event that stays, in each partition that has one."""
         async with self.database.writing() as driver:
-            return {
-                at.partition: row
-                for at in self.close.cut
-                for row in await events_at(driver, at.partition, [at.sequence + 1])
-            }
+            return await first_events_after(driver, cut_of(start_of(self.close.cut)))
 
     async def _keep_opening(self, expiry: ExpiryFact, file: IO[bytes]) -> None:
         """With this copy, the ledger can still be rebuilt from Kafka if the database is lost."""

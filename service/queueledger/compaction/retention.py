@@ -19,7 +19,7 @@ from queueledger.opening.files import ArchiveFolder
 from queueledger.settings import Settings
 from queueledger.signing.key_stores import open_key_store
 from queueledger.store.database import Database
-from queueledger.store.events import events_at
+from queueledger.store.events import cut_of, first_events_after
 from queueledger.store.expiry import log_start
 
 
@@ -78,9 +78,6 @@ class Retention:
     async def _first_entries(self) -> dict[int, Entry]:
         """Of the partitions whose earlier events have expired."""
         async with self.database.writing() as driver:
-            return {
-                partition: row.entry
-                for partition, start in (await log_start(driver)).items()
-                if start.sequence
-                for row in await events_at(driver, partition, [start.sequence + 1])
-            }
+            cut = cut_of(await log_start(driver))
+            firsts = await first_events_after(driver, {at: cut[at] for at in cut if cut[at]})
+        return {partition: row.entry for partition, row in firsts.items()}

@@ -71,10 +71,11 @@ async def pack_events(
     after = start.sequence
     while after < through:
         async with database.writing() as driver:
-            # Locking a row writes to it, which every round would do again while it waits.
-            [waiting] = await driver.fetch(_WAITING, partition, after, through)
-            if not whole and fit_one_block(*waiting):
-                return
+            if not whole:
+                # Locking a row writes to it, which every round would do again while it waits.
+                [waiting] = await driver.fetch(_WAITING, partition, after, through)
+                if fit_one_block(*waiting):
+                    return
             await commit_without_flush(driver)
             found = await driver.fetch(_STEP, partition, after, through)
             if not (rows := list(map(StoredEvent._make, found))):

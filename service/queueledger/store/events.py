@@ -168,6 +168,15 @@ async def events_at(
     return found
 
 
+async def first_events_after(driver: Driver, cut: Cut) -> dict[int, StoredEvent]:
+    """For each partition that has one."""
+    return {
+        partition: row
+        for partition, sequence in cut.items()
+        for row in await events_at(driver, partition, [sequence + 1])
+    }
+
+
 async def last_entry(driver: Driver, partition: int) -> Entry | None:
     end = await driver.fetchval("SELECT sequence FROM partitions WHERE partition = $1", partition)
     found = await events_at(driver, partition, [end or 0])
