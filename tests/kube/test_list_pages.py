@@ -4,7 +4,7 @@ from queueledger.kube import list_watch
 from queueledger.kube.list_watch import WatchSource, list_pages
 from queueledger.kube.resources import PODS
 from tests.support.invented_names import create_padded_pods, delete_pods
-from tests.support.objects import create_namespace, unique
+from tests.support.objects import create_namespace, pod, unique
 
 
 async def test_pages_shrink_to_fit_and_lose_nothing(cluster, monkeypatch):
@@ -28,3 +28,17 @@ async def test_a_page_that_arrives_in_one_piece_is_bounded_too(cluster, monkeypa
     sizes = [len(pods) async for pods, _ in list_pages(cluster, source)]
     await delete_pods(cluster, namespace, names)
     assert (sum(sizes), max(sizes)) == (3, 1)
+
+
+async def test_every_page_of_a_list_at_a_version_shows_that_moment(cluster, monkeypatch):
+    namespace = await create_namespace(cluster, unique("exact"))
+    *_, last = [await cluster.create(PODS, pod(namespace, name, {})) for name in "abc"]
+    version = last["metadata"]["resourceVersion"]
+    await delete_pods(cluster, namespace, ["a", "c"])
+    await cluster.create(PODS, pod(namespace, "d", {}))
+    monkeypatch.setattr(list_watch, "PAGE_SIZE", 2)
+    source = WatchSource(PODS, list_watch.decode_object, namespace)
+    pages = [page async for page in list_pages(cluster, source, version)]
+    await delete_pods(cluster, namespace, ["b", "d"])
+    assert [each["metadata"]["name"] for pods, _ in pages for each in pods] == ["a", "b", "c"]
+    assert [listed for _, listed in pages] == [version, version]

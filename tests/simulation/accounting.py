@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -39,6 +40,8 @@ def _settings():
 
 class Run:
     earliest_check = 20
+    upgrade_rate = 0.4
+    """How many of the new leaders are of a new release."""
 
     def __init__(
         self,
@@ -57,6 +60,9 @@ class Run:
         self.partitions = [Partition(number) for number in range(PARTITIONS)]
         self.world = World(self.api, random.Random(f"world {seed}"))
         self._nodes_chance = random.Random(f"nodes {seed}")
+        self._upgrades_chance = random.Random(f"upgrades {seed}")
+        self.release = 0
+        """A collector of a new release lists every kind again."""
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
         self.is_compressed = seed % 10 == 0
         self.faults = Counter()
@@ -92,8 +98,12 @@ class Run:
     def _patched(self):
         kinds, chance = WatchedKinds.kinds, self.chance
 
-        def billed_kinds(catalogue):
+        def all_kinds(catalogue):
             found = kinds(catalogue).items()
+            return {name: replace(k, scope=k.scope + "+" * self.release) for name, k in found}
+
+        def billed_kinds(catalogue):
+            found = all_kinds(catalogue).items()
             return {name: kind for name, kind in found if kind.source.resource.plural in _BILLED}
 
         with ExitStack() as stack:
@@ -108,7 +118,7 @@ class Run:
                 (outbox, "zstd", outbox.zstd if self.is_compressed else _NO_COMPRESSION),
                 (change_tracker, "LISTING_UIDS", chance.choice([2, 5000])),
                 # The four idle watches would double a run's cost.
-                (WatchedKinds, "kinds", kinds if chance.random() < 0.1 else billed_kinds),
+                (WatchedKinds, "kinds", all_kinds if chance.random() < 0.1 else billed_kinds),
             ):
                 stack.enter_context(patch.object(owner, name, value))
             yield
@@ -167,6 +177,8 @@ class Run:
             end = max(self.loop.now, old.paused_until) + self.chance.choice([0.1, 4, 12])
             self._calm_at = max(self._calm_at, end - 20)
             self.loop.at(end, old.kill)
+        if self._processes and self._upgrades_chance.random() < self.upgrade_rate:
+            self.release += 1
         client, log = Client(self.api), self._collectors_log
         witness = self._detector(client, "queueledger")
         work = partial(watch_loop.run_collector, client, log, _settings(), witness=witness)
@@ -304,6 +316,8 @@ class Run:
 class Scenario(Run):
     """A run in which nothing happens but what a test schedules with `at`."""
 
+    upgrade_rate = 0
+
     def __init__(self, **options):
         super().__init__(0, **options)
         self.skew = 0
@@ -315,6 +329,10 @@ class Scenario(Run):
 
     def kill_collector(self):
         self._processes[-1].kill()
+
+    def upgrade_collector(self):
+        self.release += 1
+        self.start_collector()
 
     def _schedule(self):
         pass

@@ -114,6 +114,8 @@ class Api:
         self.objects = defaultdict(dict)
         """By plural, then by namespace and name."""
         self.version = self.oldest = 100
+        self.compacted = 0
+        """etcd has no earlier version to list, though the watch cache may still replay it."""
         self.watches = {}
         self.absent = set()
         self.down_until = 0
@@ -132,11 +134,12 @@ class Api:
         self.version += 1
         obj = {**obj, "metadata": {**obj["metadata"], "resourceVersion": str(self.version)}}
         key = obj["metadata"].get("namespace", ""), obj["metadata"]["name"]
-        change = "MODIFIED" if self.objects[plural].pop(key, None) else "ADDED"
+        former = self.objects[plural].pop(key, None)
+        change = "MODIFIED" if former else "ADDED"
         if not remove:
             self.objects[plural][key] = obj
         line = encode({"type": "DELETED" if remove else change, "object": obj}) + b"\n"
-        self._history[plural].append((self.version, self.loop.now, key, line))
+        self._history[plural].append((self.version, self.loop.now, key, line, former))
         for watch in self.watches:
             if watch.plural == plural and watch.wanted(key) and self.version > watch.after:
                 (watch.backlog.append if watch.backlog else watch.send)(line)
@@ -145,6 +148,9 @@ class Api:
     def compact(self):
         self.oldest = self.version = self.version + 1
         self._history.clear()
+
+    def compact_etcd(self):
+        self.compacted = self.version
 
     def break_watches(self, how, plural=None):
         for watch in [each for each in self.watches if plural in (None, each.plural)]:
@@ -208,18 +214,33 @@ class Api:
 
     def _page(self, plural, wanted, params):
         if token := params.get("continue"):
+            if "resourceVersionMatch" in params:
+                raise ApiError(422, "resourceVersionMatch is forbidden when continue is provided")
             version, oldest, items = self._lists[int(token)]
             if oldest != self.oldest:
                 raise ApiError(410, "the provided continue parameter is too old")
         else:
-            found = self.objects[plural]
-            version, items = self.version, [found[key] for key in sorted(found) if wanted(key)]
+            is_exact = params.get("resourceVersionMatch") == "Exact"
+            version = int(params["resourceVersion"]) if is_exact else self.version
+            found = self._objects_at(plural, version) if is_exact else self.objects[plural]
+            items = [found[key] for key in sorted(found) if wanted(key)]
         size = min(self.page_size, int(params["limit"]))
         metadata = {"resourceVersion": str(version)}
         if items[size:]:
             metadata["continue"] = str(len(self._lists))
             self._lists.append((version, self.oldest, items[size:]))
         return encode({"metadata": metadata, "items": items[:size]})
+
+    def _objects_at(self, plural, version):
+        if version > self.version:
+            raise ApiError(504, f"Timeout: Too large resource version: {version}")
+        if version < max(self.oldest, self.compacted):
+            raise ApiError(410, "The resourceVersion for the provided list is too old.")
+        found = dict(self.objects[plural])
+        for written, _, key, _, former in reversed(self._history[plural]):
+            if written > version:
+                found[key] = former
+        return {key: obj for key, obj in found.items() if obj}
 
     def _watch(self, plural, wanted, params, deadline):
         """One from a version that is yet to come waits in silence."""
@@ -234,7 +255,7 @@ class Api:
             status = Raw(b'{"code":410,"message":"too old resource version"}')
             watch.end(encode({"type": "ERROR", "object": status}) + b"\n", None)
         elif history and history[-1][0] > after:
-            missed = [(at, line) for v, at, key, line in history if v > after and wanted(key)]
+            missed = [(at, line) for v, at, key, line, _ in history if v > after and wanted(key)]
             if missed and self.pace and missed[0][0] < now - 8:
                 watch.backlog.extend(line for _, line in missed)
                 watch.trickle(self.pace)

@@ -111,11 +111,12 @@ class Tracker:
                 self._caught_up(at)
             case Resumed(version, asked_at):
                 self._missed_through, self._current_at = int(version), asked_at
-            case ListBegan(after_outage):
+            case ListBegan(after_outage, continues_watch):
                 # A CRD may have appeared at any time in the outage, with objects.
                 position.absent &= not after_outage
-                # Saved at once: resuming the old watch after part of a list would lose changes.
-                position.version = None
+                if not continues_watch:
+                    # Saved at once: resuming the old watch after part of it would lose changes.
+                    position.version = None
                 position.listing = max(position.listing + 1, int(now * 1000))
                 self._listed, self._listed_at = defaultdict(list), time
                 if self._is_replaying:
@@ -131,7 +132,11 @@ class Tracker:
                     self._observe_listed(item)
             case ListEnded(version, began_at):
                 self._end_listing(now, time, served=version is not None)
-                position.version, position.unverified, self._missed_through = version, (), 0
+                if position.version and version:
+                    self._pass(int(version))  # What a stalled watch held back is yet to come.
+                else:
+                    position.unverified, self._missed_through = (), 0
+                position.version = version
                 position.absent, position.scope = version is None, self.kind.scope
                 self._caught_up(began_at)
 

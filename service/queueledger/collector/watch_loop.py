@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from copy import deepcopy
 from datetime import UTC, datetime
 
@@ -26,7 +26,7 @@ from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import PodFact
 from queueledger.domain.errors import FatalError
 from queueledger.domain.instants import instant_of
-from queueledger.eventlog.interface import Log, Term
+from queueledger.eventlog.interface import Log, LogError, ReadableCheckpoints, Term
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.list_watch import (
     CaughtUp,
@@ -85,7 +85,7 @@ async def _collect(
         term = await publisher.first_term(first_term_seconds)
         if witness:
             await witness.read()
-        saved = _starting_point(term, witness, identity, settings.cluster_name)
+        saved = await _starting_point(log, term, witness, identity, settings.cluster_name)
         collector = Collector(cluster, settings, log.partitions, saved, witness)
         on_working()
         try:
@@ -95,11 +95,25 @@ async def _collect(
             raise
 
 
-def _starting_point(
-    term: Term | None, witness: RestoreDetector | None, identity: str, name: str
+async def _checkpoint_without_term(
+    log: Log, witness: RestoreDetector | None, name: str
+) -> bytes | None:
+    """The copy that Kubernetes has. Version 0.1 left none, but a migrating database can be read."""
+    if witness and witness.checkpoint:
+        return witness.checkpoint
+    if isinstance(log, ReadableCheckpoints):
+        with suppress(LogError, TimeoutError):
+            async with asyncio.timeout(_FIRST_TERM_SECONDS):
+                return await log.last_checkpoint(name)
+    return None
+
+
+async def _starting_point(
+    log: Log, term: Term | None, witness: RestoreDetector | None, identity: str, name: str
 ) -> Checkpoint:
-    """The log's checkpoint or, while the log is down, the copy that Kubernetes has."""
-    saved = Checkpoint.read(term.checkpoint if term else witness.checkpoint if witness else None)
+    saved = Checkpoint.read(
+        term.checkpoint if term else await _checkpoint_without_term(log, witness, name)
+    )
     if identity and saved.identity not in ("", identity):
         if not term:
             return Checkpoint(identity=identity)
@@ -222,28 +236,25 @@ class Collector:
         return not isinstance(event, ListBegan)
 
     async def _follow(self, tracker: Tracker) -> None:
-        version = tracker.position.version
-        if version and tracker.must_list:
-            # A list alone would lose whatever came and went while the collector was down.
-            while not await self._read(tracker, version, until_caught_up=True):
-                version = tracker.position.version
-            version = None if tracker.must_list else tracker.position.version
+        list_at = None
         while True:
-            await self._read(tracker, version)
-            version = tracker.position.version
+            list_at = await self._read(tracker, list_at)
 
-    async def _read(
-        self, tracker: Tracker, version: str | None, *, until_caught_up: bool = False
-    ) -> bool:
-        """False after a pause: only a new watch can tell which changes are then seen late."""
+    async def _read(self, tracker: Tracker, list_at: CaughtUp | None) -> CaughtUp | None:
+        """Read until the watch has caught up with a kind that must be listed, and return that.
+
+        A list of any later moment would skip the changes in between. It also returns after a
+        pause, since only a new watch can tell which changes are then seen late.
+        """
         has_paused = False
         stream = follow(
             self._cluster,
             tracker.kind.source,
             seconds=self._seconds,
-            version=version,
+            version=tracker.position.version,
             may_resume=self._may_resume,
             verify=True,
+            list_at=list_at,
         )
         async with aclosing(stream):
             async for event in stream:
@@ -251,11 +262,13 @@ class Collector:
                 if self.outbox.is_full:
                     has_paused = tracker.was_away = True
                     await self.outbox.room()
-                if until_caught_up and isinstance(event, CaughtUp):
-                    return True
-                if has_paused and tracker.position.version:
+                if isinstance(event, ListBegan | ListPage) or not tracker.position.version:
+                    continue
+                if has_paused:
                     break
-        return False
+                if isinstance(event, CaughtUp) and tracker.must_list:
+                    return event
+        return None
 
     async def _handle(self, tracker: Tracker, event: WatchEvent[Item]) -> None:
         if isinstance(event, ListPage):

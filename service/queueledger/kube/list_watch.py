@@ -69,6 +69,8 @@ class ListBegan:
     """A list follows. Discard the pages of any earlier list that did not end."""
 
     after_outage: bool = False
+    continues_watch: bool = False
+    """Whether it shows the moment that the watch had reached, so that no change is skipped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +152,7 @@ async def follow[T](
     version: str | None = None,
     may_resume: Callable[[], Awaitable[bool]] | None = None,
     verify: bool = False,
+    list_at: CaughtUp | None = None,
 ) -> AsyncGenerator[WatchEvent[T]]:
     """Follow a kind from `version`, or from a list, in watches of `seconds` each.
 
@@ -158,6 +161,9 @@ async def follow[T](
 
     With `verify`, every watch begins by asking for the newest resourceVersion. And if it is slow
     to open, `may_resume` is asked again afterward, and must raise to refuse.
+
+    With `list_at`, which an earlier watch yielded at `version`, it begins with a list of that
+    moment. If that list is interrupted, the watch resumes from `version` instead.
     """
 
     async def check_again(checked_at: float) -> None:
@@ -167,6 +173,11 @@ async def follow[T](
     failures = 0
     absent = in_contact = resuming = just_listed = after_outage = False
     caught_up_at = 0.0
+    reached, moments = version, []
+    if version and list_at:
+        # etcd may have compacted a quiet kind's version. The newest one has the same objects.
+        versions = sorted({int(version), max(int(version), list_at.newest)})
+        version, moments = None, [_Target(str(each), list_at.at) for each in versions]
     # The first watch has caught up once it reaches the newest version. Later ones must run until
     # their timeout.
     starting = version is not None
@@ -179,7 +190,7 @@ async def follow[T](
             elif version is None and await _has_no_crd(cluster, source.resource):
                 served = None
             if served is None:
-                version = None
+                version, moments = None, []
                 report(source.title, None)
                 if not absent:
                     yield ListBegan()
@@ -211,12 +222,12 @@ async def follow[T](
             step = (
                 _watch(cluster, source, version, length, target, resuming, on_open)
                 if version
-                else _listing(cluster, source, after_outage)
+                else _listing(cluster, source, after_outage, moments[0] if moments else None)
             )
             async with aclosing(step):
                 async for event in step:
                     if isinstance(event, ListEnded | Changes):
-                        version = event.version
+                        version, moments = event.version, []
                     if isinstance(event, CaughtUp) and length < seconds:
                         break  # A shortened watch without events proves nothing.
                     yield CaughtUp(event.at, int(newest)) if isinstance(event, CaughtUp) else event
@@ -231,8 +242,10 @@ async def follow[T](
         except (*CLUSTER_ERRORS, msgspec.DecodeError) as error:
             in_contact = starting = just_listed = False
             if _history_is_lost(error):
-                version = None
+                version, moments = None, moments[1:]
             else:
+                if moments:
+                    version, moments = reached, []
                 after_outage = True
                 logger.warning("following %s failed: %r", source.resource.plural, error)
             if failures:  # One failure is routine, as when an API server restarts.
@@ -290,15 +303,16 @@ async def _has_no_crd(cluster: Cluster, resource: Resource) -> bool:
 
 
 async def list_pages[T](
-    cluster: Cluster, source: WatchSource[T]
+    cluster: Cluster, source: WatchSource[T], version: str = ""
 ) -> AsyncIterator[tuple[list[T], str]]:
-    """The pages of one consistent list, each with the list's version."""
-    token, limit = "", PAGE_SIZE
+    """The pages of one consistent list, each with the list's version: `version`, or the newest."""
+    start = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version else {}
+    limit = PAGE_SIZE
     while True:
         async with await cluster.open(
             "GET",
             source.resource.path(source.namespace),
-            params=source.params(**{"limit": str(limit), "continue": token}),
+            params=source.params(limit=str(limit), **start),
             headers=source.headers("List"),
             seconds=90,
         ) as response:
@@ -317,18 +331,19 @@ async def list_pages[T](
             if number:
                 await asyncio.sleep(0)
             yield [source.decode(item) for item in part], page.metadata.version
-        if not (token := page.metadata.token):
+        if not page.metadata.token:
             return
+        start = {"continue": page.metadata.token}
 
 
 async def _listing[T](
-    cluster: Cluster, source: WatchSource[T], after_outage: bool
+    cluster: Cluster, source: WatchSource[T], after_outage: bool, moment: _Target | None
 ) -> AsyncGenerator[WatchEvent[T]]:
-    began_at = time.time()
+    exactly, began_at = moment or ("", time.time())
     version = None
-    async for items, listed in list_pages(cluster, source):
+    async for items, listed in list_pages(cluster, source, exactly):
         if version is None:
-            yield ListBegan(after_outage)
+            yield ListBegan(after_outage, continues_watch=bool(moment))
         version = listed
         yield ListPage(items)
     yield ListEnded(version, began_at)

@@ -11,7 +11,7 @@ from queueledger.eventlog.interface import LogError, by_partition
 from queueledger.projector.folding import project
 from queueledger.store.database import DATABASE_ERRORS, Database, Driver
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import Feed, begin_term, save_checkpoint
+from queueledger.store.partitions import Feed, begin_term, read_checkpoint, save_checkpoint
 from queueledger.supervision import wait_at_most
 
 _PREPARE_SECONDS = 5
@@ -33,6 +33,11 @@ class DirectLog:
         async with _writing(self.database) as driver:
             number, checkpoint = await begin_term(driver, cluster)
         yield _DirectTerm(self.database, cluster, number, checkpoint)
+
+    async def last_checkpoint(self, cluster: str) -> bytes | None:
+        """Read without a term, which cannot begin during a migration."""
+        async with _writing(self.database) as driver:
+            return await read_checkpoint(driver, cluster)
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
         async with _writing(self.database) as driver:

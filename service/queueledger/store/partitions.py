@@ -75,6 +75,14 @@ async def begin_term(driver: Driver, cluster: str) -> tuple[int, bytes | None]:
     return term, checkpoint
 
 
+async def read_checkpoint(driver: Driver, cluster: str) -> bytes | None:
+    """It works on every version's schema, and waits for no migration."""
+    saved: bytes | None = await driver.fetchval(
+        "SELECT checkpoint FROM checkpoints WHERE cluster = $1", cluster
+    )
+    return saved
+
+
 async def save_checkpoint(
     driver: Driver, cluster: str, term: int, before: bytes | None, checkpoint: bytes | None
 ) -> bool:
