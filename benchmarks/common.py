@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import os
 import statistics
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
@@ -48,6 +50,15 @@ def checkout(text):
     if not (Path(text) / "service/queueledger").is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a checkout of queueledger")
     return Path(text).resolve()
+
+
+async def run_in(checkout, program, *arguments):
+    """Run a Python program on that checkout's code, with this environment's libraries."""
+    env = os.environ | {"PYTHONPATH": f"{checkout / 'service'}:{checkout}"}
+    child = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", program, *map(str, arguments), env=env, cwd=checkout
+    )
+    assert await child.wait() == 0
 
 
 async def timed(repeats, call, *arguments, **options):
