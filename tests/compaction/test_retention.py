@@ -40,6 +40,8 @@ from queueledger.store.database import driver_of
 from queueledger.store.digest import table_digests
 from queueledger.store.events import cut_of, positions
 from queueledger.store.expiry import ExpiredError
+from queueledger.store.holdings import HoldingChanges, save_holdings
+from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.job_waits import each_wait, waits
 from queueledger.store.known_names import known_tenants
 from queueledger.store.queue_activity import recent_activity
@@ -444,3 +446,38 @@ async def test_retention_needs_its_folder_and_the_services_key(expired, tmp_path
             await expired.expire(9000)
     with patch.dict(expired.options, retention_months=None):
         assert await expired.expire(9000) == (None, "")
+
+
+@pytest.mark.slow
+async def test_an_opening_that_a_stranger_signed_is_not_signed_again(books, monkeypatch):
+    stranger, messages = Keyring().rotated().private, expiry.expiry_messages
+    with monkeypatch.context() as patched:
+        patched.setattr(expiry, "expiry_messages", lambda fact, _: messages(fact, stranger))
+        await books.expire(MARCH_IS_DUE)
+    with pytest.raises(QueueledgerError, match="no later close covers them"):
+        await books.expire(APRIL_IS_DUE)
+
+
+@pytest.mark.slow
+async def test_an_opening_whose_key_is_revoked_waits_for_the_next_close(books):
+    await books.expire(MARCH_IS_DUE)
+    await books.keys.update(lambda old: Keyring(receipts=old.receipts).rotated())
+    with pytest.raises(QueueledgerError, match="no later close covers them"):
+        await books.expire(APRIL_IS_DUE)
+    await books.close_at("2026-05", JUNE)
+    assert (await books.expire(APRIL_IS_DUE)).expired.expiry.month == "2026-04"
+
+
+@pytest.mark.slow
+async def test_totals_that_do_not_follow_from_the_log_are_not_signed(books):
+    """A record and its rollups are changed alike, so only the events show it."""
+    async with books.ledger.database.writing() as driver:
+        query = "SELECT partition FROM records WHERE uid = 'Pod-a-march-pod-0'"
+        store, changes = PartitionTables(driver, await driver.fetchval(query)), HoldingChanges()
+        [pod] = await store.load_records([("test", "Pod-a-march-pod-0")])
+        changes.replace(pod, [])
+        await store.save_records([pod])
+        await save_holdings(driver, changes)
+    with pytest.raises(QueueledgerError, match=r"has not expired: .*does not follow from the log"):
+        await books.expire(MARCH_IS_DUE)
+    assert not list(books.archives.iterdir())

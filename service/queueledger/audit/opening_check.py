@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from queueledger.audit.archive import Base
+from queueledger.billing.close_publisher import PARTITION
 from queueledger.domain.accounting.facts import ExpiryFact
 from queueledger.domain.errors import IntegrityError
 from queueledger.opening.format import Opening
@@ -29,7 +30,7 @@ async def check_opening(database: Database, on_opening: OpeningCallback | None) 
         edges = await asyncio.to_thread(edges_of, opening.lines())
         if await load_row(driver) != (expiry.end, opening.event, edges):
             raise IntegrityError("the table opening differs from what was signed; it was edited")
-        if not await _is_logged(connection, opening):
+        if not await logged_at(connection, opening):
             raise IntegrityError(f"the log lacks the event by which {expiry.month} expired")
         if on_opening:
             on_opening(opening, Base.of(await logged_close(connection, expiry)))
@@ -56,7 +57,9 @@ def _marks(events: Iterable[StoredEvent]) -> Iterable[tuple[int, int, bytes]]:
         yield row.partition, row.sequence, sha256(rest + row.payload).digest()
 
 
-async def _is_logged(connection: Connection, opening: Opening) -> bool:
+async def logged_at(connection: Connection, opening: Opening) -> int | None:
+    """The sequence of its event in the partition of the closes."""
     named = Selection.of([f"{ExpiryFact.kind}//{opening.expiry.month}"])
     pages = selected_events(await driver_of(connection), named)
-    return opening.event in [row.payload async for page in pages for row in page]
+    found = [row async for page in pages for row in page if row.partition == PARTITION]
+    return next((row.sequence for row in found if row.payload == opening.event), None)

@@ -26,6 +26,21 @@ class Signers:
     problems: list[str] = field(default_factory=list)
 
 
+def opening_problem(
+    key: bytes, sequence: int | None, keys: Collection[bytes], covered: int
+) -> str | None:
+    """Its event is at `sequence`, and trusted closes cover that partition up to `covered`.
+
+    So a later close covers an expiry, even if the key that signed the expiry is revoked.
+    """
+    if key in keys or 0 < (sequence or 0) <= covered:
+        return None
+    return (
+        f"the totals of the expired months are signed with the key {key_id(key)}, which is not "
+        "among the trusted keys, and no later close covers them"
+    )
+
+
 def judge_signers(
     closes: Sequence[LoggedClose], keys: Collection[bytes], attestation: Attestation | None
 ) -> Signers:

@@ -9,7 +9,7 @@ from queueledger.audit.archive import Header
 from queueledger.audit.attestation import Attestation
 from queueledger.audit.chain_check import TrustedHead, heads_of
 from queueledger.audit.logged_closes import LoggedCloses
-from queueledger.audit.signers import Signers, judge_signers
+from queueledger.audit.signers import Signers, judge_signers, opening_problem
 from queueledger.audit.small_files import read_small_file
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
@@ -158,13 +158,10 @@ def judge(
         verdict.not_covered.append("who signed the closes, which needs the public key in --key")
     if logged.base:
         _note_base(verdict, logged.base.month, signers, evidence, whose)
-    # A later close covers the expiry, even if the key that signed that is revoked.
-    is_vouched = 0 < (logged.expiry_sequence or 0) <= signers.cut.get(PARTITION, 0)
-    if (key := logged.expiry_key) and evidence.keys and not (is_vouched or key in evidence.keys):
-        verdict.problems.append(
-            f"the totals of the expired months are signed with the key {key_id(key)}, which is not "
-            "among the trusted keys, and no later close covers them"
-        )
+    if (key := logged.expiry_key) and evidence.keys:
+        covered = signers.cut.get(PARTITION, 0)
+        if problem := opening_problem(key, logged.expiry_sequence, evidence.keys, covered):
+            verdict.problems.append(problem)
     rest = sum(
         end - max(starts[at], kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items()
     )

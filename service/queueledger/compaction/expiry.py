@@ -19,7 +19,10 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from queueledger.audit.chain_check import ProgressCallback
+from queueledger.audit.opening_check import logged_at
 from queueledger.audit.shadow_ledger import log_ends
+from queueledger.audit.signers import opening_problem
+from queueledger.audit.verification import verify_live
 from queueledger.billing.close_publisher import PARTITION, WAIT_SECONDS
 from queueledger.billing.signature_check import check_all
 from queueledger.billing.statements import closes
@@ -89,6 +92,7 @@ class Expiry:
             # Before taking the lock, which the repair of a lost topic needs.
             firsts = await self._firsts()
             await require_entries(self.topic, {at: row.entry for at, row in firsts.items()})
+        await self._verify()
         async with AsyncExitStack() as stack:
             shadow = await stack.enter_async_context(
                 ShadowSchema.open(self.database, (*LOG, *DERIVED))
@@ -131,8 +135,16 @@ class Expiry:
         self.folder.remove_openings(final, expiry)
         return Expired(expiry, archive.events, records.count)
 
+    async def _verify(self) -> None:
+        """The totals are taken from the live records, whose events will not be there to check."""
+        async with self.database.snapshot() as connection:
+            await self._check_ledger(connection)  # What is quick to find, first.
+        found = await verify_live(self.database, None, progress=self.progress)
+        if found.problems:
+            raise IntegrityError(f"the ledger fails `audit verify`: {found.problems[0]}")
+
     async def _check_ledger(self, connection: Connection) -> Ed25519PrivateKey:
-        """An expiry's signature covers the statements that it keeps, so none may be forged."""
+        """An expiry signs the statements and the earlier totals again, so none may be forged."""
         feed = await feed_of(await driver_of(connection))
         if feed is not (Feed.KAFKA if self.topic else Feed.DIRECT):
             raise QueueledgerError(
@@ -143,8 +155,18 @@ class Expiry:
         if self.keyring.private is None:
             raise QueueledgerError("the service's signing key was not found")
         checked = await check_all(connection, self.keyring)
-        if all(c.status != "valid" or c.receipt.number != self.close.number for c in checked):
+        valid = {each.receipt.number for each in checked if each.status == "valid"}
+        if self.close.number not in valid:
             raise QueueledgerError("its close was not signed with a key that the service has")
+        signed = [close for close in await closes(connection) if close.number in valid]
+        covered = max(close.cut[PARTITION].sequence for close in signed)
+        async with stored_opening(connection) as opening:
+            if opening and (
+                problem := opening_problem(
+                    opening.key, await logged_at(connection, opening), self.keyring.public, covered
+                )
+            ):
+                raise IntegrityError(problem)
         return self.keyring.private
 
     async def _firsts(self) -> dict[int, StoredEvent]:
