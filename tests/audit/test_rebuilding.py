@@ -332,3 +332,22 @@ async def test_a_topic_that_is_not_this_ledgers_is_left_alone(ledger, log):
         await restore_topic(ledger.database, log.topic, "test")
     assert [e.payload async for e in topic_entries(log.topic, 0)] == [b"someone else's record"]
     assert await ledger.query("SELECT DISTINCT feed FROM partitions") == [("direct",)]
+
+
+async def test_owners_and_every_kind_of_privilege_carry_over(ledger):
+    await billed_march(ledger)
+    await execute(
+        ledger.database,
+        "ALTER TABLE accounts OWNER TO pg_checkpoint;"
+        "GRANT SELECT ON ALL SEQUENCES IN SCHEMA public TO pg_monitor;"
+        "GRANT SELECT (tenant) ON accounts TO PUBLIC;"
+        "GRANT SELECT ON rollups TO pg_monitor WITH GRANT OPTION",
+    )
+    await rebuild(ledger.database)
+    assert await ledger.query(
+        "SELECT has_sequence_privilege('pg_monitor', 'accounts_id_seq', 'SELECT'),"
+        " has_column_privilege('pg_monitor', 'accounts', 'tenant', 'SELECT'),"
+        " has_column_privilege('pg_monitor', 'accounts', 'queue', 'SELECT'),"
+        " has_table_privilege('pg_monitor', 'rollups', 'SELECT WITH GRANT OPTION'),"
+        " relowner::regrole::text FROM pg_class WHERE oid = 'accounts'::regclass"
+    ) == [(True, True, False, True, "pg_checkpoint")]

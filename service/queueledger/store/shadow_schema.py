@@ -38,11 +38,25 @@ _LOCK_FAILURES = (
     asyncpg.LockNotAvailableError,
 )
 
-_GRANTS = """
-SELECT format('GRANT %s ON %s.%I TO %s', privilege_type, $2::text, relname,
-    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-WHERE oid = ANY ($1::text[]::regclass[])
+# The statements that give the tables which take these names the same owners and privileges.
+_ACCESS = """
+WITH tables AS (SELECT * FROM pg_class WHERE oid = ANY ($1::text[]::regclass[])),
+granted (columns, name, acl) AS (
+    SELECT '', oid::regclass::text, relacl FROM tables
+    UNION ALL
+    SELECT format('(%I)', attname), attrelid::regclass::text, attacl
+    FROM tables JOIN pg_attribute ON attrelid = tables.oid AND NOT attisdropped
+    UNION ALL
+    SELECT '', 'SEQUENCE ' || objid::regclass, own.relacl
+    FROM tables JOIN pg_depend ON refobjid = tables.oid AND classid = 'pg_class'::regclass
+    JOIN pg_class AS own ON own.oid = objid AND own.relkind = 'S' AND deptype = 'i'
+)
+SELECT format('ALTER TABLE %s OWNER TO %s', oid::regclass, relowner::regrole) FROM tables
+UNION ALL
+SELECT format('GRANT %s %s ON %s TO %s %s', privilege_type, columns, name,
+    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
+    CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END)
+FROM granted, aclexplode(acl)
 """
 
 
@@ -179,14 +193,14 @@ class ShadowSchema:
                 "the rebuild has lost its lock, so another may have replaced its tables; "
                 "nothing was changed, and it can be run again"
             ) from None
-        for (grant,) in await driver.fetch(_GRANTS, list(self.tables), SCHEMA):
-            await driver.execute(grant)
+        access = await driver.fetch(_ACCESS, list(self.tables))
         await driver.execute(f"CREATE SCHEMA {former}")
         for table in self.tables:
             await driver.execute(
                 f"ALTER TABLE {self.live_schema}.{table} SET SCHEMA {former};"
                 f"ALTER TABLE {SCHEMA}.{table} SET SCHEMA {self.live_schema}"
             )
+        await driver.execute(";".join(row[0] for row in access))
         if keep:
             return former
         names = ", ".join(f"{former}.{table}" for table in self.tables)
