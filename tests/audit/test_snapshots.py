@@ -1,16 +1,18 @@
 """The snapshot of a close: what it has, and that a ledger which begins with it bills the same."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from queueledger.billing import close_publisher
 from queueledger.billing.close_computation import Terms, compute_closing
+from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.accounting.records import decode_record
 from queueledger.projector.folding import project
 from queueledger.snapshots import parts
-from queueledger.snapshots.format import EventLine, RecordLine, Snapshot, SnapshotError
+from queueledger.snapshots.format import PartitionLine, SnapshotWriter, EventLine, RecordLine, Snapshot, SnapshotError
 from queueledger.snapshots.loading import begin_ledger, start_of
 from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store.events import pages
@@ -71,3 +73,14 @@ async def test_a_close_stands_if_its_snapshot_fails(ledger, monkeypatch, caplog)
     assert "the close of 2026-03 has no snapshot" in caplog.text
     with pytest.raises(SnapshotError, match="2026-03 does not exist: its close made none"):
         Snapshot(close, io.BytesIO())
+
+
+@pytest.mark.parametrize(("events", "quarantined"), [(5, 6), (2**60, 2**50)])
+def test_an_impossible_number_of_quarantined_events_is_refused(events, quarantined):
+    """Loading makes a row for each, and a forged archive can claim any cut."""
+    writer = SnapshotWriter(file := io.BytesIO())
+    writer.add([PartitionLine(0, events, "00", quarantined, {})])
+    cut = [CutPoint(0, events, events, "00")]
+    close = SimpleNamespace(month="2026-03", cut=cut, snapshot=writer.finish(0))
+    with pytest.raises(SnapshotError, match=f"counts {quarantined:,} quarantined events"):
+        next(Snapshot(close, file).lines())

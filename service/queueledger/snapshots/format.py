@@ -15,6 +15,8 @@ from queueledger.domain.errors import IntegrityError, QueueledgerError
 
 VERSION = 1
 MAX_LINE_BYTES = 2**26
+MAX_QUARANTINED = 10_000_000
+"""Loading makes a row for each, and a forged archive can claim a cut of any length."""
 NO_SNAPSHOT = "does not exist: its close made none"
 
 _COMPRESSION = 6
@@ -124,7 +126,7 @@ class Snapshot:
     def lines(self) -> Iterator[Line]:
         """One reader at a time."""
         expected = [(at.partition, at.sequence, at.head) for at in self.close.cut]
-        found = []
+        found, room = [], MAX_QUARANTINED
         self._file.seek(0)
         try:
             with zstd.ZstdFile(self._file) as stream:
@@ -133,6 +135,12 @@ class Snapshot:
                         found.append((line.partition, line.sequence, line.head))
                         if found != expected[: len(found)]:
                             break
+                        if line.quarantined > (most := min(line.sequence, room)):
+                            raise self.error(
+                                f"counts {line.quarantined:,} quarantined events in partition "
+                                f"{line.partition}, and at most {most:,} can be loaded"
+                            )
+                        room -= line.quarantined
                     elif not found:
                         break
                     yield line
