@@ -2,11 +2,15 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from unittest.mock import patch
+from unittest.mock import AsyncMock, patch
 
 import pytest
 
 from queueledger.audit.verification import verify_live
+from queueledger.compaction import schedule
+from queueledger.compaction.retention import Outcome, Retention
+from queueledger.eventlog.interface import LogError
+from queueledger.settings import Settings
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.eventlog import topic_replacement, truncation
 from queueledger.eventlog.kafka_writer import KafkaLog
@@ -253,3 +257,47 @@ async def test_kill_9_after_each_step_loses_nothing(postgres, kafka, topic, api_
         assert names_in(await everything_in(ledger)) == []
         assert sorted(path.suffix for path in books.archives.iterdir()) == [".gz", ".zst"]
         assert (await verify_live(ledger.database, topic)).problems == []
+
+
+@pytest.mark.slow
+async def test_looking_for_a_forgotten_deletion_takes_one_connection(
+    postgres, kafka, topic, tmp_path
+):
+    topic = Topic(kafka.bootstrap, topic, PARTITIONS)
+    async with empty(postgres, topic) as ledger:
+        async with projecting(ledger):
+            books = await march_is_due(ledger, tmp_path)
+            with patch.object(truncation, "_delete", AsyncMock()):
+                assert (await books.expire(MAY + 3)).expired
+        retention = Retention(Settings(**books.options), ledger.database, ledger.log, topic)
+        with patch.object(truncation, "_delete", side_effect=LogError("down")):
+            await retention.run()
+        assert await names_in_topic(topic) == list(EXPIRING)
+        await retention.run()
+        assert await names_in_topic(topic) == []
+        await retention.run()
+        with patch.object(Topic, "consumer", autospec=True, side_effect=Topic.consumer) as opened:
+            await retention.run()
+        assert opened.call_count == 1
+
+
+@pytest.mark.slow
+async def test_compact_packs_although_the_expiry_fails(ledger, api_server, tmp_path):
+    books = await OldBooks(ledger, tmp_path).two_months()
+    options = books.options | {"archive_dir": tmp_path / "unmounted"}
+    service = Service(api_server, tmp_path, database_url=ledger.database.url, **options)
+    status, out, err = await service.cli("compact", check=False)
+    assert (status != 0, "does not exist" in err, "now takes" in out) == (True, True, True)
+    assert await ledger.query("SELECT count(*) FROM events") == [(0,)]
+
+
+async def test_a_month_expires_although_the_services_packing_fails(ledger, monkeypatch):
+    monkeypatch.setattr(schedule, "compact", AsyncMock(side_effect=OSError("a damaged row")))
+    asked = asyncio.Event()
+    retention = AsyncMock(**{"run.side_effect": lambda _: asked.set() or Outcome()})
+    task = asyncio.create_task(schedule.keep_compacting(ledger.database, 0.01, retention))
+    try:
+        assert await asyncio.wait_for(asked.wait(), 5)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

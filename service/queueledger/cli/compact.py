@@ -20,23 +20,28 @@ def compact(*, flags: SettingsFlags = None) -> None:
     months that are old enough also expire.
     """
     stopped = "interrupted; nothing is lost, and the next run goes on from here"
-    before, after, outcome = run_on_stores(_compact(settings_from(flags)), stopped)
-    if outcome.expired:
-        print(outcome.report())
-    if outcome.obstacle:
-        print_note(f"{outcome.obstacle}.")
-    print(f"The ledger took {before / 1e6:,.1f} MB, and now takes {after / 1e6:,.1f} MB.")
+    run_on_stores(_compact(settings_from(flags)), stopped)
 
 
-async def _compact(settings: Settings) -> tuple[int, int, Outcome]:
-    with progress_bar() as progress:
-        async with open_stores(settings) as stores, stores.database.session() as holder:
-            before = await database_bytes(holder)
+async def _compact(settings: Settings) -> None:
+    async with open_stores(settings) as stores, stores.database.session() as holder:
+        before, failure = await database_bytes(holder), None
+        retention = Retention(settings, stores.database, stores.log, stores.topic)
+        with progress_bar() as progress:
             while not await try_compaction_lock(holder):
                 progress("waiting for another compaction", 0, 0)
                 await asyncio.sleep(0.5)
-            outcome = await Retention(settings, stores.database, stores.log, stores.topic).run(
-                progress
-            )
+            try:
+                outcome = await retention.run(progress)
+            except Exception as error:  # The ledger is as it was, and can still be packed.
+                outcome, failure = Outcome(), error
+        if outcome.expired:
+            print(outcome.report())
+        if outcome.obstacle:
+            print_note(f"{outcome.obstacle}.")
+        with progress_bar() as progress:
             await steps.compact(stores.database, holder, whole=True, progress=progress)
-            return before, await database_bytes(holder), outcome
+        after = await database_bytes(holder)
+    print(f"The ledger took {before / 1e6:,.1f} MB, and now takes {after / 1e6:,.1f} MB.")
+    if failure:
+        raise failure

@@ -14,7 +14,7 @@ from queueledger.domain.errors import QueueledgerError
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.eventlog.interface import Log
 from queueledger.eventlog.topic import Topic
-from queueledger.eventlog.truncation import delete_again
+from queueledger.eventlog.truncation import DeletionCheck
 from queueledger.opening.files import ArchiveFolder
 from queueledger.settings import Settings
 from queueledger.signing.key_stores import open_key_store
@@ -48,15 +48,18 @@ class Retention:
     _refused: tuple[str, str] = ("", "")
     """The id of a close that cannot be expired to, and why. Finding that out takes long."""
 
+    def __post_init__(self) -> None:
+        self._deletions = DeletionCheck(self.topic) if self.topic else None
+
     async def run(self, progress: ProgressCallback = no_progress, now: Instant = 0) -> Outcome:
         """The caller has the compaction lock."""
         months, archive_dir = self.settings.retention_months, self.settings.archive_dir
         if not (months and archive_dir):
             return Outcome()
         folder = ArchiveFolder(archive_dir)
-        if self.topic:
+        if self._deletions:
             with suppress(QueueledgerError):  # The other roles report a topic that is down or lost.
-                await delete_again(self.topic, await self._first_entries())
+                await self._deletions.delete_again(await self._first_entries())
         async with self.database.snapshot() as connection:
             close, obstacle = await plan_expiry(connection, months, now or int(time.time()))
         if close is None:

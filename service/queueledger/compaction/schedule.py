@@ -26,8 +26,8 @@ async def keep_compacting(
         try:
             async with database.session() as holder:
                 if await try_compaction_lock(holder):
+                    await expiring.run_if_due()  # First, since it never raises.
                     await compact(database, holder, whole=False, progress=_ProgressLog())
-                    await expiring.run_if_due()
             problem = ""
         except Exception as error:
             if describe(error) != problem:

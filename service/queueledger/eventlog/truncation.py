@@ -21,15 +21,32 @@ async def delete_before(
     await _delete(topic, offsets)
 
 
-async def delete_again(topic: Topic, firsts: Mapping[int, Entry]) -> None:
-    """Delete what lies before these entries. A broker that crashes can forget a deletion."""
-    back = {}
-    for number, first in firsts.items():
-        async with aclosing(topic_entries(topic, number, first.offset)) as earlier:
-            if await anext(earlier, None):
-                back[number] = first
-    if back:
-        await delete_before(topic, {number: first.offset for number, first in back.items()}, back)
+class DeletionCheck:
+    """A broker that crashes can forget a deletion. While none has, a check is one request."""
+
+    def __init__(self, topic: Topic) -> None:
+        self._topic = topic
+        self._empty: dict[int, tuple[int, Entry]] = {}
+        """By partition, a first offset and an entry with only transactions' markers between."""
+
+    async def delete_again(self, firsts: Mapping[int, Entry]) -> None:
+        """Delete what lies before these entries."""
+        if not firsts:
+            return
+        topic, back = self._topic, {}
+        async with topic.consumer() as consumer, deadline("reading"):
+            parts = [TopicPartition(topic.name, number) for number in firsts]
+            starts = await consumer.beginning_offsets(parts)
+        for (_, number), start in starts.items():
+            first = firsts[number]
+            if start < first.offset and self._empty.get(number) != (start, first):
+                async with aclosing(topic_entries(topic, number, first.offset)) as earlier:
+                    if await anext(earlier, None):
+                        back[number] = first
+                    else:
+                        self._empty[number] = start, first
+        if back:
+            await delete_before(topic, {at: first.offset for at, first in back.items()}, back)
 
 
 async def require_entries(
