@@ -1,7 +1,6 @@
 """An object's history: each event that the ledger accepted, as what it changed."""
 
 import math
-from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,6 @@ from queueledger.audit.field_changes import Difference, differences, fields_of
 from queueledger.domain.accounting.attribution import Attribution
 from queueledger.domain.accounting.events import ObjectEvent, Observation, subject_of
 from queueledger.domain.accounting.facts import (
-    ExpiryFact,
     Fact,
     NamespaceFact,
     NamespaceQueueFact,
@@ -34,9 +32,10 @@ from queueledger.projector.object_replay import Step, observations, steps_for
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.events import events_at, load_control_events
-from queueledger.store.expiry import load_expiry
+from queueledger.store.expiry import log_start
 from queueledger.store.job_queries import job_groups
-from queueledger.store.opening_records import records_about, selected_records
+from queueledger.store.opening_records import selected_records
+from queueledger.store.partitions import Position
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
 from queueledger.store.subject_events import Selection, count_events, subject_groups
@@ -298,64 +297,54 @@ def _is_charged(version: Version) -> bool:
 
 async def transitions_of(driver: Driver, selection: Selection) -> AsyncIterator[list[Transition]]:
     """In batches, and in order for each object."""
-    expiry = await load_expiry(driver)
-    # Of the objects that are older than the log, those that a listing has ended since.
-    ended: dict[int, dict[RecordKey, Record]] = defaultdict(dict)
-    loaded = None
-    if expiry:
-        async for partition, records in selected_records(driver, selection):
-            if partition != loaded:
-                loaded, controls = partition, await load_control_events(driver, partition)
-                gone = {(each.cluster, uid) for each in controls.values() for uid in each.ended}
-            objects = [record for record in records if record.kind == record.fact.kind]
-            ended[partition] |= {record.key: record for record in objects if record.key in gone}
-            yield [_carried(record, partition, expiry) for record in objects]
+    starts, loaded, begun = await log_start(driver), None, set[RecordKey]()
     async for partition, pages in subject_groups(driver, selection):
         if partition != loaded:
             loaded, controls = partition, await load_control_events(driver, partition)
-        replay, after = _Replay(), 0.0
+        replay, after = _Replay(partition, start := starts[partition]), 0.0
         for page in pages:
             rows = await events_at(driver, partition, page)
-            if expiry and page is pages[0]:
-                subjects = {row.subject for row in rows if row.subject}
-                replay.begin((await records_about(driver, subjects)).values(), partition, expiry)
-                for key in replay.keys:
-                    ended[partition].pop(key, None)
-            start = expiry.cut[partition].sequence if expiry else 0
-            own = await in_thread(partial(observations, [r for r in rows if r.sequence > start]))
+            if page is pages[0]:
+                subjects = Selection.of({row.subject for row in rows if row.subject})
+                async for home, records in selected_records(driver, subjects):
+                    if home == partition:
+                        yield replay.begin(records)
+                begun |= replay.keys
+            later = [row for row in rows if row.sequence > start.sequence]
+            own = await in_thread(partial(observations, later))
             through = math.inf if page is pages[-1] else page[-1]
             between = {at: each for at, each in controls.items() if after < at <= through}
             steps = await steps_for(driver, partition, own, between, replay.keys)
             replay.keys.update((event.source, event.data.uid) for _, event in own)
             yield await in_thread(partial(replay.apply, steps))
             after = through
-    for partition, rest in ended.items():
-        if expiry and rest:
-            replay, controls = _Replay(), await load_control_events(driver, partition)
-            replay.begin(rest.values(), partition, expiry)
-            yield replay.apply(await steps_for(driver, partition, [], controls, replay.keys))
-
-
-def _carried(record: Record, partition: int, expiry: ExpiryFact) -> Transition:
-    cut = expiry.cut[partition]
-    stored = StoredEvent(partition, cut.sequence, cut.next_offset - 1, record.seen * 1000, b"", b"")
-    version = Version(record.seen, stored, record.fact, record.until != FOREVER, None, record.seen)
-    return Transition(record, stored[:2], None, version, is_carried=True)
+    # The objects without an event since the log's start, which a listing may still have ended.
+    async for partition, records in selected_records(driver, selection):
+        if partition != loaded:
+            loaded, controls = partition, await load_control_events(driver, partition)
+        replay = _Replay(partition, starts[partition])
+        yield replay.begin(record for record in records if record.key not in begun)
+        yield replay.apply(await steps_for(driver, partition, [], controls, replay.keys))
 
 
 class _Replay:
-    def __init__(self) -> None:
+    def __init__(self, partition: int, start: Position) -> None:
         self.keys: set[RecordKey] = set()
+        self._start = partition, start.sequence, start.next_offset - 1
         self._fold = Fold((), {})
         self._latest: dict[RecordKey, tuple[tuple[int, int], Version]] = {}
 
-    def begin(self, records: Iterable[Record], partition: int, expiry: ExpiryFact) -> None:
-        """With the records at the log's start."""
+    def begin(self, records: Iterable[Record]) -> list[Transition]:
+        """With the records at the log's start. A whole log has none."""
+        found = []
         for record in (each for each in records if each.kind == each.fact.kind):
-            carried = _carried(record, partition, expiry)
+            stored, at = StoredEvent(*self._start, record.seen * 1000, b"", b""), record.seen
+            version = Version(at, stored, record.fact, record.until != FOREVER, None, at)
             self.keys.add(record.key)
             self._fold.records[record.key] = decode_record(encode_record(record))
-            self._latest[record.key] = carried.first, carried.version
+            self._latest[record.key] = stored[:2], version
+            found.append(Transition(record, stored[:2], None, version, is_carried=True))
+        return found
 
     def apply(self, steps: Iterable[Step]) -> list[Transition]:
         found = []

@@ -6,6 +6,7 @@ cut are rolled back.
 """
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,7 +19,7 @@ from queueledger.domain.instants import Instant, instant_text
 from queueledger.projector.folding import fold_stored
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.events import Cut, cut_known_at, cut_of, positions
-from queueledger.store.expiry import ExpiredError, load_expiry
+from queueledger.store.expiry import ExpiredError, load_expiry, log_start
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.past_tables import PastTables
 
@@ -50,9 +51,8 @@ async def known_at(
         if (expiry := await load_expiry(driver)) and instant < expiry.recorded:
             raise ExpiredError.of(expiry, instant, "known-at needs every event", expiry.recorded)
         cut, now = await cut_known_at(driver, instant), cut_of(await positions(driver))
-        earlier, later = _sizes(cut, now)
-        if whole or (later if expiry else min(earlier, later)) <= FEW_EVENTS:
-            await _restore_cut(driver, cut, limit)
+        if whole or min(await _distances(driver, cut, now)) <= FEW_EVENTS:
+            await _restore_cut(driver, cut, now, math.inf if limit is None else limit)
         else:
             async with PastTables.at(driver, cut) as past:
                 await roll_back_around(past, cut, instant)
@@ -65,7 +65,7 @@ async def at_cut(database: Database, cut: Cut) -> AsyncIterator[Connection]:
         now = cut_of(await positions(driver))
         if cut.keys() != now.keys() or any(cut[at] > now[at] for at in cut):
             raise InputError("the ledger does not reach that cut")
-        await _restore_cut(driver, cut, None)
+        await _restore_cut(driver, cut, now, math.inf)
         yield connection
 
 
@@ -75,30 +75,26 @@ async def _scratch(database: Database) -> AsyncIterator[tuple[Connection, Driver
         yield connection, await driver_of(connection)
 
 
-def _sizes(cut: Cut, now: Cut) -> tuple[int, int]:
-    """The numbers of events before and after the cut."""
-    earlier = sum(cut.values())
-    return earlier, sum(now.values()) - earlier
+async def _distances(driver: Driver, cut: Cut, now: Cut) -> tuple[float, int]:
+    """How many events it takes to reach the cut from an empty ledger, and from the present one."""
+    start, earlier = cut_of(await log_start(driver)), sum(cut.values())
+    if any(cut[partition] < start[partition] for partition in cut):
+        raise ExpiredError("that cut is before the close of a month that has expired")
+    return math.inf if any(start.values()) else earlier, sum(now.values()) - earlier
 
 
-async def _restore_cut(driver: Driver, cut: Cut, limit: int | None) -> None:
-    now = cut_of(await positions(driver))
-    earlier, later = _sizes(cut, now)
+async def _restore_cut(driver: Driver, cut: Cut, now: Cut, limit: float) -> None:
+    earlier, later = await _distances(driver, cut, now)
     if not later:
         return
-    # Without its first events, a log can only be rolled back.
-    expiry = await load_expiry(driver)
-    if expiry and any(cut[at.partition] < at.sequence for at in expiry.cut):
-        raise ExpiredError(f"that cut is before the close of {expiry.month}, which has expired")
-    undo = expiry or _UNDO_COST * later < earlier or (limit is not None and earlier > limit)
-    if limit is not None and (later if expiry else min(earlier, later)) > limit:
+    if min(earlier, later) > limit:
         raise InputError(
-            f"known-at: {earlier:,} events were recorded by then and {later:,} since, and the "
-            f"service refolds at most {limit:,} for a digest. `queueledger audit digest` has no "
-            "limit when it reads the stores directly"
+            f"known-at: {sum(cut.values()):,} events were recorded by then and {later:,} since, "
+            f"and the service refolds at most {limit:,} for a digest. `queueledger audit digest` "
+            "has no limit when it reads the stores directly"
         )
     async with PastTables.at(driver, cut) as past:
-        if undo:
+        if _UNDO_COST * later < earlier or earlier > limit:
             await roll_back(past, cut, now)
         else:
             async with past.from_empty():
