@@ -1,23 +1,28 @@
 """Far from both ends of the log, `known-at` gives the answers of the time from less work."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from queueledger.audit import known_at as past
-from queueledger.audit import rollback
+from queueledger.audit import partial_rollback, rollback
 from queueledger.audit.known_at import known_at
 from queueledger.billing.pricing import load_prices
-from queueledger.domain.accounting.events import read_event
-from queueledger.domain.accounting.facts import ImportFact
+from queueledger.domain.accounting.events import Gap, read_event
+from queueledger.domain.accounting.facts import GpuActivityFact, ImportFact
 from queueledger.domain.accounting.holdings import Basis, CapacityBasis
+from queueledger.domain.activity.shards import Shard
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import instant_of
+from queueledger.store import events
+from queueledger.store.activity_queries import recorded_hours
 from queueledger.store.completeness import complete_through, watermarks
 from queueledger.store.job_waits import waits
 from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import record, unruly
 from tests.support.money import card, rate
 from tests.support.objects import GPU
-from tests.support.story import Story, at, measure
+from tests.support.story import PARTITIONS, Story, at, measure
 
 BASES = {"basis": [*Basis, *CapacityBasis]}
 GROUPINGS = [["tenant", "queue", "basis", "node_class", "origin"], ["pod", "job", "end_reason"]]
@@ -82,6 +87,28 @@ async def test_what_later_reached_back_is_left_out(ledger):
     card(story, "backdated", rate(), valid_from=at(-8), time=at(20))
     story.heartbeat(at(30))
     await assert_every_past_returns(ledger, [first, story.take()], packed=True)
+
+
+async def test_later_activity_and_control_events_are_hidden_unread(ledger, monkeypatch):
+    def sample(time, hour):
+        name = Shard(at(hour), at(hour + 1), 0).name
+        story.see(time, "", name, GpuActivityFact(at(hour), at(hour + 1), []), created=at(hour + 1))
+
+    story = Story()
+    sample(at(2), 1)
+    story.heartbeat(at(9))
+    await record(ledger, story.take(), at(9))
+    for hour in (3, 9, *range(10, 40)):
+        sample(at(50), hour)
+        story.put(Gap("Pod", at(hour), at(hour) + 1), at(50))
+    await record(ledger, story.take(), at(50))
+    records = Mock(wraps=partial_rollback.decode_record)
+    controls = Mock(wraps=events.decode_control_event)
+    monkeypatch.setattr(partial_rollback, "decode_record", records)
+    monkeypatch.setattr(events, "decode_control_event", controls)
+    async with known_at(ledger.database, at(9)) as known:
+        assert await recorded_hours(known.ledger, "test", 0, at(99)) == {(at(1), at(2))}
+    assert (records.call_count, controls.call_count) == (3, PARTITIONS + 1)
 
 
 async def test_only_the_objects_of_the_time_are_folded_and_a_digest_is_refused(ledger, monkeypatch):

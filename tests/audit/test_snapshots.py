@@ -12,7 +12,14 @@ from queueledger.domain.accounting.facts import CutPoint
 from queueledger.domain.accounting.records import decode_record
 from queueledger.projector.folding import project
 from queueledger.snapshots import parts
-from queueledger.snapshots.format import PartitionLine, SnapshotWriter, EventLine, RecordLine, Snapshot, SnapshotError
+from queueledger.snapshots.format import (
+    EventLine,
+    PartitionLine,
+    RecordLine,
+    Snapshot,
+    SnapshotError,
+    SnapshotWriter,
+)
 from queueledger.snapshots.loading import begin_ledger, start_of
 from queueledger.snapshots.parts import stored_snapshot
 from queueledger.store.events import pages

@@ -41,9 +41,9 @@ from queueledger.store.digest import table_digests
 from queueledger.store.events import cut_of, positions
 from queueledger.store.expiry import ExpiredError
 from queueledger.store.holdings import HoldingChanges, save_holdings
-from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.job_waits import each_wait, waits
 from queueledger.store.known_names import known_tenants
+from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.queue_activity import recent_activity
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.rebuild_lock import sole_use

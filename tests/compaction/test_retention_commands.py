@@ -9,16 +9,16 @@ import pytest
 from queueledger.audit.verification import verify_live
 from queueledger.compaction import schedule
 from queueledger.compaction.retention import Outcome, Retention
-from queueledger.eventlog.interface import LogError
-from queueledger.settings import Settings
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.eventlog import topic_replacement, truncation
+from queueledger.eventlog.interface import LogError
 from queueledger.eventlog.kafka_writer import KafkaLog
 from queueledger.eventlog.partition_reader import topic_entries
 from queueledger.eventlog.topic import Topic
 from queueledger.projector.kafka_consumer import run_projector
 from queueledger.recovery.rebuild import rebuild
 from queueledger.recovery.topic_restore import restore_topic
+from queueledger.settings import Settings
 from queueledger.store.events import positions
 from queueledger.store.partitions import Feed
 from tests.audit.support import digest_of, export, new_database

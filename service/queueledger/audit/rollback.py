@@ -7,7 +7,6 @@ derived again. The results go to temporary tables, which views then lay over the
 
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Self
 
 import msgspec
 
@@ -38,7 +37,10 @@ from queueledger.store.subject_events import Selection, selected_events
 async def roll_back(past: PastTables, cut: Cut, now: Cut) -> None:
     async with past.as_overlay():
         for partition, sequence in cut.items():
-            await (await PartitionRollback.of(past, partition, sequence)).run(now[partition])
+            async with past.present():
+                controls = await load_control_events(past.driver, partition)
+            store = PartitionTables(past.driver, partition)
+            await PartitionRollback(past, store, sequence, controls).run(now[partition])
         async for store, holders in past.written_records():
             await derive_holdings(store, holders)
 
@@ -51,12 +53,7 @@ class PartitionRollback:
     store: PartitionTables
     cut: int
     control_events: Mapping[int, ControlEvent]
-
-    @classmethod
-    async def of(cls, past: PastTables, partition: int, cut: int) -> Self:
-        async with past.present():
-            control_events = await load_control_events(past.driver, partition)
-        return cls(past, PartitionTables(past.driver, partition), cut, control_events)
+    """Only `run` needs those after the cut."""
 
     async def run(self, end: int) -> None:
         await self.restore_watermarks()

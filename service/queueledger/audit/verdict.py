@@ -15,7 +15,7 @@ from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
 from queueledger.billing.close_publisher import PARTITION
 from queueledger.domain.instants import instant_text
-from queueledger.signing.keys import key_id, parse_public
+from queueledger.signing.keys import parse_public
 from queueledger.store.events import Cut, cut_of
 lazy from queueledger.audit.replay import Replayed
 

@@ -102,7 +102,7 @@ async def _candidates(driver: Driver, partition: int, since: Instant) -> AsyncIt
     omitted = (*OMITTED_KINDS, GpuActivityFact.kind)
     async for batch in all_records(driver, partition, since, WHOLE_KINDS, omitted):
         yield batch
-    async for batch in snapshot_rows.activity_since(driver, partition, max(since - DAY, 0)):
+    async for batch in snapshot_rows.activity_within(driver, partition, max(since - DAY, 0)):
         yield batch
 
 

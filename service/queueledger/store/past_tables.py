@@ -9,7 +9,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
 
+from queueledger.domain.accounting.facts import GpuActivityFact
 from queueledger.domain.accounting.records import Record, RecordKey, RecordSelector, decode_record
+from queueledger.domain.activity.shards import name_prefix
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store import tables
 from queueledger.store.database import Driver, columns_of, scans
@@ -32,9 +34,10 @@ CREATE TEMP VIEW {table} AS SELECT {columns} FROM (
 """
 _IS_UNDONE = {
     tables.records: "EXISTS (SELECT FROM undone WHERE uid = either.uid"
-    f" AND cluster = either.cluster) OR until >= {{}} AND kind IN {PACKED_KINDS}",
+    f" AND cluster = either.cluster) OR until >= {{settled}} AND kind IN {PACKED_KINDS}"
+    f" OR kind = '{GpuActivityFact.kind}' AND link >= '{{later}}'",
     tables.record_blocks: "EXISTS (SELECT FROM undone_blocks WHERE id = either.id)"
-    " OR last_seen >= {}",
+    " OR last_seen >= {settled}",
     tables.holdings: "EXISTS (SELECT FROM undone JOIN pg_temp.accounts USING (cluster)"
     " WHERE uid = either.holder AND id = either.account)",
     # Rollups are only ever summed, so the past's are differences.
@@ -53,6 +56,7 @@ class PastTables:
     schema: str
     """Of the real tables; quoted."""
     _settled_before: Instant = FOREVER + 1
+    _later_from: Instant = FOREVER
 
     @classmethod
     @asynccontextmanager
@@ -90,12 +94,11 @@ class PastTables:
         ended_before = self._settled_before
         await self._replace_undone_blocks(ended_before)
         await self.driver.execute("ANALYZE undone, undone_blocks")
+        limits = {"settled": ended_before, "later": name_prefix(self._later_from)}
         for table, is_undone in _IS_UNDONE.items():
             names = {"table": table.name, "columns": ", ".join(table.c.keys())}
             await self.driver.execute(
-                _OVERLAY.format(
-                    **names, schema=self.schema, is_undone=is_undone.format(ended_before)
-                )
+                _OVERLAY.format(**names, schema=self.schema, is_undone=is_undone.format(**limits))
             )
 
     @asynccontextmanager
@@ -116,9 +119,12 @@ class PastTables:
         )
         return hidden
 
-    def hide_unsettled(self, since: Instant) -> None:
-        """Hide the real records of `PACKED_KINDS` that lasted until then, not their holdings."""
-        self._settled_before = since
+    def hide_unsettled(self, start: Instant, end: Instant) -> None:
+        """Hide the real records of `PACKED_KINDS` that lasted until `start`, not their holdings.
+
+        Also hide the GPU activity from `end` on.
+        """
+        self._settled_before, self._later_from = start, end
 
     async def hidden_among(self, keys: Collection[RecordKey]) -> set[RecordKey]:
         if not keys:

@@ -6,7 +6,7 @@ import asyncpg
 
 from queueledger.domain.accounting.facts import GpuActivityFact
 from queueledger.domain.activity.shards import name_prefix
-from queueledger.domain.instants import Instant
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.database import Driver
 from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.partitions import Position
@@ -20,14 +20,14 @@ GapRow = tuple[str, str, Instant, Instant]
 """A gap's cluster, stored kind, start and end."""
 
 
-async def activity_since(
-    driver: Driver, partition: int, start: Instant
+async def activity_within(
+    driver: Driver, partition: int, start: Instant, end: Instant = FOREVER
 ) -> AsyncIterator[list[bytes]]:
-    """The encoded records of the GPU activity that starts then or later, a few at a time."""
+    """The encoded records of the GPU activity that starts in [start, end), a few at a time."""
     cursor = await driver.cursor(
         "SELECT record FROM records"
-        " WHERE namespace = '' AND kind = $1 AND link >= $2 AND partition = $3",
-        *(GpuActivityFact.kind, name_prefix(start), partition),
+        " WHERE namespace = '' AND kind = $1 AND link >= $2 AND link < $3 AND partition = $4",
+        *(GpuActivityFact.kind, name_prefix(start), name_prefix(end), partition),
     )
     while rows := await cursor.fetch(_ACTIVITY_RECORDS):
         yield [row[0] for row in rows]
