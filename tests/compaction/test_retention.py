@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from queueledger.audit.archive import Archive, write_archive
+from queueledger.audit.extents import extent_for
 from queueledger.audit.history import Subject, history
 from queueledger.audit.known_at import at_cut, known_at
 from queueledger.audit.logged_closes import LoggedCloses
@@ -145,6 +146,12 @@ async def test_what_needs_expired_detail_is_refused(expired, cuts, by):
     message = "kept only from 2026-03-31T18:15:00Z. The archive start-to-2026-03-"
     with pytest.raises(ExpiredError, match=message):
         await expired.ledger.measure(cuts, [by])
+
+
+async def test_a_month_that_needs_expired_events_is_not_exported(expired):
+    for month, cause in (("2026-03", "The archive start-to-2026-03-"), ("2026-04", "works out a")):
+        with pytest.raises(InputError, match=cause):
+            await extent_for(expired.ledger.database, month)
 
 
 async def test_history_and_state_begin_with_what_was_carried_forward(expired):

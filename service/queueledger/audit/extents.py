@@ -22,7 +22,7 @@ from queueledger.snapshots.reach import Reach
 from queueledger.store.database import Connection, Database, Driver, driver_of
 from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.events import cut_of, events_at, page_after, positions
-from queueledger.store.expiry import current_expiry
+from queueledger.store.expiry import current_expiry, require_detail
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import Position
 from queueledger.store.subject_events import Selection, selected_events
@@ -83,6 +83,7 @@ async def of_month(
         if not (close := next((each for each in found if each.month == month), None)):
             raise NotFoundError(f"{month} has not been closed, so it has no statements to prove")
         if oldest and close.number <= oldest.number:
+            await require_detail(connection, close.start, f"proving {month} needs its events")
             raise InputError(f"the events of {month} have expired; its archive has them")
         driver = await driver_of(connection)
         ends, row = await _at_cut(driver, close), await _event_of(driver, close)
@@ -96,7 +97,8 @@ async def of_month(
     else:
         if oldest and not can_work_out(oldest, close, earlier):
             raise InputError(
-                f"{month} cannot be proved alone: it works out a month whose events have expired"
+                f"{month} cannot be proved alone: it works out a month whose events have expired. "
+                "`queueledger audit verify` still checks that its statements are as signed"
             )
     async with database.snapshot() as connection:
         scope = await _scope(await driver_of(connection), base, is_extract=True, month=month)
