@@ -4,29 +4,21 @@ An archive holds one partition after another, but a close's cut runs across them
 are first checked and laid out as files, from which processes project the partitions in parallel.
 """
 
-import asyncio
-import logging
-import multiprocessing
 import os
-import signal
 import tempfile
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
-import uvloop
 
 from queueledger.audit.chain_check import ProgressCallback
 from queueledger.domain.accounting.events import Entry
-from queueledger.domain.errors import InputError, QueueledgerError
-from queueledger.garbage_collection import collect_garbage_seldom
-from queueledger.projector.folding import project
+from queueledger.domain.errors import InputError
+from queueledger.projector.folding import WORKER_SCALE, project
+from queueledger.projector.workers import WorkerKilledError, Workers
 from queueledger.store.database import Database
 from queueledger.store.disk_space import reuse_space
 from queueledger.store.event_blocks import StoredEvent
@@ -36,7 +28,6 @@ from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import together
 
 _TASK_BYTES = 32 * 2**20
-_TASK_RECORDS = 20_000
 _MOST_WORKERS = 8
 
 _decode = msgspec.msgpack.Decoder(list[Entry]).decode
@@ -49,29 +40,25 @@ class _SpooledPage(NamedTuple):
     size: int
 
 
-class _Workers(NamedTuple):
-    pool: ProcessPoolExecutor
-    size: int
-
-
 class Spool:
-    def __init__(self, folder: Path, workers: _Workers, url: str, start: Cut) -> None:
+    def __init__(self, folder: Path, workers: Workers, start: Cut) -> None:
         self.reached = dict(start)
         self._skipped = sum(start.values())
         self._pages: dict[int, deque[_SpooledPage]] = {at: deque() for at in self.reached}
-        self._folder, self._workers, self._url = folder, workers, url
+        self._folder, self._workers = folder, workers
 
     @classmethod
     @contextmanager
     def open(
         cls, database: Database, start: Cut, scratch: Path | None, most: int | None
     ) -> Iterator[Self]:
-        count = min(len(start), most or min(os.cpu_count() or 1, _MOST_WORKERS))
+        count = min(len(start), most or min(os.process_cpu_count() or 1, _MOST_WORKERS))
         with (
             tempfile.TemporaryDirectory(prefix="queueledger-spool-", dir=scratch) as folder,
-            _workers(count) as workers,
+            Workers.open(database, count) as workers,
         ):
-            yield cls(Path(folder), workers, database.address, start)
+            workers.start()  # They get ready while the archive is read.
+            yield cls(Path(folder), workers, start)
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         """The next events of a partition."""
@@ -99,7 +86,7 @@ class Spool:
                 idle.add(partition)
                 progress("folding", sum(self.reached.values()) - self._skipped, total)
 
-        await together(*(work() for _ in range(self._workers.size)))
+        await together(*(work() for _ in range(self._workers.count)))
 
     async def _project_some(self, partition: int, through: int) -> None:
         waiting, pages, size = self._pages[partition], [], 0
@@ -109,57 +96,23 @@ class Spool:
             pages.append(page)
             size += page.size
         through = min(through, pages[-1].last)
-        task = self._workers.pool.submit(_project, self._url, partition, pages, through)
-        await asyncio.wrap_future(task)
+        try:
+            await self._workers.run(_project, partition, pages, through)
+        except WorkerKilledError as error:
+            raise WorkerKilledError(f"{error}; if memory is short, try --workers 1") from None
         self.reached[partition] = through
         while waiting and waiting[0].last <= through:
             waiting.popleft().path.unlink()
 
 
-@contextmanager
-def _workers(count: int) -> Iterator[_Workers]:
-    others = set(multiprocessing.active_children())
-    workers = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve)
-    try:
-        # Each starts a process, which inherits the mask and so leaves Ctrl-C to us.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        for _ in range(count):
-            workers.submit(int)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        yield _Workers(workers, count)
-    except BrokenProcessPool:
-        raise QueueledgerError("a worker was killed; if memory is short, try --workers 1") from None
-    finally:
-        # After an error or Ctrl-C, their unfinished work is of no use.
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()
-        workers.shutdown(cancel_futures=True)
-
-
-def _serve() -> None:
-    """A worker leaves all reporting to its parent, and does not outlive it."""
-
-    def follow() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    logging.disable(logging.WARNING)
-    threading.Thread(target=follow, daemon=True).start()
-    collect_garbage_seldom()
-
-
-def _project(url: str, partition: int, pages: Sequence[_SpooledPage], through: int) -> None:
+async def _project(
+    database: Database, partition: int, pages: Sequence[_SpooledPage], through: int
+) -> None:
     entries = [entry for page in pages for entry in _decode(page.path.read_bytes())]
     del entries[through - pages[0].first + 1 :]
-
-    async def run() -> None:
-        async with Database.open(url) as database:
-            async with database.writing() as driver:
-                store = PartitionTables(driver, partition)
-                await project(store, await store.lock(), entries, most_records=_TASK_RECORDS)
-                await pack_behind(driver, partition)
-            async with database.session() as driver:
-                await reuse_space(driver, "records")
-
-    uvloop.run(run())
+    async with database.writing() as driver:
+        store = PartitionTables(driver, partition)
+        await project(store, await store.lock(), entries, scale=WORKER_SCALE)
+        await pack_behind(driver, partition)
+    async with database.session() as driver:
+        await reuse_space(driver, "records")

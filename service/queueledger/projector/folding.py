@@ -8,8 +8,16 @@ batches. So a crash at any point, or a second projector on the partition, change
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Sequence
-from contextlib import ExitStack
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Container,
+    Iterator,
+    Sequence,
+)
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 
 import msgspec
@@ -47,6 +55,8 @@ PART_BYTES = 2**20
 BATCH_RECORDS = 4000
 BATCH_BYTES = 8 * 2**20
 """Of the events and records that are in memory at once, and of the holdings in one write."""
+WORKER_SCALE = 5
+"""For a process that does nothing else. Then most pods start and end between two saves."""
 _HOLDING_BYTES, _RESOURCE_BYTES = 300, 100
 _namespace_of = attrgetter("cluster", "namespace")
 
@@ -73,16 +83,18 @@ async def project(
     position: Position,
     entries: Sequence[Entry],
     *,
-    most_records: int = BATCH_RECORDS,
+    scale: int = 1,
     fold_type: type[Fold] = Fold,
 ) -> None:
-    """Store and fold the entries that follow `position`, which the caller has locked."""
+    """Store and fold the entries that follow `position`, which the caller has locked.
+
+    `scale` multiplies what may stay in memory between two saves.
+    """
     entries = [entry for entry in entries if entry.offset >= position.next_offset]
     if not entries:
         return
-    began = time.monotonic()
-    folding = Folding(store, position.sequence, most_records, fold_type)
-    with ExitStack() as span:
+    folding = Folding(store, position.sequence, scale, fold_type)
+    with measured(len(entries)), ExitStack() as span:
         for number, part in enumerate(batches(entries, _size, PART_BYTES, PART_EVENTS)):
             decoded = decode_all(part)
             if not number:
@@ -94,7 +106,13 @@ async def project(
             await folding.add(decoded, sum(map(_size, part)))
         await folding.save()
         await store.announce(folding.namespaces)
-    PROJECTED.add(len(entries))
+
+
+@contextmanager
+def measured(events: int) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    PROJECTED.add(events)
     PROJECTION.record(time.monotonic() - began)
 
 
@@ -129,13 +147,13 @@ class Folding:
         self,
         store: PartitionStore,
         sequence: int,
-        most_records: int = BATCH_RECORDS,
+        scale: int = 1,
         fold_type: type[Fold] = Fold,
     ) -> None:
         self.namespaces: set[tuple[str, str]] = set()
         """Those whose holdings have changed, each with its cluster."""
         self._store, self._sequence = store, sequence
-        self._most_records, self._fold_type = most_records, fold_type
+        self._scale, self._fold_type = scale, fold_type
         self._index: ControlEventIndex | None = None
         self._stored_watermarks: dict[str, PartitionWatermark] = {}
         self._stored: set[RecordKey] = set()
@@ -168,7 +186,8 @@ class Folding:
             found = len(causes), self._store.partition, next(iter(causes.values()))
             logger.warning("quarantined %d in partition %d, first: %s", *found)
         await self._store.save_quarantined(causes)
-        if len(index.fold.records) >= self._most_records or self._bytes >= BATCH_BYTES:
+        scale = self._scale
+        if len(index.fold.records) >= scale * BATCH_RECORDS or self._bytes >= scale * BATCH_BYTES:
             await self.save()
 
     async def _begin(self) -> ControlEventIndex:

@@ -12,22 +12,27 @@ from queueledger.domain.accounting.events import Entry
 from queueledger.domain.errors import FatalError
 from queueledger.eventlog.partition_reader import entry_of
 from queueledger.eventlog.topic import Topic, deadline
-from queueledger.projector.folding import PART_EVENTS, project
+from queueledger.projector.backlog import Backlog
+from queueledger.projector.batch import project_batch
+from queueledger.projector.folding import PART_EVENTS
+from queueledger.projector.workers import Workers
 from queueledger.store.database import Database
 from queueledger.store.events import last_entry
-from queueledger.store.partition_tables import PartitionTables
 from queueledger.supervision import together
 from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
 _POLL_MS = 1000
 _SILENCE_SECONDS = 15
-_ROUND_BYTES = 8 * 2**20
-_ENTRY_BYTES = 200
+_BACKLOG_BYTES = 16 * 2**20
+_BACKLOG_BYTES_WITH_WORKERS = 48 * 2**20
 _LARGE_EVENTS = 200
 
 
 async def run_projector(
-    topic: Topic, database: Database, on_working: Callable[[], None] = lambda: None
+    topic: Topic,
+    database: Database,
+    on_working: Callable[[], None] = lambda: None,
+    workers: int = 0,
 ) -> None:
     """Project until something fails. Starting again from the database is always safe."""
     await topic.prepare()
@@ -38,23 +43,30 @@ async def run_projector(
         metadata_max_age_ms=10_000,
         max_partition_fetch_bytes=2**19,
     ) as consumer:
-        projector = _Projector(topic, database, consumer)
-        with CONSUMER_LAG.showing(lambda: projector.lag):
-            await projector.run(on_working)
+        with Workers.open(database, workers) as pool:
+            projector = _Projector(topic, database, pool, consumer)
+            with CONSUMER_LAG.showing(lambda: projector.lag):
+                await projector.run(on_working)
 
 
 class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka has no types
-    def __init__(self, topic: Topic, database: Database, consumer: AIOKafkaConsumer) -> None:
+    def __init__(
+        self, topic: Topic, database: Database, workers: Workers, consumer: AIOKafkaConsumer
+    ) -> None:
         self._topic = topic
         self._database = database
+        self._workers = workers
         self._consumer = consumer
+        self._backlog = Backlog(_BACKLOG_BYTES_WITH_WORKERS if workers.count else _BACKLOG_BYTES)
         self._read_from: dict[TopicPartition, int] = {}
-        """For each partition whose position is set, the offset after the last one consumed."""
+        """For each partition whose position is set, the offset after the last one projected."""
         self._expected: dict[TopicPartition, Entry] = {}
         """The last stored event, which is read again to prove that the topic is the same."""
         self._assignments = 0
-        self._large = asyncio.Semaphore(2)
-        """Two large batches keep both us and the database busy. More would only take memory."""
+        self._sought = 0
+        """The assignment for which the positions were set. Nothing is projected under another."""
+        self._large = asyncio.Semaphore(max(workers.count, 2))
+        """Two large batches keep one process and the database busy. More would only take memory."""
         self.lag: list[Reading] = []
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
@@ -69,45 +81,33 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
 
     async def run(self, on_working: Callable[[], None]) -> None:
         self._consumer.subscribe([self._topic.name], listener=self)
-        sought = 0
+        partitions = (TopicPartition(self._topic.name, n) for n in range(self._topic.partitions))
+        await together(self._read(on_working), *map(self._project, partitions))
+
+    async def _read(self, on_working: Callable[[], None]) -> None:
         heard_at = time.monotonic()
         while True:
-            if sought != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
-                sought = self._assignments
-                await self._seek(sought)
+            if self._sought != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
+                await self._backlog.discard()
+                self._sought = self._assignments
+                await self._seek(self._sought)
                 on_working()
                 heard_at = time.monotonic()
             try:
                 wait_ms = _POLL_MS if self._assignments else 20
-                batches = await self._poll(wait_ms)
+                found = await self._consumer.getmany(timeout_ms=wait_ms, max_records=PART_EVENTS)
             except OffsetOutOfRangeError, NoOffsetForPartitionError:
-                batches, sought = {}, -1
+                found, self._sought = {}, -1
             # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
             # topic may have been replaced by one that is as long.
             if time.monotonic() - heard_at > _SILENCE_SECONDS:
-                sought = -1
-            elif batches:
+                self._sought = -1
+            elif found:
                 heard_at = time.monotonic()
-            if sought == self._assignments:
-                # Start the longest batch first, so that it does not finish long after the rest.
-                order = sorted(batches, key=lambda at: -len(batches[at]))
-                await together(*(self._project_batch(at, batches[at]) for at in order))
-                self._measure_lag()
-            del batches  # Otherwise two rounds would be in memory at once.
-
-    async def _poll(self, wait_ms: int) -> dict[TopicPartition, list[Entry]]:
-        """All that has arrived, up to a size limit: a larger batch costs less for each event."""
-        batches: dict[TopicPartition, list[Entry]] = {}
-        size = 0
-        while size < _ROUND_BYTES and (
-            found := await self._consumer.getmany(timeout_ms=wait_ms, max_records=PART_EVENTS)
-        ):
-            wait_ms = 0
             for partition, records in found.items():
-                batches.setdefault(partition, []).extend(map(entry_of, records))
-                size += sum(record.serialized_value_size + _ENTRY_BYTES for record in records)
-            await asyncio.sleep(0)
-        return batches
+                self._backlog.add(partition.partition, list(map(entry_of, records)))
+            self._measure_lag()
+            await self._backlog.wait_for_room()
 
     def _measure_lag(self) -> None:
         """A last offset that is only the transaction's marker does not count."""
@@ -158,21 +158,27 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         async with deadline("reading offsets"):
             return bool((await self._consumer.end_offsets([partition]))[partition] <= last.offset)
 
-    async def _project_batch(self, partition: TopicPartition, entries: list[Entry]) -> None:
-        if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
-            raise _replaced(partition, expected)
-        if not entries:
-            return
-        slot = self._large if len(entries) > _LARGE_EVENTS else nullcontext()
-        async with slot, self._database.writing() as driver:
-            store = PartitionTables(driver, partition.partition)
-            position = await store.lock()
-            if position.next_offset < self._read_from[partition]:
+    async def _project(self, partition: TopicPartition) -> None:
+        while True:
+            waiting = await self._backlog.wait_for_entries(partition.partition)
+            async with self._large if waiting > _LARGE_EVENTS else nullcontext():
+                await self._project_waiting(partition)
+            self._measure_lag()
+
+    async def _project_waiting(self, partition: TopicPartition) -> None:
+        with self._backlog.batch(partition.partition) as entries:
+            if not entries or self._sought != self._assignments:
+                return
+            if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
+                raise _replaced(partition, expected)
+            if not entries:
+                return
+            place = partition.partition, self._read_from[partition]
+            if await project_batch(self._database, self._workers, *place, entries):
+                self._read_from[partition] = entries[-1].offset + 1
+            else:
                 # The database has been restored to an earlier state since the last seek.
                 self._assignments += 1
-                return
-            await project(store, position, entries)
-        self._read_from[partition] = entries[-1].offset + 1
 
 
 def _name(partition: TopicPartition) -> str:

@@ -1,5 +1,6 @@
 """The parts of the service that use the log or the database."""
 
+import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Self
@@ -57,7 +58,9 @@ class LedgerParts:
     async def projector(self, on_working: Callable[[], None]) -> None:
         assert self.stores.topic
         await self.stores.prepared.wait()
-        await run_projector(self.stores.topic, self.stores.database, on_working)
+        settings = self._cache.settings
+        workers = min(settings.projector_workers, settings.partitions, os.process_cpu_count() or 1)
+        await run_projector(self.stores.topic, self.stores.database, on_working, workers)
 
     async def budgets(self, on_working: Callable[[], None]) -> None:
         await Budgets(self._cache, self.stores.database, self.stores.prepared.is_set).run(
