@@ -143,6 +143,8 @@ async def measure(sandbox, size, everything):
         "verify FILE": ["audit", "verify", archive],
         "replay": ["audit", "replay", archive],
         "verify --no-ledger": ["audit", "verify", "--no-ledger"],
+        "digest": ["audit", "digest"],
+        "compact": ["compact"],
         **({"verify": ["audit", "verify"], "rebuild": ["rebuild"]} if everything else {}),
     }
     for name, arguments in commands.items():

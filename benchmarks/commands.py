@@ -16,7 +16,7 @@ from tabulate import tabulate
 from benchmarks import kubeconfigs
 from benchmarks.common import timed
 from benchmarks.large_ledger import Shape
-from benchmarks.serving import servers
+from benchmarks.serving import client_of, servers
 
 LAST = "--month 2026-10"
 SMALL = f"usage {LAST} --tenant team-100"
@@ -33,12 +33,38 @@ COMMANDS = [
     f"usage {LAST} --queue team-100/queue-500 --by job",
     f"usage {LAST} --queue team-000/queue-0 --by job",
     f"usage {LAST} --queue team-100/queue-500 --intervals",
+    f"usage {LAST} --by user",
+    f"usage {LAST} --by end-reason",
+    f"usage {LAST} --by workload --sort cost --top 10",
+    f"usage {LAST} --queue team-100/queue-500 --pods",
+    f"usage {LAST} --waits",
+    f"usage {LAST} --waste",
+    f"capacity {LAST} --by node-class",
+    "shares",
     "state --at 2026-10-15T12:00:00Z",
     "history namespacequeue/team-000/queue-0",
     "close 2026-10 --dry-run",
     "statement 2026-09",
     "statement 2026-09 -o focus",
+    "statement 2026-09 -o csv",
+    "statement 2026-10 --draft",
+    "imports",
+    "clusters",
+    "budgets",
+    "audit keys",
+    "audit quarantine",
 ]
+CALLS = [
+    "status",
+    "months",
+    "closes",
+    "prices",
+    "search?text=job-12",
+    "job?namespace=team-100&job=job-1000",
+    "statements/2026-09/amendments",
+    "statements/2026-09/signature",
+]
+"""Those of the API that no command above makes."""
 CLOSED = [f"2026-{month:02}" for month in range(1, 10)]
 """Closed first, since a close checks each earlier one for corrections."""
 
@@ -47,7 +73,12 @@ async def measure(service):
     closed = {close["month"] for close in (await service.get("closes"))["closes"]}
     for month in (month for month in CLOSED if month not in closed):
         await service.cli("close", month, "--allow-skip", "--yes")
-    return {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
+    seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
+    async with client_of(service) as http:
+        for call in CALLS:
+            seconds[f"GET {call}"], response = await timed(3, http.get, f"/api/v1/{call}")
+            response.raise_for_status()
+    return seconds
 
 
 async def at_two_sizes(serve, holdings, months):
