@@ -131,9 +131,6 @@ class Settings(BaseSettings):
 
     cluster_name: str = Field("default", pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")
     """This cluster's name in the ledger. It must not change once there are events."""
-    projector_workers: int = Field(4, ge=0, le=64)
-    """The most extra processes with which a projector catches up on Kafka. It starts no more than
-    there are cores or partitions, and each takes about 200 MB."""
     kubeconfig: Path | None = None
     """The kubeconfig file. Default: KUBECONFIG, ~/.kube/config, or the pod's service account."""
     context: str | None = None
@@ -181,6 +178,9 @@ class Settings(BaseSettings):
     """The client certificate's private key, if it is in a separate file."""
     partitions: int = Field(4, ge=1, le=256)
     """The number of partitions of the event log. It must not change once there are events."""
+    projector_workers: int = Field(4, ge=0, le=64)
+    """The most extra processes with which a projector catches up on Kafka. It starts no more than
+    there are cores or partitions, and each takes about 200 MB."""
 
     scheduler_names: CommaList = Field(["*"], min_length=1)
     """Account only for the pods of these schedulers; * accounts for every pod."""
