@@ -1,4 +1,6 @@
 import asyncio
+import logging
+import os
 from contextlib import suppress
 
 import asyncpg
@@ -8,10 +10,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from queueledger.domain.errors import FatalError
+from queueledger.store import database as database_module
 from queueledger.store import migration
 from queueledger.store.database import Database
 from queueledger.store.migration import migrate
+from queueledger.store.partitions import read_checkpoint
 from queueledger.store.tables import metadata
+from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
 
 
@@ -75,23 +80,60 @@ async def test_the_owner_can_write_the_tables_that_an_administrator_has_migrated
             )
 
 
+async def waits_for_a_lock(observer):
+    return await observer.fetchval(
+        "SELECT count(*) FROM pg_stat_activity"
+        " WHERE wait_event_type = 'Lock' AND datname = current_database()"
+    )
+
+
 @pytest.mark.parametrize("tables", [("events", "holdings"), ("holdings", "events")])
 async def test_a_reader_of_the_earlier_version_does_not_undo_the_migration(released, tables):
     async with released.session() as reader, released.session() as observer:
-
-        async def is_waiting():
-            return await observer.fetchval(
-                "SELECT count(*) FROM pg_locks JOIN pg_database ON oid = database"
-                " WHERE NOT granted AND datname = current_database()"
-            )
-
         async with reader.transaction():
             await reader.execute(f"SELECT FROM {tables[0]}")
             migrating = asyncio.create_task(migrate(released))
-            await eventually(is_waiting)
+            await eventually(lambda: waits_for_a_lock(observer))
             # On a busy machine, the server may choose the reader to give way.
             with suppress(asyncpg.DeadlockDetectedError):
                 await reader.execute(f"SELECT FROM {tables[1]}")
         await migrating
         revision = await reader.fetchval("SELECT version_num FROM alembic_version")
     assert revision == migration.head_revision()
+
+
+async def test_a_long_migration_says_what_it_does_and_a_replica_outwaits_it(
+    released, monkeypatch, caplog
+):
+    def said(words):
+        return lambda: any(words in each for each in caplog.messages)
+
+    caplog.set_level(logging.INFO, "queueledger")
+    monkeypatch.setattr(migration, "_REPORT_SECONDS", 0.1)
+    async with released.session() as reader, Database.open(released.url) as replica:
+        await reader.execute("INSERT INTO checkpoints VALUES ('test', 1, 'saved')")
+        async with reader.transaction():
+            await reader.execute("SELECT FROM holdings")
+            first = asyncio.create_task(migrate(released))
+            await eventually(said(" s: step 1 of "))
+            monkeypatch.setattr(database_module, "STATEMENT_SECONDS", 2)
+            second = asyncio.create_task(migrate(replica))
+            await eventually(said("waiting for another process"))
+            async with released.writing() as collector:
+                assert await read_checkpoint(collector, "test") == b"saved"
+            await asyncio.sleep(2.2)
+        await asyncio.gather(first, second)
+
+
+async def test_a_killed_migration_frees_its_locks_in_the_middle_of_a_statement(released):
+    async with released.session() as reader, released.session() as observer, reader.transaction():
+        await reader.execute("SELECT FROM holdings")
+        env = os.environ | {"QUEUELEDGER_DATABASE_URL": released.address}
+        child = await asyncio.create_subprocess_exec(PROGRAM, "migrate", env=env)
+        try:
+            await eventually(lambda: waits_for_a_lock(observer))
+        finally:
+            child.kill()
+            await child.wait()
+        await eventually(lambda: waits_for_a_lock(observer), 0)
+        assert await observer.fetchval("SELECT version_num FROM alembic_version") == "0003"

@@ -1,5 +1,9 @@
 """Bringing a database to this version's schema."""
 
+import asyncio
+import itertools
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 from alembic import command
@@ -7,11 +11,17 @@ from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, text
+from sqlalchemy.exc import DBAPIError
 
 from queueledger.domain.errors import FatalError
 from queueledger.store.database import Database
+from queueledger.supervision import first_of
+
+logger = logging.getLogger(__name__)
 
 _MIGRATION_LOCK = 0x716C_6D67
+_POLL_SECONDS = 0.1
+_REPORT_SECONDS = 10
 
 
 def _config() -> Config:
@@ -29,22 +39,55 @@ def current_revision(connection: Connection) -> str | None:
     return MigrationContext.configure(connection).get_current_revision()
 
 
-def _upgrade(connection: Connection) -> None:
+class _Progress:
+    """One statement can run for minutes, so the stage is repeated while it lasts."""
+
+    stage = "waiting for the database"
+
+    async def keep_reporting(self) -> None:
+        for count in itertools.count(1):
+            await asyncio.sleep(_REPORT_SECONDS)
+            logger.info("migrating for %d s: %s", count * _REPORT_SECONDS, self.stage)
+
+
+def _upgrade(connection: Connection, progress: _Progress) -> None:
     config = _config()
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    if (current := current_revision(connection)) not in (None, *known):
+    config.attributes["connection"] = connection
+    if (current := current_revision(connection)) is None:
+        return command.upgrade(config, "head")
+    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    if current not in known:
         raise FatalError(
             f"the database has schema {current}, from a later version; upgrade queueledger"
         )
-    config.attributes["connection"] = connection
-    command.upgrade(config, "head")
+    pending = known[: known.index(current)]
+    for number, revision in enumerate(reversed(pending), 1):
+        progress.stage = f"step {number} of {len(pending)}, to schema {revision}"
+        logger.info("migrating: %s", progress.stage)
+        command.upgrade(config, revision)
+    return None
 
 
 async def migrate(database: Database) -> None:
-    """Upgrade in one transaction. Alembic takes no lock, and replicas start together."""
+    """Upgrade in one transaction, so a process that is killed leaves the old schema whole."""
+    progress = _Progress()
+    await first_of(_migrate(database, progress), progress.keep_reporting())
+
+
+async def _migrate(database: Database, progress: _Progress) -> None:
     async with database.engine.begin() as connection:
         # Otherwise one tenant's name for a queue could be refused, and stop its whole partition.
         if (encoding := await connection.scalar(text("SHOW server_encoding"))) != "UTF8":
             raise FatalError(f"the database's encoding is {encoding}; create it with ENCODING UTF8")
-        await connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
-        await connection.run_sync(_upgrade)
+        # Otherwise the server finishes a killed process's statement, and keeps its locks so long.
+        with suppress(DBAPIError):  # A server on Windows cannot check.
+            async with connection.begin_nested():
+                await connection.execute(text("SET LOCAL client_connection_check_interval = '1s'"))
+        # Alembic takes no lock, and replicas start together. A statement that waited for the lock
+        # would time out before a long migration ends.
+        progress.stage = "waiting for another process to finish the migration"
+        lock = text(f"SELECT pg_try_advisory_xact_lock({_MIGRATION_LOCK})")
+        while not await connection.scalar(lock):
+            await asyncio.sleep(_POLL_SECONDS)
+        progress.stage = "reading the schema"
+        await connection.run_sync(_upgrade, progress)
