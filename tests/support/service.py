@@ -57,9 +57,10 @@ class Service:
             print(self.log.read_text()[-6000:])
 
     async def start(self, probe="/readyz"):
+        """Without a probe, it does not wait."""
         command = [PROGRAM, "run", *(f"--role={role}" for role in self.roles)]
         self.process = Process("queueledger", command, self.log, self.env, stop_deadline_s=40)
-        await self.process.start(lambda: self.answers(probe))
+        await self.process.start(lambda: self.answers(probe) if probe else asyncio.sleep(0, True))
 
     async def stop(self):
         await self.process.stop()
