@@ -62,7 +62,8 @@ class Run:
         self._nodes_chance = random.Random(f"nodes {seed}")
         self._upgrades_chance = random.Random(f"upgrades {seed}")
         self.release = 0
-        """A collector of a new release lists every kind again."""
+        """A collector of a new release lists every kind again, or those in `relisted`."""
+        self.relisted = None
         self.skew = self.chance.choice([0, 0, 0, 1, 3])
         self.is_compressed = seed % 10 == 0
         self.faults = Counter()
@@ -99,8 +100,10 @@ class Run:
         kinds, chance = WatchedKinds.kinds, self.chance
 
         def all_kinds(catalogue):
-            found = kinds(catalogue).items()
-            return {name: replace(k, scope=k.scope + "+" * self.release) for name, k in found}
+            found = kinds(catalogue)
+            for name in self.relisted or found:
+                found[name] = replace(found[name], scope=found[name].scope + "+" * self.release)
+            return found
 
         def billed_kinds(catalogue):
             found = all_kinds(catalogue).items()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from queueledger.domain.accounting.events import ObjectEvent, read_event
 from tests.simulation.accounting import Scenario
 
 
@@ -97,6 +98,19 @@ def test_a_list_that_is_interrupted_loses_no_pod(fault):
     run.play()
     require_exact()
     assert {seconds_billed(run, pod)[0] for pod in lasting} == {0}
+
+
+def test_what_an_interrupted_list_has_recorded_is_in_a_gap():
+    run = upgraded_at_30()
+    run.relisted = {"Pod"}  # As for other schedulers' pods. Another kind's gap would cover it.
+    for number in range(5):
+        running_pod(run, f"pod-{number}")
+    at_the_list(run, lambda: run.api_outage(6), page=2)
+    run.play()
+    events = [read_event(e.payload) for each in run.log.entries for e in each]
+    late = {e.data.since for e in events if type(e) is ObjectEvent and e.data.fact.kind == "Pod"}
+    assert len(late := late - {None, 0}) == 2
+    assert all(any(start <= since < end for start, end in run.books.gaps) for since in late)
 
 
 def test_a_quiet_kind_whose_version_etcd_has_compacted_is_listed_without_a_loss():

@@ -215,7 +215,8 @@ class Tracker:
             return
         else:
             self._facts[metadata.uid] = fingerprint
-        if delay and (delay.is_replayed or delay.unverified_since):
+        # A list that continues the watch may never end, and the next one's gap would begin later.
+        if delay and (delay.is_replayed or delay.unverified_since or self.position.version):
             self._note_gap(namespace, time, delay)
         if isinstance(fact, Unreadable):
             self._outbox.put(fact, namespace, time)
