@@ -222,6 +222,9 @@ class Api:
         else:
             is_exact = params.get("resourceVersionMatch") == "Exact"
             version = int(params["resourceVersion"]) if is_exact else self.version
+            if params.get("resourceVersion") == "0":  # The watch cache may be behind.
+                is_exact = True
+                version = max(version - self.chance.randrange(30), self.oldest, self.compacted)
             found = self._objects_at(plural, version) if is_exact else self.objects[plural]
             items = [found[key] for key in sorted(found) if wanted(key)]
         size = min(self.page_size, int(params["limit"]))

@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from queueledger.domain.pricing.budgets import BLOCKS
@@ -17,7 +17,7 @@ from queueledger.domain.scheduling.state import allocatable_of
 from queueledger.kube import resources
 from queueledger.kube.client import Cluster, Object
 from queueledger.kube.informer import Informer, Poller
-from queueledger.kube.queue_tree_cache import QueueTreeCache, split_status
+from queueledger.kube.queue_tree_cache import QueueTreeCache, decode_namespace_queue, split_status
 from queueledger.kube.resources import Resource
 from queueledger.kube.workload_index import WorkloadIndex, decode_workload
 from queueledger.settings import Settings
@@ -71,7 +71,9 @@ class ClusterCache:
     @cached_property
     def workloads(self) -> WorkloadIndex:
         kinds = resources.POD_GROUPS, resources.JOBS
-        return WorkloadIndex(*(self._start(kind, decode=decode_workload) for kind in kinds))
+        # Whatever depends on a queue being unused is confirmed with a fresh list.
+        start = partial(self._start, decode=decode_workload, may_list_from_cache=True)
+        return WorkloadIndex(*map(start, kinds))
 
     @cached_property
     def queue_tree(self) -> QueueTreeCache:
@@ -81,7 +83,9 @@ class ClusterCache:
             crd=self.named(resources.CRDS, resources.NAMESPACE_QUEUES.crd_name),
             queue_crd=self._queue_crd(),
             config=self.named(resources.CONFIG_MAPS, config_name, config_namespace),
-            namespace_queues=self._start(resources.NAMESPACE_QUEUES, trim=split_status),
+            namespace_queues=self._start(
+                resources.NAMESPACE_QUEUES, decode=decode_namespace_queue, trim=split_status
+            ),
             queues=self._start(resources.QUEUES, trim=_with_state_only),
             trees=self._start(resources.QUEUE_TREES),
             records=self._start(resources.QUEUE_GRANTS),

@@ -8,9 +8,9 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
+from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self
@@ -41,6 +41,7 @@ _RESOURCE = re.compile(r"/(?:api|apis/[^/]+)/[^/]+/(?:namespaces/[^/]+/)?([^/]+)
 _RBAC_REFUSAL = re.compile(r'\S+ ("[^"]*" )?is forbidden: User "[^"]*" cannot \w+ resource ')
 _REFUSAL_SECONDS = 600
 """How long a refusal counts, if the request is never made again."""
+_decode_object = msgspec.json.Decoder(Object).decode
 
 
 class ApiError(QueueledgerError):
@@ -104,6 +105,11 @@ async def _error_of(response: aiohttp.ClientResponse) -> ApiError:
     return ApiError(response.status, message, min(int(wait), 30) if wait.isdecimal() else 1)
 
 
+@lru_cache
+def _timeout(seconds: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=seconds, sock_connect=10)
+
+
 def _proxy_for(url: str) -> str | None:
     """As `HTTPS_PROXY` and `NO_PROXY` say."""
     parts = urlsplit(url)
@@ -150,14 +156,14 @@ class Cluster:
         seconds: float = REQUEST_SECONDS,
     ) -> aiohttp.ClientResponse:
         """A successful response with its body unread. Use it as a context manager."""
-        send = partial(self._send, method, path, body, params, headers, seconds)
+        request = method, path, body, params, headers, seconds
         try:  # tenacity would add a third to the cost of every request.
-            return await send()
+            return await self._send(*request)
         except ApiError as error:
             if not error.passing:
                 raise
             await asyncio.sleep(error.retry_after)
-        return await _retrying()(send)
+        return await _retrying()(self._send, *request)
 
     async def _send(
         self,
@@ -177,7 +183,7 @@ class Cluster:
             params=params,
             headers=sent,
             data=None if body is None else msgspec.json.encode(body),
-            timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=10),
+            timeout=_timeout(seconds),
             proxy=self._proxy,
             server_hostname=self.configuration.tls_server_name,
         )
@@ -212,9 +218,10 @@ class Cluster:
         *,
         params: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
+        decode: Callable[[bytes], Object] = _decode_object,
     ) -> Object:
-        async with await self.open(method, path, body, params=params, headers=headers) as response:
-            return msgspec.json.decode(await response.read(), type=Object)
+        response = await self.open(method, path, body, params=params, headers=headers)
+        return decode(await response.read())  # Reading releases the connection, even if it fails.
 
     async def get(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
         try:
@@ -239,13 +246,26 @@ class Cluster:
         path = resource.path(body.get("metadata", {}).get("namespace", ""))
         return await self.request("POST", path, _typed(resource, body))
 
-    async def replace(self, resource: Resource, body: Object, subresource: str = "") -> Object:
+    async def replace(
+        self,
+        resource: Resource,
+        body: Object,
+        subresource: str = "",
+        *,
+        decode: Callable[[bytes], Object] = _decode_object,
+    ) -> Object:
         """A compare-and-swap on `metadata.resourceVersion`; losing it is a 409."""
         path = _path_of(resource, body, subresource)
-        return await self.request("PUT", path, _typed(resource, body))
+        return await self.request("PUT", path, _typed(resource, body), decode=decode)
 
     async def apply(
-        self, resource: Resource, body: Object, *, manager: str, subresource: str = ""
+        self,
+        resource: Resource,
+        body: Object,
+        *,
+        manager: str,
+        subresource: str = "",
+        decode: Callable[[bytes], Object] = _decode_object,
     ) -> Object:
         """A forced server-side apply.
 
@@ -258,6 +278,7 @@ class Cluster:
             _typed(resource, body),
             params={"fieldManager": manager, "force": "true"},
             headers={"Content-Type": "application/apply-patch+yaml"},
+            decode=decode,
         )
 
     async def patch(

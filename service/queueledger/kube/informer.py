@@ -63,7 +63,8 @@ class Listeners[L]:
 class Informer:
     """`trim` cuts each object down to what readers need; it must keep `metadata`.
 
-    `decode` does so straight from the JSON, which is faster for a kind with many objects.
+    `decode` does so straight from the JSON, which is faster for a kind with many objects. Given
+    both, `decode` only leaves out what `trim` need not see.
     """
 
     def __init__(
@@ -75,7 +76,8 @@ class Informer:
         field_selector: str = "",
         decode: Callable[[msgspec.Raw], Object] | None = None,
         metadata_only: bool = False,
-        trim: Callable[[Object], Object] = lambda obj: obj,
+        trim: Callable[[Object], Object] | None = None,
+        may_list_from_cache: bool = False,
     ) -> None:
         self.objects: dict[ObjectKey, Object] = {}
         self.synced = asyncio.Event()
@@ -84,9 +86,14 @@ class Informer:
         """Whether the kind existed at the last list."""
         self._cluster = cluster
         self._trim = trim
-        self._is_slim = decode is not None
+        self._is_slim = decode is not None and trim is None
         self._source = WatchSource(
-            resource, decode or decode_object, namespace, field_selector, metadata_only
+            resource,
+            decode or decode_object,
+            namespace,
+            field_selector,
+            metadata_only,
+            may_list_from_cache=may_list_from_cache,
         )
         self.listeners: Listeners[Listener] = Listeners()
 
@@ -166,7 +173,7 @@ class Informer:
             return obj
         obj["metadata"].pop("managedFields", None)
         obj["metadata"].get("annotations", {}).pop(_LAST_APPLIED, None)
-        slim: Object = _compact(self._trim(obj), known)
+        slim: Object = _compact(self._trim(obj) if self._trim else obj, known)
         return slim
 
 

@@ -34,6 +34,7 @@ _MAX_POLL_SECONDS = 5
 _MAX_LAG_SECONDS = 2
 # The server sends a bookmark two seconds before a watch ends, so a short one brings it soon.
 _FIRST_SECONDS = 3
+_ANY_VERSION = "0"
 _ANY_NAME = "metadata.name=queueledger"
 _METADATA_ONLY = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1"
 
@@ -51,6 +52,8 @@ class WatchSource[T]:
     """For a built-in group that a cluster may lack: the versions that will do, the best first."""
     is_namespaced: bool = False
     """Lets the server find its newest resourceVersion without going through every object."""
+    may_list_from_cache: bool = False
+    """Whether the first list may come from the server's watch cache, which can be behind etcd."""
 
     def params(self, **more: str) -> dict[str, str]:
         given = {"fieldSelector": self.field_selector, **more}
@@ -178,6 +181,8 @@ async def follow[T](
         # etcd may have compacted a quiet kind's version. The newest one has the same objects.
         versions = sorted({int(version), max(int(version), list_at.newest)})
         version, moments = None, [_Target(str(each), list_at.at) for each in versions]
+    # Later lists must not go back in time, and must show a restore of etcd.
+    from_cache = source.may_list_from_cache
     # The first watch has caught up once it reaches the newest version. Later ones must run until
     # their timeout.
     starting = version is not None
@@ -219,10 +224,12 @@ async def follow[T](
             in_contact, caught_up_at, just_listed = True, 0.0, not version
             length = min(seconds, _FIRST_SECONDS) if starting else seconds
             on_open = partial(check_again, checked_at)
+            moment = _Target(_ANY_VERSION, started) if from_cache else next(iter(moments), None)
+            from_cache = False
             step = (
                 _watch(cluster, source, version, length, target, resuming, on_open)
                 if version
-                else _listing(cluster, source, after_outage, moments[0] if moments else None)
+                else _listing(cluster, source, after_outage, moment)
             )
             async with aclosing(step):
                 async for event in step:
@@ -306,7 +313,8 @@ async def list_pages[T](
     cluster: Cluster, source: WatchSource[T], version: str = ""
 ) -> AsyncIterator[tuple[list[T], str]]:
     """The pages of one consistent list, each with the list's version: `version`, or the newest."""
-    start = {"resourceVersion": version, "resourceVersionMatch": "Exact"} if version else {}
+    match = "" if version in ("", _ANY_VERSION) else "Exact"
+    start = {"resourceVersion": version, "resourceVersionMatch": match}
     limit = PAGE_SIZE
     while True:
         async with await cluster.open(
@@ -321,6 +329,9 @@ async def list_pages[T](
                 body += chunk
                 # A tenant's objects can be a thousand times the usual size.
                 is_too_large = len(body) > MAX_PAGE_BYTES and limit > 1
+        if is_too_large and start.get("resourceVersion") == _ANY_VERSION:
+            start = {}  # The watch cache ignores `limit`.
+            continue
         if is_too_large:
             limit = max(limit // 8, 1)
             continue
@@ -343,7 +354,7 @@ async def _listing[T](
     version = None
     async for items, listed in list_pages(cluster, source, exactly):
         if version is None:
-            yield ListBegan(after_outage, continues_watch=bool(moment))
+            yield ListBegan(after_outage, continues_watch=exactly not in ("", _ANY_VERSION))
         version = listed
         yield ListPage(items)
     yield ListEnded(version, began_at)

@@ -4,7 +4,8 @@ A change updates only its own object's entries, and a lookup reads only one name
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -256,6 +257,34 @@ def _index[T](index: dict[str, dict[str, T]], outer: str, inner: str, value: T |
 
 def _key(before: Object | None, after: Object | None) -> tuple[str, str]:
     return key_of(after or before or {})
+
+
+class _Metadata(TypedDict, total=False):
+    """Without `managedFields`, which are half of a NamespaceQueue."""
+
+    namespace: str
+    name: str
+    uid: str
+    resourceVersion: str
+    generation: int
+    creationTimestamp: str
+    deletionTimestamp: str
+    finalizers: Any
+    labels: Any
+    annotations: Any
+
+
+class _NamespaceQueue(TypedDict, total=False):
+    apiVersion: str
+    kind: str
+    metadata: _Metadata
+    spec: Any
+    status: Any
+
+
+decode_namespace_queue: Callable[[bytes | msgspec.Raw], Any] = msgspec.json.Decoder(
+    _NamespaceQueue
+).decode
 
 
 def split_status(queue: Object) -> Object:

@@ -1,7 +1,10 @@
 """The kinds we read and write, and where the API server keeps them."""
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from urllib.parse import quote
+
+_quoted = lru_cache(4096)(partial(quote, safe=""))
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +22,9 @@ class Resource:
         return f"{self.plural}.{self.group}"
 
     def path(self, namespace: str = "", name: str = "", subresource: str = "") -> str:
-        root = "apis" if self.group else "api"
+        root = "apis" if "/" in self.api_version else "api"
         scope = ["namespaces", namespace] if namespace else []
-        parts = (quote(part, safe="") for part in [*scope, self.plural, name, subresource] if part)
+        parts = map(_quoted, filter(None, [*scope, self.plural, name, subresource]))
         return f"/{root}/{self.api_version}/{'/'.join(parts)}"
 
 

@@ -7,6 +7,7 @@ PodGroups, and `allocated` and `usage` from the ledger. Each write carries all t
 import asyncio
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import starmap
 
 import msgspec
@@ -16,6 +17,7 @@ from queueledger.domain.queues.tree import tree_of_parents
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.client import CLUSTER_ERRORS, Object, is_refused_for_good, lost_race
 from queueledger.kube.informer import ObjectKey, key_of
+from queueledger.kube.queue_tree_cache import decode_namespace_queue
 from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.kube.work_queue import WorkQueue
 from queueledger.reconciler.status.figures import (
@@ -31,6 +33,7 @@ from queueledger.telemetry.tracing import PendingTraces, continued
 logger = logging.getLogger(__name__)
 
 _WORKERS = 16
+_decode_figures = msgspec.json.Decoder(Object).decode
 
 
 class QueueStatusWriter:
@@ -47,15 +50,18 @@ class QueueStatusWriter:
         self._ledger_shown: dict[str, NamespaceFigures | None] = {}
         """By namespace, the figures that its queues show already, so that a change of a count
         need not sum and format them again."""
+        self._subtrees: dict[str, dict[str, list[str]]] = {}
+        """By namespace and name, the ledger's names of each queue and its descendants."""
 
     async def run(self) -> None:
         await self._tree.synced()
         await self._workloads.pod_groups.synced.wait()
+        self._subtrees.clear()  # No listener has kept it current.
         self._work.add(*self._tree.requests, "")  # The empty key ends the first pass.
         with (
             self._queues.listeners.added(self._queue_changed),
-            self._workloads.on_counts.added(self._figures_changed),
-            self._ledger.listeners.added(self._figures_changed),
+            self._workloads.on_counts.added(self._counts_changed),
+            self._ledger.listeners.added(self._ledger_changed),
         ):
             await self._work.run(self._reconcile, _WORKERS)
 
@@ -71,10 +77,14 @@ class QueueStatusWriter:
         await self._write(queue, grant_status, figures)
         return True
 
-    def _figures_changed(self, namespace: str) -> None:
+    def _ledger_changed(self, namespace: str) -> None:
+        if namespace in self._tree.requests:
+            self._traces.note(namespace)
+        self._counts_changed(namespace)
+
+    def _counts_changed(self, namespace: str) -> None:
         if namespace in self._tree.requests:
             self._pacing.changed(asyncio.get_running_loop().time())
-            self._traces.note(namespace)
             self._work.add(namespace)
 
     def _queue_changed(self, before: Object | None, after: Object | None) -> None:
@@ -84,9 +94,10 @@ class QueueStatusWriter:
             before
             and after
             and key in self._writing
-            and _shown(after) == self._writing[key][0]
-            and _parent_of(before) == _parent_of(after)
+            and _decode_figures(after["figures"]) == self._writing[key][0]
+            and (before["status"], before.get("spec")) == (after["status"], after.get("spec"))
         ):
+            self._subtrees.pop(key[0], None)
             self._ledger_shown.pop(key[0], None)
             self._work.add(key[0])
 
@@ -111,7 +122,7 @@ class QueueStatusWriter:
         if not due:
             return True
         self._pacing.wrote(namespace, now)
-        with continued("write status", causes, namespace=namespace):
+        with continued("write status", causes, namespace=namespace) if causes else nullcontext():
             if len(due) == 1:  # The usual case, which needs no task.
                 return await self._write_figures(*due[0])
             return all(await asyncio.gather(*starmap(self._write_figures, due)))
@@ -137,15 +148,22 @@ class QueueStatusWriter:
 
         They include its descendants'. Without `ledger`, only the counts change.
         """
-        names = self._tree.requests.get(namespace, {})
-        queues = {str(QueueRef(namespace, n)): self._queues.objects[namespace, n] for n in names}
-        tree = tree_of_parents({name: _parent_of(queue) for name, queue in queues.items()})
         counts = PodGroupCounts(self._cache, namespace)
-        for name, queue in queues.items():
-            if only in ("", queue["metadata"]["name"]):
-                subtree, shown = tree.subtree(name), _shown(queue)
+        for name, subtree in (
+            self._subtrees.get(namespace) or self._find_subtrees(namespace)
+        ).items():
+            if only in ("", name):
+                queue = self._queues.objects[namespace, name]
+                shown = _decode_figures(queue["figures"])
                 held = ledger.of(subtree) if ledger else ledger_fields(shown)
                 yield queue, shown, counts.of(subtree) | held
+
+    def _find_subtrees(self, namespace: str) -> dict[str, list[str]]:
+        refs = {name: str(QueueRef(namespace, name)) for name in self._tree.requests[namespace]}
+        queues = self._queues.objects
+        tree = tree_of_parents({ref: _parent_of(queues[namespace, n]) for n, ref in refs.items()})
+        found = self._subtrees[namespace] = {name: tree.subtree(ref) for name, ref in refs.items()}
+        return found
 
     async def _write(self, queue: Object, grant_status: Object, figures: Object) -> None:
         # The version keeps this off a newer spec, and off another queue of the same name.
@@ -153,13 +171,12 @@ class QueueStatusWriter:
         body = {"metadata": metadata, "status": grant_status | figures}
         self._writing[key := key_of(queue)] = figures, asyncio.Event()
         try:
-            self._queues.remember(await self._cluster.replace(NAMESPACE_QUEUES, body, "status"))
+            written = await self._cluster.replace(
+                NAMESPACE_QUEUES, body, "status", decode=decode_namespace_queue
+            )
+            self._queues.remember(written)
         finally:
             self._writing.pop(key)[1].set()
-
-
-def _shown(queue: Object) -> Object:
-    return msgspec.json.decode(queue["figures"], type=Object)
 
 
 def _parent_of(queue: Object) -> str:
