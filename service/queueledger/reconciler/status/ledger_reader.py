@@ -115,6 +115,10 @@ class LedgerReader:
 
     async def _read_usage(self, names: list[str]) -> None:
         """Spread over a watch period, so that a refresh does not take the API server at once."""
+        if self._through is None:
+            return
+        async with self._database.snapshot() as connection:
+            prices = await load_prices(connection)
         parts = [
             names[at : at + _NAMESPACES_AT_ONCE] for at in range(0, len(names), _NAMESPACES_AT_ONCE)
         ]
@@ -123,7 +127,7 @@ class LedgerReader:
                 await asyncio.sleep(self._settings.watch_seconds / len(parts))
             if self._through is not None and (scopes := self._scopes(part)):
                 months = await month_to_date(
-                    self._database, scopes, self._through, self._settings.timezone
+                    self._database, scopes, self._through, self._settings.timezone, prices
                 )
                 # A namespace may have changed tenant during the query.
                 same = [name for name, now in self._scopes(scopes).items() if now == scopes[name]]
@@ -139,7 +143,11 @@ class LedgerReader:
 
 
 async def month_to_date(
-    database: Database, scopes: dict[str, TenantScope], through: Instant, timezone: str
+    database: Database,
+    scopes: dict[str, TenantScope],
+    through: Instant,
+    timezone: str,
+    prices: Prices | None = None,
 ) -> dict[str, MonthToDate]:
     """By namespace. Leaves out earlier tenants, and earlier namespaces of the same name."""
     start = month_start(through, zone_named(timezone))
@@ -147,7 +155,7 @@ async def month_to_date(
     by = "namespace", "queue"
     query = UsageQuery(sorted({start, through}), by, filters, list(scopes.values()))
     async with database.snapshot() as connection:
-        prices = await load_prices(connection)
+        prices = prices or await load_prices(connection)
         accounts = await accounts_of(connection, query)
         query = replace(query, overfull=await overfull_namespaces(connection, scopes))
     used: dict[str, dict[str, QueueUsage]] = defaultdict(dict)
@@ -165,7 +173,11 @@ async def month_to_date(
             used[namespace][queue] = more.plus(used[namespace].get(queue))
 
     owner = attrgetter("namespace")
-    failures = await read_isolated(database, query, accounts, owner, read, _LARGE_SECONDS)
+    failures = (
+        await read_isolated(database, query, accounts, owner, read, _LARGE_SECONDS)
+        if accounts
+        else {}
+    )
     for name, cause in failures.items():
         logger.warning('cannot read the usage of the namespace "%s": %s', name, cause)
     return {
