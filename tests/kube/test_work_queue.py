@@ -35,6 +35,19 @@ async def test_a_key_is_retried_until_it_succeeds():
     running.cancel()
 
 
+async def test_only_the_keys_that_failed_in_a_batch_are_retried():
+    queue, batches = WorkQueue(), []
+
+    async def reconcile(keys):
+        batches.append(keys)
+        return {"b"} if len(batches) == 1 else None
+
+    queue.add("a", "b")
+    running = asyncio.ensure_future(queue.run_batches(reconcile))
+    await eventually(lambda: batches, [["a", "b"], ["b"]])
+    running.cancel()
+
+
 async def test_a_batch_has_every_key_that_waits():
     queue, batches = WorkQueue(), []
     queue.add("a", "b", "a")

@@ -5,7 +5,7 @@ is being worked on is handed out again afterward.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 
 from queueledger.supervision import backoff_seconds, together
 
@@ -40,18 +40,21 @@ class WorkQueue:
                 key = self._begin(await self._ready.get())
                 self._end(key, await reconcile(key))
                 # A pass with nothing to write never waits, and admission may share this loop.
-                await asyncio.sleep(0)
+                if self.waiting:
+                    await asyncio.sleep(0)
 
         await together(*(work() for _ in range(workers)))
 
-    async def run_batches(self, reconcile: Callable[[list[str]], Awaitable[None]]) -> None:
-        """For work that costs less for many keys at once."""
+    async def run_batches(
+        self, reconcile: Callable[[list[str]], Awaitable[Container[str] | None]]
+    ) -> None:
+        """For work that costs less for many keys at once. `reconcile` may return keys to retry."""
         while True:
             keys = [self._begin(await self._ready.get())]
             keys += (self._begin(self._ready.get_nowait()) for _ in range(self._ready.qsize()))
-            await reconcile(keys)
+            failed = await reconcile(keys) or ()
             for key in keys:
-                self._end(key, True)
+                self._end(key, key not in failed)
 
     def _begin(self, key: str) -> str:
         del self.waiting[key]

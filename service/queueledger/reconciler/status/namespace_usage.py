@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from itertools import islice
 from operator import itemgetter
+from typing import TypedDict
 
 import msgspec
 
@@ -30,8 +32,10 @@ logger = logging.getLogger(__name__)
 
 CURRENT = "current"
 _MANAGER = "queueledger-ledger"
-_PAUSE_SECONDS, _BUSY_PAUSE_SECONDS = 0.02, 0.2
-"""After each write. While PodGroups change, the API server's time goes to the queues' counts."""
+# Writes that are sent together take half the CPU. While PodGroups change, batches are smaller and
+# further apart, so that the API server's time goes to the queues' counts.
+_BATCH, _BUSY_BATCH = 16, 5
+_PAUSE_SECONDS, _MOST_PAUSES = 0.2, 5
 MAX_QUEUES, MAX_QUEUES_BYTES = 500, 384 * 2**10
 """Of `status.queues`. The totals always cover every queue."""
 
@@ -40,10 +44,15 @@ class NamespaceUsageWriter:
     def __init__(self, cache: ClusterCache, ledger: LedgerFigures) -> None:
         self._cache = cache
         # Not in the shared cache, where it would miss another leader's writes between our terms.
-        self._usages = Poller(cache.cluster, NAMESPACE_USAGES, self._pause, trim=_status_as_json)
+        self._usages = Poller(cache.cluster, NAMESPACE_USAGES, self._pause, decode=_decode_usage)
         self._ledger = ledger
         self._work = WorkQueue()
+        self._changed: dict[str, None] = {}
+        """The namespaces that join the work queue at the end of this watch period."""
         self._is_busy = False
+        """Whether counts have changed since the last pause began."""
+        self._writes = 0
+        """Since the last pause."""
 
     async def run(self, on_working: Callable[[], None]) -> None:
         await together(self._usages.run(), self._keep_current(on_working))
@@ -67,11 +76,17 @@ class NamespaceUsageWriter:
         ):
             for _, namespace in cache.namespaces.objects:
                 self._later(namespace)
-            await self._work.run(self._reconcile)
+            await self._work.run_batches(self._reconcile_all)
 
     def _later(self, namespace: str) -> None:
         """Waiting turns a burst of changes into one write."""
-        self._work.add_after(namespace, self._cache.settings.watch_seconds)
+        if not self._changed:
+            asyncio.get_running_loop().call_later(self._cache.settings.watch_seconds, self._enqueue)
+        self._changed[namespace] = None
+
+    def _enqueue(self) -> None:
+        self._work.add(*self._changed)
+        self._changed.clear()
 
     def _counts_changed(self, namespace: str) -> None:
         self._is_busy = True
@@ -98,6 +113,25 @@ class NamespaceUsageWriter:
             TenantScope.of(self._cache.settings.cluster_name, found["metadata"]) if found else None
         )
 
+    async def _reconcile_all(self, namespaces: list[str]) -> set[str]:
+        """Returns those to try again."""
+        failed: set[str] = set()
+        rest = iter(namespaces)
+        while batch := list(islice(rest, size := _BUSY_BATCH if self._is_busy else _BATCH)):
+            done = await asyncio.gather(*map(self._reconcile, batch))
+            failed.update(name for name, is_done in zip(batch, done, strict=True) if not is_done)
+            if self._writes >= size:
+                await self._give_way()
+        return failed
+
+    async def _give_way(self) -> None:
+        self._writes = 0
+        for _ in range(_MOST_PAUSES):
+            self._is_busy = False
+            await asyncio.sleep(_PAUSE_SECONDS)
+            if not self._is_busy:
+                return
+
     async def _reconcile(self, namespace: str) -> bool:
         if (scope := self._scope_of(namespace)) is None:
             return True
@@ -111,17 +145,17 @@ class NamespaceUsageWriter:
         if not self._usages.served:  # Its CRD may yet be installed.
             return False
         body = {"metadata": {"namespace": namespace, "name": CURRENT}, "status": wanted}
+        self._writes += 1
         try:
-            written = await self._cache.cluster.apply(NAMESPACE_USAGES, body, manager=_MANAGER)
+            written = await self._cache.cluster.apply(
+                NAMESPACE_USAGES, body, manager=_MANAGER, decode=_decode_usage
+            )
             self._usages.remember(written)
         except CLUSTER_ERRORS as error:
             if not lost_race(error):
                 logger.warning("cannot write the NamespaceUsage of %s: %s", namespace, error)
             # Sending the same object again cannot help. The next change makes a new attempt.
             return is_refused_for_good(error)
-        finally:
-            pause, self._is_busy = _BUSY_PAUSE_SECONDS if self._is_busy else _PAUSE_SECONDS, False
-        await asyncio.sleep(pause)
         return True
 
     def _wanted(self, namespace: str, scope: TenantScope, shown: Object) -> Object:
@@ -163,10 +197,20 @@ class NamespaceUsageWriter:
         return {"budget": states[-1], "budgets": shown} if shown else {}
 
 
-def _status_as_json(usage: Object) -> Object:
+class _Key(TypedDict):
+    namespace: str
+    name: str
+
+
+class _Usage(msgspec.Struct, gc=False):
+    metadata: _Key
+    status: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+def _decode_usage(raw: bytes | msgspec.Raw) -> Object:
     """As JSON, figures take a fifth of the memory."""
-    metadata = {key: usage["metadata"][key] for key in ("namespace", "name")}
-    return {"metadata": metadata, "figures": msgspec.json.encode(usage.get("status", {}))}
+    usage = msgspec.json.decode(raw, type=_Usage)
+    return {"metadata": usage.metadata, "figures": bytes(usage.status)}
 
 
 def _size(entry: Object) -> int:
