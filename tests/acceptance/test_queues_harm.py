@@ -129,8 +129,8 @@ async def test_a_leader_frozen_after_recording_a_grant_does_not_bring_it_back(si
     mirror = (await team.ready("main", parent, **gpus(deserved=2)))["mirror"]
     frozen, thawed, replace = asyncio.Event(), asyncio.Event(), site.writer.replace
 
-    async def freezing(resource, body, *subresource):
-        written = await replace(resource, body, *subresource)
+    async def freezing(resource, body, *subresource, **options):
+        written = await replace(resource, body, *subresource, **options)
         ours = resource == QUEUE_GRANTS and body["metadata"]["name"] == team.name
         if ours and not frozen.is_set():
             frozen.set()

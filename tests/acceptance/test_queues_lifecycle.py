@@ -263,11 +263,11 @@ async def test_lost_records_are_rebuilt_from_the_mirrors(site, monkeypatch):
     uid = (await site.admin.get(QUEUES, mirror))["metadata"]["uid"]
     replace = site.writer.replace
 
-    async def slow_to_restore(resource, body, *subresource):
+    async def slow_to_restore(resource, body, *subresource, **options):
         status = body["status"] if resource == QUEUE_TREES else {}
         if holder.name in status.get("shares", {}):
             await asyncio.sleep(0.5)
-        return await replace(resource, body, *subresource)
+        return await replace(resource, body, *subresource, **options)
 
     monkeypatch.setattr(site.writer, "replace", slow_to_restore)
     async with site.reconciler.stopped(), site.admission.stopped():
