@@ -46,7 +46,8 @@ from tests.support.writes import writes
 
 QUEUE = "train"
 BURST_GROUPS, BURST_QUEUES = 2000, 20
-QUIET_SECONDS = 2
+QUIET_SECONDS = 6
+"""Longer than a watch period, so that a phase pays for all its NamespaceUsages and no other's."""
 _STATUS_WRITES = re.compile(
     r'^apiserver_request_total.*resource="namespacequeues".*subresource="status".* (\d+)$', re.M
 )
