@@ -89,13 +89,13 @@ async def test_the_archive(stored, database_url):
             Archive.open(stored / "archive.jsonl.gz") as archive,
             LoggedCloses.open(evidence.copies) as logged,
         ):
-            # The digest is of one version's ledger, and only that version compares it.
-            archive.header.writer = "earlier"
             replayed = await replay(archive, database, voucher.heads, on_page=logged.add)
             verdict = str(judge_replay(archive.header, logged, evidence, replayed))
         signed = "your key signs the statements of 2026-03, 2026-04, 2026-05"
         assert verdict.startswith(f"PASS: {signed}" if evidence.keys else "PASS: ")
         assert replayed.problems == check_copy(voucher, [p.stated for p in replayed.proofs]) == []
+        if archive.header.writer == "0.4.0":  # Its ledger is today's, so its digest must be too.
+            assert (replayed.digest, len(replayed.snapshots)) == (archive.header.digest, 5)
         await assert_it_is_the_stored_march(database, stored)
 
 

@@ -108,16 +108,18 @@ async def replay(
     for close in won:
         if not header.base or close.number > header.base.number:
             await _judge(database, close, found, replayed)
-    # Another version may keep other things in its ledger, and so have another digest.
-    is_comparable = header.writer == version("queueledger") and (
-        not header.scope or archive.opening
-    )
+    is_comparable = _has_same_ledger(header.writer) and (not header.scope or archive.opening)
     if is_comparable and header.digest != replayed.digest:
         replayed.problems.append(
             f"the live ledger's digest was {header.digest or 'unreadable'} when it was exported, "
             f"but its log gives {replayed.digest}; run `queueledger audit verify` on it"
         )
     return replayed
+
+
+def _has_same_ledger(writer: str) -> bool:
+    """Other versions keep other things in their ledgers, so their digests and snapshots differ."""
+    return writer in ("0.4.0", version("queueledger"))
 
 
 async def _examine(
@@ -134,7 +136,7 @@ async def _examine(
             )
         return
     found.closings[close.id] = await _recompute(connection, close)
-    if (info := close.snapshot) and info.writer == version("queueledger"):
+    if (info := close.snapshot) and _has_same_ledger(info.writer):
         digest = ContentDigest()
         async for lines in snapshot_lines(connection, snapshot_since(close)):
             digest.add(lines)
