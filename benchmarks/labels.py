@@ -24,7 +24,8 @@ async def main(baseline, holdings, months, keep, repeats):
         serve = await servers(stack, keep)
         sides = [await serve(holdings, months, baseline=each) for each in (baseline, None)]
         turns = [[await timed(1, s.cli_json, *COMMAND) for s in sides] for _ in range(repeats)]
-    old, new = ([(r["label:project"], r["usage"]) for r in page["rows"]] for _, page in turns[0])
+    old, new = ({r["label:project"]: r["usage"] for r in page["rows"]} for _, page in turns[0])
+    del new[""]  # The pods on cordoned Nodes, which version 0.1's ledger lacks.
     assert old == new
     old, new = (median(seconds for seconds, _ in side) for side in zip(*turns, strict=True))
     header = ["holdings", "baseline, s", "this, s", "times faster"]
