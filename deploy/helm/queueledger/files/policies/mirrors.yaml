@@ -20,28 +20,31 @@ spec:
         apiVersions: [v1]
         resources: [pods]
         operations: [CREATE]
+  # The scheduler's updates end here, which costs the API server far less than a validation.
+  matchConditions:
+    - name: is-new-or-changes-queue
+      expression: >-
+        request.operation != 'UPDATE' ||
+        object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('') !=
+        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
   variables:
     - name: queue
       expression: >-
         request.kind.kind == 'Pod' ?
         object.?metadata.?annotations[?'scheduling.volcano.sh/queue-name'].orValue('') :
         object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('')
-    - name: unchanged
-      expression: >-
-        request.operation == 'UPDATE' && variables.queue ==
-        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
     - name: shortened
       expression: >-
         size(variables.queue) == 63 && size(variables.queue.split('.')) == 2 &&
         (variables.queue.startsWith('nq.' + request.namespace + '-') ||
         ('nq.' + request.namespace).startsWith(variables.queue.substring(0, 42)))
   validations:
-    - expression: "!variables.queue.startsWith('nqp.') || variables.unchanged"
+    - expression: "!variables.queue.startsWith('nqp.')"
       reason: Forbidden
       messageExpression: >-
         'Queue ' + variables.queue + ' has children and takes no workloads; name a leaf'
     - expression: >-
-        !variables.queue.startsWith('nq.') || variables.unchanged ||
+        !variables.queue.startsWith('nq.') ||
         variables.queue.startsWith('nq.' + request.namespace + '.') || variables.shortened
       reason: Forbidden
       messageExpression: >-

@@ -18,14 +18,17 @@ spec:
         apiVersions: [v1alpha1]
         resources: [jobs, cronjobs]
         operations: [CREATE, UPDATE]
+  # The scheduler's updates end here, which costs the API server far less than a validation.
+  matchConditions:
+    - name: is-new-or-changes-queue
+      expression: >-
+        request.operation != 'UPDATE' ||
+        object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('') !=
+        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
   variables:
     - name: queue
       expression: >-
         object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('')
-    - name: unchanged
-      expression: >-
-        request.operation == 'UPDATE' && variables.queue ==
-        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
     # Its Jobs are redirected, and then checked.
     - name: redirected
       expression: >-
@@ -44,7 +47,7 @@ spec:
         .subresource('status').check('update').allowed()
   validations:
     - expression: >-
-        variables.queue.matches('^(nq[.]|namespace/)') || variables.unchanged ||
+        variables.queue.matches('^(nq[.]|namespace/)') ||
         variables.redirected || variables.continuesAJob
       reason: Forbidden
       messageExpression: >-

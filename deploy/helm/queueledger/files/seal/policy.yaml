@@ -24,16 +24,19 @@ spec:
         apiVersions: [v1beta1]
         resources: [queues]
         operations: [DELETE]
+  # The scheduler's updates end here, which costs the API server far less than a validation.
+  matchConditions:
+    - name: is-new-or-changes-queue
+      expression: >-
+        request.operation != 'UPDATE' || request.kind.kind == 'Command' ||
+        object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('') !=
+        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
   variables:
     - name: sealed
       expression: "[]"
     - name: queue
       expression: >-
         object.?spec.?jobTemplate.?spec.?queue.or(object.?spec.?queue).orValue('')
-    - name: unchanged
-      expression: >-
-        request.operation == 'UPDATE' && variables.queue ==
-        oldObject.?spec.?jobTemplate.?spec.?queue.or(oldObject.?spec.?queue).orValue('')
     # Its Jobs are redirected, and then checked.
     - name: redirected
       expression: >-
@@ -41,7 +44,7 @@ spec:
         namespaceObject.metadata.labels[?'queueledger.io/redirect'].orValue('') == 'true'
   validations:
     - expression: >-
-        request.kind.kind in ['Queue', 'Command'] || variables.unchanged || variables.redirected ||
+        request.kind.kind in ['Queue', 'Command'] || variables.redirected ||
         !((variables.queue == '' ? 'default' : variables.queue) in variables.sealed)
       reason: Forbidden
       messageExpression: >-
