@@ -35,7 +35,7 @@ COMMANDS = [
     f"usage {LAST} --queue team-100/queue-500 --intervals",
     f"usage {LAST} --by user",
     f"usage {LAST} --by end-reason",
-    f"usage {LAST} --by workload --sort cost --top 10",
+    f"usage {LAST} --by workload --sort cost --tenant team-100",
     f"usage {LAST} --queue team-100/queue-500 --pods",
     f"usage {LAST} --waits",
     f"usage {LAST} --waste",
