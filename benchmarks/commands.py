@@ -38,7 +38,6 @@ COMMANDS = [
     f"usage {LAST} --by workload --sort cost --tenant team-100",
     f"usage {LAST} --queue team-100/queue-500 --pods",
     f"usage {LAST} --waits",
-    f"usage {LAST} --waste",
     f"capacity {LAST} --by node-class",
     "shares",
     "state --at 2026-10-15T12:00:00Z",
