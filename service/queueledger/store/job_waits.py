@@ -1,7 +1,7 @@
 """How long jobs waited, from a PodGroup's creation to its first pod's binding.
 
-A pod's PodGroup is known only to their records, which may be packed. So a first pass over the
-holdings finds each job's first one here, and a second sums them up in the database.
+A pod's PodGroup is known only to their records, which may be packed. So a pass over the holdings
+finds each job's first one here, and the database sums up those.
 """
 
 from bisect import bisect_right
@@ -14,7 +14,6 @@ from sqlalchemy import (
     ARRAY,
     BigInteger,
     ColumnElement,
-    Integer,
     Select,
     Text,
     and_,
@@ -27,7 +26,6 @@ from sqlalchemy import (
     select,
 )
 from sqlalchemy.dialects.postgresql import array
-from sqlalchemy.sql.elements import Grouping
 
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
@@ -38,26 +36,24 @@ from queueledger.store.expiry import detail_since, require_detail
 from queueledger.store.packed_records import blocks_with, packed_by_key, read_blocks
 from queueledger.store.record_blocks import link_keys
 from queueledger.store.result_size import batches
-from queueledger.store.tables import accounts, holdings, records
+from queueledger.store.tables import accounts, holdings, records, with_details
 from queueledger.store.usage_queries import (
     UsageQuery,
     check_holdings,
     conditions,
     dimension,
     overlapping,
+    rows_of,
 )
 
 MAX_WAITS = 1_000_000
 """The most holdings that the window of a query may contain."""
 
 _HOLDINGS_AT_ONCE = 5000
-_NOT_FIRST = -1
+_KEY = "account", "span", "start_at", "holder_hash"
 
 # Records are packed by namespace and time of removal, so this order reads each block about once.
-_ORDER = (
-    *accounts.c["cluster", "namespace"],
-    *holdings.c["end_at", "holder", "start_at", "account"],
-)
+_ORDER = *accounts.c["cluster", "namespace"], holdings.c.end_at
 
 # OFFSET 0 keeps each lookup a probe of the intended index, whatever the statistics say.
 _GROUPS = f"""
@@ -74,6 +70,8 @@ LATERAL (
 
 type _Name = tuple[str, str, str]
 """A PodGroup's cluster, namespace and name."""
+type _First = tuple[int, int, Instant, int, Instant]
+"""A holding's `_KEY`, and when its PodGroup was created."""
 
 
 class Waits(NamedTuple):
@@ -127,28 +125,20 @@ async def _all_pods_since(connection: Connection) -> Instant:
     return max(await detail_since(connection) - DAY, 0)
 
 
-def _starts(query: UsageQuery, *columns: ColumnElement[Any]) -> Select[*tuple[Any, ...]]:
-    """The holdings that start in the window."""
-    start, end = query.boundaries[0], query.boundaries[-1]
-    found = select(*columns).select_from(overlapping(start, end))
-    return found.where(holdings.c.start_at >= start, *conditions(query))
-
-
 async def _job_waits(connection: Connection, query: UsageQuery) -> Select[*tuple[Any, ...]]:
     start = query.boundaries[0]
-    created = literal(await _creations(connection, query), ARRAY(BigInteger))
+    firsts = rows_of("firsts", (*_KEY, "created"), await _firsts(connection, query), BigInteger())
+    held = firsts.join(holdings, and_(*(holdings.c[name] == firsts.c[name] for name in _KEY)))
     cuts = literal(list(query.boundaries), ARRAY(BigInteger))
-    numbered = _starts(
-        query,
-        Grouping(created)[cast(func.row_number().over(order_by=_ORDER), Integer)].label("created"),
+    found = select(
+        firsts.c.created,
         accounts.c.cluster.label("home"),
         accounts.c.namespace.label("space"),
         *holdings.c["job", "start_at"],
         func.width_bucket(holdings.c.start_at, cuts).label("period"),
         *(dimension(name).label(f"key{at}") for at, name in enumerate(query.by)),
-    ).subquery()
-    firsts = select(numbered).where(numbered.c.created != _NOT_FIRST)
-    jobs = firsts.cte("jobs").prefix_with("MATERIALIZED")
+    ).select_from(with_details(held))
+    jobs = found.cte("jobs").prefix_with("MATERIALIZED")
     began_earlier = exists().where(
         accounts.c.cluster == jobs.c.home,
         accounts.c.namespace == jobs.c.space,
@@ -163,35 +153,42 @@ async def _job_waits(connection: Connection, query: UsageQuery) -> Select[*tuple
     return select(jobs, wait).where(or_(jobs.c.created >= start, ~began_earlier))
 
 
-async def _creations(connection: Connection, query: UsageQuery) -> list[Instant]:
-    """For each of `_starts` in `_ORDER`: if it is its PodGroup's first, when that was created."""
+async def _firsts(connection: Connection, query: UsageQuery) -> list[_First]:
+    """For each PodGroup, its first holding in the window."""
     driver = await driver_of(connection)
+    start, end = query.boundaries[0], query.boundaries[-1]
     is_holder = and_(records.c.uid == holdings.c.holder, records.c.cluster == accounts.c.cluster)
-    statement = _starts(
-        query,
-        *accounts.c["cluster", "namespace"],
-        *holdings.c["holder", "start_at"],
-        select(array([records.c.link, cast(records.c.until, Text)]))
-        .where(is_holder)
-        .scalar_subquery(),
-    ).order_by(*_ORDER)
-    created: list[Instant] = []
-    # By PodGroup, the start, holder and number of its first holding so far.
-    firsts: dict[str, tuple[Instant, str, int]] = {}
-    place = None
+    pod = select(array([records.c.link, cast(records.c.until, Text)])).where(is_holder)
+    statement = (
+        select(*accounts.c["cluster", "namespace"], holdings.c.holder, pod.scalar_subquery())
+        .add_columns(*holdings.c[_KEY])
+        .select_from(overlapping(start, end))
+        .where(holdings.c.start_at >= start, *conditions(query))
+        .order_by(*_ORDER)
+    )
+    firsts: dict[RecordKey, tuple[Instant, str, _First]] = {}
     result = await connection.stream(statement.execution_options(yield_per=_HOLDINGS_AT_ONCE))
     async for batch in result.partitions():
-        for (cluster, namespace, holder, start, _), group in zip(
-            batch, await _groups_of(driver, batch), strict=True
-        ):
-            if place != (cluster, namespace):
-                place, firsts = (cluster, namespace), {}
-            own = start, holder, len(created)
-            created.append(_NOT_FIRST)
-            if group and own <= (first := firsts.get(group.uid, own)):
-                created[first[2]], created[-1] = _NOT_FIRST, group.created
-                firsts[group.uid] = own
-    return created
+        held = [_Held._make(row) for row in batch]
+        for each, group in zip(held, await _groups_of(driver, held), strict=True):
+            if group:
+                found = each.account, each.span, each.start, each.holder_hash, group.created
+                own = each.start, each.holder, found
+                key = each.cluster, group.uid
+                firsts[key] = min(own, firsts.get(key, own))
+    return [first for _, _, first in firsts.values()]
+
+
+class _Held(NamedTuple):
+    cluster: str
+    namespace: str
+    holder: str
+    pod: list[str] | None
+    """Its record's `link` and `until`, unless that is packed."""
+    account: int
+    span: int
+    start: Instant
+    holder_hash: int
 
 
 class _Group(NamedTuple):
@@ -200,17 +197,17 @@ class _Group(NamedTuple):
     created: Instant
 
 
-async def _groups_of(driver: Driver, batch: Sequence[Sequence[Any]]) -> list[_Group | None]:
+async def _groups_of(driver: Driver, batch: Sequence[_Held]) -> list[_Group | None]:
     """For each holding, the first PodGroup of the name that its pod gave to outlast its start."""
     pods: dict[RecordKey, tuple[str, Instant]] = {
-        (cluster, holder): (row[0], int(row[1])) for cluster, _, holder, _, row in batch if row
+        (each.cluster, each.holder): (each.pod[0], int(each.pod[1])) for each in batch if each.pod
     }
-    missing = {(cluster, holder) for cluster, _, holder, _, row in batch if not row}
+    missing = {(each.cluster, each.holder) for each in batch if not each.pod}
     async for found in packed_by_key(driver, missing):
         pods.update((pod.key, (pod.link, pod.until)) for pod, _ in found)
     spans: dict[_Name, Span] = {}
     bindings = []
-    for cluster, namespace, holder, start, _ in batch:
+    for cluster, namespace, holder, _, _, _, start, _ in batch:
         link, until = pods.get((cluster, holder), ("", 0))
         bindings.append((name := (cluster, namespace, link), start, until))
         if link:
