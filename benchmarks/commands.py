@@ -59,7 +59,7 @@ CALLS = [
     "closes",
     "prices",
     "search?text=job-12",
-    "job?namespace=team-100&job=job-1000",
+    "job?namespace=team-000&job={job}",
     "statements/2026-09/amendments",
     "statements/2026-09/signature",
 ]
@@ -74,8 +74,12 @@ async def measure(service):
         await service.cli("close", month, "--allow-skip", "--yes")
     seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
     async with client_of(service) as http:
+        [row] = (
+            await service.get("usage", by="job", namespace="team-000", limit=1, month="2026-10")
+        )["rows"]
         for call in CALLS:
-            seconds[f"GET {call}"], response = await timed(3, http.get, f"/api/v1/{call}")
+            path = f"/api/v1/{call.format(job=row['job'])}"
+            seconds[f"GET {call}"], response = await timed(3, http.get, path)
             response.raise_for_status()
     return seconds
 

@@ -10,12 +10,6 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from queueledger.audit import known_at as past
-from queueledger.audit.archive import Archive, joined_pages, verify_archive, write_archive
-from queueledger.audit.attestation import attest
-from queueledger.audit.chain_check import ProgressCallback
-from queueledger.audit.summaries import digest_document, quarantine_document
-from queueledger.audit.trusted_heads import read_trusted_heads
 from queueledger.cli.atomic_file import new_file
 from queueledger.cli.client import DEFAULT_CLIENT, Client
 from queueledger.cli.flags import Several, add_lazy_command
@@ -30,23 +24,29 @@ from queueledger.cli.output import (
 )
 from queueledger.cli.progress import progress_bar
 from queueledger.cli.settings_flags import SettingsFlags, settings_from
-from queueledger.cli.store_jobs import run_on_stores
 from queueledger.cli.verdicts import Files, print_verdict
 from queueledger.domain.errors import InputError, IntegrityError
 from queueledger.domain.instants import instant_text, zone_named
 from queueledger.domain.periods import parse_instant
-from queueledger.runtime.store_access import has_private_ledger, open_stores
 from queueledger.settings import Settings
-from queueledger.store.completeness import quarantined_count
-from queueledger.store.database import Connection, Database
-from queueledger.store.events import cut_of
-from queueledger.store.partitions import Position
+lazy from queueledger.audit import known_at as past
+lazy from queueledger.audit.archive import Archive, joined_pages, verify_archive, write_archive
+lazy from queueledger.audit.attestation import attest
+lazy from queueledger.audit.chain_check import ProgressCallback
 lazy from queueledger.audit.extents import extent_for
 lazy from queueledger.audit.logged_closes import LoggedCloses
+lazy from queueledger.audit.summaries import digest_document, quarantine_document
+lazy from queueledger.audit.trusted_heads import read_trusted_heads
 lazy from queueledger.audit.verdict import Evidence, Verdict, judge, judge_archive
 lazy from queueledger.audit.verification import verify_live
+lazy from queueledger.cli.store_jobs import run_on_stores
 lazy from queueledger.recovery.rebuild import rebuild
+lazy from queueledger.runtime.store_access import has_private_ledger, open_stores
 lazy from queueledger.signing.key_stores import read_keyring
+lazy from queueledger.store.completeness import quarantined_count
+lazy from queueledger.store.database import Connection, Database
+lazy from queueledger.store.events import cut_of
+lazy from queueledger.store.partitions import Position
 
 app = App(name="audit", help="Export, verify and replay the event log.")
 add_lazy_command(app, "replay", "replay:replay", "Replay an archive, and recompute its statements.")
