@@ -4,6 +4,7 @@ A pod's PodGroup is known only to their records, which may be packed. So a pass 
 finds each job's first one here, and the database sums up those.
 """
 
+from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
@@ -25,7 +26,7 @@ from sqlalchemy import (
     or_,
     select,
 )
-from sqlalchemy.dialects.postgresql import array
+from sqlalchemy.dialects import postgresql
 
 from queueledger.domain.accounting.facts import PodGroupFact
 from queueledger.domain.accounting.holdings import SPAN_CLASSES, Basis
@@ -43,7 +44,6 @@ from queueledger.store.usage_queries import (
     conditions,
     dimension,
     overlapping,
-    rows_of,
 )
 
 MAX_WAITS = 1_000_000
@@ -127,7 +127,9 @@ async def _all_pods_since(connection: Connection) -> Instant:
 
 async def _job_waits(connection: Connection, query: UsageQuery) -> Select[*tuple[Any, ...]]:
     start = query.boundaries[0]
-    firsts = rows_of("firsts", (*_KEY, "created"), await _firsts(connection, query), BigInteger())
+    names, numbers = (*_KEY, "created"), await _firsts(connection, query)
+    columns = (literal(numbers[at :: len(names)], ARRAY(BigInteger)) for at in range(len(names)))
+    firsts = func.unnest(*columns).table_valued(*names).render_derived("firsts")
     held = firsts.join(holdings, and_(*(holdings.c[name] == firsts.c[name] for name in _KEY)))
     cuts = literal(list(query.boundaries), ARRAY(BigInteger))
     found = select(
@@ -153,12 +155,12 @@ async def _job_waits(connection: Connection, query: UsageQuery) -> Select[*tuple
     return select(jobs, wait).where(or_(jobs.c.created >= start, ~began_earlier))
 
 
-async def _firsts(connection: Connection, query: UsageQuery) -> list[_First]:
-    """For each PodGroup, its first holding in the window."""
+async def _firsts(connection: Connection, query: UsageQuery) -> Sequence[int]:
+    """Each PodGroup's first holding in the window, as one `_First` after another."""
     driver = await driver_of(connection)
     start, end = query.boundaries[0], query.boundaries[-1]
     is_holder = and_(records.c.uid == holdings.c.holder, records.c.cluster == accounts.c.cluster)
-    pod = select(array([records.c.link, cast(records.c.until, Text)])).where(is_holder)
+    pod = select(postgresql.array([records.c.link, cast(records.c.until, Text)])).where(is_holder)
     statement = (
         select(*accounts.c["cluster", "namespace"], holdings.c.holder, pod.scalar_subquery())
         .add_columns(*holdings.c[_KEY])
@@ -166,17 +168,27 @@ async def _firsts(connection: Connection, query: UsageQuery) -> list[_First]:
         .where(holdings.c.start_at >= start, *conditions(query))
         .order_by(*_ORDER)
     )
-    firsts: dict[RecordKey, tuple[Instant, str, _First]] = {}
+    numbers, place = array("q"), None
+    # By PodGroup, for one namespace at a time: each takes ten times the memory here.
+    firsts: dict[str, tuple[Instant, str, _First]] = {}
+
+    def pack() -> None:
+        while firsts:
+            numbers.extend(firsts.popitem()[1][-1])
+
     result = await connection.stream(statement.execution_options(yield_per=_HOLDINGS_AT_ONCE))
     async for batch in result.partitions():
         held = [_Held._make(row) for row in batch]
         for each, group in zip(held, await _groups_of(driver, held), strict=True):
+            if place != each[:2]:
+                place = each[:2]
+                pack()
             if group:
                 found = each.account, each.span, each.start, each.holder_hash, group.created
                 own = each.start, each.holder, found
-                key = each.cluster, group.uid
-                firsts[key] = min(own, firsts.get(key, own))
-    return [first for _, _, first in firsts.values()]
+                firsts[group.uid] = min(own, firsts.get(group.uid, own))
+    pack()
+    return numbers
 
 
 class _Held(NamedTuple):
