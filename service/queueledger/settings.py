@@ -180,7 +180,7 @@ class Settings(BaseSettings):
     """The number of partitions of the event log. It must not change once there are events."""
     projector_workers: int = Field(4, ge=0, le=64)
     """The most extra processes with which a projector catches up on Kafka. It starts no more than
-    there are cores or partitions, and each takes about 200 MB."""
+    there are partitions, or cores on the node, whatever its CPU limit. Each takes about 200 MB."""
 
     scheduler_names: CommaList = Field(["*"], min_length=1)
     """Account only for the pods of these schedulers; * accounts for every pod."""

@@ -1,12 +1,13 @@
 """Projecting one batch from Kafka in a transaction: in a worker if it is large, else here."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 import msgspec
 
 from queueledger.domain.accounting.events import Entry
-from queueledger.projector.folding import WORKER_SCALE, measured, project
+from queueledger.projector.folding import WORKER_SCALE, project, record_batch
 from queueledger.projector.workers import WorkerKilledError, Workers
 from queueledger.store.database import Database
 from queueledger.store.partition_tables import PartitionTables
@@ -22,31 +23,35 @@ async def project_batch(
 ) -> bool:
     """Returns False, and writes nothing, if the partition has not reached offset `read_from`."""
     if len(entries) < WORKER_EVENTS or not workers.count:
-        return await _project(database, partition, read_from, entries)
-    encoded = msgspec.msgpack.encode(entries)
+        return await _project(database, partition, read_from, entries) is not None
+    began, encoded = time.monotonic(), msgspec.msgpack.encode(entries)
     try:
-        with measured(len(entries)):
-            is_projected, logged = await workers.run(_in_worker, partition, read_from, encoded)
+        stored, logged = await workers.run(_in_worker, partition, read_from, encoded)
     except WorkerKilledError as error:
         raise WorkerKilledError(
             f"{error}; if memory is short, set QUEUELEDGER_PROJECTOR_WORKERS=0"
         ) from None
+    # A worker has neither our log's settings nor our metrics.
     for record in logged:
-        logging.getLogger(record.name).handle(record)
-    return is_projected
+        if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+            logger.handle(record)
+    if stored:
+        record_batch(stored, began)
+    return stored is not None
 
 
-async def _in_worker(database: Database, partition: int, read_from: int, encoded: bytes) -> bool:
+async def _in_worker(
+    database: Database, partition: int, read_from: int, encoded: bytes
+) -> int | None:
     return await _project(database, partition, read_from, _decode(encoded), WORKER_SCALE)
 
 
 async def _project(
     database: Database, partition: int, read_from: int, entries: Sequence[Entry], scale: int = 1
-) -> bool:
+) -> int | None:
     async with database.writing() as driver:
         store = PartitionTables(driver, partition)
         position = await store.lock()
         if position.next_offset < read_from:
-            return False
-        await project(store, position, entries, scale=scale)
-    return True
+            return None
+        return await project(store, position, entries, scale=scale)

@@ -14,10 +14,9 @@ from collections.abc import (
     Callable,
     Collection,
     Container,
-    Iterator,
     Sequence,
 )
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from operator import attrgetter
 
 import msgspec
@@ -85,16 +84,17 @@ async def project(
     *,
     scale: int = 1,
     fold_type: type[Fold] = Fold,
-) -> None:
+) -> int:
     """Store and fold the entries that follow `position`, which the caller has locked.
 
-    `scale` multiplies what may stay in memory between two saves.
+    Returns how many those are. `scale` multiplies what may stay in memory between two saves.
     """
     entries = [entry for entry in entries if entry.offset >= position.next_offset]
     if not entries:
-        return
+        return 0
+    began = time.monotonic()
     folding = Folding(store, position.sequence, scale, fold_type)
-    with measured(len(entries)), ExitStack() as span:
+    with ExitStack() as span:
         for number, part in enumerate(batches(entries, _size, PART_BYTES, PART_EVENTS)):
             decoded = decode_all(part)
             if not number:
@@ -106,12 +106,11 @@ async def project(
             await folding.add(decoded, sum(map(_size, part)))
         await folding.save()
         await store.announce(folding.namespaces)
+    record_batch(len(entries), began)
+    return len(entries)
 
 
-@contextmanager
-def measured(events: int) -> Iterator[None]:
-    began = time.monotonic()
-    yield
+def record_batch(events: int, began: float) -> None:
     PROJECTED.add(events)
     PROJECTION.record(time.monotonic() - began)
 
