@@ -22,7 +22,6 @@ from queueledger.domain.accounting.events import (
     ListingEvent,
     ObjectEvent,
     Observation,
-    UnreadableEvent,
 )
 from queueledger.domain.accounting.facts import NamespaceFact, PodFact, ResourceClaimFact
 from queueledger.domain.accounting.invented_resources import names_more
@@ -68,19 +67,19 @@ class Fold:
     def apply(self, event: Event) -> str | None:
         """Apply an event, and return what was wrong with it, if anything."""
         try:
-            if event.epoch and self._is_deposed(event):
+            if self._is_deposed(event):
                 return None
             at = instant_of(event.time)
-            if type(event) is ObjectEvent:
-                return self._observe(event.source, event.data, at)
             match event:
+                case ObjectEvent():
+                    return self._observe(event.source, event.data, at)
                 case ListingEvent():
                     self._end_missing(event.source, event.data, at)
                 case HeartbeatEvent():
                     self._advance(event.source, event.data)
                 case GapEvent():
                     self._note_gap(event.source, event.data)
-                case UnreadableEvent():
+                case _:
                     return event.data.cause
         except InputError as error:
             return str(error)
@@ -91,6 +90,8 @@ class Fold:
 
     def _is_deposed(self, event: Event) -> bool:
         """Whether the event is from a collector that a later leader has fenced."""
+        if not event.epoch:
+            return False
         epoch, mark = _epoch(event.epoch), self._watermark(event.source)
         if epoch > mark.epoch:
             mark.epoch = epoch
@@ -115,8 +116,14 @@ class Fold:
             return None
         elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
             raise InputError(f"the UID {seen.uid} belongs to another object")
-        is_late = seen.since is not None or seen.unverified_since
-        since = _since(seen, self.marks.get(cluster, PartitionWatermark())) if is_late else None
+        since = seen.since
+        watermark = self.marks.get(cluster, PartitionWatermark())
+        if since == 0 or (since and seen.rules > 1 and not watermark.retired):
+            # A collector that has lost its checkpoint, or began from an older copy of it, does not
+            # know the watermark.
+            since = max(since, watermark.through or 0)
+        if seen.unverified_since and not watermark.retired:
+            since = seen.unverified_since
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         update = ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules)
         update.relisted = seen.listing > record.listing
@@ -173,7 +180,7 @@ class Fold:
 
     def _change(self, record: Record, update: ObjectUpdate) -> None:
         fact = update.fact
-        if type(fact) is PodFact and not (fact.claims or uses_claims(record)):
+        if isinstance(fact, PodFact) and not (fact.claims or uses_claims(record)):
             observe(record, update)
         elif isinstance(fact, PodFact | ResourceClaimFact):
             self._change_with_claims(record, update)
@@ -201,24 +208,9 @@ class Fold:
                 self.dependants.claim_changed(each, before.get(uid))
 
 
-def _since(seen: Observation, watermark: PartitionWatermark) -> Instant | None:
-    """The earliest time of a change that was seen late."""
-    since = seen.since
-    if seen.unverified_since and not watermark.retired:
-        return seen.unverified_since
-    if since == 0 or (since and seen.rules > 1 and not watermark.retired):
-        # A collector that has lost its checkpoint, or began from an older copy of it, does not
-        # know the watermark.
-        return max(since, watermark.through or 0)
-    return since
-
-
 def _is_repeated(seen: Observation, version: int, record: Record) -> bool:
-    if seen.listing != record.listing:
-        return seen.listing < record.listing
-    if version != record.version:
-        return version < record.version
-    return not names_more(record.fact, seen.fact)
+    new, old = (seen.listing, version), (record.listing, record.version)
+    return new < old or (new == old and not names_more(record.fact, seen.fact))
 
 
 def _number(text: str, field: str) -> int:

@@ -63,7 +63,7 @@ def observe(record: Record, update: ObjectUpdate) -> None:
     """Bring `record` up to date, or raise and leave it as it was."""
     fact, removed, at, since, rules, vanished, relisted = msgspec.structs.astuple(update)
     if is_pod := type(fact) is PodFact:
-        requests = check_pod(fact)
+        check_pod(fact)
         name_from_start(record, fact)
     else:
         level = _level_of(fact)
@@ -85,7 +85,7 @@ def observe(record: Record, update: ObjectUpdate) -> None:
         if is_new and rules > 1 and when.late and record.created < earliest:
             # It was out of scope, or a restore has brought it back. Closed months must not gain it.
             begin = at if when.after_lost_history else earliest
-        observe_pod(record, fact, requests, when, rules, reappeared, begin)
+        observe_pod(record, fact, when, rules, reappeared, begin)
         fact = with_earlier_claims(record, fact)
     elif isinstance(fact, PodGroupFact):
         _observe_group(record, fact, Level({}) if removed else level, when, rules, is_new)

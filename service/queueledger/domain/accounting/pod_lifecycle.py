@@ -25,22 +25,15 @@ _COUNTED_AS_GRANTED = "volcano.sh/vgpu-memory"
 _TERMINAL_PHASES = ("Succeeded", "Failed")
 
 
-def check_pod(fact: PodFact) -> Resources:
-    """Raise on a bad quantity, before anything is changed. Returns its requests."""
-    requests = held(fact.requests, "requests")
+def check_pod(fact: PodFact) -> None:
+    """Raise on a bad quantity, before anything is changed."""
+    held(fact.requests, "requests")
     if fact.shares:
         held(fact.shares, "shares")
-    return requests
 
 
 def observe_pod(
-    record: Record,
-    fact: PodFact,
-    requests: Resources,
-    when: ChangeTime,
-    rules: int,
-    reappeared: bool,
-    begin: Instant,
+    record: Record, fact: PodFact, when: ChangeTime, rules: int, reappeared: bool, begin: Instant
 ) -> None:
     """`reappeared`: it had been removed. Nothing before `begin` is charged."""
     gone = record.over if when.late and reappeared and not record.levels else None
@@ -54,7 +47,7 @@ def observe_pod(
     record.group = (record.group or fact.group) if was_bound else (fact.group or record.group)
     if fact.node and rules > 1 and not record.workload:
         _fix_at_binding(record, fact)
-    level = Level(_resources(record, fact, fact) if record.shares or fact.claims else requests)
+    level = Level(_resources(record, fact, fact))
     if was_bound and record.over is None:
         if when.after_lost_history and _is_bound_again(record.fact, fact):
             change_level(record, Level({}), when)
@@ -73,7 +66,7 @@ def observe_pod(
             start = pod_interval(record)[0] if was_bound else FOREVER
             record.scheduled = min(fact.scheduled_at, when.at, start)
     record.user = record.user or fact.user
-    observe_end_reason(record, fact, record.over is not None)
+    observe_end_reason(record, fact, was_over=record.over is not None)
     _observe_end(record, fact, when, rules, was_bound)
     if gone is not None and record.levels:
         # It was bound unseen and was then removed, so it is not charged for its absence.

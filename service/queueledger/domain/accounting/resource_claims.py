@@ -86,7 +86,7 @@ def pod_of(record: Record) -> str:
 
 
 def uses_claims(pod: Record) -> bool:
-    return type(pod.fact) is PodFact and bool(pod.fact.claims and pod.levels)
+    return bool(_claim_names(pod))
 
 
 def claim_context(pod: Record) -> Iterator[RecordSelector]:
@@ -97,7 +97,7 @@ def claim_context(pod: Record) -> Iterator[RecordSelector]:
 
 
 def _claim_names(pod: Record) -> list[str]:
-    return pod.fact.claims if type(pod.fact) is PodFact and uses_claims(pod) else []
+    return pod.fact.claims if type(pod.fact) is PodFact and pod.levels else []
 
 
 class Claims:
