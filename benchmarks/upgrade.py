@@ -7,9 +7,7 @@ databases are also restored from the earlier commit's topic and archive, and mus
 
 import argparse
 import asyncio
-import os
 import re
-import sys
 import time
 from contextlib import AsyncExitStack
 from decimal import Decimal
@@ -19,7 +17,7 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.common import checkout, peak_of, scratch
+from benchmarks.common import checkout, peak_of, run_in, scratch
 from queueledger.embedded.postgres import Postgres
 from queueledger.kube.client import Cluster
 from queueledger.sandbox.sandbox import Sandbox
@@ -77,12 +75,7 @@ async def old_ledger(postgres, baseline, events):
     if not await query(postgres.url, f"SELECT FROM pg_database WHERE datname = '{name}'"):
         await query(postgres.url, "DROP DATABASE IF EXISTS filling")
         await query(postgres.url, "CREATE DATABASE filling")
-        env = os.environ | {"PYTHONPATH": f"{baseline / 'service'}:{baseline}"}
-        arguments = "-c", _FILL, postgres.url_of("filling"), str(events)
-        child = await asyncio.create_subprocess_exec(
-            sys.executable, *arguments, env=env, cwd=baseline
-        )
-        assert await child.wait() == 0
+        await run_in(baseline, _FILL, postgres.url_of("filling"), events)
         await query(postgres.url_of("filling"), "VACUUM ANALYZE")
         await query(postgres.url, f"ALTER DATABASE filling RENAME TO {name}")
     return name

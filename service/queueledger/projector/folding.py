@@ -8,14 +8,7 @@ batches. So a crash at any point, or a second projector on the partition, change
 
 import logging
 import time
-from collections.abc import (
-    AsyncIterator,
-    Awaitable,
-    Callable,
-    Collection,
-    Container,
-    Sequence,
-)
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Sequence
 from contextlib import ExitStack
 from operator import attrgetter
 
