@@ -25,7 +25,7 @@ from queueledger.store.database import Connection
 from queueledger.store.queue_parent_history import load_parents
 from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_queries import UsageQuery, grouped_figures
 
 _CACHED_RATES = 50_000
 _CACHED_CARDS = 128
@@ -44,6 +44,10 @@ class Charge(msgspec.Struct, gc=False):
     amount: int
     """In nano-unit-seconds."""
     rate: Rate | None
+
+
+RatedGroup = tuple[tuple[str, ...], list[tuple[int, Instant, Instant, str, int, Rate | None]]]
+"""A key, and the other fields of its `Charge`s. The next group may have that key too."""
 
 
 @dataclass(frozen=True)
@@ -148,14 +152,18 @@ async def charges(
 ) -> Charges:
     """The query's usage, split wherever its price differs. Raises `PricingError`."""
     rater, items = Rater(prices), []
-    async for batch in charge_batches(connection, query, horizon, rater):
-        items += batch
+    async for batch in rated_groups(connection, query, horizon, rater):
+        items += [
+            Charge(key, period, start, end, sys.intern(resource), amount, rate)
+            for key, rated in batch
+            for period, start, end, resource, amount, rate in rated
+        ]
     return Charges(rater.currency(), items)
 
 
-async def charge_batches(
+async def rated_groups(
     connection: Connection, query: UsageQuery, horizon: Instant, rater: Rater
-) -> AsyncIterator[list[Charge]]:
+) -> AsyncIterator[list[RatedGroup]]:
     """Sorted by key, so that rounding breaks ties in the same way every time."""
     if len(query.boundaries) < 2:
         return
@@ -179,24 +187,24 @@ async def charge_batches(
     periods = [bisect_right(query.boundaries, at) - 1 for at in cuts]
     moved = MovedQueues(connection, finer, horizon, prices.paths)
     spans = [(periods[at], *span) for at, span in enumerate(pairwise(cuts))]
-    group: tuple[str, ...] | None = None
-    split, rate_of, intern = None, rater.rate, sys.intern
-    async for batch in figures(connection, finer, horizon):
-        items = []
-        for names, resource, index, amount in batch:
-            if names is not group:
-                group, key, place = names, names[:-5], names[-5:]
-                if has_subtrees:
-                    split = await moved.figures(cluster=place[0], queue=place[2])
-            period, start, end = spans[index]
-            if split and (parts := split.get((names, resource, index))):
-                for start, end, part in parts:
-                    rate = rate_of(start, resource, *place)
-                    items.append(Charge(key, period, start, end, intern(resource), part, rate))
-            else:
-                rate = rate_of(start, resource, *place)
-                items.append(Charge(key, period, start, end, intern(resource), amount, rate))
-        yield items
+    key: tuple[str, ...] = ()
+    rate_of = rater.rate
+    async for batch in grouped_figures(connection, finer, horizon):
+        groups: list[RatedGroup] = []
+        for names, usage in batch:
+            if names[:-5] != key:  # Equal keys share one tuple, which saves memory.
+                key = names[:-5]
+            cluster, basis, queue, node_class, tenant = names[-5:]
+            split = await moved.figures(cluster, queue) if has_subtrees else None
+            rated = []
+            for resource, index, amount in usage:
+                period, first, last = spans[index]
+                parts = split and split.get((names, resource, index))
+                for start, end, part in parts or ((first, last, amount),):
+                    rate = rate_of(start, resource, cluster, basis, queue, node_class, tenant)
+                    rated.append((period, start, end, resource, part, rate))
+            groups.append((key, rated))
+        yield groups
 
 
 @dataclass

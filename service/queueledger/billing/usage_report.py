@@ -9,11 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 import msgspec
 
-from queueledger.billing.pricing import Charge, Rater, charge_batches, weights_of
+from queueledger.billing.pricing import RatedGroup, Rater, rated_groups, weights_of
 from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.instants import Instant
@@ -93,8 +93,8 @@ class UsageReport:
         finer = replace(self.query, by=(*self.query.by, "cluster", "tenant", "origin"))
         rater, count = Rater(prices), 0
         unfinished: _Unfinished = {}
-        async for batch in charge_batches(connection, finer, horizon, rater):
-            await expect(rows=(count := count + len(batch)))
+        async for batch in rated_groups(connection, finer, horizon, rater):
+            await expect(rows=(count := count + sum([len(rated) for _, rated in batch])))
             self.parts.extend(self._finished_parts(batch, unfinished))
             await asyncio.sleep(0)
         self.parts.extend(self._take_parts(unfinished))
@@ -176,18 +176,18 @@ class UsageReport:
             prices[resource].append(self._weights[rate] / self._denominator)
         return {name: Range(min(own), max(own)) for name, own in prices.items() if any(own)}
 
-    def _finished_parts(self, charges: Sequence[Charge], unfinished: _Unfinished) -> list[_Part]:
+    def _finished_parts(self, groups: Sequence[RatedGroup], unfinished: _Unfinished) -> list[_Part]:
         """The last key may go on in the next batch. Split in two, its parts would round apart."""
         rates, parts = self._rates, []
-        for key, own in groupby(charges, attrgetter("key")):
+        for key, rated in groups:
             if key not in unfinished:
                 parts += self._take_parts(unfinished)
                 unfinished[key] = defaultdict(list)
             periods, sums = unfinished[key], self._sums[key[-2:]]
-            for each in own:
-                rate = rates.setdefault(each.rate, len(rates))
-                periods[each.period].append((each.resource, each.amount, rate))
-                sums[each.resource, rate] += each.amount
+            for period, _, _, resource, amount, rate in rated:
+                number = rates[rate] if rate in rates else rates.setdefault(rate, len(rates))
+                periods[period].append((resource, amount, number))
+                sums[resource, number] += amount
         return parts
 
     @staticmethod

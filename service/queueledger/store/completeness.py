@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from itertools import batched
 from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
-
 from queueledger.domain.accounting.capacity import CAPACITY_KINDS
 from queueledger.domain.accounting.events import Gap
 from queueledger.domain.accounting.facts import (
@@ -18,7 +16,6 @@ from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.instants import Instant, instant_text
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.events import events_at, positions
-from queueledger.store.tables import gaps, partition_watermarks, partitions, quarantine
 
 _EVENTS_AT_ONCE = 50
 _HOLDERS = {
@@ -26,6 +23,19 @@ _HOLDERS = {
     Basis.RESERVED: (PodGroupFact.kind,),
     Basis.GUARANTEED: (NamespaceQueueFact.kind,),
 }
+
+_WATERMARKS = """
+SELECT cluster, min(first),
+    CASE count(through) WHEN (SELECT count(*) FROM partitions) THEN min(through) END,
+    bool_and(retired)
+FROM marks GROUP BY cluster
+"""
+_GAPS = """
+SELECT cluster, start_at, end_at, kind = ANY ($4::text[]) FROM gaps
+WHERE end_at > $1 AND start_at < $2 AND ($3::text[] = '{}' OR cluster = ANY ($3))
+    AND split_part(kind, ' ', 1) <> ALL ($5::text[])
+ORDER BY cluster, start_at
+"""
 
 
 class Watermark(NamedTuple):
@@ -55,21 +65,8 @@ def stored_gap(kind: str, start: Instant, end: Instant) -> Gap:
 
 
 async def watermarks(connection: Connection) -> dict[str, Watermark]:
-    everywhere = (
-        func.count(partition_watermarks.c.through)
-        == select(func.count()).select_from(partitions).scalar_subquery()
-    )
-    query = select(
-        partition_watermarks.c.cluster,
-        func.min(partition_watermarks.c.first),
-        func.min(partition_watermarks.c.through),
-        func.bool_and(partition_watermarks.c.retired),
-        everywhere,
-    ).group_by(partition_watermarks.c.cluster)
-    return {
-        cluster: Watermark(first, through if complete else None, retired)
-        for cluster, first, through, retired, complete in await connection.execute(query)
-    }
+    rows = await (await driver_of(connection)).fetch(_WATERMARKS)
+    return {row[0]: Watermark(*row[1:]) for row in rows}
 
 
 async def complete_through(
@@ -102,18 +99,11 @@ async def gaps_within(
     The gaps of Nodes and ResourceSlices change no usage, so they count only `with_capacity`.
     """
     holders = [kind for basis in bases for kind in _HOLDERS[basis]]
-    has_lost_holders = gaps.c.kind.in_([*holders, *CAPACITY_KINDS])
-    query = (
-        select(gaps.c.cluster, gaps.c.start_at, gaps.c.end_at, has_lost_holders)
-        .where(gaps.c.end_at > start, gaps.c.start_at < end)
-        .order_by(gaps.c.cluster, gaps.c.start_at)
-    )
-    if clusters:
-        query = query.where(gaps.c.cluster.in_(clusters))
-    if not with_capacity:
-        query = query.where(func.split_part(gaps.c.kind, " ", 1).not_in(CAPACITY_KINDS))
+    kinds = [*holders, *CAPACITY_KINDS], [] if with_capacity else list(CAPACITY_KINDS)
+    driver = await driver_of(connection)
     merged: list[ReportedGap] = []
-    for gap in map(ReportedGap._make, await connection.execute(query)):
+    for row in await driver.fetch(_GAPS, start, end, list(clusters or ()), *kinds):
+        gap = ReportedGap(*row)
         if merged and merged[-1].cluster == gap.cluster and gap.start <= merged[-1].end:
             last = merged[-1]
             unknown = last.loss_unknown or gap.loss_unknown
@@ -138,7 +128,7 @@ def gap_fields(found: Sequence[ReportedGap], *, with_loss: bool = True) -> dict[
 
 
 async def quarantined_count(connection: Connection) -> int:
-    return await connection.scalar(select(func.count()).select_from(quarantine)) or 0
+    return int(await (await driver_of(connection)).fetchval("SELECT count(*) FROM quarantine"))
 
 
 class Quarantined(NamedTuple):

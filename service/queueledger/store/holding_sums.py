@@ -4,7 +4,7 @@ PostgreSQL adds up the seconds of each set of resources, which are small integer
 The few sums are multiplied by the resources here.
 """
 
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -33,11 +33,12 @@ from queueledger.store.invented_names import Summing, is_summed, summed_resource
 from queueledger.store.result_size import batches, too_many_holdings
 from queueledger.store.tables import holdings, resource_sets
 
-Usage = list[tuple[str, list[int]]]
-"""Resources in order, each with its nano-unit-seconds in every period."""
+Usage = list[tuple[str, int, int]]
+"""In order: a resource, a period from 0, and the nano-unit-seconds used, which are not zero."""
 
 _decode = msgspec.json.Decoder(Resources).decode
-_SET, _TOTAL = -3, -1
+_SET, _SUMS, _TOTAL = -3, -2, -1
+_KEPT_AMOUNTS = 10_000
 
 
 async def holding_sums(
@@ -46,28 +47,36 @@ async def holding_sums(
     boundaries: Sequence[Instant],
     most: int,
     summing: Summing | None,
-) -> AsyncIterator[tuple[tuple[Any, ...], Usage]]:
+) -> AsyncIterator[Iterable[tuple[tuple[Any, ...], Usage]]]:
     """Each group's key and usage, in order. `keyed` selects the key of each holding that counts.
 
-    It refuses to read more than `most` holdings.
+    Each batch must be read before the next. It refuses to read more than `most` holdings.
     """
-    width = len(keyed.selected_columns)
-    key_of = itemgetter(slice(width))
+    key_of = itemgetter(slice(len(keyed.selected_columns)))
     add, finish = (_add_seconds, _whole) if len(boundaries) == 2 else (_add_steps, _by_period)
-    key: tuple[Any, ...] | None = None
+    key: tuple[Any, ...] = ()
     sums: dict[str, Any] = {}
-    async for batch in batches(connection, _statement(keyed, boundaries, most, summing)):
-        if batch[0][_TOTAL] > most:
-            raise too_many_holdings(most)
-        sets = await _resource_sets(connection, {row[_SET] for row in batch}, summing)
+    sets: dict[int, Resources] = {}
+
+    def finished(batch: Sequence[Sequence[Any]]) -> Iterator[tuple[tuple[Any, ...], Usage]]:
+        nonlocal key, sums
         for found, rows in groupby(batch, key_of):
             if found != key:
-                if key is not None:
+                if key:
                     yield key, finish(boundaries, sums)
                 key, sums = found, {}
             add(sums, rows, sets)
-    if key is not None:
-        yield key, finish(boundaries, sums)
+
+    async for batch in batches(connection, _statement(keyed, boundaries, most, summing)):
+        if batch[0][_TOTAL] > most:
+            raise too_many_holdings(most)
+        if sum(map(len, sets.values())) > _KEPT_AMOUNTS:
+            sets.clear()
+        if missing := set(map(itemgetter(_SET), batch)).difference(sets):
+            sets |= await _resource_sets(connection, missing, summing)
+        yield finished(batch)
+    if key:
+        yield [(key, finish(boundaries, sums))]
 
 
 def _statement(
@@ -110,13 +119,13 @@ def _add_seconds(
     sums: dict[str, int], rows: Iterable[Sequence[Any]], sets: dict[int, Resources]
 ) -> None:
     for row in rows:
-        seconds = row[_SET + 1]
+        seconds = row[_SUMS]
         for resource, amount in sets[row[_SET]].items():
             sums[resource] = sums.get(resource, 0) + amount * seconds
 
 
 def _whole(_: Sequence[Instant], sums: dict[str, int]) -> Usage:
-    return [(resource, [sums[resource]]) for resource in sorted(sums)]
+    return [(resource, 0, amount) for resource, amount in sorted(sums.items()) if amount]
 
 
 def _add_steps(
@@ -125,7 +134,7 @@ def _add_steps(
     sets: dict[int, Resources],
 ) -> None:
     for row in rows:
-        first, last, count, starts, ends = row[_SET + 1]
+        first, last, count, starts, ends = row[_SUMS]
         for resource, amount in sets[row[_SET]].items():
             slots = sums.setdefault(resource, {})
             step, moment = slots.get(first, (0, 0))
@@ -135,7 +144,12 @@ def _add_steps(
 
 
 def _by_period(boundaries: Sequence[Instant], sums: dict[str, dict[int, tuple[int, int]]]) -> Usage:
-    return [(resource, integrate(boundaries, sums[resource])) for resource in sorted(sums)]
+    return [
+        (resource, period, amount)
+        for resource in sorted(sums)
+        for period, amount in enumerate(integrate(boundaries, sums[resource]))
+        if amount
+    ]
 
 
 async def _resource_sets(

@@ -5,10 +5,17 @@ from collections.abc import AsyncIterator, Sequence
 from sqlalchemy import exists, select
 
 from queueledger.domain.accounting.records import Record, decode_record
-from queueledger.store.database import Connection, Driver
+from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.record_blocks import PACKED_KINDS
 from queueledger.store.result_size import expect
 from queueledger.store.tables import IS_LIVE, among, records
+
+# Every answer reads several kinds, and building a statement takes longer than running it.
+_OF_KIND = f"""
+SELECT record FROM records
+WHERE kind = $1 AND namespace = ANY ($2::text[]) AND ($3::text[] IS NULL OR link = ANY ($3))
+    AND (NOT $4 OR {IS_LIVE}) AND ($5::text IS NULL OR link >= $5 AND link < $5 || chr(1114111))
+"""
 
 
 async def records_of(
@@ -25,16 +32,8 @@ async def records_of(
     It reads no blocks, so of `PACKED_KINDS` it gives only those that are `alive`.
     """
     assert alive or kind not in PACKED_KINDS
-    query = select(records.c.record).where(
-        among(records.c.namespace, namespaces), records.c.kind == kind
-    )
-    if names is not None:
-        query = query.where(among(records.c.link, names))
-    if alive:
-        query = query.where(IS_LIVE)
-    if prefix:
-        query = query.where(records.c.link >= prefix, records.c.link < f"{prefix}\U0010ffff")
-    encoded = (await connection.scalars(query)).all()
+    arguments = kind, list(namespaces), names and list(names), alive, prefix or None
+    encoded = [row[0] for row in await (await driver_of(connection)).fetch(_OF_KIND, *arguments)]
     await expect(size=sum(map(len, encoded)))
     found = map(decode_record, encoded)
     return sorted(found, key=lambda record: (record.created, record.until, record.key))

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -48,7 +49,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, HOUR, Instant
 from queueledger.store.database import Connection
 from queueledger.store.expiry import current_expiry, require_detail, require_sums
-from queueledger.store.holding_sums import holding_sums
+from queueledger.store.holding_sums import Usage, holding_sums
 from queueledger.store.invented_names import (
     NamespaceKey,
     Summing,
@@ -122,6 +123,8 @@ class UsageQuery:
 
 Figure = tuple[tuple[str, ...], str, int, int]
 """The values of `by` and `apart`, a resource, a period from 0, and the nano-unit-seconds used."""
+Group = tuple[tuple[str, ...], Usage]
+"""Figures that have the same names. The next group may have those names too."""
 
 
 async def figures(
@@ -131,6 +134,14 @@ async def figures(
 
     `horizon` is roughly the ledger's watermark. It affects the speed, never the result.
     """
+    async for batch in grouped_figures(connection, query, horizon):
+        yield [(names, *each) for names, usage in batch for each in usage]
+
+
+async def grouped_figures(
+    connection: Connection, query: UsageQuery, horizon: Instant
+) -> AsyncIterator[list[Group]]:
+    """As `figures`, for a reader that has work to do for each group."""
     if len(query.boundaries) < 2:
         return
     if all(name in ACCOUNT_FIELDS for name in (*query.by, *query.filters)):
@@ -346,7 +357,7 @@ async def _account_groups(
 
 async def _from_rollups(
     connection: Connection, query: UsageQuery, horizon: Instant
-) -> AsyncIterator[list[Figure]]:
+) -> AsyncIterator[list[Group]]:
     names, members = await _account_groups(connection, query)
     if not members:
         return
@@ -355,14 +366,13 @@ async def _from_rollups(
     if periods > 1 and len(names) * periods * 10 > MAX_FIGURES:
         # The window as a whole is quick to measure, and tells how large the answer would be.
         whole = replace(query, boundaries=[query.boundaries[0], query.boundaries[-1]])
-        found = _from_rollups(connection, whole, horizon)
+        found = figures(connection, whole, horizon)
         _check_size(sum([len(batch) async for batch in found]) * periods)
     ranges = cover(query.boundaries, horizon)
     by_queue = "queue" in (*query.by, *query.filters) or any(query.apart.get("queue", ()))
     if not by_queue and query.accounts is None:
         ranges = [each._replace(tier=ALL_QUEUES.get(each.tier, each.tier)) for each in ranges]
     summing = await _summing(connection, query)
-    ready: list[Figure] = []
     count = 0
     if periods == 1:
         # PostgreSQL can then do what `integrate` does, and reads each bucket once.
@@ -371,17 +381,20 @@ async def _from_rollups(
         most = MAX_FIGURES + 1
         async for batch in weighted_sums(connection, ranges, factors, members, summing, most):
             _check_size(count := count + len(batch))
-            yield [(names[number], name, 0, amount) for number, name, amount in batch]
+            yield [
+                (names[number], [(name, 0, amount) for _, name, amount in own])
+                for number, own in groupby(batch, itemgetter(0))
+            ]
         return
     sums = step_sums(connection, ranges, members, MAX_FIGURES + 1, summing)
+    ready: list[Group] = []
     async for series in _series(sums):
         for (number, resource), slots in series.items():
             _check_size(count := count + periods)
             amounts = enumerate(integrate(query.boundaries, slots))
-            ready += [
-                (names[number], resource, period, amount) for period, amount in amounts if amount
-            ]
-            if len(ready) >= BATCH_ROWS:
+            if usage := [(resource, period, amount) for period, amount in amounts if amount]:
+                ready.append((names[number], usage))
+            if len(ready) * periods >= BATCH_ROWS:
                 yield ready
                 ready = []
     yield ready
@@ -403,7 +416,7 @@ async def _series(
     yield series
 
 
-async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Figure]]:
+async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIterator[list[Group]]:
     most, periods = most_holdings(query), len(query.boundaries) - 1
     # The sums count the holdings as they go.
     await check_holdings(connection, query, most, count=False)
@@ -422,22 +435,21 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
         .where(*conditions(query), *_partial_indexes(query))
     )
     summing = await _summing(connection, query)
-    ready: list[Figure] = []
-    size = 0
-    async for key, usage in holding_sums(connection, keyed, query.boundaries, most, summing):
-        group = names[key[-1]]
-        for place, at in places:
-            group = (*group[:place], key[at], *group[place:])
-        _check_size(size := size + len(usage) * periods)
-        ready += [
-            (group, resource, period, amount)
-            for resource, amounts in usage
-            for period, amount in enumerate(amounts)
-            if amount
-        ]
-        if len(ready) >= BATCH_ROWS:
-            yield ready
-            ready = []
+    ready: list[Group] = []
+    size = yielded = 0
+    async for batch in holding_sums(connection, keyed, query.boundaries, most, summing):
+        for key, usage in batch:
+            group = names[key[-1]]
+            for place, at in places:
+                group = (*group[:place], key[at], *group[place:])
+            size += len(usage) if periods == 1 else len({each[0] for each in usage}) * periods
+            if usage:
+                ready.append((group, usage))
+            if size - yielded >= BATCH_ROWS:
+                _check_size(yielded := size)
+                yield ready
+                ready = []
+    _check_size(size)
     yield ready
 
 
