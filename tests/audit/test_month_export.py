@@ -255,7 +255,7 @@ async def test_a_full_replay_finds_a_signed_snapshot_that_is_false(
 async def test_an_upgraded_ledger_has_month_exports_from_its_first_new_close_on(
     ledger, postgres, tmp_path, monkeypatch
 ):
-    def as_by_0_3(closing, private, messages=close_publisher.messages):
+    def as_by_0_3(closing, private, _opening, messages=close_publisher.messages):
         old = replace(closing.close, snapshot=None, follows="", fingerprints={}, adjustments=[])
         return messages(closing._replace(close=old), private)
 

@@ -12,10 +12,8 @@ from queueledger.audit.archive import Archive, write_archive
 from queueledger.audit.extents import extent_for
 from queueledger.audit.history import Subject, history
 from queueledger.audit.known_at import at_cut, known_at
-from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.replay import replay
 from queueledger.audit.state_at import RunningJobs, state_at
-from queueledger.audit.verdict import Evidence, judge_archive
 from queueledger.audit.verification import verify_live
 from queueledger.billing.budget_spend import Assessor
 from queueledger.billing.close_review import Approval
@@ -34,7 +32,6 @@ from queueledger.domain.units import STANDARD
 from queueledger.opening import files
 from queueledger.recovery.rebuild import DifferentLogError, rebuild
 from queueledger.settings import Settings
-from queueledger.signing.keyring import Keyring
 from queueledger.store.capacity_queries import capacity_figures
 from queueledger.store.completeness import gaps_within, quarantined_count
 from queueledger.store.database import driver_of
@@ -401,24 +398,6 @@ async def test_a_later_pod_of_an_old_job_does_not_pass_for_its_first(ledger, tmp
 
 
 @pytest.mark.slow
-async def test_a_later_close_covers_an_expiry_whose_key_is_revoked(books, tmp_path):
-    async def problems():
-        keyring = await books.keys.load()
-        saved = await export(books.ledger.database, tmp_path / "saved", keyring)
-        with Archive.open(saved) as archive, LoggedCloses.open() as logged:
-            logged.begin_with(archive)
-            assert list(archive.pages(on_page=logged.add))
-            return judge_archive(archive.header, logged, Evidence(keyring.public)).problems
-
-    await books.expire(MARCH_IS_DUE)
-    assert await problems() == []
-    await books.keys.update(lambda old: Keyring(receipts=old.receipts).rotated())
-    assert "no later close covers them" in "".join(await problems())
-    await books.close_at("2026-05", JUNE)
-    assert await problems() == []
-
-
-@pytest.mark.slow
 async def test_an_export_fails_if_its_events_expire_under_it(books):
     chunks = write_archive(books.ledger.database)
     await anext(chunks)
@@ -453,26 +432,6 @@ async def test_retention_needs_its_folder_and_the_services_key(expired, tmp_path
             await expired.expire(9000)
     with patch.dict(expired.options, retention_months=None):
         assert await expired.expire(9000) == (None, "")
-
-
-@pytest.mark.slow
-async def test_an_opening_that_a_stranger_signed_is_not_signed_again(books, monkeypatch):
-    stranger, messages = Keyring().rotated().private, expiry.expiry_messages
-    with monkeypatch.context() as patched:
-        patched.setattr(expiry, "expiry_messages", lambda fact, _: messages(fact, stranger))
-        await books.expire(MARCH_IS_DUE)
-    with pytest.raises(QueueledgerError, match="no later close covers them"):
-        await books.expire(APRIL_IS_DUE)
-
-
-@pytest.mark.slow
-async def test_an_opening_whose_key_is_revoked_waits_for_the_next_close(books):
-    await books.expire(MARCH_IS_DUE)
-    await books.keys.update(lambda old: Keyring(receipts=old.receipts).rotated())
-    with pytest.raises(QueueledgerError, match="no later close covers them"):
-        await books.expire(APRIL_IS_DUE)
-    await books.close_at("2026-05", JUNE)
-    assert (await books.expire(APRIL_IS_DUE)).expired.expiry.month == "2026-04"
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ import msgspec
 from queueledger.audit.archive import Archive, Base
 from queueledger.audit.chain_check import FIRST, place
 from queueledger.audit.trusted_heads import TrustedHeads
-from queueledger.billing.close_publisher import PARTITION, SOURCE, close_uid
-from queueledger.billing.statements import Closing
+from queueledger.billing.close_publisher import SOURCE, close_uid
+from queueledger.billing.statements import PARTITION, Closing
 from queueledger.domain.accounting.events import ObjectEvent, Observation
 from queueledger.domain.accounting.facts import CloseFact, CutPoint, StatementFact
 from queueledger.domain.accounting.hash_chain import GENESIS
@@ -46,6 +46,8 @@ class LoggedClose:
     receipt: Receipt
     key: bytes | None = None
     """The key whose signature holds, whoever it belongs to."""
+    opening: str | None = None
+    """As in its manifest."""
     parts: list[StatementFact] = field(default_factory=list)
     """Only those that a kept copy is to be compared with."""
 
@@ -65,11 +67,11 @@ class LoggedCloses:
         self.base: Base | None = None
         self.expiry_key: bytes | None = None
         """If the log's early events have expired, the key that signed what stands for them."""
+        self.expiry_event = b""
         self.expiry_sequence: int | None = None
         """Where that signed event is in the partition of the closes, once it has been seen."""
         self.closes: dict[int, LoggedClose] = {}
         """By number, the close that won."""
-        self._expiry_event: bytes | None = None
         self._heads = heads
         """A close follows its cut, so the heads of its own partition are kept, on disk."""
         self._copies = [copy for copy in copies if copy.statement]
@@ -106,7 +108,7 @@ class LoggedCloses:
         for line in opening.lines():
             if type(line) is KeptEventLine:
                 self._take(stored_event(line.partition, line.event))
-        self.expiry_key, self._expiry_event = opening.key, opening.event
+        self.expiry_key, self.expiry_event = opening.key, opening.event
 
     def add(self, page: Sequence[StoredEvent]) -> None:
         partition, first = page[0].partition, page[0].sequence
@@ -123,7 +125,7 @@ class LoggedCloses:
                 self._take(row)
             if partition == PARTITION:
                 self._snapshot_parts.add(text)
-                if text == self._expiry_event:
+                if self.expiry_key and text == self.expiry_event:
                     self.expiry_sequence = self.expiry_sequence or row.sequence
 
     def problems(self) -> list[str]:
@@ -209,7 +211,7 @@ class LoggedCloses:
             self._awaited[point.partition].setdefault(point.sequence, None)
         try:
             if manifest := manifest_of(row.payload):
-                close.key = manifest.key
+                close.key, close.opening = manifest.key, manifest.opening
                 for difference in self._hashes[fact.id].differences(manifest):
                     self._note(f"{fact.month}: {difference}")
         except ForgeryError as error:

@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 
 from queueledger.audit.archive import Base
-from queueledger.billing.close_publisher import PARTITION
-from queueledger.domain.accounting.facts import ExpiryFact
+from queueledger.billing.opening_trust import logged_at
 from queueledger.domain.errors import IntegrityError
 from queueledger.opening.format import Opening
 from queueledger.opening.loading import Beginning, logged_close
 from queueledger.opening.stored import edges_of, stored_opening
-from queueledger.store.database import Connection, Database, driver_of
+from queueledger.store.database import Database, driver_of
 from queueledger.store.event_blocks import StoredEvent
 from queueledger.store.events import pages
 from queueledger.store.opening_rows import load_row
-from queueledger.store.subject_events import Selection, selected_events
 
 OpeningCallback = Callable[[Opening, Base], None]
 
@@ -30,7 +28,7 @@ async def check_opening(database: Database, on_opening: OpeningCallback | None) 
         edges = await asyncio.to_thread(edges_of, opening.lines())
         if await load_row(driver) != (expiry.end, opening.event, edges):
             raise IntegrityError("the table opening differs from what was signed; it was edited")
-        if not await logged_at(connection, opening):
+        if not await logged_at(connection, opening.event):
             raise IntegrityError(f"the log lacks the event by which {expiry.month} expired")
         if on_opening:
             on_opening(opening, Base.of(await logged_close(connection, expiry)))
@@ -55,11 +53,3 @@ def _marks(events: Iterable[StoredEvent]) -> Iterable[tuple[int, int, bytes]]:
     for row in events:
         rest = repr((row.recorded_ms, row.chain, row.subject)).encode()
         yield row.partition, row.sequence, sha256(rest + row.payload).digest()
-
-
-async def logged_at(connection: Connection, opening: Opening) -> int | None:
-    """The sequence of its event in the partition of the closes."""
-    named = Selection.of([f"{ExpiryFact.kind}//{opening.expiry.month}"])
-    pages = selected_events(await driver_of(connection), named)
-    found = [row async for page in pages for row in page if row.partition == PARTITION]
-    return next((row.sequence for row in found if row.payload == opening.event), None)

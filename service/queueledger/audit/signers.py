@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from queueledger.audit.attestation import Attestation
 from queueledger.audit.logged_closes import LoggedClose
-from queueledger.billing.close_publisher import PARTITION
+from queueledger.billing.statements import PARTITION
+from queueledger.signing.covered_openings import CoveredOpenings
 from queueledger.signing.keys import key_id
 from queueledger.store.events import Cut
 
@@ -21,24 +22,10 @@ class Signers:
     unproved: list[str] = field(default_factory=list)
     cut: Cut = field(default_factory=dict)
     """The events that the signatures cover."""
+    openings: CoveredOpenings = field(default_factory=CoveredOpenings)
     is_complete: bool = False
     """Whether no signed close can have been removed from the log's end."""
     problems: list[str] = field(default_factory=list)
-
-
-def opening_problem(
-    key: bytes, sequence: int | None, keys: Collection[bytes], covered: int
-) -> str | None:
-    """Its event is at `sequence`, and trusted closes cover that partition up to `covered`.
-
-    So a later close covers an expiry, even if the key that signed the expiry is revoked.
-    """
-    if key in keys or 0 < (sequence or 0) <= covered:
-        return None
-    return (
-        f"the totals of the expired months are signed with the key {key_id(key)}, which is not "
-        "among the trusted keys, and no later close covers them"
-    )
 
 
 def judge_signers(
@@ -66,6 +53,8 @@ def judge_signers(
             found.signed.insert(0, month)
             for point in close.fact.cut:
                 found.cut[point.partition] = max(point.sequence, found.cut.get(point.partition, 0))
+                if point.partition == PARTITION:
+                    found.openings.add_close(close.opening, point.sequence)
         elif close.sequence <= found.cut.get(PARTITION, 0):
             found.signed_later.insert(0, month)
         elif close.key:

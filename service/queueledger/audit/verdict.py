@@ -9,11 +9,10 @@ from queueledger.audit.archive import Header
 from queueledger.audit.attestation import Attestation
 from queueledger.audit.chain_check import TrustedHead, heads_of
 from queueledger.audit.logged_closes import LoggedCloses
-from queueledger.audit.signers import Signers, judge_signers, opening_problem
+from queueledger.audit.signers import Signers, judge_signers
 from queueledger.audit.small_files import read_small_file
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
-from queueledger.billing.close_publisher import PARTITION
 from queueledger.domain.instants import instant_text
 from queueledger.signing.keys import parse_public
 from queueledger.store.events import Cut, cut_of
@@ -159,8 +158,8 @@ def judge(
     if logged.base:
         _note_base(verdict, logged.base.month, signers, evidence, whose)
     if (key := logged.expiry_key) and evidence.keys:
-        covered = signers.cut.get(PARTITION, 0)
-        if problem := opening_problem(key, logged.expiry_sequence, evidence.keys, covered):
+        event, sequence = logged.expiry_event, logged.expiry_sequence
+        if problem := signers.openings.problem(event, key, sequence, evidence.keys):
             verdict.problems.append(problem)
     rest = sum(
         end - max(starts[at], kept.get(at, 0), signers.cut.get(at, 0)) for at, end in ends.items()

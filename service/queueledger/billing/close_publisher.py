@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import batched
 from typing import IO
 
@@ -19,11 +19,12 @@ from queueledger.billing.close_computation import (
     compute_draft,
 )
 from queueledger.billing.close_review import NO_APPROVAL, Approval, approved
-from queueledger.billing.signature_check import check_all
-from queueledger.billing.statements import Closing, closes, part_name
+from queueledger.billing.opening_trust import trusted_opening
+from queueledger.billing.signature_check import Checked, check_all
+from queueledger.billing.statements import PARTITION, Closing, closes, part_name
 from queueledger.domain.accounting.events import Message, Observation, write_event
 from queueledger.domain.accounting.facts import CloseFact, Fact, SnapshotFact, SnapshotInfo
-from queueledger.domain.errors import InputError, QueueledgerError
+from queueledger.domain.errors import InputError, IntegrityError, QueueledgerError
 from queueledger.domain.instants import DAY, moment_of
 from queueledger.eventlog.interface import Log
 from queueledger.signing.close_signature import ForgeryError, StatementHashes, signed
@@ -40,7 +41,6 @@ logger = logging.getLogger(__name__)
 
 SOURCE = "(billing)"
 """No cluster can have this name. Every replica uses it, so rival closes are one object."""
-PARTITION = 0
 PART_LINES = 500
 WAIT_SECONDS = 120
 
@@ -68,10 +68,11 @@ async def close_month(
     keyring = await keys.load_or_create() if keys else Keyring()
     with scratch_file() as file:
         async with database.snapshot() as connection:
-            computed, receipts = await checked_draft(connection, keyring, month, zone, terms)
+            computed, earlier = await checked_draft(connection, keyring, month, zone, terms)
             draft, statements = computed.closing
             draft.skipped = (await approved(connection, computed, approval)).skipped
             draft.snapshot = await _snapshot(connection, draft, file)
+            opening = await _opening_to_cover(connection, keyring, earlier)
         close = msgspec.structs.replace(
             draft, id=uuid.uuid4().hex, closed=int(time.time()), author=author
         )
@@ -79,15 +80,30 @@ async def close_month(
             message = _message(close, f"{close.id}-snapshot-{part}", close.id, SnapshotFact(part))
             await log.append([message._replace(payload=with_content(message.payload, content))])
     closing = Closing(close, statements)
-    for batch in batched(messages(closing, keyring.private), _PARTS_AT_ONCE, strict=False):
+    for batch in batched(messages(closing, keyring.private, opening), _PARTS_AT_ONCE, strict=False):
         await log.append(batch)
     winner = await _winner(database, close)
     if winner.id == close.id:
         if keys:
+            # Also those of the earlier closes, since a crash may have kept one from the keyring.
+            receipts = [each.receipt for each in earlier if each.status == "valid"]
             await _keep_receipts(keys, [*receipts, Receipt.of(close, batch[-1].payload)])
         return closing
     again = "" if winner.month == month else f" in the meantime; close {month} again"
     raise InputError(already_closed(winner) + again)
+
+
+async def _opening_to_cover(
+    connection: Connection, keyring: Keyring, earlier: Sequence[Checked]
+) -> str:
+    """The months that have expired are final, so forged totals of theirs do not stop the close."""
+    try:
+        return await trusted_opening(connection, keyring, earlier)
+    except IntegrityError as error:
+        logger.error(
+            "this close does not cover the opening: %s. Run `queueledger audit verify`", error
+        )
+        return ""
 
 
 async def _snapshot(
@@ -134,7 +150,7 @@ async def with_final_months(connection: Connection, month: str, terms: Terms) ->
 
 async def checked_draft(
     connection: Connection, keyring: Keyring, month: str, zone: str, terms: Terms
-) -> tuple[Draft, list[Receipt]]:
+) -> tuple[Draft, list[Checked]]:
     """A draft that can be closed, with what `check_earlier_closes` returns for it."""
     terms = await with_final_months(connection, month, terms)
     try:
@@ -148,16 +164,12 @@ async def checked_draft(
 
 async def check_earlier_closes(
     connection: Connection, keyring: Keyring, month: str, read: Collection[CloseFact]
-) -> list[Receipt]:
-    """A close's signature covers the earlier ones, so it must not be put on a forgery.
-
-    Returns the receipts of the valid ones, since a crash may have kept one from the keyring.
-    """
+) -> list[Checked]:
+    """A close's signature covers the earlier ones, so it must not be put on a forgery."""
     try:
-        earlier = await check_all(connection, keyring, read)
+        return await check_all(connection, keyring, read)
     except ForgeryError as error:
         raise ForgeryError(f"cannot close {month}: {error}") from None
-    return [each.receipt for each in earlier if each.status == "valid"]
 
 
 async def _keep_receipts(keys: KeyStore, receipts: list[Receipt]) -> None:
@@ -167,7 +179,9 @@ async def _keep_receipts(keys: KeyStore, receipts: list[Receipt]) -> None:
         logger.error("the close stands, but has no receipt until the next one: %s", error)
 
 
-def messages(closing: Closing, private: Ed25519PrivateKey | None = None) -> Iterator[Message]:
+def messages(
+    closing: Closing, private: Ed25519PrivateKey | None = None, opening: str = ""
+) -> Iterator[Message]:
     """Two closers' events may interleave, so only the last one of each competes.
 
     Its UID is the close's number and not its month: a close takes the earlier ones into account,
@@ -187,7 +201,7 @@ def messages(closing: Closing, private: Ed25519PrivateKey | None = None) -> Iter
             yield message
     last = _message(close, close_uid(close), close.month, close)
     if private:
-        last = last._replace(payload=signed(last.payload, hashes.by_tenant(), private))
+        last = last._replace(payload=signed(last.payload, hashes.by_tenant(), private, opening))
     yield last
 
 

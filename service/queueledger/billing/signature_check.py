@@ -29,6 +29,8 @@ class Checked(NamedTuple):
     status: Literal["valid", "unsigned", "unknown-key"]
     key: bytes | None
     receipt: Receipt
+    opening: str | None
+    """As in its manifest."""
 
 
 async def check_month(
@@ -100,17 +102,17 @@ async def _check(
 
 
 def _judge(keyring: Keyring, receipt: Receipt, manifest: Manifest | None) -> Checked:
-    key = manifest.key if manifest else None
+    key, opening = (manifest.key, manifest.opening) if manifest else (None, None)
     if receipt in keyring.receipts:
-        return Checked("valid" if key else "unsigned", key, receipt)
+        return Checked("valid" if key else "unsigned", key, receipt, opening)
     if any(own.number == receipt.number or own.month == receipt.month for own in keyring.receipts):
         how = "was signed again" if key else "has lost its signature"
         raise ForgeryError(f"the close {how} since the service made it")
     if key in keyring.public:
-        return Checked("valid", key, receipt)
+        return Checked("valid", key, receipt, opening)
     if keyring.receipts and receipt.number > keyring.receipts[0].number:
         raise ForgeryError("the service was signing by then, and did not sign this close")
-    return Checked("unknown-key" if key else "unsigned", key, receipt)
+    return Checked("unknown-key" if key else "unsigned", key, receipt, opening)
 
 
 async def _events_of(

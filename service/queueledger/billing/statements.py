@@ -23,6 +23,9 @@ from queueledger.store.record_queries import records_of, records_under
 from queueledger.store.result_size import expect
 from queueledger.supervision import in_thread
 
+PARTITION = 0
+"""Of the closes' events."""
+
 UNREADABLE = (
     "an event of the close is unreadable or lost. `queueledger audit quarantine` lists the "
     "unreadable ones; after an upgrade run `queueledger audit retry`, "

@@ -12,9 +12,14 @@ from queueledger.cli.store_jobs import run_on_stores
 from queueledger.domain.errors import InputError
 from queueledger.runtime.store_access import open_stores
 from queueledger.settings import Settings
+from queueledger.signing.close_signature import manifest_of
+from queueledger.signing.covered_openings import expiry_hash
 from queueledger.signing.key_stores import KeyStore, open_key_store
 from queueledger.signing.keyring import Keyring
 from queueledger.signing.keys import key_id
+from queueledger.store.database import driver_of
+from queueledger.store.expiry import expiry_of
+from queueledger.store.opening_rows import load_row
 
 app = App(name="signing", help="Rotate the key that signs closes, or recover from a loss.")
 
@@ -45,7 +50,7 @@ def rotate(*, revoke: Switch = False, flags: SettingsFlags = None) -> None:
 
 @app.command
 def accept_log(*, dry_run: Switch = False, flags: SettingsFlags = None) -> None:
-    """Take the closes that the ledger has now as the service's own, and forget any others.
+    """Take the ledger's closes and expired totals as the service's own, and forget other closes.
 
     Use it after losing the key, or after restoring a backup that lacks a close. It would accept a
     forger's close too, so first run `audit verify` with a public key or a statement that you kept.
@@ -61,23 +66,30 @@ def accept_log(*, dry_run: Switch = False, flags: SettingsFlags = None) -> None:
             before = await _existing(store)
             async with stores.database.snapshot() as ledger:
                 found = await check_all(ledger, Keyring())
+                opening = await load_row(await driver_of(ledger))
             receipts = tuple(each.receipt for each in found)
 
             def change(keyring: Keyring) -> Keyring:
                 if keyring.receipts != before.receipts:
                     raise InputError("a month was closed in the meantime; run this again")
-                return replace(keyring, receipts=receipts)
+                keyring = replace(keyring, receipts=receipts)
+                return keyring.with_expiry(expiry_hash(opening.event)) if opening else keyring
 
             if not dry_run:
                 await store.update(change)
-        return [
+        rows = [
             [
                 receipt.month,
                 key_id(key) if key else "unsigned",
                 "keep" if receipt in before.receipts else "accept",
             ]
-            for _, key, receipt in found
+            for _, key, receipt, _ in found
         ] + [[lost.month, "-", "forget"] for lost in before.receipts if lost not in receipts]
+        if opening and (manifest := manifest_of(opening.event)):
+            is_own = manifest.key in before.public or expiry_hash(opening.event) in before.expiries
+            months = f"totals to {expiry_of(opening.event).month}"
+            rows.append([months, key_id(manifest.key), "keep" if is_own else "accept"])
+        return rows
 
     print_table(["MONTH", "KEY", "ACTION"], run_on_stores(run(settings_from(flags))))
     print_note("Nothing was changed." if dry_run else "These are now the service's closes.")

@@ -19,13 +19,12 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from queueledger.audit.chain_check import ProgressCallback
-from queueledger.audit.opening_check import logged_at
 from queueledger.audit.shadow_ledger import log_ends
-from queueledger.audit.signers import opening_problem
 from queueledger.audit.verification import verify_live
-from queueledger.billing.close_publisher import PARTITION, WAIT_SECONDS
+from queueledger.billing.close_publisher import WAIT_SECONDS
+from queueledger.billing.opening_trust import trusted_opening
 from queueledger.billing.signature_check import check_all
-from queueledger.billing.statements import closes
+from queueledger.billing.statements import PARTITION, closes
 from queueledger.compaction.expired_log import archive_log
 from queueledger.compaction.expired_records import ExpiredRecords
 from queueledger.compaction.expiry_plan import unsettled_months
@@ -44,6 +43,8 @@ from queueledger.opening.loading import Beginning
 from queueledger.opening.stored import edges_of, save_opening, stored_opening
 from queueledger.opening.totals import Totals, add_edges, add_totals
 from queueledger.recovery.rebuild import NewLedger
+from queueledger.signing.covered_openings import expiry_hash
+from queueledger.signing.key_stores import KeyStore
 from queueledger.signing.keyring import Keyring
 from queueledger.snapshots.loading import start_of
 from queueledger.snapshots.parts import parts_of, scratch_file, stored_snapshot
@@ -78,6 +79,7 @@ class Expiry:
     log: Log
     topic: Topic | None
     folder: ArchiveFolder
+    keys: KeyStore
     keyring: Keyring
     close: CloseFact
     zone: str
@@ -158,15 +160,7 @@ class Expiry:
         valid = {each.receipt.number for each in checked if each.status == "valid"}
         if self.close.number not in valid:
             raise QueueledgerError("its close was not signed with a key that the service has")
-        signed = [close for close in await closes(connection) if close.number in valid]
-        covered = max(close.cut[PARTITION].sequence for close in signed)
-        async with stored_opening(connection) as opening:
-            if opening and (
-                problem := opening_problem(
-                    opening.key, await logged_at(connection, opening), self.keyring.public, covered
-                )
-            ):
-                raise IntegrityError(problem)
+        await trusted_opening(connection, self.keyring, checked)
         return self.keyring.private
 
     async def _firsts(self) -> dict[int, StoredEvent]:
@@ -194,6 +188,7 @@ class Expiry:
         self.progress("announcing", 0, 0)
         messages = expiry_messages(expiry, key)
         opening = await asyncio.to_thread(Opening, messages[PARTITION].payload, file)
+        await self.keys.update(lambda keyring: keyring.with_expiry(expiry_hash(opening.event)))
         await save_opening(ledger.shadow.database, opening)
         async with self.database.session() as holder:
             # An import that has been checked against the whole ledger must reach it first.

@@ -68,10 +68,9 @@ class Retention:
             return Outcome(None, self._refused[1])
         try:
             async with open_key_store(self.settings) as keys:
-                keyring = await keys.load()
-            stores = self.database, self.log, self.topic
-            expiry = Expiry(*stores, folder, keyring, close, self.settings.timezone, progress)
-            return Outcome(await expiry.run(), obstacle)
+                stores = self.database, self.log, self.topic, folder, keys
+                expiry = Expiry(*stores, await keys.load(), close, self.settings.timezone, progress)
+                return Outcome(await expiry.run(), obstacle)
         except NotYetError as error:
             self._refused = close.id, f"{close.month} cannot expire yet: {error}"
             return Outcome(None, self._refused[1])

@@ -14,7 +14,7 @@ from aiokafka import TopicPartition
 
 from queueledger.audit.chain_check import FIRST, Chain, ProgressCallback, no_progress
 from queueledger.audit.verification import check_log
-from queueledger.billing.close_publisher import PARTITION
+from queueledger.billing.statements import PARTITION
 from queueledger.domain.accounting.events import Entry, Message, ObjectEvent, route
 from queueledger.domain.errors import FatalError, InputError
 from queueledger.eventlog import topic_replacement

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from aiokafka import TopicPartition
 
-from queueledger.billing.close_publisher import PARTITION
+from queueledger.billing.statements import PARTITION
 from queueledger.domain.accounting.facts import ExpiryFact
 from queueledger.domain.accounting.hash_chain import link
 from queueledger.domain.errors import InputError, IntegrityError, QueueledgerError

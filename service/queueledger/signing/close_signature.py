@@ -22,10 +22,12 @@ class ForgeryError(QueueledgerError):
     """A close or a statement is not what the service signed."""
 
 
-class Manifest(msgspec.Struct):
+class Manifest(msgspec.Struct, omit_defaults=True):
     key: bytes
     statements: dict[str, str]
     """By tenant, the `statement_hash`."""
+    opening: str | None = None
+    """In a close, the `expiry_hash` of the opening that it covers, or "" for none."""
 
 
 class _Attributes(msgspec.Struct):
@@ -64,8 +66,13 @@ def statement_hash(part_hashes: Iterable[bytes]) -> str:
     return sha256(b"".join(sorted(part_hashes))).hexdigest()
 
 
-def signed(payload: bytes, statements: Mapping[str, str], private: Ed25519PrivateKey) -> bytes:
-    manifest = msgspec.json.encode(Manifest(public_of(private), dict(statements))).decode()
+def signed(
+    payload: bytes,
+    statements: Mapping[str, str],
+    private: Ed25519PrivateKey,
+    opening: str | None = None,
+) -> bytes:
+    manifest = msgspec.json.encode(Manifest(public_of(private), dict(statements), opening)).decode()
     message = payload.removesuffix(b"}") + b',"manifest":' + msgspec.json.encode(manifest)
     return message + b',"signature":"' + b64encode(private.sign(message)) + b'"}'
 

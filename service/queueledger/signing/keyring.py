@@ -16,8 +16,10 @@ from queueledger.domain.accounting.facts import CloseFact, Short
 from queueledger.domain.errors import InputError
 from queueledger.signing import keys
 
-PUBLIC, PRIVATE, RECEIPTS = FILES = ("public.pem", "private.pem", "closes.json")
+FILES = "public.pem", "private.pem", "closes.json", "expiries.json"
 """In the order of writing, so that a crash during a rotation loses no public key."""
+PUBLIC, PRIVATE, RECEIPTS, EXPIRIES = FILES
+_KEPT_EXPIRIES = 100
 
 
 class Receipt(msgspec.Struct, frozen=True):
@@ -38,6 +40,8 @@ class Keyring:
     """The keys whose signatures count, oldest first."""
     receipts: tuple[Receipt, ...] = ()
     """In order of number."""
+    expiries: tuple[str, ...] = ()
+    """The `expiry_hash` of each of the latest attempts to expire a month."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes], place: str) -> Self:
@@ -47,11 +51,17 @@ class Keyring:
         if PRIVATE in files:
             private = keys.parse_private(files[PRIVATE], f"{PRIVATE} in {place}")
             public.append(keys.public_of(private))
-        try:
-            receipts = msgspec.json.decode(files.get(RECEIPTS, b"[]"), type=tuple[Receipt, ...])
-        except msgspec.DecodeError as error:
-            raise InputError(f"{RECEIPTS} in {place} is damaged: {error}") from None
-        return cls(private, tuple(dict.fromkeys(public)), receipts)
+
+        def listed[T](name: str, kind: type[T]) -> T:
+            try:
+                return msgspec.json.decode(files.get(name, b"[]"), type=kind)
+            except msgspec.DecodeError as error:
+                raise InputError(f"{name} in {place} is damaged: {error}") from None
+
+        receipts = listed(RECEIPTS, tuple[Receipt, ...])
+        return cls(
+            private, tuple(dict.fromkeys(public)), receipts, listed(EXPIRIES, tuple[str, ...])
+        )
 
     def files(self) -> dict[str, bytes]:
         assert self.private, "a keyring gets a key before it is saved"
@@ -59,6 +69,7 @@ class Keyring:
             PUBLIC: keys.public_pem(self.public),
             PRIVATE: keys.private_pem(self.private),
             RECEIPTS: msgspec.json.encode(self.receipts),
+            EXPIRIES: msgspec.json.encode(self.expiries),
         }
 
     @property
@@ -73,6 +84,9 @@ class Keyring:
     def with_receipts(self, receipts: Iterable[Receipt]) -> Self:
         by_number = {each.number: each for each in (*self.receipts, *receipts)}
         return replace(self, receipts=tuple(by_number[number] for number in sorted(by_number)))
+
+    def with_expiry(self, expiry_hash: str) -> Self:
+        return replace(self, expiries=(*self.expiries, expiry_hash)[-_KEPT_EXPIRIES:])
 
     def document(self) -> dict[str, Any]:
         """The public keys, as the API lists them."""
