@@ -25,13 +25,13 @@ def test_at_an_ordinary_rate_every_change_is_written_at_once():
 
 
 @pytest.mark.parametrize("rate", [200, 1000])
-def test_a_burst_gets_about_one_write_a_second_and_the_last_soon_after_its_end(rate):
+def test_a_burst_gets_a_write_every_two_seconds_and_the_last_soon_after_its_end(rate):
     written = writes_for(rate, 10)
-    assert len([each for each in written if each > 1]) <= 11
+    assert len([each for each in written if each > 1]) <= 6
     assert 10 <= written[-1] < 10.03
 
 
 def test_pauses_within_a_burst_cost_no_further_writes():
     written = writes_for(1000, 10, is_paused=lambda now: now % 0.1 > 0.06)
-    assert len([each for each in written if each > 1]) <= 11
+    assert len([each for each in written if each > 1]) <= 6
     assert 9.95 <= written[-1] < 10.4
