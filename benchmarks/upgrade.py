@@ -55,9 +55,6 @@ _UNPACKED = 10_000
 """The service leaves each partition's newest events until they fill a block."""
 _PROGRESS = re.compile("migrating|compaction is")
 _KILL_POINTS = ("migrating: step 1 of", r"holdings: [3-9]\d% copied", "building index 2 of")
-_MAX_KILLED_SECONDS = 45
-"""Without Kafka, what a collector saw during the migration dies with it. The next one reads it
-again from the API server, which keeps only 75 seconds for certain."""
 _MAX_SILENT_SECONDS = 60
 _MAX_MEGABYTES = 400
 _ODD_CENTS = Decimal("0.03")
@@ -125,15 +122,14 @@ class Upgrade:
         self.service, self.url, self.events = service, url, events
         self.peak = self.silence = self.reports = 0
 
-    async def run(self, kills, *, kafka):
+    async def run(self, kills, old):
         """Half of the kills come in the migration, and the rest as the events are compressed."""
         early, self.began = (kills + 1) // 2, time.monotonic()
         with self.service.log.open() as self._log:
             for number in range(early):
                 await self._start()
                 point = _KILL_POINTS[number % len(_KILL_POINTS)]
-                latest = self.began + _MAX_KILLED_SECONDS * (number + 1) / early
-                while not re.search(point, self._said) and (kafka or time.monotonic() < latest):
+                while not re.search(point, self._said):
                     await self._wait(0.02)
                 await self._kill()
                 if await self._is_migrated():
@@ -144,6 +140,9 @@ class Upgrade:
             while not await self._is_migrated():
                 await self._wait(0.2)
             self._note("the schema is migrated")
+            if old.process.running:  # As a Deployment does it.
+                await eventually(lambda: self.service.answers("/readyz"), seconds=60)
+                await old.stop()
             for number in range(1, kills - early + 1):
                 await self._until_packed((self.events - _UNPACKED) * number / (kills - early + 1))
                 await self._kill()
@@ -200,7 +199,7 @@ async def new_database(postgres, name, template="template0"):
     return postgres.url_of(name)
 
 
-async def main(baseline, events, kills, keep, kafka):
+async def main(baseline, events, kills, keep, kafka, rolling):
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(scratch())
         postgres = await stack.enter_async_context(Postgres(keep or folder / "ledgers"))
@@ -217,20 +216,22 @@ async def main(baseline, events, kills, keep, kafka):
             settings |= {"database_url": url, "cluster_name": "live", "lease_seconds": 4}
             return Service(sandbox.api_server, folder, roles=roles, **settings)
 
-        service = service_on(url, "collector", "projector", "api", **topic)
-        service.env["PYTHONPATH"] = str(baseline / "service")
+        roles, shared = ("collector", "projector", "api"), {"namespace": "leases", **topic}
+        old, service = (service_on(url, *roles, **shared) for _ in range(2))
+        old.env["PYTHONPATH"] = str(baseline / "service")
+        service.env["QUEUELEDGER_COMPACTION_SECONDS"] = "1"
         if kafka:
-            await service.cli("rebuild", "--topic")
-            await service.cli("audit", "export", archive)
-        async with service:
-            expected = await answers(service, pod)
+            await old.cli("rebuild", "--topic")
+            await old.cli("audit", "export", archive)
+        async with old:
+            stack.push_async_callback(lambda: (service if service.process else old).stop())
+            expected = await answers(old, pod)
             upgrade = Upgrade(service, url, sum(end["sequence"] for end in heads))
             async with Churn(admin, await create_namespace(admin, "churn")) as churn:
                 await churn.turn_over()
-                await service.stop()
-                del service.env["PYTHONPATH"]
-                service.env["QUEUELEDGER_COMPACTION_SECONDS"] = "1"
-                await upgrade.run(kills, kafka=kafka)
+                if not rolling:
+                    await old.stop()
+                await upgrade.run(kills, old)
                 seconds = time.monotonic() - upgrade.began
                 await churn.turn_over()
 
@@ -245,6 +246,7 @@ async def main(baseline, events, kills, keep, kafka):
             f" All {churn.created} pods were billed to the second, and the answers are the same."
         )
 
+        await service.stop()
         if kafka:
             await service.cli("audit", "verify", archive)
             for name, source, settings in ("topic", "kafka", topic), ("archive", archive, {}):
@@ -263,5 +265,6 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=6)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the old ledger")
     parser.add_argument("--kafka", action="store_true", help="with a topic, and an archive")
+    parser.add_argument("--rolling", action="store_true", help="keep the old service running")
     options = parser.parse_args()
     uvloop.run(main(**vars(options)))

@@ -139,27 +139,3 @@ def test_a_pod_that_ends_while_the_watch_stalls_before_the_list_is_billed_to_its
     run.at(50, run.api.stalled.clear)
     run.play()
     assert seconds_billed(run, pod) == [*range(25)]
-
-
-class MigratingLog:
-    """The embedded log: no term can begin during a migration, but the checkpoint can be read."""
-
-    def __init__(self, log):
-        self.partitions, self.term, self._log = log.partitions, log.term, log
-
-    async def last_checkpoint(self, _cluster):
-        return self._log.checkpoint
-
-
-def test_a_migration_that_outlasts_the_watch_history_loses_no_pod():
-    def as_version_0_1():
-        [lease] = run.api.objects["leases"].values()
-        del lease["metadata"]["annotations"]
-
-    run = upgraded_at_30(wrap_log=MigratingLog)
-    require_exact = short_pods(run, range(18, 70, 3))
-    run.at(21, as_version_0_1)
-    run.at(21, run.log_outage, 50)
-    run.at(60.5, run.api.compact)
-    run.play()
-    require_exact()

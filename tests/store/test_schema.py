@@ -5,7 +5,6 @@ from contextlib import suppress
 
 import asyncpg
 import pytest
-from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
@@ -34,21 +33,6 @@ async def test_a_later_schema_is_refused(ledger):
     await ledger.query("UPDATE alembic_version SET version_num = '9999'")
     with pytest.raises(FatalError, match="upgrade queueledger"):
         await migrate(ledger.database)
-
-
-@pytest.fixture
-async def released(database_url):
-    """A database with the schema of version 0.3."""
-
-    def create(connection):
-        config = migration._config()
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0003")
-
-    async with Database.open(database_url) as database:
-        async with database.engine.begin() as connection:
-            await connection.run_sync(create)
-        yield database
 
 
 async def test_whoever_could_read_a_table_can_read_those_that_take_over_from_it(released):

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from copy import deepcopy
 from datetime import UTC, datetime
 
@@ -26,7 +26,7 @@ from queueledger.domain.accounting.events import Heartbeat
 from queueledger.domain.accounting.facts import PodFact
 from queueledger.domain.errors import FatalError
 from queueledger.domain.instants import instant_of
-from queueledger.eventlog.interface import Log, LogError, ReadableCheckpoints, Term
+from queueledger.eventlog.interface import Log, Term
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster
 from queueledger.kube.list_watch import (
     CaughtUp,
@@ -85,7 +85,7 @@ async def _collect(
         term = await publisher.first_term(first_term_seconds)
         if witness:
             await witness.read()
-        saved = await _starting_point(log, term, witness, identity, settings.cluster_name)
+        saved = _starting_point(term, witness, identity, settings.cluster_name)
         collector = Collector(cluster, settings, log.partitions, saved, witness)
         on_working()
         try:
@@ -95,25 +95,12 @@ async def _collect(
             raise
 
 
-async def _checkpoint_without_term(
-    log: Log, witness: RestoreDetector | None, name: str
-) -> bytes | None:
-    """The copy that Kubernetes has. Version 0.1 left none, but a migrating database can be read."""
-    if witness and witness.checkpoint:
-        return witness.checkpoint
-    if isinstance(log, ReadableCheckpoints):
-        with suppress(LogError, TimeoutError):
-            async with asyncio.timeout(_FIRST_TERM_SECONDS):
-                return await log.last_checkpoint(name)
-    return None
-
-
-async def _starting_point(
-    log: Log, term: Term | None, witness: RestoreDetector | None, identity: str, name: str
+def _starting_point(
+    term: Term | None, witness: RestoreDetector | None, identity: str, name: str
 ) -> Checkpoint:
-    saved = Checkpoint.read(
-        term.checkpoint if term else await _checkpoint_without_term(log, witness, name)
-    )
+    """Without the log, the copy of the checkpoint that Kubernetes has."""
+    source = term or witness
+    saved = Checkpoint.read(source.checkpoint if source else None)
     if identity and saved.identity not in ("", identity):
         if not term:
             return Checkpoint(identity=identity)

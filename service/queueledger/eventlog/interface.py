@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from queueledger.domain.accounting.events import Message
 from queueledger.domain.errors import QueueledgerError
@@ -37,14 +37,6 @@ class Log(Protocol):
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
         """Write all of the messages or none. Returns the last offset in each partition."""
-
-
-@runtime_checkable
-class ReadableCheckpoints(Protocol):
-    """A log that can sometimes be read while it cannot be written."""
-
-    async def last_checkpoint(self, cluster: str) -> bytes | None:
-        """It fences nobody, so a later one may follow. Raises `LogError`."""
 
 
 def by_partition(messages: Sequence[Message]) -> dict[int, list[Message]]:

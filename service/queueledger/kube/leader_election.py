@@ -12,7 +12,9 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 from http import HTTPStatus
+from importlib.metadata import version
 
 from queueledger.kube.client import CLUSTER_ERRORS, ApiError, Cluster, Object
 from queueledger.kube.resources import LEASES, NAMESPACES
@@ -24,6 +26,11 @@ logger = logging.getLogger(__name__)
 def lease_time() -> str:
     """Now, as a Lease spells it."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+@cache
+def _version_suffix() -> str:
+    return f"_{version('queueledger')}"
 
 
 class Election:
@@ -42,7 +49,7 @@ class Election:
         self._renewed_at = 0.0
         self._cluster = cluster
         self._metadata = {"namespace": namespace, "name": name}
-        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        self._identity = f"{socket.gethostname()}_{secrets.token_hex(4)}{_version_suffix()}"
         self._seconds = seconds
         self._retry_seconds = seconds / 8
         # A leader gives up well before a rival may take over.
@@ -60,6 +67,12 @@ class Election:
             elif self._seen is not None:
                 on_decided()
             await asyncio.sleep(self._retry_seconds)
+
+    @property
+    def is_led_by_other_version(self) -> bool:
+        """Whether another version of queueledger had the Lease when it was last read."""
+        holder = self._seen["spec"].get("holderIdentity") if self._seen else None
+        return bool(holder) and not str(holder).endswith(_version_suffix())
 
     async def confirmed(self) -> None:
         """Wait until no rival can have the Lease."""

@@ -3,18 +3,33 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Self
 
 from queueledger.domain.accounting.events import Entry, Message
-from queueledger.eventlog.interface import LogError, by_partition
+from queueledger.eventlog.interface import LogError, Term, by_partition
 from queueledger.projector.folding import project
 from queueledger.store.database import DATABASE_ERRORS, Database, Driver
+from queueledger.store.migration import is_outdated
 from queueledger.store.partition_tables import PartitionTables
-from queueledger.store.partitions import Feed, begin_term, read_checkpoint, save_checkpoint
+from queueledger.store.partitions import (
+    Feed,
+    begin_term,
+    is_fed_directly,
+    read_checkpoint,
+    save_checkpoint,
+)
+from queueledger.store.pending_batches import (
+    PendingBatch,
+    add_pending,
+    resume_pending,
+    take_pending,
+)
 from queueledger.supervision import wait_at_most
 
-_PREPARE_SECONDS = 5
+_PREPARE_SECONDS, _POLL_SECONDS = 5, 0.5
+_OVERTAKEN = "another collector has taken over, or the database has lost commits"
 
 
 @dataclass(frozen=True)
@@ -22,22 +37,26 @@ class DirectLog:
     database: Database
     partitions: int
     prepared: asyncio.Event | None = None
-    """Set once the schema and the partitions have been checked. No term begins before that."""
+    """Set once the schema and the partitions have been checked. Nothing is projected before."""
 
     @asynccontextmanager
-    async def term(self, cluster: str) -> AsyncIterator[_DirectTerm]:
-        if self.prepared:
-            await wait_at_most(self.prepared, _PREPARE_SECONDS)
-            if not self.prepared.is_set():
+    async def term(self, cluster: str) -> AsyncIterator[Term]:
+        deadline = time.monotonic() + _PREPARE_SECONDS
+        while self.prepared and not self.prepared.is_set():
+            if await self.awaits_migration():
+                yield await _PendingTerm.begin(self.database, cluster, self.prepared)
+                return
+            if time.monotonic() > deadline:
                 raise LogError("the database is not ready")
-        async with _writing(self.database) as driver:
-            number, checkpoint = await begin_term(driver, cluster)
-        yield _DirectTerm(self.database, cluster, number, checkpoint)
+            await wait_at_most(self.prepared, _POLL_SECONDS)
+        yield await _DirectTerm.begin(self.database, cluster)
 
-    async def last_checkpoint(self, cluster: str) -> bytes | None:
-        """Read without a term, which cannot begin during a migration."""
-        async with _writing(self.database) as driver:
-            return await read_checkpoint(driver, cluster)
+    async def awaits_migration(self) -> bool:
+        """Whether the ledger is ours to write once it has been migrated. False in an outage."""
+        with suppress(LogError):
+            async with _writing(self.database) as driver:
+                return await is_outdated(driver) and await is_fed_directly(driver, self.partitions)
+        return False
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
         async with _writing(self.database) as driver:
@@ -51,13 +70,75 @@ class _DirectTerm:
     number: int
     checkpoint: bytes | None
 
+    @classmethod
+    async def begin(cls, database: Database, cluster: str) -> Self:
+        async with _writing(database) as driver:
+            term = cls(database, cluster, *await begin_term(driver, cluster))
+        while await term._project_pending():
+            pass
+        return term
+
     async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
         new = checkpoint or self.checkpoint
         async with _writing(self.database) as driver:
-            if not await save_checkpoint(driver, self.cluster, self.number, self.checkpoint, new):
-                raise LogError("another collector has taken over, or the database has lost commits")
-            await _project(driver, messages)
+            await self._write(driver, messages, new)
         self.checkpoint = new
+
+    async def _project_pending(self) -> bool:
+        """Returns whether more may be waiting."""
+        new, messages = self.checkpoint, list[Message]()
+        async with _writing(self.database) as driver:
+            for batch in (taken := await take_pending(driver, self.cluster)):
+                if batch.follows == new:
+                    new = batch.checkpoint
+                    messages += batch.messages
+            if taken:
+                await self._write(driver, messages, new)
+        self.checkpoint = new
+        return bool(taken)
+
+    async def _write(self, driver: Driver, messages: Sequence[Message], new: bytes | None) -> None:
+        if not await save_checkpoint(driver, self.cluster, self.number, self.checkpoint, new):
+            raise LogError(_OVERTAKEN)
+        await _project(driver, messages)
+
+
+@dataclass
+class _PendingTerm:
+    """Keeps batches beside the log until the migration is over, so that a crash loses none."""
+
+    database: Database
+    cluster: str
+    prepared: asyncio.Event
+    logged: bytes | None
+    """The log's checkpoint. An earlier version can move it on until the migration has its locks."""
+    batches: int
+    checkpoint: bytes | None
+    _direct: _DirectTerm | None = None
+
+    @classmethod
+    async def begin(cls, database: Database, cluster: str, prepared: asyncio.Event) -> Self:
+        async with _writing(database) as driver:
+            logged = await read_checkpoint(driver, cluster)
+            last = await resume_pending(driver, cluster, logged)
+        return cls(database, cluster, prepared, logged, *last)
+
+    async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
+        batch = PendingBatch(self.checkpoint, checkpoint or self.checkpoint, messages)
+        if self.prepared.is_set():
+            self._direct = self._direct or await _DirectTerm.begin(self.database, self.cluster)
+            if self._direct.checkpoint != self.checkpoint:
+                raise LogError(_OVERTAKEN)
+            await self._direct.publish(messages, checkpoint)
+        else:
+            async with _writing(self.database) as driver:
+                has_moved = await read_checkpoint(driver, self.cluster) != self.logged
+                if has_moved or not await add_pending(
+                    driver, self.cluster, self.batches + 1, batch
+                ):
+                    raise LogError(_OVERTAKEN)
+            self.batches += 1
+        self.checkpoint = batch.checkpoint
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """The parts of the service that use the log or the database."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -11,6 +12,7 @@ from queueledger.domain.errors import FatalError
 from queueledger.embedded.errors import ServerError
 from queueledger.kube.cache import ClusterCache
 from queueledger.kube.leader_election import Election
+from queueledger.projector.embedded_log import DirectLog
 from queueledger.projector.kafka_consumer import run_projector
 from queueledger.reconciler.budgets.controller import Budgets
 from queueledger.reconciler.status.figures import LedgerFigures
@@ -18,6 +20,7 @@ from queueledger.reconciler.status.ledger_reader import LedgerReader
 from queueledger.runtime.activity_metrics import run_activity_metrics
 from queueledger.runtime.end_metrics import run_end_metrics
 from queueledger.runtime.ledger_metrics import run_ledger_metrics
+from queueledger.runtime.rolling_upgrade import record_for_earlier_version
 from queueledger.runtime.share_metrics import run_share_metrics
 from queueledger.runtime.stores import Stores
 from queueledger.supervision import together
@@ -27,6 +30,7 @@ class LedgerParts:
     def __init__(self, cache: ClusterCache, stores: Stores) -> None:
         self.stores = stores
         self._cache = cache
+        self._collecting = asyncio.Lock()
 
     @classmethod
     @asynccontextmanager
@@ -46,14 +50,19 @@ class LedgerParts:
     async def collector(self, election: Election, on_working: Callable[[], None]) -> None:
         cluster, settings = self._cache.cluster, self._cache.settings
         witness = RestoreDetector(cluster, settings.namespace)
-        await run_collector(
-            cluster,
-            self.stores.log,
-            settings,
-            on_working,
-            witness=witness,
-            may_lead=election.confirmed,
-        )
+        async with self._collecting:
+            await run_collector(
+                cluster,
+                self.stores.log,
+                settings,
+                on_working,
+                witness=witness,
+                may_lead=election.confirmed,
+            )
+
+    async def collector_during_upgrade(self, election: Election) -> None:
+        if isinstance(log := self.stores.log, DirectLog):
+            await record_for_earlier_version(self._cache, log, election, self._collecting)
 
     async def projector(self, on_working: Callable[[], None]) -> None:
         assert self.stores.topic

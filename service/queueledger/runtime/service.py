@@ -122,8 +122,13 @@ class _Roles:
 
     async def _collector(self) -> None:
         with self._election(Role.COLLECTOR, fenced=True) as (election, health):
-            part = partial((await self.ledger()).collector, election)
-            await election.run(partial(self._supervisor.keep, Role.COLLECTOR, part), health.working)
+            ledger = await self.ledger()
+            lead = partial(
+                self._supervisor.keep, Role.COLLECTOR, partial(ledger.collector, election)
+            )
+            await together(
+                election.run(lead, health.working), ledger.collector_during_upgrade(election)
+            )
 
     async def _projector(self) -> None:
         # Without Kafka, whoever appends to the log projects.

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from alembic import command
@@ -14,7 +15,7 @@ from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError
 
 from queueledger.domain.errors import FatalError
-from queueledger.store.database import Database
+from queueledger.store.database import Database, Driver
 from queueledger.supervision import first_of
 
 logger = logging.getLogger(__name__)
@@ -31,12 +32,25 @@ def _config() -> Config:
     return config
 
 
-def head_revision() -> str | None:
-    return ScriptDirectory.from_config(_config()).get_current_head()
+@cache
+def _revisions() -> list[str]:
+    """Newest first."""
+    return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
+
+
+def head_revision() -> str:
+    return _revisions()[0]
 
 
 def current_revision(connection: Connection) -> str | None:
     return MigrationContext.configure(connection).get_current_revision()
+
+
+async def is_outdated(driver: Driver) -> bool:
+    """Whether an earlier version's schema is in force, as it is until a migration commits."""
+    if not await driver.fetchval("SELECT to_regclass('alembic_version') IS NOT NULL"):
+        return False
+    return await driver.fetchval("SELECT version_num FROM alembic_version") in _revisions()[1:]
 
 
 class _Progress:
@@ -55,8 +69,7 @@ def _upgrade(connection: Connection, progress: _Progress) -> None:
     config.attributes["connection"] = connection
     if (current := current_revision(connection)) is None:
         return command.upgrade(config, "head")
-    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-    if current not in known:
+    if current not in (known := _revisions()):
         raise FatalError(
             f"the database has schema {current}, from a later version; upgrade queueledger"
         )
