@@ -125,7 +125,7 @@ class Upgrade:
     async def run(self, kills, old):
         """Half of the kills come in the migration, and the rest as the events are compressed."""
         early, self.began = (kills + 1) // 2, time.monotonic()
-        with self.service.log.open() as self._log:
+        with self.service.log.open("a+") as self._log:
             for number in range(early):
                 await self._start()
                 point = _KILL_POINTS[number % len(_KILL_POINTS)]

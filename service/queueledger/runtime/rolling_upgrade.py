@@ -8,6 +8,7 @@ only from the one that has its latest checkpoint.
 
 import asyncio
 import logging
+from functools import partial
 
 from queueledger.collector.watch_loop import run_collector
 from queueledger.kube.cache import ClusterCache
@@ -34,14 +35,9 @@ async def record_for_earlier_version(
         while election.is_led_by_other_version:
             await asyncio.sleep(_POLL_SECONDS)
 
+    record = partial(run_collector, cache.cluster, log, cache.settings)
     # A supervisor of its own, since the earlier version goes only once this process is ready.
-    keep = Supervisor(exit_on_fatal=False).keep
+    supervisor = Supervisor(exit_on_fatal=False)
     async with collecting:
         logger.info("recording during the migration, which has locked out the leading collector")
-        await first_of(
-            handover(),
-            keep(
-                "collector",
-                lambda working: run_collector(cache.cluster, log, cache.settings, working),
-            ),
-        )
+        await first_of(handover(), supervisor.keep("collector", record))

@@ -5,8 +5,8 @@ from math import exp
 _BURST_RATE, _RATE_SECONDS = 75, 0.15
 """Changes a second in the whole cluster, and the time over which that rate is averaged."""
 # Above that rate a namespace's first few changes are still written at once. Then it gets a write
-# every two seconds. The average takes long to fall after a burst, so a pause in the changes lets the
-# next write go early: if the burst goes on after all, that has cost no write.
+# every two seconds. The average takes long to fall after a burst, so a pause in the changes lets
+# the next write go early: if the burst goes on after all, that has cost no write.
 _PROMPT_WRITES, _SPACING_SECONDS = 2, 2
 RECHECK_SECONDS = _PAUSE_SECONDS = 0.025
 
