@@ -10,9 +10,14 @@ from queueledger.audit.archive import Archive
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.verdict import Evidence, judge_archive
 from queueledger.billing import close_publisher
+from queueledger.billing.opening_trust import logged_at, trusted_opening
+from queueledger.billing.signature_check import check_all
+from queueledger.billing.statements import closes
 from queueledger.compaction import expiry
 from queueledger.domain.errors import QueueledgerError
 from queueledger.signing.keyring import Keyring
+from queueledger.store.database import driver_of
+from queueledger.store.opening_rows import load_row
 from tests.audit.support import export
 from tests.compaction.expiring import JUNE, MAY, OldBooks
 from tests.support.service import PROGRAM
@@ -91,6 +96,25 @@ async def test_a_close_of_version_0_5_covers_the_expiries_within_its_cut(books, 
         await books.close_at("2026-05", JUNE)
     assert await problems(books) == ""
     assert (await books.expire(APRIL_IS_DUE)).expired
+
+
+@pytest.mark.slow
+async def test_a_forged_row_does_not_put_an_opening_within_an_old_cut(books, monkeypatch):
+    await expire_as_a_stranger(books, monkeypatch)
+    async with books.ledger.database.snapshot() as connection:
+        keyring = await books.keys.load()
+        as_by_0_5 = [each._replace(opening=None) for each in await check_all(connection, keyring)]
+        within = (await closes(connection))[-1].cut[0].sequence
+    await books.ledger.query(
+        "UPDATE events SET (payload, subject) = (SELECT expiry, 'Expiry//2026-03' FROM opening)"
+        " WHERE partition = 0 AND sequence = $1",
+        within,
+    )
+    async with books.ledger.database.snapshot() as connection:
+        event = (await load_row(await driver_of(connection))).event
+        assert await logged_at(connection, event) == within
+        with pytest.raises(QueueledgerError, match=UNCOVERED):
+            await trusted_opening(connection, keyring, as_by_0_5)
 
 
 @pytest.mark.slow

@@ -67,6 +67,7 @@ def accept_log(*, dry_run: Switch = False, flags: SettingsFlags = None) -> None:
             async with stores.database.snapshot() as ledger:
                 found = await check_all(ledger, Keyring())
                 opening = await load_row(await driver_of(ledger))
+            manifest = opening and manifest_of(opening.event)
             receipts = tuple(each.receipt for each in found)
 
             def change(keyring: Keyring) -> Keyring:
@@ -85,7 +86,7 @@ def accept_log(*, dry_run: Switch = False, flags: SettingsFlags = None) -> None:
             ]
             for _, key, receipt, _ in found
         ] + [[lost.month, "-", "forget"] for lost in before.receipts if lost not in receipts]
-        if opening and (manifest := manifest_of(opening.event)):
+        if opening and manifest:
             is_own = manifest.key in before.public or expiry_hash(opening.event) in before.expiries
             months = f"totals to {expiry_of(opening.event).month}"
             rows.append([months, key_id(manifest.key), "keep" if is_own else "accept"])

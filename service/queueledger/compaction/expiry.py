@@ -7,6 +7,7 @@ transaction the database has everything, and after a crash the next run simply b
 """
 
 import asyncio
+import logging
 import shutil
 import time
 from collections.abc import AsyncIterator
@@ -44,7 +45,7 @@ from queueledger.opening.stored import edges_of, save_opening, stored_opening
 from queueledger.opening.totals import Totals, add_edges, add_totals
 from queueledger.recovery.rebuild import NewLedger
 from queueledger.signing.covered_openings import expiry_hash
-from queueledger.signing.key_stores import KeyStore
+from queueledger.signing.key_stores import KeyStore, KeyStoreError
 from queueledger.signing.keyring import Keyring
 from queueledger.snapshots.loading import start_of
 from queueledger.snapshots.parts import parts_of, scratch_file, stored_snapshot
@@ -60,6 +61,8 @@ from queueledger.store.shadow_schema import DERIVED, LOG, ShadowSchema
 from queueledger.store.usage_checksums import usage_checksums
 from queueledger.store.usage_queries import first_start
 from queueledger.supervision import first_of
+
+logger = logging.getLogger(__name__)
 
 _CARRIED_TABLES = ("rollups", "marks", "gaps")
 """Those that must come out exactly as they are."""
@@ -188,7 +191,10 @@ class Expiry:
         self.progress("announcing", 0, 0)
         messages = expiry_messages(expiry, key)
         opening = await asyncio.to_thread(Opening, messages[PARTITION].payload, file)
-        await self.keys.update(lambda keyring: keyring.with_expiry(expiry_hash(opening.event)))
+        try:
+            await self.keys.update(lambda keyring: keyring.with_expiry(expiry_hash(opening.event)))
+        except KeyStoreError as error:  # The receipt matters only if the key is revoked.
+            logger.warning("the expiry of %s has no receipt: %s", expiry.month, error)
         await save_opening(ledger.shadow.database, opening)
         async with self.database.session() as holder:
             # An import that has been checked against the whole ledger must reach it first.
