@@ -1,6 +1,7 @@
 """What a collector without Kafka writes during a migration outlives the collector."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -8,15 +9,12 @@ from queueledger.eventlog.interface import LogError
 from queueledger.projector import embedded_log
 from queueledger.projector.embedded_log import DirectLog
 from queueledger.store.migration import migrate
-from queueledger.store.partitions import Feed, pause_writers, prepare_partitions
 from tests.support.story import PARTITIONS, Ledger, Story, at
 
 
 @pytest.fixture
-async def log(released):
-    await prepare_partitions(released, PARTITIONS, Feed.DIRECT)
-    await execute(released, "INSERT INTO checkpoints VALUES ('test', 1, 'start')")
-    return DirectLog(released, PARTITIONS, asyncio.Event())
+def log(first_release):
+    return DirectLog(first_release, PARTITIONS, asyncio.Event())
 
 
 async def execute(database, statement):
@@ -46,9 +44,9 @@ async def has_table(log):
 
 async def test_a_successor_goes_on_from_the_last_batch_while_the_log_is_locked(log):
     async with log.database.writing() as migration:
-        await pause_writers(migration)
+        await migration.execute("LOCK partitions; LOCK checkpoints IN EXCLUSIVE MODE")
         async with log.term("test") as first:
-            assert first.checkpoint == b"start"
+            assert first.checkpoint == b"{}"
             await publish(first, "a")
             await publish(first, "b")
         async with log.term("test") as second:
@@ -97,6 +95,15 @@ async def test_batches_are_dropped_if_the_earlier_version_has_moved_the_log_on(l
     assert await billed(log) == ({"b": 1} if restarts else {})
 
 
+async def test_batches_for_the_wrong_number_of_partitions_are_dropped(log):
+    async with replace(log, partitions=PARTITIONS + 1).term("test") as term:
+        await publish(term, "a")
+    await finish_migration(log)
+    async with log.term("test") as term:
+        assert term.checkpoint == b"{}"
+    assert await billed(log) == {}
+
+
 async def test_the_table_stays_for_another_cluster_and_for_a_backup(log):
     async with log.term("other") as term:
         await publish(term, "a")
@@ -114,8 +121,7 @@ async def test_the_table_stays_for_another_cluster_and_for_a_backup(log):
 @pytest.mark.parametrize(
     "change",
     [
-        "UPDATE partitions SET feed = 'kafka'",
-        "DELETE FROM partitions WHERE partition = 3",
+        "UPDATE checkpoints SET checkpoint = NULL",  # As when the log has moved to Kafka.
         "UPDATE alembic_version SET version_num = '9999'",
     ],
 )

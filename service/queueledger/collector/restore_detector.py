@@ -7,6 +7,7 @@ counts from its epoch, so a deposed one that wakes after the restore cannot make
 
 import asyncio
 import logging
+import sys
 from collections.abc import Callable
 
 from queueledger.domain.errors import QueueledgerError
@@ -83,6 +84,16 @@ class RestoreDetector:
             if not lost_race(error):
                 raise
             await self.verify()
+
+
+class RestoreObserver(RestoreDetector):
+    """For a collector that records beside the leader: it follows the leader's count."""
+
+    def begin(self, epoch: int) -> None:
+        self._highest = sys.maxsize
+
+    async def _renew(self, checkpoint: bytes) -> None:
+        await self.verify()
 
 
 def _count_in(lease: Object | None) -> int:

@@ -56,6 +56,7 @@ class Election:
         self._hold_seconds = seconds * 2 / 3
         self._seen: Object | None = None
         self._seen_at = 0.0
+        self._takes_over = False
 
     async def run(
         self, work: Callable[[], Awaitable[None]], on_decided: Callable[[], None] = lambda: None
@@ -63,6 +64,10 @@ class Election:
         """Run `work` whenever we lead. `on_decided` is called once we know who leads."""
         while True:
             if await self._claim():
+                if self._takes_over:
+                    self._takes_over = False
+                    # The rival learns of it when it next renews the Lease.
+                    await asyncio.sleep(2 * self._retry_seconds)
                 await self._lead(work, on_decided)
             elif self._seen is not None:
                 on_decided()
@@ -73,6 +78,11 @@ class Election:
         """Whether another version of queueledger had the Lease when it was last read."""
         holder = self._seen["spec"].get("holderIdentity") if self._seen else None
         return bool(holder) and not str(holder).endswith(_version_suffix())
+
+    def take_over(self) -> None:
+        """Claim the Lease from another version without waiting for it to expire."""
+        assert self._fenced
+        self._takes_over = True
 
     async def confirmed(self) -> None:
         """Wait until no rival can have the Lease."""
@@ -149,6 +159,8 @@ class Election:
         if self._seen is None or self._seen["spec"] != spec:
             self._seen, self._seen_at = lease, time.monotonic()
         if spec.get("holderIdentity", "") in ("", self._identity):
+            return True
+        if self._takes_over and self.is_led_by_other_version:
             return True
         stood_still = time.monotonic() - self._seen_at
         return bool(stood_still > spec.get("leaseDurationSeconds", self._seconds))

@@ -11,12 +11,11 @@ from queueledger.domain.accounting.events import Entry, Message
 from queueledger.eventlog.interface import LogError, Term, by_partition
 from queueledger.projector.folding import project
 from queueledger.store.database import DATABASE_ERRORS, Database, Driver
-from queueledger.store.migration import is_outdated
+from queueledger.store.migration import outdated_revision
 from queueledger.store.partition_tables import PartitionTables
 from queueledger.store.partitions import (
     Feed,
     begin_term,
-    is_fed_directly,
     read_checkpoint,
     save_checkpoint,
 )
@@ -43,20 +42,21 @@ class DirectLog:
     async def term(self, cluster: str) -> AsyncIterator[Term]:
         deadline = time.monotonic() + _PREPARE_SECONDS
         while self.prepared and not self.prepared.is_set():
-            if await self.awaits_migration():
-                yield await _PendingTerm.begin(self.database, cluster, self.prepared)
+            if await self.schema_to_migrate(cluster):
+                yield await _PendingTerm.begin(self, cluster, self.prepared)
                 return
             if time.monotonic() > deadline:
                 raise LogError("the database is not ready")
             await wait_at_most(self.prepared, _POLL_SECONDS)
-        yield await _DirectTerm.begin(self.database, cluster)
+        yield await _DirectTerm.begin(self, cluster)
 
-    async def awaits_migration(self) -> bool:
-        """Whether the ledger is ours to write once it has been migrated. False in an outage."""
+    async def schema_to_migrate(self, cluster: str) -> str | None:
+        """The earlier schema in which this cluster is recorded without Kafka. None in an outage."""
         with suppress(LogError):
             async with _writing(self.database) as driver:
-                return await is_outdated(driver) and await is_fed_directly(driver, self.partitions)
-        return False
+                revision = await outdated_revision(driver)
+                return revision if revision and await read_checkpoint(driver, cluster) else None
+        return None
 
     async def append(self, messages: Sequence[Message]) -> dict[int, int]:
         async with _writing(self.database) as driver:
@@ -71,10 +71,10 @@ class _DirectTerm:
     checkpoint: bytes | None
 
     @classmethod
-    async def begin(cls, database: Database, cluster: str) -> Self:
-        async with _writing(database) as driver:
-            term = cls(database, cluster, *await begin_term(driver, cluster))
-        while await term._project_pending():
+    async def begin(cls, log: DirectLog, cluster: str) -> Self:
+        async with _writing(log.database) as driver:
+            term = cls(log.database, cluster, *await begin_term(driver, cluster))
+        while await term._project_pending(log.partitions):
             pass
         return term
 
@@ -84,12 +84,12 @@ class _DirectTerm:
             await self._write(driver, messages, new)
         self.checkpoint = new
 
-    async def _project_pending(self) -> bool:
+    async def _project_pending(self, partitions: int) -> bool:
         """Returns whether more may be waiting."""
         new, messages = self.checkpoint, list[Message]()
         async with _writing(self.database) as driver:
             for batch in (taken := await take_pending(driver, self.cluster)):
-                if batch.follows == new:
+                if (batch.follows, batch.partitions) == (new, partitions):
                     new = batch.checkpoint
                     messages += batch.messages
             if taken:
@@ -107,7 +107,7 @@ class _DirectTerm:
 class _PendingTerm:
     """Keeps batches beside the log until the migration is over, so that a crash loses none."""
 
-    database: Database
+    log: DirectLog
     cluster: str
     prepared: asyncio.Event
     logged: bytes | None
@@ -117,21 +117,23 @@ class _PendingTerm:
     _direct: _DirectTerm | None = None
 
     @classmethod
-    async def begin(cls, database: Database, cluster: str, prepared: asyncio.Event) -> Self:
-        async with _writing(database) as driver:
+    async def begin(cls, log: DirectLog, cluster: str, prepared: asyncio.Event) -> Self:
+        async with _writing(log.database) as driver:
             logged = await read_checkpoint(driver, cluster)
             last = await resume_pending(driver, cluster, logged)
-        return cls(database, cluster, prepared, logged, *last)
+        return cls(log, cluster, prepared, logged, *last)
 
     async def publish(self, messages: Sequence[Message], checkpoint: bytes | None) -> None:
-        batch = PendingBatch(self.checkpoint, checkpoint or self.checkpoint, messages)
+        batch = PendingBatch(
+            self.checkpoint, checkpoint or self.checkpoint, self.log.partitions, messages
+        )
         if self.prepared.is_set():
-            self._direct = self._direct or await _DirectTerm.begin(self.database, self.cluster)
+            self._direct = self._direct or await _DirectTerm.begin(self.log, self.cluster)
             if self._direct.checkpoint != self.checkpoint:
                 raise LogError(_OVERTAKEN)
             await self._direct.publish(messages, checkpoint)
         else:
-            async with _writing(self.database) as driver:
+            async with _writing(self.log.database) as driver:
                 has_moved = await read_checkpoint(driver, self.cluster) != self.logged
                 if has_moved or not await add_pending(
                     driver, self.cluster, self.batches + 1, batch

@@ -46,11 +46,12 @@ def current_revision(connection: Connection) -> str | None:
     return MigrationContext.configure(connection).get_current_revision()
 
 
-async def is_outdated(driver: Driver) -> bool:
-    """Whether an earlier version's schema is in force, as it is until a migration commits."""
+async def outdated_revision(driver: Driver) -> str | None:
+    """The earlier version's schema that is in force, if any. One is until a migration commits."""
     if not await driver.fetchval("SELECT to_regclass('alembic_version') IS NOT NULL"):
-        return False
-    return await driver.fetchval("SELECT version_num FROM alembic_version") in _revisions()[1:]
+        return None
+    revision: str | None = await driver.fetchval("SELECT version_num FROM alembic_version")
+    return revision if revision in _revisions()[1:] else None
 
 
 class _Progress:

@@ -65,13 +65,6 @@ async def feed_of(driver: Driver) -> Feed:
     return Feed(await driver.fetchval("SELECT feed FROM partitions"))
 
 
-async def is_fed_directly(driver: Driver, count: int) -> bool:
-    """Whether the log has so many partitions, and no Kafka. It works on every version's schema."""
-    return [row[0] for row in await driver.fetch("SELECT feed FROM partitions")] == [
-        Feed.DIRECT
-    ] * count
-
-
 async def begin_term(driver: Driver, cluster: str) -> tuple[int, bytes | None]:
     """Fence the cluster's earlier collectors. Returns the new term and the last checkpoint."""
     [(term, checkpoint)] = await driver.fetch(

@@ -18,7 +18,8 @@ _TAKEN_BATCHES, _TAKEN_BYTES = 1000, 4 * 2**20
 _CREATE = """
 CREATE TABLE IF NOT EXISTS pending_batches (
     cluster text, number int8, size int8 NOT NULL, follows bytea, checkpoint bytea,
-    partitions int2[] NOT NULL, payloads bytea[] NOT NULL, PRIMARY KEY (cluster, number)
+    partitions int2 NOT NULL, routes int2[] NOT NULL, payloads bytea[] NOT NULL,
+    PRIMARY KEY (cluster, number)
 )
 """
 # An earlier version's collector, which knows nothing of them, may have moved the log on.
@@ -29,7 +30,7 @@ DELETE FROM pending_batches WHERE cluster = $1 AND $2::bytea IS DISTINCT FROM (
 """
 _LAST = "SELECT number, checkpoint FROM pending_batches WHERE cluster = $1 ORDER BY 1 DESC LIMIT 1"
 _ADD = """
-INSERT INTO pending_batches SELECT $1, $2, $3, $4, $5, $6, $7 WHERE $2::int8 = 1 OR EXISTS (
+INSERT INTO pending_batches SELECT $1, $2, $3, $4, $5, $6, $7, $8 WHERE $2::int8 = 1 OR EXISTS (
     SELECT FROM pending_batches
     WHERE cluster = $1::text AND number = $2 - 1 AND checkpoint IS NOT DISTINCT FROM $4::bytea
 ) ON CONFLICT DO NOTHING RETURNING true
@@ -42,13 +43,15 @@ WITH taken AS (
             WHERE cluster = $1 ORDER BY number LIMIT {_TAKEN_BATCHES}
         ) AS oldest WHERE earlier < {_TAKEN_BYTES}
     )) RETURNING *
-) SELECT follows, checkpoint, partitions, payloads FROM taken ORDER BY number
+) SELECT follows, checkpoint, partitions, routes, payloads FROM taken ORDER BY number
 """
 
 
 class PendingBatch(NamedTuple):
     follows: bytes | None
     checkpoint: bytes | None
+    partitions: int
+    """How many its writer took the log to have. It counts only if that proves right."""
     messages: Sequence[Message]
 
 
@@ -64,10 +67,10 @@ async def resume_pending(
 
 async def add_pending(driver: Driver, cluster: str, number: int, batch: PendingBatch) -> bool:
     """False if another collector has used the number, or the batch before it is not there."""
-    partitions = [message.partition for message in batch.messages]
+    routes = [message.partition for message in batch.messages]
     payloads = [message.payload for message in batch.messages]
     row = cluster, number, sum(map(len, payloads)), batch.follows, batch.checkpoint
-    return bool(await driver.fetchval(_ADD, *row, partitions, payloads))
+    return bool(await driver.fetchval(_ADD, *row, batch.partitions, routes, payloads))
 
 
 async def take_pending(driver: Driver, cluster: str) -> list[PendingBatch]:
@@ -75,12 +78,7 @@ async def take_pending(driver: Driver, cluster: str) -> list[PendingBatch]:
     if not await driver.fetchval("SELECT to_regclass('pending_batches') IS NOT NULL"):
         return []
     if rows := await driver.fetch(_TAKE, cluster):
-        return [
-            PendingBatch(
-                follows, checkpoint, [Message(at, b"", own) for at, own in zip(*rest, strict=True)]
-            )
-            for follows, checkpoint, *rest in rows
-        ]
+        return [_batch_of(*row) for row in rows]
     # A backup may be reading it. The next term then tries again.
     with suppress(asyncpg.LockNotAvailableError):
         async with driver.transaction():
@@ -88,3 +86,14 @@ async def take_pending(driver: Driver, cluster: str) -> list[PendingBatch]:
             if not await driver.fetchval("SELECT true FROM pending_batches LIMIT 1"):
                 await driver.execute("DROP TABLE pending_batches")
     return []
+
+
+def _batch_of(
+    follows: bytes | None,
+    checkpoint: bytes | None,
+    partitions: int,
+    routes: Sequence[int],
+    payloads: Sequence[bytes],
+) -> PendingBatch:
+    messages = [Message(at, b"", payload) for at, payload in zip(routes, payloads, strict=True)]
+    return PendingBatch(follows, checkpoint, partitions, messages)
