@@ -9,12 +9,15 @@ import json
 import re
 import shutil
 import time
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
 from itertools import count
 
 import asyncpg
 import pytest
+from opentelemetry.exporter.prometheus import PrometheusMetricReader
+from opentelemetry.sdk.metrics import MeterProvider
+from prometheus_client import CollectorRegistry
 
 from queueledger.doctor.runner import Doctor
 from queueledger.domain.instants import HOUR, instant_text
@@ -39,6 +42,7 @@ from queueledger.kube.resources import (
 )
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.settings import Settings
+from queueledger.telemetry import metrics
 from tests.acceptance import test_pipeline as pipeline
 from tests.support.churn import Churn
 from tests.support.commands import ROOT
@@ -433,6 +437,17 @@ class Load:
         await self._task
 
 
+def exported_names(gauges):
+    """What Prometheus calls these gauges once they have a series."""
+    registry = CollectorRegistry()
+    meter = MeterProvider([PrometheusMetricReader(registry=registry)]).get_meter("queueledger")
+    with ExitStack() as shown:
+        for gauge in gauges:
+            gauge.register(meter)
+            shown.enter_context(gauge.showing(lambda: [(1, {})]))
+        return {family.name for family in registry.collect()}
+
+
 @pytest.mark.slow
 class TestWithKafka:
     @pytest.fixture(scope="class")
@@ -549,6 +564,9 @@ class TestWithKafka:
         texts = "".join(path.read_text() for path in (CHART / "monitoring").iterdir())
         named = set(re.findall(r"\b(?:queueledger|http_server)_\w+", texts))
         assert len(named) > 10
+        # This cluster has no Nodes, no ended pod and no Prometheus, so these have no series.
+        unused = *metrics.CAPACITY_GAUGES, *metrics.SHARE_GAUGES, metrics.ENDED_PODS
+        named -= exported_names([*unused, metrics.GPU_ACTIVITY, metrics.ACTIVITY_UNREAD])
 
         async def missing():
             scraped = "".join([await pod.metrics() for pod in release.pods])

@@ -14,7 +14,7 @@ import ssl
 import subprocess
 import sys
 import tarfile
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -52,7 +52,8 @@ async def current_image():
         [stage] = await _full_names(dependencies)
         flag = f"--build-context=dependencies=container-image://{stage}"
         await _build(ROOT, "queueledger:current", flag)
-        await _buildah("rmi", "--prune")
+        with suppress(AssertionError):  # Another worker may be using the image that this replaces.
+            await _buildah("rmi", "--prune")
     async with _mounted("queueledger:current") as image:
         yield image
 
