@@ -71,6 +71,7 @@ async def test_pods_are_recorded_through_a_migration_and_a_kill(
         await service.stop()
 
 
+@pytest.mark.slow
 async def test_a_collector_beside_the_leader_notices_a_restore_and_writes_no_lease(admin):
     namespace = await create_namespace(admin, "witnessed")
     leader, observer = RestoreDetector(admin, namespace), RestoreObserver(admin, namespace)
