@@ -28,6 +28,7 @@ from tests.support.story import at
 
 APRIL, MAY, JUNE, JULY = 744, 1464, 2208, 2928
 """In hours."""
+MARCH_IS_DUE, APRIL_IS_DUE = MAY + 3, JUNE + 3
 EXPIRING = ("march-pod", "alice@example.com", "old-row")
 """Names that only March has."""
 

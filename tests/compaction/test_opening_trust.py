@@ -19,10 +19,9 @@ from queueledger.signing.keyring import Keyring
 from queueledger.store.database import driver_of
 from queueledger.store.opening_rows import load_row
 from tests.audit.support import export
-from tests.compaction.expiring import JUNE, MAY, OldBooks
+from tests.compaction.expiring import APRIL_IS_DUE, JUNE, MARCH_IS_DUE, OldBooks
 from tests.support.service import PROGRAM
 
-MARCH_IS_DUE, APRIL_IS_DUE = MAY + 3, JUNE + 3
 UNCOVERED = "no later close covers them"
 
 

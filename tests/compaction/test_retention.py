@@ -50,9 +50,11 @@ from queueledger.store.usage_queries import UsageQuery
 from tests.audit.support import digest_of, execute, export, new_database
 from tests.compaction.expiring import (
     APRIL,
+    APRIL_IS_DUE,
     EXPIRING,
     JULY,
     JUNE,
+    MARCH_IS_DUE,
     MAY,
     OldBooks,
     everything_in,
@@ -61,8 +63,6 @@ from tests.compaction.expiring import (
 from tests.support.money import card, rate
 from tests.support.objects import GPU
 from tests.support.story import Ledger, at
-
-MARCH_IS_DUE, APRIL_IS_DUE = MAY + 3, JUNE + 3
 
 
 @asynccontextmanager

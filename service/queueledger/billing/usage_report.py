@@ -185,7 +185,7 @@ class UsageReport:
                 unfinished[key] = defaultdict(list)
             periods, sums = unfinished[key], self._sums[key[-2:]]
             for period, _, _, resource, amount, rate in rated:
-                number = rates[rate] if rate in rates else rates.setdefault(rate, len(rates))
+                number = rates.setdefault(rate, len(rates))
                 periods[period].append((resource, amount, number))
                 sums[resource, number] += amount
         return parts
