@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from compression import zstd
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
 
@@ -111,6 +112,12 @@ class Outbox:
         """Wait until the log has the present checkpoint or a later one."""
         before = self._batches
         await self._until(lambda: bool(self._written) and self._written[-1].number > before)
+
+    async def wait_for(self, events: int, seconds: float) -> None:
+        """Until this many events wait, but no longer than `seconds`."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._until(lambda: self.events >= events)
 
     async def oldest(self) -> Batch:
         """Wait for the next batch to write. It stays here until `acknowledge`."""

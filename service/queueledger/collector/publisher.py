@@ -14,10 +14,11 @@ from queueledger.telemetry.tracing import continued
 logger = logging.getLogger(__name__)
 
 # A small batch costs the log and the ledger nearly as much as a large one, so under steady change
-# they are spaced out, and further when the log is slow. A change after a pause goes at once.
-_MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.06, 0.25
-_SPACING = 6
-"""From one publication's start to the next, as a multiple of the time that it took."""
+# they are spaced out, a little further each time. A change after a pause goes at once.
+_MIN_SPACING_SECONDS, _MAX_SPACING_SECONDS = 0.05, 1
+_SPACING_GROWTH = 1.5
+_STEADY_RATE = 10
+"""Events a second."""
 _FULL_BATCH = 500
 _MAX_RETRY_SECONDS = 2
 _FLUSH_SECONDS = 20
@@ -109,15 +110,15 @@ class Publisher:
         return term
 
     async def _publish_spaced(self, term: Term, outbox: Outbox) -> None:
-        clock = asyncio.get_running_loop().time
+        spacing = _MIN_SPACING_SECONDS
         while True:
             batch = await outbox.oldest()
-            began = clock()
             await self._publish(term, outbox)
-            if max(batch.events, outbox.events) < _FULL_BATCH:
-                took = clock() - began
-                spacing = min(max(_SPACING * took, _MIN_SPACING_SECONDS), _MAX_SPACING_SECONDS)
-                await asyncio.sleep(spacing - took)
+            if batch.events < _FULL_BATCH:
+                await outbox.wait_for(_FULL_BATCH, spacing)
+                is_steady = outbox.events >= _STEADY_RATE * spacing
+                longer = min(_SPACING_GROWTH * spacing, _MAX_SPACING_SECONDS)
+                spacing = longer if is_steady else _MIN_SPACING_SECONDS
 
     async def _publish(self, term: Term, outbox: Outbox) -> None:
         batch = await outbox.oldest()

@@ -32,10 +32,10 @@ logger = logging.getLogger(__name__)
 
 CURRENT = "current"
 _MANAGER = "queueledger-ledger"
-# Writes that are sent together take half the CPU. While PodGroups change, batches are smaller and
-# further apart, so that the API server's time goes to the queues' counts.
-_BATCH, _BUSY_BATCH = 16, 5
-_PAUSE_SECONDS, _MOST_PAUSES = 0.2, 5
+# Writes that are sent together take half the CPU. While PodGroups change they go one by one, so
+# that no queue's count waits behind them in the API server.
+_BATCH, _BUSY_BATCH = 16, 1
+_PAUSE_SECONDS = 0.2
 MAX_QUEUES, MAX_QUEUES_BYTES = 500, 384 * 2**10
 """Of `status.queues`. The totals always cover every queue."""
 
@@ -121,16 +121,9 @@ class NamespaceUsageWriter:
             done = await asyncio.gather(*map(self._reconcile, batch))
             failed.update(name for name, is_done in zip(batch, done, strict=True) if not is_done)
             if self._writes >= size:
-                await self._give_way()
+                self._writes, self._is_busy = 0, False
+                await asyncio.sleep(_PAUSE_SECONDS)
         return failed
-
-    async def _give_way(self) -> None:
-        self._writes = 0
-        for _ in range(_MOST_PAUSES):
-            self._is_busy = False
-            await asyncio.sleep(_PAUSE_SECONDS)
-            if not self._is_busy:
-                return
 
     async def _reconcile(self, namespace: str) -> bool:
         if (scope := self._scope_of(namespace)) is None:

@@ -27,7 +27,7 @@ from queueledger.reconciler.status.figures import (
     differs,
     ledger_fields,
 )
-from queueledger.reconciler.status.pacing import RECHECK_SECONDS, Pacing
+from queueledger.reconciler.status.pacing import Pacing
 from queueledger.telemetry.tracing import PendingTraces, continued
 
 logger = logging.getLogger(__name__)
@@ -110,8 +110,8 @@ class QueueStatusWriter:
         if not (self._tree.mirroring and self._workloads.pod_groups.served):
             return False
         now = asyncio.get_running_loop().time()
-        if self._pacing.must_wait(namespace, now):
-            self._work.add_after(namespace, RECHECK_SECONDS)
+        if delay := self._pacing.delay(namespace, now):
+            self._work.add_after(namespace, delay)
             return True
         causes = self._traces.take(namespace)
         ledger = self._ledger.namespaces.get(namespace)
