@@ -2,11 +2,8 @@
 
 import logging
 import time
-from collections.abc import Sequence
 
-import msgspec
-
-from queueledger.domain.accounting.events import Entry
+from queueledger.projector.backlog import Batch
 from queueledger.projector.folding import WORKER_SCALE, project, record_batch
 from queueledger.projector.workers import WorkerKilledError, Workers
 from queueledger.store.database import Database
@@ -15,18 +12,16 @@ from queueledger.store.partition_tables import PartitionTables
 WORKER_EVENTS = 5000
 """A smaller batch takes less time than a worker needs to start."""
 
-_decode = msgspec.msgpack.Decoder(list[Entry]).decode
-
 
 async def project_batch(
-    database: Database, workers: Workers, partition: int, read_from: int, entries: Sequence[Entry]
+    database: Database, workers: Workers, partition: int, read_from: int, entries: Batch
 ) -> bool:
     """Returns False, and writes nothing, if the partition has not reached offset `read_from`."""
     if len(entries) < WORKER_EVENTS or not workers.count:
         return await _project(database, partition, read_from, entries) is not None
-    began, encoded = time.monotonic(), msgspec.msgpack.encode(entries)
+    began = time.monotonic()
     try:
-        stored, logged = await workers.run(_in_worker, partition, read_from, encoded)
+        stored, logged = await workers.run(_project, partition, read_from, entries, WORKER_SCALE)
     except WorkerKilledError as error:
         raise WorkerKilledError(
             f"{error}; if memory is short, set QUEUELEDGER_PROJECTOR_WORKERS=0"
@@ -40,14 +35,8 @@ async def project_batch(
     return stored is not None
 
 
-async def _in_worker(
-    database: Database, partition: int, read_from: int, encoded: bytes
-) -> int | None:
-    return await _project(database, partition, read_from, _decode(encoded), WORKER_SCALE)
-
-
 async def _project(
-    database: Database, partition: int, read_from: int, entries: Sequence[Entry], scale: int = 1
+    database: Database, partition: int, read_from: int, entries: Batch, scale: int = 1
 ) -> int | None:
     async with database.writing() as driver:
         store = PartitionTables(driver, partition)

@@ -8,9 +8,17 @@ batches. So a crash at any point, or a second projector on the partition, change
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Container, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Container,
+    Iterable,
+    Sequence,
+)
 from contextlib import ExitStack
-from operator import attrgetter
+from operator import attrgetter, length_hint
 
 import msgspec
 
@@ -73,7 +81,7 @@ def subjects_of(decoded: Sequence[Decoded]) -> list[str | None]:
 async def project(
     store: PartitionStore,
     position: Position,
-    entries: Sequence[Entry],
+    entries: Iterable[Entry],
     *,
     scale: int = 1,
     fold_type: type[Fold] = Fold,
@@ -82,25 +90,25 @@ async def project(
 
     Returns how many those are. `scale` multiplies what may stay in memory between two saves.
     """
-    entries = [entry for entry in entries if entry.offset >= position.next_offset]
-    if not entries:
-        return 0
-    began = time.monotonic()
+    began, before = time.monotonic(), position
+    new = (entry for entry in entries if entry.offset >= before.next_offset)
     folding = Folding(store, position.sequence, scale, fold_type)
     with ExitStack() as span:
-        for number, part in enumerate(batches(entries, _size, PART_BYTES, PART_EVENTS)):
+        for number, part in enumerate(batches(new, _size, PART_BYTES, PART_EVENTS)):
             decoded = decode_all(part)
             if not number:
                 causes = (each.traceparent for each in decoded if type(each) is ObjectEvent)
+                events = length_hint(entries)
                 span.enter_context(
-                    continued("project", causes, partition=store.partition, events=len(entries))
+                    continued("project", causes, partition=store.partition, events=events)
                 )
             position = await store.append_events(position, part, subjects_of(decoded))
             await folding.add(decoded, sum(map(_size, part)))
-        await folding.save()
-        await store.announce(folding.namespaces)
-    record_batch(len(entries), began)
-    return len(entries)
+        if stored := position.sequence - before.sequence:
+            await folding.save()
+            await store.announce(folding.namespaces)
+            record_batch(stored, began)
+    return stored
 
 
 def record_batch(events: int, began: float) -> None:

@@ -23,8 +23,6 @@ from queueledger.telemetry.metrics import CONSUMER_LAG, Reading
 
 _POLL_MS = 1000
 _SILENCE_SECONDS = 15
-_BACKLOG_BYTES = 16 * 2**20
-_BACKLOG_BYTES_WITH_WORKERS = 48 * 2**20
 _LARGE_EVENTS = 200
 
 
@@ -57,7 +55,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         self._database = database
         self._workers = workers
         self._consumer = consumer
-        self._backlog = Backlog(_BACKLOG_BYTES_WITH_WORKERS if workers.count else _BACKLOG_BYTES)
+        self._backlog = Backlog()
         self._read_from: dict[TopicPartition, int] = {}
         """For each partition whose position is set, the offset after the last one projected."""
         self._expected: dict[TopicPartition, Entry] = {}
@@ -104,10 +102,17 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
                 self._sought = -1
             elif found:
                 heard_at = time.monotonic()
-            for partition, records in found.items():
-                self._backlog.add(partition.partition, list(map(entry_of, records)))
+            if self._sought == self._assignments:
+                for partition, records in found.items():
+                    self._add(partition, list(map(entry_of, records)))
             self._measure_lag()
             await self._backlog.wait_for_room()
+
+    def _add(self, partition: TopicPartition, entries: list[Entry]) -> None:
+        expected = self._expected.pop(partition, None) if entries else None
+        if expected and entries.pop(0) != expected:
+            raise _replaced(partition, expected)
+        self._backlog.add(partition.partition, entries)
 
     def _measure_lag(self) -> None:
         """A last offset that is only the transaction's marker does not count."""
@@ -163,22 +168,22 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             waiting = await self._backlog.wait_for_entries(partition.partition)
             async with self._large if waiting > _LARGE_EVENTS else nullcontext():
                 await self._project_waiting(partition)
-            self._measure_lag()
+                # Or the busiest partition would be left to finish alone, on one core.
+                while waiting > _LARGE_EVENTS and self._backlog.longest() == partition.partition:
+                    waiting = await self._backlog.wait_for_entries(partition.partition)
+                    await self._project_waiting(partition)
 
     async def _project_waiting(self, partition: TopicPartition) -> None:
         with self._backlog.batch(partition.partition) as entries:
             if not entries or self._sought != self._assignments:
                 return
-            if (expected := self._expected.pop(partition, None)) and entries.pop(0) != expected:
-                raise _replaced(partition, expected)
-            if not entries:
-                return
             place = partition.partition, self._read_from[partition]
             if await project_batch(self._database, self._workers, *place, entries):
-                self._read_from[partition] = entries[-1].offset + 1
+                self._read_from[partition] = entries.next_offset
             else:
                 # The database has been restored to an earlier state since the last seek.
                 self._assignments += 1
+        self._measure_lag()
 
 
 def _name(partition: TopicPartition) -> str:

@@ -116,14 +116,8 @@ class Fold:
             return None
         elif (record.kind, record.namespace) != (seen.fact.kind, seen.namespace):
             raise InputError(f"the UID {seen.uid} belongs to another object")
-        since = seen.since
-        watermark = self.marks.get(cluster, PartitionWatermark())
-        if since == 0 or (since and seen.rules > 1 and not watermark.retired):
-            # A collector that has lost its checkpoint, or began from an older copy of it, does not
-            # know the watermark.
-            since = max(since, watermark.through or 0)
-        if seen.unverified_since and not watermark.retired:
-            since = seen.unverified_since
+        is_late = seen.since is not None or seen.unverified_since
+        since = self._since(cluster, seen) if is_late else None
         may_leave_all_queues = seen.rules == 1 and record.queues and not is_flapping(record)
         update = ObjectUpdate(seen.fact, seen.removed, at, since, seen.rules)
         update.relisted = seen.listing > record.listing
@@ -137,6 +131,17 @@ class Fold:
             cause = f"its queue changed more than {MAX_QUEUE_CHANGES} times"
             problems = [f"{cause}, so its pods are charged under {NO_QUEUE} from now", *problems]
         return f"{_title(record)}: {'; '.join(problems)}" if problems else None
+
+    def _since(self, cluster: str, seen: Observation) -> Instant | None:
+        """The earliest time at which a change that was seen late can have happened."""
+        since, watermark = seen.since, self.marks.get(cluster, PartitionWatermark())
+        if seen.unverified_since and not watermark.retired:
+            return seen.unverified_since
+        if since == 0 or (since and seen.rules > 1 and not watermark.retired):
+            # A collector that has lost its checkpoint, or began from an older copy of it, does not
+            # know the watermark.
+            return max(since, watermark.through or 0)
+        return since
 
     def _end_missing(self, cluster: str, listing: Listing, at: Instant) -> None:
         alive = set(listing.alive)
@@ -180,9 +185,9 @@ class Fold:
 
     def _change(self, record: Record, update: ObjectUpdate) -> None:
         fact = update.fact
-        if isinstance(fact, PodFact) and not (fact.claims or uses_claims(record)):
+        if type(fact) is PodFact and not (fact.claims or uses_claims(record)):
             observe(record, update)
-        elif isinstance(fact, PodFact | ResourceClaimFact):
+        elif type(fact) in (PodFact, ResourceClaimFact):
             self._change_with_claims(record, update)
         else:
             check_fact(fact)
