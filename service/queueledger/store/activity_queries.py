@@ -15,9 +15,10 @@ from queueledger.domain.activity.shards import Shard, name_prefix, name_suffix
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection, Driver
+from queueledger.store.overlaps import overlapping
 from queueledger.store.result_size import batches, expect
 from queueledger.store.tables import accounts, among, holdings, records, resource_sets
-from queueledger.store.usage_queries import UsageQuery, conditions, dimension, overlapping
+from queueledger.store.usage_queries import UsageQuery, conditions, dimension
 
 ACCOUNT_KEY = ("cluster", *GpuAccount._fields)
 

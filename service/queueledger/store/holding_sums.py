@@ -31,7 +31,7 @@ from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
 from queueledger.store.invented_names import Summing, is_summed, summed_resources
 from queueledger.store.result_size import batches, too_many_holdings
-from queueledger.store.tables import holdings, resource_sets
+from queueledger.store.tables import holdings, label_sets, resource_sets
 
 Usage = list[tuple[str, int, int]]
 """In order: a resource, a period from 0, and the nano-unit-seconds used, which are not zero."""
@@ -44,12 +44,14 @@ _KEPT_AMOUNTS = 10_000
 async def holding_sums(
     connection: Connection,
     keyed: Select[*tuple[Any, ...]],
+    labels: Sequence[int],
     boundaries: Sequence[Instant],
     most: int,
     summing: Summing | None,
 ) -> AsyncIterator[Iterable[tuple[tuple[Any, ...], Usage]]]:
     """Each group's key and usage, in order. `keyed` selects the key of each holding that counts.
 
+    `labels` are the places of the keys that follow from the set of labels alone.
     Each batch must be read before the next. It refuses to read more than `most` holdings.
     """
     key_of = itemgetter(slice(len(keyed.selected_columns)))
@@ -67,7 +69,8 @@ async def holding_sums(
                 key, sums = found, {}
             add(sums, rows, sets)
 
-    async for batch in batches(connection, _statement(keyed, boundaries, most, summing)):
+    statement = _statement(keyed, labels, boundaries, most, summing)
+    async for batch in batches(connection, statement):
         if batch[0][_TOTAL] > most:
             raise too_many_holdings(most)
         if sum(map(len, sets.values())) > _KEPT_AMOUNTS:
@@ -81,38 +84,49 @@ async def holding_sums(
 
 def _statement(
     keyed: Select[*tuple[Any, ...]],
+    labels: Sequence[int],
     boundaries: Sequence[Instant],
     most: int,
     summing: Summing | None,
 ) -> Select[*tuple[Any, ...]]:
     """Rows of the key, a set of resources, its sums, and the count of all holdings."""
-    width = len(keyed.selected_columns)
+    keys = list(keyed.selected_columns)
     own: ColumnElement[int] = holdings.c.resource_set
     if summing:
         # A negative id stands for the set with its invented names summed.
         own = case((is_summed(summing, holdings.c.account), -own), else_=own)
     start = func.greatest(holdings.c.start_at, literal(boundaries[0], BigInteger))
     end = func.least(holdings.c.end_at, literal(boundaries[-1], BigInteger))
-    held = keyed.add_columns(own.label("own"), start.label("first"), end.label("last"))
-    summed = _seconds if len(boundaries) == 2 else _steps
-    sums = summed(held.limit(most + 1).subquery(), width, boundaries).subquery()
-    *columns, count = sums.c
-    return select(*columns, cast(func.sum(count).over(), BigInteger)).order_by(*columns[:width])
+    # Holdings are summed by their set first, so that a label is not looked up for each of them.
+    ids = (holdings.c.label_set if at in labels else key for at, key in enumerate(keys))
+    chosen = (each.label(f"column{at}") for at, each in enumerate((*ids, own, start, end)))
+    held = keyed.with_only_columns(*chosen).limit(most + 1).subquery()
+    *alike, first, last = _columns_of(held)
+    amounts = [last - first]
+    if len(boundaries) > 2:
+        # As in the rollups, so that a holding costs the same however many periods it spans.
+        starts = literal(list(boundaries[:-1]), ARRAY(BigInteger))
+        alike += (cast(func.width_bucket(at, starts), BigInteger) for at in (first, last))
+        amounts = [first, last]
+    sums = select(*alike, *map(_sum, amounts), func.count()).group_by(*alike).subquery()
+    if labels:
+        columns = [keys[at] if at in labels else each for at, each in enumerate(_columns_of(sums))]
+        alike, amounts = columns[: len(alike)], columns[len(alike) :]
+        labelled = sums.outerjoin(label_sets, label_sets.c.id == sums.c[labels[0]])
+        again = select(*alike, *map(_sum, amounts)).select_from(labelled)
+        sums = again.group_by(*alike).subquery()
+    columns = _columns_of(sums)
+    keys, (own, *figures, count) = columns[: len(keys)], columns[len(keys) :]
+    figure = array([*figures, count]) if len(boundaries) > 2 else figures[0]
+    return select(*keys, own, figure, cast(func.sum(count).over(), BigInteger)).order_by(*keys)
 
 
-def _seconds(held: Subquery, width: int, _: Sequence[Instant]) -> Select[*tuple[Any, ...]]:
-    alike = list(held.c)[: width + 1]
-    seconds = cast(func.sum(held.c.last - held.c.first), BigInteger)
-    return select(*alike, seconds, func.count()).group_by(*alike)
+def _columns_of(rows: Subquery) -> list[ColumnElement[Any]]:
+    return list(rows.c)
 
 
-def _steps(held: Subquery, width: int, boundaries: Sequence[Instant]) -> Select[*tuple[Any, ...]]:
-    """As in the rollups, so that a holding costs the same however many periods it spans."""
-    alike = list(held.c)[: width + 1]
-    starts = literal(list(boundaries[:-1]), ARRAY(BigInteger))
-    slots = [cast(func.width_bucket(at, starts), BigInteger) for at in (held.c.first, held.c.last)]
-    sums = func.count(), *(cast(func.sum(at), BigInteger) for at in (held.c.first, held.c.last))
-    return select(*alike, array([*slots, *sums]), func.count()).group_by(*alike, *slots)
+def _sum(column: ColumnElement[int]) -> ColumnElement[int]:
+    return cast(func.sum(column), BigInteger)
 
 
 def _add_seconds(
@@ -134,7 +148,7 @@ def _add_steps(
     sets: dict[int, Resources],
 ) -> None:
     for row in rows:
-        first, last, count, starts, ends = row[_SUMS]
+        first, last, starts, ends, count = row[_SUMS]
         for resource, amount in sets[row[_SET]].items():
             slots = sums.setdefault(resource, {})
             step, moment = slots.get(first, (0, 0))

@@ -15,6 +15,7 @@ from sqlalchemy import (
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
+from queueledger.store.overlaps import overlapping
 from queueledger.store.result_size import batches
 from queueledger.store.tables import accounts, holdings
 from queueledger.store.usage_queries import (
@@ -24,7 +25,6 @@ from queueledger.store.usage_queries import (
     conditions,
     dimension,
     held_resources,
-    overlapping,
 )
 
 MAX_INTERVALS = 100_000

@@ -43,7 +43,7 @@ from queueledger.store.usage_queries import (
     check_holdings,
     conditions,
     dimension,
-    overlapping,
+    holdings_of,
 )
 
 MAX_WAITS = 1_000_000
@@ -158,14 +158,13 @@ async def _job_waits(connection: Connection, query: UsageQuery) -> Select[*tuple
 async def _firsts(connection: Connection, query: UsageQuery) -> Sequence[int]:
     """Each PodGroup's first holding in the window, as one `_First` after another."""
     driver = await driver_of(connection)
-    start, end = query.boundaries[0], query.boundaries[-1]
     is_holder = and_(records.c.uid == holdings.c.holder, records.c.cluster == accounts.c.cluster)
     pod = select(postgresql.array([records.c.link, cast(records.c.until, Text)])).where(is_holder)
     statement = (
         select(*accounts.c["cluster", "namespace"], holdings.c.holder, pod.scalar_subquery())
         .add_columns(*holdings.c[_KEY])
-        .select_from(overlapping(start, end))
-        .where(holdings.c.start_at >= start, *conditions(query))
+        .select_from(holdings_of(query))
+        .where(holdings.c.start_at >= query.boundaries[0], *conditions(query))
         .order_by(*_ORDER)
     )
     numbers, place = array("q"), None

@@ -13,8 +13,8 @@ from queueledger.store.usage_queries import (
     conditions,
     dimension,
     held_resources,
+    holdings_of,
     most_holdings,
-    overlapping,
 )
 
 _MAX_CANDIDATES = 5000
@@ -51,7 +51,7 @@ async def candidates(
     kinds = holdings.c["account", "resource_set"]
     each = (
         select(*keys, *kinds, seconds.label("seconds"))
-        .select_from(overlapping(start, end))
+        .select_from(holdings_of(query))
         .where(*conditions(query))
         .limit(most + 1)
         .subquery()

@@ -15,6 +15,7 @@ from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.interval_queries import MAX_INTERVALS
+from queueledger.store.overlaps import overlapping
 from queueledger.store.packed_records import blocks_linked, read_blocks
 from queueledger.store.record_loading import load_encoded
 from queueledger.store.result_size import expect
@@ -24,7 +25,6 @@ from queueledger.store.usage_queries import (
     check_holdings,
     conditions,
     dimension,
-    overlapping,
 )
 
 POD_PLACE = ("cluster", "tenant", "namespace", "queue", "workload", "job", "node_class")

@@ -5,7 +5,7 @@ sign-ins. Every other table is derived from the log.
 """
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sqlalchemy import (
@@ -27,8 +27,10 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    and_,
     any_,
     event,
+    func,
     literal,
     text,
     true,
@@ -59,6 +61,14 @@ WAS_EVICTED = text("evicted")
 def among(column: ColumnElement[Any], values: Iterable[str] | None) -> ColumnElement[bool]:
     """None allows any. The values go as one array, so that there is no limit on their number."""
     return true() if values is None else column == any_(literal(list(values), ARRAY(Text)))
+
+
+def rows_of(
+    name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], kind: TypeEngine[Any]
+) -> FromClause:
+    """Rows as a table, sent as one array a column so that there is no limit on their number."""
+    arrays = (literal([row[at] for row in rows], ARRAY(kind)) for at in range(len(columns)))
+    return func.unnest(*arrays).table_valued(*columns).render_derived(name)
 
 
 def _columns(**types: TypeEngine[Any] | type[TypeEngine[Any]]) -> list[Column[Any]]:
@@ -282,10 +292,10 @@ holdings = Table(
 )
 
 
-def with_details(held: FromClause) -> FromClause:
+def with_details(held: FromClause, *conditions: ColumnElement[bool]) -> FromClause:
     """Joins holdings to their accounts and sets. PostgreSQL skips a set that is not read."""
     return (
-        held.join(accounts, accounts.c.id == holdings.c.account)
+        held.join(accounts, and_(accounts.c.id == holdings.c.account, *conditions))
         .outerjoin(resource_sets, resource_sets.c.id == holdings.c.resource_set)
         .outerjoin(label_sets, label_sets.c.id == holdings.c.label_set)
     )

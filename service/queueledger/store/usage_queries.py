@@ -21,7 +21,6 @@ from sqlalchemy import (
     Integer,
     Text,
     TextClause,
-    and_,
     any_,
     case,
     func,
@@ -30,7 +29,7 @@ from sqlalchemy import (
     select,
     tuple_,
 )
-from sqlalchemy.types import NullType, TypeEngine
+from sqlalchemy.types import NullType
 
 from queueledger.domain.accounting.end_reasons import EVICTIONS, IMPORTED, NO_POD, RUNNING
 from queueledger.domain.accounting.holdings import (
@@ -46,7 +45,7 @@ from queueledger.domain.accounting.holdings import (
 )
 from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
-from queueledger.domain.instants import FOREVER, HOUR, Instant
+from queueledger.domain.instants import FOREVER, Instant
 from queueledger.store.database import Connection
 from queueledger.store.expiry import current_expiry, require_detail, require_sums
 from queueledger.store.holding_sums import Usage, holding_sums
@@ -59,6 +58,7 @@ from queueledger.store.invented_names import (
     summing_all_but,
     summing_for,
 )
+from queueledger.store.overlaps import all_overlapping, overlapping
 from queueledger.store.result_size import (
     BATCH_ROWS,
     SMALL_ROWS,
@@ -76,7 +76,7 @@ from queueledger.store.tables import (
     holdings,
     label_sets,
     resource_sets,
-    with_details,
+    rows_of,
 )
 
 LABEL_PREFIX = "label:"
@@ -89,6 +89,8 @@ MAX_HOLDINGS = 5_000_000
 """The most holdings in a window that is grouped or filtered by job, pod or label."""
 MAX_PODS = 250_000
 """The most holdings in a window that is listed pod by pod."""
+
+_OWNERS = {"tenant", "namespace", "namespace_uid", "queue"}
 
 
 class TooManyFiguresError(InputError):
@@ -171,6 +173,11 @@ def dimension(name: str) -> ColumnElement[str]:
     return holdings.c[{"job": "job", "pod": "name"}[name]]
 
 
+def _is_label(name: str) -> bool:
+    """Whether the dimension follows from a holding's set of labels alone."""
+    return name == "user" or name.startswith((LABEL_PREFIX, POD_LABEL))
+
+
 def _end_reason() -> ColumnElement[str]:
     # A pod that was resized or moved has earlier holdings with an end, although it runs on.
     endless = holdings.alias()
@@ -243,6 +250,14 @@ async def has_holdings(connection: Connection, query: UsageQuery, more_than: int
     return bool(await connection.scalar(found.limit(1).offset(more_than)))
 
 
+def holdings_of(query: UsageQuery) -> FromClause:
+    """For a statement that reads all of the query's holdings. It must apply `conditions` too."""
+    is_limited = query.scopes is not None or query.accounts is not None
+    is_narrow = is_limited or query.filters.keys() & _OWNERS or list(_partial_indexes(query))
+    find = overlapping if is_narrow else all_overlapping
+    return find(query.boundaries[0], query.boundaries[-1])
+
+
 def most_holdings(query: UsageQuery) -> int:
     return MAX_PODS if "pod" in query.by else MAX_HOLDINGS
 
@@ -304,33 +319,6 @@ async def held_resources(
         summed = is_summed(summing, account), summed_resources(summing, resources)
         return case(summed, else_=resources)
     return resources
-
-
-def rows_of(
-    name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]], kind: TypeEngine[Any]
-) -> FromClause:
-    """Rows as a table, sent as one array a column so that there is no limit on their number."""
-    arrays = (literal([row[at] for row in rows], ARRAY(kind)) for at in range(len(columns)))
-    return func.unnest(*arrays).table_valued(*columns).render_derived(name)
-
-
-def overlapping(start: Instant, end: Instant) -> FromClause:
-    """The holdings that overlap [start, end), joined to their accounts and sets."""
-    reach = [(span, max(start - 4**span, 0), start, end) for span in SPAN_CLASSES]
-    spans = rows_of("spans", ("span", "earliest", "first", "last"), reach, BigInteger())
-    # If it saw a short window's bounds, the planner would read all that has ended since.
-    first, last = spans.c["first", "last"] if end - start <= HOUR else (start, end)
-    return with_details(
-        spans.join(
-            holdings,
-            and_(
-                holdings.c.span == spans.c.span,
-                holdings.c.start_at >= spans.c.earliest,
-                holdings.c.start_at < last,
-                holdings.c.end_at > first,
-            ),
-        )
-    )
 
 
 async def _account_groups(
@@ -431,13 +419,15 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
     keys, places = _numbered_keys(query.by, names, members)
     keyed = (
         select(*(key.label(f"key{at}") for at, key in enumerate(keys)))
-        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
+        .select_from(holdings_of(query))
         .where(*conditions(query), *_partial_indexes(query))
     )
+    is_by_labels = all(_is_label(name) for name in query.by if name not in ACCOUNT_FIELDS)
+    labels = [at for _, at in places] if is_by_labels else []
     summing = await _summing(connection, query)
     ready: list[Group] = []
     size = yielded = 0
-    async for batch in holding_sums(connection, keyed, query.boundaries, most, summing):
+    async for batch in holding_sums(connection, keyed, labels, query.boundaries, most, summing):
         for key, usage in batch:
             group = names[key[-1]]
             for place, at in places:
