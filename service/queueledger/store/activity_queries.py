@@ -15,7 +15,7 @@ from queueledger.domain.activity.shards import Shard, name_prefix, name_suffix
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection, Driver
-from queueledger.store.overlaps import overlapping
+from queueledger.store.overlaps import all_overlapping
 from queueledger.store.result_size import batches, expect
 from queueledger.store.tables import accounts, among, holdings, records, resource_sets
 from queueledger.store.usage_queries import UsageQuery, conditions, dimension
@@ -41,7 +41,7 @@ async def gpu_holdings(
     names = map(dimension, (*GpuAccount._fields, "job", "workload", "pod"))
     statement = (
         select(*names, holdings.c.start_at, holdings.c.end_at, resources)
-        .select_from(overlapping(start, end))
+        .select_from(all_overlapping(start, end))
         .where(
             accounts.c.cluster == cluster,
             accounts.c.basis == Basis.ALLOCATED,

@@ -15,7 +15,6 @@ from sqlalchemy import (
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
-from queueledger.store.overlaps import overlapping
 from queueledger.store.result_size import batches
 from queueledger.store.tables import accounts, holdings
 from queueledger.store.usage_queries import (
@@ -25,6 +24,7 @@ from queueledger.store.usage_queries import (
     conditions,
     dimension,
     held_resources,
+    holdings_of,
 )
 
 MAX_INTERVALS = 100_000
@@ -52,7 +52,7 @@ async def held(connection: Connection, query: UsageQuery) -> AsyncIterator[list[
     times = holdings.c.start_at, holdings.c.end_at
     statement = (
         select(*map(dimension, PLACE), *times, cast(await held_resources(connection, query), Text))
-        .select_from(overlapping(start, end))
+        .select_from(holdings_of(query))
         .where(*conditions(query))
         .order_by(holdings.c.start_at, holdings.c.name, holdings.c.holder)
     )
@@ -65,9 +65,8 @@ async def held(connection: Connection, query: UsageQuery) -> AsyncIterator[list[
 
 async def more_starts_than(connection: Connection, query: UsageQuery, most: int) -> bool:
     """Whether more holdings start in the window. Counting stops there."""
-    start, end = query.boundaries
-    found = select(literal(1)).select_from(overlapping(start, end))
-    found = found.where(holdings.c.start_at >= start, *conditions(query))
+    found = select(literal(1)).select_from(holdings_of(query))
+    found = found.where(holdings.c.start_at >= query.boundaries[0], *conditions(query))
     return bool(await connection.scalar(found.offset(most).limit(1)))
 
 
@@ -83,7 +82,7 @@ async def held_by_job(connection: Connection, query: UsageQuery) -> AsyncIterato
     alike = [*place, holdings.c.job, resources, accounts.c.origin]
     statement = (
         select(*alike, func.count(), func.min(holdings.c.start_at))
-        .select_from(overlapping(*query.boundaries))
+        .select_from(holdings_of(query))
         .where(*conditions(query))
         .group_by(*alike)
         .order_by(*alike)

@@ -6,7 +6,7 @@ A holding of span class c is shorter than 4**c seconds, so each class is one ran
 from sqlalchemy import BigInteger, FromClause, and_, literal, or_
 
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
-from queueledger.domain.instants import HOUR, Instant
+from queueledger.domain.instants import Instant
 from queueledger.store.tables import holdings, rows_of, with_details
 
 
@@ -17,8 +17,8 @@ def overlapping(start: Instant, end: Instant) -> FromClause:
     """
     reach = [(span, _earliest(span, start), start, end) for span in SPAN_CLASSES]
     spans = rows_of("spans", ("span", "earliest", "first", "last"), reach, BigInteger())
-    # If it saw a short window's bounds, the planner would read all that has ended since.
-    first, last = spans.c["first", "last"] if end - start <= HOUR else (start, end)
+    # If it saw the window's bounds, the planner would read all that has ended since.
+    first, last = spans.c["first", "last"]
     return with_details(
         spans.join(
             holdings,

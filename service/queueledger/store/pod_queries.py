@@ -15,7 +15,6 @@ from queueledger.domain.accounting.records import Record, decode_record
 from queueledger.domain.instants import Instant
 from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.interval_queries import MAX_INTERVALS
-from queueledger.store.overlaps import overlapping
 from queueledger.store.packed_records import blocks_linked, read_blocks
 from queueledger.store.record_loading import load_encoded
 from queueledger.store.result_size import expect
@@ -25,6 +24,7 @@ from queueledger.store.usage_queries import (
     check_holdings,
     conditions,
     dimension,
+    holdings_of,
 )
 
 POD_PLACE = ("cluster", "tenant", "namespace", "queue", "workload", "job", "node_class")
@@ -44,7 +44,7 @@ async def pods_within(
     last = (
         select(*(dimension(name).label(name) for name in POD_PLACE))
         .add_columns(*holdings.c["start_at", "name", "holder"])
-        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
+        .select_from(holdings_of(query))
         .where(*conditions(query))
         .ext(distinct_on(accounts.c.cluster, holdings.c.holder))
         .order_by(accounts.c.cluster, holdings.c.holder, holdings.c.start_at.desc())

@@ -241,7 +241,7 @@ async def first_start(connection: Connection) -> Instant | None:
 async def has_holdings(connection: Connection, query: UsageQuery, more_than: int = 0) -> bool:
     found = (
         select(literal(1))
-        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
+        .select_from(holdings_of(query))
         .where(*conditions(query), *_partial_indexes(query))
     )
     if more_than:
@@ -251,7 +251,7 @@ async def has_holdings(connection: Connection, query: UsageQuery, more_than: int
 
 
 def holdings_of(query: UsageQuery) -> FromClause:
-    """For a statement that reads all of the query's holdings. It must apply `conditions` too."""
+    """Those in the query's window. A statement must apply `conditions` too."""
     is_limited = query.scopes is not None or query.accounts is not None
     is_narrow = is_limited or query.filters.keys() & _OWNERS or list(_partial_indexes(query))
     find = overlapping if is_narrow else all_overlapping
