@@ -37,6 +37,11 @@ async def test_the_expired_database(stored, database_url):
         await assert_it_has_the_totals(Ledger(database), stored / "expired")
 
 
-async def test_its_archive(stored, ledger):
-    await rebuild(ledger.database, stored / "expired" / "archive.jsonl.gz")
+async def test_its_archive(stored, ledger, postgres):
+    archive = stored / "expired" / "archive.jsonl.gz"
+    await rebuild(ledger.database, archive)
     await assert_it_has_the_totals(ledger, stored / "expired")
+    if keys := list(stored.glob("expired/public.pem")):
+        verdict = str(await replayed(postgres, archive, keys))
+        assert verdict.startswith("PASS: your key signs the statements of")
+        assert "2026-05" in verdict

@@ -23,6 +23,9 @@ SELECT holder, end_at, resources, labels FROM holdings
 LEFT JOIN resource_sets ON resource_sets.id = resource_set
 LEFT JOIN label_sets ON label_sets.id = label_set ORDER BY holder
 """
+ROWS_READ = """
+SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_user_tables WHERE relname = 'holdings'
+"""
 
 
 def pod(name):
@@ -109,3 +112,17 @@ async def test_the_size_of_batches_moves_no_cent(ledger, monkeypatch):
                 answers.append(list(report.rows()))
     assert len(answers[0]) > 20
     assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("filters", [{}, {"tenant": ["team-000", "team-001"]}])
+async def test_a_month_by_label_reads_no_other_months_holdings(ledger, filters):
+    shape = Shape(holdings=72_000, months=36, tenants=3, queues=6, nodes=0, now=MARCH)
+    await fill(ledger, shape)
+    start = MARCH - 400 * DAY
+    query = UsageQuery([start, start + 30 * DAY], ["label:project"], filters)
+    async with ledger.database.snapshot() as connection:
+        before = (await connection.exec_driver_sql(ROWS_READ)).scalar()
+        found = [each async for batch in figures(connection, query, MARCH) for each in batch]
+        read = (await connection.exec_driver_sql(ROWS_READ)).scalar() - before
+    assert len({names for names, *_ in found}) == 40
+    assert 0 < read < 3 * shape.holdings / shape.months

@@ -108,11 +108,14 @@ async def dump(ledger, folder):
 
 
 async def write_expired(ledger, scratch, folder):
-    """Another ledger, whose March has expired."""
+    """Another ledger, whose March has expired. May's close names that opening."""
     folder.mkdir()
     books = await OldBooks(ledger, scratch / "expired").two_months()
     await books.expire(MAY + 48)
-    await export(ledger.database, folder / "archive.jsonl.gz", await books.keys.load())
+    await books.close_at("2026-05", MAY + 744)
+    keyring = await books.keys.load()
+    (folder / "public.pem").write_bytes(public_pem([keyring.current]))
+    await export(ledger.database, folder / "archive.jsonl.gz", keyring)
     await dump(ledger, folder)
     write_lines(folder / "gpu-hours.json", [await ledger.gpu_hours(end=at(MAY))])
 
