@@ -30,6 +30,7 @@ COMMANDS = [
     f"usage {LAST} --step day --tz Asia/Kathmandu -o csv",
     "usage --from 2023-01-01 --to 2026-11-01 --step month -o csv",
     f"usage {LAST} --by label:project",
+    "usage --month 2025-06 --by label:project",
     f"usage {LAST} --queue team-100/queue-500 --by job",
     f"usage {LAST} --queue team-000/queue-0 --by job",
     f"usage {LAST} --queue team-100/queue-500 --intervals",

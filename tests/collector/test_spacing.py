@@ -8,11 +8,13 @@ from types import SimpleNamespace
 
 from queueledger.collector.outbox import Outbox
 from queueledger.collector.publisher import Publisher
-from queueledger.domain.accounting.events import Heartbeat
+from queueledger.domain.accounting.events import Heartbeat, Unreadable
 from tests.simulation.loop import Loop
 
+BEAT = Heartbeat(1)
 
-def publications(times):
+
+def publications(times, event=BEAT):
     """For events at these times: when each batch was written, and how many events it had."""
     written = []
 
@@ -33,7 +35,7 @@ def publications(times):
         for before, at in pairwise([0, *times]):
             if at > before:
                 await asyncio.sleep(at - before)
-            outbox.put_in(0, Heartbeat(1), datetime.now(UTC))
+            outbox.put_in(0, event, datetime.now(UTC))
         await asyncio.sleep(2)
         running.cancel()
         await asyncio.wait([running])
@@ -58,3 +60,8 @@ def test_changes_after_a_pause_are_written_at_once():
 
 def test_a_large_batch_does_not_wait():
     assert publications([*STEADY, *[10.001] * 600])[-1][0] == 10.001
+
+
+def test_batches_that_a_few_large_events_have_filled_do_not_wait():
+    written = publications([1] * 40, Unreadable("x" * 500_000))
+    assert [at for at, _ in written[:-1]] == [1] * 9

@@ -48,6 +48,16 @@ async def test_reading_waits_until_a_full_backlog_has_been_projected(monkeypatch
     await asyncio.wait_for(room, 5)
 
 
+async def test_draining_waits_until_everything_has_been_taken():
+    waiting = Backlog()
+    waiting.add(0, entries(0, 10))
+    drained = asyncio.create_task(waiting.drain())
+    assert not (await asyncio.wait([drained], timeout=0.05))[0]
+    with waiting.batch(0) as batch:
+        assert len(batch) == 10
+    await asyncio.wait_for(drained, 5)
+
+
 async def test_nothing_is_left_after_a_discard():
     waiting = Backlog()
     waiting.add(0, entries(0, 10))

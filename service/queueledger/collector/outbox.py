@@ -114,10 +114,10 @@ class Outbox:
         await self._until(lambda: bool(self._written) and self._written[-1].number > before)
 
     async def wait_for(self, events: int, seconds: float) -> None:
-        """Until this many events wait, but no longer than `seconds`."""
+        """Until the next batch has this many events or is sealed, but no longer than `seconds`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                await self._until(lambda: self.events >= events)
+                await self._until(lambda: self.events >= events or bool(self._waiting))
 
     async def oldest(self) -> Batch:
         """Wait for the next batch to write. It stays here until `acknowledge`."""

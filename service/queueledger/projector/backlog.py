@@ -108,6 +108,11 @@ class Backlog:
             self._taken_bytes -= size
             self._finished.set()
 
+    async def drain(self) -> None:
+        """Wait until every entry has been taken."""
+        while self._waiting_bytes:
+            await self._next_finish()
+
     async def discard(self) -> None:
         """Drop the entries that are waiting, and wait for the batches that have been taken."""
         self._waiting.clear()

@@ -65,6 +65,8 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         """The assignment for which the positions were set. Nothing is projected under another."""
         self._large = asyncio.Semaphore(max(workers.count, 2))
         """Two large batches keep one process and the database busy. More would only take memory."""
+        self._favoured = asyncio.Lock()
+        """Only one partition may keep its turn, so the others never wait for long."""
         self.lag: list[Reading] = []
 
     def on_partitions_revoked(self, revoked: Collection[TopicPartition]) -> None:
@@ -86,6 +88,8 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
         heard_at = time.monotonic()
         while True:
             if self._sought != self._assignments or time.monotonic() - heard_at > _SILENCE_SECONDS:
+                if self._sought == self._assignments:
+                    await self._backlog.drain()  # It was read before the silence.
                 await self._backlog.discard()
                 self._sought = self._assignments
                 await self._seek(self._sought)
@@ -99,7 +103,7 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             # Heartbeats never stop, so silence may hide an outage. And while we were paused, the
             # topic may have been replaced by one that is as long.
             if time.monotonic() - heard_at > _SILENCE_SECONDS:
-                self._sought = -1
+                found = {}
             elif found:
                 heard_at = time.monotonic()
             if self._sought == self._assignments:
@@ -168,10 +172,14 @@ class _Projector(ConsumerRebalanceListener):  # type: ignore[misc]  # aiokafka h
             waiting = await self._backlog.wait_for_entries(partition.partition)
             async with self._large if waiting > _LARGE_EVENTS else nullcontext():
                 await self._project_waiting(partition)
-                # Or the busiest partition would be left to finish alone, on one core.
-                while waiting > _LARGE_EVENTS and self._backlog.longest() == partition.partition:
-                    waiting = await self._backlog.wait_for_entries(partition.partition)
-                    await self._project_waiting(partition)
+                if waiting > _LARGE_EVENTS and not self._favoured.locked():
+                    await self._project_while_longest(partition)
+
+    async def _project_while_longest(self, partition: TopicPartition) -> None:
+        """Or the busiest partition would be left to finish alone, on one core."""
+        async with self._favoured:
+            while self._backlog.longest() == partition.partition:
+                await self._project_waiting(partition)
 
     async def _project_waiting(self, partition: TopicPartition) -> None:
         with self._backlog.batch(partition.partition) as entries:

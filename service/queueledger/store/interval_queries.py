@@ -15,7 +15,7 @@ from sqlalchemy import (
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection
-from queueledger.store.result_size import batches
+from queueledger.store.result_size import batches, has_more_rows
 from queueledger.store.tables import accounts, holdings
 from queueledger.store.usage_queries import (
     MAX_HOLDINGS,
@@ -67,7 +67,7 @@ async def more_starts_than(connection: Connection, query: UsageQuery, most: int)
     """Whether more holdings start in the window. Counting stops there."""
     found = select(literal(1)).select_from(holdings_of(query))
     found = found.where(holdings.c.start_at >= query.boundaries[0], *conditions(query))
-    return bool(await connection.scalar(found.offset(most).limit(1)))
+    return await has_more_rows(connection, found, most)
 
 
 async def held_by_job(connection: Connection, query: UsageQuery) -> AsyncIterator[Sequence[Any]]:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from sqlalchemy import Select
+from sqlalchemy import Select, select
 
 from queueledger.domain.errors import InputError
 from queueledger.store.database import Connection
@@ -35,6 +35,13 @@ async def expect(*, rows: int = 0, size: int = 0) -> None:
     """Call it before holding or working through so many rows or bytes."""
     if rows > SMALL_ROWS or size > SMALL_BYTES:
         await expect_large()
+
+
+async def has_more_rows(connection: Connection, found: Select[int], than: int) -> bool:
+    """Counting stops there."""
+    # If it saw the LIMIT, the planner would bet on early matches and scan the whole table.
+    rows = select(found.cte().prefix_with("MATERIALIZED"))
+    return await connection.scalar(rows.limit(1).offset(than)) is not None
 
 
 async def batches(

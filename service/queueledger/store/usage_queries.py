@@ -64,6 +64,7 @@ from queueledger.store.result_size import (
     SMALL_ROWS,
     expect,
     expect_large,
+    has_more_rows,
     too_many_holdings,
 )
 from queueledger.store.rollup_sums import step_sums, weighted_sums
@@ -244,10 +245,7 @@ async def has_holdings(connection: Connection, query: UsageQuery, more_than: int
         .select_from(holdings_of(query))
         .where(*conditions(query), *_partial_indexes(query))
     )
-    if more_than:
-        # If it saw the LIMIT, the planner would bet on early matches and scan the whole table.
-        found = select(found.cte().prefix_with("MATERIALIZED"))
-    return bool(await connection.scalar(found.limit(1).offset(more_than)))
+    return await has_more_rows(connection, found, more_than)
 
 
 def holdings_of(query: UsageQuery) -> FromClause:
