@@ -295,11 +295,12 @@ def test_a_crd_that_appears_during_a_short_outage_of_the_api_server_leaves_a_gap
 
 
 class Burst(Scenario):
-    """A Namespace changes hands every 20 ms for 2 s, in a run that drew the small backlog."""
+    """A Namespace changes hands every 20 ms for 2 s, while the log is slow and the backlog small."""
 
     def _schedule(self):
         outbox.MAX_BACKLOG_BYTES, outbox.BATCH_BYTES = 3000, 1000
         home = self.world.namespace("a")
+        self.at(30, setattr, self.log, "slow_until", 32)
         for number in range(100):
             self.at(30 + number / 50, self.world.write, replace(home, owner=f"tenant-{number}"))
 
