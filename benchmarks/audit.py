@@ -73,7 +73,7 @@ async def project(service, ledger, events):
     """Held at a lock until the projector has joined its group."""
     async with ledger.database.writing() as gate:
         await gate.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-        await gate.execute("LOCK events, event_blocks IN SHARE MODE")
+        await gate.execute("LOCK events, event_blocks")
         await service.start("/healthz")
         await eventually(lambda: ledger.query("SELECT FROM pg_locks WHERE NOT granted"))
     started = time.perf_counter()

@@ -1,12 +1,16 @@
 """Events per second from Kafka into the ledger, against one transaction per event.
 
 The peer does the least that is exactly-once: it stores the event, the object and the offset. It
-keeps no holdings, rollups or chain. PostgreSQL is durable for both.
+keeps no holdings, rollups or chain. PostgreSQL is durable for both. The sides take turns, and each
+figure is a median.
 """
 
 import argparse
 import asyncio
+import sys
 import time
+from collections import defaultdict
+from statistics import median
 
 import msgspec
 import uvloop
@@ -21,6 +25,7 @@ from queueledger.store.partitions import Feed
 from tests.support.service import Service
 from tests.support.story import PARTITIONS, Ledger
 
+PEER = "one transaction per event"
 PEER_TABLES = """
 CREATE TABLE peer_events (position bigint PRIMARY KEY, payload bytea);
 CREATE TABLE peer_objects (uid text PRIMARY KEY, payload bytea);
@@ -69,7 +74,7 @@ async def unbatched(url, messages):
 
 
 async def projectors(sandbox, topic, url, events, replicas):
-    """Real processes, held at the partitions' locks until all have joined the group."""
+    """Real processes, which can read nothing from Kafka until all have joined the group."""
     settings = {"database_url": url, "kafka_bootstrap": topic.bootstrap, "kafka_topic": topic.name}
     services = [
         Service(sandbox.api_server, sandbox.directory, roles=["projector"], **settings)
@@ -77,7 +82,7 @@ async def projectors(sandbox, topic, url, events, replicas):
     ]
     async with Ledger.open(url, Feed.KAFKA) as ledger:
         async with ledger.database.writing() as gate:
-            await gate.execute("LOCK events, event_blocks IN SHARE MODE")
+            await gate.execute("LOCK events, event_blocks")
             await asyncio.gather(*(service.start("/healthz") for service in services))
             await asyncio.sleep(6)
         started = time.perf_counter()
@@ -89,24 +94,27 @@ async def projectors(sandbox, topic, url, events, replicas):
     return events / seconds, sizes
 
 
-async def main(pods):
+async def main(pods, runs):
     messages, pods = churn(pods)
     with scratch() as folder:
         async with Sandbox(folder, kafka=True) as sandbox:
             topic = Topic(sandbox.kafka.bootstrap, "benchmark", PARTITIONS)
             for start in range(0, len(messages), 50_000):
                 await KafkaLog(topic).append(messages[start : start + 50_000])
-            peer = await transaction_per_event(await database(sandbox, "peer"), messages[:15_000])
-            rows = [("one transaction per event", peer)]
-            single = await unbatched(await database(sandbox, "single"), messages[:2000])
-            rows.append(("projector, in batches of one", single))
-            for replicas in (1, 2):
-                url = await database(sandbox, f"replicas{replicas}")
-                rate, sizes = await projectors(sandbox, topic, url, len(messages), replicas)
-                rows.append((f"projector, {replicas} process(es)", rate))
+            rates = defaultdict(list)
+            for run in range(runs):
+                url = await database(sandbox, f"peer{run}")
+                rates[PEER].append(await transaction_per_event(url, messages[:15_000]))
+                url = await database(sandbox, f"single{run}")
+                rates["projector, in batches of one"].append(await unbatched(url, messages[:500]))
+                for replicas in (1, 2):
+                    url = await database(sandbox, f"replicas{replicas}_{run}")
+                    rate, sizes = await projectors(sandbox, topic, url, len(messages), replicas)
+                    rates[f"projector, {replicas} process(es)"].append(rate)
+                print(*(f"{each[-1]:,.0f}" for each in rates.values()), file=sys.stderr)
             in_kafka = sum(f.stat().st_size for f in (folder / "kafka").rglob("benchmark-*/*.log"))
     print(f"{len(messages):,} events of {pods:,} pods and their PodGroups")
-    table = [(name, rate, rate / peer) for name, rate in rows]
+    table = [(name, median(own), median(own) / median(rates[PEER])) for name, own in rates.items()]
     print(tabulate(table, ["", "events per second", "ratio"], floatfmt=("", ",.0f", ".1f")))
     kafka, events, derived = (int(size) // pods for size in (in_kafka, *sizes))
     print(f"bytes a pod: Kafka {kafka:,}, event table {events:,}, the rest {derived:,}")
@@ -115,4 +123,5 @@ async def main(pods):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, default=80_000)
-    uvloop.run(main(parser.parse_args().pods))
+    parser.add_argument("--runs", type=int, default=5)
+    uvloop.run(main(**vars(parser.parse_args())))

@@ -94,10 +94,8 @@ async def test_the_archive(stored, database_url):
         signed = "your key signs the statements of 2026-03, 2026-04, 2026-05"
         assert verdict.startswith(f"PASS: {signed}" if evidence.keys else "PASS: ")
         assert replayed.problems == check_copy(voucher, [p.stated for p in replayed.proofs]) == []
-        if archive.header.writer in (
-            "0.4.0",
-            "0.6.0",
-        ):  # Its ledger is today's, so its digest must be too.
+        # These versions' ledger is today's, so their digest must be too.
+        if archive.header.writer in ("0.4.0", "0.6.0"):
             assert (replayed.digest, len(replayed.snapshots)) == (archive.header.digest, 5)
         await assert_it_is_the_stored_march(database, stored)
 

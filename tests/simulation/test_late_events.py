@@ -295,7 +295,7 @@ def test_a_crd_that_appears_during_a_short_outage_of_the_api_server_leaves_a_gap
 
 
 class Burst(Scenario):
-    """A Namespace changes hands every 20 ms for 2 s, while the log is slow and the backlog small."""
+    """A Namespace changes hands every 20 ms for 2 s, with a slow log and a small backlog."""
 
     def _schedule(self):
         outbox.MAX_BACKLOG_BYTES, outbox.BATCH_BYTES = 3000, 1000
