@@ -88,13 +88,13 @@ async def project(
 ) -> int:
     """Store and fold the entries that follow `position`, which the caller has locked.
 
-    Returns how many those are. `scale` multiplies what may stay in memory between two saves.
+    Returns how many those are. `scale` multiplies what may be in memory at once.
     """
     began, before = time.monotonic(), position
     new = (entry for entry in entries if entry.offset >= before.next_offset)
     folding = Folding(store, position.sequence, scale, fold_type)
     with ExitStack() as span:
-        for number, part in enumerate(batches(new, _size, PART_BYTES, PART_EVENTS)):
+        for number, part in enumerate(batches(new, _size, scale * PART_BYTES, scale * PART_EVENTS)):
             decoded = decode_all(part)
             if not number:
                 causes = (each.traceparent for each in decoded if type(each) is ObjectEvent)
