@@ -75,8 +75,9 @@ async def measure(service):
         await service.cli("close", month, "--allow-skip", "--yes")
     seconds = {line: (await timed(3, service.cli, *shlex.split(line)))[0] for line in COMMANDS}
     async with client_of(service) as http:
-        [row] = (
-            await service.get("usage", by="job", namespace="team-000", limit=1, month="2026-10")
+        # The first row is that of the pods which have no job.
+        [_, row] = (
+            await service.get("usage", by="job", namespace="team-000", limit=2, month="2026-10")
         )["rows"]
         for call in CALLS:
             path = f"/api/v1/{call.format(job=row['job'])}"

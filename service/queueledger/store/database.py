@@ -70,6 +70,8 @@ SELECT set_config(name, value, false) FROM (
 _READING = (
     # The best plan depends on the window and filters, which a generic one cannot see.
     "SET LOCAL plan_cache_mode = force_custom_plan",
+    # A query takes one core. With more, the planner would rather scan all holdings than an index.
+    "SET LOCAL max_parallel_workers_per_gather = 0",
     # Closing a month can compute for minutes between two statements. It blocks no writer.
     "SET LOCAL idle_in_transaction_session_timeout = '10min'",
 )

@@ -3,7 +3,7 @@
 A holding of span class c is shorter than 4**c seconds, so each class is one range of starts.
 """
 
-from sqlalchemy import BigInteger, FromClause, and_, literal, or_
+from sqlalchemy import BigInteger, FromClause, and_, literal, or_, select, true
 
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.instants import Instant
@@ -44,7 +44,8 @@ def all_overlapping(start: Instant, end: Instant) -> FromClause:
     )
     # The sum keeps it from the index of ends, which would lead to all that has ended since.
     is_later = holdings.c.end_at + literal(0) > literal(start, BigInteger)
-    return with_details(holdings, or_(*ranges), is_later)
+    one_row = select(true()).subquery()  # Only a join can carry a condition.
+    return with_details(one_row.join(holdings, and_(or_(*ranges), is_later)))
 
 
 def _earliest(span: int, start: Instant) -> Instant:

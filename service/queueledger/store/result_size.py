@@ -47,10 +47,7 @@ async def has_more_rows(connection: Connection, found: Select[int], than: int) -
 async def batches(
     connection: Connection, statement: Select[*tuple[Any, ...]]
 ) -> AsyncIterator[Sequence[Sequence[Any]]]:
-    """The rows, from a cursor that lasts until the transaction ends.
-
-    PostgreSQL gives a cursor no parallel workers, so the query takes one core at most.
-    """
+    """The rows, from a cursor that lasts until the transaction ends."""
     result, rows = await connection.stream(statement.execution_options(yield_per=BATCH_ROWS)), 0
     async for batch in result.partitions():
         await expect(rows=(rows := rows + len(batch)))

@@ -27,7 +27,6 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
-    and_,
     any_,
     event,
     func,
@@ -292,10 +291,10 @@ holdings = Table(
 )
 
 
-def with_details(held: FromClause, *conditions: ColumnElement[bool]) -> FromClause:
-    """Joins holdings to their accounts and sets. PostgreSQL skips a set that is not read."""
+def with_details(held: FromClause) -> FromClause:
+    """Joins holdings to their accounts and sets. PostgreSQL skips a table that is not read."""
     return (
-        held.join(accounts, and_(accounts.c.id == holdings.c.account, *conditions))
+        held.outerjoin(accounts, accounts.c.id == holdings.c.account)
         .outerjoin(resource_sets, resource_sets.c.id == holdings.c.resource_set)
         .outerjoin(label_sets, label_sets.c.id == holdings.c.label_set)
     )

@@ -242,7 +242,8 @@ async def first_start(connection: Connection) -> Instant | None:
 async def has_holdings(connection: Connection, query: UsageQuery, more_than: int = 0) -> bool:
     found = (
         select(literal(1))
-        .select_from(holdings_of(query))
+        # `all_overlapping` would locate every holding before it returned the first.
+        .select_from(overlapping(query.boundaries[0], query.boundaries[-1]))
         .where(*conditions(query), *_partial_indexes(query))
     )
     return await has_more_rows(connection, found, more_than)
@@ -250,10 +251,14 @@ async def has_holdings(connection: Connection, query: UsageQuery, more_than: int
 
 def holdings_of(query: UsageQuery) -> FromClause:
     """Those in the query's window. A statement must apply `conditions` too."""
-    is_limited = query.scopes is not None or query.accounts is not None
-    is_narrow = is_limited or query.filters.keys() & _OWNERS or list(_partial_indexes(query))
-    find = overlapping if is_narrow else all_overlapping
+    find = overlapping if _is_narrow(query) else all_overlapping
     return find(query.boundaries[0], query.boundaries[-1])
+
+
+def _is_narrow(query: UsageQuery) -> bool:
+    """Whether an index may lead to its holdings, without reading the others in its window."""
+    is_limited = query.scopes is not None or query.accounts is not None
+    return is_limited or bool(query.filters.keys() & _OWNERS or list(_partial_indexes(query)))
 
 
 def most_holdings(query: UsageQuery) -> int:
@@ -415,10 +420,16 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
     if not members:
         return
     keys, places = _numbered_keys(query.by, names, members)
+    wanted: list[ColumnElement[bool] | TextClause]
+    if _is_narrow(query):
+        wanted = [*conditions(query), *_partial_indexes(query)]
+    else:  # The number of an account's group shows that it is wanted, which spares a join.
+        others = query.filters.keys() - of_accounts.filters.keys()
+        wanted = [keys[-1] >= 0, *(_is_among(name, query.filters[name]) for name in sorted(others))]
     keyed = (
         select(*(key.label(f"key{at}") for at, key in enumerate(keys)))
         .select_from(holdings_of(query))
-        .where(*conditions(query), *_partial_indexes(query))
+        .where(*wanted)
     )
     is_by_labels = all(_is_label(name) for name in query.by if name not in ACCOUNT_FIELDS)
     labels = [at for _, at in places] if is_by_labels else []
@@ -446,11 +457,11 @@ def _numbered_keys(
 ) -> tuple[list[ColumnElement[Any]], list[tuple[int, int]]]:
     """Keys that sort as `by` does, with numbers in place of the accounts' dimensions.
 
-    The last is the number of the account's group. The second list has each other dimension's place
-    in `by`, and its place among the keys.
+    The last is the number of the account's group, or -1. The second list has each other dimension's
+    place in `by`, and its place among the keys.
     """
     below = min(members) - 1
-    numbers = [members.get(id, 0) for id in range(below + 1, max(members) + 1)]
+    numbers = [members.get(id, -1) for id in range(below + 1, max(members) + 1)]
 
     def of_account(values: list[int]) -> ColumnElement[int]:
         return Grouping(literal(values, ARRAY(Integer)))[holdings.c.account - below]
