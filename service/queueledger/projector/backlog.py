@@ -42,7 +42,7 @@ class _Chunk(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class CompressedEntries:
     """Consecutive entries of a partition, of which only a few are decoded at a time."""
 
     chunks: Sequence[_Chunk]
@@ -87,15 +87,17 @@ class Backlog:
         while not self._waiting[partition]:
             self._added[partition].clear()
             await self._added[partition].wait()
-        return len(Batch(self._waiting[partition]))
+        return len(CompressedEntries(self._waiting[partition]))
 
     def longest(self) -> int | None:
         """The partition that has the most entries waiting, if any has."""
-        lengths = {at: len(Batch(chunks)) for at, chunks in self._waiting.items() if chunks}
+        lengths = {
+            at: len(CompressedEntries(chunks)) for at, chunks in self._waiting.items() if chunks
+        }
         return max(lengths, key=lengths.__getitem__, default=None)
 
     @contextmanager
-    def batch(self, partition: int) -> Iterator[Batch]:
+    def batch(self, partition: int) -> Iterator[CompressedEntries]:
         """Take the partition's first entries. There are none if they have been discarded."""
         waiting = self._waiting[partition]
         chunks = next(batches(waiting, lambda each: each.uncompressed_bytes, MAX_BATCH_BYTES), [])
@@ -103,7 +105,7 @@ class Backlog:
         self._waiting_bytes -= size
         self._taken_bytes += size
         try:
-            yield Batch(chunks)
+            yield CompressedEntries(chunks)
         finally:
             self._taken_bytes -= size
             self._finished.set()

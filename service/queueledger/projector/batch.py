@@ -3,7 +3,7 @@
 import logging
 import time
 
-from queueledger.projector.backlog import Batch
+from queueledger.projector.backlog import CompressedEntries
 from queueledger.projector.folding import WORKER_SCALE, project, record_batch
 from queueledger.projector.workers import WorkerKilledError, Workers
 from queueledger.store.database import Database
@@ -14,7 +14,7 @@ WORKER_EVENTS = 5000
 
 
 async def project_batch(
-    database: Database, workers: Workers, partition: int, read_from: int, entries: Batch
+    database: Database, workers: Workers, partition: int, read_from: int, entries: CompressedEntries
 ) -> bool:
     """Returns False, and writes nothing, if the partition has not reached offset `read_from`."""
     if len(entries) < WORKER_EVENTS or not workers.count:
@@ -36,7 +36,7 @@ async def project_batch(
 
 
 async def _project(
-    database: Database, partition: int, read_from: int, entries: Batch, scale: int = 1
+    database: Database, partition: int, read_from: int, entries: CompressedEntries, scale: int = 1
 ) -> int | None:
     async with database.writing() as driver:
         store = PartitionTables(driver, partition)
