@@ -101,17 +101,25 @@ FROM (
 ) AS pods (start_at, end_at, holder)
 """
 
+# Each part of a row of the rollups, and its resource.
+_PARTS = {"resource": GPU, "cpu": "cpu", "memory": "memory"}
+_SUMS = {
+    f"{part}_{column}": f"(resources -> '{resource}')::numeric * {factor}"
+    for part, resource in _PARTS.items()
+    for column, factor in (("step", "count"), ("moment", "times"))
+}
+_SUMMED = ", ".join(f"sum({column}) AS {column}" for column in _SUMS)
+
 _HOURLY = f"""
 CREATE TEMPORARY TABLE hourly AS
-SELECT hour, account, key AS resource,
-    sum(value::numeric * count) AS step, sum(value::numeric * times) AS moment
+SELECT hour, account, {", ".join(f"sum({each}) AS {column}" for column, each in _SUMS.items())}
 FROM (
     SELECT at - at % 3600 AS hour, account, resource_set, sum(sign) AS count,
         sum(sign * at) AS times
     FROM holdings, LATERAL (VALUES (start_at, 1), (end_at, -1)) AS steps (at, sign)
     WHERE at < {FOREVER} GROUP BY 1, 2, 3
-) AS alike JOIN resource_sets ON id = resource_set, jsonb_each(resources)
-GROUP BY 1, 2, 3
+) AS alike JOIN resource_sets ON id = resource_set
+GROUP BY 1, 2
 """
 
 _BUCKETS = {
@@ -127,20 +135,20 @@ def _rollups():
     finer = "hourly"
     for tier, bucket in _BUCKETS.items():
         tiers.append(
-            f"by_{tier.name} AS (SELECT {bucket} AS bucket, min(hour) AS hour, account, resource,"
-            f" sum(step) AS step, sum(moment) AS moment FROM {finer} GROUP BY 1, 3, 4)"
+            f"by_{tier.name} AS (SELECT {bucket} AS bucket, min(hour) AS hour, account, {_SUMMED}"
+            f" FROM {finer} GROUP BY 1, 3)"
         )
         finer = f"by_{tier.name}"
         parts.append(f"SELECT {tier}, * FROM {finer}")
         if tier in ALL_QUEUES:
             parts.append(
-                f"SELECT {ALL_QUEUES[tier]}, bucket, min(hour), shared.id, resource, sum(step),"
-                f" sum(moment) FROM {finer} {_SHARED} GROUP BY 2, 4, 5"
+                f"SELECT {ALL_QUEUES[tier]}, bucket, min(hour), shared.id, {_SUMMED}"
+                f" FROM {finer} {_SHARED} GROUP BY 2, 4"
             )
+    sums = ", ".join(_SUMS)
     return (
-        f"WITH {', '.join(tiers)} "
-        "INSERT INTO rollups (tier, bucket, account, resource, step, moment)"
-        f" SELECT tier, bucket, account, resource, step, moment FROM ({' UNION ALL '.join(parts)})"
+        f"WITH {', '.join(tiers)} INSERT INTO rollups (tier, bucket, account, resource, {sums})"
+        f" SELECT tier, bucket, account, '{GPU}', {sums} FROM ({' UNION ALL '.join(parts)})"
         " AS tiers ORDER BY hour, account"
     )
 

@@ -187,7 +187,8 @@ async def test_a_bill_from_an_edited_ledger_does_not_follow_from_the_log(
     await ledger.tell(story)
     await execute(
         ledger.database,
-        f"UPDATE rollups SET step = step * 2, moment = moment * 2 WHERE bucket >= {at(744)}",
+        f"UPDATE rollups SET resource_step = resource_step * 2,"
+        f" resource_moment = resource_moment * 2 WHERE bucket >= {at(744)}",
     )
     async with ledger.database.snapshot() as connection:
         closing = await compute_closing(connection, "2026-04", "UTC")

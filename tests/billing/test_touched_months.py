@@ -170,7 +170,10 @@ async def test_a_touched_final_month_is_named_once(books):
 
 
 async def test_a_rebuild_touches_every_month_since_it_may_mend_what_a_close_read(books):
-    await books.ledger.query("UPDATE rollups SET step = 2 * step, moment = 2 * moment")
+    await books.ledger.query(
+        "UPDATE rollups SET resource_step = 2 * resource_step,"
+        " resource_moment = 2 * resource_moment"
+    )
     assert await books.close("2026-06") == {"acme": [("usage", "1440.00")]}
     await rebuild(books.ledger.database)
     assert await touched(books) == MONTHS[:4]

@@ -163,9 +163,11 @@ class Partition:
         for record, holding in changes.added:
             assert _key(record, holding) not in self._table_of(holding)
             self._table_of(holding)[_key(record, holding)] = holding
-        for account, _, resource, step, moment in changes.steps:
-            steps, moments = self.rollups.get((account, resource), (0, 0))
-            self.rollups[account, resource] = steps + step, moments + moment
+        for account, buckets in changes.steps.buckets.items():
+            for sums in buckets.values():
+                for resource, (step, moment) in sums.items():
+                    steps, moments = self.rollups.get((account, resource), (0, 0))
+                    self.rollups[account, resource] = steps + step, moments + moment
 
     def _table_of(self, holding):
         return self.holdings if holding.account.namespace else self.capacity

@@ -2,6 +2,7 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
+from itertools import permutations
 
 import asyncpg
 import pytest
@@ -57,8 +58,9 @@ async def test_the_owner_can_write_the_tables_that_an_administrator_has_migrated
     async with released.session() as driver:
         await driver.execute("ALTER TABLE holdings OWNER TO pg_monitor")
         await driver.execute("ALTER TABLE events OWNER TO pg_monitor")
+        await driver.execute("ALTER TABLE rollups OWNER TO pg_monitor")
         await migrate(released)
-        for table in ("holdings", "label_sets", "event_blocks"):
+        for table in ("holdings", "label_sets", "event_blocks", "rollups"):
             assert await driver.fetchval(
                 "SELECT has_table_privilege('pg_monitor', $1, 'INSERT')", table
             )
@@ -71,7 +73,7 @@ async def waits_for_a_lock(observer):
     )
 
 
-@pytest.mark.parametrize("tables", [("events", "holdings"), ("holdings", "events")])
+@pytest.mark.parametrize("tables", list(permutations(["events", "holdings", "rollups"], 2)))
 async def test_a_reader_of_the_earlier_version_does_not_undo_the_migration(released, tables):
     async with released.session() as reader, released.session() as observer:
         async with reader.transaction():
@@ -99,7 +101,7 @@ async def test_a_long_migration_says_what_it_does_and_a_replica_outwaits_it(
         async with reader.transaction():
             await reader.execute("SELECT FROM holdings")
             first = asyncio.create_task(migrate(released))
-            await eventually(said(" s: step 1 of "))
+            await eventually(said(" s: waiting for the earlier version"))
             monkeypatch.setattr(database_module, "STATEMENT_SECONDS", 2)
             second = asyncio.create_task(migrate(replica))
             await eventually(said("waiting for another process"))
@@ -107,6 +109,7 @@ async def test_a_long_migration_says_what_it_does_and_a_replica_outwaits_it(
                 assert await read_checkpoint(collector, "test") == b"saved"
             await asyncio.sleep(2.2)
         await asyncio.gather(first, second)
+    assert said("migrating: step 1 of ")()
 
 
 async def test_a_killed_migration_frees_its_locks_in_the_middle_of_a_statement(released):

@@ -2,17 +2,26 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from queueledger.domain.accounting.holdings import Account, Holding
+from queueledger.domain.accounting.rollups import Steps
 from queueledger.domain.batches import batches
 from queueledger.domain.instants import HOUR, Instant
 from queueledger.opening.format import Line, TotalsLine
-from queueledger.store.database import Database, commit_without_flush
-from queueledger.store.holdings import save_steps
-from queueledger.store.opening_rows import Sum, add_edge_sums
+from queueledger.store.database import Database, Driver, commit_without_flush
+from queueledger.store.rollup_rows import add_edge_steps, add_steps
 
 _BATCH_BUCKETS = 10_000
+
+
+class _Sum(NamedTuple):
+    account: Account
+    at: Instant
+    resource: str
+    step: int
+    moment: int
 
 
 class Totals:
@@ -44,36 +53,33 @@ class Totals:
         ]
 
 
-def _sums(lines: Iterable[Line]) -> Iterator[Sum]:
+def _sums(lines: Iterable[Line]) -> Iterator[_Sum]:
     for line in lines:
         if type(line) is TotalsLine:
             for start, step, moment in line.buckets:
-                yield Sum(line.account, start, line.resource, step, moment + step * start)
-
-
-def _by_hour(sums: Iterable[Sum]) -> list[Sum]:
-    merged: dict[tuple[Account, Instant, str], tuple[int, int]] = {}
-    for account, at, resource, step, moment in sums:
-        earlier = merged.get(key := (account, at - at % HOUR, resource), (0, 0))
-        merged[key] = earlier[0] + step, earlier[1] + moment
-    return [Sum(*key, *both) for key, both in merged.items()]
+                yield _Sum(line.account, start, line.resource, step, moment + step * start)
 
 
 async def add_totals(database: Database, lines: Iterable[Line]) -> None:
     """To the rollups of an hour and more, which are then as they were with the holdings."""
-    for batch in batches(_sums(lines), lambda _: 1, _BATCH_BUCKETS):
-        async with database.writing() as driver:
-            await commit_without_flush(driver)
-            await save_steps(driver, _by_hour(batch))
+    hourly = (each._replace(at=each.at - each.at % HOUR) for each in _sums(lines))
+    await _save(database, hourly, add_steps)
 
 
 async def add_edges(database: Database, lines: Iterable[Line], edges: Collection[Instant]) -> None:
     """In the hours that have an edge, sums take the place of the holdings that a query reads."""
-    hours = {at - at % HOUR for at in edges}
-    if not hours:
-        return
-    wanted = (each for each in _sums(lines) if each.at - each.at % HOUR in hours)
-    for batch in batches(wanted, lambda _: 1, _BATCH_BUCKETS):
+    if hours := {at - at % HOUR for at in edges}:
+        wanted = (each for each in _sums(lines) if each.at - each.at % HOUR in hours)
+        await _save(database, wanted, add_edge_steps)
+
+
+async def _save(
+    database: Database, sums: Iterable[_Sum], add: Callable[[Driver, Steps], Awaitable[None]]
+) -> None:
+    for batch in batches(sums, lambda _: 1, _BATCH_BUCKETS):
+        steps = Steps()
+        for each in batch:
+            steps.add_sums(*each)
         async with database.writing() as driver:
             await commit_without_flush(driver)
-            await add_edge_sums(driver, batch)
+            await add(driver, steps)

@@ -12,6 +12,7 @@ from queueledger.store.database import Connection, driver_of
 from queueledger.store.expiry import detail_since, require_detail
 from queueledger.store.invented_names import load_real_names
 from queueledger.store.record_queries import records_of
+from queueledger.store.rollup_rows import by_resource
 from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery, figures
 
 MAX_CAPACITY_FIGURES = 100_000
@@ -27,7 +28,7 @@ _SUMMED = (
 _SUPPLIED = f"""
 SELECT ARRAY (
     SELECT DISTINCT resource FROM accounts, LATERAL (
-        SELECT resource FROM rollups WHERE account = accounts.id
+        SELECT resource FROM {by_resource()} WHERE account = accounts.id
             AND tier = {Tier.YEAR_OF_ALL_QUEUES} AND (step <> 0 OR moment <> 0)
         OFFSET 0
     ) AS supplied

@@ -1,8 +1,9 @@
 """Connections to PostgreSQL."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Literal, Self, cast
 
 import asyncpg
@@ -67,14 +68,14 @@ SELECT set_config(name, value, false) FROM (
     SELECT 'synchronous_commit', 'local' WHERE current_setting('synchronous_commit') = 'off'
 ) AS settings (name, value)
 """
-_READING = (
+_READING = {
     # The best plan depends on the window and filters, which a generic one cannot see.
-    "SET LOCAL plan_cache_mode = force_custom_plan",
+    "plan_cache_mode": "force_custom_plan",
     # A query takes one core. With more, the planner would rather scan all holdings than an index.
-    "SET LOCAL max_parallel_workers_per_gather = 0",
-    # Closing a month can compute for minutes between two statements. It blocks no writer.
-    "SET LOCAL idle_in_transaction_session_timeout = '10min'",
-)
+    "max_parallel_workers_per_gather": "0",
+}
+# Closing a month can compute for minutes between two statements. It blocks no writer.
+_LONG_SNAPSHOT = "SET LOCAL idle_in_transaction_session_timeout = '10min'"
 
 
 class WrongPasswordError(Exception):
@@ -163,14 +164,14 @@ class Database:
         self._settings = _SETTINGS if schema is None else {**_SETTINGS, "search_path": schema}
         self._primary = ""
         """The URL of the host that last took writes."""
-        self.engine = self._pool()
+        self.engine = self._pool(**_READING)
         # A separate pool, so that slow queries cannot leave the projector without a connection.
         self._writers = self._pool()
 
-    def _pool(self) -> AsyncEngine:
+    def _pool(self, **settings: str) -> AsyncEngine:
         engine = create_async_engine(
             "postgresql+asyncpg://",
-            async_creator=self.connect,
+            async_creator=partial(self.connect, **settings),
             pool_size=8,
             max_overflow=12,
             pool_timeout=20,
@@ -199,7 +200,7 @@ class Database:
     def address(self) -> str:
         return self.url if isinstance(self.url, str) else self.url()
 
-    async def connect(self) -> Driver:
+    async def connect(self, **settings: str) -> Driver:
         """A connection to the primary, outside the pool.
 
         asyncpg has one timeout for all of a URL's hosts, so a silent one would hide the rest.
@@ -207,7 +208,7 @@ class Database:
         urls, failures = urls_by_host(self.address), []
         for host, url in sorted(urls.items(), key=lambda each: each[1] != self._primary):
             try:
-                driver = await self._connect_to(url)
+                driver = await self._connect_to(url, self._settings | settings)
             except DATABASE_ERRORS as error:
                 if len(urls) == 1:
                     raise
@@ -217,7 +218,7 @@ class Database:
                 return driver
         raise NoPrimaryError(f"no database server takes writes: {'; '.join(failures)}")
 
-    async def _connect_to(self, url: str) -> Driver:
+    async def _connect_to(self, url: str, settings: Mapping[str, str]) -> Driver:
         """asyncpg reads the URL, so libpq's options work."""
         driver: Driver = await asyncpg.connect(
             url,
@@ -227,7 +228,7 @@ class Database:
             server_settings={"application_name": "queueledger"},
         )
         try:
-            names, values = zip(*self._settings.items(), strict=True)
+            names, values = zip(*settings.items(), strict=True)
             await driver.execute(_CONFIGURE, names, values, timeout=_CONNECT_SECONDS)
             await require_primary(driver)
         except BaseException:
@@ -251,8 +252,8 @@ class Database:
             await connection.execution_options(
                 isolation_level="REPEATABLE READ", postgresql_readonly=not scratch
             )
-            for setting in _READING:
-                await connection.exec_driver_sql(setting)
+            # This also sends the BEGIN, which SQLAlchemy defers.
+            await connection.exec_driver_sql(_LONG_SNAPSHOT)
             async with _left_if_silent(connection, TimeoutError):
                 yield connection
 

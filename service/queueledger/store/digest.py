@@ -14,6 +14,7 @@ import asyncpg
 from queueledger.store.database import LONG_SECONDS, Connection, driver_of
 from queueledger.store.record_blocks import UnreadableRowError
 from queueledger.store.record_digest import records_digest
+from queueledger.store.rollup_rows import by_resource
 from queueledger.store.tables import ACCOUNT_FIELDS
 
 _ACCOUNT = ", ".join(f"accounts.{name}" for name in ACCOUNT_FIELDS)
@@ -46,7 +47,8 @@ def rows_query(table: str, schema: str = "") -> str:
     """Selects each row that counts as a `line` of text, and its `holder` if it has one."""
     columns, rest = _ROWS[table]
     prefix = schema and f"{schema}."
-    source = f"{prefix}{table} AS {table} {rest.format(schema=prefix)}"
+    rows = by_resource(prefix + table) if table == "rollups" else f"{prefix}{table} AS {table}"
+    source = f"{rows} {rest.format(schema=prefix)}"
     holder = "holder" if table == "holdings" else "NULL::text"
     return f"SELECT ROW({columns})::text AS line, {holder} AS holder FROM {source}"
 

@@ -1,17 +1,18 @@
 """Writing holdings, and the rollups that must always equal them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
 
 import msgspec
 
 from queueledger.domain.accounting.end_reasons import EVICTIONS
-from queueledger.domain.accounting.holdings import END_REASON_LABEL, Account, Holding, span_class
+from queueledger.domain.accounting.holdings import END_REASON_LABEL, Holding, span_class
 from queueledger.domain.accounting.records import Record
-from queueledger.domain.accounting.rollups import Steps, Tier
-from queueledger.domain.instants import FOREVER, Instant
+from queueledger.domain.accounting.rollups import Steps
+from queueledger.domain.instants import FOREVER
 from queueledger.store.database import Driver, columns_of
 from queueledger.store.holding_sets import Ids, ids_of
+from queueledger.store.rollup_rows import add_steps, with_all_queues
 
 _COLUMNS = [
     *("account", "span", "start_at", "holder_hash", "holder", "end_at", "resource_set"),
@@ -50,42 +51,9 @@ WITH found AS MATERIALIZED (
 SELECT number - 1 FROM found WHERE place IS NULL
 """
 
-# Each tier is summed from the one before, which has far fewer rows than the hours.
-_ROLL_UP = f"""
-WITH hourly AS MATERIALIZED (
-    SELECT resource COLLATE "C", own, shared, hour, step, moment FROM unnest(
-        $1::text[], $2::text::int4[], $3::text::int4[], $4::text::int8[], $5::text::numeric[],
-        $6::text::numeric[]
-    ) AS given (resource, own, shared, hour, step, moment)
-), daily (day, own, shared, resource, step, moment) AS MATERIALIZED (
-    SELECT hour - hour % 86400, own, shared, resource, sum(step), sum(moment)
-    FROM hourly GROUP BY 1, 2, 3, 4
-), monthly (month, own, shared, resource, step, moment) AS (
-    SELECT date_trunc('month', to_timestamp(day)), own, shared, resource, sum(step), sum(moment)
-    FROM daily GROUP BY 1, 2, 3, 4
-)
-INSERT INTO rollups AS old (tier, bucket, account, resource, step, moment)
-(SELECT {Tier.HOUR}, hour, own, resource, step, moment FROM hourly ORDER BY hour, own)
-UNION ALL (SELECT {Tier.DAY}, day, own, resource, step, moment FROM daily ORDER BY day, own)
-UNION ALL (
-    SELECT tier, date_part('epoch', bucket)::int8, account, resource, sum(step), sum(moment)
-    FROM monthly, LATERAL (VALUES
-        ({Tier.MONTH}, month, own),
-        ({Tier.YEAR}, date_trunc('year', month), own),
-        ({Tier.MONTH_OF_ALL_QUEUES}, month, shared),
-        ({Tier.YEAR_OF_ALL_QUEUES}, date_trunc('year', month), shared)
-    ) AS tiers (tier, bucket, account)
-    GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3
-)
-ON CONFLICT (tier, bucket, account, resource)
-DO UPDATE SET step = old.step + excluded.step, moment = old.moment + excluded.moment
-"""
-
 _encode = msgspec.json.Encoder().encode
 _EVICTIONS = frozenset(EVICTIONS)
 
-HourlySum = tuple[Account, Instant, str, int, int]
-"""As `Steps` gives them."""
 _Added = tuple[Record, Holding, bytes, bytes]
 """With the JSON of its resources and of its labels."""
 
@@ -125,13 +93,12 @@ async def save_holdings(driver: Driver, changes: HoldingChanges) -> None:
     accounts = {holding.account for _, holding in (*changes.removed, *changes.added)}
     if not accounts:
         return
-    shared = _without_queues(accounts)
     added = [
         (record, held, _encode(held.resources), _encode(held.labels))
         for record, held in changes.added
     ]
     ids = await ids_of(
-        driver, {*accounts, *shared.values()}, {a[2] for a in added}, {a[3] for a in added}
+        driver, with_all_queues(accounts), {a[2] for a in added}, {a[3] for a in added}
     )
     removed = {(record.uid, held.start, held.account): held for record, held in changes.removed}
     new, ended = [], []
@@ -153,7 +120,7 @@ async def save_holdings(driver: Driver, changes: HoldingChanges) -> None:
         new += await _end(driver, ids, ended)
     if new:
         await _insert(driver, ids, new)
-    await _roll_up(driver, changes.steps, ids.accounts, shared)
+    await add_steps(driver, changes.steps, ids.accounts)
 
 
 def _only_ends(old: Holding, new: Holding) -> bool:
@@ -208,31 +175,3 @@ async def _insert(driver: Driver, ids: Ids, added: Sequence[_Added]) -> None:
         for record, held, resources, labels in added
     ]
     await driver.copy_records_to_table("holdings", records=rows, columns=_COLUMNS)
-
-
-async def save_steps(driver: Driver, steps: Collection[HourlySum]) -> None:
-    """Add to the rollups alone, for holdings that have expired. No two may share a bucket."""
-    shared = _without_queues({account for account, *_ in steps})
-    ids = await ids_of(driver, {*shared, *shared.values()}, (), ())
-    await _roll_up(driver, steps, ids.accounts, shared)
-
-
-def _without_queues(accounts: Iterable[Account]) -> dict[Account, Account]:
-    return {account: msgspec.structs.replace(account, queue="") for account in accounts}
-
-
-async def _roll_up(
-    driver: Driver,
-    steps: Iterable[HourlySum],
-    ids: Mapping[Account, int],
-    shared: Mapping[Account, Account],
-) -> None:
-    sums = [
-        (resource, ids[account], ids[shared[account]], hour, step, moment)
-        for account, hour, resource, step, moment in steps
-    ]
-    if sums:
-        names, *numbers = columns_of(sums)
-        # As array literals, since the driver would make a Decimal of each number first.
-        literals = (f"{{{_encode(column)[1:-1].decode()}}}" for column in numbers)
-        await driver.execute(_ROLL_UP, names, *literals)

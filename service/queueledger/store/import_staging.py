@@ -20,6 +20,7 @@ from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import NANO
 from queueledger.store.completeness import ReportedGap
 from queueledger.store.database import Driver
+from queueledger.store.rollup_rows import by_resource
 
 STATEMENT_SECONDS = 3600
 _BATCH_BYTES = 4 * 2**20
@@ -42,7 +43,8 @@ _KNOWN = f"""
 WITH used AS (
     SELECT * FROM accounts WHERE EXISTS (SELECT FROM holdings WHERE account = id OFFSET 0)
 )
-SELECT 'resource', resource FROM rollups WHERE tier = {Tier.YEAR} AND (step <> 0 OR moment <> 0)
+SELECT 'resource', resource FROM {by_resource()}
+WHERE tier = {Tier.YEAR} AND (step <> 0 OR moment <> 0)
 UNION SELECT 'tenant', tenant FROM used
 UNION SELECT 'node_class', node_class FROM used
 """

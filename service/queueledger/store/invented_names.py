@@ -33,6 +33,7 @@ from queueledger.domain.resource_names import OTHER, named_by, real_names
 from queueledger.domain.units import BYTE_PREFIXES
 from queueledger.store.database import Connection, columns_of, driver_of
 from queueledger.store.record_queries import records_of
+from queueledger.store.rollup_rows import SHARED_ROW
 from queueledger.store.units import load_units
 
 MAX_YEARLY_SUMS = 256
@@ -45,7 +46,8 @@ NamespaceKey = tuple[str, str]
 _OVERFULL = f"""
 SELECT DISTINCT cluster, namespace FROM accounts, LATERAL (
     SELECT FROM rollups WHERE account = accounts.id AND tier = {Tier.YEAR_OF_ALL_QUEUES}
-        AND (step <> 0 OR moment <> 0) AND NOT (SELECT $1::text::jsonb) ? resource
+        AND (resource_step <> 0 OR resource_moment <> 0)
+        AND NOT (SELECT $1::text::jsonb) ? resource
     OFFSET {MAX_YEARLY_SUMS} LIMIT 1
 ) AS excess
 WHERE queue = '' AND namespace <> '' AND origin <> '{Origin.IMPORTED}'
@@ -54,7 +56,7 @@ ORDER BY 1, 2
 """
 # For all namespaces, one pass over the index is quicker than a probe for each account.
 _ANY_LARGE = f"""
-SELECT FROM rollups WHERE tier = {Tier.YEAR_OF_ALL_QUEUES}
+SELECT FROM rollups WHERE tier = {Tier.YEAR_OF_ALL_QUEUES} AND resource <> '{SHARED_ROW}'
 GROUP BY account HAVING count(*) > {MAX_YEARLY_SUMS}
 """
 _ACCOUNTS = f"""
@@ -120,13 +122,13 @@ def summing_all_but(names: Collection[str]) -> Summing:
     return Summing(None, _as_object(names))
 
 
-def summed_name_sql(accounts: str, real: str) -> str:
+def summed_name_sql(accounts: str, real: str, resource: str = "resource") -> str:
     """The name under which `resource` of `account` counts, given a `Summing`'s parameters."""
-    in_bytes = (f"WHEN starts_with(resource, '{p}') THEN '{p}{OTHER}'" for p in BYTE_PREFIXES)
+    in_bytes = (f"WHEN starts_with({resource}, '{p}') THEN '{p}{OTHER}'" for p in BYTE_PREFIXES)
     return f"""CASE
         WHEN {real}::text IS NULL OR account <> ALL ({accounts}::int4[])
-            OR (SELECT {real}::text::jsonb) ? resource
-        THEN resource {" ".join(in_bytes)} ELSE '{OTHER}' END"""
+            OR (SELECT {real}::text::jsonb) ? {resource}
+        THEN {resource} {" ".join(in_bytes)} ELSE '{OTHER}' END"""
 
 
 def is_summed(summing: Summing, account: ColumnElement[int]) -> ColumnElement[bool]:

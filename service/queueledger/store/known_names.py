@@ -18,6 +18,7 @@ from queueledger.domain.resource_names import real_names
 from queueledger.store.database import Connection, driver_of
 from queueledger.store.queue_parents import namespace_queue_refs
 from queueledger.store.record_queries import records_of
+from queueledger.store.rollup_rows import by_resource
 from queueledger.store.tables import IS_LIVE, accounts, record_blocks, records
 
 # In the key's order, so that it is one probe of that index, whatever the statistics say.
@@ -29,7 +30,7 @@ SELECT name FROM (
     SELECT FROM unnest(ids) AS id, LATERAL (
         (SELECT FROM holdings WHERE account = id ORDER BY span, start_at LIMIT 1)
         UNION ALL
-        SELECT FROM rollups WHERE account = id AND tier = {Tier.YEAR} AND moment <> 0
+        SELECT FROM {by_resource()} WHERE account = id AND tier = {Tier.YEAR} AND moment <> 0
     ) AS held LIMIT 1
 ) AS used
 """

@@ -6,16 +6,19 @@ import logging
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import cast
 
+import asyncpg
 from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, text
+from sqlalchemy.engine import AdaptedConnection
 from sqlalchemy.exc import DBAPIError
 
 from queueledger.domain.errors import FatalError
-from queueledger.store.database import Database, Driver
+from queueledger.store.database import LONG_SECONDS, Database, Driver
 from queueledger.supervision import first_of
 
 logger = logging.getLogger(__name__)
@@ -23,6 +26,9 @@ logger = logging.getLogger(__name__)
 _MIGRATION_LOCK = 0x716C_6D67
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 10
+# Before any step. Otherwise a reader that holds one of these could wait for another that a step
+# has locked, and neither could go on.
+_LOCK_TABLES = "LOCK checkpoints, partitions IN EXCLUSIVE MODE; LOCK events, holdings, rollups"
 
 
 def _config() -> Config:
@@ -65,6 +71,14 @@ class _Progress:
             logger.info("migrating for %d s: %s", count * _REPORT_SECONDS, self.stage)
 
 
+async def _lock_tables(driver: Driver) -> None:
+    while True:
+        with suppress(asyncpg.DeadlockDetectedError):
+            async with driver.transaction():
+                await driver.execute(_LOCK_TABLES, timeout=LONG_SECONDS)
+            return
+
+
 def _upgrade(connection: Connection, progress: _Progress) -> None:
     config = _config()
     config.attributes["connection"] = connection
@@ -75,6 +89,9 @@ def _upgrade(connection: Connection, progress: _Progress) -> None:
             f"the database has schema {current}, from a later version; upgrade queueledger"
         )
     pending = known[: known.index(current)]
+    if pending:
+        progress.stage = "waiting for the earlier version's queries"
+        cast(AdaptedConnection, connection.connection.dbapi_connection).run_async(_lock_tables)
     for number, revision in enumerate(reversed(pending), 1):
         progress.stage = f"step {number} of {len(pending)}, to schema {revision}"
         logger.info("migrating: %s", progress.stage)

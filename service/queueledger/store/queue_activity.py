@@ -1,6 +1,5 @@
 """What each queue of a cluster used recently, and how long its jobs waited."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -107,11 +106,12 @@ async def _used(connection: Connection, query: UsageQuery, decay: Decay) -> dict
     await expect(rows=len(numbers) * len(decay.factors))
     summing = await summing_for(connection, await overfull_namespaces(connection, None, None))
     places = list(numbers)
-    used: dict[Place, Resources] = defaultdict(dict)
+    used: dict[Place, Resources] = {}
     async for batch in weighted_sums(connection, decay.ranges(), decay.factors, groups, summing):
-        for number, resource, weighted in batch:
-            used[places[number]][resource] = decay.mean(weighted)
-    return dict(used)
+        for number, sums in batch:
+            if means := {name: decay.mean(sums[name]) for name in sorted(sums) if sums[name]}:
+                used[places[number]] = means
+    return used
 
 
 async def _heirs(connection: Connection, cluster: str, places: set[Place]) -> dict[Place, str]:

@@ -9,6 +9,7 @@ from sqlalchemy import (
     ARRAY,
     ColumnElement,
     Executable,
+    Integer,
     Numeric,
     Table,
     Text,
@@ -18,6 +19,7 @@ from sqlalchemy import (
     func,
     null,
     select,
+    text,
     true,
     union_all,
 )
@@ -28,7 +30,8 @@ from queueledger.domain.accounting.holdings import Basis
 from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.model import counted_as
-from queueledger.store.tables import IS_LIVE, accounts, holdings, records, rollups
+from queueledger.store.rollup_rows import by_resource
+from queueledger.store.tables import IS_LIVE, accounts, holdings, records
 
 
 @dataclass(slots=True)
@@ -72,9 +75,12 @@ def _query(*, everywhere: bool, counts: bool) -> Executable:
         .group_by(*group)
     )
     # A step is a change in allocation, so the sum of all steps is the current allocation.
-    steps = select(*rollups.c["account", "resource", "step"]).where(
-        rollups.c.tier == Tier.YEAR, rollups.c.step != 0
+    levels = (
+        text(f"SELECT account, resource, step FROM {by_resource()} WHERE tier = {Tier.YEAR}")
+        .columns(account=Integer, resource=Text, step=Numeric)
+        .subquery()
     )
+    steps = select(levels).where(levels.c.step != 0)
     entries = func.jsonb_each(holdings.c.quota_offset).table_valued("key", "value").lateral()
     offsets = (
         select(holdings.c.account, entries.c.key, cast(entries.c.value, Numeric))
@@ -86,7 +92,7 @@ def _query(*, everywhere: bool, counts: bool) -> Executable:
     parts = union_all(
         *(
             each.add_columns(*place).join(accounts, accounts.c.id == account).where(*own)
-            for each, account in ((steps, rollups.c.account), (offsets, holdings.c.account))
+            for each, account in ((steps, levels.c.account), (offsets, holdings.c.account))
         )
     ).subquery()
     level = func.sum(parts.c.step)

@@ -5,20 +5,25 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, cast
 
+import msgspec
+
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.rollups import Range, Tier
+from queueledger.domain.quantities import Resources
 from queueledger.store.database import Connection, columns_of, driver_of
 from queueledger.store.invented_names import Summing, summed_name_sql
 from queueledger.store.result_size import BATCH_ROWS, expect
+from queueledger.store.rollup_rows import CPU, MEMORY, PARTS
 
 FEW_ACCOUNTS = 200
 """Up to this many accounts are looked up by index. With more, scanning by time is faster."""
 
-_NUMBER = "($6::int4[])[account - $7]"
 _WANTED = "($8::int4[] IS NULL OR account = ANY ($8))"
-_ANY_SPAN = f"span = ANY (ARRAY{list(SPAN_CLASSES)}::int2[])"
 _BUCKETS = f"""
+SELECT account, resource, {", ".join(f"{part}_step, {part}_moment" for part in PARTS)}
 FROM rollups WHERE tier = ranges.tier AND bucket >= first AND bucket < last AND {_WANTED}
+    -- Before the first boundary only the level matters, and many buckets leave it unchanged.
+    AND (slot > 0 OR {" OR ".join(f"{part}_step <> 0" for part in PARTS)})
 """
 
 
@@ -28,10 +33,16 @@ def _edge(column: str, sign: str, condition: str = "true") -> str:
     They are too few to be worth an index probe for each account and span.
     """
     return f"""
-        SELECT account, key COLLATE "C", {sign}value::numeric, {sign}value::numeric * {column}
-        FROM holdings, jsonb_each((SELECT resources FROM resource_sets WHERE id = resource_set))
-        WHERE ranges.tier = {Tier.HOLDINGS} AND {column} >= first AND {column} < last
-            AND {condition} AND {_NUMBER} >= 0
+        SELECT account, key COLLATE "C", value::numeric * count, value::numeric * times,
+            NULL, NULL, NULL, NULL
+        FROM (
+            SELECT account, resource_set, {sign}count(*) AS count, {sign}sum({column}) AS times
+            FROM holdings
+            WHERE {column} >= first AND {column} < last AND {condition}
+                AND (account + 0 = ANY ($8)) IS NOT false
+            GROUP BY 1, 2
+        ) AS alike, jsonb_each((SELECT resources FROM resource_sets WHERE id = resource_set))
+        WHERE ranges.tier = {Tier.HOLDINGS}
     """
 
 
@@ -39,38 +50,59 @@ def _sum(column: str) -> str:
     return f"sum(CASE weight WHEN 1 THEN {column} ELSE {column} * weight END)"
 
 
-# Before the first boundary only the level matters, and many buckets leave it unchanged. Each
-# OFFSET keeps its part a scan of one range, whatever the statistics say.
+def _weighted_sum(part: str) -> str:
+    """Multiplying costs more than finding the row, so the usual factors are spared it."""
+    level, moment = f"{part}_step * of_step", f"{part}_moment"
+    return f"""sum(CASE
+        WHEN slot = 0 THEN {level} WHEN of_moment = -1 THEN {level} - {moment}
+        ELSE {level} + {moment} * of_moment
+    END)::text"""
+
+
+# Each OFFSET keeps its part a scan of one range, whatever the statistics say.
 _STEPS = f"""
 LATERAL (
-    (SELECT account, resource, step, moment {_BUCKETS} AND slot > 0 OFFSET 0)
-    UNION ALL (SELECT account, resource, step, NULL {_BUCKETS} AND slot = 0 AND step <> 0 OFFSET 0)
-    UNION ALL ({_edge("start_at", "+", _ANY_SPAN)} OFFSET 0)
-    UNION ALL ({_edge("end_at", "-")} OFFSET 0)
+    SELECT *, (SELECT $6::text::int4[])[account - $7] AS number FROM (
+        ({_BUCKETS} OFFSET 0)
+        UNION ALL ({_edge("start_at", "+", f"span = ANY (ARRAY{list(SPAN_CLASSES)}::int2[])")})
+        UNION ALL ({_edge("end_at", "-")})
+    ) AS found OFFSET 0
 ) AS steps
-WHERE {_NUMBER} >= 0
 """
 _SUMS = f"""
-SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, slot,
-    {_sum("step")}::text, coalesce({_sum("moment")}, 0)::text
-FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
-    AS ranges (slot, tier, first, last, weight), {_STEPS}
-GROUP BY 1, 2, 3 HAVING {_sum("step")} <> 0 OR {_sum("moment")} <> 0 LIMIT $9
+SELECT number, name, slot, sum(step)::text, CASE slot WHEN 0 THEN 0 ELSE sum(moment) END::text
+FROM (
+    SELECT number, slot, {summed_name_sql("$9", "$10")} AS name,
+        {summed_name_sql("$9", "$10", f"'{CPU}'")} AS cpu,
+        {summed_name_sql("$9", "$10", f"'{MEMORY}'")} AS memory,
+        {", ".join(f"{_sum(f'{p}_{c}')} AS {p}_{c}" for p in PARTS for c in ("step", "moment"))}
+    FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
+        AS ranges (slot, tier, first, last, weight), {_STEPS}
+    WHERE number >= 0 GROUP BY 1, 2, 3, 4, 5
+) AS sums (number, slot, resource), LATERAL (VALUES
+    {", ".join(f"({part}, {part}_step, {part}_moment)" for part in PARTS)}
+) AS parts (name, step, moment)
+WHERE step <> 0 OR moment <> 0 AND slot > 0
+GROUP BY 1, 2, 3 HAVING sum(step) <> 0 OR sum(moment) <> 0 AND slot > 0 LIMIT $11
 """
-_WEIGHTED_SUM = "sum(step * of_step + coalesce(moment * of_moment, 0))"
 _WEIGHTED = f"""
-SELECT {_NUMBER}, {summed_name_sql("$10", "$11")}, {_WEIGHTED_SUM}::text
-FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $9::numeric[])
+SELECT number, {summed_name_sql("$9", "$10")},
+    {summed_name_sql("$9", "$10", f"'{CPU}'")}, {summed_name_sql("$9", "$10", f"'{MEMORY}'")},
+    {", ".join(map(_weighted_sum, PARTS))}
+FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $11::numeric[])
     AS ranges (slot, tier, first, last, of_step, of_moment), {_STEPS}
-GROUP BY 1, 2 HAVING {_WEIGHTED_SUM} <> 0 LIMIT $12
+WHERE number >= 0 GROUP BY 1, 2, 3, 4
 """
 
 
-def _accounts(groups: Mapping[int, int]) -> tuple[list[int], int, list[int] | None]:
-    """The parameters of `_NUMBER` and `_WANTED`."""
+def _accounts(groups: Mapping[int, int], summing: Summing | None) -> tuple[object, ...]:
+    """The parameters $6 to $10."""
     below = min(groups) - 1
     numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
-    return numbers, below, list(groups) if len(groups) <= FEW_ACCOUNTS else None
+    # As text, which the driver sends several times faster than a list.
+    text = f"{{{msgspec.json.encode(numbers)[1:-1].decode()}}}"
+    few = list(groups) if len(groups) <= FEW_ACCOUNTS else None
+    return text, below, few, *(summing or (None, None))
 
 
 async def weighted_sums(
@@ -79,18 +111,32 @@ async def weighted_sums(
     factors: Sequence[tuple[int, int]],
     groups: Mapping[int, int],
     summing: Summing | None,
-    limit: int | None = None,
-) -> AsyncIterator[list[tuple[int, str, int]]]:
-    """Group and resource, with the sum of its steps and of step x time, by each slot's factors.
+) -> AsyncIterator[list[tuple[int, Resources]]]:
+    """Each group, with its resources' sums of the steps and of step x time, by each slot's factors.
 
-    They come in batches, in order, without those that are zero.
+    They come in batches, in order. A sum can be zero.
     """
     if not (merged := _merged(ranges, factors)):
         return
-    *where, of_step, of_moment = columns_of(merged)
-    arguments = *where, of_step, *_accounts(groups), of_moment, *(summing or (None, None)), limit
-    async for batch in _batches(connection, _WEIGHTED, arguments):
-        yield [(number, name, int(text)) for number, name, text in batch]
+    *where, of_moment = columns_of(merged)
+    found: list[tuple[int, Resources]] = []
+    sums: Resources = {}
+    last = -1
+    async for batch in _batches(
+        connection, _WEIGHTED, (*where, *_accounts(groups, summing), of_moment)
+    ):
+        for number, name, cpu, memory, amount, of_cpu, of_memory in batch:
+            if number != last:
+                found.append((last := number, sums := {}))
+            sums[name] = sums.get(name, 0) + int(amount)
+            if of_cpu:
+                sums[cpu] = sums.get(cpu, 0) + int(of_cpu)
+                sums[memory] = sums.get(memory, 0) + int(of_memory)
+        # The last group may go on in the next batch.
+        if len(batch) == BATCH_ROWS:
+            yield found[:-1]
+            del found[:-1]
+    yield found
 
 
 def _merged(ranges: Sequence[Range], factors: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:
@@ -125,7 +171,7 @@ async def step_sums(
     They come in batches, in order of group and resource. `groups` gives each wanted account the
     number of its group.
     """
-    arguments = *columns_of(ranges), *_accounts(groups), limit, *(summing or (None, None))
+    arguments = *columns_of(ranges), *_accounts(groups, summing), limit
     async for batch in _batches(connection, _SUMS, arguments):
         yield batch
 

@@ -8,7 +8,6 @@ import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
@@ -369,13 +368,14 @@ async def _from_rollups(
         # PostgreSQL can then do what `integrate` does, and reads each bucket once.
         start, end = query.boundaries
         factors = (end - start, 0), (end, -1)
-        most = MAX_FIGURES + 1
-        async for batch in weighted_sums(connection, ranges, factors, members, summing, most):
-            _check_size(count := count + len(batch))
-            yield [
-                (names[number], [(name, 0, amount) for _, name, amount in own])
-                for number, own in groupby(batch, itemgetter(0))
+        async for batch in weighted_sums(connection, ranges, factors, members, summing):
+            groups = [
+                (names[number], usage)
+                for number, own in batch
+                if (usage := [(name, 0, own[name]) for name in sorted(own) if own[name]])
             ]
+            _check_size(count := count + sum([len(usage) for _, usage in groups]))
+            yield groups
         return
     sums = step_sums(connection, ranges, members, MAX_FIGURES + 1, summing)
     ready: list[Group] = []

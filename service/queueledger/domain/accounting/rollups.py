@@ -5,8 +5,8 @@ and of step x time in each bucket gives the exact usage between any two bucket e
 of any length costs two updates, and one that is still running costs nothing more.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from enum import IntEnum
 from itertools import pairwise
@@ -36,32 +36,28 @@ ALL_QUEUES = {Tier.MONTH: Tier.MONTH_OF_ALL_QUEUES, Tier.YEAR: Tier.YEAR_OF_ALL_
 
 
 class Steps:
-    """Changes to the hourly sums."""
+    """Changes to the sums of the steps and of step x time."""
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[Account, Instant], dict[str, list[int]]] = {}
+        self.buckets: dict[Account, dict[Instant, dict[str, tuple[int, int]]]] = defaultdict(dict)
+        """The two sums by account, start of the bucket, and resource."""
 
     def add(self, holding: Holding, sign: int) -> None:
-        self._step(holding, holding.start, sign)
-        if holding.end != FOREVER:
-            self._step(holding, holding.end, -sign)
+        """To the hours of its start and its end."""
+        buckets = self.buckets[holding.account]
+        for at, direction in ((holding.start, sign), (holding.end, -sign)):
+            if at != FOREVER:
+                sums, time = buckets.setdefault(at - at % HOUR, {}), direction * at
+                for resource, amount in holding.resources.items():
+                    step, moment = sums.get(resource, (0, 0))
+                    sums[resource] = step + direction * amount, moment + time * amount
 
-    def _step(self, holding: Holding, at: Instant, sign: int) -> None:
-        bucket = self._sums.setdefault((holding.account, at - at % HOUR), {})
-        for resource, amount in holding.resources.items():
-            step = sign * amount
-            if sums := bucket.get(resource):
-                sums[0] += step
-                sums[1] += step * at
-            else:
-                bucket[resource] = [step, step * at]
-
-    def __iter__(self) -> Iterator[tuple[Account, Instant, str, int, int]]:
-        """Account, hour, resource, the sum of steps and the sum of step x time."""
-        for (account, hour), bucket in self._sums.items():
-            for resource, (step, moment) in bucket.items():
-                if step or moment:
-                    yield account, hour, resource, step, moment
+    def add_sums(
+        self, account: Account, bucket: Instant, resource: str, step: int, moment: int
+    ) -> None:
+        sums = self.buckets[account].setdefault(bucket, {})
+        steps, moments = sums.get(resource, (0, 0))
+        sums[resource] = steps + step, moments + moment
 
 
 class Range(NamedTuple):
