@@ -49,7 +49,9 @@ WHERE oid = 'former_rollups'::regclass
 _FINISH = """
 DROP TABLE former_rollups;
 ALTER TABLE rollups ADD PRIMARY KEY (tier, bucket, account, resource);
-CREATE INDEX rollups_by_account ON rollups (account, tier, bucket)
+CREATE INDEX rollups_by_account ON rollups (account, tier, bucket);
+CREATE INDEX rollups_of_other_resources ON rollups (account)
+    WHERE tier = 6 AND resource <> 'nvidia.com/gpu'
 """
 
 

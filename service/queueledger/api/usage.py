@@ -102,8 +102,11 @@ async def usage(
     currency = report.currency
 
     def show(row: tuple[Place, Tally]) -> dict[str, Any]:
-        figures = _figures(row[1], currency) | sampled.row(*row[0], row[1].usage)
-        return _group(context, wanted, *row[0]) | figures
+        (period, names), tally = row
+        shown: dict[str, Any] = _group(context, wanted, period, names)
+        shown |= _figures(tally, currency)
+        shown |= sampled.row(period, names, tally.usage)
+        return shown
 
     return context.answer(
         {"basis": wanted.basis, "by": by, "currency": currency},
@@ -115,6 +118,7 @@ async def usage(
             "rounding": _money(report.rounding, currency),
         },
         report.row_count,
+        is_short=report.is_short,
     )
 
 
@@ -139,7 +143,8 @@ async def intervals(
     def lines() -> Iterator[CostedCharge]:
         for line in charges.costed(_TENANT):
             key, _, _, _, resource, amount, _, cost = line
-            total.add(resource, amount, key[_ORIGIN], is_priced=cost is not None)
+            used = {resource: amount}
+            total.add(used, used if cost is None else {}, key[_ORIGIN])
             total.charge(cost)
             yield line
 

@@ -16,6 +16,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import msgspec
 from fastapi import Response
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -35,10 +36,11 @@ from queueledger.domain.pricing.rate_cards import PricingError
 from queueledger.domain.queues.references import MIRROR_PREFIXES, NAMESPACE_PREFIX, QueueRef
 from queueledger.domain.usage_table import Document
 from queueledger.store.completeness import (
-    complete_through,
     gap_fields,
     gaps_within,
+    least_watermark,
     quarantined_count,
+    watermarks,
 )
 from queueledger.store.database import Connection
 from queueledger.store.queue_parents import ClusterTrees, load_trees, namespace_queue_refs
@@ -154,10 +156,13 @@ class QueryContext:
         sheet: Callable[[Document], Iterator[list[object]]],
         totals: Callable[[], Mapping[str, object]] = dict,
         row_count: int | None = None,
+        *,
+        is_short: bool = False,
     ) -> Response:
         """The page's part of `rows`. `totals` is called once all of them have been read.
 
-        `row_count` is needed only if `rows` leaves out some that come after the page.
+        `row_count` is needed only if `rows` leaves out some that come after the page. An answer
+        that `is_short` is not worth handing to a thread.
         """
         count = 0
 
@@ -181,6 +186,9 @@ class QueryContext:
 
         if self.as_csv:
             return csv_response(lines())
+        if is_short:
+            page = {**self.head, **fields, "rows": list(shown()), **totals(), **paging()}
+            return Response(msgspec.json.encode(page), media_type="application/json")
         return JsonObject(self.head, fields, {"rows": shown()}, totals, paging).response()
 
 
@@ -212,7 +220,8 @@ async def query_context(
     clusters = selection.cluster if visible is None else [backend.settings.cluster_name]
 
     async with snapshot_known_at(backend, caller, selection.known_at, zone) as (ledger, known):
-        watermark = await complete_through(ledger, clusters)
+        marks = await watermarks(ledger)
+        watermark = least_watermark(marks, clusters)
         through = min(watermark or 0, pinned or watermark or 0)
         cuts = boundaries(start, min(end, through), step, zone)
         if selection.queue:
@@ -220,7 +229,7 @@ async def query_context(
         trees = await load_trees(ledger, visible) if selection.subtree else None
         subtrees = trees.subtrees(filters.get("queue", ())) if trees else ()
         query = UsageQuery(cuts, by, {**filters, "basis": [basis]}, scopes, subtrees=subtrees)
-        since = await recording_since(ledger, clusters)
+        since = await recording_since(ledger, clusters, marks)
         closed = [each for each in await closes(ledger) if each.start < end and start < each.end]
         head = {
             "from": instant_text(start),

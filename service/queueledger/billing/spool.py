@@ -2,7 +2,7 @@
 
 import heapq
 import marshal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import batched
 from tempfile import SpooledTemporaryFile
 from typing import Any, Self
@@ -36,10 +36,14 @@ class Spool[T]:
     def extend(self, items: Iterable[T]) -> None:
         self._blocks += self._write(items)
 
-    def sorted[Ordered: tuple[Any, ...]](self, items: Iterable[Ordered]) -> Iterator[Ordered]:
+    def sorted[Ordered: tuple[Any, ...]](
+        self, items: Iterable[Ordered], key: Callable[[Ordered], Any] | None = None
+    ) -> Iterator[Ordered]:
         """An external merge sort. It keeps its runs in the same file, apart from the list."""
         runs = batched(items, RUN_ITEMS, strict=False)
-        return heapq.merge(*[self._read(self._write(sorted(run))) for run in runs])
+        return heapq.merge(
+            *[self._read(self._write(sorted(run, key=key))) for run in runs], key=key
+        )
 
     def _write(self, items: Iterable[Any]) -> list[tuple[int, int]]:
         blocks = []

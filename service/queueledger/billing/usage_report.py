@@ -9,16 +9,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
+from math import lcm
 from operator import itemgetter
 
 import msgspec
 
-from queueledger.billing.pricing import RatedGroup, Rater, rated_groups, weights_of
+from queueledger.billing.pricing import RatedGroup, Rater, rated_groups
 from queueledger.billing.spool import Spool
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.budgets import COST
-from queueledger.domain.pricing.money import Rounding, half_up
+from queueledger.domain.pricing.money import half_up, minor_units, share_out
 from queueledger.domain.pricing.rate_cards import Prices, Rate
 from queueledger.domain.quantities import Resources
 from queueledger.domain.units import by_interest
@@ -26,7 +27,7 @@ from queueledger.store.database import Connection
 from queueledger.store.expiry import detail_since
 from queueledger.store.largest_groups import Range, candidates
 from queueledger.store.queue_parents import ClusterTrees
-from queueledger.store.result_size import SMALL_ROWS, expect, expect_large
+from queueledger.store.result_size import BATCH_ROWS, SMALL_ROWS, expect, expect_large
 from queueledger.store.usage_queries import UsageQuery, has_holdings
 
 _OBSERVED, _ESTIMATED = Origin.OBSERVED.value, Origin.ESTIMATED.value
@@ -43,13 +44,12 @@ class Tally(msgspec.Struct, gc=False):
     cost: int | None = None
     """In minor units. None while nothing in it has a price."""
 
-    def add(self, resource: str, amount: int, origin: str, *, is_priced: bool) -> None:
-        self.usage[resource] = self.usage.get(resource, 0) + amount
-        if not is_priced:
-            self.unpriced[resource] = self.unpriced.get(resource, 0) + amount
+    def add(self, usage: Resources, unpriced: Resources, origin: str) -> None:
+        _add_to(self.usage, usage)
+        if unpriced:
+            _add_to(self.unpriced, unpriced)
         if origin != _OBSERVED:
-            part = self.estimated if origin == _ESTIMATED else self.imported
-            part[resource] = part.get(resource, 0) + amount
+            _add_to(self.estimated if origin == _ESTIMATED else self.imported, usage)
 
     def charge(self, cost: int | None) -> None:
         if cost is not None:
@@ -58,13 +58,10 @@ class Tally(msgspec.Struct, gc=False):
 
 Place = tuple[int, tuple[str, ...]]
 """A period, and the values of `by`."""
-_Amounts = list[tuple[str, int, int]]
-"""Resources, each with an amount and the number of its rate, which is 0 if it has none."""
-_Part = tuple[Place, str, str, str, _Amounts]
-"""What a row has of one cluster, tenant and origin."""
-_Unfinished = dict[tuple[str, ...], dict[int, _Amounts]]
-"""The amounts of the latest key, by period."""
-_CostedPart = tuple[Place, str, str, str, _Amounts, int]
+_Part = tuple[Place, str, str, str, Resources, Resources, int | None]
+"""What a row has of one cluster, tenant and origin: its usage, unpriced usage and exact cost."""
+_Unfinished = dict[tuple[str, ...], dict[int, Tally]]
+"""What the latest key has, by period."""
 
 
 @dataclass
@@ -80,31 +77,30 @@ class UsageReport:
     total: Tally = field(default_factory=Tally)
     row_count: int | None = None
     """Only if some rows were left out."""
-    _rates: dict[Rate | None, int] = field(default_factory=lambda: {None: 0})
-    _sums: dict[tuple[str, ...], dict[tuple[str, int], int]] = field(
-        default_factory=lambda: defaultdict(lambda: defaultdict(int))
-    )
-    """By tenant and origin, then by resource and rate."""
-    _weights: Sequence[int] = ()
+    _costs: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    """By tenant, the exact cost of each part. It is the currency's unit over `_denominator`."""
+    _weights: dict[tuple[str, Rate | None], int] = field(default_factory=dict)
+    """The price of each resource at each rate that it had, in the same unit."""
     _denominator: int = 1
+    _minor_units: int = 1
+    _figures: int = 0
     _listed_cost: int = 0
 
     async def load(self, connection: Connection, horizon: Instant, prices: Prices) -> None:
         finer = replace(self.query, by=(*self.query.by, "cluster", "tenant", "origin"))
-        rater, count = Rater(prices), 0
+        rater = Rater(prices)
+        cards = prices.during(finer.boundaries[0], finer.boundaries[-1]) if finer.boundaries else ()
+        self._denominator = lcm(*(card.denominator for card in cards))
         unfinished: _Unfinished = {}
         async for batch in rated_groups(connection, finer, horizon, rater):
-            await expect(rows=(count := count + sum([len(rated) for _, rated in batch])))
+            self._figures += sum([len(rated) for _, rated in batch])
+            await expect(rows=self._figures)
             self.parts.extend(self._finished_parts(batch, unfinished))
             await asyncio.sleep(0)
         self.parts.extend(self._take_parts(unfinished))
         self.currency = rater.currency()
-        weights, self._denominator = weights_of(filter(None, self._rates), self.currency)
-        self._weights = [weights[rate] if rate else 0 for rate in self._rates]
-        self.total = self._tally(
-            self._costed(((0, ()), "", tenant, origin, [(r, n, at) for (r, at), n in sums.items()]))
-            for (tenant, origin), sums in self._sums.items()
-        )
+        self._minor_units = minor_units(self.currency or "")
+        self._charge(self.total, (sum(own) for own in self._costs.values() if own))
 
     async def load_largest(
         self, connection: Connection, horizon: Instant, prices: Prices, measure: str, count: int
@@ -123,7 +119,7 @@ class UsageReport:
                 whole = UsageReport(parts, replace(query, by=()))
                 await whole.load(connection, horizon, prices)
             # Rounding moves a row's cost by up to half a minor unit for each tenant.
-            margin = len({tenant for tenant, *_ in whole._sums})
+            margin = len(whole._costs)
             found = await candidates(connection, query, count, whole._ranges(measure), margin)
         if found is None:
             return await self.load(connection, horizon, prices)
@@ -133,6 +129,11 @@ class UsageReport:
         return None
 
     @property
+    def is_short(self) -> bool:
+        """Whether listing its rows takes only a few milliseconds."""
+        return self._figures <= BATCH_ROWS and not self.trees
+
+    @property
     def rounding(self) -> int | None:
         """The total's cost less the rows', once all have been read. Subtrees' rows overlap."""
         is_known = self.total.cost is not None and not (self.trees or self.row_count)
@@ -140,11 +141,13 @@ class UsageReport:
 
     def rows(self) -> Iterator[tuple[Place, Tally]]:
         """In order of period, then of the values of `by`."""
-        parts = map(self._costed, self.parts) if self.round_rows else self._rounded_together()
+        parts: Iterable[_Part] = self.parts
+        if not self.round_rows:
+            parts = self._rounded_together()
         if self.trees:
             parts = _with_ancestors(parts, self.query, self.trees)
         if self.trees or len(self.query.boundaries) > 2:
-            parts = self.parts.sorted(parts)
+            parts = self.parts.sorted(parts, itemgetter(0))
         for place, own in groupby(parts, itemgetter(0)):
             tally = self._tally(own)
             self._listed_cost += tally.cost or 0
@@ -172,79 +175,88 @@ class UsageReport:
         if measure != COST:
             return {measure: Range(1, 1)}
         prices = defaultdict(list)
-        for resource, rate in {each for sums in self._sums.values() for each in sums}:
-            prices[resource].append(self._weights[rate] / self._denominator)
+        for (resource, _), weight in self._weights.items():
+            prices[resource].append(weight * self._minor_units / self._denominator)
         return {name: Range(min(own), max(own)) for name, own in prices.items() if any(own)}
 
     def _finished_parts(self, groups: Sequence[RatedGroup], unfinished: _Unfinished) -> list[_Part]:
         """The last key may go on in the next batch. Split in two, its parts would round apart."""
-        rates, parts = self._rates, []
+        weights, parts = self._weights, []
         for key, rated in groups:
-            if key not in unfinished:
+            if (periods := unfinished.get(key)) is None:
                 parts += self._take_parts(unfinished)
-                unfinished[key] = defaultdict(list)
-            periods, sums = unfinished[key], self._sums[key[-2:]]
+                periods = unfinished[key] = defaultdict(Tally)
             for period, _, _, resource, amount, rate in rated:
-                number = rates.setdefault(rate, len(rates))
-                periods[period].append((resource, amount, number))
-                sums[resource, number] += amount
+                part = periods[period]
+                part.usage[resource] = part.usage.get(resource, 0) + amount
+                if (weight := weights.get((resource, rate))) is None:
+                    weight = int(rate.price * self._denominator) if rate else 0
+                    weights[resource, rate] = weight
+                if rate is None:
+                    part.unpriced[resource] = part.unpriced.get(resource, 0) + amount
+                else:
+                    part.cost = (part.cost or 0) + amount * weight
         return parts
 
-    @staticmethod
-    def _take_parts(unfinished: _Unfinished) -> list[_Part]:
+    def _take_parts(self, unfinished: _Unfinished) -> list[_Part]:
         if not unfinished:
             return []
         key, periods = unfinished.popitem()
         names, (cluster, tenant, origin) = key[:-3], key[-3:]
-        return [((at, names), cluster, tenant, origin, each) for at, each in periods.items()]
+        costs, parts = self._costs[tenant], []
+        for period, part in periods.items():
+            usage, unpriced, cost = part.usage, part.unpriced, part.cost
+            parts.append(((period, names), cluster, tenant, origin, usage, unpriced, cost))
+            self.total.add(usage, unpriced, origin)
+            if cost is not None:
+                costs.append(cost)
+        return parts
 
-    def _costed(self, part: _Part) -> _CostedPart:
-        return *part, self._cost(part[-1])
-
-    def _cost(self, amounts: _Amounts) -> int:
-        weights, cost = self._weights, 0
-        for _, amount, rate in amounts:
-            cost += amount * weights[rate]
-        return cost
-
-    def _rounded_together(self) -> Iterator[_CostedPart]:
+    def _rounded_together(self) -> Iterator[_Part]:
         """With costs in whole minor units, which add up to each tenant's rounded total."""
-        roundings: dict[str, Rounding] = defaultdict(lambda: Rounding(self._denominator))
-        for _, _, tenant, _, amounts in self.parts:
-            roundings[tenant].count(self._cost(amounts))
-        shares = {tenant: rounding.sharer() for tenant, rounding in roundings.items()}
-        roundings.clear()
-        for place, cluster, tenant, origin, amounts in self.parts:
-            cost = shares[tenant](self._cost(amounts)) * self._denominator
-            yield place, cluster, tenant, origin, amounts, cost
+        scale, denominator = self._minor_units, self._denominator
+        shares = {
+            tenant: iter(share_out([cost * scale for cost in costs], denominator))
+            for tenant, costs in self._costs.items()
+        }
+        for place, cluster, tenant, origin, usage, unpriced, cost in self.parts:
+            share = None if cost is None else next(shares[tenant])
+            yield place, cluster, tenant, origin, usage, unpriced, share
 
-    def _tally(self, parts: Iterable[_CostedPart]) -> Tally:
+    def _tally(self, parts: Iterable[_Part]) -> Tally:
         tally = Tally()
-        usage = tally.usage
         costs: dict[str, int] = {}
-        for _, _, tenant, origin, amounts, cost in parts:
-            is_priced = False
-            for resource, amount, rate in amounts:
-                if rate and origin == _OBSERVED:
-                    usage[resource] = usage.get(resource, 0) + amount
-                    is_priced = True
-                else:
-                    tally.add(resource, amount, origin, is_priced=rate > 0)
-                    is_priced |= rate > 0
-            if is_priced:
+        for _, _, tenant, origin, usage, unpriced, cost in parts:
+            tally.add(usage, unpriced, origin)
+            if cost is not None:
                 costs[tenant] = costs.get(tenant, 0) + cost
-        for cost in costs.values():
-            tally.charge(half_up(cost, self._denominator))
+        if self.round_rows:
+            self._charge(tally, costs.values())
+        elif costs:
+            tally.charge(sum(costs.values()))
         return tally
+
+    def _charge(self, tally: Tally, costs: Iterable[int]) -> None:
+        """Each of the exact costs is a tenant's, and is rounded alone."""
+        for cost in costs:
+            tally.charge(half_up(cost * self._minor_units, self._denominator))
 
 
 def _with_ancestors(
-    parts: Iterable[_CostedPart], query: UsageQuery, trees: ClusterTrees
-) -> Iterator[_CostedPart]:
+    parts: Iterable[_Part], query: UsageQuery, trees: ClusterTrees
+) -> Iterator[_Part]:
     """Each part under its queue, and under the ancestors that the query's filter lets through."""
     at = query.by.index("queue")
-    for (period, names), cluster, tenant, origin, amounts, cost in parts:
+    for part in parts:
+        (period, names), cluster = part[:2]
         for queue in trees.path(cluster, names[at]):
             if query.selects_queue(cluster, queue):
-                place = period, (*names[:at], queue, *names[at + 1 :])
-                yield place, cluster, tenant, origin, amounts, cost
+                yield (period, (*names[:at], queue, *names[at + 1 :])), *part[1:]
+
+
+def _add_to(sums: Resources, amounts: Resources) -> None:
+    if not sums:
+        sums.update(amounts)
+        return
+    for resource, amount in amounts.items():
+        sums[resource] = sums.get(resource, 0) + amount

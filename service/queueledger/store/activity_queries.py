@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import replace
 
 import msgspec
-from sqlalchemy import ColumnElement, Text, cast, func, literal, select
+from sqlalchemy import ColumnElement, Text, cast, func, select
 
 from queueledger.domain.accounting.facts import GpuActivityFact
 from queueledger.domain.accounting.holdings import Basis, Origin
@@ -14,7 +14,7 @@ from queueledger.domain.activity.resources import GPU_PATTERN, gpus_among
 from queueledger.domain.activity.shards import Shard, name_prefix, name_suffix
 from queueledger.domain.instants import Instant
 from queueledger.domain.quantities import Resources
-from queueledger.store.database import Connection, Driver
+from queueledger.store.database import Connection, Driver, driver_of
 from queueledger.store.overlaps import all_overlapping
 from queueledger.store.result_size import batches, expect
 from queueledger.store.tables import accounts, among, holdings, records, resource_sets
@@ -66,7 +66,8 @@ def _starts_within(start: Instant, end: Instant) -> list[ColumnElement[bool]]:
 
 
 async def has_activity(connection: Connection) -> bool:
-    return bool(await connection.scalar(select(literal(1)).where(*_IS_ACTIVITY).limit(1)))
+    query = "SELECT true FROM records WHERE namespace = '' AND kind = $1 LIMIT 1"
+    return bool(await (await driver_of(connection)).fetchval(query, GpuActivityFact.kind))
 
 
 async def recorded_hours(

@@ -1,6 +1,6 @@
 """How complete the ledger is: watermarks, gaps and quarantined events."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import batched
 from typing import Any, NamedTuple
 
@@ -72,12 +72,15 @@ async def watermarks(connection: Connection) -> dict[str, Watermark]:
 async def complete_through(
     connection: Connection, clusters: Sequence[str] | None = None
 ) -> Instant | None:
-    """Where queries on these clusters stop. A retired cluster does not hold the others back."""
-    found = [
-        each
-        for cluster, each in (await watermarks(connection)).items()
-        if not clusters or cluster in clusters
-    ]
+    """Where queries on these clusters stop."""
+    return least_watermark(await watermarks(connection), clusters)
+
+
+def least_watermark(
+    marks: Mapping[str, Watermark], clusters: Sequence[str] | None = None
+) -> Instant | None:
+    """A retired cluster does not hold the others back."""
+    found = [each for cluster, each in marks.items() if not clusters or cluster in clusters]
     active = [each.through for each in found if not each.retired]
     if not active:
         return max((each.through for each in found if each.through is not None), default=None)

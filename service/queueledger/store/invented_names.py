@@ -29,7 +29,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from queueledger.domain.accounting.facts import BudgetFact, RateCardFact, ResourceOfferFact
 from queueledger.domain.accounting.holdings import Origin
 from queueledger.domain.accounting.rollups import Tier
-from queueledger.domain.resource_names import OTHER, named_by, real_names
+from queueledger.domain.resource_names import OTHER, named_by, other_for, real_names
 from queueledger.domain.units import BYTE_PREFIXES
 from queueledger.store.database import Connection, columns_of, driver_of
 from queueledger.store.record_queries import records_of
@@ -71,8 +71,16 @@ class Summing(NamedTuple):
 
     accounts: list[int] | None
     """None is all of them."""
-    real: str
-    """A JSON object with a key for each real name, which PostgreSQL finds by binary search."""
+    real: Collection[str]
+
+    @property
+    def real_object(self) -> str:
+        return _as_object(self.real)
+
+
+def summed_name(summing: Summing | None, resource: str) -> str:
+    """The name under which a built-in resource counts, which is the same in every account."""
+    return other_for(resource) if summing and resource not in summing.real else resource
 
 
 async def load_offered_names(connection: Connection) -> set[str]:
@@ -115,20 +123,20 @@ async def summing_for(
     if not namespaces:
         return None
     rows = await (await driver_of(connection)).fetch(_ACCOUNTS, *columns_of(namespaces))
-    return Summing([row[0] for row in rows], _as_object(await load_real_names(connection)))
+    return Summing([row[0] for row in rows], await load_real_names(connection))
 
 
 def summing_all_but(names: Collection[str]) -> Summing:
-    return Summing(None, _as_object(names))
+    return Summing(None, names)
 
 
-def summed_name_sql(accounts: str, real: str, resource: str = "resource") -> str:
+def summed_name_sql(accounts: str, real: str) -> str:
     """The name under which `resource` of `account` counts, given a `Summing`'s parameters."""
-    in_bytes = (f"WHEN starts_with({resource}, '{p}') THEN '{p}{OTHER}'" for p in BYTE_PREFIXES)
+    in_bytes = (f"WHEN starts_with(resource, '{p}') THEN '{p}{OTHER}'" for p in BYTE_PREFIXES)
     return f"""CASE
         WHEN {real}::text IS NULL OR account <> ALL ({accounts}::int4[])
-            OR (SELECT {real}::text::jsonb) ? {resource}
-        THEN {resource} {" ".join(in_bytes)} ELSE '{OTHER}' END"""
+            OR (SELECT {real}::text::jsonb) ? resource
+        THEN resource {" ".join(in_bytes)} ELSE '{OTHER}' END"""
 
 
 def is_summed(summing: Summing, account: ColumnElement[int]) -> ColumnElement[bool]:
@@ -140,7 +148,7 @@ def is_summed(summing: Summing, account: ColumnElement[int]) -> ColumnElement[bo
 def summed_resources(summing: Summing, resources: ColumnElement[Any]) -> ColumnElement[Any]:
     """A set of resources, with the invented ones summed."""
     entries = func.jsonb_each(resources).table_valued("key", "value")
-    real = select(cast(literal(summing.real, Text), JSONB)).scalar_subquery()
+    real = select(cast(literal(summing.real_object, Text), JSONB)).scalar_subquery()
     name = case(
         (real.op("?", is_comparison=True)(entries.c.key), entries.c.key),
         *((func.starts_with(entries.c.key, p), p + OTHER) for p in BYTE_PREFIXES),
@@ -157,4 +165,5 @@ def summed_resources(summing: Summing, resources: ColumnElement[Any]) -> ColumnE
 
 
 def _as_object(names: Collection[str]) -> str:
+    """JSON with a key for each name, which PostgreSQL finds by binary search."""
     return msgspec.json.encode(dict.fromkeys(names, 0)).decode()

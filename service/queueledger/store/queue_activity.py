@@ -14,6 +14,7 @@ from queueledger.domain.quantities import Resources
 from queueledger.domain.queues.fair_share import Activity, Place
 from queueledger.domain.queues.pending_order import NOT_STARTED
 from queueledger.domain.queues.references import NO_QUEUE, QueueRef
+from queueledger.store.account_groups import AccountGroups
 from queueledger.store.account_queries import accounts_of
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
@@ -97,15 +98,16 @@ async def _known_since(connection: Connection, cluster: str) -> Instant:
 
 async def _used(connection: Connection, query: UsageQuery, decay: Decay) -> dict[Place, Resources]:
     numbers: dict[Place, int] = {}
-    groups = {
+    members = {
         account.id: numbers.setdefault((account.namespace, account.queue), len(numbers))
         for account in await accounts_of(connection, query)
     }
-    if not groups:
+    if not members:
         return {}
     await expect(rows=len(numbers) * len(decay.factors))
     summing = await summing_for(connection, await overfull_namespaces(connection, None, None))
     places = list(numbers)
+    groups = AccountGroups(places, members)
     used: dict[Place, Resources] = {}
     async for batch in weighted_sums(connection, decay.ranges(), decay.factors, groups, summing):
         for number, sums in batch:

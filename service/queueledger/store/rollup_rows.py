@@ -20,6 +20,18 @@ CPU, MEMORY = "cpu", "memory"
 PARTS = ("resource", CPU, MEMORY)
 """Each has two columns, such as `cpu_step` and `cpu_moment`."""
 
+ROWS_OF_SET = f"""LATERAL (
+    SELECT parts.* FROM resource_sets, LATERAL (
+        SELECT '{SHARED_ROW}' COLLATE "C", coalesce(resources -> '{SHARED_ROW}', '0')::numeric,
+            coalesce(resources -> '{CPU}', '0')::numeric,
+            coalesce(resources -> '{MEMORY}', '0')::numeric
+        UNION ALL
+        SELECT key, value::numeric, 0, 0
+        FROM jsonb_each(resources - ARRAY['{SHARED_ROW}', '{CPU}', '{MEMORY}'])
+    ) AS parts WHERE id = resource_set OFFSET 0
+) AS of_set (resource, amount, {CPU}, {MEMORY})"""
+"""A FROM item with the amounts of a holding's `resource_set`, divided into such rows."""
+
 _SUMS = [f"{part}_{which}" for part in PARTS for which in ("step", "moment")]
 _COLUMNS = ", ".join(_SUMS)
 _SUMMED = ", ".join(f"sum({column})" for column in _SUMS)

@@ -1,19 +1,18 @@
 """Summing the steps in ranges of the rollups. Every query about usage spends its time here."""
 
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from itertools import pairwise
 from typing import Any, cast
-
-import msgspec
 
 from queueledger.domain.accounting.holdings import SPAN_CLASSES
 from queueledger.domain.accounting.rollups import Range, Tier
 from queueledger.domain.quantities import Resources
+from queueledger.store.account_groups import AccountGroups
 from queueledger.store.database import Connection, columns_of, driver_of
-from queueledger.store.invented_names import Summing, summed_name_sql
+from queueledger.store.invented_names import Summing, summed_name, summed_name_sql
 from queueledger.store.result_size import BATCH_ROWS, expect
-from queueledger.store.rollup_rows import CPU, MEMORY, PARTS
+from queueledger.store.rollup_rows import CPU, MEMORY, PARTS, ROWS_OF_SET
 
 FEW_ACCOUNTS = 200
 """Up to this many accounts are looked up by index. With more, scanning by time is faster."""
@@ -28,21 +27,19 @@ FROM rollups WHERE tier = ranges.tier AND bucket >= first AND bucket < last AND 
 
 
 def _edge(column: str, sign: str, condition: str = "true") -> str:
-    """The steps in the part of an hour that a boundary cuts off.
+    """The steps in the part of an hour that a boundary cuts off, as rows of the rollups.
 
     They are too few to be worth an index probe for each account and span.
     """
+    sums = (f"{part} * count, {part} * times" for part in ("amount", CPU, MEMORY))
     return f"""
-        SELECT account, key COLLATE "C", value::numeric * count, value::numeric * times,
-            NULL, NULL, NULL, NULL
-        FROM (
+        SELECT account, resource, {", ".join(sums)} FROM (
             SELECT account, resource_set, {sign}count(*) AS count, {sign}sum({column}) AS times
             FROM holdings
             WHERE {column} >= first AND {column} < last AND {condition}
                 AND (account + 0 = ANY ($8)) IS NOT false
             GROUP BY 1, 2
-        ) AS alike, jsonb_each((SELECT resources FROM resource_sets WHERE id = resource_set))
-        WHERE ranges.tier = {Tier.HOLDINGS}
+        ) AS alike, {ROWS_OF_SET} WHERE ranges.tier = {Tier.HOLDINGS}
     """
 
 
@@ -69,47 +66,43 @@ LATERAL (
     ) AS found OFFSET 0
 ) AS steps
 """
+_NAME = summed_name_sql("$9", "$10")
 _SUMS = f"""
 SELECT number, name, slot, sum(step)::text, CASE slot WHEN 0 THEN 0 ELSE sum(moment) END::text
 FROM (
-    SELECT number, slot, {summed_name_sql("$9", "$10")} AS name,
-        {summed_name_sql("$9", "$10", f"'{CPU}'")} AS cpu,
-        {summed_name_sql("$9", "$10", f"'{MEMORY}'")} AS memory,
+    SELECT number, slot, {_NAME} AS name,
         {", ".join(f"{_sum(f'{p}_{c}')} AS {p}_{c}" for p in PARTS for c in ("step", "moment"))}
     FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::int4[])
         AS ranges (slot, tier, first, last, weight), {_STEPS}
-    WHERE number >= 0 GROUP BY 1, 2, 3, 4, 5
+    WHERE number >= 0 GROUP BY 1, 2, 3
 ) AS sums (number, slot, resource), LATERAL (VALUES
-    {", ".join(f"({part}, {part}_step, {part}_moment)" for part in PARTS)}
+    (resource, resource_step, resource_moment),
+    ($11::text, cpu_step, cpu_moment),
+    ($12::text, memory_step, memory_moment)
 ) AS parts (name, step, moment)
 WHERE step <> 0 OR moment <> 0 AND slot > 0
-GROUP BY 1, 2, 3 HAVING sum(step) <> 0 OR sum(moment) <> 0 AND slot > 0 LIMIT $11
+GROUP BY 1, 2, 3 HAVING sum(step) <> 0 OR sum(moment) <> 0 AND slot > 0 LIMIT $13
 """
 _WEIGHTED = f"""
-SELECT number, {summed_name_sql("$9", "$10")},
-    {summed_name_sql("$9", "$10", f"'{CPU}'")}, {summed_name_sql("$9", "$10", f"'{MEMORY}'")},
-    {", ".join(map(_weighted_sum, PARTS))}
+SELECT number, {_NAME}, {", ".join(map(_weighted_sum, PARTS))}
 FROM unnest($1::int4[], $2::int2[], $3::int8[], $4::int8[], $5::numeric[], $11::numeric[])
     AS ranges (slot, tier, first, last, of_step, of_moment), {_STEPS}
-WHERE number >= 0 GROUP BY 1, 2, 3, 4
+WHERE number >= 0 GROUP BY 1, 2
 """
 
 
-def _accounts(groups: Mapping[int, int], summing: Summing | None) -> tuple[object, ...]:
+def _accounts(groups: AccountGroups, summing: Summing | None) -> tuple[object, ...]:
     """The parameters $6 to $10."""
-    below = min(groups) - 1
-    numbers = [groups.get(account, -1) for account in range(below + 1, max(groups) + 1)]
-    # As text, which the driver sends several times faster than a list.
-    text = f"{{{msgspec.json.encode(numbers)[1:-1].decode()}}}"
-    few = list(groups) if len(groups) <= FEW_ACCOUNTS else None
-    return text, below, few, *(summing or (None, None))
+    few = list(groups.members) if len(groups.members) <= FEW_ACCOUNTS else None
+    summed = (summing.accounts, summing.real_object) if summing else (None, None)
+    return groups.numbers_text, groups.below, few, *summed
 
 
 async def weighted_sums(
     connection: Connection,
     ranges: Sequence[Range],
     factors: Sequence[tuple[int, int]],
-    groups: Mapping[int, int],
+    groups: AccountGroups,
     summing: Summing | None,
 ) -> AsyncIterator[list[tuple[int, Resources]]]:
     """Each group, with its resources' sums of the steps and of step x time, by each slot's factors.
@@ -119,19 +112,18 @@ async def weighted_sums(
     if not (merged := _merged(ranges, factors)):
         return
     *where, of_moment = columns_of(merged)
+    arguments = *where, *_accounts(groups, summing), of_moment
+    cpu, memory = summed_name(summing, CPU), summed_name(summing, MEMORY)
     found: list[tuple[int, Resources]] = []
     sums: Resources = {}
     last = -1
-    async for batch in _batches(
-        connection, _WEIGHTED, (*where, *_accounts(groups, summing), of_moment)
-    ):
-        for number, name, cpu, memory, amount, of_cpu, of_memory in batch:
+    async for batch in _batches(connection, _WEIGHTED, arguments, len(groups.names)):
+        for number, name, amount, of_cpu, of_memory in batch:
             if number != last:
                 found.append((last := number, sums := {}))
+            sums[cpu] = sums.get(cpu, 0) + int(of_cpu)
+            sums[memory] = sums.get(memory, 0) + int(of_memory)
             sums[name] = sums.get(name, 0) + int(amount)
-            if of_cpu:
-                sums[cpu] = sums.get(cpu, 0) + int(of_cpu)
-                sums[memory] = sums.get(memory, 0) + int(of_memory)
         # The last group may go on in the next batch.
         if len(batch) == BATCH_ROWS:
             yield found[:-1]
@@ -162,27 +154,33 @@ def _merged(ranges: Sequence[Range], factors: Sequence[tuple[int, int]]) -> list
 async def step_sums(
     connection: Connection,
     ranges: Sequence[Range],
-    groups: Mapping[int, int],
+    groups: AccountGroups,
     limit: int,
     summing: Summing | None,
 ) -> AsyncIterator[Sequence[Sequence[Any]]]:
     """Group, resource and slot, with the sum of the steps and of step x time, both as text.
 
-    They come in batches, in order of group and resource. `groups` gives each wanted account the
-    number of its group.
+    They come in batches, in order of group and resource.
     """
-    arguments = *columns_of(ranges), *_accounts(groups, summing), limit
+    names = summed_name(summing, CPU), summed_name(summing, MEMORY)
+    arguments = *columns_of(ranges), *_accounts(groups, summing), *names, limit
     async for batch in _batches(connection, _SUMS, arguments):
         yield batch
 
 
 async def _batches(
-    connection: Connection, query: str, arguments: Sequence[object]
+    connection: Connection, query: str, arguments: Sequence[object], likely_rows: int = BATCH_ROWS
 ) -> AsyncIterator[Sequence[Sequence[Any]]]:
     driver = await driver_of(connection)
     # The planner cannot see how many rows the ranges hold, and would sort them all.
     await driver.execute("SET LOCAL enable_sort = off")
     ordered = f"SELECT * FROM ({query}) AS sums ORDER BY 1, 2"
+    if likely_rows < BATCH_ROWS // 4:  # A cursor costs more for each row.
+        whole = await driver.fetch(f"{ordered} LIMIT {BATCH_ROWS}", *arguments)
+        if len(whole) < BATCH_ROWS:
+            await driver.execute("SET LOCAL enable_sort = DEFAULT")
+            yield cast(Sequence[Sequence[Any]], whole)
+            return
     # Unlike a cursor that is fetched from, this one is closed at its end.
     rows = aiter(driver.cursor(ordered, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)

@@ -38,6 +38,7 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.types import TypeEngine
 
 from queueledger.domain.accounting.holdings import NO_JOB
+from queueledger.domain.accounting.rollups import Tier
 from queueledger.domain.instants import FOREVER
 from queueledger.store.record_blocks import PACKED_KINDS
 
@@ -318,6 +319,12 @@ rollups = Table(
     ),
     PrimaryKeyConstraint("tier", "bucket", "account", "resource"),
     Index("rollups_by_account", "account", "tier", "bucket"),
+    # Every query asks whether an account has too many resources.
+    Index(
+        "rollups_of_other_resources",
+        "account",
+        postgresql_where=text(f"tier = {Tier.YEAR_OF_ALL_QUEUES} AND resource <> 'nvidia.com/gpu'"),
+    ),
     # Room for the many updates of a current bucket to stay on its page.
     postgresql_with={"fillfactor": 80, "autovacuum_vacuum_scale_factor": 0.02},
 )

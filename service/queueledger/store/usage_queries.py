@@ -4,13 +4,13 @@ Dimensions of the account are answered from the rollups, at a cost that does not
 number of holdings. Job, pod and labels read the holdings that overlap the window.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 from typing import Any
 
+import msgspec
+from cachetools import LRUCache
 from sqlalchemy import (
     ARRAY,
     BigInteger,
@@ -28,7 +28,6 @@ from sqlalchemy import (
     select,
     tuple_,
 )
-from sqlalchemy.types import NullType
 
 from queueledger.domain.accounting.end_reasons import EVICTIONS, IMPORTED, NO_POD, RUNNING
 from queueledger.domain.accounting.holdings import (
@@ -45,6 +44,7 @@ from queueledger.domain.accounting.holdings import (
 from queueledger.domain.accounting.rollups import ALL_QUEUES, cover, integrate
 from queueledger.domain.errors import InputError
 from queueledger.domain.instants import FOREVER, Instant
+from queueledger.store.account_groups import AccountGroups, accounts_version, load_groups
 from queueledger.store.database import Connection
 from queueledger.store.expiry import current_expiry, require_detail, require_sums
 from queueledger.store.holding_sums import Usage, holding_sums
@@ -91,6 +91,7 @@ MAX_PODS = 250_000
 """The most holdings in a window that is listed pod by pod."""
 
 _OWNERS = {"tenant", "namespace", "namespace_uid", "queue"}
+_recent_groups = LRUCache[object, AccountGroups](50_000, lambda each: len(each.members) + 1000)
 
 
 class TooManyFiguresError(InputError):
@@ -213,11 +214,6 @@ def _is_among(name: str, values: Collection[str]) -> ColumnElement[bool]:
     return among(dimension(name), values)
 
 
-def _first(count: int) -> list[ColumnElement[Any]]:
-    """Columns by position, since PostgreSQL cannot tell that two bound parameters are equal."""
-    return [literal_column(str(number + 1)) for number in range(count)]
-
-
 def _check_size(count: int) -> None:
     if count > MAX_FIGURES:
         raise TooManyFiguresError(
@@ -323,35 +319,26 @@ async def held_resources(
     return resources
 
 
-async def _account_groups(
-    connection: Connection, query: UsageQuery
-) -> tuple[list[tuple[str, ...]], dict[int, int]]:
-    """The groups' names in order, and each account's group. Many rows sum faster by a number."""
-    keys, places = _account_keys(query)
-    statement = (
-        select(*keys, func.array_agg(accounts.c.id, type_=NullType()))
-        .where(*conditions(query))
-        .group_by(*_first(len(keys)))
-    )
-    groups = (await connection.execute(statement.limit(SMALL_ROWS + 1))).all()
-    if len(groups) > SMALL_ROWS:
-        await expect_large()
-        groups = (await connection.execute(statement)).all()
-    groups = sorted(groups, key=itemgetter(slice(-1)))
-    members: dict[Any, int] = {
-        id: number for number, group in enumerate(groups) for id in group[-1] or ()
-    }
-    values = ([*map(sys.intern, group[:-1]), ""] for group in groups)
-    return [tuple([each[at] for at in places]) for each in values], members
+async def _account_groups(connection: Connection, query: UsageQuery) -> AccountGroups:
+    """Grouping all accounts takes a fifth of a month's query, and they seldom change."""
+    if _is_narrow(query):
+        return await load_groups(connection, *_account_keys(query), conditions(query))
+    asked = query.by, query.filters, *query.apart.items()
+    key = await accounts_version(connection), msgspec.json.encode(asked, order="deterministic")
+    if (groups := _recent_groups.get(key)) is None:
+        groups = await load_groups(connection, *_account_keys(query), conditions(query))
+        if len(groups.names) <= SMALL_ROWS and len(groups.members) < 40_000:
+            _recent_groups[key] = groups
+    return groups
 
 
 async def _from_rollups(
     connection: Connection, query: UsageQuery, horizon: Instant
 ) -> AsyncIterator[list[Group]]:
-    names, members = await _account_groups(connection, query)
-    if not members:
+    groups = await _account_groups(connection, query)
+    if not groups.members:
         return
-    periods = len(query.boundaries) - 1
+    names, periods = groups.names, len(query.boundaries) - 1
     await expect(rows=len(names) * periods)
     if periods > 1 and len(names) * periods * 10 > MAX_FIGURES:
         # The window as a whole is quick to measure, and tells how large the answer would be.
@@ -368,16 +355,16 @@ async def _from_rollups(
         # PostgreSQL can then do what `integrate` does, and reads each bucket once.
         start, end = query.boundaries
         factors = (end - start, 0), (end, -1)
-        async for batch in weighted_sums(connection, ranges, factors, members, summing):
-            groups = [
+        async for batch in weighted_sums(connection, ranges, factors, groups, summing):
+            used = [
                 (names[number], usage)
                 for number, own in batch
                 if (usage := [(name, 0, own[name]) for name in sorted(own) if own[name]])
             ]
-            _check_size(count := count + sum([len(usage) for _, usage in groups]))
-            yield groups
+            _check_size(count := count + sum([len(usage) for _, usage in used]))
+            yield used
         return
-    sums = step_sums(connection, ranges, members, MAX_FIGURES + 1, summing)
+    sums = step_sums(connection, ranges, groups, MAX_FIGURES + 1, summing)
     ready: list[Group] = []
     async for series in _series(sums):
         for (number, resource), slots in series.items():
@@ -416,10 +403,10 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
         by=[name for name in query.by if name in ACCOUNT_FIELDS],
         filters={name: each for name, each in query.filters.items() if name in ACCOUNT_FIELDS},
     )
-    names, members = await _account_groups(connection, of_accounts)
-    if not members:
+    groups = await _account_groups(connection, of_accounts)
+    if not groups.members:
         return
-    keys, places = _numbered_keys(query.by, names, members)
+    keys, places = _numbered_keys(query.by, groups)
     wanted: list[ColumnElement[bool] | TextClause]
     if _is_narrow(query):
         wanted = [*conditions(query), *_partial_indexes(query)]
@@ -438,7 +425,7 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
     size = yielded = 0
     async for batch in holding_sums(connection, keyed, labels, query.boundaries, most, summing):
         for key, usage in batch:
-            group = names[key[-1]]
+            group = groups.names[key[-1]]
             for place, at in places:
                 group = (*group[:place], key[at], *group[place:])
             size += len(usage) if periods == 1 else len({each[0] for each in usage}) * periods
@@ -453,15 +440,14 @@ async def _from_holdings(connection: Connection, query: UsageQuery) -> AsyncIter
 
 
 def _numbered_keys(
-    by: Sequence[str], names: Sequence[tuple[str, ...]], members: Mapping[int, int]
+    by: Sequence[str], groups: AccountGroups
 ) -> tuple[list[ColumnElement[Any]], list[tuple[int, int]]]:
     """Keys that sort as `by` does, with numbers in place of the accounts' dimensions.
 
     The last is the number of the account's group, or -1. The second list has each other dimension's
     place in `by`, and its place among the keys.
     """
-    below = min(members) - 1
-    numbers = [members.get(id, -1) for id in range(below + 1, max(members) + 1)]
+    names, below, numbers = groups.names, groups.below, groups.numbers
 
     def of_account(values: list[int]) -> ColumnElement[int]:
         return Grouping(literal(values, ARRAY(Integer)))[holdings.c.account - below]

@@ -70,6 +70,8 @@ class Rounding:
 
 def share_out(costs: Sequence[int], denominator: int, total: int | None = None) -> list[int]:
     """They add up to `total`, which is their sum rounded up or down; by default, half up."""
+    if len(costs) == 1:
+        return [half_up(costs[0], denominator) if total is None else total]
     rounding = Rounding(denominator)
     for cost in costs:
         rounding.count(cost)

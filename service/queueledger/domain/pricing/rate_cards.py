@@ -8,6 +8,7 @@ from datetime import datetime
 from fractions import Fraction
 from functools import cached_property
 from itertools import combinations, pairwise, product
+from math import lcm
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -130,6 +131,12 @@ class Card:
             if key.basis == Basis.ALLOCATED and key.resource != ANY and not key.queue + key.tenant:
                 classes[key.resource].add(key.node_class)
         return dict(classes)
+
+    @cached_property
+    def denominator(self) -> int:
+        """Common to the prices of all rates that `rate` can give."""
+        by_the_gib = (rate.per_gib for key, rate in self.rates.items() if key.resource == ANY)
+        return lcm(*(rate.price.denominator for rate in (*self.rates.values(), *by_the_gib)))
 
     @cached_property
     def lacking_units(self) -> set[tuple[str, str]]:
