@@ -6,6 +6,7 @@ The tables end with the connection.
 import hashlib
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from fractions import Fraction
+from functools import cache
 from itertools import batched, cycle
 from typing import Any, NamedTuple, Self
 
@@ -28,6 +29,7 @@ _BATCH_BYTES = 4 * 2**20
 NUMBERED = "#"
 """Begins the job id that a row is given when the file has none."""
 
+# `fact` leaves out the job id and the times, so that most rows share one of a few.
 _CREATE = """
 CREATE TEMPORARY TABLE arrived (
     line int8, plain_uid text COLLATE "C", namespace text COLLATE "C", name text COLLATE "C",
@@ -51,7 +53,7 @@ UNION SELECT 'node_class', node_class FROM used
 
 _LOOKALIKES = """
 SELECT line, name, first FROM (
-    SELECT line, name, min(line) OVER (PARTITION BY plain_uid, fact) AS first
+    SELECT line, name, min(line) OVER (PARTITION BY plain_uid, end_at, fact) AS first
     FROM arrived WHERE job_id = ''
 ) AS grouped WHERE line > first ORDER BY line LIMIT $1
 """
@@ -67,7 +69,7 @@ UPDATE arrived SET job_id = '{NUMBERED}' || start_at || '-' || number FROM (
 _ORDER = "partition, start_at, line"
 
 # The plain UID implies the first two of these, so the one sort also comes close to that order.
-_SAME_ROW = "partition, start_at, plain_uid, job_id, fact"
+_SAME_ROW = "partition, start_at, plain_uid, job_id, end_at, fact"
 _STAGE = f"""
 CREATE TEMPORARY TABLE staged AS SELECT *, plain_uid || CASE WHEN job_id = '' THEN ''
     ELSE '.' || left(encode(sha256(convert_to(job_id, 'UTF8')), 'hex'), 16) END AS uid
@@ -89,7 +91,7 @@ _DROP_PRESENT = """
 DELETE FROM staged USING records
 WHERE records.uid = staged.uid AND records.cluster = $1 AND (
     SELECT (old -> 'fact') - '{author,tenant,importId,jobId}'::text[]
-            = staged.fact::jsonb - 'tenant'
+            = staged.fact::jsonb - 'tenant' || jsonb_build_object('start', start_at, 'end', end_at)
         AND staged.tenant IN ('', old #>> '{holdings,0,0,1}')
     FROM (SELECT convert_from(record, 'UTF8')::jsonb OFFSET 0) AS stored (old)
 )
@@ -130,7 +132,7 @@ WHERE (plain_uid, end_at) IN (SELECT plain_uid, end_at FROM earlier)
 """
 
 _CHANGED = """
-SELECT line, name, fact, record FROM staged JOIN records USING (uid)
+SELECT line, name, fact, start_at, end_at, record FROM staged JOIN records USING (uid)
 WHERE cluster = $1 ORDER BY line LIMIT $2
 """
 
@@ -201,11 +203,17 @@ FROM (SELECT namespace, min(line) AS line FROM staged WHERE tenant = '' GROUP BY
 JOIN records USING (namespace) WHERE cluster = $1 AND kind = '{NamespaceFact.kind}'
 """
 
-_PAGE = f"SELECT {_ORDER}, uid, namespace, name, fact, job_id FROM staged WHERE ({_ORDER})"
+_BEFORE_ALL: tuple[int, ...] = (-1, 0, 0)
+_PAGE = f"SELECT {_ORDER}, end_at, uid, namespace, name, fact, job_id FROM staged WHERE ({_ORDER})"
 _PAGES = (
     f"{_PAGE} > ($1, $2, $3) ORDER BY {_ORDER} LIMIT $4",
     f"{_PAGE} < ($1, $2, $3) ORDER BY {_ORDER.replace(',', ' DESC,')} DESC LIMIT $4",
 )
+
+_ALIKE = f"""
+SELECT namespace, fact, array_agg(start_at), array_agg(end_at), max(ARRAY[{_ORDER}])
+FROM ({_PAGES[0]}) AS page GROUP BY 1, 2
+"""
 
 _encode = msgspec.json.Encoder().encode
 _decode_fact = msgspec.json.Decoder(ImportFact).decode
@@ -222,6 +230,14 @@ class Row(NamedTuple):
         """Its record's UID, before any job id or void. It is stored, so it cannot change."""
         identity = f"{self.namespace}/{self.fact.start}/{self.name}".encode().lower()
         return f"import-{hashlib.sha256(identity).hexdigest()[:32]}"
+
+
+class Alike(NamedTuple):
+    """Rows that differ only in their names, ids and times."""
+
+    namespace: str
+    fact: ImportFact
+    spans: list[tuple[Instant, Instant]]
 
 
 class Staging:
@@ -249,10 +265,14 @@ class Staging:
 
     async def add(self, rows: Sequence[Row]) -> None:
         records = []
+        texts: dict[tuple[object, ...], str] = {}
         for row in rows:
             line, namespace, name, fact = row
-            text = _encode(replace(fact, job_id="") if fact.job_id else fact).decode()
-            self._longest_fact = max(self._longest_fact, len(text))
+            # Equal amounts are mostly one object, and `rows` keeps its id from being reused.
+            key = fact.queue, fact.tenant, fact.node_class, id(fact.resources)
+            if (text := texts.get(key)) is None:
+                text = texts[key] = _encode(replace(fact, start=0, end=0, job_id="")).decode()
+                self._longest_fact = max(self._longest_fact, len(text))
             identity = line, row.plain_uid, namespace, name, fact.job_id
             rest = fact.start, fact.end, fact.tenant, text, self._partition_of(namespace)
             records.append(identity + rest)
@@ -310,7 +330,10 @@ class Staging:
     async def changed(self, cluster: str, limit: int) -> list[tuple[int, str, ImportFact, Record]]:
         """Line, name and fact of each row that was imported with other values, and its record."""
         rows = await self._fetch(_CHANGED, cluster, limit)
-        return [(at, name, _decode_fact(new), decode_record(old)) for at, name, new, old in rows]
+        return [
+            (line, name, replace(_decode_fact(fact), start=start, end=end), decode_record(old))
+            for line, name, fact, start, end, old in rows
+        ]
 
     async def overlaps(self, cluster: str, limit: int) -> list[tuple[int, str, list[int]]]:
         """Line and name of each row that overlaps a namesake, and that one's end, start and line.
@@ -340,14 +363,28 @@ class Staging:
 
         Batches come from the first and the last partitions in turn, so two can be written at once.
         """
-        size, count = min(most, _BATCH_BYTES // self._longest_fact + 1), await self.count()
-        reached = [(-1, 0, 0), (2**31 - 1, 0, 0)]
+        size, count = self._page_rows(most), await self.count()
+        reached = [_BEFORE_ALL, (2**31 - 1, 0, 0)]
         for side, left in zip(cycle((0, 1)), range(count, 0, -size), strict=False):
             found = await self._fetch(_PAGES[side], *reached[side], min(size, left))
             reached[side] = found[-1][:3]
-            batch = []
-            for _, _, line, uid, namespace, name, text, job_id in found[:: -1 if side else 1]:
-                fact = _decode_fact(text)
-                fact.job_id = job_id
+            batch, decode = [], cache(_decode_fact)
+            if side:
+                found.reverse()
+            for _, start, line, end, uid, namespace, name, text, job_id in found:
+                fact = replace(decode(text), start=start, end=end, job_id=job_id)
                 batch.append((uid, Row(line, namespace, name, fact)))
             yield batch
+
+    async def alike(self, most: int) -> AsyncIterator[list[Alike]]:
+        """All rows, in batches of at most so many."""
+        reached = _BEFORE_ALL
+        while found := await self._fetch(_ALIKE, *reached, self._page_rows(most)):
+            reached = max(tuple(last) for *_, last in found)
+            yield [
+                Alike(namespace, _decode_fact(fact), list(zip(starts, ends, strict=True)))
+                for namespace, fact, starts, ends, _ in found
+            ]
+
+    def _page_rows(self, most: int) -> int:
+        return min(most, _BATCH_BYTES // self._longest_fact + 1)

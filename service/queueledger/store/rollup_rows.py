@@ -35,11 +35,15 @@ ROWS_OF_SET = f"""LATERAL (
 _SUMS = [f"{part}_{which}" for part in PARTS for which in ("step", "moment")]
 _COLUMNS = ", ".join(_SUMS)
 _SUMMED = ", ".join(f"sum({column})" for column in _SUMS)
-_ARRAYS = ", ".join(f"${number}::text::numeric[]" for number in range(5, 5 + len(_SUMS)))
+# In subqueries, or the planner would parse each one too, to learn its length.
+_ARRAYS = ", ".join(
+    f"(SELECT ${number}::text::{kind}[])"
+    for number, kind in enumerate(["int4", "int4", "int8", *["numeric"] * len(_SUMS)], 2)
+)
 
 _GIVEN = f"""
 SELECT resource COLLATE "C", own, shared, bucket, {_COLUMNS}
-FROM unnest($1::text[], $2::text::int4[], $3::text::int4[], $4::text::int8[], {_ARRAYS})
+FROM unnest($1::text[], {_ARRAYS})
     AS given (resource, own, shared, bucket, {_COLUMNS})
 """
 _INSERT = f"INSERT INTO rollups AS old (tier, bucket, account, resource, {_COLUMNS})"
@@ -121,12 +125,15 @@ async def _add(
         own, shared = ids[account], ids[_of_all_queues(account)]
         for bucket, sums in buckets.items():
             get = sums.get
-            common = *get(SHARED_ROW, _NONE), *get(CPU, _NONE), *get(MEMORY, _NONE)
+            common = get(SHARED_ROW, _NONE) + get(CPU, _NONE) + get(MEMORY, _NONE)
             if any(common):
                 rows.append((SHARED_ROW, own, shared, bucket, *common))
-            for name, pair in sums.items():
-                if name not in _COMMON and any(pair):
-                    rows.append((name, own, shared, bucket, *pair, *_NONE, *_NONE))
+            if not sums.keys() <= _COMMON:
+                rows += (
+                    (name, own, shared, bucket, *pair, *_NONE, *_NONE)
+                    for name, pair in sums.items()
+                    if name not in _COMMON and any(pair)
+                )
     if rows:
         names, *numbers = columns_of(rows)
         # As array literals, since the driver would make a Decimal of each number first.

@@ -23,7 +23,7 @@ FROM usage_checksums GROUP BY 1
 async def save_checksums(driver: Driver, partition: int, changes: HoldingChanges) -> None:
     """Each partition has rows of its own, so that none waits for another."""
     sums = checksum_changes(
-        (holding for _, holding in changes.added), (holding for _, holding in changes.removed)
+        [holding for _, holding in changes.added], [holding for _, holding in changes.removed]
     )
     if rows := [(bucket, *pair) for bucket, pair in sums.items() if any(pair)]:
         await driver.execute(_ADD, partition, *columns_of(rows))

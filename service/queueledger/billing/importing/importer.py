@@ -47,6 +47,7 @@ from queueledger.supervision import in_thread
 
 _POLL_SECONDS = 0.2
 _READ_ROWS = 1000
+_SUM_ROWS = 10_000
 
 
 @dataclass
@@ -181,9 +182,9 @@ class Importer:
                 connection, self.cluster, self.capacity, prices, namespaces
             )
         totals = Totals(self.cluster, namespaces, prices, int(time.time()))
-        async for rows in staging.batches(publisher.BATCH_ROWS):
-            await in_thread(partial(totals.add, rows))
-            self.progress.done += len(rows)
+        async for groups in staging.alike(_SUM_ROWS):
+            await in_thread(partial(totals.add, groups))
+            self.progress.done += sum(len(each.spans) for each in groups)
         peaks = await staging.peaks(expected.sized(totals))
         warnings = await in_thread(lambda: list(expected.warnings(totals, peaks)))
         if twins := await staging.count_under_other_ids():

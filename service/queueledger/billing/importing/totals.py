@@ -16,7 +16,7 @@ from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import FOREVER, Instant
 from queueledger.domain.pricing.money import minor_text, money_text, parse_minor
 from queueledger.domain.pricing.rate_cards import Prices, PricingError
-from queueledger.store.import_staging import Row
+from queueledger.store.import_staging import Alike
 
 
 class Totals:
@@ -41,15 +41,9 @@ class Totals:
         self._paths = prices.paths.get(cluster)
         self._price_changes = lru_cache(4096)(self._changes_in)
 
-    def add(self, rows: Iterable[tuple[str, Row]]) -> None:
-        """Rows that differ only in their names and times are attributed and priced together."""
-        alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
-        for _, row in rows:
-            fact = row.fact
-            payer = row.namespace, fact.queue, fact.tenant, fact.node_class
-            alike[payer, *fact.resources.items()].append(row)
+    def add(self, groups: Iterable[Alike]) -> None:
         amounts: Counter[tuple[Instant, str, str, str, str]] = Counter()
-        for group in alike.values():
+        for group in groups:
             for holding, since, seconds in self._at_each_price(group):
                 place = holding.account.queue, holding.account.node_class, holding.account.tenant
                 for resource, amount in holding.resources.items():
@@ -64,10 +58,10 @@ class Totals:
         own = {tenant: money_text(cost, currency) for tenant, cost in sorted(self.costs.items())}
         return minor_text(sum(parse_minor(each, currency) for each in own.values()), currency), own
 
-    def _holdings(self, row: Row, start: Instant, end: Instant) -> list[Holding]:
-        """Those that the row would have, if it ran from `start` to `end`."""
-        fact, now = replace(row.fact, start=start, end=end), self._now
-        record = Record(self._cluster, "", fact.kind, row.namespace, row.name, now, fact)
+    def _holdings(self, rows: Alike, start: Instant, end: Instant) -> list[Holding]:
+        """Those that one of the rows would have, if it ran from `start` to `end`."""
+        fact, now = replace(rows.fact, start=start, end=end), self._now
+        record = Record(self._cluster, "", fact.kind, rows.namespace, "", now, fact)
         observe(record, ObjectUpdate(fact, False, now, None))
         return self._attribution.holdings_of(record)
 
@@ -75,13 +69,13 @@ class Totals:
         moves = self._paths.moves(queue, 0, FOREVER) if self._paths else ()
         return sorted({0, *self._card_changes, *moves})
 
-    def _at_each_price(self, rows: Sequence[Row]) -> Iterator[tuple[Holding, Instant, int]]:
+    def _at_each_price(self, rows: Alike) -> Iterator[tuple[Holding, Instant, int]]:
         """Who holds what, when its price began, and for how many seconds these rows have both."""
-        spans = [(row.fact.start, row.fact.end) for row in rows]
+        spans = rows.spans
         start, end = min(spans)[0], max([end for _, end in spans])
         self.start, self.end = min(self.start, start), max(self.end, end)
-        holdings = {each.start: each for each in self._holdings(rows[0], start, end)}
-        changes, handovers = self._price_changes(rows[0].fact.queue), list(holdings)
+        holdings = {each.start: each for each in self._holdings(rows, start, end)}
+        changes, handovers = self._price_changes(rows.fact.queue), list(holdings)
         within = changes[bisect_right(changes, start) : bisect_left(changes, end)]
         for at, seconds in _seconds_from(sorted({*handovers, *within}), spans).items():
             yield holdings[_latest(handovers, at)], _latest(changes, at), seconds

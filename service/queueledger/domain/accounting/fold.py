@@ -23,7 +23,12 @@ from queueledger.domain.accounting.events import (
     ObjectEvent,
     Observation,
 )
-from queueledger.domain.accounting.facts import NamespaceFact, PodFact, ResourceClaimFact
+from queueledger.domain.accounting.facts import (
+    ImportFact,
+    NamespaceFact,
+    PodFact,
+    ResourceClaimFact,
+)
 from queueledger.domain.accounting.invented_resources import names_more
 from queueledger.domain.accounting.object_lifecycle import (
     MAX_QUEUE_CHANGES,
@@ -185,7 +190,9 @@ class Fold:
 
     def _change(self, record: Record, update: ObjectUpdate) -> None:
         fact = update.fact
-        if type(fact) is PodFact and not (fact.claims or uses_claims(record)):
+        if type(fact) is ImportFact or (
+            type(fact) is PodFact and not (fact.claims or uses_claims(record))
+        ):  # Nothing depends on these.
             observe(record, update)
         elif type(fact) in (PodFact, ResourceClaimFact):
             self._change_with_claims(record, update)

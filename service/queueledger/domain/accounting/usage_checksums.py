@@ -7,13 +7,13 @@ They follow from the holdings alone, however the events were batched.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
 
 import msgspec
 
-from queueledger.domain.accounting.holdings import CapacityBasis, Holding
+from queueledger.domain.accounting.holdings import Account, CapacityBasis, Holding
 from queueledger.domain.instants import DAY, FOREVER, HOUR, Instant, month_start, zone_named
 
 PRIME = 2**127 - 1
@@ -25,21 +25,21 @@ _encode = msgspec.json.Encoder(order="deterministic").encode
 
 
 def checksum_changes(
-    added: Iterable[Holding], removed: Iterable[Holding]
+    added: Sequence[Holding], removed: Sequence[Holding]
 ) -> dict[Instant, tuple[int, int]]:
     """By bucket, what this adds to the sum of the steps, and to that of step x the time's hash."""
     steps: dict[Instant, int] = defaultdict(int)
+    # By account and by the identity of the amounts, which most holdings share with others.
+    known: dict[tuple[Account, int], int] = {}
     for sign, holdings in ((1, added), (-1, removed)):
         for holding in holdings:
-            step = 0
-            for resource, amount in holding.resources.items():
-                step += _cached_hash(resource) * amount
-            step *= sign * _cached_hash(holding.account)
+            if (step := known.get(key := (holding.account, id(holding.resources)))) is None:
+                step = known[key] = _step(holding)
             if holding.account.basis in _CONTENDED:
                 # These are measured Node by Node, against what the Node has.
                 step *= _hash((holding.job, holding.labels))
-            steps[holding.start] += step
-            steps[holding.end] -= step
+            steps[holding.start] += sign * step
+            steps[holding.end] -= sign * step
     steps.pop(FOREVER, None)
     sums: dict[Instant, tuple[int, int]] = {}
     for at, step in steps.items():
@@ -47,6 +47,13 @@ def checksum_changes(
             level, timed = sums.get(bucket := bucket_of(at), (0, 0))
             sums[bucket] = level + step, timed + step * _hash(at)
     return {bucket: (level % PRIME, timed % PRIME) for bucket, (level, timed) in sums.items()}
+
+
+def _step(holding: Holding) -> int:
+    step = 0
+    for resource, amount in holding.resources.items():
+        step += _cached_hash(resource) * amount
+    return step * _cached_hash(holding.account) % PRIME
 
 
 def bucket_of(at: Instant) -> Instant:
