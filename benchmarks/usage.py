@@ -5,6 +5,7 @@ It builds two ledgers, one with a tenth of the holdings, and checks that the ans
 
 import argparse
 import asyncio
+import statistics
 from contextlib import AsyncExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -26,6 +27,8 @@ CASES = [
     for zone in ("UTC", "America/New_York", "Asia/Kathmandu")
 ]
 RESOURCES = ("cpu", "memory", GPU)
+ROUNDS = 5
+"""The sides take turns, since the machine's speed drifts."""
 
 _SECONDS = "(least(end_at, $2) - greatest(start_at, $1))"
 _SUMS = ", ".join(f"sum((resources -> '{name}')::numeric * {_SECONDS})" for name in RESOURCES)
@@ -66,10 +69,14 @@ async def main(holdings, months, keep):
         for month, zone in CASES:
             start, end = month_window(month, zone_named(zone))
             params = {"by": "tenant", "month": month, "tz": zone}
-            plain, sums = await timed(2, direct.fetch, _PLAIN, start, min(end, NOW))
-            ours, response = await timed(11, large.get, "/api/v1/usage", params=params)
-            tenth, _ = await timed(11, small.get, "/api/v1/usage", params=params)
+            rounds = []
+            for _ in range(ROUNDS):
+                plain, sums = await timed(1, direct.fetch, _PLAIN, start, min(end, NOW))
+                ours, response = await timed(7, large.get, "/api/v1/usage", params=params)
+                tenth, _ = await timed(7, small.get, "/api/v1/usage", params=params)
+                rounds.append((plain, ours, tenth))
             check(response.json(), sums)
+            plain, ours, tenth = map(statistics.median, zip(*rounds, strict=True))
             rows.append([month, zone, plain * 1000, ours * 1000, plain / ours, ours / tenth])
     print(f"{holdings:,} holdings over {months} months; 2026-11 is the current month.")
     header = ["month", "zone", "plain SQL ms", "API ms", "times faster", "time vs a tenth"]
