@@ -8,7 +8,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import chain, groupby
 from math import lcm
 from operator import itemgetter
 
@@ -77,6 +77,8 @@ class UsageReport:
     total: Tally = field(default_factory=Tally)
     row_count: int | None = None
     """Only if some rows were left out."""
+    _last_parts: list[_Part] = field(default_factory=list)
+    """They follow those in `parts`. Most reports have no others."""
     _costs: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     """By tenant, the exact cost of each part. It is the currency's unit over `_denominator`."""
     _weights: dict[tuple[str, Rate | None], int] = field(default_factory=dict)
@@ -95,9 +97,10 @@ class UsageReport:
         async for batch in rated_groups(connection, finer, horizon, rater):
             self._figures += sum([len(rated) for _, rated in batch])
             await expect(rows=self._figures)
-            self.parts.extend(self._finished_parts(batch, unfinished))
+            self.parts.extend(self._last_parts)
+            self._last_parts = self._finished_parts(batch, unfinished)
             await asyncio.sleep(0)
-        self.parts.extend(self._take_parts(unfinished))
+        self._last_parts += self._take_parts(unfinished)
         self.currency = rater.currency()
         self._minor_units = minor_units(self.currency or "")
         self._charge(self.total, (sum(own) for own in self._costs.values() if own))
@@ -141,9 +144,9 @@ class UsageReport:
 
     def rows(self) -> Iterator[tuple[Place, Tally]]:
         """In order of period, then of the values of `by`."""
-        parts: Iterable[_Part] = self.parts
+        parts: Iterable[_Part] = chain(self.parts, self._last_parts)
         if not self.round_rows:
-            parts = self._rounded_together()
+            parts = self._rounded_together(parts)
         if self.trees:
             parts = _with_ancestors(parts, self.query, self.trees)
         if self.trees or len(self.query.boundaries) > 2:
@@ -212,14 +215,14 @@ class UsageReport:
                 costs.append(cost)
         return parts
 
-    def _rounded_together(self) -> Iterator[_Part]:
+    def _rounded_together(self, parts: Iterable[_Part]) -> Iterator[_Part]:
         """With costs in whole minor units, which add up to each tenant's rounded total."""
         scale, denominator = self._minor_units, self._denominator
         shares = {
             tenant: iter(share_out([cost * scale for cost in costs], denominator))
             for tenant, costs in self._costs.items()
         }
-        for place, cluster, tenant, origin, usage, unpriced, cost in self.parts:
+        for place, cluster, tenant, origin, usage, unpriced, cost in parts:
             share = None if cost is None else next(shares[tenant])
             yield place, cluster, tenant, origin, usage, unpriced, share
 

@@ -17,6 +17,11 @@ from queueledger.store.rollup_rows import CPU, MEMORY, PARTS, ROWS_OF_SET
 FEW_ACCOUNTS = 200
 """Up to this many accounts are looked up by index. With more, scanning by time is faster."""
 
+_SUBTRACTED = 2
+"""In a weighted sum, the slot of a range whose moments have the factor -1."""
+# The planner cannot see how many rows the ranges hold. It would sort them all, and visit a page
+# once for each of its rows.
+_PLANNING = "SET LOCAL enable_sort = {0}; SET LOCAL enable_indexscan = {0}"
 _WANTED = "($8::int4[] IS NULL OR account = ANY ($8))"
 _BUCKETS = f"""
 SELECT account, resource, {", ".join(f"{part}_step, {part}_moment" for part in PARTS)}
@@ -51,7 +56,7 @@ def _weighted_sum(part: str) -> str:
     """Multiplying costs more than finding the row, so the usual factors are spared it."""
     level, moment = f"{part}_step * of_step", f"{part}_moment"
     return f"""sum(CASE
-        WHEN slot = 0 THEN {level} WHEN of_moment = -1 THEN {level} - {moment}
+        WHEN slot = 0 THEN {level} WHEN slot = {_SUBTRACTED} THEN {level} - {moment}
         ELSE {level} + {moment} * of_moment
     END)::text"""
 
@@ -134,7 +139,7 @@ async def weighted_sums(
 def _merged(ranges: Sequence[Range], factors: Sequence[tuple[int, int]]) -> list[tuple[int, ...]]:
     """Ranges that do not overlap, with their factors, so that no bucket is read twice.
 
-    Each begins with a slot of 0 if its moments do not count.
+    Each begins with a slot, which is 0 if its moments do not count.
     """
     changes: dict[tuple[Tier, int], list[int]] = defaultdict(lambda: [0, 0])
     for slot, tier, start, end, weight in ranges:
@@ -147,7 +152,8 @@ def _merged(ranges: Sequence[Range], factors: Sequence[tuple[int, int]]) -> list
         of_step += changes[tier, start][0]
         of_moment += changes[tier, start][1]
         if of_step or of_moment:
-            merged.append((1 if of_moment else 0, tier, start, end, of_step, of_moment))
+            slot = {0: 0, -1: _SUBTRACTED}.get(of_moment, 1)
+            merged.append((slot, tier, start, end, of_step, of_moment))
     return merged
 
 
@@ -172,19 +178,18 @@ async def _batches(
     connection: Connection, query: str, arguments: Sequence[object], likely_rows: int = BATCH_ROWS
 ) -> AsyncIterator[Sequence[Sequence[Any]]]:
     driver = await driver_of(connection)
-    # The planner cannot see how many rows the ranges hold, and would sort them all.
-    await driver.execute("SET LOCAL enable_sort = off")
+    await driver.execute(_PLANNING.format("off"))
     ordered = f"SELECT * FROM ({query}) AS sums ORDER BY 1, 2"
     if likely_rows < BATCH_ROWS // 4:  # A cursor costs more for each row.
         whole = await driver.fetch(f"{ordered} LIMIT {BATCH_ROWS}", *arguments)
         if len(whole) < BATCH_ROWS:
-            await driver.execute("SET LOCAL enable_sort = DEFAULT")
+            await driver.execute(_PLANNING.format("DEFAULT"))
             yield cast(Sequence[Sequence[Any]], whole)
             return
     # Unlike a cursor that is fetched from, this one is closed at its end.
     rows = aiter(driver.cursor(ordered, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)
-    await driver.execute("SET LOCAL enable_sort = DEFAULT")
+    await driver.execute(_PLANNING.format("DEFAULT"))
     if first is None:
         return
     batch, count = [first], 0
