@@ -7,7 +7,7 @@ name: queueledger
 services:
   queueledger:
     build: {context: ., dockerfile: deploy/Dockerfile}
-    image: queueledger:0.6.1
+    image: queueledger:0.7.0
     # The API server cannot call webhooks here, so NamespaceQueues need the chart.
     command: [run, --role=collector, --role=projector, --role=reconciler, --role=api]
     # A local cluster's API server listens on the host's loopback.

@@ -21,8 +21,8 @@ from queueledger.installation.certificates import CERTIFICATE, certificate_folde
 from queueledger.kube.informer import Informer, key_of
 from queueledger.kube.resources import NAMESPACE_QUEUES, NAMESPACES, POD_GROUPS
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import populate
 from queueledger.sandbox.stand_ins import StandInQueueController
 from tests.support.queues import Site, Tenant, gpus
 from tests.support.waiting import eventually

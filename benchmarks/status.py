@@ -33,7 +33,7 @@ from queueledger.installation.crds import install_crds
 from queueledger.installation.install import install
 from queueledger.kube.informer import Informer, key_of
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, QUEUES
-from queueledger.sandbox import contents
+from queueledger.sandbox import initial_objects
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.sandbox import Sandbox
 from queueledger.sandbox.stand_ins import StandInQueueController
@@ -84,7 +84,7 @@ class Peer:
         ]
 
     async def install(self):
-        await contents.install_crds(self._sandbox.cluster, native_crds())
+        await initial_objects.install_crds(self._sandbox.cluster, native_crds())
         await install_crds(self._sandbox.cluster)
         return {"spec": {"parent": "root", "allowedNamespaces": ["*"]}}
 
@@ -280,7 +280,7 @@ async def main(sizes):
         for is_ours in (False, True):
             sandbox = Sandbox(held.enter_context(scratch()), kafka=is_ours, crds=())
             await held.enter_async_context(sandbox)
-            await contents.populate(sandbox.cluster)
+            await initial_objects.populate(sandbox.cluster)
             side = Ours(sandbox) if is_ours else Peer(sandbox, bin_dir / "vc-controller-manager")
             trials.append(trial := Trial(sandbox, side, sizes))
             held.callback(asyncio.ensure_future(trial.queues.run()).cancel)

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.6.1 .
+# From the repository's root: docker build -f deploy/Dockerfile -t queueledger:0.7.0 .
 FROM python:3.15-slim-trixie AS dependencies
 # PostgreSQL for the private database, because a pod cannot download it. Existing volumes depend
 # on this major version. The package's default cluster and certificate are left out.

@@ -11,9 +11,9 @@ from queueledger.garbage_collection import collect_garbage_seldom
 from queueledger.installation.crds import install_crds
 from queueledger.kube.client import Cluster
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import populate
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.stand_ins import StandInGarbageCollector, StandInQueueController
 from queueledger.store.database import Database

@@ -16,8 +16,8 @@ from queueledger.kube.client import Cluster
 from queueledger.kube.resources import CLUSTER_ROLES, CONFIG_MAPS, NODES, POD_GROUPS, PODS, QUEUES
 from queueledger.queue_queries import scheduler_config
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import VOLCANO_NAMESPACE, populate
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import VOLCANO_NAMESPACE, populate
 from queueledger.sandbox.volcano import Volcano, remove_webhooks
 from tests.support.objects import create_namespace, pod, token_of
 from tests.support.queues import CLUSTER_BINDINGS

@@ -8,7 +8,7 @@ from benchmarks.waiting.rig import MARKER, NAMESPACE, configuration, until
 from benchmarks.waiting.scenario import NODE_CORES, NODE_GPUS, node_name
 from benchmarks.waiting.scenario import NODES as NODE_COUNT
 from queueledger.kube.resources import NODES, POD_GROUPS, PODS, QUEUES
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from tests.support.objects import GPU
 
 GROUP = "scheduling.k8s.io/group-name"

@@ -9,7 +9,7 @@ import pytest
 
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NODES
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import GPU
 from tests.support.service import PROGRAM

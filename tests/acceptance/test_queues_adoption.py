@@ -24,7 +24,7 @@ from queueledger.kube.resources import (
     QUEUES,
     Resource,
 )
-from queueledger.sandbox.contents import add_nodes
+from queueledger.sandbox.initial_objects import add_nodes
 from queueledger.sandbox.stand_ins import RUN_SECONDS, StandInKubelet, StandInScheduler
 from queueledger.sandbox.stand_ins.jobs import JOB_NAME, RESTART_ON_EVICTION, StandInJobController
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir

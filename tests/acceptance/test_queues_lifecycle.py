@@ -17,7 +17,7 @@ from queueledger.kube.resources import (
     QUEUE_TREES,
     QUEUES,
 )
-from queueledger.sandbox.contents import SCHEDULER_CONFIG, add_nodes
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG, add_nodes
 from queueledger.sandbox.stand_ins import StandInScheduler
 from tests.support.objects import GPU, pod
 from tests.support.queues import gpus, group_of, job, refusal

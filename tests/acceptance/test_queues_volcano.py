@@ -17,7 +17,7 @@ from queueledger.kube.resources import (
     RESOURCE_CLAIMS,
     Resource,
 )
-from queueledger.sandbox.contents import SCHEDULER_CONFIG
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG
 from queueledger.sandbox.stand_ins import StandInKubelet
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir
 from tests.support.objects import DEVICE, DEVICE_CLASS, GPU, claiming, create_claim, devices, pod

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.waiting.rig import configuration
 from queueledger.embedded.postgres import Postgres
 from queueledger.kube.resources import CONFIG_MAPS, JOBS, POD_GROUPS, PODS, QUEUES
-from queueledger.sandbox.contents import VOLCANO_NAMESPACE
+from queueledger.sandbox.initial_objects import VOLCANO_NAMESPACE
 from queueledger.sandbox.stand_ins import StandInKubelet
 from queueledger.sandbox.stand_ins.kubelet import RUN_SECONDS
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir

@@ -95,7 +95,7 @@ async def test_the_archive(stored, database_url):
         assert verdict.startswith(f"PASS: {signed}" if evidence.keys else "PASS: ")
         assert replayed.problems == check_copy(voucher, [p.stated for p in replayed.proofs]) == []
         # These versions' ledger is today's, so their digest must be too.
-        if archive.header.writer in ("0.4.0", "0.6.0"):
+        if archive.header.writer in ("0.4.0", "0.6.0", "0.7.0"):
             assert (replayed.digest, len(replayed.snapshots)) == (archive.header.digest, 5)
         await assert_it_is_the_stored_march(database, stored)
 

@@ -19,7 +19,7 @@ from queueledger.domain.errors import InputError
 from queueledger.domain.instants import DAY, FOREVER, HOUR, zone_named
 from queueledger.domain.periods import boundaries, month_of, month_window
 from queueledger.domain.quantities import NANO
-from queueledger.store import rollup_sums, usage_queries
+from queueledger.store import rollup_sums, usage_figures, usage_queries
 from queueledger.store.holdings import HoldingChanges, save_holdings
 from queueledger.store.usage_queries import UsageQuery
 from tests.support.money import card, rate
@@ -112,7 +112,7 @@ async def test_too_large_an_answer_is_refused(ledger, monkeypatch):
         story.ran(MARCH, MARCH + DAY, f"t{number}", "pod")
     await ledger.tell(story)
     monkeypatch.setattr(usage_queries, "MAX_PODS", 4)
-    monkeypatch.setattr(usage_queries, "MAX_FIGURES", 100)
+    monkeypatch.setattr(usage_figures, "MAX_FIGURES", 100)
     hours = range(MARCH, MARCH + DAY + 1, HOUR)
     with pytest.raises(InputError, match="more than 4 holdings"):
         await ledger.measure([MARCH, MARCH + DAY], ["pod"])

@@ -109,7 +109,7 @@ async def test_unpriced_invented_names_do_not_hold_up_a_close_but_real_ones_do(b
 
 
 async def test_a_tenant_with_too_many_queues_is_billed_for_them_together(books, monkeypatch):
-    monkeypatch.setattr("queueledger.store.usage_queries.MAX_FIGURES", 20)
+    monkeypatch.setattr("queueledger.store.usage_figures.MAX_FIGURES", 20)
     rates(books, rate("*", "0"), rate(per_hour="1", queue="q0"))
     for number in range(30):
         books.group(at(0), "c", f"g{number}", f"q{number}")

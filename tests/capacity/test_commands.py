@@ -13,7 +13,7 @@ from queueledger.api.capacity import CapacityPage
 from queueledger.domain.instants import instant_text
 from queueledger.kube.resources import NODES, RESOURCE_SLICES
 from queueledger.runtime.capacity_metrics import capacity_readings
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from queueledger.telemetry import metrics
 from tests.support.money import card, rate, served_ledger
 from tests.support.objects import (

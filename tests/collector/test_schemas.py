@@ -11,7 +11,7 @@ from queueledger.domain.accounting.facts import Condition, ExtendCluster
 from queueledger.domain.accounting.records import decode_record
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import CRDS, POD_GROUPS, QUEUES
-from queueledger.sandbox.contents import install_crds
+from queueledger.sandbox.initial_objects import install_crds
 from queueledger.settings import Settings
 from queueledger.store.completeness import complete_through
 from tests.support.objects import GPU, create_group, create_namespace, run_pod, unique

@@ -17,8 +17,8 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from queueledger.embedded.process import Process
 from queueledger.eventlog.topic import DEADLINE_SECONDS, KEEP_FOR_EVER
 from queueledger.kube.resources import CRDS, NAMESPACE_QUEUES, POD_GROUPS, PODS
-from queueledger.sandbox.contents import install_crds
 from queueledger.sandbox.crds import VOLCANO_CRDS
+from queueledger.sandbox.initial_objects import install_crds
 from queueledger.settings import Role
 from tests.faults.workload import insist
 from tests.support.heavy_queries import ask_in_parallel

@@ -12,8 +12,8 @@ from queueledger.embedded.postgres import Postgres
 from queueledger.embedded.process import LOOPBACK, Process, free_port
 from queueledger.kube.client import Cluster
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import populate
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.stand_ins import StandInQueueController
 from queueledger.supervision import together

@@ -16,7 +16,7 @@ import httpx
 from queueledger.domain.instants import instant_text
 from queueledger.kube.client import CLUSTER_ERRORS
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS
-from queueledger.sandbox.contents import ensure
+from queueledger.sandbox.initial_objects import ensure
 from queueledger.supervision import first_of, together
 from tests.faults.faults import FAULTS, IMPORTED_ROWS, PADDED
 from tests.faults.history import LAG_SECONDS, History

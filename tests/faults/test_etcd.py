@@ -25,8 +25,8 @@ from queueledger.kube.list_watch import (
 )
 from queueledger.kube.resources import CONFIG_MAPS, NAMESPACES, PODS
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import populate
 from queueledger.settings import Settings
 from tests.faults.faults import paused
 from tests.support.objects import GPU, pod

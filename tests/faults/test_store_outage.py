@@ -12,8 +12,8 @@ from queueledger.embedded.postgres import Postgres
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import PODS
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import populate
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import populate
 from queueledger.sandbox.kafka import Kafka
 from tests.support.churn import Churn
 from tests.support.objects import create_namespace, unique

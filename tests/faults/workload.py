@@ -13,7 +13,7 @@ from http import HTTPStatus
 from queueledger.embedded.process import Service
 from queueledger.kube.client import CLUSTER_ERRORS, ApiError
 from queueledger.kube.resources import NAMESPACE_QUEUES, POD_GROUPS, PODS
-from queueledger.sandbox.contents import ensure
+from queueledger.sandbox.initial_objects import ensure
 from tests.faults.truth import Change, Held, Holder
 from tests.support.objects import GPU, create_group, pod, pod_status, set_pod_status
 from tests.support.queues import gpus, random_limits

@@ -11,7 +11,7 @@ from queueledger.installation.manifest_files import manifests
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import CLUSTER_ROLES, NODES, PODS
 from queueledger.queue_queries.waiting_pod import read_waiting_pod
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from tests.support.objects import GPU, create_namespace, pod, set_pod_status, token_of
 from tests.support.queues import CLUSTER_BINDINGS, refusal
 from tests.support.waiting import eventually

@@ -1,6 +1,6 @@
 import pytest
 
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from queueledger.sandbox.stand_ins.scheduling_cycle import Cycle, Pod
 from tests.sandbox.support import GPU
 

@@ -12,7 +12,7 @@ from queueledger.kube.resources import (
     PODS,
     QUEUES,
 )
-from queueledger.sandbox.contents import add_nodes
+from queueledger.sandbox.initial_objects import add_nodes
 from queueledger.sandbox.stand_ins import (
     EXIT_CODE,
     GROUP_NAME,

@@ -13,9 +13,11 @@ from queueledger.domain.accounting.holdings import Account, Holding, Origin
 from queueledger.domain.accounting.records import Record
 from queueledger.domain.instants import DAY, FOREVER, HOUR
 from queueledger.domain.quantities import NANO
-from queueledger.store import result_size, usage_queries
+from queueledger.store import result_size, rollup_sums, usage_figures
 from queueledger.store.holdings import HoldingChanges, save_holdings
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
+from tests.support.objects import GPU
 from tests.support.story import MARCH
 
 HELD = """
@@ -100,11 +102,66 @@ async def test_any_order_of_dimensions_gives_the_sorted_sums(ledger, monkeypatch
         assert found == sorted((*key, amount) for key, amount in sums.items() if amount)
 
 
+async def sums_of(connection, query):
+    return [each async for batch in figures(connection, query, MARCH + DAY) for each in batch]
+
+
+@pytest.mark.parametrize("named", [None, {GPU, "memory"}, {"cpu"}])
+@pytest.mark.parametrize("cuts", [(1000, 90_000), (HOUR, 3 * HOUR), (1000, 2000, 7200, 90_000)])
+async def test_resources_that_share_a_row_are_summed_apart(ledger, monkeypatch, cuts, named):
+    monkeypatch.setattr(rollup_sums, "BATCH_ROWS", 13)
+    rng, cuts, held = random.Random(3), [MARCH + at for at in cuts], []
+    for _ in range(200):
+        names = rng.sample(["cpu", "memory", GPU, "amd.com/gpu", "z.io/z"], rng.randint(1, 4))
+        start = MARCH + 200 * rng.randrange(500)
+        end = rng.choice([FOREVER, start + 200 * rng.randrange(1, 200)])
+        resources = {name: rng.choice([1, 2**70]) for name in names}
+        held.append(holding(end, resources, start=start, tenant=rng.choice("abcdefgh")))
+    pods = [pod(f"pod-{at}") for at in range(len(held))]
+    await write(ledger, *((record, [each]) for record, each in zip(pods, held, strict=True)))
+    await write(ledger, *((record, []) for record in pods[150:]))
+    sums = Counter()
+    for each in held[:150]:
+        for period, (start, end) in enumerate(pairwise(cuts)):
+            seconds = max(min(end, each.end) - max(start, each.start), 0)
+            for resource, amount in each.resources.items():
+                name = resource if named is None or resource in named else "(other)"
+                sums[(each.account.tenant,), name, period] += amount * seconds
+    async with ledger.database.snapshot() as connection:
+        found = await sums_of(connection, UsageQuery(cuts, ["tenant"], named_resources=named))
+    assert found == sorted((*key, amount) for key, amount in sums.items() if amount)
+    rows = await ledger.query("SELECT DISTINCT resource FROM rollups ORDER BY 1")
+    assert rows == [("amd.com/gpu",), (GPU,), ("z.io/z",)]
+
+
+async def test_each_snapshot_is_grouped_by_the_accounts_that_it_has(ledger):
+    async def tenants(connection):
+        found = await sums_of(connection, UsageQuery([MARCH, MARCH + HOUR], ["tenant"]))
+        return "".join(names[0] for names, *_ in found)
+
+    async def now():
+        async with ledger.database.snapshot() as connection:
+            return await tenants(connection)
+
+    await write(ledger, (pod("first"), [holding(tenant="b")]))
+    async with ledger.database.snapshot() as earlier:
+        assert await tenants(earlier) == "b"
+        await write(ledger, (pod("second"), [holding(tenant="a")]))
+        assert (await now(), await tenants(earlier), await now()) == ("ab", "b", "ab")
+    await ledger.query("UPDATE accounts SET tenant = 'c' WHERE tenant = 'a'")
+    assert await now() == "bc"
+    # As many accounts again, with the same ids and in the same places.
+    for names in ("xy", "zy"):
+        await ledger.query("TRUNCATE accounts, holdings, rollups RESTART IDENTITY")
+        await write(ledger, *((pod(name), [holding(tenant=name)]) for name in names))
+        assert await now() == "".join(sorted(names))
+
+
 async def test_the_size_of_batches_moves_no_cent(ledger, monkeypatch):
     await fill(ledger, Shape(holdings=400, months=2, tenants=3, queues=6, nodes=0, now=MARCH))
     query, answers = UsageQuery([MARCH - 40 * DAY, MARCH - HOUR], ["label:project"]), []
     for size in (1, 2000):
-        monkeypatch.setattr(usage_queries, "BATCH_ROWS", size)
+        monkeypatch.setattr(usage_figures, "BATCH_ROWS", size)
         async with ledger.database.snapshot() as connection:
             with Spool() as parts:
                 report = UsageReport(parts, query)

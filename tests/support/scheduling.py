@@ -14,7 +14,7 @@ from queueledger.domain.queues.mirrors import mirror_of
 from queueledger.domain.scheduling.config import CONFIG_KEY
 from queueledger.embedded.programs import find
 from queueledger.kube.resources import CONFIG_MAPS, NAMESPACE_QUEUES, POD_GROUPS, PODS, QUEUES
-from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, add_nodes
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, add_nodes
 from queueledger.sandbox.programs import KUBECTL
 from queueledger.sandbox.stand_ins import StandInScheduler
 from queueledger.sandbox.volcano import Volcano, volcano_bin_dir

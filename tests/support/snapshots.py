@@ -7,7 +7,7 @@ from queueledger.domain.planning.steps import applied
 from queueledger.domain.quantities import NANO
 from queueledger.domain.scheduling.config import CONFIG_KEY
 from queueledger.domain.scheduling.state import Group, Node, Pod
-from queueledger.sandbox.contents import GPU_NODES
+from queueledger.sandbox.initial_objects import GPU_NODES
 from tests.support.objects import GPU
 from tests.support.queues import ALLOWED
 from tests.support.scheduling import SHIPPED

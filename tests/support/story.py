@@ -30,7 +30,8 @@ from queueledger.store.database import Database
 from queueledger.store.events import pages, positions
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import Feed, prepare_partitions
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
 from tests.support.objects import DEVICE, GPU
 
 PARTITIONS = 4

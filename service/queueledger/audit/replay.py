@@ -119,7 +119,7 @@ async def replay(
 
 def _has_same_ledger(writer: str) -> bool:
     """Other versions keep other things in their ledgers, so their digests and snapshots differ."""
-    return writer in ("0.4.0", "0.5.0", "0.6.0", version("queueledger"))
+    return writer in ("0.4.0", "0.5.0", "0.6.0", "0.6.1", version("queueledger"))
 
 
 async def _examine(

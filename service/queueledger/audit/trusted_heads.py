@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from queueledger.audit.chain_check import TrustedHead
-from queueledger.audit.small_files import read_small_file
+from queueledger.audit.limited_reads import read_small_file
 from queueledger.domain.accounting.events import Serial
 from queueledger.domain.errors import InputError
 

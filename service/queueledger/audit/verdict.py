@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 from queueledger.audit.archive import Header
 from queueledger.audit.attestation import Attestation
 from queueledger.audit.chain_check import TrustedHead, heads_of
+from queueledger.audit.limited_reads import read_small_file
 from queueledger.audit.logged_closes import LoggedCloses
 from queueledger.audit.signers import Signers, judge_signers
-from queueledger.audit.small_files import read_small_file
 from queueledger.audit.statement_differences import check_copy
 from queueledger.audit.trusted_heads import TrustedHeads, parse_head, read_trusted_heads
 from queueledger.domain.instants import instant_text

@@ -54,7 +54,8 @@ from queueledger.store.events import points_of, positions
 from queueledger.store.invented_names import NamespaceKey, load_real_names, overfull_namespaces
 from queueledger.store.known_names import namespace_records
 from queueledger.store.record_queries import records_of
-from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery
+from queueledger.store.usage_figures import TooManyFiguresError
+from queueledger.store.usage_queries import UsageQuery
 
 _PAYER = ("tenant", "basis", "cluster", "namespace_uid")
 _TOTALS = (*_PAYER, "origin")

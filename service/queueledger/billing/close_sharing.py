@@ -30,7 +30,8 @@ from queueledger.domain.pricing.sharing_policy import EVENLY, Method
 from queueledger.store.completeness import watermarks
 from queueledger.store.database import Connection
 from queueledger.store.invented_names import NamespaceKey
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
 
 WEIGHED_BASES = (Basis.ALLOCATED, Basis.GUARANTEED)
 

@@ -14,7 +14,8 @@ from queueledger.store.account_queries import AccountRow
 from queueledger.store.database import Connection, Database
 from queueledger.store.invented_names import NamespaceKey
 from queueledger.store.rollup_sums import FEW_ACCOUNTS
-from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery
+from queueledger.store.usage_figures import TooManyFiguresError
+from queueledger.store.usage_queries import UsageQuery
 
 
 async def read_isolated(

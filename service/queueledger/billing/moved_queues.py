@@ -12,7 +12,8 @@ from functools import cached_property
 from queueledger.domain.instants import Instant
 from queueledger.domain.pricing.queue_paths import QueuePaths, namespace_of
 from queueledger.store.database import Connection
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
 
 SplitFigures = dict[tuple[tuple[str, ...], str, int], list[tuple[Instant, Instant, int]]]
 """By a figure's names, resource and period: the start, end and amount of each part."""

@@ -25,7 +25,8 @@ from queueledger.store.database import Connection
 from queueledger.store.queue_parent_history import load_parents
 from queueledger.store.record_queries import records_of
 from queueledger.store.units import load_units
-from queueledger.store.usage_queries import UsageQuery, grouped_figures
+from queueledger.store.usage_figures import grouped_figures
+from queueledger.store.usage_queries import UsageQuery
 
 _CACHED_RATES = 50_000
 _CACHED_CARDS = 128

@@ -26,7 +26,7 @@ from queueledger.kube.resources import (
     Resource,
 )
 from queueledger.queue_queries.scheduler_config import PRIORITY_CLASSES
-from queueledger.sandbox.contents import gpu_node
+from queueledger.sandbox.initial_objects import gpu_node
 from queueledger.sandbox.stand_ins import RUN_SECONDS
 
 GPU = "nvidia.com/gpu"

@@ -21,7 +21,7 @@ from queueledger.domain.scheduling.config import SchedulerConfig
 from queueledger.kube.client import CLUSTER_ERRORS, Cluster, Object
 from queueledger.kube.informer import key_of
 from queueledger.kube.resources import CONFIG_MAPS, JOBS, NAMESPACE_QUEUES, POD_GROUPS, PODS
-from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, ensure
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE, ensure
 from queueledger.sandbox.stand_ins.jobs import pod_group_of, pods_of
 from queueledger.sandbox.stand_ins.kubelet import running_status
 from queueledger.supervision import describe, together

@@ -22,7 +22,8 @@ from queueledger.store.activity_queries import ACCOUNT_KEY, activity_records, se
 from queueledger.store.database import Connection
 from queueledger.store.expiry import require_detail
 from queueledger.store.queue_parents import ClusterTrees
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
 from queueledger.supervision import in_thread
 
 MAX_GROUPS = 250_000

@@ -11,7 +11,8 @@ from queueledger.runtime.polled_gauges import Readings, poll_gauges
 from queueledger.settings import Settings
 from queueledger.store.database import Connection, Database
 from queueledger.store.pod_queries import ended_counts
-from queueledger.store.usage_queries import UsageQuery, figures
+from queueledger.store.usage_figures import figures
+from queueledger.store.usage_queries import UsageQuery
 from queueledger.telemetry.metrics import END_REASON_USAGE, ENDED_PODS, Reading
 
 logger = logging.getLogger(__name__)

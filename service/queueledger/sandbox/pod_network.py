@@ -15,7 +15,7 @@ import yaml
 from queueledger.embedded.process import LOOPBACK, write_private
 from queueledger.kube.client import Cluster
 from queueledger.kube.resources import ENDPOINTS, PODS, SERVICES
-from queueledger.sandbox.contents import MANAGER
+from queueledger.sandbox.initial_objects import MANAGER
 
 _POD_ADDRESS = "192.0.2.1"
 """Reserved for documentation. Nothing is ever sent to it."""

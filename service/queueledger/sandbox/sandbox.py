@@ -14,9 +14,9 @@ from queueledger.kube.client import Cluster, Object
 from queueledger.kube.crd_mode import Mode, mode_of
 from queueledger.kube.resources import NAMESPACE_QUEUES
 from queueledger.sandbox.api_server import ApiServer
-from queueledger.sandbox.contents import add_nodes, populate
 from queueledger.sandbox.crds import VOLCANO_CRDS
 from queueledger.sandbox.etcd import Etcd
+from queueledger.sandbox.initial_objects import add_nodes, populate
 from queueledger.sandbox.kafka import Kafka
 from queueledger.sandbox.pod_network import PodNetwork
 from queueledger.sandbox.programs import KUBE_APISERVER, KUBECTL

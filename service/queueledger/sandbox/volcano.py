@@ -20,14 +20,14 @@ from queueledger.kube.resources import (
     Resource,
 )
 from queueledger.sandbox.certificates import loopback_certificate
-from queueledger.sandbox.contents import (
+from queueledger.sandbox.crds import definition
+from queueledger.sandbox.initial_objects import (
     MANAGER,
     SCHEDULER_CONFIG,
     VOLCANO_NAMESPACE,
     add_nodes,
     install_crds,
 )
-from queueledger.sandbox.crds import definition
 from queueledger.sandbox.server_group import ServerGroup
 
 _OWNER_LABEL = "app.kubernetes.io/managed-by"

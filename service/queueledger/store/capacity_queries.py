@@ -13,7 +13,8 @@ from queueledger.store.expiry import detail_since, require_detail
 from queueledger.store.invented_names import load_real_names
 from queueledger.store.record_queries import records_of
 from queueledger.store.rollup_rows import by_resource
-from queueledger.store.usage_queries import TooManyFiguresError, UsageQuery, figures
+from queueledger.store.usage_figures import TooManyFiguresError, figures
+from queueledger.store.usage_queries import UsageQuery
 
 MAX_CAPACITY_FIGURES = 100_000
 """The most clusters x node classes x resources x periods in one answer."""

@@ -130,6 +130,25 @@ async def test_many_partitions_get_each_row_once(ledger, story, importer, monkey
     assert await ledger.gpu_hours() == {f"team-{n}": 9 for n in range(7)}
 
 
+async def test_the_totals_count_each_row_once(ledger, story, importer, monkeypatch):
+    monkeypatch.setattr("queueledger.billing.importing.importer._SUM_ROWS", 4)
+    rows = [row(f"job-{n}", n % 3, 4, 1 + n % 2, namespace=f"team-{n % 5}") for n in range(30)]
+    text = "\n".join(["name,namespace,queue,start,end,tenant,nvidia.com/gpu", *rows])
+    result = await importer.run(io.BytesIO(text.encode()), Spelling(zone_named("UTC")))
+    hours = sum((4 - n % 3) * (1 + n % 2) for n in range(30))
+    assert result.totals.usage == {"nvidia.com/gpu": hours * 3600 * 10**9}
+    assert sum((await ledger.gpu_hours()).values()) == hours
+
+
+async def test_rows_that_differ_only_in_their_ends_are_not_copies(ledger, story, importer):
+    with pytest.raises(InputError, match="is on line 2 too"):
+        await load(importer, row("a", 0, 1), row("a", 0, 2), repeats="skip")
+    await load(importer, row("a", 0, 1))
+    with pytest.raises(InputError, match="line 2, column end"):
+        await load(importer, row("a", 0, 2))
+    assert await ledger.gpu_hours() == {"lab": 1}
+
+
 async def test_a_ledger_that_is_behind_takes_no_import(ledger, importer):
     story = Story()
     story.heartbeat(at(RECORDING))

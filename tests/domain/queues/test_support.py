@@ -4,8 +4,8 @@ import pytest
 
 from queueledger.domain.queues.volcano_support import unsupported
 from queueledger.kube.resources import QUEUES
-from queueledger.sandbox.contents import SCHEDULER_CONFIG
 from queueledger.sandbox.crds import VOLCANO_CRDS
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG
 
 QUEUE_CRD = next(crd for crd in VOLCANO_CRDS if crd["metadata"]["name"] == QUEUES.crd_name)
 HIERARCHICAL = {"data": {"notes": "[", "volcano-scheduler.conf": SCHEDULER_CONFIG}}

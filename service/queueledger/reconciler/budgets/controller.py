@@ -37,7 +37,7 @@ from queueledger.store.database import DATABASE_ERRORS, Database
 from queueledger.store.expiry import ExpiredError
 from queueledger.store.queue_parent_history import Ancestry
 from queueledger.store.units import load_units
-from queueledger.store.usage_queries import TooManyFiguresError
+from queueledger.store.usage_figures import TooManyFiguresError
 from queueledger.supervision import describe, report, wait_at_most
 from queueledger.telemetry.metrics import (
     BUDGET_ALERTS,

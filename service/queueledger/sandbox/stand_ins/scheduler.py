@@ -16,7 +16,7 @@ from queueledger.kube.resources import (
     PRIORITY_CLASSES,
     QUEUES,
 )
-from queueledger.sandbox.contents import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG_MAP, VOLCANO_NAMESPACE
 from queueledger.sandbox.stand_ins.base import StandIn
 from queueledger.sandbox.stand_ins.queues import StandInQueueController
 from queueledger.sandbox.stand_ins.scheduling_cycle import Cycle, Pod, pod_of

@@ -20,7 +20,7 @@ from queueledger.domain.scheduling.state import (
 )
 from queueledger.kube.client import Object
 from queueledger.kube.informer import key_of
-from queueledger.sandbox.contents import SCHEDULER_CONFIG
+from queueledger.sandbox.initial_objects import SCHEDULER_CONFIG
 
 __all__ = ["Cycle", "Plan", "Pod", "pod_of"]
 
