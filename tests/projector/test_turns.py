@@ -8,6 +8,7 @@ from aiokafka import TopicPartition
 from queueledger.domain.accounting.events import Entry
 from queueledger.projector import backlog, kafka_consumer
 from queueledger.supervision import first_of
+from tests.support.waiting import eventually
 
 
 async def test_only_one_partition_keeps_its_turn(monkeypatch):
@@ -34,6 +35,6 @@ async def test_only_one_partition_keeps_its_turn(monkeypatch):
     projector._read_from = dict.fromkeys(partitions, 0)
     for number in range(3):
         add(number, 1)
-    await first_of(projector._backlog.drain(), *map(projector._project, partitions))
-    assert len(order) >= 100
+    done = eventually(lambda: len(order) >= 100 and 2 in order)
+    await first_of(done, *map(projector._project, partitions))
     assert order.index(2) < 10
