@@ -7,7 +7,10 @@ import logging
 from itertools import pairwise
 from typing import Any
 
+import asyncpg
 from alembic import op
+
+from queueledger.domain.errors import FatalError
 
 revision = "0009"
 down_revision = "0008"
@@ -40,11 +43,14 @@ SELECT bucket, account, tier,
 FROM former_rollups WHERE {{}} GROUP BY 3, 1, 2, 4 ORDER BY 3, 1, 2, 4
 """
 _SPAN = f"SELECT min(bucket), max(bucket) FROM former_rollups WHERE tier = {_HOURS}"
-_GRANTS = """
-SELECT format('GRANT %s ON rollups TO %s', privilege_type,
-    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-WHERE oid = 'former_rollups'::regclass
+_ACCESS = """
+SELECT format('ALTER TABLE rollups OWNER TO %s', relowner::regrole)
+FROM pg_class WHERE oid = 'former_rollups'::regclass
+UNION ALL
+SELECT format('GRANT %s ON rollups TO %s %s', privilege_type,
+    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,
+    CASE WHEN is_grantable THEN 'WITH GRANT OPTION' END)
+FROM pg_class, aclexplode(relacl) WHERE oid = 'former_rollups'::regclass
 """
 _FINISH = """
 DROP TABLE former_rollups;
@@ -61,6 +67,12 @@ async def _upgrade(driver: Any) -> None:
     async def run(statement: str) -> None:
         await driver.execute(statement, timeout=_DAY_SECONDS)
 
+    try:  # Now, rather than after the copy.
+        await run("SAVEPOINT trial; DROP TABLE rollups; ROLLBACK TO trial; RELEASE trial")
+    except asyncpg.DependentObjectsStillExistError as error:
+        raise FatalError(
+            f"the table rollups gets other columns, but {error.detail}; drop that and start again"
+        ) from None
     await run(_CREATE)
     first, last = await driver.fetchrow(_SPAN)
     parts = [f"tier <> {_HOURS}"]
@@ -74,8 +86,8 @@ async def _upgrade(driver: Any) -> None:
     for done, part in enumerate(parts):
         logger.log(level, "migrating rollups: %d%% copied", 100 * done // len(parts))
         await run(_COPY.format(part))
-    for (grant,) in await driver.fetch(_GRANTS):
-        await run(grant)
+    for (statement,) in await driver.fetch(_ACCESS):
+        await run(statement)
     logger.log(level, "migrating rollups: building their indexes")
     await run(_FINISH)
     if first is not None:

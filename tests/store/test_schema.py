@@ -15,6 +15,7 @@ from queueledger.store import migration
 from queueledger.store.database import Database
 from queueledger.store.migration import migrate
 from queueledger.store.partitions import read_checkpoint
+from queueledger.store.rebuild_lock import sole_use
 from queueledger.store.tables import metadata
 from tests.support.service import PROGRAM
 from tests.support.waiting import eventually
@@ -64,6 +65,36 @@ async def test_the_owner_can_write_the_tables_that_an_administrator_has_migrated
             assert await driver.fetchval(
                 "SELECT has_table_privilege('pg_monitor', $1, 'INSERT')", table
             )
+
+
+async def test_the_rollups_keep_their_owner_and_grants(released):
+    async with released.session() as driver:
+        await driver.execute(
+            "ALTER TABLE rollups OWNER TO pg_monitor;"
+            "GRANT SELECT ON rollups TO pg_signal_backend WITH GRANT OPTION"
+        )
+        access = "SELECT relowner, relacl::text FROM pg_class WHERE oid = 'rollups'::regclass"
+        before = await driver.fetch(access)
+        await migrate(released)
+        assert await driver.fetch(access) == before
+
+
+async def test_a_view_on_the_rollups_is_named_and_nothing_changes(released):
+    async with released.session() as driver:
+        await driver.execute("CREATE VIEW mine AS TABLE rollups")
+        with pytest.raises(FatalError, match="view mine depends on table rollups; drop that"):
+            await migrate(released)
+        assert await driver.fetchval("SELECT version_num FROM alembic_version") == "0003"
+
+
+async def test_a_migration_waits_for_a_rebuild_and_lets_it_write(released):
+    async with released.session() as observer:
+        async with sole_use(released) as rebuild:
+            migrating = asyncio.create_task(migrate(released))
+            await eventually(lambda: waits_for_a_lock(observer))
+            await rebuild.execute("BEGIN; LOCK partitions, rollups NOWAIT; COMMIT")
+            assert not migrating.done()
+        await migrating
 
 
 async def waits_for_a_lock(observer):

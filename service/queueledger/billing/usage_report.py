@@ -1,4 +1,4 @@
-"""Usage and cost as a listing. Only a few rows are in memory at a time.
+"""Usage and cost as a listing. Of most rows, at most the cost is in memory.
 
 Rounded rows can either add up to their total, or each equal the total of a query for that row
 alone. They cannot do both, so `round_rows` chooses.
@@ -80,7 +80,10 @@ class UsageReport:
     _last_parts: list[_Part] = field(default_factory=list)
     """They follow those in `parts`. Most reports have no others."""
     _costs: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
-    """By tenant, the exact cost of each part. It is the currency's unit over `_denominator`."""
+    """By tenant, the exact cost of each part, or with `round_rows` only their sum.
+
+    In units of 1/`_denominator` of the currency.
+    """
     _weights: dict[tuple[str, Rate | None], int] = field(default_factory=dict)
     """The price of each resource at each rate that it had, in the same unit."""
     _denominator: int = 1
@@ -133,7 +136,7 @@ class UsageReport:
 
     @property
     def is_short(self) -> bool:
-        """Whether listing its rows takes only a few milliseconds."""
+        """Whether listing its rows is quick enough for the event loop."""
         return self._figures <= BATCH_ROWS and not self.trees
 
     @property
@@ -212,7 +215,7 @@ class UsageReport:
             parts.append(((period, names), cluster, tenant, origin, usage, unpriced, cost))
             self.total.add(usage, unpriced, origin)
             if cost is not None:
-                costs.append(cost)
+                costs.append(cost + costs.pop() if self.round_rows and costs else cost)
         return parts
 
     def _rounded_together(self, parts: Iterable[_Part]) -> Iterator[_Part]:

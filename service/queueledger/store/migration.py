@@ -19,6 +19,7 @@ from sqlalchemy.exc import DBAPIError
 
 from queueledger.domain.errors import FatalError
 from queueledger.store.database import LONG_SECONDS, Database, Driver
+from queueledger.store.rebuild_lock import hold_for_transaction
 from queueledger.supervision import first_of
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ _MIGRATION_LOCK = 0x716C_6D67
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 10
 # Before any step. Otherwise a reader that holds one of these could wait for another that a step
-# has locked, and neither could go on.
+# has locked, and neither could go on. The collector must still be able to read its checkpoint.
 _LOCK_TABLES = "LOCK checkpoints, partitions IN EXCLUSIVE MODE; LOCK events, holdings, rollups"
 
 
@@ -90,8 +91,12 @@ def _upgrade(connection: Connection, progress: _Progress) -> None:
         )
     pending = known[: known.index(current)]
     if pending:
+        driver = cast(AdaptedConnection, connection.connection.dbapi_connection)
+        # At its end it would put tables of the earlier schema in place of the migrated ones.
+        progress.stage = "waiting for a rebuild or check of the ledger to end"
+        driver.run_async(hold_for_transaction)
         progress.stage = "waiting for the earlier version's queries"
-        cast(AdaptedConnection, connection.connection.dbapi_connection).run_async(_lock_tables)
+        driver.run_async(_lock_tables)
     for number, revision in enumerate(reversed(pending), 1):
         progress.stage = f"step {number} of {len(pending)}, to schema {revision}"
         logger.info("migrating: %s", progress.stage)

@@ -1,4 +1,4 @@
-"""The lock that allows one rebuild, full check, expiry or restore of the topic at a time."""
+"""The lock that allows one rebuild, full check, expiry, restore or migration at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,7 +8,7 @@ from typing import NoReturn
 import asyncpg
 
 from queueledger.domain.errors import QueueledgerError
-from queueledger.store.database import Database, Driver
+from queueledger.store.database import LONG_SECONDS, Database, Driver
 
 _LOCK = 0x716C_7262
 _POLL_SECONDS = 1
@@ -48,8 +48,13 @@ async def _take(driver: Driver, wait_seconds: int) -> bool:
     return True
 
 
+async def hold_for_transaction(driver: Driver) -> None:
+    """Wait for the lock, however long that takes."""
+    await driver.execute(f"SELECT pg_advisory_xact_lock({_LOCK})", timeout=LONG_SECONDS)
+
+
 async def fail_when_awaited(database: Database) -> NoReturn:
     async with database.session() as driver:
         while not await driver.fetchval(_IS_AWAITED):
             await asyncio.sleep(_POLL_SECONDS)
-    raise QueueledgerError("it gave way to a restore of the topic")
+    raise QueueledgerError("it gave way to a restore of the topic, or a migration")

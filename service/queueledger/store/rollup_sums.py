@@ -61,7 +61,7 @@ def _weighted_sum(part: str) -> str:
     END)::text"""
 
 
-# Each OFFSET keeps its part a scan of one range, whatever the statistics say.
+# The OFFSETs keep this a scan of one range at a time, whatever the statistics say.
 _STEPS = f"""
 LATERAL (
     SELECT *, (SELECT $6::text::int4[])[account - $7] AS number FROM (
