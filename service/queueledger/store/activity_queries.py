@@ -24,6 +24,7 @@ ACCOUNT_KEY = ("cluster", *GpuAccount._fields)
 
 _FETCH_RECORDS = 32
 _IS_ACTIVITY = (records.c.namespace == "", records.c.kind == GpuActivityFact.kind)
+_ANY = f"SELECT true FROM records WHERE namespace = '' AND kind = '{GpuActivityFact.kind}' LIMIT 1"
 _decode = msgspec.json.Decoder(Resources).decode
 
 
@@ -66,8 +67,7 @@ def _starts_within(start: Instant, end: Instant) -> list[ColumnElement[bool]]:
 
 
 async def has_activity(connection: Connection) -> bool:
-    query = "SELECT true FROM records WHERE namespace = '' AND kind = $1 LIMIT 1"
-    return bool(await (await driver_of(connection)).fetchval(query, GpuActivityFact.kind))
+    return bool(await (await driver_of(connection)).fetchval(_ANY))
 
 
 async def recorded_hours(

@@ -74,7 +74,8 @@ async def require_detail(
 
 async def require_sums(connection: Connection, boundaries: Iterable[Instant]) -> None:
     """Expired time has sums up to each whole hour, and up to the other instants that bills use."""
-    if not (uneven := [at for at in boundaries if at % HOUR]):
+    uneven = [at for at in boundaries if at % HOUR]
+    if not uneven or min(uneven) >= await detail_since(connection):
         return
     if row := await (await driver_of(connection)).fetchrow(_NOT_KEPT, min(uneven), uneven):
         need = "a period or a price that begins or ends within an hour needs single pods"

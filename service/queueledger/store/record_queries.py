@@ -16,6 +16,8 @@ SELECT record FROM records
 WHERE kind = $1 AND namespace = ANY ($2::text[]) AND ($3::text[] IS NULL OR link = ANY ($3))
     AND (NOT $4 OR {IS_LIVE}) AND ($5::text IS NULL OR link >= $5 AND link < $5 || chr(1114111))
 """
+# Without parameters, PostgreSQL keeps its plan. A kind is a constant of the code, never an input.
+_ALL_OF_KIND = "SELECT record FROM records WHERE namespace = '' AND kind = '{}'"
 
 
 async def records_of(
@@ -33,7 +35,12 @@ async def records_of(
     """
     assert alive or kind not in PACKED_KINDS
     arguments = kind, list(namespaces), names and list(names), alive, prefix or None
-    encoded = [row[0] for row in await (await driver_of(connection)).fetch(_OF_KIND, *arguments)]
+    driver = await driver_of(connection)
+    if arguments == (kind, [""], None, False, None):
+        rows = await driver.fetch(_ALL_OF_KIND.format(kind))
+    else:
+        rows = await driver.fetch(_OF_KIND, *arguments)
+    encoded = [row[0] for row in rows]
     await expect(size=sum(map(len, encoded)))
     found = map(decode_record, encoded)
     return sorted(found, key=lambda record: (record.created, record.until, record.key))
