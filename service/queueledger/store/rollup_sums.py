@@ -21,7 +21,11 @@ _SUBTRACTED = 2
 """In a weighted sum, the slot of a range whose moments have the factor -1."""
 # The planner cannot see how many rows the ranges hold. It would sort them all, and visit a page
 # once for each of its rows.
-_PLANNING = "SET LOCAL enable_sort = {0}; SET LOCAL enable_indexscan = {0}"
+_PLANNING = """
+SET LOCAL enable_sort = {0}; SET LOCAL enable_indexscan = {0};
+SET LOCAL plan_cache_mode = force_{1}_plan
+"""
+_USUAL_PLANNING = _PLANNING.format("DEFAULT", "custom")
 _WANTED = "($8::int4[] IS NULL OR account = ANY ($8))"
 _BUCKETS = f"""
 SELECT account, resource, {", ".join(f"{part}_step, {part}_moment" for part in PARTS)}
@@ -122,7 +126,8 @@ async def weighted_sums(
     found: list[tuple[int, Resources]] = []
     sums: Resources = {}
     last = -1
-    async for batch in _batches(connection, _WEIGHTED, arguments, len(groups.names)):
+    rows, by_time = len(groups.names), len(groups.members) > FEW_ACCOUNTS
+    async for batch in _batches(connection, _WEIGHTED, arguments, rows, by_time):
         for number, name, amount, of_cpu, of_memory in batch:
             if number != last:
                 found.append((last := number, sums := {}))
@@ -175,21 +180,27 @@ async def step_sums(
 
 
 async def _batches(
-    connection: Connection, query: str, arguments: Sequence[object], likely_rows: int = BATCH_ROWS
+    connection: Connection,
+    query: str,
+    arguments: Sequence[object],
+    likely_rows: int = BATCH_ROWS,
+    by_time: bool = False,
 ) -> AsyncIterator[Sequence[Sequence[Any]]]:
     driver = await driver_of(connection)
-    await driver.execute(_PLANNING.format("off"))
+    is_short = likely_rows < BATCH_ROWS // 4
+    # A scan by time has the same plan for any ranges, and planning is a tenth of a short sum.
+    await driver.execute(_PLANNING.format("off", "generic" if is_short and by_time else "custom"))
     ordered = f"SELECT * FROM ({query}) AS sums ORDER BY 1, 2"
-    if likely_rows < BATCH_ROWS // 4:  # A cursor costs more for each row.
+    if is_short:  # A cursor costs more for each row.
         whole = await driver.fetch(f"{ordered} LIMIT {BATCH_ROWS}", *arguments)
         if len(whole) < BATCH_ROWS:
-            await driver.execute(_PLANNING.format("DEFAULT"))
+            await driver.execute(_USUAL_PLANNING)
             yield cast(Sequence[Sequence[Any]], whole)
             return
     # Unlike a cursor that is fetched from, this one is closed at its end.
     rows = aiter(driver.cursor(ordered, *arguments, prefetch=BATCH_ROWS))
     first = await anext(rows, None)
-    await driver.execute(_PLANNING.format("DEFAULT"))
+    await driver.execute(_USUAL_PLANNING)
     if first is None:
         return
     batch, count = [first], 0
