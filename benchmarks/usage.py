@@ -27,8 +27,8 @@ CASES = [
     for zone in ("UTC", "America/New_York", "Asia/Kathmandu")
 ]
 RESOURCES = ("cpu", "memory", GPU)
-ROUNDS = 5
-"""The sides take turns, since the machine's speed drifts."""
+ROUNDS = 11
+"""The machine's speed drifts, so each round times both sides and has a ratio of its own."""
 
 _SECONDS = "(least(end_at, $2) - greatest(start_at, $1))"
 _SUMS = ", ".join(f"sum((resources -> '{name}')::numeric * {_SECONDS})" for name in RESOURCES)
@@ -74,10 +74,9 @@ async def main(holdings, months, keep):
                 plain, sums = await timed(1, direct.fetch, _PLAIN, start, min(end, NOW))
                 ours, response = await timed(7, large.get, "/api/v1/usage", params=params)
                 tenth, _ = await timed(7, small.get, "/api/v1/usage", params=params)
-                rounds.append((plain, ours, tenth))
+                rounds.append((plain * 1000, ours * 1000, plain / ours, ours / tenth))
             check(response.json(), sums)
-            plain, ours, tenth = map(statistics.median, zip(*rounds, strict=True))
-            rows.append([month, zone, plain * 1000, ours * 1000, plain / ours, ours / tenth])
+            rows.append([month, zone, *map(statistics.median, zip(*rounds, strict=True))])
     print(f"{holdings:,} holdings over {months} months; 2026-11 is the current month.")
     header = ["month", "zone", "plain SQL ms", "API ms", "times faster", "time vs a tenth"]
     print(tabulate(rows, header, floatfmt=("", "", ".0f", ".0f", ".1f", ".2f")))
