@@ -7,11 +7,10 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
-import msgspec
 from sqlalchemy import ColumnElement, func, literal_column, select
 from sqlalchemy.types import NullType
 
-from queueledger.store.database import Connection, driver_of
+from queueledger.store.database import Connection, array_literal, driver_of
 from queueledger.store.result_size import SMALL_ROWS, expect_large
 from queueledger.store.tables import accounts
 
@@ -45,8 +44,7 @@ class AccountGroups:
 
     @cached_property
     def numbers_text(self) -> str:
-        """As an array literal, which the driver sends several times faster than a list."""
-        return f"{{{msgspec.json.encode(self.numbers)[1:-1].decode()}}}"
+        return array_literal(self.numbers)
 
 
 async def accounts_version(connection: Connection) -> tuple[object, ...]:

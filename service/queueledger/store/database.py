@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal, Self, cast
 
 import asyncpg
+import msgspec
 from sqlalchemy import event
 from sqlalchemy.engine import AdaptedConnection
 from sqlalchemy.exc import DBAPIError, InvalidatePoolError
@@ -101,6 +102,11 @@ async def driver_of(connection: AsyncConnection) -> Driver:
 def columns_of(rows: Iterable[Sequence[object]]) -> list[tuple[object, ...]]:
     """Transpose the rows into one array for each column, as `unnest` takes them."""
     return list(zip(*rows, strict=True))
+
+
+def array_literal(numbers: Sequence[object]) -> str:
+    """The driver sends it several times faster than a list, whose items it converts one by one."""
+    return f"{{{msgspec.json.encode(numbers)[1:-1].decode()}}}"
 
 
 async def accepts_connections(url: str) -> bool:

@@ -11,7 +11,7 @@ import msgspec
 
 from queueledger.domain.accounting.holdings import Account
 from queueledger.domain.accounting.rollups import Steps, Tier
-from queueledger.store.database import Driver, columns_of
+from queueledger.store.database import Driver, array_literal, columns_of
 from queueledger.store.holding_sets import ids_of
 
 SHARED_ROW = "nvidia.com/gpu"
@@ -80,7 +80,6 @@ _ADD_EDGES = f"""
 {_OR_ADD}
 """
 
-_encode = msgspec.json.Encoder().encode
 _NONE = (0, 0)
 _COMMON = {SHARED_ROW, CPU, MEMORY}
 
@@ -136,6 +135,4 @@ async def _add(
                 )
     if rows:
         names, *numbers = columns_of(rows)
-        # As array literals, since the driver would make a Decimal of each number first.
-        literals = (f"{{{_encode(column)[1:-1].decode()}}}" for column in numbers)
-        await driver.execute(statement, names, *literals)
+        await driver.execute(statement, names, *map(array_literal, numbers))
